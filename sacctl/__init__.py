@@ -1,0 +1,1 @@
+"""Run, inspect and prove RabbitMQ Single Active Consumer queues."""

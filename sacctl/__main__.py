@@ -1,0 +1,3 @@
+from sacctl.cli.main import main
+
+main()

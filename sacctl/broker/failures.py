@@ -1,0 +1,90 @@
+"""pika's and the socket's errors, as sacctl's own."""
+
+import os
+import socket
+import ssl
+
+from pika import exceptions
+
+from sacctl.broker.tls import tls_failure
+from sacctl.core.endpoints import Node
+from sacctl.core.errors import (
+    Conflict,
+    Forbidden,
+    Missing,
+    Refused,
+    SacctlError,
+    Silent,
+    Unreachable,
+)
+
+_CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."
+
+
+def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError:
+    user = f"user '{node.login.username}'" if node.login else "the client certificate"
+    detail = str(error)
+    match error:
+        case ssl.SSLError():
+            return tls_failure(str(node), error)
+        case TimeoutError():
+            return Unreachable(f"{node} does not answer as RabbitMQ would", _CHECK_URL)
+        case socket.gaierror():
+            return Unreachable(f"cannot find the host '{node.host}'", _CHECK_URL)
+        case OSError():
+            reason = os.strerror(error.errno).lower() if error.errno else "connection refused"
+            return Unreachable(f"cannot connect to {node}: {reason}", _CHECK_URL)
+        case exceptions.AuthenticationError():
+            return Refused(
+                f"{node} does not offer the {'PLAIN' if node.login else 'EXTERNAL'} login",
+                "Check --external against the broker's auth_mechanisms.",
+            )
+        case exceptions.ProbableAuthenticationError() if "ACCESS_REFUSED" in detail:
+            return Refused(
+                f"{node} refused the login of {user}",
+                "Check the user name and password. 'guest' may log in from localhost only.",
+            )
+        case exceptions.ProbableAccessDeniedError() if "not found" in detail:
+            return Refused(
+                f"there is no vhost '{vhost}' on {node}",
+                "Check --vhost or the URL's path. The default vhost is written %2F there.",
+            )
+        case exceptions.ProbableAccessDeniedError() if "NOT_ALLOWED" in detail and (
+            "limit" not in detail
+        ):
+            return Forbidden(
+                f"{user} has no access to the vhost '{vhost}'",
+                "Grant it with rabbitmqctl set_permissions: docs/permissions.md",
+            )
+        case exceptions.IncompatibleProtocolError():
+            return Unreachable(
+                f"{node} does not speak {'AMQP over TLS' if node.tls else 'plain AMQP'}",
+                "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps.",
+            )
+    limited = " (a connection limit is reached)" if "limit" in detail else ""
+    return Unreachable(f"{node} closed the connection during the login{limited}", _CHECK_URL)
+
+
+def link_failure(node: Node, error: BaseException) -> SacctlError:
+    if isinstance(error, exceptions.ConnectionClosedByBroker):
+        # 320 is a shutdown or an operator, 541 a fault in the broker. The rest are our doing.
+        kind = Unreachable if error.reply_code in (320, 541) else Refused
+        return kind(f"{node} closed the connection: {_reply(error.reply_text)}")
+    if isinstance(error, exceptions.AMQPHeartbeatTimeout | TimeoutError):
+        return Silent(f"{node} has gone silent")
+    return Unreachable(f"the connection to {node} was lost")
+
+
+def channel_failure(code: int, reply: str | bytes) -> SacctlError:
+    text = _reply(reply)
+    if code == 403 and "exclusive use" not in text:
+        return Forbidden(text, "The permissions that each command needs: docs/permissions.md")
+    if code == 404:
+        # A queue whose node is down is also a 404, and comes back.
+        return Missing(text) if text.startswith(("no queue", "no exchange")) else Unreachable(text)
+    return Conflict(text) if code == 406 else Refused(text)
+
+
+def _reply(reply: object) -> str:
+    text = reply.decode(errors="replace") if isinstance(reply, bytes) else str(reply)
+    return text.partition(" - ")[2] or text

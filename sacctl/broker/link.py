@@ -1,0 +1,293 @@
+"""An AMQP connection and its channels, with awaitable requests that never hang."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import pika
+import pika.channel
+from pika import exceptions, spec
+from pika.credentials import ExternalCredentials, PlainCredentials
+
+from sacctl.broker.failures import channel_failure, connect_failure, link_failure
+from sacctl.broker.tls import tls_context
+from sacctl.broker.wire import Receiver, Wire
+from sacctl.core.endpoints import Broker, Node, join_address
+from sacctl.core.errors import SacctlError, Silent, Unreachable
+from sacctl.core.queues import Version, parse_version
+from sacctl.core.snapshot import Counts
+
+CONNECT_TIMEOUT = 4.0
+ALL_NODES_TIMEOUT = 8.0
+REQUEST_TIMEOUT = 15.0
+CLOSE_TIMEOUT = 2.0
+
+# pika logs the errors that it also raises, and we word those ourselves.
+logging.getLogger("pika").disabled = True
+logging.getLogger("pika").propagate = False
+
+OnLost = Callable[[SacctlError], None]
+
+
+async def connect(broker: Broker, name: str, heartbeat: int = 10, first: int = 0) -> "Link":
+    """Connect to the first node that answers, starting with node number `first`."""
+    nodes = broker.nodes
+    timeout = max(1.5, min(CONNECT_TIMEOUT, ALL_NODES_TIMEOUT / len(nodes)))
+    failures = []
+    for step in range(len(nodes)):
+        link = Link(broker, (first + step) % len(nodes), name, heartbeat)
+        try:
+            await link.open(timeout)
+            return link
+        except Unreachable as failure:
+            failures.append(failure)
+    raise Unreachable("; ".join(failure.cause for failure in failures), *failures[0].advice)
+
+
+@asynccontextmanager
+async def connected(broker: Broker, name: str) -> AsyncIterator["Link"]:
+    link = await connect(broker, name)
+    try:
+        yield link
+    finally:
+        await link.close()
+
+
+class Link:
+    def __init__(self, broker: Broker, index: int, name: str, heartbeat: int) -> None:
+        self.index = index
+        self.node: Node = broker.nodes[index]
+        self.vhost = broker.vhost
+        self.failure: SacctlError | None = None
+        self.blocked: str | None = None
+        """The broker's reason, while an alarm stops it from reading what we send."""
+        self.ended = asyncio.Event()
+        self._broker = broker
+        self._channels: set[Channel] = set()
+        self._handshake: asyncio.Future[BaseException | None] = _future()
+        login = self.node.login
+        parameters = pika.ConnectionParameters(
+            virtual_host=broker.vhost,
+            credentials=PlainCredentials(login.username, login.password)
+            if login
+            else ExternalCredentials(),
+            heartbeat=heartbeat,
+            client_properties={"connection_name": name, "product": "sacctl"},
+        )
+        self.wire = Wire(parameters, lambda _: _settle(self._handshake, None), self._on_end)
+
+    async def open(self, timeout: float) -> None:
+        node, loop = self.node, asyncio.get_running_loop()
+        context = tls_context(self._broker) if node.tls else None
+        error: BaseException | None = asyncio.CancelledError()
+        try:
+            async with asyncio.timeout(timeout):
+                await loop.create_connection(lambda: self.wire, node.host, node.port, ssl=context)
+                error = await self._handshake
+        except OSError as failure:
+            error = failure
+        finally:
+            if error and hasattr(self.wire, "transport"):
+                self.wire.transport.abort()
+        if error:
+            raise connect_failure(node, self.vhost, error)
+        connection = self.wire.connection
+        connection.add_on_connection_blocked_callback(self._on_block)
+        connection.add_on_connection_unblocked_callback(self._on_block)
+        about = connection.server_properties or {}
+        self.version: Version = parse_version(str(about.get("version")))
+        self.cluster = str(about.get("cluster_name"))
+        self.address = join_address(*self.wire.transport.get_extra_info("sockname")[:2])
+
+    async def channel(self) -> "Channel":
+        if self.failure or not self.wire.connection.is_open:
+            await self.ended.wait()
+            raise self.failure or AssertionError("an ended link has a failure")
+        channel = Channel(self)
+        self._channels.add(channel)
+        await channel.open()
+        return channel
+
+    @asynccontextmanager
+    async def borrowed(self) -> AsyncIterator["Channel"]:
+        """A channel for requests that may fail, since every failure closes its channel."""
+        channel = await self.channel()
+        try:
+            yield channel
+        finally:
+            await channel.close()
+
+    async def counts(self, queue: str) -> Counts:
+        async with self.borrowed() as channel:
+            return await channel.counts(queue)
+
+    async def close(self) -> None:
+        if not self.failure and not self.blocked and self.wire.connection.is_open:
+            self.wire.connection.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.ended.wait(), CLOSE_TIMEOUT)
+        self.abort(Unreachable(f"the connection to {self.node} is closed"))
+
+    def abort(self, failure: SacctlError) -> None:
+        """Give the connection up at once. Its channels hear of it before this returns."""
+        if self.failure:
+            return
+        self.failure = failure
+        for channel in list(self._channels):
+            channel.fail(failure)
+        self.wire.transport.abort()
+        self.ended.set()
+
+    def forget(self, channel: "Channel") -> None:
+        self._channels.discard(channel)
+
+    def _on_end(self, _: object, error: BaseException) -> None:
+        _settle(self._handshake, error)
+        self.abort(link_failure(self.node, error))
+
+    def _on_block(self, _: object, frame: Any) -> None:
+        self.blocked = getattr(frame.method, "reason", None)
+
+
+class Channel:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.failure: SacctlError | None = None
+        self.on_lost: OnLost | None = None
+        """Called when the channel ends, or when the broker cancels its consumer."""
+        self._requests: set[asyncio.Future[Any]] = set()
+        self._pika: pika.channel.Channel
+
+    async def open(self) -> None:
+        def start(callback: Callable[[Any], None]) -> None:
+            self._pika = self.link.wire.connection.channel(on_open_callback=callback)
+            self._pika.add_on_close_callback(self._on_close)
+            self._number = self._pika.channel_number
+
+        await self._request(start)
+
+    async def counts(self, queue: str) -> Counts:
+        reply = (await self._call("queue_declare", queue, passive=True)).method
+        return Counts(reply.message_count, reply.consumer_count)
+
+    async def declare_queue(self, queue: str, arguments: dict[str, Any], **flags: bool) -> None:
+        await self._call("queue_declare", queue, arguments=arguments, **flags)
+
+    async def delete_queue(self, queue: str) -> None:
+        await self._call("queue_delete", queue)
+
+    async def declare_exchange(self, exchange: str, kind: str, **flags: bool) -> None:
+        await self._call("exchange_declare", exchange, kind, **flags)
+
+    async def delete_exchange(self, exchange: str) -> None:
+        await self._call("exchange_delete", exchange)
+
+    async def bind(self, queue: str, exchange: str, key: str) -> None:
+        await self._call("queue_bind", queue, exchange, key)
+
+    async def bind_exchange(self, destination: str, source: str, key: str) -> None:
+        await self._call("exchange_bind", destination, source, key)
+
+    async def set_prefetch(self, count: int, timeout: float | None = REQUEST_TIMEOUT) -> None:
+        await self._call("basic_qos", prefetch_count=count, timeout=timeout)
+
+    async def consume(self, queue: str, receiver: Receiver, **options: Any) -> None:
+        """A channel has one consumer, so that closing it leaves that queue and no other."""
+        self.link.wire.receivers[self._number] = receiver
+        self._pika.add_on_cancel_callback(self._on_cancel)
+        await self._call("basic_consume", queue, lambda *_: None, **options)
+
+    async def confirm(
+        self, on_answer: Callable[[int, bool, bool], None], on_return: Receiver
+    ) -> None:
+        """`on_answer` gets a message's number, whether it covers earlier ones, and if taken."""
+
+        def answered(frame: Any) -> None:
+            method = frame.method
+            on_answer(method.delivery_tag, method.multiple, isinstance(method, spec.Basic.Ack))
+
+        self.link.wire.receivers[self._number] = on_return
+        await self._call("confirm_delivery", answered)
+
+    def frames(self, exchange: str, key: str, props: bytes, body: bytes, mandatory: bool) -> bytes:
+        return self.link.wire.publish_frames(self._number, exchange, key, mandatory, props, body)
+
+    def send(self, frames: bytes) -> None:
+        if self._usable:
+            self.link.wire.send(frames)
+
+    def ack_through(self, tag: int) -> None:
+        if self._usable:
+            self.link.wire.ack_through(self._number, tag)
+
+    async def close(self) -> None:
+        """Close without a cancel, so that the broker returns what we hold before it moves on."""
+        self.on_lost = None
+        if self._usable:
+            self.link.wire.receivers.pop(self._number, None)
+            with suppress(SacctlError):
+                await self._request(lambda _: self._pika.close())
+
+    def fail(self, failure: SacctlError) -> None:
+        if self.failure:
+            return
+        self.failure = failure
+        self.link.forget(self)
+        self.link.wire.receivers.pop(self._number, None)
+        for request in self._requests:
+            _settle(request, failure)
+        if self.on_lost:
+            self.on_lost(failure)
+
+    @property
+    def _usable(self) -> bool:
+        return not self.failure and self._pika.is_open
+
+    async def _call(
+        self, method: str, *args: Any, timeout: float | None = REQUEST_TIMEOUT, **options: Any
+    ) -> Any:
+        if not self._usable:
+            raise self.failure or Unreachable(f"the connection to {self.link.node} is closing")
+        send = getattr(self._pika, method)
+        return await self._request(lambda done: send(*args, callback=done, **options), timeout)
+
+    async def _request(
+        self,
+        start: Callable[[Callable[[Any], None]], object],
+        timeout: float | None = REQUEST_TIMEOUT,
+    ) -> Any:
+        reply = _future()
+        self._requests.add(reply)
+        try:
+            start(lambda value: _settle(reply, value))
+            result = await asyncio.wait_for(reply, timeout)
+        except TimeoutError:
+            result = Silent(f"{self.link.node} did not answer a request in {timeout:g} s")
+            self.link.abort(result)
+        finally:
+            self._requests.discard(reply)
+        if isinstance(result, SacctlError):
+            raise result
+        return result
+
+    def _on_cancel(self, _: object) -> None:
+        self.link.wire.receivers.pop(self._number, None)
+        if self.on_lost:
+            self.on_lost(Unreachable("the broker cancelled the subscription"))
+
+    def _on_close(self, _: object, error: BaseException) -> None:
+        if isinstance(error, exceptions.ChannelClosedByBroker):
+            self.fail(channel_failure(error.reply_code, error.reply_text))
+        else:
+            self.fail(link_failure(self.link.node, error))
+
+
+def _future() -> "asyncio.Future[Any]":
+    return asyncio.get_running_loop().create_future()
+
+
+def _settle(future: "asyncio.Future[Any]", value: object) -> None:
+    if not future.done():
+        future.set_result(value)

@@ -1,0 +1,100 @@
+"""Publishing in order, with pipelined confirms."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from time import monotonic
+
+from sacctl.broker import properties
+from sacctl.broker.link import Channel, Link
+from sacctl.core.confirms import Ledger
+from sacctl.core.errors import Missing, Refused, SacctlError, Silent
+from sacctl.core.messages import Delivery, Outgoing
+from sacctl.core.queues import Target
+
+
+class Outbox:
+    """One confirming channel. After its first failure it sends nothing more."""
+
+    _channel: Channel
+
+    def __init__(self, target: Target, id_prefix: str, patience: float) -> None:
+        self.ledger = Ledger()
+        self.failure: SacctlError | None = None
+        self._target = target
+        self._id_prefix = id_prefix
+        self._patience = patience
+        self._changed = asyncio.Event()
+
+    async def open(self, link: Link) -> None:
+        self._channel = await link.channel()
+        self._channel.on_lost = self._fail
+        await self._channel.confirm(self._on_answer, self._on_return)
+
+    def send(self, messages: Iterable[Outgoing]) -> None:
+        if self.failure:
+            return
+        name, is_group = self._target.name, self._target.is_group
+        exchange = name if is_group else ""
+        frames = []
+        for message in messages:
+            headers = message.headers
+            if message.key is not None and not is_group:
+                # The default exchange routes by key, so name the queue as a hidden second one.
+                headers = (headers or {}) | {"BCC": [name]}
+            props = properties.encode(
+                headers=headers,
+                delivery_mode=properties.PERSISTENT,
+                message_id=f"{self._id_prefix}-{message.position}",
+            )
+            key = name if message.key is None else message.key
+            frames.append(self._channel.frames(exchange, key, props, message.body, True))
+            self.ledger.add(message.position)
+        self._channel.send(b"".join(frames))
+
+    def send_copy(self, wire_properties: bytes, body: bytes) -> None:
+        self.ledger.add(self.ledger.sent + 1)
+        self._channel.send(self._channel.frames("", self._target.name, wire_properties, body, True))
+
+    async def wait_for_room(self, most_pending: int) -> None:
+        """Wait until so few are unconfirmed. After a failure, collect all answers and raise it."""
+        await self._until(lambda: bool(self.failure) or self.ledger.pending <= most_pending)
+        if self.failure:
+            await self._until(lambda: not self.ledger.unanswered)
+            raise self.failure
+
+    async def _until(self, reached: Callable[[], bool]) -> None:
+        link, deadline = self._channel.link, monotonic() + self._patience
+        while not reached() and not self._channel.failure:
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(deadline - monotonic()):
+                    await self._changed.wait()
+            if self._changed.is_set():
+                deadline = monotonic() + self._patience
+            elif link.blocked:
+                cause = f"the broker blocks publishers: {link.blocked}"
+                link.abort(Refused(cause, "Clear the alarm first: `sacctl status` shows it."))
+            else:
+                link.abort(Silent(f"{link.node} confirmed nothing for {self._patience:g} s"))
+
+    def _on_answer(self, number: int, and_earlier: bool, taken: bool) -> None:
+        self.ledger.answer(number, and_earlier, taken)
+        if not taken:
+            cause = f"the broker refused a message for '{self._target.name}'"
+            self._fail(
+                Refused(cause, "The queue is full, or its node failed. See `sacctl status`.")
+            )
+        self._changed.set()
+
+    def _on_return(self, returned: list[Delivery]) -> None:
+        """A return has no number, and comes just before its message's ack."""
+        for message in returned:
+            prefix, _, position = str(message.properties.get("message_id")).rpartition("-")
+            self.ledger.returned(int(position) if prefix == self._id_prefix else None)
+        cause = f"a message reached no queue: '{self._target.name}' is gone"
+        self._fail(Missing(cause, "Make it again with `sacctl declare`."))
+
+    def _fail(self, failure: SacctlError) -> None:
+        self.failure = self.failure or failure
+        self._changed.set()

@@ -1,0 +1,57 @@
+"""A queue's arguments over AMQP alone, for where the management API cannot be used.
+
+A declare that differs from the queue is refused with the name and the real value of one
+argument. Adopting that and declaring again ends at the whole set, and changes nothing.
+"""
+
+import re
+from typing import Any
+
+from sacctl.broker.link import Link
+from sacctl.core.errors import Conflict, Forbidden
+from sacctl.core.queues import SAC, TYPE, Queue
+
+_DIFFERENCE = re.compile(
+    r"inequivalent arg '([\w-]+)' for queue .* but current is "
+    r"(?:none|(?:the value )?'(.*?)'(?: of type '(\w+)')?)$",
+    re.DOTALL,
+)
+_MOST_ARGUMENTS = 30
+
+
+async def probe_queue(link: Link, name: str) -> Queue | None:
+    """None where that cannot be learnt. The queue must exist, or this would declare it."""
+    flags = {"durable": True, "auto_delete": False}
+    arguments: dict[str, Any] = {TYPE: "classic", SAC: True}
+    for _ in range(_MOST_ARGUMENTS):
+        try:
+            async with link.borrowed() as channel:
+                await channel.counts(name)
+                await channel.declare_queue(name, arguments, **flags)
+        except Forbidden:
+            return None
+        except Conflict as conflict:
+            found = _DIFFERENCE.match(conflict.cause)
+            if not found:
+                return None
+            key, value = found[1], _value(found[2], found[3])
+            if key in flags:
+                flags[key] = value
+            elif value is None:
+                arguments.pop(key, None)
+            else:
+                arguments[key] = value
+        else:
+            kind = arguments.get(TYPE, "classic")
+            return Queue(
+                name, link.vhost, kind, arguments, {}, flags["durable"], flags["auto_delete"]
+            )
+    return None
+
+
+def _value(text: str | None, kind: str | None) -> Any:
+    if text is None or kind == "longstr":
+        return text
+    if text in ("true", "false"):
+        return text == "true"
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text

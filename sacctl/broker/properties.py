@@ -1,0 +1,149 @@
+"""A message's AMQP properties, to and from their wire form.
+
+pika refuses headers that nest over 32 deep, and would reject such a message without requeue.
+So the header table is split here, and each header is decoded, or copied, on its own.
+"""
+
+import base64
+import math
+import struct
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from pika import data, exceptions
+from pika.spec import BasicProperties
+
+_LENGTH = struct.Struct(">I")
+_FLAGS = struct.Struct(">H")
+_TEXT, _INTEGER = ord("S"), ord("I")
+_SIZED = b"SxAF"
+_FIXED_SIZES = {
+    ord(kind): size
+    for kinds, size in [("V", 0), ("tbB", 1), ("sUu", 2), ("Iif", 4), ("D", 5), ("lLdT", 8)]
+    for kind in kinds
+}
+# In wire order, each with its size. None is a short string.
+_FIELDS = (
+    ("content_type", None),
+    ("content_encoding", None),
+    ("headers", 0),
+    ("delivery_mode", 1),
+    ("priority", 1),
+    ("correlation_id", None),
+    ("reply_to", None),
+    ("expiration", None),
+    ("message_id", None),
+    ("timestamp", 8),
+    ("type", None),
+    ("user_id", None),
+    ("app_id", None),
+    ("cluster_id", None),
+)
+_BITS = {name: 1 << 15 - index for index, (name, _) in enumerate(_FIELDS)}
+PERSISTENT = 2
+
+
+def as_text(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")
+
+
+def encode(**properties: Any) -> bytes:
+    return b"".join(BasicProperties(**properties).encode())
+
+
+def decode(wire: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The headers and the other properties, as JSON values."""
+    headers: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    for name, size, start, end in _fields(wire):
+        if size is None:
+            others[name] = as_text(wire[start + 1 : end])
+        elif size:
+            others[name] = int.from_bytes(wire[start:end])
+        else:
+            headers = {as_text(k): _value(raw) for k, raw in _entries(wire, start + 4, end)}
+    return headers, others
+
+
+def for_parking(wire: bytes, notes: dict[str, Any]) -> bytes:
+    """The same properties with notes added, less what would expire or misdirect the copy."""
+    fields = {name: wire[start:end] for name, _, start, end in _fields(wire)}
+    table = fields.get("headers", bytes(4))
+    headers = dict(_entries(table, 4, len(table)))
+    for name in "expiration", "user_id":
+        if name in fields:
+            notes = notes | {
+                f"sacctl-parked-{name.replace('_', '-')}": as_text(fields.pop(name)[1:])
+            }
+    if b"CC" in headers:
+        headers[b"sacctl-parked-cc"] = headers.pop(b"CC")
+    for name, note in notes.items():
+        pieces: list[bytes] = []
+        data.encode_value(pieces, note)
+        headers[name.encode()] = b"".join(pieces)
+    table = b"".join(bytes([len(key)]) + key + value for key, value in headers.items())
+    fields["headers"] = _LENGTH.pack(len(table)) + table
+    fields["delivery_mode"] = bytes([PERSISTENT])
+    flags = sum(_BITS[name] for name in fields)
+    return _FLAGS.pack(flags) + b"".join(fields.get(name, b"") for name, _ in _FIELDS)
+
+
+_layouts: dict[bytes, list[tuple[str, int | None]]] = {}
+
+
+def _fields(wire: bytes) -> Iterator[tuple[str, int | None, int, int]]:
+    layout = _layouts.get(wire[:2])
+    if layout is None:
+        flags = _FLAGS.unpack_from(wire)[0]
+        layout = _layouts[wire[:2]] = [field for field in _FIELDS if flags & _BITS[field[0]]]
+    start = 2
+    for name, size in layout:
+        if size is None:
+            end = start + 1 + wire[start]
+        else:
+            end = start + (size or 4 + _LENGTH.unpack_from(wire, start)[0])
+        yield name, size, start, end
+        start = end
+
+
+def _entries(wire: bytes, start: int, stop: int) -> Iterator[tuple[bytes, bytes]]:
+    while start < stop:
+        at = start + 1 + wire[start]
+        if wire[at] in _SIZED:
+            end = at + 5 + _LENGTH.unpack_from(wire, at + 1)[0]
+        else:
+            end = at + 1 + _FIXED_SIZES.get(wire[at], stop)
+        yield wire[start + 1 : at], wire[at:end]
+        start = end
+
+
+def _value(raw: bytes) -> Any:
+    if raw[0] == _INTEGER:
+        return int.from_bytes(raw[1:], signed=True)
+    if raw[0] == _TEXT and raw[5:].isascii():
+        return raw[5:].decode()
+    try:
+        return _plain(data.decode_value(raw, 0)[0])
+    except (exceptions.AMQPError, struct.error, IndexError):
+        return {"amqp_base64": base64.b64encode(raw).decode()}
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case bool() | str() | None:
+            return value
+        case int():
+            return int(value)
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case bytes():
+            return {"base64": base64.b64encode(value).decode()}
+        case datetime():
+            return value.isoformat()
+        case Decimal():
+            return str(value)
+        case list():
+            return [_plain(item) for item in value]
+    return {as_text(k) if isinstance(k, bytes) else k: _plain(v) for k, v in value.items()}

@@ -1,0 +1,173 @@
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Full, Queue
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from sacctl.cli.options import QueueArgument, duration, queue_name, with_broker
+from sacctl.cli.terminal import run
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage
+from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
+from sacctl.core.records import Record
+from sacctl.core.text import Say, counted, printable
+
+if TYPE_CHECKING:
+    from sacctl.host.output import Output
+
+TAKEOVER_DELAY = 0.1
+
+
+@with_broker
+def consume(
+    broker: Broker,
+    ctx: typer.Context,
+    queue: QueueArgument = None,
+    standby: Annotated[bool, typer.Option("--standby", help="Let a primary go first.")] = False,
+    name: Annotated[
+        str | None, typer.Option(help="The worker's name.  [default: HOST-PID]")
+    ] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Leave after this many messages.")
+    ] = None,
+    idle_timeout: Annotated[float | None, duration("Leave after so long idle.", True)] = None,
+    prefetch: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="[default: 1, or the others' on a quorum queue]"),
+    ] = None,
+    log: Annotated[str | None, typer.Option(metavar="FILE", help="Append records here.")] = None,
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Let a terminal or pipe take an application's messages.")
+    ] = False,
+    stream: Annotated[
+        bool, typer.Option("--stream", help="Keep COMMAND running: a record in, ok or retry out.")
+    ] = False,
+    max_attempts: Annotated[int | None, typer.Option(min=1, help="[default: no limit]")] = None,
+    on_failure: Annotated[
+        Literal["stop", "park"], typer.Option(help="What happens after --max-attempts.")
+    ] = "stop",
+    timeout: Annotated[float | None, duration("Fail an attempt after this long.", True)] = None,
+    stop_timeout: Annotated[float, duration("How long SIGTERM waits for the message.")] = 25,
+    heartbeat: Annotated[
+        int | None, typer.Option(min=1, max=3600, metavar="SECONDS", help="[default: 5]")
+    ] = None,
+    takeover_delay: Annotated[
+        float | None,
+        duration("Time for a replaced worker to stop.  [default: 100ms with a handler, else 0]"),
+    ] = None,
+    retry_connect: Annotated[
+        bool, typer.Option("--retry-connect", help="Keep trying if the broker is not up yet.")
+    ] = False,
+    assume_sac: Annotated[
+        bool, typer.Option("--assume-sac", help="Go on where the queue's kind cannot be read.")
+    ] = False,
+    host_name: Annotated[
+        str | None, typer.Option(envvar="SACCTL_HOST_NAME", help="The host that status shows.")
+    ] = None,
+    drill_mode: Annotated[str, typer.Option(hidden=True)] = "sac",
+) -> None:
+    """Consume in order, and run `-- COMMAND` for each message if one is given.
+
+    \b
+    Examples:
+      sacctl consume orders --name a --log a.jsonl
+      sacctl consume orders --standby -- ./handle-order
+      sacctl consume orders --max-attempts 5 --on-failure park --stream -- ./machine.py
+    """
+    from sacctl.host.programs import find_program
+    from sacctl.ops.worker import worker
+    from sacctl.ops.worker.options import Options
+
+    command = tuple(ctx.meta.get("command", ()))
+    if not command and (stream or max_attempts or timeout or "command" in ctx.meta):
+        raise BadUsage("a handler is missing", "Name it at the end: -- COMMAND [ARGUMENT]...")
+    if on_failure == "park" and max_attempts is None:
+        raise BadUsage(
+            "--on-failure park needs --max-attempts", "Say when to give up on a message."
+        )
+    if command:
+        find_program(command[0])
+    options = Options(
+        name=queue_name(queue),
+        identity=_identity(name, host_name),
+        command=command,
+        stream=stream,
+        standby=standby,
+        count=count,
+        idle_timeout=idle_timeout,
+        prefetch=prefetch,
+        drain=drain,
+        heartbeat=heartbeat or broker.heartbeat or 5,
+        max_attempts=max_attempts,
+        park=on_failure == "park",
+        timeout=timeout,
+        stop_timeout=stop_timeout,
+        takeover_delay=TAKEOVER_DELAY * bool(command) if takeover_delay is None else takeover_delay,
+        retry_connect=retry_connect,
+        assume_sac=assume_sac,
+        drill_mode=drill_mode,
+    )
+    output = _output(log, to_stdout=not command)
+    with _events(options.identity.name) as say:
+        finished = run(worker.consume(broker, options, output, say))
+        say(f"left after {counted(finished, 'message')}")
+
+
+def _identity(name: str | None, host_name: str | None) -> Identity:
+    host = host_name or socket.gethostname()
+    name = f"{host.partition('.')[0]}-{os.getpid()}" if name is None else name
+    for flag, value, longest in ("--name", name, LONGEST_NAME), ("--host-name", host, LONGEST_HOST):
+        if not 0 < len(value.encode()) <= longest or "\n" in value or "\r" in value:
+            raise BadUsage(f"{flag} has to be one line of 1 to {longest} bytes", "Choose another.")
+    return Identity(
+        name, host.replace("@", "-").replace(":", "-"), os.getpid(), secrets.token_hex(4)
+    )
+
+
+def _output(log: str | None, to_stdout: bool) -> "Output":
+    from sacctl.host.output import Output, Sink, open_log
+
+    sinks = [open_log(log)] if log else []
+    is_the_log = bool(sinks) and os.path.sameopenfile(sinks[0].descriptor, 1)
+    if to_stdout and not is_the_log:
+        sinks.append(Sink.of("stdout", 1, _for_people) if os.isatty(1) else Sink.of("stdout", 1))
+    return Output(sinks)
+
+
+def _for_people(record: Record) -> bytes:
+    clock = time.strftime("%H:%M:%S", time.localtime(record.started))
+    body = record.body if record.body is not None else f"base64:{record.body_base64}"
+    again = "  (redelivered)" if record.redelivered else ""
+    return f"{clock}  {printable(body.rstrip())}{again}\n".encode()
+
+
+@contextmanager
+def _events(name: str) -> Iterator[Say]:
+    """Lines go to stderr through a thread, so that a stalled reader cannot stop heartbeats."""
+    lines: Queue[str | None] = Queue(10_000)
+
+    def write() -> None:
+        while line := lines.get():
+            with suppress(OSError):
+                os.write(2, line.encode(sys.stderr.encoding, "backslashreplace"))
+
+    def say(event: str | None) -> None:
+        with suppress(Full):
+            lines.put_nowait(
+                event and printable(f"{time.strftime('%H:%M:%S')} {name}: {event}") + "\n"
+            )
+
+    writer = threading.Thread(target=write, daemon=True)
+    writer.start()
+    try:
+        yield say
+    finally:
+        say(None)
+        writer.join(1)

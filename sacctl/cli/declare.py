@@ -1,0 +1,80 @@
+import json
+from typing import Annotated, Any, Literal
+
+import typer
+
+from sacctl.cli.options import Json, QueueArgument, queue_name, with_broker
+from sacctl.cli.terminal import run, say, show, show_json
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage
+from sacctl.core.queues import MOST_PARTITIONS
+
+
+@with_broker
+def declare(
+    broker: Broker,
+    queue: QueueArgument = None,
+    type: Annotated[
+        Literal["classic", "quorum"] | None, typer.Option(help="The default is the vhost's.")
+    ] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further queue argument.")
+    ] = None,
+    bind: Annotated[
+        list[str] | None, typer.Option(metavar="EXCHANGE:KEY", help="Bind to an existing exchange.")
+    ] = None,
+    partitions: Annotated[
+        int | None,
+        typer.Option(min=1, max=MOST_PARTITIONS, help="Make a group of this many queues."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a durable single-active-consumer queue. It is safe to run again.
+
+    \b
+    Examples:
+      sacctl declare orders
+      sacctl declare orders --type quorum --bind shop:order.*
+      sacctl declare accounts --partitions 8
+    """
+    from sacctl.ops import declare as operation
+
+    arguments = dict(map(_argument, arg or []))
+    bindings = list(map(_binding, bind or []))
+    wanted = operation.Declaration(queue_name(queue), type, arguments, bindings, partitions)
+    result = run(operation.declare(broker, wanted))
+    target = result.target
+    for finding in result.findings:
+        say(f"warning: {finding.message}")
+    if as_json:
+        about = {"name": target.name, "queues": target.queues, "type": result.type}
+        show_json(about | {"created": result.created, "arguments": result.arguments})
+        return
+    done = "Declared" if result.created else "Already there:"
+    if target.is_group:
+        span = f"{target.queues[0]} to {target.queues[-1]}"
+        show(f"{done} the group '{target.name}', with the {result.type} queues {span}.")
+        show(f"Publish to the exchange '{target.name}', with the entity's key as the routing key.")
+    else:
+        show(f"{done} the {result.type} queue '{target.name}'.")
+    show("An application that declares it too must make it durable, with these arguments:")
+    show(f"  {json.dumps(result.arguments, ensure_ascii=False)}")
+
+
+def _argument(pair: str) -> tuple[str, Any]:
+    key, equals, value = pair.partition("=")
+    if not key or not equals or len(key.encode()) > 255:
+        raise BadUsage(f"--arg '{pair}' is not KEY=VALUE", "Write it like x-max-length=1000.")
+    if key in ("x-dead-letter-exchange", "x-dead-letter-routing-key"):
+        return key, value
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
+    digits = value.removeprefix("-")
+    return key, int(value) if digits.isascii() and digits.isdigit() and len(digits) < 19 else value
+
+
+def _binding(pair: str) -> tuple[str, str]:
+    exchange, colon, key = pair.partition(":")
+    if not exchange or not colon or max(len(exchange.encode()), len(key.encode())) > 255:
+        raise BadUsage(f"--bind '{pair}' is not EXCHANGE:KEY", "Write it like shop:order.*")
+    return exchange, key

@@ -1,0 +1,176 @@
+import secrets
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from sacctl.cli.options import Json, duration, with_broker
+from sacctl.cli.terminal import console, run, say, show_json, text
+from sacctl.cli.verify import EXIT_CODES
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage
+from sacctl.core.queues import MOST_PARTITIONS
+from sacctl.drill.plan import FAULTS, MODES, Setup
+
+if TYPE_CHECKING:
+    from sacctl.drill.report import Outcome, Progress
+
+
+@with_broker
+def drill(
+    broker: Broker,
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            autocompletion=lambda: list(FAULTS),
+            help=f"Repeatable: {', '.join(FAULTS)}.  [default: all that apply]",
+        ),
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=0, max=100_000, help="[default: each fault once]")
+    ] = None,
+    type: Annotated[
+        Literal["classic", "quorum"], typer.Option(help="The queue's type.")
+    ] = "classic",
+    mode: Annotated[
+        Literal["sac", "competing", "exclusive"], typer.Option(help="How the workers subscribe.")
+    ] = "sac",
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Run one load in all three modes.")
+    ] = False,
+    worker: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Drill your own consumer.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=2, max=32, help="How many to run.")] = 3,
+    partitions: Annotated[
+        int | None, typer.Option(min=1, max=MOST_PARTITIONS, help="Drill a group.")
+    ] = None,
+    prefetch: Annotated[int, typer.Option(min=1, max=10_000, help="Of sacctl's workers.")] = 1,
+    heartbeat: Annotated[int, typer.Option(min=1, max=60, help="In seconds.")] = 2,
+    work: Annotated[float, duration("What sacctl's workers spend on a message.")] = 0.002,
+    messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
+    max_gap: Annotated[float | None, duration("Fail a slower failover.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Repeat an earlier plan.")] = None,
+    as_json: Json = False,
+) -> int:
+    """Break real workers on a temporary queue, and judge whether order survives.
+
+    \b
+    Examples:
+      sacctl sandbox -- sacctl drill
+      sacctl drill --type quorum --fault kill --fault cut --rounds 10
+      sacctl drill --worker 'python my_consumer.py'
+      sacctl drill --compare
+    """
+    from sacctl.cli.verdict_view import drill_view
+
+    for name in fault or []:
+        if name not in FAULTS:
+            raise BadUsage(f"there is no fault '{name}'", f"The faults are: {', '.join(FAULTS)}")
+    setup = Setup(
+        seed=secrets.randbelow(1_000_000) if seed is None else seed,
+        faults=tuple(fault or ()),
+        rounds=rounds,
+        type=type,
+        mode=mode,
+        worker=_words(worker),
+        workers=workers,
+        partitions=partitions,
+        prefetch=prefetch,
+        heartbeat=heartbeat,
+        work=work,
+        messages=messages,
+        max_gap=max_gap,
+    )
+    if compare:
+        return _compare(broker, setup, as_json)
+    outcome = _run(broker, setup)
+    if as_json:
+        show_json(outcome.report)
+    else:
+        console().print(drill_view(outcome), crop=False)
+    if outcome.report.logs:
+        say(f"The logs are kept in {outcome.report.logs}")
+        say(f"To repeat this drill: {_command_line(setup)}")
+    return EXIT_CODES[outcome.report.verdict]
+
+
+def _words(command: str | None) -> tuple[str, ...]:
+    try:
+        words = () if command is None else tuple(shlex.split(command))
+    except ValueError as error:
+        raise BadUsage(
+            f"--worker cannot be split into words: {error}", "Check its quotes."
+        ) from None
+    if command is not None and not words:
+        raise BadUsage("--worker is empty", "Give the command that starts your consumer.")
+    return words
+
+
+def _run(broker: Broker, setup: Setup) -> "Outcome":
+    from sacctl.drill import run as operation
+
+    with _progress(setup) as on_progress:
+        return run(operation.drill(broker, setup, on_progress))
+
+
+def _compare(broker: Broker, setup: Setup, as_json: bool) -> int:
+    from sacctl.cli.verdict_view import comparison_view
+
+    # The strictest mode goes first, so that a wrong option is found before any work.
+    reports = [
+        _run(broker, replace(setup, mode=mode, rounds=setup.rounds or 0)).report
+        for mode in MODES[::-1]
+    ]
+    exclusive, competing, sac = reports
+    if competing.logs and competing.verdict == "broken":
+        shutil.rmtree(competing.logs)
+        competing.logs = None
+    if as_json:
+        show_json({"verdict": sac.verdict, "modes": [competing, exclusive, sac]})
+    else:
+        console().print(comparison_view([competing, exclusive, sac]))
+    unknown = any(report.verdict == "unknown" for report in reports)
+    return EXIT_CODES["unknown" if unknown and sac.verdict == "ok" else sac.verdict]
+
+
+def _command_line(setup: Setup) -> str:
+    """From the setup rather than from argv, which may hold a password."""
+    words, defaults = ["sacctl", "drill", "--seed", str(setup.seed)], vars(Setup(setup.seed))
+    for name, value in vars(setup).items():
+        if name == "faults":
+            words += [word for fault in value for word in ("--fault", fault)]
+        elif value != defaults[name]:
+            words += [
+                f"--{name.replace('_', '-')}",
+                shlex.join(value) if name == "worker" else str(value),
+            ]
+    return shlex.join(words)
+
+
+@contextmanager
+def _progress(setup: Setup) -> "Iterator[Callable[[Progress], None]]":
+    def heading(progress: "Progress") -> str:
+        return f"round {progress.round} of {progress.rounds}" if progress.round else setup.mode
+
+    if sys.stderr.isatty():
+        with console(stderr=True).status("starting") as spinner:
+            yield lambda p: spinner.update(
+                text((heading(p), "bold"), f"  {p.stage}  ", (f"{p.handled:,} handled", "dim"))
+            )
+        return
+    told = {"working", "recovering", "lining up"}
+
+    def tell(progress: "Progress") -> None:
+        line = f"{heading(progress)}: {progress.stage}"
+        if not told & {line, progress.stage}:
+            told.add(line)
+            say(line)
+
+    yield tell

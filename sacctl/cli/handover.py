@@ -1,0 +1,133 @@
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sacctl.cli import completion
+from sacctl.cli.options import QueueArgument, at_most_one, duration, queue_name, with_broker
+from sacctl.cli.terminal import console, run, say, show
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo, BadUsage
+from sacctl.core.snapshot import Status
+
+if TYPE_CHECKING:
+    from sacctl.ops.survey import Survey
+
+
+@with_broker
+def handover(
+    broker: Broker,
+    queue: QueueArgument = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", autocompletion=completion.workers, help="The successor."),
+    ] = None,
+    leaver: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="NAME",
+            autocompletion=completion.workers,
+            help="In a group, the worker to empty. On a queue, who has to be active now.",
+        ),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Close the connection of one that will not step aside.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
+    timeout: Annotated[float, duration("How long the current message may take.", True)] = 60,
+) -> None:
+    """Move the active role to a standby, in order, and confirm who took it.
+
+    \b
+    Examples:
+      sacctl handover orders
+      sacctl handover orders --to worker-b --yes
+      sacctl handover accounts --from worker-a --yes
+    """
+    from sacctl.ops import handover as operation
+    from sacctl.ops.survey import surveying
+
+    name = queue_name(queue)
+    if not (yes or dry_run or sys.stdin.isatty()):
+        raise BadUsage(
+            "there is no terminal to ask on", "Give --yes, or --dry-run to see the plan."
+        )
+
+    async def go() -> None:
+        async with surveying(broker, name) as survey:
+            seen = await survey.settle()
+            _show([each.status for each in seen], name)
+            if seen[0].status.name != name:
+                at_most_one(**{"from": True, "to": to, "force": force} if leaver else {})
+                return await _empty(survey, name, leaver, yes, dry_run, timeout)
+            plan = await operation.plan_handover(survey, seen[0], to, force)
+            if plan is None:
+                return show(f"{to} is active already.")
+            if leaver not in (None, plan.active.name):
+                raise AnswerIsNo(
+                    f"{plan.active.name} is active, not {leaver}", "Nothing was changed."
+                )
+            successor = to or plan.seen.status.next or "the next in line"
+            how = (
+                "be disconnected" if plan.by_force else "finish its message and rejoin at the back"
+            )
+            show(f"Plan: {plan.active.name} will {how}, and {successor} will take over.")
+            if plan.casualties:
+                show("That closes:" if plan.by_force else f"After {timeout:g} s, --force closes:")
+                for line in plan.casualties:
+                    show(f"  {line}")
+                show("Its process is not stopped, and may still finish its message.")
+            if await _may_go_on(yes, dry_run):
+                after = await operation.hand_over(survey, plan, timeout, say)
+                show("")
+                _show([after], name)
+        return None
+
+    run(go())
+
+
+async def _empty(
+    survey: "Survey", name: str, leaver: str | None, yes: bool, dry_run: bool, timeout: float
+) -> None:
+    from sacctl.cli.rebalance import show_moves
+    from sacctl.ops import rebalance
+
+    if leaver is None:
+        raise BadUsage(
+            f"'{name}' is a group, so say what to move",
+            f"Give --from WORKER to empty a worker, or name one partition, such as {name}.0.",
+        )
+    target, members, _ = await rebalance.group_of(survey, name)
+    member = rebalance.find_member(members, leaver)
+    show_moves("Plan", rebalance.plan_without(target, members, member))
+    show(f"{leaver} will then take partitions only as the last resort, until it is restarted.")
+    if await _may_go_on(yes, dry_run):
+        await rebalance.empty(survey, name, member, timeout)
+        after = [each.status for each in await survey.settle()]
+        show("")
+        _show(after, name)
+        rebalance.require_emptied(after, member)
+
+
+async def _may_go_on(yes: bool, dry_run: bool) -> bool:
+    from sacctl.host.loop import in_thread
+
+    if dry_run:
+        show("This is a dry run, so nothing was changed.")
+        return False
+    if not yes:
+        print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+        # Unbuffered, so that Ctrl-C can end the program while this thread still waits.
+        answer = await in_thread(os.read, 0, 1024)
+        if answer.strip().lower() not in (b"y", b"yes"):
+            raise AnswerIsNo("nothing was changed")
+    return True
+
+
+def _show(statuses: list[Status], name: str) -> None:
+    from sacctl.cli.status_view import status_view
+
+    console().print(status_view(statuses, name), "", crop=False, sep="\n")

@@ -1,0 +1,112 @@
+"""The entry point: loads the one verb that is needed, and turns failures into exit codes."""
+
+import os
+import re
+import sys
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand
+
+from sacctl.core.errors import BadUsage, SacctlError
+from sacctl.core.text import printable
+
+VERBS = (
+    *("declare", "publish", "consume", "status", "verify", "check", "wait", "handover"),
+    *("rebalance", "drill", "sandbox", "node"),
+)
+CHECK_UNKNOWN = 3
+_PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
+
+
+class _TakesCommand(TyperCommand):
+    """Keeps what follows `--` for the verb. Otherwise `consume -- cat` would name a queue."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            split = args.index("--")
+            ctx.meta["command"], args = args[split + 1 :], args[:split]
+        return super().parse_args(ctx, args)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"sacctl {version('sacctl')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run, inspect and prove RabbitMQ Single Active Consumer queues.
+
+    \b
+    Examples:
+      sacctl declare orders --type quorum
+      sacctl consume orders --standby -- ./handle-order
+      sacctl status orders
+      sacctl sandbox -- sacctl drill
+    """
+
+
+def build_app(verbs: tuple[str, ...]) -> typer.Typer:
+    app = typer.Typer(
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for verb in verbs:
+        function = getattr(import_module(f"sacctl.cli.{verb}"), verb)
+        app.command(cls=_TakesCommand if verb in ("consume", "sandbox") else TyperCommand)(function)
+    return app
+
+
+def main() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if stream:
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    args = sys.argv[1:] or ["--help"]
+    verb = args[0]
+    try:
+        _require_utf8(args[: args.index("--")] if "--" in args else args)
+        app = build_app((verb,) if verb in VERBS else VERBS)
+        code = app(args, prog_name="sacctl", standalone_mode=False)
+        sys.stdout.flush()
+    except SacctlError as error:
+        _fail(verb, error)
+    except typer.TyperException as error:
+        cause = getattr(error, "format_message", error.__str__)()
+        _fail(verb, BadUsage(cause, f"See: sacctl {verb + ' ' if verb in VERBS else ''}--help"))
+    except typer.Abort:
+        code = 1
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        code = 141
+    sys.exit(code or 0)
+
+
+def _require_utf8(args: list[str]) -> None:
+    settings = [value for name, value in os.environ.items() if name.startswith("SACCTL_")]
+    if re.search("[\ud800-\udfff]", "".join([*args, *settings])):
+        raise BadUsage("an argument or a SACCTL_ variable is not UTF-8", "Check your locale.")
+
+
+def _fail(verb: str, error: SacctlError) -> NoReturn:
+    # A URL can turn up wherever an argument is quoted back.
+    cause, *advice = (
+        _PASSWORD_IN_URL.sub(r"\1***@", printable(line)) for line in (error.cause, *error.advice)
+    )
+    if verb == "check":
+        print(f"SAC UNKNOWN - {cause.replace('|', '/')}")
+        sys.exit(CHECK_UNKNOWN)
+    print(f"sacctl: {cause}", *(f"  {line}" for line in advice), sep="\n", file=sys.stderr)
+    sys.exit(error.exit_code)

@@ -1,0 +1,117 @@
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sacctl.cli.options import Json, QueueArgument, at_most_one, duration, queue_name, with_broker
+from sacctl.cli.terminal import console, run, say, show, show_json
+from sacctl.core.confirms import as_ranges
+from sacctl.core.durations import format_duration
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage, SacctlError
+from sacctl.core.messages import LARGEST_BODY, new_run, numbered
+from sacctl.core.text import counted
+
+if TYPE_CHECKING:
+    from sacctl.ops.publish import Tally
+
+
+@with_broker
+def publish(
+    broker: Broker,
+    queue: QueueArgument = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, help="How many.  [default: 100]")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(min=0.001, metavar="PER_SECOND", help="At most this fast.")
+    ] = None,
+    size: Annotated[
+        int, typer.Option(min=0, max=LARGEST_BODY, metavar="BYTES", help="Pad bodies to this size.")
+    ] = 0,
+    keys: Annotated[int | None, typer.Option(min=1, help="Send a sequence for each key.")] = None,
+    lines: Annotated[
+        str | None, typer.Option(metavar="FILE|-", help="Send each line that is not blank.")
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="With --lines to a group: the JSON field to route by."),
+    ] = None,
+    timeout: Annotated[float, duration("Give up after this long with no confirm.", True)] = 8,
+    as_json: Json = False,
+) -> None:
+    """Send a numbered test sequence, or lines, in order and confirmed.
+
+    \b
+    Examples:
+      sacctl publish orders --count 1000 --rate 200
+      sacctl publish orders --lines orders.jsonl
+      sacctl publish accounts --keys 50 --count 10000
+    """
+    from sacctl.ops import publish as operation
+
+    for flag, value in ("count", count), ("size", size), ("keys", keys):
+        at_most_one(lines=lines is not None, **{flag: value})
+    if key and lines is None:
+        raise BadUsage("--key needs --lines", "For test messages with keys, use --keys N.")
+    if rate is not None and not math.isfinite(rate):
+        raise BadUsage("--rate has to be a number", "Leave it out for full speed.")
+    name, run_id, total = queue_name(queue), new_run(), None
+    if lines is None:
+        total = count or 100
+        batches = operation.batched(numbered(run_id, total, keys, size), size)
+    else:
+        batches = operation.from_lines(lines, key)
+    publisher = operation.Publisher(broker, name, run_id, timeout, say)
+    unit = "message" if lines is None else "line"
+    try:
+        with _progress(total) as on_progress:
+            run(publisher.publish(batches, rate, on_progress, keyed_by_user=bool(key)))
+    except SacctlError as error:
+        if publisher.began:
+            error.advice = (*_account(publisher.tally, unit), *error.advice)
+        raise
+    except typer.Exit:
+        for line in _account(publisher.tally, unit):
+            say(line)
+        raise
+    finally:
+        if as_json and publisher.began:
+            show_json({"queue": name, "run": run_id, "total": total} | asdict(publisher.tally))
+    tally = publisher.tally
+    if tally.resent:
+        say(f"sent again after a failover, so perhaps twice in a row: {as_ranges(tally.resent)}")
+    if not as_json:
+        sent = counted(tally.confirmed, "message")
+        show(f"Published {sent} to '{name}' in {format_duration(tally.seconds)}, all confirmed.")
+
+
+def _account(tally: "Tally", unit: str) -> Iterator[str]:
+    if tally.confirmed:
+        yield f"Confirmed in order: up to {unit} {tally.confirmed_through}."
+    else:
+        yield "Confirmed in order: nothing."
+    for label, positions in (
+        ("Not taken", tally.refused),
+        ("Confirmed past that gap", tally.confirmed_past_gap),
+        ("Sent but not confirmed, so perhaps queued", tally.in_doubt),
+    ):
+        if positions:
+            yield f"{label}: {as_ranges(positions)}."
+
+
+@contextmanager
+def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = "confirmed", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda confirmed: bar.update(task, completed=confirmed)

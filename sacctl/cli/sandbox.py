@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sacctl.cli.terminal import run, say
+from sacctl.core.errors import BadUsage
+from sacctl.host.config import read_text
+
+
+def sandbox(
+    ctx: typer.Context,
+    nodes: Annotated[int, typer.Option(metavar="1|3", help="One node, or a cluster.")] = 1,
+    broker_config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="More lines for each node's rabbitmq.conf.")
+    ] = None,
+) -> int:
+    """Run `-- COMMAND`, or your shell, against a private RabbitMQ that goes when it ends.
+
+    \b
+    Examples:
+      sacctl sandbox
+      sacctl sandbox --nodes 3 -- sacctl drill --type quorum
+    """
+    from sacctl.ops import sandbox as operation
+
+    if nodes not in (1, 3):
+        raise BadUsage(f"a sandbox cannot have {nodes} nodes", "Give --nodes 1 or --nodes 3.")
+    command = ctx.meta.get("command") or [os.environ.get("SHELL") or "/bin/sh"]
+    extra = read_text(Path(broker_config), "broker config") if broker_config else ""
+    return run(operation.sandbox(command, nodes, extra, lambda line: say(f"sandbox: {line}")))

@@ -1,0 +1,76 @@
+"""Writing to the terminal. rich is loaded only when there is something to draw."""
+
+import sys
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import typer
+
+from sacctl.core.text import json_line, printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+T = TypeVar("T")
+_UNLIMITED_WIDTH = 100_000
+
+
+def run(operation: Coroutine[Any, Any, T]) -> T:
+    from sacctl.host import loop
+
+    try:
+        return loop.run(operation)
+    except loop.Interrupted as signal:
+        raise typer.Exit(signal.exit_code) from None
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def show(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def show_json(value: object) -> None:
+    sys.stdout.buffer.write(json_line(value))
+    sys.stdout.buffer.flush()
+
+
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr,
+        force_terminal=is_terminal,
+        width=None if is_terminal else _UNLIMITED_WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def text(*parts: str | tuple[str, str]) -> "Text":
+    """Text from plain parts and (part, style) pairs. Every user's word goes through here."""
+    from rich.text import Text
+
+    styled = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((printable(part), style) for part, style in styled))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence["str | Text"]]) -> "Table":
+    from rich.table import Table
+
+    result = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        result.add_column(heading, overflow="fold")
+    for row in rows:
+        result.add_row(*(text(cell) if isinstance(cell, str) else cell for cell in row))
+    return result
+
+
+def number(value: int | None) -> str:
+    return "?" if value is None else f"{value:,}"

@@ -1,0 +1,129 @@
+"""Verdicts of `verify` and `drill`, with their timeline."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from sacctl.cli.terminal import number, table, text
+from sacctl.core.checker import Judgement
+from sacctl.core.durations import format_duration
+from sacctl.core.history import History
+from sacctl.core.text import counted, printable
+from sacctl.core.timeline import timeline_of
+
+if TYPE_CHECKING:
+    from sacctl.drill.report import Outcome, Report
+
+SLICES = 64
+MOST_ROWS = 20
+_STYLES = {"ok": "bold green", "broken": "bold red", "unknown": "bold magenta"}
+_MARKS = {"broker-restart": "R"}
+
+
+def verification_view(judgement: Judgement, history: History) -> RenderableType:
+    failovers = judgement.failovers
+    parts = list(_timeline(history, [(failover.at, "^") for failover in failovers], "failovers"))
+    if failovers:
+        rows = [
+            [each.queue, each.from_, each.to, number(each.seq), format_duration(each.gap)]
+            for each in failovers[:MOST_ROWS]
+        ]
+        parts += [table(("queue", "from", "to", "at message", "gap"), rows)]
+        if len(failovers) > MOST_ROWS:
+            parts += [text(f"and {len(failovers) - MOST_ROWS:,} more, which --json lists")]
+        parts += [Text()]
+    parts += _verdict(judgement)
+    if judgement.verdict == "unknown":
+        parts += [
+            text("For an application's own messages, name their fields with --seq and --key.")
+        ]
+    elif judgement.reordered or judgement.overlaps:
+        parts += [text(("This assumes clocks that agree to within a failover's gap.", "dim"))]
+    return Group(*parts)
+
+
+def drill_view(outcome: "Outcome") -> RenderableType:
+    report = outcome.report
+    marks = [(each.at, _MARKS.get(each.fault, each.fault[0].upper())) for each in report.rounds]
+    parts = list(_timeline(outcome.history, marks, "faults"))
+    if report.rounds:
+        rows = [
+            [
+                f"{index} {mark}",
+                each.fault,
+                each.worker or "",
+                "-" if each.gap is None else format_duration(each.gap),
+                str(each.repeats),
+                each.took_over or "nobody",
+            ]
+            for index, (each, (_, mark)) in enumerate(zip(report.rounds, marks, strict=True), 1)
+        ]
+        parts += [table(("round", "fault", "hit", "gap", "repeats", "took over"), rows), Text()]
+    if report.refused:
+        parts += [text(f"The broker refused {counted(report.refused, 'further consumer')}.")]
+    return Group(*parts, *_verdict(report))
+
+
+def comparison_view(reports: "list[Report]") -> RenderableType:
+    rows: list[list[str | Text]] = [
+        [
+            report.mode,
+            f"{report.admitted} of {report.admitted + report.refused}",
+            f"{report.rate or 0:,.0f}",
+            *map(number, (report.lost, report.reordered, report.overlaps)),
+            text((report.verdict, _STYLES[report.verdict])),
+        ]
+        for report in reports
+    ]
+    return table(
+        ("mode", "admitted", "messages/s", "lost", "reordered", "overlaps", "verdict"), rows
+    )
+
+
+def _verdict(judgement: Judgement) -> Iterator[RenderableType]:
+    facts = [
+        counted(judgement.messages, "message"),
+        f"{judgement.lost:,} lost",
+        f"{judgement.reordered:,} reordered",
+        f"{judgement.repeated:,} repeated",
+        counted(judgement.overlaps, "overlap"),
+        counted(len(judgement.failovers), "failover"),
+    ]
+    for count, label in (
+        (judgement.parked, "parked"),
+        (judgement.unnumbered, "without a number"),
+        (judgement.cut_lines, "cut off"),
+    ):
+        facts += [f"{count:,} {label}"] if count else []
+    yield text((judgement.verdict.upper(), _STYLES[judgement.verdict]), "  ", ", ".join(facts))
+    if violation := judgement.first_violation:
+        where = f"{violation.file}:{violation.line}: " if violation.file else ""
+        yield text(f"First: {where}{violation.message}.")
+    elif judgement.reason:
+        yield text(f"Cannot tell: {judgement.reason}.")
+
+
+def _timeline(
+    history: History, marks: Sequence[tuple[float, str]], label: str
+) -> Iterator[RenderableType]:
+    timeline = timeline_of(history, SLICES)
+    if timeline is None:
+        return
+    lanes = list(timeline.busy.items())[:MOST_ROWS]
+    width = max(cell_len(printable(name)) for name in [label, *(name for name, _ in lanes)]) + 2
+
+    def lane(name: str, *parts: tuple[str, str]) -> Text:
+        return text(name, " " * (width - cell_len(printable(name))), *parts)
+
+    for name, busy in lanes:
+        yield lane(name, *(("█", "green") if i in busy else ("·", "dim") for i in range(SLICES)))
+    if marks:
+        row = [" "] * SLICES
+        for moment, mark in marks:
+            row[timeline.slice_of(moment)] = mark
+        yield lane(label, ("".join(row).rstrip(), "bold red"))
+    yield lane("", ("0" + format_duration(timeline.end - timeline.start).rjust(SLICES - 1), "dim"))
+    yield Text()

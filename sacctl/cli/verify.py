@@ -1,0 +1,42 @@
+from typing import Annotated
+
+import typer
+
+from sacctl.cli.options import Json
+from sacctl.cli.terminal import console, show_json
+
+EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
+
+
+def verify(
+    logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="Every consumer's log.")],
+    strict: Annotated[bool, typer.Option("--strict", help="Fail repeats too.")] = False,
+    seq: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="The header or JSON field that counts up.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="The field that names the entity.")
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """Judge consumers' logs: was anything lost, reordered, repeated or handled twice at once?
+
+    Logs are merged by their times, so the hosts' clocks must agree to within a failover's gap.
+
+    \b
+    Examples:
+      sacctl verify a.jsonl b.jsonl
+      sacctl verify *.jsonl --seq version --key account.id
+    """
+    from sacctl.core.checker import judge
+    from sacctl.ops.verify import read_history
+
+    history = read_history(logs, seq, key)
+    judgement = judge(history, strict, all_numbered=bool(seq or key))
+    if as_json:
+        show_json(judgement)
+    else:
+        from sacctl.cli.verdict_view import verification_view
+
+        console().print(verification_view(judgement, history), crop=False)
+    return EXIT_CODES[judgement.verdict]

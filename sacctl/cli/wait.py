@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from sacctl.cli import completion
+from sacctl.cli.options import QueueArgument, at_most_one, duration, queue_name, with_broker
+from sacctl.cli.terminal import run
+from sacctl.core.endpoints import Broker
+
+
+@with_broker
+def wait(
+    broker: Broker,
+    queue: QueueArgument = None,
+    active: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", autocompletion=completion.workers, help="It is active."),
+    ] = None,
+    any_active: Annotated[bool, typer.Option("--any-active", help="Somebody is active.")] = False,
+    standbys: Annotated[int | None, typer.Option(min=0, help="At least so many wait.")] = None,
+    drained: Annotated[
+        bool, typer.Option("--drained", help="Nothing is ready or unacked.")
+    ] = False,
+    timeout: Annotated[float, duration("Exit 1 after this long.")] = 60,
+) -> None:
+    """Block until all the conditions hold. With none, until somebody is active.
+
+    \b
+    Examples:
+      sacctl wait orders --active worker-a --standbys 1
+      sacctl wait orders --drained --timeout 5m
+    """
+    from sacctl.ops import wait as operation
+
+    at_most_one(active=active, any_active=any_active)
+    any_active = any_active or (active is None and standbys is None and not drained)
+    conditions = operation.Conditions(active, any_active, standbys, drained)
+    run(operation.wait(broker, queue_name(queue), conditions, timeout))

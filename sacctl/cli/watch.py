@@ -1,0 +1,100 @@
+"""`status --watch`."""
+
+import asyncio
+import sys
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+import typer
+from rich.console import Group
+from rich.live import Live
+
+from sacctl.cli.status_view import status_view, summary
+from sacctl.cli.terminal import console, say, show, show_json, text
+from sacctl.core.errors import SacctlError
+from sacctl.core.snapshot import Status, document_of, worst_first
+from sacctl.host.loop import on_stop_signal, unless
+from sacctl.ops.survey import Survey
+
+INTERVAL = 1.0
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+async def keep_watching(survey: Survey, name: str | None, as_json: bool) -> NoReturn:
+    stop = asyncio.Event()
+    on_stop_signal(lambda _: stop.set())
+    is_live = sys.stdout.isatty() and not as_json
+    await unless(stop, _draw(survey, name) if is_live else _print_changes(survey, as_json))
+    raise typer.Exit
+
+
+async def _looks(survey: Survey) -> AsyncIterator[list[Status] | str]:
+    """The statuses, or why there are none just now. Only the first look may fail for good."""
+    seen = await survey.look()
+    while True:
+        yield [each.status for each in seen]
+        while True:
+            await asyncio.sleep(INTERVAL)
+            survey.try_again()
+            try:
+                seen = await survey.look()
+                break
+            except SacctlError as failure:
+                survey.start_over()
+                yield failure.cause
+
+
+class _Roles:
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], str] = {}
+
+    def changes(self, statuses: list[Status]) -> list[str]:
+        now = {(status.vhost, status.name): summary(status) for status in statuses}
+        changed = [(where, role) for where, role in now.items() if self._known.get(where) != role]
+        self._known = now
+        return [f"{time.strftime('%H:%M:%S')}  {where[1]}: {role}" for where, role in changed]
+
+
+async def _print_changes(survey: Survey, as_json: bool) -> None:
+    roles = _Roles()
+    before: object = None
+    async for statuses in _looks(survey):
+        gist = statuses if isinstance(statuses, str) else list(map(_gist, statuses))
+        if gist == before:
+            continue
+        before = gist
+        if isinstance(statuses, str):
+            roles = _Roles()
+            say(f"{statuses}; still watching")
+        elif as_json:
+            show_json(document_of(statuses))
+        else:
+            for line in roles.changes(statuses):
+                show(line)
+
+
+def _gist(status: Status) -> object:
+    """Everything that counts as a change: not ages and rates, which never stand still."""
+    consumers = [(consumer.tag, consumer.answers) for consumer in status.consumers]
+    codes = [finding.code for finding in status.findings]
+    return status.name, status.state, status.ready, status.unacked, consumers, codes
+
+
+async def _draw(survey: Survey, name: str | None) -> None:
+    roles = _Roles()
+    log: deque[str] = deque(maxlen=8)
+    backlog: deque[int] = deque(maxlen=60)
+    with Live(console=console(), auto_refresh=False) as live:
+        async for statuses in _looks(survey):
+            if isinstance(statuses, str):
+                view = Group(text(("UNKNOWN", "bold magenta"), f"  {statuses}; still watching"))
+            else:
+                log.extend(roles.changes(statuses))
+                backlog.append(sum(status.ready or 0 for status in statuses))
+                view = Group(status_view(statuses if name else worst_first(statuses), name))
+            top = max(backlog, default=0)
+            bars = "".join(_BARS[count * (len(_BARS) - 1) // (top or 1)] for count in backlog)
+            trend = text(("backlog ", "dim"), (bars, "cyan"), (f" peak {top:,}", "dim"))
+            live.update(Group(view, "", trend, "", *map(text, log)), refresh=True)

@@ -1,0 +1,276 @@
+"""Judges a history: was every message handled, in order, by one consumer at a time?
+
+A sequence may step back only at a failover, and must then go on one by one. Anything else is
+reordered: a late first arrival, a step back with no failover, or a jump out of a replay, which
+is the mark of a replaced consumer that kept working.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from sacctl.core.history import PARKED, REDELIVERED, UNNUMBERED, History, Lane, Sequence
+from sacctl.core.text import counted
+
+Verdict = Literal["ok", "broken", "unknown"]
+Kind = Literal["lost", "reordered", "repeated", "overlap", "slow"]
+MOST_FAILOVERS_LISTED = 10_000
+
+
+class Failover(msgspec.Struct):
+    from_: str = msgspec.field(name="from")
+    to: str
+    seq: int | None
+    gap: float
+    queue: str
+    at: float
+
+
+class Violation(msgspec.Struct):
+    kind: Kind
+    message: str
+    file: str | None = None
+    line: int | None = None
+    at: float | None = None
+
+
+class Judgement(msgspec.Struct):
+    verdict: Verdict = "unknown"
+    messages: int = 0
+    lost: int = 0
+    reordered: int = 0
+    repeated: int = 0
+    overlaps: int = 0
+    failovers: list[Failover] = []
+    parked: int = 0
+    sequences: int = 0
+    unnumbered: int = 0
+    cut_lines: int = 0
+    first_violation: Violation | None = None
+    reason: str | None = None
+    """Why the verdict is unknown."""
+
+
+Place = tuple[Lane, int]
+
+
+@dataclass(slots=True)
+class _Progress:
+    low: int
+    high: int
+    last: int
+    place: Place
+    distinct: int = 0
+    gaps: list[tuple[int, int, Place]] | None = None
+    """Numbers not seen so far, each range with the record that jumped over it."""
+    unflagged_replay: Place | None = None
+
+    def skip(self, low: int, high: int, place: Place, front: bool = False) -> None:
+        if low <= high:
+            self.gaps = self.gaps or []
+            self.gaps.insert(0 if front else len(self.gaps), (low, high, place))
+
+    def fill(self, seq: int, place: Place) -> bool:
+        """Note a number below the highest. True if this is its first time."""
+        if seq < self.low:
+            self.skip(seq + 1, self.low - 1, place, front=True)
+            self.low = seq
+            return True
+        gaps = self.gaps or []
+        index = bisect_right(gaps, seq, key=lambda gap: gap[0]) - 1
+        if index < 0 or seq > gaps[index][1]:
+            return False
+        low, high, jumper = gaps[index]
+        parts = (low, seq - 1, jumper), (seq + 1, high, jumper)
+        gaps[index : index + 1] = [part for part in parts if part[0] <= part[1]]
+        return True
+
+
+@dataclass(slots=True)
+class _Role:
+    """Who worked on one queue."""
+
+    lane: Lane
+    turn: int
+    finished: float
+    past_turns: set[int] = field(default_factory=set)
+    came_back: bool = False
+
+
+def judge(history: History, strict: bool = False, all_numbered: bool = False) -> Judgement:
+    """With `all_numbered`, a record without a number keeps the verdict from being ok."""
+    return _Checker(history, strict).run(all_numbered)
+
+
+class _Checker:
+    def __init__(self, history: History, strict: bool) -> None:
+        self._history = history
+        self._strict = strict
+        self._names = list(history.sequences)
+        self._progress: list[_Progress | None] = [None] * len(self._names)
+        self._roles: dict[str, _Role] = {}
+        self._result = Judgement(sequences=len(self._names), cut_lines=history.cut_lines)
+
+    def run(self, all_numbered: bool) -> Judgement:
+        result = self._result
+        for place in self._history.in_order():
+            lane, row = place
+            self._follow_role(lane, row)
+            if lane.sequence[row] == UNNUMBERED:
+                result.unnumbered += 1
+            else:
+                self._follow_sequence(place)
+            if lane.flags[row] & PARKED:
+                result.parked += 1
+        self._count_missing()
+        if result.first_violation:
+            result.verdict = "broken"
+        elif not result.messages:
+            result.reason = "these logs hold no numbered message"
+        elif all_numbered and result.unnumbered:
+            result.reason = f"{counted(result.unnumbered, 'record')} could not be numbered"
+        else:
+            result.verdict = "ok"
+        return result
+
+    def _follow_role(self, lane: Lane, row: int) -> None:
+        turn, started, finished = lane.turn[row], lane.started[row], lane.finished[row]
+        role = self._roles.get(lane.queue)
+        if role is None:
+            self._roles[lane.queue] = _Role(lane, turn, finished)
+            return
+        if turn != role.turn or lane.consumer != role.lane.consumer:
+            # One turn may come back after a pre-emption. Two that alternate are competing.
+            came_back = bool(turn) and turn in role.past_turns
+            if started < role.finished or (came_back and role.came_back):
+                self._overlap(role, (lane, row))
+            elif len(self._result.failovers) < MOST_FAILOVERS_LISTED:
+                seq = None if lane.sequence[row] == UNNUMBERED else lane.seq[row]
+                gap = round(started - role.finished, 6)
+                self._result.failovers.append(
+                    Failover(role.lane.consumer, lane.consumer, seq, gap, lane.queue, started)
+                )
+            role.past_turns.add(role.turn)
+            role.came_back = came_back
+        elif lane is not role.lane and not turn and started < role.finished:
+            self._overlap(role, (lane, row))
+        role.lane, role.turn, role.finished = lane, turn, finished
+
+    def _overlap(self, role: _Role, place: Place) -> None:
+        self._result.overlaps += 1
+        both = f"{role.lane.consumer} and {place[0].consumer}"
+        self._flag("overlap", f"{both} were at work on '{role.lane.queue}' at once", place)
+
+    def _follow_sequence(self, place: Place) -> None:
+        lane, row = place
+        index, seq = lane.sequence[row], lane.seq[row]
+        progress = self._progress[index]
+        if progress is None:
+            # A test run starts at 1. An application's numbers start wherever its logs do.
+            low = 1 if self._names[index][1] is not None else seq
+            progress = self._progress[index] = _Progress(low, low - 1, low - 1, place)
+        in_replay = progress.last < progress.high
+
+        if seq > progress.high:
+            progress.skip(progress.high + 1, seq - 1, place)
+            progress.high = seq
+            progress.distinct += 1
+            progress.unflagged_replay = None
+            if in_replay and progress.place is not _LATE:
+                self._reordered(place, f"came straight after a repeat of {progress.last}")
+        elif progress.fill(seq, place):
+            progress.distinct += 1
+            self._reordered(place, f"was first handled after {progress.high}")
+            place = _LATE
+        else:
+            self._repeat(progress, place)
+        progress.last, progress.place = seq, place
+
+    def _repeat(self, progress: _Progress, place: Place) -> None:
+        lane, row = place
+        seq = lane.seq[row]
+        self._result.repeated += 1
+        if self._strict:
+            self._flag("repeated", f"{self._describe(place)} was handled again", place)
+        if progress.place is _LATE:
+            return
+        if seq > progress.last + 1 and not _only_gaps(progress, progress.last + 1, seq - 1):
+            self._reordered(place, f"came straight after a repeat of {progress.last}")
+        elif seq < progress.last and not lane.flags[row] & REDELIVERED:
+            before, before_row = progress.place
+            if before is lane and before.turn[before_row] == lane.turn[row]:
+                self._reordered(place, f"came again after {progress.last}, with no failover")
+            else:
+                progress.unflagged_replay = place
+
+    def _reordered(self, place: Place, how: str) -> None:
+        self._result.reordered += 1
+        self._flag("reordered", f"{self._describe(place)} {how}", place, outranks_strict=True)
+
+    def _count_missing(self) -> None:
+        result = self._result
+        accounted: Counter[tuple[str, str | None]] = Counter()
+        for index, progress in enumerate(self._progress):
+            assert progress is not None
+            name = self._names[index]
+            if progress.unflagged_replay and progress.last < progress.high:
+                self._reordered(progress.unflagged_replay, f"came again after {progress.high}")
+            total = max(self._history.totals.get(index, progress.high), progress.high)
+            result.messages += progress.distinct
+            result.lost += total - progress.low + 1 - progress.distinct
+            if self._history.run_counts:
+                accounted[name[:2]] += total
+            if progress.gaps:
+                low, high, place = progress.gaps[0]
+                self._flag("lost", f"{_span(low, high, name)} never handled", place)
+            if total > progress.high:
+                self._flag("lost", f"{_span(progress.high + 1, total, name)} {_PERHAPS_QUEUED}")
+        for run, count in self._history.run_counts.items():
+            if (absent := count - accounted[run]) > 0:
+                result.lost += absent
+                self._flag("lost", f"whole keys of run {run[1]} are {_PERHAPS_QUEUED}")
+
+    def _describe(self, place: Place) -> str:
+        lane, row = place
+        return f"message {lane.seq[row]}{_of(self._names[lane.sequence[row]])}"
+
+    def _flag(
+        self,
+        kind: Kind,
+        message: str,
+        place: Place | None = None,
+        outranks_strict: bool = False,
+    ) -> None:
+        first = self._result.first_violation
+        if place is None:
+            self._result.first_violation = first or Violation(kind, message)
+            return
+        lane, row = place
+        at = lane.started[row]
+        same_record = first and outranks_strict and first.kind == "repeated" and first.at == at
+        if first is None or first.at is None or at < first.at or same_record:
+            self._result.first_violation = Violation(kind, message, lane.file, lane.line[row], at)
+
+
+_PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
+_LATE: Place = (Lane("", "", ""), 0)
+"""Stands for a record that is already counted as reordered, so that the next one is not."""
+
+
+def _only_gaps(progress: _Progress, low: int, high: int) -> bool:
+    gaps = progress.gaps or []
+    index = bisect_right(gaps, low, key=lambda gap: gap[0]) - 1
+    return index >= 0 and gaps[index][1] >= high
+
+
+def _of(name: Sequence) -> str:
+    return f" of key '{name[2]}'" if name[2] is not None else ""
+
+
+def _span(low: int, high: int, name: Sequence) -> str:
+    if low == high:
+        return f"message {low}{_of(name)} is"
+    return f"messages {low}-{high}{_of(name)} are"

@@ -1,0 +1,83 @@
+"""What workers are asked over their control channel, and what they answer."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from sacctl.core.identity import Identity
+
+EXCHANGE = "sacctl.control"
+WORKER_PREFIX = "sacctl.worker."
+REPLY_PREFIX = "sacctl.reply."
+LARGEST_MESSAGE = 1024 * 1024
+
+REGULAR, STANDBY, ASIDE = range(3)
+"""A worker's rank. Partitions go to the workers of the lowest rank that is present."""
+
+
+class Ask(msgspec.Struct, tag="ask"):
+    balancer: str | None = None
+    """The id of the worker that asks in order to balance its group."""
+
+
+class StepAside(msgspec.Struct, tag="step-aside"):
+    """Finish the message in hand and rejoin at the back.
+
+    It names subscriptions by tag, so an order that comes twice or late does nothing.
+    """
+
+    worker: str
+    tags: list[str]
+    stay_aside: bool = False
+
+
+class InHand(msgspec.Struct):
+    message: str
+    age: float
+    attempt: int
+    last_error: str | None
+
+
+class Seat(msgspec.Struct):
+    """One subscription. Times are ages in seconds, so that clocks need not agree."""
+
+    queue: str
+    tag: str
+    requested_ago: float
+    confirmed_ago: float
+    delivered_ago: float | None
+    held: int
+    leaving: bool
+    in_hand: InHand | None
+
+
+class Report(msgspec.Struct):
+    worker: Identity
+    rank: int
+    group: str | None
+    prefetch: int | None
+    peer: str | None
+    seats: list[Seat]
+
+
+@dataclass(frozen=True)
+class Answer:
+    report: Report
+    asked: float
+    received: float
+
+    def seat(self, queue: str) -> Seat | None:
+        return next((seat for seat in self.report.seats if seat.queue == queue), None)
+
+    def joined(self, seat: Seat) -> tuple[float, float]:
+        """The earliest and latest moment, on our clock, at which the broker took the seat."""
+        return self.asked - seat.requested_ago, self.received - seat.confirmed_ago
+
+
+def first_in_line(seated: list[tuple[Answer, Seat]]) -> Answer | None:
+    """Who surely subscribed before all the others. Succession follows that order."""
+    line = sorted(seated, key=lambda pair: pair[0].joined(pair[1]))
+    if not line:
+        return None
+    windows = [answer.joined(seat) for answer, seat in line[:2]]
+    return line[0][0] if len(windows) == 1 or windows[0][1] < windows[1][0] else None

@@ -1,0 +1,56 @@
+"""Every expected failure, each with its exit code."""
+
+
+class SacctlError(Exception):
+    """A failure that is shown as one line of cause, then lines that say how to go on."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, *advice: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.advice = advice
+
+
+class AnswerIsNo(SacctlError):
+    exit_code = 1
+
+
+class BadUsage(SacctlError):
+    exit_code = 2
+
+
+class BrokerError(SacctlError):
+    exit_code = 3
+
+
+class Unreachable(BrokerError):
+    """A fault that may pass. Nothing else is ever retried."""
+
+
+class Silent(Unreachable):
+    """The node stopped answering, so what was sent to it may still arrive at any time."""
+
+
+class Refused(BrokerError):
+    """The broker said no, and would say it again."""
+
+
+class Forbidden(Refused):
+    """The user lacks a permission."""
+
+
+class Conflict(Refused):
+    """The request contradicts what is on the broker (AMQP's 406)."""
+
+
+class Missing(SacctlError):
+    exit_code = 4
+
+
+class WrongKind(SacctlError):
+    exit_code = 4
+
+
+class CannotTell(SacctlError):
+    exit_code = 5

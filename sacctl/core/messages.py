@@ -1,0 +1,83 @@
+"""Messages on their way in and out, and the numbered test sequence."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+RUN, SEQ, TOTAL, KEY = "sacctl-run", "sacctl-seq", "sacctl-total", "sacctl-key"
+COUNT = "sacctl-count"
+"""The sum over all keys. Without it, a key that is lost whole would leave no trace."""
+LARGEST_BODY = 512 * 1024 * 1024
+"""No RabbitMQ can be configured to accept more."""
+
+
+@dataclass(slots=True)
+class Delivery:
+    tag: int
+    redelivered: bool
+    exchange: str
+    routing_key: str
+    headers: dict[str, Any]
+    """As JSON values."""
+    properties: dict[str, Any]
+    """The other AMQP properties that are set."""
+    wire_properties: bytes
+    """Headers and properties exactly as they arrived, for an exact copy."""
+    body: bytes
+    received: float
+
+    @property
+    def is_test(self) -> bool:
+        return type(self.headers.get(SEQ)) is int and type(self.headers.get(RUN)) is str
+
+    @property
+    def label(self) -> str:
+        if self.is_test:
+            key = self.headers.get(KEY)
+            return f"message {self.headers[SEQ]}" + (f" of {key}" if key else "")
+        message_id = self.properties.get("message_id")
+        return f"message '{message_id}'" if message_id else "a message"
+
+
+@dataclass(slots=True)
+class Outgoing:
+    position: int
+    """Where to resume from: the number in the sequence, or the line in the file."""
+    body: bytes
+    key: str | None = None
+    headers: dict[str, Any] | None = None
+
+
+def new_run() -> str:
+    return secrets.token_hex(4)
+
+
+def numbered(
+    run: str, count: int, keys: int | None = None, size: int = 0, open_ended: bool = False
+) -> Iterator[Outgoing]:
+    """The test sequence, dealt to the keys in turn. An open-ended one states no total."""
+    spread = keys or 1
+    for index in range(count):
+        done, lane = divmod(index, spread)
+        body: dict[str, Any] = {"run": run, "seq": done + 1}
+        headers: dict[str, Any] = {RUN: run, SEQ: done + 1}
+        key = None
+        if not open_ended:
+            body["total"] = headers[TOTAL] = count // spread + (lane < count % spread)
+        if keys:
+            key = body["key"] = headers[KEY] = f"sacctl-key-{lane + 1}"
+            if not open_ended:
+                headers[COUNT] = count
+        yield Outgoing(index + 1, msgspec.json.encode(body).ljust(size), key, headers)
+
+
+def field_of(document: Any, name: str) -> Any:
+    """A field of a JSON object, by its own name or by a dotted path. None if it is absent."""
+    if isinstance(document, dict) and name in document:
+        return document[name]
+    for part in name.split("."):
+        document = document.get(part) if isinstance(document, dict) else None
+    return document

@@ -1,0 +1,131 @@
+"""Queue names, arguments and settings, and what they mean for order."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from sacctl.core.errors import BadUsage, Missing, WrongKind
+from sacctl.core.text import counted
+
+DEFAULT_QUEUE = "ordered-tasks"
+SAC = "x-single-active-consumer"
+TYPE = "x-queue-type"
+DELIVERY_LIMIT = "x-delivery-limit"
+DISCONNECTED_TIMEOUT = "x-consumer-disconnected-timeout"
+PARTITIONS = "x-sacctl-partitions"
+HASH_EXCHANGE = "x-modulus-hash"
+DRILL_PREFIX = "sacctl.drill."
+MOST_PARTITIONS = 512
+
+NEVER_REACHED = 2**31 - 1
+"""The one delivery limit that is safe everywhere: on 3.10, -1 drops at the first return."""
+QUORUM_ARGUMENTS = {
+    DELIVERY_LIMIT: NEVER_REACHED,
+    # 4.3 otherwise waits a minute for a dead node. Workers fence themselves within 3/4 of this.
+    DISCONNECTED_TIMEOUT: 10_000,
+}
+MIGRATION = "To move to a new queue without losing order: docs/migrating.md"
+
+Version = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    vhost: str
+    type: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    policy: dict[str, Any] = field(default_factory=dict)
+    durable: bool = True
+    auto_delete: bool = False
+
+    @property
+    def is_sac(self) -> bool:
+        return self.arguments.get(SAC) is True and self.type != "stream"
+
+    @property
+    def group(self) -> str | None:
+        """The name of the partitioned group that this queue belongs to."""
+        group, dot, index = self.name.rpartition(".")
+        marked = type(self.arguments.get(PARTITIONS)) is int
+        return group if marked and dot and index.isascii() and index.isdigit() else None
+
+    @property
+    def topics(self) -> list[str]:
+        """The names under which this queue's workers may listen for questions."""
+        return [self.name, self.group] if self.group else [self.name]
+
+    def setting(self, name: str) -> int | None:
+        """A number that an argument or a policy can set. The lower one wins."""
+        return min(self._values(name), default=None)
+
+    def delivery_limit(self, version: Version) -> int | None:
+        """How many returns a message survives, or None if it is never dropped."""
+        if self.type != "quorum":
+            return None
+        limits = self._values("delivery-limit")
+        if version >= (4,):
+            limits = [limit for limit in limits if limit >= 0] if limits else [20]
+        limit = min(limits, default=NEVER_REACHED)
+        return max(limit, 0) if limit < NEVER_REACHED // 2 else None
+
+    def _values(self, name: str) -> list[int]:
+        values = self.arguments.get(f"x-{name}"), self.policy.get(name)
+        return [value for value in values if isinstance(value, int)]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a name on the command line stands for: one queue, or a group's partitions."""
+
+    name: str
+    queues: tuple[str, ...]
+
+    @property
+    def is_group(self) -> bool:
+        return self.queues != (self.name,)
+
+
+def target_of(name: str, partitions: int | None) -> Target:
+    if partitions is None:
+        return Target(name, (name,))
+    return Target(name, tuple(f"{name}.{index}" for index in range(partitions)))
+
+
+def parked_name(queue: str) -> str:
+    return check_name(f"{queue}.parked")
+
+
+def check_name(name: str) -> str:
+    """Refuse the names that RabbitMQ would change, or that its API cannot address."""
+    if not name:
+        problem = "is empty"
+    elif len(name.encode()) > 255:
+        problem = "is longer than 255 bytes"
+    elif "\n" in name or "\r" in name:
+        problem = "has a line break, which RabbitMQ would drop"
+    elif name in (".", ".."):
+        problem = "cannot be addressed in the management API"
+    else:
+        return name
+    raise BadUsage(f"the queue name '{name}' {problem}", "Choose another name.")
+
+
+def not_sac_error(name: str, consumers: int) -> WrongKind:
+    competing = f" ({counted(consumers, 'consumer')} on it now)" if consumers else ""
+    return WrongKind(
+        f"queue '{name}' exists, but is not a single-active-consumer queue{competing}",
+        "RabbitMQ cannot add that to an existing queue. Nothing was changed.",
+        MIGRATION,
+    )
+
+
+def parse_version(text: str) -> Version:
+    return tuple(int(part) for part in re.findall(r"[0-9]+", text)[:3])
+
+
+def missing_error(name: str, vhost: str) -> Missing:
+    return Missing(
+        f"there is no queue '{name}' in the vhost '{vhost}'",
+        "Check the name and the vhost, or make the queue with `sacctl declare`.",
+    )

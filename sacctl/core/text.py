@@ -1,0 +1,35 @@
+"""Users' text, made safe to show."""
+
+import re
+from collections.abc import Callable
+
+import msgspec
+
+Say = Callable[[str], None]
+"""Takes one line of progress, for stderr."""
+
+# Characters that a terminal acts on, or that change the direction of what follows.
+_ACTIVE = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+_UNSAFE_IN_JSON = re.compile(f"[{_ACTIVE}]")
+_UNSAFE = re.compile(f"[\x00-\x1f{_ACTIVE}\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out every character that a terminal would not simply show."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def json_line(value: object) -> bytes:
+    """One line of JSON that is also safe to `cat`."""
+    line = msgspec.json.encode(value) + b"\n"
+    if line.isascii():
+        return line
+    return _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line.decode()).encode()
+
+
+def shorten(text: str, length: int = 200) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

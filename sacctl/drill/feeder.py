@@ -1,0 +1,60 @@
+"""Keeps a confirmed backlog in front of the workers, so that a fault finds them busy."""
+
+import asyncio
+import sys
+from itertools import islice
+from time import monotonic
+
+from sacctl.broker.link import Link, connect
+from sacctl.broker.outbox import Outbox
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import SacctlError
+from sacctl.core.messages import numbered
+from sacctl.core.queues import Target
+from sacctl.drill.crew import Crew
+
+KEYS_PER_PARTITION = 8
+SMALLEST_BACKLOG, LARGEST_BACKLOG = 300, 10_000
+
+
+class Feeder:
+    def __init__(self, broker: Broker, target: Target, run: str, crew: Crew, prefetch: int) -> None:
+        self.confirmed = 0
+        self.failure: SacctlError | None = None
+        self.keys = KEYS_PER_PARTITION * len(target.queues) if target.is_group else None
+        self.turn = asyncio.Lock()
+        """Held while publishing. A fault that breaks the broker takes it first."""
+        self._broker, self._target, self._run, self._crew = broker, target, run, crew
+        self._messages = numbered(run, sys.maxsize, self.keys, open_ended=True)
+        self._least = max(SMALLEST_BACKLOG, 3 * prefetch * len(target.queues))
+        self._link: Link | None = None
+
+    async def keep_ahead(self) -> None:
+        """About half a second of work stays queued."""
+        backlog, measured, handled = self._least, monotonic(), 0
+        while not self.failure:
+            if (elapsed := monotonic() - measured) >= 0.25:
+                pace = (self._crew.handled - handled) / elapsed
+                backlog = max(self._least, min(LARGEST_BACKLOG, int(pace / 2)))
+                measured, handled = monotonic(), self._crew.handled
+            await self.publish(self._crew.handled + backlog - self.confirmed)
+            await asyncio.sleep(0.02)
+
+    async def publish(self, count: int) -> None:
+        async with self.turn:
+            try:
+                if self._link is None or self._link.failure:
+                    self._link = await connect(self._broker, "sacctl drill")
+                    self._outbox = Outbox(self._target, self._run, patience=30)
+                    await self._outbox.open(self._link)
+                for start in range(0, count, 1000):
+                    size = min(1000, count - start)
+                    self._outbox.send(islice(self._messages, size))
+                    await self._outbox.wait_for_room(0)
+                    self.confirmed += size
+            except SacctlError as failure:
+                self.failure = failure
+
+    async def close(self) -> None:
+        if self._link:
+            await self._link.close()

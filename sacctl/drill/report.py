@@ -1,0 +1,48 @@
+"""The outcome of a drill."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from sacctl.core.checker import Judgement
+from sacctl.core.history import History
+
+
+class Round(msgspec.Struct):
+    fault: str
+    worker: str | None
+    at: float
+    hit: bool = False
+    """Whether it met a worker that was active and busy, whose role then moved."""
+    gap: float | None = None
+    repeats: int = 0
+    took_over: str | None = None
+
+
+class Report(Judgement, kw_only=True):
+    mode: str
+    type: str
+    seed: int
+    published: int
+    rate: float | None
+    rounds: list[Round]
+    admitted: int
+    """How many consumers the broker let subscribe."""
+    refused: int
+    logs: str | None = None
+    """The folder that a drill leaves behind unless it passes."""
+
+
+@dataclass
+class Outcome:
+    report: Report
+    history: History
+
+
+@dataclass
+class Progress:
+    stage: str = "starting"
+    round: int = 0
+    rounds: int = 0
+    handled: int = 0
+    published: int = 0

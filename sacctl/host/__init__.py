@@ -1,0 +1,1 @@
+"""This machine: processes, files and the sandbox's nodes."""

@@ -1,0 +1,85 @@
+"""The config file and password files."""
+
+import os
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sacctl.core.endpoints import Choices
+from sacctl.core.errors import BadUsage
+
+
+def usual_config() -> Path:
+    import platformdirs
+
+    return platformdirs.user_config_path("sacctl") / "config.toml"
+
+
+def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choices:
+    """With no file and no profile named, `[default]` applies unless a URL says where to go."""
+    named = bool(config or profile)
+    if not named and has_url:
+        return Choices()
+    path = Path(config).expanduser() if config else usual_config()
+    if not named and not path.exists():
+        return Choices()
+    tables, name = read_profiles(path), profile or "default"
+    if name not in tables:
+        if not named:
+            return Choices()
+        known = f"It has: {', '.join(tables)}." if tables else "It has none."
+        raise BadUsage(f"there is no profile '{name}' in {path}", f"{known} Use --profile.")
+    from sacctl.core.profiles import parse_profile
+
+    try:
+        parsed = parse_profile(tables[name], may_be_alias=path != usual_config())
+    except ValueError as error:
+        cause = f"the profile '{name}' in {path} is wrong: {error}"
+        raise BadUsage(cause, "The keys of a profile: docs/connecting.md") from None
+
+    def beside(file: str | None) -> str | None:
+        return file and str(path.parent / os.path.expanduser(file))
+
+    choices = parsed.choices()
+    password_file = beside(parsed.password_file)
+    return replace(
+        choices,
+        password=read_password(password_file) if password_file else choices.password,
+        ca_file=beside(choices.ca_file),
+        cert_file=beside(choices.cert_file),
+        key_file=beside(choices.key_file),
+    )
+
+
+def read_profiles(path: Path) -> dict[str, dict[str, Any]]:
+    try:
+        document = tomllib.loads(read_text(path, "config file"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadUsage(
+            f"{path} is not valid TOML: {error}",
+            "Text values need quotes. An INI file from rabbitmqadmin v1 has to be converted.",
+        ) from None
+    for key, value in document.items():
+        if not isinstance(value, dict):
+            cause = f"the key '{key}' in {path} is outside any profile"
+            raise BadUsage(cause, "Put it under a heading such as [default].")
+    return document
+
+
+def read_password(path: str) -> str:
+    password = read_text(Path(path).expanduser(), "password file").strip("\n")
+    if not password:
+        raise BadUsage(f"the password file {path} is empty", "Put the password in it, alone.")
+    return password
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadUsage(
+            f"cannot read the {what} {path}: {error.strerror}", "Check the path."
+        ) from None
+    except UnicodeDecodeError:
+        raise BadUsage(f"the {what} {path} is not UTF-8", "Save it as UTF-8 text.") from None

@@ -1,0 +1,91 @@
+"""Running asyncio so that a bug ends the program instead of being logged and survived."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_background: set["asyncio.Task[Any]"] = set()
+
+
+class Interrupted(Exception):
+    def __init__(self, number: int) -> None:
+        self.exit_code = 128 + number
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run `main`. A stop signal cancels it once, unless it has taken those signals itself."""
+    raised: list[BaseException] = []
+
+    async def guarded() -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+
+        def end_with(error: BaseException | None) -> None:
+            if error is not None and not raised:
+                raised.append(error)
+                task.cancel()
+
+        loop.set_exception_handler(lambda _, context: end_with(context.get("exception")))
+        on_stop_signal(lambda number: end_with(Interrupted(number)))
+        return await main
+
+    try:
+        result = asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise raised[0] from raised[0].__cause__
+    if raised:
+        raise raised[0]
+    return result
+
+
+def on_stop_signal(callback: Callable[[int], None]) -> None:
+    for number in STOP_SIGNALS:
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            asyncio.get_running_loop().add_signal_handler(number, callback, number)
+
+
+def start(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Start a task that nobody awaits. If it raises, the program ends with that error."""
+
+    def finished(task: "asyncio.Task[T]") -> None:
+        _background.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            task.get_loop().call_exception_handler({"message": "task failed", "exception": error})
+
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(finished)
+    return task
+
+
+async def unless(event: asyncio.Event, work: Awaitable[T]) -> T | None:
+    """The result of `work`, or None if `event` comes first and cancels it."""
+    task, waiter = asyncio.ensure_future(work), asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiter.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like asyncio.to_thread, but a call that is still blocked does not hold up the exit."""
+    outcome: Future[T] = Future()
+
+    def call() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function(*args))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

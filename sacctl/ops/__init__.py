@@ -1,0 +1,1 @@
+"""One operation per module. Each returns values and never prints."""

@@ -1,0 +1,230 @@
+"""Make a SAC queue or a partitioned group, or say how the existing one differs."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from sacctl.broker.link import Link, connected
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import (
+    BadUsage,
+    BrokerError,
+    CannotTell,
+    Conflict,
+    Missing,
+    Refused,
+    WrongKind,
+)
+from sacctl.core.hazards import hazards
+from sacctl.core.queues import (
+    DELIVERY_LIMIT,
+    HASH_EXCHANGE,
+    MIGRATION,
+    PARTITIONS,
+    QUORUM_ARGUMENTS,
+    SAC,
+    TYPE,
+    Queue,
+    Target,
+    check_name,
+    not_sac_error,
+    target_of,
+)
+from sacctl.core.snapshot import Finding
+from sacctl.host.loop import in_thread
+from sacctl.ops.locate import count_partitions, exists, settings_of
+
+_RESIZING = "To change the number without losing order: docs/partitions.md"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    type: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    bindings: list[tuple[str, str]] = field(default_factory=list)
+    partitions: int | None = None
+    temporary: bool = False
+    """Whether a group's exchange goes with its last queue."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    target: Target
+    type: str
+    arguments: dict[str, Any]
+    created: bool
+    findings: list[Finding]
+
+
+async def declare(broker: Broker, wanted: Declaration) -> Declared:
+    if wanted.arguments.get(SAC, True) is not True:
+        raise BadUsage(f"--arg cannot turn {SAC} off", "Leave that argument out.")
+    if wanted.type and wanted.arguments.get(TYPE, wanted.type) != wanted.type:
+        raise BadUsage(f"--type and --arg {TYPE} disagree", "Give only --type.")
+    if (wanted.type or wanted.arguments.get(TYPE)) not in (None, "classic", "quorum"):
+        raise BadUsage("a queue's type is classic or quorum", "Give one of those to --type.")
+    async with connected(broker, "sacctl declare") as link:
+        limit = wanted.arguments.get(DELIVERY_LIMIT)
+        if isinstance(limit, int) and limit < 0 and link.version < (4,):
+            raise BadUsage(
+                f"before RabbitMQ 4.0, {DELIVERY_LIMIT}={limit} drops a returned message",
+                "Leave it out: sacctl sets a limit that is never reached.",
+            )
+        target = await _target(broker, link, wanted)
+        for exchange, _ in wanted.bindings:
+            await _require_exchange(link, exchange)
+        existing = [queue for queue in target.queues if await exists(link, queue)]
+        # Those that exist go first, so that a difference is found before anything is made.
+        for queue in sorted(target.queues, key=lambda queue: queue not in existing):
+            arguments = await _declare_queue(broker, link, queue, wanted, queue in existing)
+        await _bind(link, target, wanted)
+    kind = arguments.get(TYPE) or ("quorum" if DELIVERY_LIMIT in arguments else "classic")
+    findings = list(hazards(Queue(target.name, broker.vhost, kind, arguments), link.version))
+    return Declared(target, kind, arguments, len(existing) < len(target.queues), findings)
+
+
+async def declare_durable(
+    link: Link, queue: str, kind: str | None, extra: dict[str, Any]
+) -> dict[str, Any]:
+    """Declare a queue that never drops a returned message, and return the arguments it took."""
+    typed = {TYPE: kind} if kind else {}
+    as_quorum, as_classic = typed | QUORUM_ARGUMENTS | extra, typed | extra
+    # A classic queue refuses a delivery limit, which shows what the vhost's default type is.
+    *tries, last = {"quorum": [as_quorum], "classic": [as_classic]}.get(
+        kind or "", [as_quorum, as_classic]
+    )
+    for arguments in tries:
+        try:
+            async with link.borrowed() as channel:
+                await channel.declare_queue(queue, arguments, durable=True)
+            return arguments
+        except Conflict:
+            pass
+    async with link.borrowed() as channel:
+        await channel.declare_queue(queue, last, durable=True)
+    return last
+
+
+async def _declare_queue(
+    broker: Broker, link: Link, queue: str, wanted: Declaration, existing: bool
+) -> dict[str, Any]:
+    extra = {SAC: True} | wanted.arguments
+    if wanted.partitions:
+        extra[PARTITIONS] = wanted.partitions
+    kind = wanted.type or wanted.arguments.get(TYPE)
+    try:
+        return await declare_durable(link, queue, kind, extra)
+    except Conflict as conflict:
+        if not existing:
+            raise BadUsage(
+                f"RabbitMQ refuses: {conflict.cause}", "Check --arg and --type."
+            ) from None
+        (actual,) = await settings_of(broker, link, (queue,))
+        if actual and not actual.is_sac:
+            raise not_sac_error(queue, (await link.counts(queue)).consumers) from None
+        differences = (actual and _differences(actual, kind, extra)) or [conflict.cause]
+        raise WrongKind(
+            f"queue '{queue}' exists, and differs from what was asked for",
+            *differences,
+            f"Nothing was changed. {MIGRATION}",
+        ) from None
+
+
+def _differences(actual: Queue, kind: str | None, extra: dict[str, Any]) -> list[str]:
+    asked = (QUORUM_ARGUMENTS if actual.type == "quorum" else {}) | extra
+
+    def shown(value: Any) -> str:
+        return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+    lines = [
+        f"{key} is {shown(actual.arguments.get(key))}; asked for: {shown(asked.get(key))}"
+        for key in sorted((asked.keys() | actual.arguments.keys()) - {TYPE, PARTITIONS})
+        if actual.arguments.get(key) != asked.get(key)
+    ]
+    if actual.type != kind and (kind or not lines):
+        lines.insert(0, f"{TYPE} is {actual.type}; asked for: {kind or 'the default of the vhost'}")
+    if not actual.durable or actual.auto_delete:
+        lines.insert(0, "it is not durable, or is auto-delete")
+    return lines
+
+
+async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
+    name, asked = wanted.name, wanted.partitions
+    target = target_of(name, asked)
+    for queue in target.queues:
+        check_name(queue)
+    if await exists(link, name):
+        if asked:
+            cause = f"'{name}' is a single queue, and a group cannot share its name"
+            raise WrongKind(cause, f"Nothing was changed. {MIGRATION}")
+        return target
+    found = await count_partitions(link, name)
+    if found:
+        (first,) = await settings_of(broker, link, (f"{name}.0",))
+        found = first.arguments.get(PARTITIONS, found) if first else found
+    if found and found != asked:
+        raise WrongKind(
+            f"'{name}' is a group of {found} partitions, and nothing was changed",
+            "Another number would move keys to other queues, past their messages that still wait.",
+            f"To keep it as it is, give --partitions {found}. {_RESIZING}",
+        )
+    if asked:
+        await _require_stable_hash(broker, link)
+        await _declare_hash_exchange(link, name, wanted.temporary)
+    return target
+
+
+async def _require_stable_hash(broker: Broker, link: Link) -> None:
+    """Before 4.3 the exchange trusts the order of its bindings, which Khepri does not keep."""
+    if not (3, 13) <= link.version < (4, 3):
+        return
+    from sacctl.broker.management import Management
+
+    try:
+        unstable = await in_thread(Management(broker).uses_khepri)
+    except BrokerError as error:
+        raise CannotTell(
+            "cannot tell whether this broker keeps a key on its partition across restarts",
+            f"That needs its feature flags, but {error.cause}.",
+        ) from None
+    if unstable:
+        raise Refused(
+            "with the Khepri store, RabbitMQ before 4.3 can move keys to other partitions",
+            "Nothing was changed. Upgrade to 4.3, or use a single queue.",
+        )
+
+
+async def _declare_hash_exchange(link: Link, name: str, temporary: bool) -> None:
+    try:
+        async with link.borrowed() as channel:
+            await channel.declare_exchange(name, HASH_EXCHANGE, durable=True, auto_delete=temporary)
+    except Refused as refusal:
+        if "exchange type" in refusal.cause:
+            raise Refused(
+                f"this broker has no {HASH_EXCHANGE} exchange, which partitions need",
+                "Run on every node: rabbitmq-plugins enable rabbitmq_sharding",
+            ) from None
+        if isinstance(refusal, Conflict):
+            cause = f"an exchange '{name}' exists, and is not a durable {HASH_EXCHANGE} one"
+            raise WrongKind(cause, "Nothing was changed. Choose another name.") from None
+        raise
+
+
+async def _require_exchange(link: Link, exchange: str) -> None:
+    try:
+        async with link.borrowed() as channel:
+            await channel.declare_exchange(exchange, "direct", passive=True)
+    except Missing:
+        cause = f"there is no exchange '{exchange}' to bind to"
+        raise Missing(cause, "Declare the exchange first, or check --bind.") from None
+
+
+async def _bind(link: Link, target: Target, wanted: Declaration) -> None:
+    async with link.borrowed() as channel:
+        if target.is_group:
+            for queue in target.queues:
+                await channel.bind(queue, target.name, "")
+        for exchange, key in wanted.bindings:
+            bind = channel.bind_exchange if target.is_group else channel.bind
+            await bind(target.name, exchange, key)

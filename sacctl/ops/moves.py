@@ -1,0 +1,69 @@
+"""Moving partitions between workers, by graceful handover."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sacctl.broker.control import Asker
+from sacctl.core.balance import owner_of, plan_moves, standbys_ahead, takers
+from sacctl.core.control import Answer, StepAside
+from sacctl.core.queues import Target
+
+
+@dataclass(frozen=True)
+class Move:
+    queue: str
+    source: Answer | None
+    successor: Answer
+
+
+def members_of(target: Target, answers: Sequence[Answer]) -> list[Answer]:
+    """The workers that serve the whole group and are in line on it now."""
+    return [a for a in answers if a.report.group == target.name and a.report.seats]
+
+
+def is_steady(target: Target, members: Sequence[Answer]) -> bool:
+    """A worker that is between two subscriptions would make the plan wrong."""
+    return all(len(member.report.seats) == len(target.queues) for member in members)
+
+
+def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
+    by_id = {member.report.worker.id: member for member in members}
+    owners = {queue: owner_of(queue, members) for queue in target.queues}
+    moves = plan_moves(owners, takers(members))
+    return [Move(queue, by_id.get(owners[queue] or ""), by_id[to]) for queue, to in moves.items()]
+
+
+async def carry_out(
+    asker: Asker, target: Target, members: Sequence[Answer], moves: list[Move], timeout: float
+) -> bool:
+    """The others go to the back first, so that the successor is next when the owner leaves."""
+    bystanders = {
+        move.queue: [m for m in members if m is not move.source and m is not move.successor]
+        for move in moves
+    }
+    owners = {move.queue: [move.source] for move in moves if move.source}
+    topics = [target.name]
+    return await send_to_back(asker, topics, bystanders, timeout) and await send_to_back(
+        asker, topics, owners, timeout
+    )
+
+
+async def keep_standbys_last(
+    asker: Asker, target: Target, members: Sequence[Answer], timeout: float
+) -> None:
+    ahead = {q: standbys_ahead(q, owner_of(q, members), members) for q in target.queues}
+    await send_to_back(asker, [target.name], ahead, timeout)
+
+
+async def send_to_back(
+    asker: Asker, topics: list[str], workers: Mapping[str, Sequence[Answer]], timeout: float
+) -> bool:
+    """Have these workers of each queue step aside. True if all did so in time."""
+    orders: dict[str, StepAside] = {}
+    for queue, answers in workers.items():
+        for answer in answers:
+            worker = answer.report.worker.id
+            if seat := answer.seat(queue):
+                orders.setdefault(worker, StepAside(worker, [])).tags.append(seat.tag)
+    return all(await asyncio.gather(*(asker.order(topics, o, timeout) for o in orders.values())))

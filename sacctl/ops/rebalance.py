@@ -1,0 +1,90 @@
+"""Spread a group's partitions on demand, or take them all off one worker."""
+
+import asyncio
+from dataclasses import replace
+from time import monotonic
+
+import msgspec
+
+from sacctl.broker.control import Asker
+from sacctl.core.control import ASIDE, Answer, StepAside
+from sacctl.core.errors import AnswerIsNo, CannotTell, Refused, WrongKind
+from sacctl.core.queues import Target
+from sacctl.core.snapshot import Status
+from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
+from sacctl.ops.survey import POLL, Survey
+
+
+async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Asker]:
+    seen = await survey.look(thorough=False)
+    target = Target(name, tuple(each.status.name for each in seen))
+    if not target.is_group:
+        cause = f"'{name}' is a single queue, so it has no partitions to move"
+        raise WrongKind(cause, "To move its active role, use `sacctl handover`.")
+    answers, witness = seen[0].sighting.answers, survey.witness()
+    if answers is None:
+        cause = f"cannot ask the workers: {witness.obstacle}"
+        raise Refused(cause, "The permissions that this needs: docs/permissions.md")
+    members = members_of(target, answers)
+    if not members or witness.asker is None:
+        raise AnswerIsNo(
+            f"no sacctl worker of '{name}' answers", "Start one with `sacctl consume`."
+        )
+    return target, members, witness.asker
+
+
+async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
+    """Move partitions until the plan is empty, and return the moves that were made."""
+    deadline, made = monotonic() + timeout, list[Move]()
+    while monotonic() < deadline:
+        target, members, asker = await group_of(survey, name)
+        leaving = any(seat.leaving for member in members for seat in member.report.seats)
+        if leaving or not is_steady(target, members):
+            await asyncio.sleep(POLL)
+            continue
+        moves = plan(target, members)
+        if not moves:
+            return made
+        if await carry_out(asker, target, members, moves, deadline - monotonic()):
+            made += moves
+    raise AnswerIsNo(
+        f"'{name}' is not balanced after {timeout:g} s",
+        "A worker may still be on a long message. `sacctl status` shows which.",
+    )
+
+
+def find_member(members: list[Answer], name: str) -> Answer:
+    named = [member for member in members if member.report.worker.name == name]
+    if len(named) != 1:
+        known = ", ".join(sorted(member.report.worker.name for member in members))
+        cause = f"{len(named) or 'no'} workers that answer are named '{name}'"
+        raise AnswerIsNo(cause, f"The workers are: {known}")
+    return named[0]
+
+
+def plan_without(target: Target, members: list[Answer], leaver: Answer) -> list[Move]:
+    if all(member.report.rank == ASIDE for member in members if member is not leaver):
+        cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
+        raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
+    aside = replace(leaver, report=msgspec.structs.replace(leaver.report, rank=ASIDE))
+    return plan(target, [aside if member is leaver else member for member in members])
+
+
+async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> list[Move]:
+    """The worker stays in line as the last resort, until it is restarted."""
+    _, _, asker = await group_of(survey, name)
+    order = StepAside(leaver.report.worker.id, [], stay_aside=True)
+    if not await asker.order([name], order, timeout):
+        raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")
+    return await rebalance(survey, name, timeout)
+
+
+def require_emptied(statuses: list[Status], leaver: Answer) -> None:
+    worker = leaver.report.worker
+    for status in statuses:
+        if status.active is None:
+            raise CannotTell(
+                f"no successor is confirmed on '{status.name}'", "See `sacctl status`."
+            )
+        if status.active.worker_id == worker.id:
+            raise AnswerIsNo(f"{worker.name} still holds '{status.name}'", "See `sacctl status`.")

@@ -1,0 +1,183 @@
+"""A throwaway broker that lives as long as one command."""
+
+import asyncio
+import ctypes
+import os
+import shutil
+import signal
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Literal
+
+import msgspec
+import psutil
+
+from sacctl.broker.link import connect
+from sacctl.broker.management import Management
+from sacctl.core.endpoints import API_PORT_OFFSET, Broker, Choices, resolve
+from sacctl.core.errors import BadUsage, BrokerError, SacctlError, Unreachable
+from sacctl.core.text import Say, counted
+from sacctl.host.loop import in_thread, on_stop_signal
+from sacctl.host.processes import Child, Processes
+from sacctl.host.programs import find_program
+from sacctl.host.rabbitmq import Cluster, Node, find_rabbitmq
+
+SOCKET_VARIABLE = "SACCTL_SANDBOX"
+BOOT_TIMEOUT = 120.0
+_PR_SET_CHILD_SUBREAPER = 36
+_KEPT_VARIABLES = "SACCTL_QUEUE", "SACCTL_HOST_NAME"
+
+Action = Literal["describe", "stop", "kill", "start"]
+
+
+class _Order(msgspec.Struct):
+    action: Action
+    nodes: list[int]
+
+
+class Description(msgspec.Struct):
+    cluster: str
+    size: int
+    error: str | None = None
+
+
+async def sandbox(command: list[str], size: int, extra_config: str, say: Say) -> int:
+    """Run `command` against a new cluster, and return its exit code."""
+    find_program(command[0])
+    find_rabbitmq()
+    # What the command leaves running becomes our child, so that we can end it.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    folder = Path(tempfile.mkdtemp(prefix="sacctl-sandbox-"))
+    processes = Processes(str(folder))
+    try:
+        cluster = Cluster(processes, folder, size, extra_config)
+        say(f"starting RabbitMQ ({counted(size, 'node')})")
+        cluster.start_port_mapper()
+        version = await _start(cluster, cluster.nodes)
+        environment = _environment(cluster)
+        await asyncio.start_unix_server(
+            lambda reader, writer: _take_order(cluster, reader, writer),
+            environment[SOCKET_VARIABLE],
+        )
+        ports = ", ".join(str(node.port) for node in cluster.nodes)
+        say(f"RabbitMQ {version} is up on 127.0.0.1, port {ports}; it goes when the command ends")
+        child = processes.spawn(command, environment, {})
+        on_stop_signal(lambda number: _pass_on(child, number))
+        status = await child.wait()
+        return status if status >= 0 else 128 - status
+    finally:
+        on_stop_signal(lambda _: None)
+        await _clear_away(processes)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _pass_on(child: Child, number: int) -> None:
+    with suppress(OSError), open("/dev/tty") as terminal:
+        if number == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+            return  # The terminal has sent its Ctrl-C to the command too.
+    child.signal(number)
+    if number != signal.SIGINT:
+        # An interactive shell ignores SIGTERM.
+        asyncio.get_running_loop().call_later(30, child.signal, signal.SIGKILL)
+
+
+async def _clear_away(processes: Processes) -> None:
+    processes.dismiss_guardian()
+    deadline = monotonic() + 10
+    while (left := psutil.Process().children(recursive=True)) and monotonic() < deadline:
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        await asyncio.sleep(0.02)
+
+
+def _broker(nodes: list[Node]) -> Broker:
+    urls = tuple(f"amqp://guest:guest@127.0.0.1:{node.port}/%2F" for node in nodes)
+    return resolve(Choices(url=urls), Choices())
+
+
+def _environment(cluster: Cluster) -> dict[str, str]:
+    """Without the user's own settings, which would point at another broker."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("SACCTL_") or name in _KEPT_VARIABLES
+    }
+    apis = [f"http://127.0.0.1:{node.port + API_PORT_OFFSET}" for node in cluster.nodes]
+    return kept | {
+        "SACCTL_URL": ",".join(node.amqp_url("/") for node in _broker(cluster.nodes).nodes),
+        "SACCTL_API": ",".join(apis),
+        SOCKET_VARIABLE: str(cluster.folder / "orders"),
+        "PATH": f"{cluster.write_tools()}{os.pathsep}{kept.get('PATH', os.defpath)}",
+    }
+
+
+async def _start(cluster: Cluster, nodes: list[Node]) -> str:
+    for node in nodes:
+        if not node.running:
+            node.start()
+    deadline = monotonic() + BOOT_TIMEOUT
+    waiting, version = list(nodes), ""
+    while waiting:
+        for node in nodes:
+            if not node.running or (node in waiting and monotonic() > deadline):
+                raise Unreachable("the sandbox's RabbitMQ did not start", *node.last_words())
+        if found := await _version_if_ready(cluster, waiting[0]):
+            waiting, version = waiting[1:], found
+        else:
+            await asyncio.sleep(0.1)
+    return version
+
+
+async def _version_if_ready(cluster: Cluster, node: Node) -> str | None:
+    # Until the node says that it listens, its ports could be someone else's.
+    if not node.has_booted:
+        return None
+    broker = _broker([node])
+    try:
+        await (await connect(broker, "sacctl sandbox")).close()
+        management = Management(broker)
+        overview = await in_thread(management.overview)
+        joined = await in_thread(management.node_count) == len(cluster.nodes)
+    except BrokerError:
+        return None
+    return ".".join(map(str, overview.version)) if joined else None
+
+
+async def _take_order(
+    cluster: Cluster, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    reply = Description(cluster.name, len(cluster.nodes))
+    try:
+        order = msgspec.json.decode(await reader.readline(), type=_Order)
+        if not all(1 <= number <= reply.size for number in order.nodes):
+            raise BadUsage(f"this sandbox has {counted(reply.size, 'node')}")
+        nodes = [cluster.nodes[number - 1] for number in order.nodes] or cluster.nodes
+        if order.action == "start":
+            await _start(cluster, nodes)
+        elif order.action != "describe":
+            for node in nodes:
+                await (node.stop() if order.action == "stop" else node.kill())
+    except (SacctlError, ValueError, OSError) as error:
+        reply.error = str(error)
+    writer.write(msgspec.json.encode(reply))
+    writer.close()
+
+
+async def order_nodes(action: Action, *numbers: int) -> Description:
+    """From inside a sandbox: act on the numbered nodes, or on all, and wait until it is done."""
+    try:
+        reader, writer = await asyncio.open_unix_connection(os.environ[SOCKET_VARIABLE])
+    except (KeyError, OSError):
+        raise BadUsage("this works only inside a sandbox", "Start one: sacctl sandbox") from None
+    writer.write(msgspec.json.encode(_Order(action, list(numbers))) + b"\n")
+    answer = await reader.read()
+    writer.close()
+    if not answer:
+        raise Unreachable("the sandbox has ended")
+    reply = msgspec.json.decode(answer, type=Description)
+    if reply.error:
+        raise BadUsage(reply.error, "Nodes are numbered from 1, in the order of SACCTL_URL.")
+    return reply

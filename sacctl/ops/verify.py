@@ -1,0 +1,116 @@
+"""Read consumers' logs into a history."""
+
+import os
+import re
+from typing import Any
+
+import msgspec
+
+from sacctl.core.errors import BadUsage
+from sacctl.core.history import Entry, History
+from sacctl.core.messages import COUNT, field_of
+from sacctl.core.records import VERSION
+from sacctl.host.textfiles import read_lines
+
+_RECORD_START = b'{"v":'
+_LARGEST_NUMBER = 2**62
+
+
+class _Logged(msgspec.Struct, gc=False):
+    """The part of a record that is judged."""
+
+    v: int
+    queue: str
+    consumer: str
+    started: float
+    finished: float
+    outcome: str = "done"
+    redelivered: bool = False
+    routing_key: str = ""
+    headers: dict[str, Any] = {}
+    properties: dict[str, Any] = {}
+    turn: str | None = None
+    group: str | None = None
+    run: str | None = None
+    seq: int | None = None
+    total: int | None = None
+    key: str | int | None = None
+    body: str | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Logged)
+
+
+def read_history(paths: list[str], seq_field: str | None, key_field: str | None) -> History:
+    history = History()
+    # A file that is named twice would look like a second consumer.
+    for path in {os.path.realpath(path): path for path in paths}.values():
+        for number, line in read_lines(path):
+            if record := _parse(line, history, path, number):
+                history.add(path, number, _entry(record, seq_field, key_field))
+    return history
+
+
+def _parse(line: bytes, history: History, path: str, number: int) -> _Logged | None:
+    try:
+        record = _DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        line = line.strip(b"\0 \t")
+        cut_off = _RECORD_START.startswith(line[: len(_RECORD_START)]) and not _is_json(line)
+        if not cut_off:
+            raise BadUsage(
+                f"{path}:{number} is not a sacctl record: {error}",
+                "Give the files that `sacctl consume` wrote, as it wrote them.",
+            ) from None
+        # A kill cut this line off. A restarted worker may have appended straight after it.
+        history.cut_lines += 1
+        rest = line[max(0, line.rfind(_RECORD_START + b'%d,"queue"' % VERSION)) :]
+        return _parse(rest, history, path, number) if rest != line and _is_json(rest) else None
+    if record.v != VERSION:
+        cause = f"{path}:{number} is in record format {record.v}, and this sacctl reads {VERSION}"
+        raise BadUsage(cause, "Upgrade sacctl.")
+    return record
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Entry:
+    entry = Entry(record.queue, record.consumer, record.started, record.finished)
+    entry.turn, entry.redelivered = record.turn, record.redelivered
+    entry.parked = record.outcome == "parked"
+    seq = _number(_lookup(record, seq_field) if seq_field else record.seq)
+    key = _lookup(record, key_field) if key_field else record.key
+    if seq is None or (key_field and key is None):
+        return entry
+    entry.seq = seq
+    entry.sequence = record.group or record.queue, record.run, None if key is None else str(key)
+    if record.run is not None and seq == record.seq and key == record.key:
+        entry.total, entry.run_count = _number(record.total), _number(record.headers.get(COUNT))
+    return entry
+
+
+def _lookup(record: _Logged, name: str) -> Any:
+    """A header, else a field of the JSON body, else the routing key or an AMQP property."""
+    if (value := field_of(record.headers, name)) is not None:
+        return value
+    try:
+        value = field_of(msgspec.json.decode(record.body or ""), name)
+    except (ValueError, RecursionError):
+        value = None
+    if value is not None:
+        return value
+    return record.routing_key if name == "routing_key" else record.properties.get(name)
+
+
+def _number(value: Any) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and abs(value) < _LARGEST_NUMBER else None

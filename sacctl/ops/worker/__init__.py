@@ -1,0 +1,1 @@
+"""The ordered consumer behind `sacctl consume`."""

@@ -1,0 +1,29 @@
+"""How a worker is set up."""
+
+from dataclasses import dataclass
+
+from sacctl.core.identity import Identity
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str
+    """The queue or group."""
+    identity: Identity
+    command: tuple[str, ...] = ()
+    stream: bool = False
+    standby: bool = False
+    count: int | None = None
+    idle_timeout: float | None = None
+    prefetch: int | None = None
+    drain: bool = False
+    heartbeat: int = 5
+    max_attempts: int | None = None
+    park: bool = False
+    timeout: float | None = None
+    stop_timeout: float = 25.0
+    takeover_delay: float = 0.0
+    retry_connect: bool = False
+    assume_sac: bool = False
+    drill_mode: str = "sac"
+    """A drill also runs its workers as `competing` or `exclusive` consumers, to compare."""
