@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 from rich.text import Text
 
 from sacctl.cli.terminal import number, table, text
@@ -166,4 +165,4 @@ def _evidence(statuses: list[Status]) -> Iterator[RenderableType]:
 
 
 def _spaced(renderable: RenderableType) -> RenderableType:
-    return Padding(renderable, (1, 0, 0, 0), expand=False)
+    return Group(Text(), renderable)

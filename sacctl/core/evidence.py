@@ -191,8 +191,11 @@ def _by_workers(seen: Sighting, candidates: list[_Candidate]) -> _Candidate | No
     if not proven and not seen.can_preempt:
         disputed = any(candidate.flagged and not candidate.served for candidate in candidates)
         proven = [candidate for candidate in candidates if candidate.served and not disputed]
-    if not proven and seen.queue.type == "classic" and seen.live and seen.live.consumers == 1:
-        proven = [candidate for candidate in candidates if candidate.seat]
+    seated = [(each.answer, each.seat) for each in candidates if each.answer and each.seat]
+    # A classic queue counts its standbys. If they all answer, the oldest one has the role.
+    everyone = seen.queue.type == "classic" and seen.live and seen.live.consumers == len(seated)
+    if not proven and everyone and (first := first_in_line(seated)):
+        proven = [candidate for candidate in candidates if candidate.answer is first]
     return proven[0] if len(proven) == 1 else None
 
 

@@ -175,7 +175,7 @@ class Survey:
         else:
             answers = await witness.ask(roll)
         by_id = {answer.report.worker.id: answer for answer in answers or []}
-        # Counting comes last, so that a count of one vouches for a worker that answered before.
+        # Counting comes last, so that it vouches for the workers that answered before.
         counts = await witness.counts(
             each.queue.name for each in queues if each.has_majority and (few or not each.rows)
         )

@@ -1,0 +1,81 @@
+from itertools import pairwise
+
+import pytest
+
+from tests.integration.harness import SAC, Plain, Sandbox, eventually, lines_of
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    sandbox = Sandbox("--nodes", 3)
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture(autouse=True)
+def all_nodes_return(lab):
+    yield
+    lab.run("node", "start")
+
+
+def test_each_node_is_killed_in_turn(lab):
+    lab.declare("quorum")
+    urls = lab.sandbox.urls
+    handler = (
+        "--prefetch",
+        5,
+        "--",
+        "sh",
+        "-c",
+        "echo $SACCTL_SEQ >> seen; [ -e hurry ] || sleep 0.1",
+    )
+    for index, name in enumerate("abc"):
+        lab.worker(name, *handler, env={"SACCTL_URL": ",".join(urls[index:] + urls[:index])})
+    lab.run("publish", "q", "--count", 2500)
+    seen = lab.folder / "seen"
+    for node in 1, 2, 3:
+        lab.run("node", "kill", node)
+        before = len(lines_of(seen))
+        # Well inside the minute that 4.3 would otherwise wait.
+        eventually(lambda before=before: len(lines_of(seen)) > before + 10, 45)
+        lab.run("node", "start", node)
+        lab.run("wait", "q", "--standbys", 2)
+    (lab.folder / "hurry").touch()
+    lab.run("wait", "q", "--drained", "--timeout", "2m")
+    numbers = list(map(int, lines_of(seen)))
+    assert all(after <= before + 1 for before, after in pairwise(numbers))
+    assert lab.verify()["messages"] == 2500
+
+
+def test_a_lost_majority_is_found(lab):
+    lab.declare("quorum")
+    lab.worker("a")
+    lab.run("wait", "q")
+    lab.run("node", "kill", 2, 3)
+    eventually(lambda: "majority-lost" in lab.findings())
+    assert lab.run("status", "q", "--active", code=5).stdout == ""
+    lab.run("node", "start")
+    eventually(lambda: lab.status(code=None)["state"] == "active")
+    assert "majority-lost" not in lab.findings()
+
+
+def test_consumers_that_wait_for_a_dead_node(lab):
+    with lab.channel() as channel:
+        channel.queue_declare("q", durable=True, arguments=SAC | {"x-queue-type": "quorum"})
+    lab.keep(Plain(lab.sandbox.urls[1].replace("%2F", lab.vhost), "q", "doomed"))
+    lab.plain("waiting")
+    assert lab.status()["active"]["name"] == "doomed"
+    lab.run("node", "kill", 2)
+    status = eventually(lambda: (s := lab.status(code=None))["state"] != "unconfirmed" and s)
+    # Only 4.3 holds the role for the lost consumer.
+    assert status["state"] == ("no-active" if lab.version >= (4, 3) else "active")
+    assert ("no-active" in [each["code"] for each in status["findings"]]) == (not status["active"])
+    lab.run("node", "start")
+    lab.run("wait", "q", "--active", "waiting")
+
+
+def test_a_partitioned_drill_with_kills_and_a_node_loss(lab):
+    faults = "--fault", "kill", "--fault", "node-kill", "--rounds", 3, "--seed", 1
+    report = lab.json("drill", "--type", "quorum", "--partitions", 4, *faults)
+    assert {each["fault"] for each in report["rounds"] if each["hit"]} == {"kill", "node-kill"}
+    assert (report["lost"], report["reordered"], report["sequences"]) == (0, 0, 32)

@@ -1,0 +1,80 @@
+import pytest
+
+from tests.integration.harness import SAC, eventually
+
+
+def test_equals_an_applications_own_declare_in_either_order(lab):
+    lab.run("declare", "ours-first")
+    with lab.channel() as channel:
+        for queue in "ours-first", "theirs-first":
+            channel.queue_declare(queue, durable=True, arguments=SAC)
+    assert lab.json("declare", "theirs-first")["created"] is False
+    assert '{"x-single-active-consumer": true}' in lab.run("declare", "ours-first").stdout
+
+
+def test_printed_arguments_let_an_application_declare_it(lab, kind):
+    declared = lab.json("declare", "q", "--type", kind, "--arg", "x-max-length=5")
+    with lab.channel() as channel:
+        channel.queue_declare("q", durable=True, arguments=declared["arguments"])
+    assert lab.api("GET", "queues", lab.vhost, "q")["type"] == declared["type"] == kind
+
+
+def test_the_vhosts_default_type_gets_its_delivery_limit(lab):
+    lab.api("PUT", "vhosts", lab.vhost, default_queue_type="quorum")
+    for _ in range(2):
+        declared = lab.json("declare", "q")
+    queue = lab.api("GET", "queues", lab.vhost, "q")
+    # A vhost has had a default type since 3.11.
+    assert declared["type"] == queue["type"] == ("quorum" if lab.version >= (4,) else "classic")
+    assert queue["arguments"].get("x-delivery-limit") == (
+        2**31 - 1 if lab.version >= (4,) else None
+    )
+
+
+def test_says_what_differs_and_changes_nothing(lab):
+    lab.declare("quorum", "--arg", "x-max-length=5")
+    said = lab.run("declare", "q", "--type", "classic", code=4).stderr
+    assert "x-queue-type is quorum; asked for: classic" in said
+    assert "x-max-length is 5; asked for: not set" in said
+    assert lab.api("GET", "queues", lab.vhost, "q")["type"] == "quorum"
+
+
+def test_a_plain_queue_points_to_the_recipe(lab):
+    with lab.channel() as channel:
+        channel.queue_declare("q", durable=True)
+    said = lab.run("declare", "q", code=4).stderr
+    assert "not a single-active-consumer queue" in said and "docs/migrating.md" in said
+
+
+def test_binds_and_refuses_a_missing_exchange_before_making_anything(lab):
+    assert "no exchange 'nope'" in lab.run("declare", "q", "--bind", "nope:k", code=4).stderr
+    assert lab.api("GET", "queues", lab.vhost) == []
+    lab.declare("classic", "--bind", "amq.topic:order.*")
+    with lab.channel() as channel:
+        channel.basic_publish("amq.topic", "order.paid", b"x")
+    eventually(lambda: lab.ready() == 1)
+
+
+def test_never_sets_a_limit_that_drops_at_once(lab):
+    old = lab.version < (4,)
+    done = lab.run("declare", "q", "--type", "quorum", "--arg", "x-delivery-limit=-1", code=2 * old)
+    assert ("drops" in done.stderr) == old
+
+
+@pytest.mark.parametrize(
+    "argument", ["x-single-active-consumer=false", "x-max-length=many", "x-queue-type=stream", "a"]
+)
+def test_refuses_a_bad_argument(lab, argument):
+    lab.run("declare", "q", "--arg", argument, code=2)
+    assert lab.api("GET", "queues", lab.vhost) == []
+
+
+def test_a_message_survives_thirty_failovers(lab):
+    lab.declare("quorum")
+    lab.run("publish", "q", "--count", 1)
+    for _ in range(30):
+        holder = lab.plain("holder", reply=None)
+        eventually(lambda holder=holder: holder.bodies)
+        holder.kill()
+    lab.worker("last", "--count", 1).ends()
+    assert lab.verify()["messages"] == 1

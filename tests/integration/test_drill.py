@@ -1,0 +1,96 @@
+import json
+import shlex
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.integration.harness import ROOT, eventually, is_gone
+
+
+def example(name):
+    return shlex.join([sys.executable, str(ROOT / "examples" / name)])
+
+
+@pytest.fixture(autouse=True)
+def private_temporary_folder(lab):
+    (lab.folder / "tmp").mkdir()
+    lab.env["TMPDIR"] = str(lab.folder / "tmp")
+
+
+def leftovers(lab):
+    queues = [queue["name"] for queue in lab.api("GET", "queues", lab.vhost)]
+    return queues + [path.name for path in (lab.folder / "tmp").iterdir()]
+
+
+def test_our_worker_passes_every_fault(lab, kind):
+    report = lab.json("drill", "--type", kind, "--seed", 7, "--prefetch", 10)
+    hits = sorted(each["fault"] for each in report["rounds"] if each["hit"])
+    assert hits == ["broker-restart", "cut", "disconnect", "freeze", "handover", "kill", "term"]
+    assert report["messages"] == report["published"] > 0
+    eventually(lambda: leftovers(lab) == [])
+
+
+def test_the_textbook_consumer_is_caught_and_the_logs_are_kept(lab):
+    done = lab.run(
+        "drill", "--worker", example("textbook_consumer.py"), "--fault", "term", "--json", code=1
+    )
+    report = json.loads(done.stdout)
+    assert report["reordered"] > 0 and f"drill --seed {report['seed']} --fault term" in done.stderr
+    logs = (lab.folder / "tmp").glob("*/*.jsonl")
+    assert lab.json("verify", *logs, code=1)["reordered"] == report["reordered"]
+
+
+def test_the_mended_consumer_passes(lab, kind):
+    faults = [
+        word
+        for fault in ("kill", "term", "disconnect", "freeze", "cut")
+        for word in ("--fault", fault)
+    ]
+    report = lab.json("drill", "--worker", example("mended_consumer.py"), "--type", kind, *faults)
+    assert [each["hit"] for each in report["rounds"]] == [True] * 6
+
+
+def test_a_consumer_that_acks_before_it_handles_loses_messages(lab):
+    source = (ROOT / "examples/mended_consumer.py").read_text().splitlines(keepends=True)
+    ack = next(index for index, line in enumerate(source) if "basic_ack" in line)
+    source[ack - 2 : ack + 1] = source[ack], source[ack - 1]
+    (lab.folder / "hasty.py").write_text("".join(source))
+    worker = f"{sys.executable} hasty.py"
+    assert (
+        lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 2, code=1)["lost"] > 0
+    )
+
+
+def test_the_three_modes(lab):
+    assert "BROKEN" in lab.run("drill", "--mode", "competing", code=1).stdout
+    modes = {each["mode"]: each for each in lab.json("drill", "--compare")["modes"]}
+    assert [(each["verdict"], each["admitted"], each["refused"]) for each in modes.values()] == [
+        ("broken", 3, 0),
+        ("ok", 1, 2),
+        ("ok", 3, 0),
+    ]
+
+
+def test_max_gap_fails_a_slow_failover(lab):
+    report = lab.json("drill", "--fault", "freeze", "--rounds", 1, "--max-gap", "1s", code=1)
+    assert report["first_violation"]["kind"] == "slow" and report["lost"] == 0
+
+
+def test_a_drill_that_cannot_inject_is_unknown(lab):
+    assert "ended at once" in lab.json("drill", "--worker", "false", code=5)["reason"]
+    outside = {"SACCTL_SANDBOX": "/nowhere"}
+    assert "needs" in lab.run("drill", "--fault", "broker-restart", env=outside, code=2).stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_drill_leaves_nothing_that_lasts(lab, number):
+    drill = lab.start("drill", "--fault", "freeze", "--rounds", 50).said("round 1 of 50: freeze")
+    children = psutil.Process(drill.pid).children(recursive=True)
+    drill.signal(number)
+    drill.ends(130 if number == signal.SIGINT else -number)
+    eventually(lambda: all(is_gone(child.pid) for child in children))
+    eventually(lambda: len(leftovers(lab)) == (number == signal.SIGKILL))
+    for queue in lab.api("GET", "queues", lab.vhost):
+        assert queue["arguments"]["x-expires"] > 0

@@ -1,0 +1,81 @@
+import os
+import subprocess
+from contextlib import suppress
+
+import pika
+
+from tests.integration.harness import SACCTL, eventually
+
+
+def test_twenty_handovers_under_load(lab, kind):
+    lab.declare(kind)
+    for name in "abc":
+        lab.worker(name, "--prefetch", 20)
+    lab.load()
+    for turn in range(1, 21):
+        lab.run("handover", "q", "--yes")
+        assert lab.run("status", "q", "--active").stdout == f"{'abc'[turn % 3]}\n"
+    assert len(lab.verify_load("--strict")["failovers"]) == 20
+
+
+def test_to_lets_nobody_else_handle_a_message(lab, kind):
+    lab.declare(kind)
+    first, second, third, last = (lab.worker(name) for name in "abcd")
+    lab.load()
+    first.handles()
+    lab.run("handover", "q", "--to", "d", "--yes")
+    last.handles()
+    assert "active already" in lab.run("handover", "q", "--to", "d", "--yes").stdout
+    assert second.records == third.records == []
+    assert len(lab.verify_load("--strict")["failovers"]) == 1
+
+
+def test_on_an_idle_queue_it_still_confirms(lab, kind):
+    lab.declare(kind)
+    lab.worker("a")
+    second = lab.worker("b")
+    assert "b is active" in lab.run("handover", "q", "--yes").stdout
+    lab.send(b"probe")
+    eventually(lambda: second.records)
+
+
+def test_refusals_and_a_dry_run_change_nothing(lab, kind):
+    lab.declare(kind)
+    lab.worker("a")
+    lab.load()
+    tag = lab.status()["active"]["tag"]
+    assert "no live standby" in lab.run("handover", "q", "--yes", code=1).stderr
+    lab.plain("theirs")
+    lab.worker("b")
+    assert "may be ahead" in lab.run("handover", "q", "--to", "b", "--yes", code=1).stderr
+    assert "named 'z'" in lab.run("handover", "q", "--to", "z", "--yes", code=1).stderr
+    assert "--yes" in lab.run("handover", "q", code=2).stderr
+    assert "dry run" in lab.run("handover", "q", "--dry-run").stdout
+    assert lab.status()["active"]["tag"] == tag
+
+
+def test_asks_first_on_a_terminal(lab):
+    lab.declare()
+    for name in "ab":
+        lab.worker(name)
+    for answer, code, active in (b"n\n", 1, "a"), (b"y\n", 0, "b"):
+        keyboard, terminal = os.openpty()
+        os.write(keyboard, answer)
+        done = subprocess.run(
+            [SACCTL, "handover", "q"], env=lab.env, stdin=terminal, capture_output=True
+        )
+        assert done.returncode == code and b"Go on?" in done.stderr
+        assert lab.status()["active"]["name"] == active
+
+
+def test_force_closes_one_connection_and_says_what_goes_with_it(lab, kind):
+    lab.declare(kind)
+    lab.declare(queue="other")
+    with suppress(pika.exceptions.AMQPError), lab.channel() as channel:
+        for queue in "q", "other":
+            channel.basic_consume(queue, lambda *_: None, consumer_tag=f"theirs on {queue}")
+        lab.worker("ours")
+        assert "--force" in lab.run("handover", "q", "--yes", code=1).stderr
+        shown = lab.run("handover", "q", "--yes", "--force").stdout
+    assert "'theirs on other' on the queue 'other'" in shown and "may still finish" in shown
+    assert lab.status()["active"]["name"] == "ours"

@@ -1,0 +1,213 @@
+import json
+import os
+import signal
+
+import pika
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.integration.harness import SAC, eventually, free_port, lines_of
+
+
+def next_receiver(lab, consumers):
+    before = [len(each.bodies) for each in consumers]
+    lab.send(b"probe")
+    return eventually(
+        lambda: next((c for c, n in zip(consumers, before, strict=True) if len(c.bodies) > n), None)
+    )
+
+
+def test_right_after_a_start_and_a_kill_by_the_api_alone(lab, kind):
+    lab.declare(kind)
+    onlooker = lab.user("management")
+    consumers = [lab.plain(tag) for tag in ("twin", "twin", "third")]
+    for _ in range(3):
+        status = lab.status(env=onlooker)
+        receiver = next_receiver(lab, consumers)
+        assert (status["active"]["name"], status["active"]["peer"]) == (receiver.tag, receiver.peer)
+        assert len(status["standbys"]) == len(consumers) - 1
+        consumers.remove(receiver)
+        receiver.kill()
+    assert lab.status(env=onlooker)["state"] == "no-consumers"
+    assert "nobody" in lab.run("status", "q", "--active", code=1).stderr
+
+
+def test_right_after_a_start_and_a_kill_on_an_idle_queue_of_workers(lab, kind):
+    lab.declare(kind)
+    workers = [lab.worker(name) for name in "abc"]
+    for worker in workers:
+        active = lab.status()["active"]
+        assert (active["name"], active["pid"], active["prefetch"]) == (worker.name, worker.pid, 1)
+        lab.send(b"probe")
+        eventually(lambda worker=worker: worker.records)
+        worker.kill()
+
+
+def test_workers_answer_at_once_while_messages_flow(lab, kind):
+    lab.declare(kind)
+    workers = [lab.worker(name, "--", "sleep", "0.02") for name in "acb"]
+    lab.run("publish", "q", "--count", 2000)
+    for worker, following in zip(workers, ["c", "b", None], strict=True):
+        worker.handles()
+        status = lab.status("q", "--no-wait")
+        assert (status["active"]["name"], status["evidence"]) == (worker.name, ["workers"])
+        assert status["next"] == following
+        worker.kill()
+
+
+def test_priorities_never_make_it_name_the_wrong_one(lab, kind):
+    lab.declare(kind)
+    consumers = [lab.plain("low", priority=1)]
+    assert lab.status()["active"]["name"] == "low"
+    consumers.append(lab.plain("high", priority=9))
+    named = [lab.status(code=None)["active"]]
+    receiver = next_receiver(lab, consumers)
+    assert receiver.tag == ("high" if kind == "quorum" and lab.version >= (4,) else "low")
+    named.append(lab.status()["active"])
+    assert {each["name"] for each in named if each} == {receiver.tag}
+
+
+def test_a_worker_that_was_pre_empted_is_not_named(lab):
+    lab.declare("quorum")
+    worker = lab.worker("worker")
+    lab.send(b"first")
+    eventually(lambda: worker.records)
+    lab.plain("high", priority=9)
+    active = lab.status(code=None)["active"]
+    assert active is None or active["name"] == ("high" if lab.version >= (4,) else "worker")
+
+
+def test_statistics_that_have_not_arrived_are_not_an_answer(lab, kind):
+    lab.declare(kind)
+    lab.send(b"waiting", b"waiting")
+    lab.plain("fresh", reply=None)
+    no_amqp = "--url", f"amqp://guest:guest@127.0.0.1:{free_port()}"
+    status = lab.status("q", "--no-wait", *no_amqp, code=None)
+    assert status["state"] in ("unconfirmed", "active")
+    assert lab.status("q", *no_amqp)["active"]["name"] == "fresh"
+
+
+def test_a_frozen_worker_is_shown_as_silent(lab):
+    lab.declare()
+    workers = [lab.worker(name, "--heartbeat", 60, "--", "sleep", "0.05") for name in "ab"]
+    lab.run("publish", "q", "--count", 2000)
+    eventually(lambda: lab.status()["active"]["connection"])
+    workers[0].signal(signal.SIGSTOP)
+    assert "does not answer" in lab.run("status", "q").stdout
+    assert "worker-silent" in lab.run("check", "q", code=2).stdout
+    lab.fix(lab.findings()["worker-silent"], "--yes")
+    assert lab.status()["active"]["name"] == "b"
+
+
+def test_workers_ignore_malformed_requests_and_leave_nothing_behind(lab):
+    lab.declare()
+    worker = lab.worker("a")
+    with lab.channel() as channel:
+        for body in b"\xff", b"[" * 10**5, b'{"type":"exit"}', b'{"type":"step-aside","worker":1}':
+            properties = pika.BasicProperties(reply_to="sacctl.reply.x")
+            channel.basic_publish("sacctl.control", "q", body, properties)
+        channel.basic_publish("sacctl.control", "q", b'{"type":"ask"}')
+    assert lab.status()["active"]["answers"] is True
+    worker.kill()
+    eventually(lambda: [queue["name"] for queue in lab.api("GET", "queues", lab.vhost)] == ["q"])
+    eventually(lambda: "sacctl" not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
+
+
+def test_under_an_alarm_it_falls_back_and_acks_go_on(lab):
+    lab.declare()
+    worker = lab.worker("a", "--", "sleep", "0.05")
+    lab.run("publish", "q", "--count", 2000)
+    with lab.alarm():
+        status = lab.status()
+        assert (status["active"]["name"], status["evidence"]) == ("a", ["statistics"])
+        assert "alarm" in status["not_asked"] and status["findings"][0]["code"] == "broker-alarm"
+        worker.handles(5)
+    eventually(lambda: "broker-alarm" not in lab.findings())
+
+
+def test_the_list_is_worst_first_and_hides_nobody(lab):
+    names = [f"q{index:03}" for index in range(120)]
+    with lab.channel() as channel:
+        channel.queue_declare("plain", durable=True)
+        for name in names:
+            channel.queue_declare(name, durable=True, arguments=SAC)
+    lab.plain("someone", queue="q000")
+    for tag in "management", "monitoring":
+        queues = lab.json("status", env=lab.user(tag))["queues"]
+        assert [each["name"] for each in queues] == [*names[1:], "q000"]
+        assert queues[-1]["active"]["name"] == "someone"
+        assert {each["state"] for each in queues[:-1]} == {"no-consumers"}
+    everywhere = lab.json("status", "--all-vhosts", env={"SACCTL_VHOST": "/"})["queues"]
+    assert len(everywhere) == 120
+    assert len(lab.run("status").stdout.splitlines()) > 120
+
+
+def test_prometheus_text_parses(lab):
+    queue = 'a "b" \\c'
+    lab.declare(queue=queue)
+    lab.worker("w", queue=queue)
+    families = text_string_to_metric_families(lab.run("status", "--prometheus").stdout)
+    samples = {family.name: family.samples for family in families}
+    (active,) = samples["sacctl_active_consumer"]
+    assert (active.labels["queue"], active.labels["consumer"], active.value) == (queue, "w", 1)
+    assert [each.labels["code"] for each in samples["sacctl_finding"]] == ["no-standby"]
+
+
+def test_watch_prints_a_line_for_each_change(lab):
+    lab.declare()
+    first, _ = lab.worker("a"), lab.worker("b")
+    watcher = lab.start("status", "q", "--watch", "--json")
+
+    def actives():
+        seen = [json.loads(line)["queues"][0]["active"] for line in lines_of(watcher.out)]
+        return [each["name"] for each in seen if each]
+
+    eventually(actives)
+    first.kill()
+    eventually(lambda: actives()[-1] == "b")
+    watcher.stop()
+    assert actives()[0] == "a"
+
+
+def test_watch_draws_on_a_terminal(lab):
+    lab.declare()
+    lab.worker("a")
+    screen, terminal = os.openpty()
+    watcher = lab.start("status", "q", "--watch", stdout=terminal, env={"TERM": "xterm"})
+    shown = b""
+    while b"peak" not in shown:
+        shown += os.read(screen, 65536)
+    assert "▁".encode() in shown and b"a is active" in shown
+    watcher.stop()
+
+
+def test_check_through_a_failover(lab, kind):
+    lab.declare(kind)
+    assert "no-consumer" in lab.run("check", "q", code=2).stdout
+    first, _, _ = (lab.worker(name) for name in "abc")
+    lab.load()
+    first.handles().kill()
+    line = lab.run("check", "q").stdout
+    assert line.startswith("SAC OK - q: b is active | ready=") and line.count("\n") == 1
+    assert "no-standby" in lab.run("check", "--min-standbys", 2, code=1).stdout
+
+
+@pytest.mark.parametrize("args", [["missing"], ["--no-such-flag"], ["--stuck-after", "inf"], []])
+def test_check_is_unknown_whenever_it_cannot_check(lab, args):
+    assert lab.run("check", *args, code=3).stdout.startswith("SAC UNKNOWN - ")
+
+
+def test_wait_drained_counts_what_is_unacked(lab, kind):
+    lab.declare(kind)
+    eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("messages") == 0)
+    holder = lab.plain("holder", reply=None)
+    lab.send(b"held")
+    eventually(lambda: holder.bodies)
+    assert "1 unacked" in lab.run("wait", "q", "--drained", "--timeout", 13, code=1).stderr
+    lab.worker("a", "--", "sh", "-c", "until [ -e go ]; do sleep 0.02; done")
+    holder.kill()
+    lab.run("wait", "q", "--active", "a")
+    assert "1 unacked" in lab.run("wait", "q", "--drained", "--timeout", 1, code=1).stderr
+    assert "0 standbys" in lab.run("wait", "q", "--standbys", 1, "--timeout", 1, code=1).stderr
+    (lab.folder / "go").touch()
+    lab.run("wait", "q", "--drained", "--any-active")
