@@ -18,6 +18,7 @@ from sacctl.core.errors import (
     Unreachable,
 )
 
+_WHICH_PORT = "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps."
 _CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."
 
 
@@ -28,9 +29,11 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
         case ssl.SSLError():
             return tls_failure(str(node), error)
         case TimeoutError():
-            return Unreachable(f"{node} does not answer as RabbitMQ would", _CHECK_URL)
+            return Unreachable(f"{node} does not answer in AMQP", _CHECK_URL, _WHICH_PORT)
         case socket.gaierror():
             return Unreachable(f"cannot find the host '{node.host}'", _CHECK_URL)
+        case ConnectionResetError() if node.tls:
+            return tls_failure(str(node), ssl.SSLError())
         case OSError():
             reason = os.strerror(error.errno).lower() if error.errno else "connection refused"
             return Unreachable(f"cannot connect to {node}: {reason}", _CHECK_URL)
@@ -59,7 +62,7 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
         case exceptions.IncompatibleProtocolError():
             return Unreachable(
                 f"{node} does not speak {'AMQP over TLS' if node.tls else 'plain AMQP'}",
-                "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps.",
+                _WHICH_PORT,
             )
     limited = " (a connection limit is reached)" if "limit" in detail else ""
     return Unreachable(f"{node} closed the connection during the login{limited}", _CHECK_URL)

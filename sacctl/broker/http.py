@@ -87,6 +87,8 @@ def _transport_failure(where: str, error: BaseException) -> BrokerError:
             return tls_failure(where, cause)
         if isinstance(cause, TimeoutError):
             return Unreachable(f"{where} does not answer", _CHECK_API)
+        if isinstance(cause, ConnectionResetError) and "https:" in where:
+            return tls_failure(where, ssl.SSLError())
         cause = cause.__cause__ or cause.__context__
     return Unreachable(f"cannot reach {where}", _CHECK_API)
 

@@ -13,6 +13,7 @@ from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.queues import Version, parse_version
 from sacctl.core.snapshot import Row, Statistics
 
+_NEEDS_ADMINISTRATOR = "closing another user's connection needs the administrator tag"
 SAMPLE_INTERVAL = 5
 LONGEST_HISTORY = 600
 """The API keeps its 5 s samples for this long."""
@@ -111,7 +112,10 @@ class Management:
 
     def connection_name(self, connection: str) -> str | None:
         """The name that the application gave its connection."""
-        name = (self._get("connections", connection) or {}).get("user_provided_name")
+        try:
+            name = (self._get("connections", connection) or {}).get("user_provided_name")
+        except Forbidden:
+            raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.") from None
         return name if isinstance(name, str) else None
 
     def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
@@ -125,7 +129,10 @@ class Management:
 
     def close_connection(self, connection: str) -> bool:
         """False if there is no such connection."""
-        return self._http.request("DELETE", "connections", connection)[0] == 204
+        try:
+            return self._http.request("DELETE", "connections", connection)[0] == 204
+        except Forbidden:
+            raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was closed.") from None
 
     def _get(self, *path: str, **query: object) -> Any:
         status, body = self._http.request("GET", *path, **query)

@@ -30,7 +30,7 @@ def tls_failure(where: str, error: ssl.SSLError) -> BrokerError:
             f"the certificate of {where} is not trusted: {error.verify_message}",
             "For a private CA give --ca-file, and connect by a name that the certificate has.",
         )
-    reason = (error.reason or "closed").lower().replace("_", " ")
+    reason = (getattr(error, "reason", None) or "closed by the broker").lower().replace("_", " ")
     kind = Refused if "alert" in reason and "internal" not in reason else Unreachable
     return kind(
         f"TLS with {where} failed: {reason}",

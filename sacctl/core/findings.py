@@ -104,7 +104,7 @@ def _consumers(seen: Sighting, status: Status) -> Iterator[Finding]:
     if status.type == "quorum" and len(prefetches) > 1:
         listed = ", ".join(str(prefetch or "unlimited") for prefetch in prefetches)
         message = f"consumers differ in prefetch ({listed}), which reorders in a chain of failovers"
-        common = (status.active and status.active.prefetch) or prefetches[-1]
+        common = (status.active and status.active.prefetch) or min(filter(None, prefetches))
         fix = _start_worker(seen, "--prefetch", str(common)) + "  # restart the others like this"
         yield Finding("mixed-prefetch", "warning", message, fix)
 
@@ -142,13 +142,14 @@ def _stalled_for(seen: Sighting) -> float:
     if not statistics.unacked_samples:
         return 0.0
     end = start = statistics.unacked_samples[-1][0]
-    acks = dict(statistics.ack_samples)
     ready = dict(statistics.ready_samples) if statistics.redeliver_rate else {}
     for moment, unacked in reversed(statistics.unacked_samples):
-        if not (unacked or ready.get(moment)) or acks.get(moment) != acks.get(end):
+        if not (unacked or ready.get(moment)):
             break
         start = moment
-    return end - start
+    # Acks are sampled at other moments than lengths, so they are read on their own.
+    acked = [at for (_, before), (at, after) in pairwise(statistics.ack_samples) if after != before]
+    return max(0.0, end - max([start, *acked]))
 
 
 def _backlog(seen: Sighting, status: Status, limits: Limits) -> Iterator[Finding]:

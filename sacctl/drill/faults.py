@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from time import monotonic
 
@@ -44,12 +44,14 @@ async def _kill(scene: Scene, victim: Member) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def _term(scene: Scene, victim: Member) -> AsyncIterator[None]:
-    victim.group.signal(signal.SIGTERM)
     assert victim.child is not None
-    with suppress(TimeoutError):
-        await asyncio.wait_for(victim.child.wait(), 30)
-    victim.group.signal(signal.SIGKILL)
-    await victim.child.wait()
+    # On 3.10, a publish between a consumer's cancel and its close crashes a classic queue.
+    async with scene.feeder.turn if isinstance(victim, Guest) else nullcontext():
+        victim.group.signal(signal.SIGTERM)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(victim.child.wait(), 30)
+        victim.group.signal(signal.SIGKILL)
+        await victim.child.wait()
     yield
 
 

@@ -10,13 +10,14 @@ import os
 import select
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
 
 
 def kill_groups(groups: Collection[int]) -> None:
-    """Kill the groups' members, and their descendants that moved to groups of their own."""
+    """Kill these processes and the groups that they lead, with all their descendants."""
     for group in groups:
         with suppress(OSError):
             os.killpg(group, signal.SIGSTOP)
@@ -27,7 +28,7 @@ def kill_groups(groups: Collection[int]) -> None:
     for process in psutil.process_iter(["ppid"]):
         children.setdefault(process.info["ppid"], []).append(process.pid)
         with suppress(OSError):
-            if os.getpgid(process.pid) in groups:
+            if process.pid in groups or os.getpgid(process.pid) in groups:
                 doomed.append(process.pid)
     for pid in doomed:
         doomed += children.pop(pid, [])
@@ -55,6 +56,11 @@ def main() -> None:
                 groups, folder, deadline = json.loads(lines[-1])
         else:
             break
+    # The pipe closes just before the parent is gone. Were a group stopped in between, the kernel
+    # would hang it up, and we could no longer find its descendants.
+    for _ in range(100):
+        if os.getppid() == int(sys.argv[1]):
+            time.sleep(0.0002)
     if groups:
         kill_groups(groups)
     if folder:

@@ -76,9 +76,12 @@ class Processes:
         """
         stdio = {0: self._lifeline, 1: self.null, 2: self.null}
         anchor = self.spawn(["/bin/sh", "-c", "read -r _"], {}, stdio, setpgroup=0)
-        self._groups.add(anchor.pid)
-        self._inform()
+        self.guard(anchor)
         return anchor
+
+    def guard(self, child: Child) -> None:
+        self._groups.add(child.pid)
+        self._inform()
 
     def kill_group(self, group: int) -> None:
         if group in self._groups:
@@ -108,7 +111,7 @@ class Processes:
     def _start_guardian(self) -> None:
         orders, self._orders = os.pipe()
         stdio = {0: orders, 1: self.null, 2: self.null}
-        command = [sys.executable, "-P", guardian.__file__]
+        command = [sys.executable, "-P", guardian.__file__, str(os.getpid())]
         self._guardian = self.spawn(command, os.environ, stdio, setsid=True)
         self._guardian.on_exit = self._replace_guardian
         os.close(orders)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import secrets
 import shlex
 import shutil
@@ -95,6 +96,11 @@ class Node:
     def __init__(self, cluster: Cluster, number: int) -> None:
         self.name = f"{cluster.name}-{number}@localhost"
         self.port = _free_port(range(16000, 22000), cluster.ports, (0, API_PORT_OFFSET))
+        prefix = re.search(
+            r"^management\.path_prefix *= *(\S+)", cluster.extra_config, re.MULTILINE
+        )
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
+        self.api = f"http://127.0.0.1:{self.port + API_PORT_OFFSET}{prefix[1] if prefix else ''}"
         self.server: Child | None = None
         self._cluster = cluster
         self._folder = cluster.folder / f"node-{number}"

@@ -1,6 +1,7 @@
 """Make a SAC queue or a partitioned group, or say how the existing one differs."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,7 @@ from sacctl.core.queues import (
 )
 from sacctl.core.snapshot import Finding
 from sacctl.host.loop import in_thread
-from sacctl.ops.locate import count_partitions, exists, settings_of
+from sacctl.ops.locate import count_partitions, declared_partitions, exists, settings_of
 
 _RESIZING = "To change the number without losing order: docs/partitions.md"
 
@@ -62,7 +63,8 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
         raise BadUsage(f"--arg cannot turn {SAC} off", "Leave that argument out.")
     if wanted.type and wanted.arguments.get(TYPE, wanted.type) != wanted.type:
         raise BadUsage(f"--type and --arg {TYPE} disagree", "Give only --type.")
-    if (wanted.type or wanted.arguments.get(TYPE)) not in (None, "classic", "quorum"):
+    asked_type = wanted.type or wanted.arguments.get(TYPE)
+    if asked_type not in (None, "classic", "quorum"):
         raise BadUsage("a queue's type is classic or quorum", "Give one of those to --type.")
     async with connected(broker, "sacctl declare") as link:
         limit = wanted.arguments.get(DELIVERY_LIMIT)
@@ -74,10 +76,17 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
         target = await _target(broker, link, wanted)
         for exchange, _ in wanted.bindings:
             await _require_exchange(link, exchange)
-        existing = [queue for queue in target.queues if await exists(link, queue)]
-        # Those that exist go first, so that a difference is found before anything is made.
-        for queue in sorted(target.queues, key=lambda queue: queue not in existing):
-            arguments = await _declare_queue(broker, link, queue, wanted, queue in existing)
+        extra = {SAC: True} | wanted.arguments
+        if wanted.partitions:
+            extra[PARTITIONS] = wanted.partitions
+        existing = tuple([queue for queue in target.queues if await exists(link, queue)])
+        # These go first, so that a difference is found before anything is made.
+        settings = await settings_of(broker, link, existing) if existing else []
+        for queue, actual in zip(existing, settings, strict=True):
+            arguments = await _compare(link, queue, actual, asked_type, extra)
+        for queue in target.queues:
+            if queue not in existing:
+                arguments = await _create(link, queue, asked_type, extra)
         await _bind(link, target, wanted)
     kind = arguments.get(TYPE) or ("quorum" if DELIVERY_LIMIT in arguments else "classic")
     findings = list(hazards(Queue(target.name, broker.vhost, kind, arguments), link.version))
@@ -87,42 +96,42 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
 async def declare_durable(
     link: Link, queue: str, kind: str | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
-    """Declare a queue that never drops a returned message, and return the arguments it took."""
-    typed = {TYPE: kind} if kind else {}
-    as_quorum, as_classic = typed | QUORUM_ARGUMENTS | extra, typed | extra
-    # A classic queue refuses a delivery limit, which shows what the vhost's default type is.
-    *tries, last = {"quorum": [as_quorum], "classic": [as_classic]}.get(
-        kind or "", [as_quorum, as_classic]
-    )
-    for arguments in tries:
-        try:
-            async with link.borrowed() as channel:
-                await channel.declare_queue(queue, arguments, durable=True)
-            return arguments
-        except Conflict:
-            pass
+    """Make a queue that never drops a returned message, and return the arguments it took."""
+    if kind is None:
+        # A new classic queue refuses a delivery limit, which shows the vhost's default type.
+        with suppress(Conflict):
+            return await _declare(link, queue, QUORUM_ARGUMENTS | extra)
+    return await _declare(link, queue, _arguments(kind, kind, extra))
+
+
+def _arguments(asked: str | None, kind: str | None, extra: dict[str, Any]) -> dict[str, Any]:
+    return ({TYPE: asked} if asked else {}) | (QUORUM_ARGUMENTS if kind == "quorum" else {}) | extra
+
+
+async def _declare(link: Link, queue: str, arguments: dict[str, Any]) -> dict[str, Any]:
     async with link.borrowed() as channel:
-        await channel.declare_queue(queue, last, durable=True)
-    return last
+        await channel.declare_queue(queue, arguments, durable=True)
+    return arguments
 
 
-async def _declare_queue(
-    broker: Broker, link: Link, queue: str, wanted: Declaration, existing: bool
+async def _create(
+    link: Link, queue: str, kind: str | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
-    extra = {SAC: True} | wanted.arguments
-    if wanted.partitions:
-        extra[PARTITIONS] = wanted.partitions
-    kind = wanted.type or wanted.arguments.get(TYPE)
     try:
         return await declare_durable(link, queue, kind, extra)
     except Conflict as conflict:
-        if not existing:
-            raise BadUsage(
-                f"RabbitMQ refuses: {conflict.cause}", "Check --arg and --type."
-            ) from None
-        (actual,) = await settings_of(broker, link, (queue,))
-        if actual and not actual.is_sac:
-            raise not_sac_error(queue, (await link.counts(queue)).consumers) from None
+        raise BadUsage(f"RabbitMQ refuses: {conflict.cause}", "Check --arg and --type.") from None
+
+
+async def _compare(
+    link: Link, queue: str, actual: Queue | None, kind: str | None, extra: dict[str, Any]
+) -> dict[str, Any]:
+    """The broker is the judge of whether an existing queue is the one that was asked for."""
+    if actual and not actual.is_sac:
+        raise not_sac_error(queue, (await link.counts(queue)).consumers)
+    try:
+        return await _declare(link, queue, _arguments(kind, actual.type if actual else kind, extra))
+    except Conflict as conflict:
         differences = (actual and _differences(actual, kind, extra)) or [conflict.cause]
         raise WrongKind(
             f"queue '{queue}' exists, and differs from what was asked for",
@@ -161,8 +170,7 @@ async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
         return target
     found = await count_partitions(link, name)
     if found:
-        (first,) = await settings_of(broker, link, (f"{name}.0",))
-        found = first.arguments.get(PARTITIONS, found) if first else found
+        found = await declared_partitions(broker, link, name, found)
     if found and found != asked:
         raise WrongKind(
             f"'{name}' is a group of {found} partitions, and nothing was changed",

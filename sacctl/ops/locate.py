@@ -1,10 +1,12 @@
 """What a name stands for, and the settings of its queues."""
 
+from contextlib import suppress
+
 from sacctl.broker.link import Link
 from sacctl.broker.probe import probe_queue
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BrokerError, Forbidden, Missing
-from sacctl.core.queues import MOST_PARTITIONS, Queue, Target, missing_error, target_of
+from sacctl.core.errors import BrokerError, Forbidden, Missing, WrongKind
+from sacctl.core.queues import MOST_PARTITIONS, PARTITIONS, Queue, Target, missing_error, target_of
 from sacctl.core.snapshot import Statistics
 from sacctl.host.loop import in_thread
 
@@ -40,12 +42,30 @@ async def count_partitions(link: Link, name: str) -> int:
     return count
 
 
-async def find_target(link: Link, name: str) -> Target:
-    if await exists(link, name):
-        return target_of(name, None)
-    if partitions := await count_partitions(link, name):
-        return target_of(name, partitions)
-    raise missing_error(name, link.vhost)
+async def declared_partitions(broker: Broker, link: Link, name: str, found: int) -> int:
+    """How many the group was made with, as far as that can be read."""
+    (first,) = await settings_of(broker, link, (f"{name}.0",))
+    return int(first.arguments.get(PARTITIONS, found)) if first else found
+
+
+async def find_target(broker: Broker, link: Link, name: str) -> Target:
+    # 4.3 hides a queue from a user with no permission on it, who may still publish to it.
+    with suppress(Forbidden):
+        if not await exists(link, name):
+            return await _find_group(broker, link, name)
+    return target_of(name, None)
+
+
+async def _find_group(broker: Broker, link: Link, name: str) -> Target:
+    found = await count_partitions(link, name)
+    if not found:
+        raise missing_error(name, link.vhost)
+    if await declared_partitions(broker, link, name, found) > found:
+        raise WrongKind(
+            f"the partition '{name}.{found}' is missing, so keys would move to other queues",
+            "`sacctl status` shows how to restore it.",
+        )
+    return target_of(name, found)
 
 
 async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Statistics]:

@@ -110,7 +110,7 @@ class Publisher:
     async def _connect(self, first: int) -> None:
         link = await connect(self._broker, "sacctl publish", first=first)
         try:
-            self._target = await find_target(link, self._name)
+            self._target = await find_target(self._broker, link, self._name)
             outbox = Outbox(self._target, self._run, self._patience)
             await outbox.open(link)
         except BaseException:

@@ -16,7 +16,7 @@ import psutil
 
 from sacctl.broker.link import connect
 from sacctl.broker.management import Management
-from sacctl.core.endpoints import API_PORT_OFFSET, Broker, Choices, resolve
+from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import BadUsage, BrokerError, SacctlError, Unreachable
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, on_stop_signal
@@ -64,6 +64,7 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
         ports = ", ".join(str(node.port) for node in cluster.nodes)
         say(f"RabbitMQ {version} is up on 127.0.0.1, port {ports}; it goes when the command ends")
         child = processes.spawn(command, environment, {})
+        processes.guard(child)
         on_stop_signal(lambda number: _pass_on(child, number))
         status = await child.wait()
         return status if status >= 0 else 128 - status
@@ -93,11 +94,6 @@ async def _clear_away(processes: Processes) -> None:
         await asyncio.sleep(0.02)
 
 
-def _broker(nodes: list[Node]) -> Broker:
-    urls = tuple(f"amqp://guest:guest@127.0.0.1:{node.port}/%2F" for node in nodes)
-    return resolve(Choices(url=urls), Choices())
-
-
 def _environment(cluster: Cluster) -> dict[str, str]:
     """Without the user's own settings, which would point at another broker."""
     kept = {
@@ -105,10 +101,9 @@ def _environment(cluster: Cluster) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith("SACCTL_") or name in _KEPT_VARIABLES
     }
-    apis = [f"http://127.0.0.1:{node.port + API_PORT_OFFSET}" for node in cluster.nodes]
     return kept | {
-        "SACCTL_URL": ",".join(node.amqp_url("/") for node in _broker(cluster.nodes).nodes),
-        "SACCTL_API": ",".join(apis),
+        "SACCTL_URL": ",".join(node.url for node in cluster.nodes),
+        "SACCTL_API": ",".join(node.api for node in cluster.nodes),
         SOCKET_VARIABLE: str(cluster.folder / "orders"),
         "PATH": f"{cluster.write_tools()}{os.pathsep}{kept.get('PATH', os.defpath)}",
     }
@@ -135,7 +130,7 @@ async def _version_if_ready(cluster: Cluster, node: Node) -> str | None:
     # Until the node says that it listens, its ports could be someone else's.
     if not node.has_booted:
         return None
-    broker = _broker([node])
+    broker = resolve(Choices(url=(node.url,), api=(node.api,)), Choices())
     try:
         await (await connect(broker, "sacctl sandbox")).close()
         management = Management(broker)

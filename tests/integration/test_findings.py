@@ -83,6 +83,7 @@ def test_the_default_limit_of_4_x_is_found_and_really_lifted(lab):
 def test_auto_ack_and_mixed_prefetch(lab):
     lab.declare("quorum")
     lab.plain("five", prefetch=5)
+    lab.run("wait", "q")
     careless = [lab.plain("auto", auto_ack=True), lab.plain("nine", prefetch=9)]
     found = [finding(lab, code) for code in ("auto-ack", "mixed-prefetch")]
     for consumer in careless:

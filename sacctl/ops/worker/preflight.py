@@ -9,10 +9,10 @@ from sacctl.broker.control import Asker
 from sacctl.broker.link import Link
 from sacctl.core.control import Ask
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, CannotTell, WrongKind
+from sacctl.core.errors import BadUsage, CannotTell
 from sacctl.core.evidence import ROW_LAG
 from sacctl.core.hazards import delivery_limit
-from sacctl.core.queues import DRILL_PREFIX, PARTITIONS, Queue, Target, not_sac_error, parked_name
+from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
 from sacctl.core.text import Say
 from sacctl.ops.locate import find_target, settings_of, statistics_of
 from sacctl.ops.worker.options import Options
@@ -35,7 +35,7 @@ class Job:
 
 async def inspect(broker: Broker, link: Link, options: Options, known: Job | None) -> Job:
     """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
-    target = known.target if known else await find_target(link, options.name)
+    target = known.target if known else await find_target(broker, link, options.name)
     settings = await settings_of(broker, link, target.queues)
     on_trial = options.drill_mode != "sac" and target.name.startswith(DRILL_PREFIX)
     queues = []
@@ -49,10 +49,6 @@ async def inspect(broker: Broker, link: Link, options: Options, known: Job | Non
                 "If you are sure that it is, give --assume-sac.",
             )
         queues.append(queue or (known.queues[index] if known else Queue(name, broker.vhost)))
-    expected = queues[0].arguments.get(PARTITIONS, len(queues))
-    if target.is_group and expected != len(queues):
-        cause = f"the group '{target.name}' has {expected} partitions, but one is missing"
-        raise WrongKind(cause, "`sacctl status` shows how to restore it.")
     return Job(target, queues)
 
 

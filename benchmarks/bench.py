@@ -1,0 +1,197 @@
+"""sacctl and each peer in turn on one broker: sacctl sandbox -- python bench.py [WORD]...
+
+Words choose the rows whose titles hold them. Every ratio is above 1 where sacctl does better.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from functools import partial
+from itertools import cycle
+
+from rig import (
+    PEER,
+    api,
+    background,
+    new_file,
+    output_rate,
+    peak_megabytes,
+    queue,
+    run,
+    timed,
+    until,
+)
+
+import sacctl.drill.handler
+
+REPEATS = 5
+KILL_PHASES = cycle([0.5, 0.5, 1.5, 1.5, 2.5, 2.5, 3.5, 3.5, 4.5, 4.5])
+STREAM = "--stream", "--", sys.executable, "-ISP", sacctl.drill.handler.__file__, 0
+
+
+def publish_rate(kind, *peer):
+    count = 10_000 if "publish_aio_pika" in peer else 60_000
+    with queue(kind) as name:
+        ours = "sacctl", "publish", name, "--count", count, "--json"
+        return count / json.loads(run(*((*peer, name, count) if peer else ours)))["seconds"]
+
+
+def our_rate(kind, count, prefetch, *handler):
+    with queue(kind, count) as name:
+        log = ["--log", "/dev/stdout"] if "--stream" in handler else []
+        options = "--count", count, "--prefetch", prefetch, *log
+        return output_rate(count, "sacctl", "consume", name, *options, *handler)
+
+
+def pika_rate(kind, count, prefetch):
+    with queue(kind, count) as name:
+        return output_rate(count, *PEER, "consume_pika", name, count, prefetch)
+
+
+def amqp_consume_rate(kind, prefetch):
+    with queue(kind, 1500) as name:
+        options = "-u", os.environ["SACCTL_URL"], "-q", name, "-c", 1500, "-p", prefetch
+        return output_rate(1500, "amqp-consume", *options, "cat")
+
+
+def consumer(name, ours):
+    return ("sacctl", "consume", name) if ours else (*PEER, "consume_pika", name, 10**9, 1)
+
+
+def gap_ms(kind, ours):
+    """From the kill to the standby's first record."""
+    with (
+        queue(kind, 20_000) as name,
+        background(*consumer(name, ours)) as (active, _),
+        background(*consumer(name, ours)) as (_, log),
+    ):
+        killed = time.time()
+        active.kill()
+        first = until(lambda: b"\n" in (text := log.read_bytes()) and text.partition(b"\n")[0])
+        return 1000 * (json.loads(first)["started"] - killed)
+
+
+def with_flowing_queue(kind, measure):
+    with (
+        queue(kind) as name,
+        background("sacctl", "consume", name, "--name", "first") as (active, log),
+        background("sacctl", "consume", name, "--name", "second"),
+        background("sacctl", "publish", name, "--count", 10**6, "--rate", 50, subscribed=False),
+    ):
+        until(lambda: log.stat().st_size)
+        return 1000 * measure(name, active)
+
+
+def our_status(name, _):
+    return timed("sacctl", "status", name)
+
+
+def list_consumers(name, _):
+    return timed("rabbitmqctl", "list_consumers")
+
+
+def named_by_api(name):
+    body = api("GET", f"queues/%2F/{name}")
+    tag = body.get("single_active_consumer_tag") or body.get("single_active_consumer_ctag")
+    rows = body.get("consumer_details", [])
+    return next((tag for row in rows if row["active"] and row["consumer_tag"] == tag), "")
+
+
+def after_kill(ask, name, active):
+    until(lambda: "first" in named_by_api(name))
+    # Statistics come every 5 s. Spread the kills over that cycle, as real ones are.
+    time.sleep(next(KILL_PHASES))
+    killed = time.monotonic()
+    active.kill()
+    until(lambda: "second" in ask(name))
+    return time.monotonic() - killed
+
+
+def named_by_us(name):
+    return run("sacctl", "status", name, "--active").decode()
+
+
+def slow_handler_rate(kind, partitions):
+    count = 150 * (partitions or 1)
+    with queue(kind, 4 * count, partitions) as name:
+        options = "--count", count, "--log", "/dev/stdout"
+        return output_rate(count, "sacctl", "consume", name, *options, *STREAM[:-1], 0.02)
+
+
+def timing(measure):
+    return partial(with_flowing_queue, measure=measure)
+
+
+ROWS = [
+    ("`publish`", "aio-pika, 500 confirms at a time", "/s", 3, publish_rate,
+     lambda kind: publish_rate(kind, *PEER, "publish_aio_pika")),
+    ("`publish`", "pika, window of 1,000", "/s", 0.85, publish_rate,
+     lambda kind: publish_rate(kind, *PEER, "publish_pika")),
+    ("`consume --prefetch 300`", "a pika loop", "/s", 1.5,
+     lambda kind: our_rate(kind, 60_000, 300), lambda kind: pika_rate(kind, 30_000, 300)),
+    ("`consume`", "a pika loop", "/s", 0.9,
+     lambda kind: our_rate(kind, 5000, 1), lambda kind: pika_rate(kind, 5000, 1)),
+    ("`consume -- cat`", "`amqp-consume -p 1 cat`", "/s", 0.9,
+     lambda kind: our_rate(kind, 1500, 1, "--", "cat"), lambda kind: amqp_consume_rate(kind, 1)),
+    ("`consume --stream`", "`amqp-consume -p 1 cat`", "/s", 3,
+     lambda kind: our_rate(kind, 5000, 1, *STREAM), lambda kind: amqp_consume_rate(kind, 1)),
+    ("`consume --stream --prefetch 100`", "`amqp-consume -p 100 cat`", "/s", 8,
+     lambda kind: our_rate(kind, 20_000, 100, *STREAM), lambda kind: amqp_consume_rate(kind, 100)),
+    ("gap after `kill -9`", "a pika standby", " ms", 0.67,
+     partial(gap_ms, ours=True), partial(gap_ms, ours=False)),
+    ("`status` of a steady queue", "`rabbitmqctl list_consumers`", " ms", 2,
+     timing(our_status), timing(list_consumers)),
+    ("first right `status` after a kill", "polling the API", " ms", 5,
+     timing(partial(after_kill, named_by_us)), timing(partial(after_kill, named_by_api))),
+    ("8 partitions, 20 ms handler", "one queue", "/s", 6.5,
+     partial(slow_handler_rate, partitions=8), partial(slow_handler_rate, partitions=None)),
+]  # fmt: skip
+
+
+def cell(kind, unit, ours, theirs):
+    pairs = [(ours(kind), theirs(kind)) for _ in range(REPEATS)]
+    ratios = [our / their if unit == "/s" else their / our for our, their in pairs]
+    our, their = (statistics.median(figures) for figures in zip(*pairs, strict=True))
+    digits = 1 if min(our, their) < 100 else 0
+    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+    medians = f"{our:,.{digits}f} to {their:,.{digits}f}{unit}"
+    return f"**{statistics.median(ratios):.2f}** ({spread}): {medians}"
+
+
+def scale():
+    large, small = new_file(), new_file()
+    with queue("classic") as name:
+        sending = peak_megabytes("sacctl", "publish", name, "--count", 10**6)
+        options = "--count", 10**6, "--prefetch", 300, "--log", large
+        receiving = peak_megabytes("sacctl", "consume", name, *options)
+    with queue("classic", 10**5) as name:
+        run("sacctl", "consume", name, "--count", 10**5, "--prefetch", 300, "--log", small)
+    seconds = [
+        statistics.median(timed("sacctl", "verify", log) for _ in range(3))
+        for log in (small, large)
+    ]
+    print("\n| A million messages | Target | Measured |\n|---|---|---|")
+    print(f"| `publish`, peak memory | 80 MB | {sending:.0f} MB |")
+    print(f"| `consume`, peak memory | 80 MB | {receiving:.0f} MB |")
+    print(
+        f"| `verify`, peak memory | 300 MB | {peak_megabytes('sacctl', 'verify', large):.0f} MB |"
+    )
+    growth = f"{seconds[1] / seconds[0]:.1f} ({seconds[1]:.1f} s to {seconds[0]:.1f} s)"
+    print(f"| `verify`, time over that for a tenth | 12 | {growth} |")
+
+
+def main(words):
+    print(f"RabbitMQ {api('GET', 'overview')['rabbitmq_version']}, {os.cpu_count()} cores\n")
+    print("| Work | Peer | Target | Classic | Quorum |\n|---|---|---|---|---|")
+    for title, peer, unit, target, ours, theirs in ROWS:
+        if not words or any(word in title for word in words):
+            cells = (cell(kind, unit, ours, theirs) for kind in ("classic", "quorum"))
+            print(f"| {title} | {peer} | {target} | {' | '.join(cells)} |", flush=True)
+    if not words or "million" in words:
+        scale()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,119 @@
+"""What sacctl is measured against. Each peer does the same work with the same properties.
+
+python peers.py NAME QUEUE COUNT [PREFETCH]
+"""
+
+import asyncio
+import json
+import os
+import sys
+import time
+
+URL = os.environ["SACCTL_URL"]
+
+
+def messages(count):
+    for seq in range(1, count + 1):
+        body = json.dumps({"run": "peer", "seq": seq, "total": count}).encode()
+        headers = {"sacctl-run": "peer", "sacctl-seq": seq, "sacctl-total": count}
+        yield body, {"headers": headers, "delivery_mode": 2, "message_id": f"peer-{seq}"}
+
+
+def publish_aio_pika(queue, count):
+    import aio_pika
+
+    async def publish():
+        async with await aio_pika.connect(URL) as connection:
+            exchange = (await connection.channel()).default_exchange
+            began, pending = time.monotonic(), []
+            for body, properties in messages(count):
+                pending.append(exchange.publish(aio_pika.Message(body, **properties), queue))
+                if len(pending) == 500:
+                    await asyncio.gather(*pending)
+                    pending = []
+            await asyncio.gather(*pending)
+            print(json.dumps({"seconds": time.monotonic() - began}))
+
+    asyncio.run(publish())
+
+
+def publish_pika(queue, count):
+    import pika
+
+    source, unconfirmed = enumerate(messages(count), 1), {}
+
+    def on_channel(channel):
+        began = time.monotonic()
+
+        def fill_window(frame):
+            method = frame.method
+            if isinstance(method, pika.spec.Basic.Ack):
+                tag = method.delivery_tag
+                for number in range(next(iter(unconfirmed)) if method.multiple else tag, tag + 1):
+                    unconfirmed.pop(number, None)
+            for number, (body, properties) in source:
+                channel.basic_publish("", queue, body, pika.BasicProperties(**properties), True)
+                unconfirmed[number] = None
+                if len(unconfirmed) >= 1000:
+                    break
+            if not unconfirmed:
+                print(json.dumps({"seconds": time.monotonic() - began}))
+                connection.close()
+
+        channel.confirm_delivery(fill_window, fill_window)
+
+    connection = pika.SelectConnection(
+        pika.URLParameters(URL),
+        lambda opened: opened.channel(on_open_callback=on_channel),
+        on_close_callback=lambda closed, _: closed.ioloop.stop(),
+    )
+    connection.ioloop.start()
+
+
+def consume_pika(queue, count, prefetch):
+    """Writes each message's record to stdout, and acks it."""
+    import pika
+
+    handled = 0
+
+    def on_message(channel, method, properties, body):
+        nonlocal handled
+        now, headers = time.time(), properties.headers
+        record = {
+            "v": 1,
+            "queue": queue,
+            "consumer": "peer",
+            "started": now,
+            "finished": now,
+            "outcome": "done",
+            "redelivered": method.redelivered,
+            "routing_key": method.routing_key,
+            "headers": headers,
+            "turn": "peer.1",
+            "properties": {"delivery_mode": 2, "message_id": properties.message_id},
+            "run": headers["sacctl-run"],
+            "seq": headers["sacctl-seq"],
+            "total": headers["sacctl-total"],
+            "body": body.decode(),
+        }
+        os.write(1, json.dumps(record).encode() + b"\n")
+        channel.basic_ack(method.delivery_tag)
+        handled += 1
+        if handled == count:
+            connection.close()
+
+    def on_channel(channel):
+        channel.basic_qos(prefetch_count=prefetch)
+        channel.basic_consume(queue, on_message, callback=lambda _: os.write(2, b"waiting on\n"))
+
+    connection = pika.SelectConnection(
+        pika.URLParameters(URL),
+        lambda opened: opened.channel(on_open_callback=on_channel),
+        on_close_callback=lambda closed, _: closed.ioloop.stop(),
+    )
+    connection.ioloop.start()
+
+
+if __name__ == "__main__":
+    name, queue, *numbers = sys.argv[1:]
+    globals()[name](queue, *map(int, numbers))

@@ -1,0 +1,106 @@
+"""Queues, processes and clocks for the benchmark."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import requests
+
+FOLDER = tempfile.TemporaryDirectory(prefix="sacctl-bench-")
+PEER = sys.executable, str(Path(__file__).with_name("peers.py"))
+_numbers = count(1)
+_session = requests.Session()
+_session.trust_env = False
+_session.auth = "guest", "guest"
+
+
+def api(method, path):
+    reply = _session.request(method, f"{os.environ['SACCTL_API']}/api/{path}", timeout=30)
+    reply.raise_for_status()
+    return reply.json() if reply.content else None
+
+
+def new_file():
+    return Path(FOLDER.name, str(next(_numbers)))
+
+
+def run(*command, **options):
+    options.setdefault("stdout", subprocess.PIPE)
+    return subprocess.run(
+        list(map(str, command)), stderr=subprocess.PIPE, check=True, **options
+    ).stdout
+
+
+def timed(*command, **options):
+    began = time.monotonic()
+    run(*command, **options)
+    return time.monotonic() - began
+
+
+def peak_megabytes(*command):
+    # Through a small parent, since Linux starts a child's peak at its parent's size.
+    script = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(run(sys.executable, "-c", script, *command)) / 1024
+
+
+@contextmanager
+def queue(kind, messages=0, partitions=None):
+    name = f"bench-{next(_numbers)}"
+    group = ["--partitions", partitions] if partitions else []
+    declared = json.loads(run("sacctl", "declare", name, "--type", kind, "--json", *group))
+    if messages:
+        keys = ["--keys", messages] if partitions else []
+        run("sacctl", "publish", name, "--count", messages, *keys)
+    try:
+        yield name
+    finally:
+        for each in declared["queues"]:
+            api("DELETE", f"queues/%2F/{each}")
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(condition)
+        time.sleep(0.01)
+    return value
+
+
+@contextmanager
+def background(*command, subscribed=True):
+    """Yields the process, and the file that its stdout goes to."""
+    out, err = new_file(), new_file()
+    with out.open("wb") as stdout, err.open("wb") as stderr:
+        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)
+    try:
+        until(lambda: not subscribed or b" on" in err.read_bytes())
+        yield process, out
+    finally:
+        process.kill()
+        process.wait()
+
+
+def output_rate(messages, *command):
+    """Messages a second, from the first byte of output to the last, so without start-up."""
+    with background(*command, subscribed=False) as (process, out):
+        while not out.stat().st_size:
+            if process.poll():
+                raise subprocess.CalledProcessError(process.returncode, command)
+            time.sleep(0.002)
+        began = time.time()
+        if process.wait():
+            raise subprocess.CalledProcessError(process.returncode, command)
+        seconds = out.stat().st_mtime - began
+        out.unlink()
+        return messages / seconds

@@ -1,0 +1,73 @@
+"""A long drill on each broker, queue type and cluster size: python soak.py [FOLDER]...
+
+Each folder holds a rabbitmq-server. With none, the one that `sacctl sandbox` finds is used.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+FAULTS, MESSAGES = 1000, 1_000_000
+AT_ONCE = 3
+PREFETCHES = 100, 20, 1, 300, 50
+
+
+def soak(seed, setting, share):
+    folder, kind, nodes = setting
+    prefetch = PREFETCHES[seed % len(PREFETCHES)]
+    options = {
+        "type": kind,
+        "seed": seed,
+        "rounds": -(-FAULTS // share),
+        "messages": -(-MESSAGES // share),
+        "prefetch": prefetch,
+        "heartbeat": 1,
+        "work": 0,
+    }
+    drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
+    path = os.pathsep.join(filter(None, [folder, os.environ["PATH"]]))
+    done = subprocess.run(
+        ["sacctl", "sandbox", "--nodes", str(nodes), "--", *drill],
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        print(done.stderr[-1000:], file=sys.stderr)
+    if not done.stdout:
+        return None
+    report = json.loads(done.stdout)
+    if done.returncode:
+        print(report["first_violation"] or report["reason"], file=sys.stderr)
+    version = re.search(r"RabbitMQ (\S+) is up", done.stderr)[1]
+    figures = [sum(each["hit"] for each in report["rounds"])]
+    figures += [report[key] for key in ("messages", "lost", "reordered", "overlaps", "repeated")]
+    print_row([version, kind, nodes, prefetch], figures, report["verdict"])
+    return figures, report["verdict"]
+
+
+def print_row(labels, figures, verdict):
+    cells = [*map(str, labels), *(f"{figure:,}" for figure in figures), verdict]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main(folders):
+    settings = [(f, kind, n) for n, f, kind in product((3, 1), folders, ("classic", "quorum"))]
+    headings = (
+        "RabbitMQ,Type,Nodes,Prefetch,Faults,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
+    )
+    print(f"| {headings.replace(',', ' | ')} |\n{'|---' * 11}|", flush=True)
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        results = list(pool.map(lambda job: soak(*job, len(settings)), enumerate(settings)))
+    passed = all(result and result[1] == "ok" for result in results)
+    totals = map(sum, zip(*(result[0] for result in results if result), strict=True))
+    print_row(["**All**", "", "", ""], totals, "ok" if passed else "failed")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or [""]))

@@ -1,0 +1,137 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from sacctl.core.checker import judge
+from sacctl.core.history import Entry, History
+
+
+def judged(entries, **options):
+    history = History()
+    for line, entry in enumerate(entries, 1):
+        history.add(f"{entry.consumer}.log", line, entry)
+    return judge(history, **options)
+
+
+def story(text, total=None, run="r"):
+    """ "a1 a2 b2* b3" is consumer and number, with a star for a redelivery."""
+    return [
+        Entry(
+            "q", word[0], time, time + 0.5, ("q", run, None), int(word[1:].rstrip("*")), total,
+            redelivered="*" in word,
+        )
+        for time, word in enumerate(text.split())
+    ]  # fmt: skip
+
+
+@st.composite
+def legal_histories(draw):
+    """What a SAC queue can produce: each turn starts at the first unacked message."""
+    keys, count = draw(st.integers(1, 3)), draw(st.integers(6, 40))
+    entries, acked, delivered, turn = [], 0, 0, 0
+    while acked < count:
+        turn += 1
+        consumer = draw(st.sampled_from("abc"))
+        end = count if turn > 6 else draw(st.integers(acked + 1, count))
+        for index in range(acked, end):
+            done, key = divmod(index, keys)
+            total, now = count // keys + (key < count % keys), len(entries)
+            sequence = "q", "r", str(key)
+            entry = Entry("q", consumer, now, now + 0.5, sequence, done + 1, total, count)
+            entries.append(replace(entry, turn=f"t{turn}", redelivered=index < delivered))
+        delivered = max(delivered, end)
+        acked = end if turn > 6 else draw(st.integers(acked, end))
+    return entries
+
+
+def identity(entry):
+    return entry.sequence, entry.seq
+
+
+@given(legal_histories())
+def test_no_legal_history_is_failed(entries):
+    result, distinct = judged(entries), len(set(map(identity, entries)))
+    assert (result.verdict, result.messages) == ("ok", distinct)
+    assert result.repeated == len(entries) - distinct
+    assert len(result.failovers) == len({entry.turn for entry in entries}) - 1
+    assert judged(entries, strict=True).verdict == ("broken" if result.repeated else "ok")
+
+
+@given(legal_histories(), st.permutations("abc"))
+def test_the_order_of_files_does_not_matter(entries, order):
+    shuffled = sorted(entries, key=lambda entry: order.index(entry.consumer))
+    assert judged(shuffled) == judged(entries)
+
+
+@given(legal_histories(), st.data())
+def test_a_planted_loss_is_found(entries, data):
+    lost = identity(data.draw(st.sampled_from(entries)))
+    result = judged([entry for entry in entries if identity(entry) != lost])
+    assert (result.verdict, result.lost, result.reordered) == ("broken", 1, 0)
+
+
+@given(legal_histories(), st.data())
+def test_a_planted_swap_is_found(entries, data):
+    firsts = [index for index, entry in enumerate(entries) if not entry.redelivered]
+    early = data.draw(st.sampled_from(firsts))
+    later = [i for i in firsts if i > early and entries[i].sequence == entries[early].sequence]
+    assume(later)
+    one, other = entries[early], entries[data.draw(st.sampled_from(later))]
+    one.seq, other.seq = other.seq, one.seq
+    result = judged(entries)
+    assert result.verdict == "broken" and result.reordered and not result.lost
+
+
+@given(legal_histories(), st.data())
+def test_a_planted_overlap_is_found(entries, data):
+    changes = [i for i in range(len(entries) - 1) if entries[i].turn != entries[i + 1].turn]
+    assume(changes)
+    entries[data.draw(st.sampled_from(changes))].finished += 0.75
+    result = judged(entries)
+    assert (result.verdict, result.overlaps, result.first_violation.kind) == (
+        "broken",
+        1,
+        "overlap",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("a1 a2 b5 b6 b3* b4* b7", 5),  # A cancel before the close.
+        ("a1 a2 a3 a2 a3 a4", 4),  # Published twice.
+        ("a1 a2 b2* b3 b4 b5 a3 b6", 8),  # A replaced consumer goes on.
+        ("a1 a2 b2* b3 b4 b5 a3", 7),
+        ("a1 a2 a3 a4 b1* b3* b4*", 6),
+    ],
+)
+def test_reordering_is_shown_where_it_first_appears(text, line):
+    violation = judged(story(text)).first_violation
+    assert (violation.kind, violation.line) == ("reordered", line)
+
+
+def test_a_missing_tail_may_still_be_queued():
+    result = judged(story("a1 a2", total=5))
+    assert result.lost == 3 and "3-5 are missing from these logs" in result.first_violation.message
+
+
+def test_an_applications_numbers_start_anywhere():
+    assert judged(story("a70 a71 b72", run=None)).verdict == "ok"
+    assert judged(story("a70 a72", run=None)).lost == 1
+    assert judged(story("a71 a70 a72", run=None)).reordered == 1
+    assert judged(story("a70 a71")).lost == 69
+
+
+def test_two_turns_that_alternate_are_competing_even_in_order():
+    entries = [replace(entry, turn=entry.consumer) for entry in story("a1 b2 a3 b4")]
+    assert judged(entries[:3]).verdict == "ok"
+    assert judged(entries).overlaps == 1
+
+
+def test_nothing_to_check_is_never_ok_and_broken_outranks_unknown():
+    unnumbered = [Entry("q", "a", 50, 52)]
+    assert judged([]).verdict == judged(unnumbered).verdict == "unknown"
+    assert judged(story("a1") + unnumbered, all_numbered=True).verdict == "unknown"
+    assert judged([*unnumbered, Entry("q", "b", 51, 53)]).verdict == "broken"

@@ -1,0 +1,98 @@
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sacctl.core.endpoints import Choices, Login, resolve
+from sacctl.core.errors import BadUsage
+from sacctl.core.profiles import parse_profile
+
+
+def broker(url=None, profile=None, **given):
+    return resolve(Choices(url=url and (url,), **given), profile or Choices())
+
+
+def test_the_defaults():
+    default = broker()
+    assert default.nodes[0].amqp_url(default.vhost) == "amqp://guest:guest@localhost:5672/%2F"
+    assert default.apis[0].api_url == "http://localhost:15672/api"
+
+
+def test_a_cluster_over_tls_and_ipv6():
+    cluster = broker("amqps://u:a,b@[::1]/v, amqps://two:5000")
+    assert [api.api_url for api in cluster.apis] == [
+        "https://[::1]:15671/api",
+        "https://two:15000/api",
+    ]
+    assert {node.login for node in cluster.nodes + cluster.apis} == {Login("u", "a,b")}
+    assert cluster.vhost == "v"
+
+
+@given(st.text(min_size=1), st.text(min_size=2, max_size=50).filter(lambda vhost: vhost != ".."))
+def test_any_password_and_vhost_survive_the_url(password, vhost):
+    found = broker(f"amqp://u:{quote(password, safe='')}@h/{quote(vhost, safe='')}")
+    assert (found.nodes[0].login.password, found.vhost) == (password, vhost)
+
+
+@given(st.text("/:@#?[]%, a9", max_size=6), st.text("/:@#?[]%, a9", max_size=6))
+def test_no_error_or_repr_shows_any_of_a_password(before, after):
+    try:
+        shown = repr(broker(f"amqp://u:{before}SECRET{after}@h"))
+    except BadUsage as error:
+        shown = str([error.cause, error.advice])
+    assert "secret" not in shown.lower()
+
+
+def test_a_missing_password_is_not_guest():
+    with pytest.raises(BadUsage, match="no password"):
+        broker("amqp://someone@h")
+
+
+def test_a_variable_beats_the_url_which_beats_the_file():
+    profile = Choices(url=("amqp://file/f",), username="file", password="file", vhost="file")
+    assert broker("amqp://u:p@h/v", profile).nodes[0].login == Login("u", "p")
+    assert broker("amqp://u:p@h/v", profile).vhost == "v"
+    assert broker("amqp://u:p@h", profile, password="var").nodes[0].login == Login("u", "var")
+    assert broker("amqp://h", profile).nodes[0].login == Login("file", "file")
+
+
+def test_tls_credentials_never_go_over_plain_http():
+    for api in "http://h", "http://u@h":
+        with pytest.raises(BadUsage, match="plain HTTP"):
+            broker("amqps://u:p@h", api=(api,))
+    assert broker("amqps://u:p@h", api=("http://m:n@h",)).apis[0].login == Login("m", "n")
+
+
+@pytest.mark.parametrize(
+    ("alias", "node", "api"),
+    [
+        ({"hostname": "h"}, "amqp://guest:guest@h:5672/%2F", "http://h:15672/api"),
+        (
+            {"tls": True, "vhost": "v"},
+            "amqps://guest:guest@localhost:5671/v",
+            "https://localhost:15671/api",
+        ),
+        (
+            {"base_uri": "https://h:443/mq", "x": 1},
+            "amqps://guest:guest@h:5671/%2F",
+            "https://h:443/mq/api",
+        ),
+        (
+            {"port": 25000, "path_prefix": "/a/api"},
+            "amqp://guest:guest@localhost:15000/%2F",
+            "http://localhost:25000/a/api",
+        ),
+    ],
+)
+def test_a_rabbitmqadmin_alias(alias, node, api):
+    found = resolve(Choices(), parse_profile(alias, may_be_alias=True).choices())
+    assert (found.nodes[0].amqp_url(found.vhost), found.apis[0].api_url) == (node, api)
+
+
+@pytest.mark.parametrize(
+    "table", [{"hostname": "h"}, {"url": 5}, {"uri": "x"}, {"api": "http://h"}]
+)
+def test_our_own_file_is_strict(table):
+    with pytest.raises(ValueError):
+        parse_profile(table, may_be_alias=False)

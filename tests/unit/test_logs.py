@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from sacctl.core.checker import judge
+from sacctl.core.errors import BadUsage
+from sacctl.ops.verify import read_history
+
+# Format 1, with only the fields that every such record has. It must stay readable for good.
+RECORD = (
+    '{"v": 1, "queue": "q", "consumer": "a", "started": %d.1, "finished": %d.2, "outcome": "done", '
+    '"redelivered": false, "routing_key": "k", "headers": {"n": "%d"}, '
+    '"run": "r", "seq": %d, "total": 3, "body": "{\\"of\\": {\\"id\\": 7}}"}'
+)
+LINES = [RECORD % ((seq,) * 4) for seq in (1, 2, 3)]
+
+
+@pytest.fixture
+def verdict_of(tmp_path):
+    def verdict_of(content, seq=None, key=None, encoding="utf-8"):
+        (tmp_path / "log").write_bytes(content.encode(encoding))
+        return judge(read_history([str(tmp_path / "log")] * 2, seq, key), all_numbered=bool(seq))
+
+    return verdict_of
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(LINES),
+        "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n",
+        "\n".join([*LINES, LINES[0][:40]]),
+        "\n".join([LINES[0], LINES[1][:3], *LINES[1:]]),
+        "\n".join(
+            [LINES[0], LINES[1][:40] + json.dumps(json.loads(LINES[1]), separators=",:"), LINES[2]]
+        ),
+    ],
+)
+def test_logs_as_they_are_really_left(verdict_of, content):
+    result = verdict_of(content)
+    assert (result.verdict, result.messages, result.repeated) == ("ok", 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("12:00:00 a: waiting", "log:2 is not a sacctl record"),
+        ('{"v": 1}', "missing required field `queue`"),
+        ("[" * 100_000, "log:2 is not a sacctl record"),
+        (LINES[1].replace('"v": 1', '"v": 2'), "record format 2"),
+    ],
+    ids=range(4),
+)
+def test_anything_else_is_a_bad_file(verdict_of, line, cause):
+    with pytest.raises(BadUsage, match=cause):
+        verdict_of(f"{LINES[0]}\n{line}\n{LINES[2]}")
+
+
+def test_utf_16_is_named(verdict_of):
+    with pytest.raises(BadUsage, match="UTF-16"):
+        verdict_of(LINES[0], encoding="utf-16")
+
+
+def test_fields_come_from_headers_the_body_or_the_routing_key(verdict_of):
+    for key in "of.id", "routing_key":
+        assert verdict_of("\n".join(LINES), "n", key).verdict == "ok"
+    assert verdict_of("\n".join(LINES), "n", "absent").verdict == "unknown"
+
+
+def test_lines_that_changed_places_are_reordered(verdict_of):
+    assert verdict_of("\n".join([LINES[0], LINES[2], LINES[1]])).reordered == 1
