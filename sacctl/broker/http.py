@@ -65,7 +65,7 @@ class Http:
                 allow_redirects=False,
             )
         except requests.RequestException as error:
-            raise _transport_failure(where, error) from None
+            raise _transport_failure(where, error, node.tls) from None
         try:
             body = response.json() if response.content else None
         except ValueError:
@@ -80,14 +80,14 @@ class Http:
         )
 
 
-def _transport_failure(where: str, error: BaseException) -> BrokerError:
+def _transport_failure(where: str, error: BaseException, is_tls: bool) -> BrokerError:
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, ssl.SSLError):
             return tls_failure(where, cause)
         if isinstance(cause, TimeoutError):
             return Unreachable(f"{where} does not answer", _CHECK_API)
-        if isinstance(cause, ConnectionResetError) and "https:" in where:
+        if isinstance(cause, ConnectionResetError | BrokenPipeError) and is_tls:
             return tls_failure(where, ssl.SSLError())
         cause = cause.__cause__ or cause.__context__
     return Unreachable(f"cannot reach {where}", _CHECK_API)

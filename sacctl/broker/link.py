@@ -15,7 +15,7 @@ from sacctl.broker.failures import channel_failure, connect_failure, link_failur
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire
 from sacctl.core.endpoints import Broker, Node, join_address
-from sacctl.core.errors import SacctlError, Silent, Unreachable
+from sacctl.core.errors import Refused, SacctlError, Silent, Unreachable
 from sacctl.core.queues import Version, parse_version
 from sacctl.core.snapshot import Counts
 
@@ -107,7 +107,12 @@ class Link:
             raise self.failure or AssertionError("an ended link has a failure")
         channel = Channel(self)
         self._channels.add(channel)
-        await channel.open()
+        try:
+            await channel.open()
+        except exceptions.NoFreeChannels:
+            self._channels.discard(channel)
+            cause = "the broker allows too few channels on a connection"
+            raise Refused(cause, "Raise channel_max above the number of partitions.") from None
         return channel
 
     @asynccontextmanager

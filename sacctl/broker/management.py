@@ -45,7 +45,8 @@ class Management:
         return set(tags.split(",") if isinstance(tags, str) else tags)
 
     def queue(self, vhost: str, name: str, history: float = 0) -> Statistics | None:
-        query: dict[str, int] = {}
+        # With statistics off, this still brings the counts on 4.x.
+        query: dict[str, object] = {"enable_queue_totals": "true"}
         if history:
             age = min(int(history) + 3 * SAMPLE_INTERVAL, LONGEST_HISTORY)
             for kind in "lengths", "msg_rates":

@@ -135,6 +135,7 @@ class Publisher:
         pending = self._outbox.ledger.pending
         if pending > 1 or (pending and isinstance(failure, Silent)):
             raise failure
+        self._link.abort(failure)
         self._settle_up()
         before, deadline, failures = self.tally, monotonic() + self._patience, 0
         while True:

@@ -6,7 +6,9 @@ import os
 import shutil
 import signal
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Literal
@@ -24,7 +26,7 @@ from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program
 from sacctl.host.rabbitmq import Cluster, Node, find_rabbitmq
 
-SOCKET_VARIABLE = "SACCTL_SANDBOX"
+FOLDER_VARIABLE = "SACCTL_SANDBOX"
 BOOT_TIMEOUT = 120.0
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_VARIABLES = "SACCTL_QUEUE", "SACCTL_HOST_NAME"
@@ -57,10 +59,8 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
         cluster.start_port_mapper()
         version = await _start(cluster, cluster.nodes)
         environment = _environment(cluster)
-        await asyncio.start_unix_server(
-            lambda reader, writer: _take_order(cluster, reader, writer),
-            environment[SOCKET_VARIABLE],
-        )
+        with _order_socket(str(folder)) as path:
+            await asyncio.start_unix_server(partial(_take_order, cluster), path)
         ports = ", ".join(str(node.port) for node in cluster.nodes)
         say(f"RabbitMQ {version} is up on 127.0.0.1, port {ports}; it goes when the command ends")
         child = processes.spawn(command, environment, {})
@@ -104,7 +104,7 @@ def _environment(cluster: Cluster) -> dict[str, str]:
     return kept | {
         "SACCTL_URL": ",".join(node.url for node in cluster.nodes),
         "SACCTL_API": ",".join(node.api for node in cluster.nodes),
-        SOCKET_VARIABLE: str(cluster.folder / "orders"),
+        FOLDER_VARIABLE: str(cluster.folder),
         "PATH": f"{cluster.write_tools()}{os.pathsep}{kept.get('PATH', os.defpath)}",
     }
 
@@ -141,6 +141,16 @@ async def _version_if_ready(cluster: Cluster, node: Node) -> str | None:
     return ".".join(map(str, overview.version)) if joined else None
 
 
+@contextmanager
+def _order_socket(folder: str) -> Iterator[str]:
+    """A short path to it, as a socket's may not pass 107 bytes."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/orders"
+    finally:
+        os.close(descriptor)
+
+
 async def _take_order(
     cluster: Cluster, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
@@ -164,7 +174,8 @@ async def _take_order(
 async def order_nodes(action: Action, *numbers: int) -> Description:
     """From inside a sandbox: act on the numbered nodes, or on all, and wait until it is done."""
     try:
-        reader, writer = await asyncio.open_unix_connection(os.environ[SOCKET_VARIABLE])
+        with _order_socket(os.environ[FOLDER_VARIABLE]) as path:
+            reader, writer = await asyncio.open_unix_connection(path)
     except (KeyError, OSError):
         raise BadUsage("this works only inside a sandbox", "Start one: sacctl sandbox") from None
     writer.write(msgspec.json.encode(_Order(action, list(numbers))) + b"\n")

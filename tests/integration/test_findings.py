@@ -147,9 +147,8 @@ def test_a_pre_emption_that_waits_on_acks(lab):
     lab.send(b"held", b"next")
     eventually(lambda: low.bodies)
     high = lab.plain("high", priority=9)
-    status = eventually(
-        lambda: (s := lab.status(code=None))["findings"][0]["code"] != "no-standby" and s
-    )
+    eventually(lambda: len(lab.api("GET", "queues", lab.vhost, "q")["consumer_details"]) == 2)
+    status = lab.status(code=None)
     found = {each["code"]: each for each in status["findings"]}.get("preemption-pending")
     # Before 4.0 a quorum queue ignores priorities.
     assert (status["active"] is None) == bool(found) == (lab.version >= (4,))
