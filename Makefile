@@ -11,6 +11,7 @@ setup:
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	$(VENV)/bin/python -m compileall -q sacctl
 	touch $@
 
 demo: $(VENV)/installed

@@ -93,7 +93,8 @@ def consume(
             "--on-failure park needs --max-attempts", "Say when to give up on a message."
         )
     if command:
-        find_program(command[0])
+        # Found once, not again for every message.
+        command = find_program(command[0]), *command[1:]
     options = Options(
         name=queue_name(queue),
         identity=_identity(name, host_name),

@@ -3,12 +3,13 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
-from typer.core import TyperCommand
 
+from sacctl.cli.parsing import Root, Verb, VerbWithCommand
 from sacctl.core.errors import BadUsage, SacctlError
 from sacctl.core.text import printable
 
@@ -16,18 +17,7 @@ VERBS = (
     *("declare", "publish", "consume", "status", "verify", "check", "wait", "handover"),
     *("rebalance", "drill", "sandbox", "node"),
 )
-CHECK_UNKNOWN = 3
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
-
-
-class _TakesCommand(TyperCommand):
-    """Keeps what follows `--` for the verb. Otherwise `consume -- cat` would name a queue."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args:
-            split = args.index("--")
-            ctx.meta["command"], args = args[split + 1 :], args[:split]
-        return super().parse_args(ctx, args)
 
 
 def _show_version(wanted: bool) -> None:
@@ -57,6 +47,7 @@ def _root(
 
 def build_app(verbs: tuple[str, ...]) -> typer.Typer:
     app = typer.Typer(
+        cls=Root,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -64,7 +55,7 @@ def build_app(verbs: tuple[str, ...]) -> typer.Typer:
     app.callback()(_root)
     for verb in verbs:
         function = getattr(import_module(f"sacctl.cli.{verb}"), verb)
-        app.command(cls=_TakesCommand if verb in ("consume", "sandbox") else TyperCommand)(function)
+        app.command(cls=VerbWithCommand if verb in ("consume", "sandbox") else Verb)(function)
     return app
 
 
@@ -89,9 +80,15 @@ def main() -> None:
     except KeyboardInterrupt:
         code = 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 141
-    sys.exit(code or 0)
+    _exit(code or 0)
+
+
+def _exit(code: int) -> NoReturn:
+    """Without the interpreter's teardown, which takes longer than most commands' work."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
 
 
 def _require_utf8(args: list[str]) -> None:
@@ -106,7 +103,9 @@ def _fail(verb: str, error: SacctlError) -> NoReturn:
         _PASSWORD_IN_URL.sub(r"\1***@", printable(line)) for line in (error.cause, *error.advice)
     )
     if verb == "check":
+        from sacctl.core.monitoring import UNKNOWN
+
         print(f"SAC UNKNOWN - {cause.replace('|', '/')}")
-        sys.exit(CHECK_UNKNOWN)
+        _exit(UNKNOWN)
     print(f"sacctl: {cause}", *(f"  {line}" for line in advice), sep="\n", file=sys.stderr)
-    sys.exit(error.exit_code)
+    _exit(error.exit_code)

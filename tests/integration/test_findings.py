@@ -147,8 +147,7 @@ def test_a_pre_emption_that_waits_on_acks(lab):
     lab.send(b"held", b"next")
     eventually(lambda: low.bodies)
     high = lab.plain("high", priority=9)
-    eventually(lambda: len(lab.api("GET", "queues", lab.vhost, "q")["consumer_details"]) == 2)
-    status = lab.status(code=None)
+    status = eventually(lambda: ((s := lab.status(code=None))["active"] or s["findings"]) and s)
     found = {each["code"]: each for each in status["findings"]}.get("preemption-pending")
     # Before 4.0 a quorum queue ignores priorities.
     assert (status["active"] is None) == bool(found) == (lab.version >= (4,))

@@ -1,0 +1,41 @@
+"""Where sacctl's command lines differ from typer's own parsing."""
+
+from functools import partial
+from typing import Any
+
+from typer.core import TyperCommand, TyperGroup
+
+_PLAIN_TEXT = str, str | None, list[str], list[str] | None
+
+
+def _validating_only_where_needed(parameters: list[Any]) -> list[Any]:
+    """Importing typer's validator takes a quarter of a whole `status`."""
+    for parameter in parameters:
+        if not parameter.required and "process_value" not in vars(parameter):
+            parameter.process_value = partial(_process, parameter, parameter.process_value)
+    return parameters
+
+
+def _process(parameter: Any, validate: Any, ctx: Any, value: Any) -> Any:
+    is_text = parameter.type_descriptor.validation_annotation in _PLAIN_TEXT
+    return value if is_text or value is None or value is parameter.default else validate(ctx, value)
+
+
+class Root(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _validating_only_where_needed(super().get_params(ctx))
+
+
+class Verb(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _validating_only_where_needed(super().get_params(ctx))
+
+
+class VerbWithCommand(Verb):
+    """Keeps what follows `--` for the verb. Otherwise `consume -- cat` would name a queue."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            split = args.index("--")
+            ctx.meta["command"], args = args[split + 1 :], args[:split]
+        return super().parse_args(ctx, args)
