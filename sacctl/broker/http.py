@@ -89,7 +89,8 @@ def _transport_failure(where: str, error: BaseException, is_tls: bool) -> Broker
             return Unreachable(f"{where} does not answer", _CHECK_API)
         if isinstance(cause, ConnectionResetError | BrokenPipeError) and is_tls:
             return tls_failure(where, ssl.SSLError())
-        cause = cause.__cause__ or cause.__context__
+        wrapped = next((arg for arg in cause.args if isinstance(arg, BaseException)), None)
+        cause = cause.__cause__ or cause.__context__ or wrapped
     return Unreachable(f"cannot reach {where}", _CHECK_API)
 
 

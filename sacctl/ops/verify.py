@@ -56,16 +56,17 @@ def _parse(line: bytes, history: History, path: str, number: int) -> _Logged | N
         record = _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
         line = line.strip(b"\0 \t")
-        cut_off = _RECORD_START.startswith(line[: len(_RECORD_START)]) and not _is_json(line)
-        if not cut_off:
+        # A kill may have cut the line off, and a restarted worker may have appended to it.
+        appended = line[max(0, line.rfind(_RECORD_START + b'%d,"queue"' % VERSION)) :]
+        is_continued = appended != line and _is_json(appended)
+        is_cut = is_continued or "truncated" in str(error) or not line.endswith(b"}")
+        if not (is_cut and _RECORD_START.startswith(line[: len(_RECORD_START)])):
             raise BadUsage(
                 f"{path}:{number} is not a sacctl record: {error}",
                 "Give the files that `sacctl consume` wrote, as it wrote them.",
             ) from None
-        # A kill cut this line off. A restarted worker may have appended straight after it.
         history.cut_lines += 1
-        rest = line[max(0, line.rfind(_RECORD_START + b'%d,"queue"' % VERSION)) :]
-        return _parse(rest, history, path, number) if rest != line and _is_json(rest) else None
+        return _parse(appended, history, path, number) if is_continued else None
     if record.v != VERSION:
         cause = f"{path}:{number} is in record format {record.v}, and this sacctl reads {VERSION}"
         raise BadUsage(cause, "Upgrade sacctl.")

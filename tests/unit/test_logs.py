@@ -48,8 +48,9 @@ def test_logs_as_they_are_really_left(verdict_of, content):
         ('{"v": 1}', "missing required field `queue`"),
         ("[" * 100_000, "log:2 is not a sacctl record"),
         (LINES[1].replace('"v": 1', '"v": 2'), "record format 2"),
+        (LINES[1].replace("2.1", "NaN"), "log:2 is not a sacctl record"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_anything_else_is_a_bad_file(verdict_of, line, cause):
     with pytest.raises(BadUsage, match=cause):
@@ -69,3 +70,9 @@ def test_fields_come_from_headers_the_body_or_the_routing_key(verdict_of):
 
 def test_lines_that_changed_places_are_reordered(verdict_of):
     assert verdict_of("\n".join([LINES[0], LINES[2], LINES[1]])).reordered == 1
+
+
+def test_a_kill_can_cut_a_line_anywhere(verdict_of):
+    for length in range(1, len(LINES[0])):
+        result = verdict_of("\n".join([*LINES, LINES[0][:length]]))
+        assert (result.verdict, result.cut_lines) == ("ok", 1)
