@@ -11,8 +11,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
+from sacctl.drill.plan import NODE_FAULTS, PROCESS_FAULTS
+
 FAULTS, MESSAGES = 1000, 1_000_000
-AT_ONCE = 3
+AT_ONCE = 4
 PREFETCHES = 100, 20, 1, 300, 50
 
 
@@ -29,6 +31,9 @@ def soak(seed, setting, share):
         "work": 0,
     }
     drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
+    # A node takes long to come back, so its faults come less often.
+    faults = [*PROCESS_FAULTS * 3, *NODE_FAULTS[: 2 if nodes > 1 else 1]]
+    drill += [f"--fault={fault}" for fault in faults]
     path = os.pathsep.join(filter(None, [folder, os.environ["PATH"]]))
     done = subprocess.run(
         ["sacctl", "sandbox", "--nodes", str(nodes), "--", *drill],

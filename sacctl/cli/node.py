@@ -3,6 +3,8 @@ from typing import Annotated, Literal
 import typer
 
 from sacctl.cli.terminal import run
+from sacctl.core.errors import BadUsage
+from sacctl.core.text import counted
 
 
 def node(
@@ -20,4 +22,8 @@ def node(
     """
     from sacctl.ops.sandbox import order_nodes
 
+    size = run(order_nodes("describe")).size
+    if not all(1 <= number <= size for number in numbers or []):
+        cause = f"this sandbox has {counted(size, 'node')}"
+        raise BadUsage(cause, "They are numbered from 1, in the order of SACCTL_URL.")
     run(order_nodes(action, *numbers or []))

@@ -42,7 +42,7 @@ class _Order(msgspec.Struct):
 class Description(msgspec.Struct):
     cluster: str
     size: int
-    error: str | None = None
+    failure: list[str] = []
 
 
 async def sandbox(command: list[str], size: int, extra_config: str, say: Say) -> int:
@@ -115,8 +115,14 @@ async def _start(cluster: Cluster, nodes: list[Node]) -> str:
             node.start()
     deadline = monotonic() + BOOT_TIMEOUT
     waiting, version = list(nodes), ""
+    # 3.10 nodes that boot together can crash on each other's feature flags.
+    second_tries = 2 * (len(cluster.nodes) - 1)
     while waiting:
         for node in nodes:
+            if not node.running and second_tries:
+                second_tries -= 1
+                node.start()
+                waiting.append(node)
             if not node.running or (node in waiting and monotonic() > deadline):
                 raise Unreachable("the sandbox's RabbitMQ did not start", *node.last_words())
         if found := await _version_if_ready(cluster, waiting[0]):
@@ -157,16 +163,15 @@ async def _take_order(
     reply = Description(cluster.name, len(cluster.nodes))
     try:
         order = msgspec.json.decode(await reader.readline(), type=_Order)
-        if not all(1 <= number <= reply.size for number in order.nodes):
-            raise BadUsage(f"this sandbox has {counted(reply.size, 'node')}")
         nodes = [cluster.nodes[number - 1] for number in order.nodes] or cluster.nodes
         if order.action == "start":
             await _start(cluster, nodes)
         elif order.action != "describe":
-            for node in nodes:
-                await (node.stop() if order.action == "stop" else node.kill())
-    except (SacctlError, ValueError, OSError) as error:
-        reply.error = str(error)
+            await asyncio.gather(*map(Node.stop if order.action == "stop" else Node.kill, nodes))
+    except SacctlError as error:
+        reply.failure = [error.cause, *error.advice]
+    except (ValueError, IndexError, OSError) as error:
+        reply.failure = [str(error)]
     writer.write(msgspec.json.encode(reply))
     writer.close()
 
@@ -184,6 +189,6 @@ async def order_nodes(action: Action, *numbers: int) -> Description:
     if not answer:
         raise Unreachable("the sandbox has ended")
     reply = msgspec.json.decode(answer, type=Description)
-    if reply.error:
-        raise BadUsage(reply.error, "Nodes are numbered from 1, in the order of SACCTL_URL.")
+    if reply.failure:
+        raise Unreachable(*reply.failure)
     return reply
