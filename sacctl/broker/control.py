@@ -14,7 +14,6 @@ import msgspec
 
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
-from sacctl.broker.wire import Receiver
 from sacctl.core.control import (
     EXCHANGE,
     LARGEST_MESSAGE,
@@ -35,7 +34,7 @@ _REPORTS = msgspec.json.Decoder(Report)
 _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 
-async def _listen(link: Link, queue: str, key: str, receiver: Receiver) -> Channel:
+async def _open_mailbox(link: Link, queue: str, key: str) -> Channel:
     while True:
         channel = await link.channel()
         await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
@@ -44,7 +43,6 @@ async def _listen(link: Link, queue: str, key: str, receiver: Receiver) -> Chann
             await channel.bind(queue, EXCHANGE, key)
         except Missing:
             continue  # The exchange went with its last user, just after we declared it.
-        await channel.consume(queue, receiver, auto_ack=True)
         return channel
 
 
@@ -71,7 +69,8 @@ async def serve(
 
         return reply
 
-    channel = await _listen(link, WORKER_PREFIX + label, topic, receive)
+    channel = await _open_mailbox(link, WORKER_PREFIX + label, topic)
+    await channel.consume(WORKER_PREFIX + label, receive, auto_ack=True)
     return channel
 
 
@@ -85,7 +84,8 @@ class Asker:
     @classmethod
     async def open(cls, link: Link) -> "Asker":
         asker = cls()
-        asker._channel = await _listen(link, asker._queue, asker._queue, asker._receive)
+        asker._channel = await _open_mailbox(link, asker._queue, asker._queue)
+        await asker._channel.consume(asker._queue, asker._receive, auto_ack=True)
         return asker
 
     @property

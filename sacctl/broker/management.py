@@ -10,7 +10,7 @@ from sacctl.core import control
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Refused, Unreachable
 from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.queues import Version, parse_version
+from sacctl.core.queues import PARTITIONS, Version, parse_version
 from sacctl.core.snapshot import Row, Statistics
 
 _NEEDS_ADMINISTRATOR = "closing another user's connection needs the administrator tag"
@@ -85,6 +85,16 @@ class Management:
         """Destinations and keys. Bindings are no statistics, so these are live."""
         body = self._get("exchanges", vhost, exchange, "bindings", "source") or []
         return [(binding["destination"], binding["routing_key"]) for binding in body]
+
+    def partitions(self, vhost: str, group: str) -> int | None:
+        """How many a group was made with, by any partition that is left."""
+        bound = [
+            name for name, _ in self.bindings_from(vhost, group) if name.startswith(f"{group}.")
+        ]
+        for name in [*bound[:1], f"{group}.0"]:
+            if (found := self.queue(vhost, name)) and found.queue.group == group:
+                return int(found.queue.arguments[PARTITIONS])
+        return None
 
     def roll(self, vhost: str) -> dict[str, list[Identity]]:
         """The workers that listen for questions, by the queue or group that they serve."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from time import monotonic
 
 from sacctl.broker import properties
@@ -21,10 +20,13 @@ class Outbox:
     def __init__(self, target: Target, id_prefix: str, patience: float) -> None:
         self.ledger = Ledger()
         self.failure: SacctlError | None = None
+        self.failed = asyncio.Event()
         self._target = target
         self._id_prefix = id_prefix
         self._patience = patience
         self._changed = asyncio.Event()
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._waiting_since = 0.0
 
     async def open(self, link: Link) -> None:
         self._channel = await link.channel()
@@ -36,6 +38,7 @@ class Outbox:
             return
         name, is_group = self._target.name, self._target.is_group
         exchange = name if is_group else ""
+        self._start_watching()
         frames = []
         for message in messages:
             headers = message.headers
@@ -53,6 +56,7 @@ class Outbox:
         self._channel.send(b"".join(frames))
 
     def send_copy(self, wire_properties: bytes, body: bytes) -> None:
+        self._start_watching()
         self.ledger.add(self.ledger.sent + 1)
         self._channel.send(self._channel.frames("", self._target.name, wire_properties, body, True))
 
@@ -64,21 +68,31 @@ class Outbox:
             raise self.failure
 
     async def _until(self, reached: Callable[[], bool]) -> None:
-        link, deadline = self._channel.link, monotonic() + self._patience
         while not reached() and not self._channel.failure:
             self._changed.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(deadline - monotonic()):
-                    await self._changed.wait()
-            if self._changed.is_set():
-                deadline = monotonic() + self._patience
-            elif link.blocked:
-                cause = f"the broker blocks publishers: {link.blocked}"
-                link.abort(Refused(cause, "Clear the alarm first: `sacctl status` shows it."))
-            else:
-                link.abort(Silent(f"{link.node} confirmed nothing for {self._patience:g} s"))
+            await self._changed.wait()
+
+    def _start_watching(self) -> None:
+        if not self.ledger.unanswered:
+            self._waiting_since = monotonic()
+        if self._watchdog is None:
+            self._watchdog = asyncio.get_running_loop().call_later(self._patience, self._watch)
+
+    def _watch(self) -> None:
+        link, left = self._channel.link, self._waiting_since + self._patience - monotonic()
+        self._watchdog = None
+        if not self.ledger.unanswered:
+            return
+        if left > 0:
+            self._watchdog = asyncio.get_running_loop().call_later(left, self._watch)
+        elif link.blocked:
+            cause = f"the broker blocks publishers: {link.blocked}"
+            link.abort(Refused(cause, "Clear the alarm first: `sacctl status` shows it."))
+        else:
+            link.abort(Silent(f"{link.node} confirmed nothing for {self._patience:g} s"))
 
     def _on_answer(self, number: int, and_earlier: bool, taken: bool) -> None:
+        self._waiting_since = monotonic()
         self.ledger.answer(number, and_earlier, taken)
         if not taken:
             cause = f"the broker refused a message for '{self._target.name}'"
@@ -97,4 +111,5 @@ class Outbox:
 
     def _fail(self, failure: SacctlError) -> None:
         self.failure = self.failure or failure
+        self.failed.set()
         self._changed.set()

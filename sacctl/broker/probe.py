@@ -43,9 +43,7 @@ async def probe_queue(link: Link, name: str) -> Queue | None:
                 arguments[key] = value
         else:
             kind = arguments.get(TYPE, "classic")
-            return Queue(
-                name, link.vhost, kind, arguments, {}, flags["durable"], flags["auto_delete"]
-            )
+            return Queue(name, link.vhost, kind, arguments, {}, **flags, is_probed=True)
     return None
 
 

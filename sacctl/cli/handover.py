@@ -81,6 +81,8 @@ def handover(
                     show(f"  {line}")
                 show("Its process is not stopped, and may still finish its message.")
             if await _may_go_on(yes, dry_run):
+                if not yes:
+                    plan = await operation.still_valid(survey, plan, to, force)
                 after = await operation.hand_over(survey, plan, timeout, say)
                 show("")
                 _show([after], name)

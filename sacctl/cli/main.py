@@ -1,5 +1,6 @@
 """The entry point: loads the one verb that is needed, and turns failures into exit codes."""
 
+import errno
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from sacctl.cli.parsing import Root, Verb, VerbWithCommand
-from sacctl.core.errors import BadUsage, SacctlError
+from sacctl.core.errors import BadUsage, Bug, SacctlError
 from sacctl.core.text import printable
 
 VERBS = (
@@ -60,9 +61,7 @@ def build_app(verbs: tuple[str, ...]) -> typer.Typer:
 
 
 def main() -> None:
-    for stream in sys.stdout, sys.stderr:
-        if stream:
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _prepare_streams()
     args = sys.argv[1:] or ["--help"]
     verb = args[0]
     try:
@@ -81,7 +80,30 @@ def main() -> None:
         code = 130
     except BrokenPipeError:
         code = 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE):
+            _crash(verb)
+        _fail(verb, BadUsage(f"cannot go on: {error.strerror}", "Check the disk and `ulimit -n`."))
+    except Exception:
+        _crash(verb)
     _exit(code or 0)
+
+
+def _crash(verb: str) -> NoReturn:
+    """Python's own exit code would be 1, which scripts read as "no"."""
+    import traceback
+
+    traceback.print_exc()
+    _fail(verb, Bug(f"internal error: {sys.exception()!r}", "This is a bug. Please report it."))
+
+
+def _prepare_streams() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            # It was closed, and our next socket would take its number.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+        getattr(sys, name).reconfigure(errors="backslashreplace")
 
 
 def _exit(code: int) -> NoReturn:
@@ -105,7 +127,8 @@ def _fail(verb: str, error: SacctlError) -> NoReturn:
     if verb == "check":
         from sacctl.core.monitoring import UNKNOWN
 
-        print(f"SAC UNKNOWN - {cause.replace('|', '/')}")
+        with suppress(OSError):
+            print(f"SAC UNKNOWN - {cause.replace('|', '/')}")
         _exit(UNKNOWN)
     print(f"sacctl: {cause}", *(f"  {line}" for line in advice), sep="\n", file=sys.stderr)
     _exit(error.exit_code)

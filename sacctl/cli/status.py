@@ -60,7 +60,7 @@ def status(
                 from sacctl.cli.watch import keep_watching
 
                 await keep_watching(survey, name, as_json)
-            seen = await survey.settle(0 if no_wait else PATIENCE, not no_wait, on_wait)
+            seen = await survey.settle(0 if no_wait else PATIENCE, on_wait=on_wait)
         return [each.status for each in seen]
 
     statuses = run(look())

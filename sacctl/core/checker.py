@@ -199,11 +199,13 @@ class _Checker:
             return
         if seq > progress.last + 1 and not _only_gaps(progress, progress.last + 1, seq - 1):
             self._reordered(place, f"came straight after a repeat of {progress.last}")
-        elif seq < progress.last and not lane.flags[row] & REDELIVERED:
+        elif seq < progress.last:
             before, before_row = progress.place
-            if before is lane and before.turn[before_row] == lane.turn[row]:
+            turn, redelivered = lane.turn[row], lane.flags[row] & REDELIVERED
+            # Where records name no turn, a redelivery is the only sign of a restart.
+            if before is lane and before.turn[before_row] == turn and (turn or not redelivered):
                 self._reordered(place, f"came again after {progress.last}, with no failover")
-            else:
+            elif not redelivered:
                 progress.unflagged_replay = place
 
     def _reordered(self, place: Place, how: str) -> None:

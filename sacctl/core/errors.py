@@ -54,3 +54,7 @@ class WrongKind(SacctlError):
 
 class CannotTell(SacctlError):
     exit_code = 5
+
+
+class Bug(SacctlError):
+    exit_code = 70

@@ -46,12 +46,11 @@ class _Candidate:
     def served(self) -> bool:
         return self.seat is not None and self.seat.delivered_ago is not None
 
-    @property
-    def flowing(self) -> bool:
+    def flows_within(self, seconds: float) -> bool:
         seat = self.seat
         if seat is None or seat.delivered_ago is None:
             return False
-        return seat.held > 0 or seat.delivered_ago < FLOWING
+        return seat.held > 0 or seat.delivered_ago < min(FLOWING + seconds, ROW_LAG)
 
 
 def read(seen: Sighting) -> Reading:
@@ -172,22 +171,30 @@ def _read_occupied(seen: Sighting, candidates: list[_Candidate], reading: Readin
     status.active, reading.seat = active.consumer, active.seat
     others = [candidate for candidate in candidates if candidate is not active]
     status.standbys = [candidate.consumer for candidate in others]
-    if active.seat:
-        status.unacked = active.seat.held
+    # Once the statistics have caught up with an idle worker, they also count what a cancelled
+    # consumer still holds.
+    if (seat := active.seat) and (
+        seat.held or (seat.delivered_ago or 0) < TAG_LAG or not status.unacked
+    ):
+        status.unacked = seat.held
     seated = [(other.answer, other.seat) for other in others if other.answer and other.seat]
     if len(seated) == len(others) and not status.unlisted and (first := first_in_line(seated)):
         status.next = first.report.worker.name
     listed = {candidate.consumer.worker_id for candidate in candidates}
     unheard = seen.answers is None and any(worker.id not in listed for worker in seen.roll)
     can_be_listed = seen.statistics.rows is not None
-    if can_be_listed and not active.flowing and (seen.can_preempt or status.unlisted or unheard):
+    if (
+        can_be_listed
+        and not active.flows_within(seen.watched)
+        and (seen.can_preempt or status.unlisted or unheard)
+    ):
         reading.watch_for = ROW_LAG
         reading.why_wait = reading.why_wait or "the API to list any new consumer"
 
 
 def _by_workers(seen: Sighting, candidates: list[_Candidate]) -> _Candidate | None:
     """A delivery proves the role until the subscription ends, unless it can be pre-empted."""
-    proven = [candidate for candidate in candidates if candidate.flowing]
+    proven = [candidate for candidate in candidates if candidate.flows_within(seen.watched)]
     if not proven and not seen.can_preempt:
         disputed = any(candidate.flagged and not candidate.served for candidate in candidates)
         proven = [candidate for candidate in candidates if candidate.served and not disputed]
@@ -214,7 +221,9 @@ def _by_statistics(
         top = max(candidate.consumer.priority for candidate in agreed)
         agreed = [candidate for candidate in agreed if candidate.consumer.priority == top]
     nobody_counted = seen.live is not None and not seen.live.consumers
-    rival_at_work = any(candidate.flowing and candidate not in agreed for candidate in candidates)
+    rival_at_work = any(
+        candidate.flows_within(seen.watched) and candidate not in agreed for candidate in candidates
+    )
     if len(agreed) == 1 and not nobody_counted and not rival_at_work:
         priorities = {candidate.consumer.priority for candidate in candidates}
         if len(flagged) > 1 or (seen.can_preempt and len(priorities) > 1):

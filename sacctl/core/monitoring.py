@@ -20,7 +20,7 @@ def plugin_result(statuses: list[Status], max_backlog: int | None) -> tuple[int,
     elif worst.active is None:
         code, text = UNKNOWN, f"{worst.name}: unconfirmed, waiting for {worst.waiting_for}"
     elif len(statuses) == 1:
-        text = f"{worst.name}: {worst.active.name} is active"
+        text = f"{worst.name}: an active consumer, and {counted(worst.live_standbys, 'standby')}"
     else:
         text = f"{counted(len(statuses), 'queue')}, each with an active consumer"
 

@@ -38,6 +38,8 @@ class Queue:
     policy: dict[str, Any] = field(default_factory=dict)
     durable: bool = True
     auto_delete: bool = False
+    is_probed: bool = False
+    """Read over AMQP, which shows no policy, and only the arguments that the broker knows."""
 
     @property
     def is_sac(self) -> bool:
@@ -47,7 +49,8 @@ class Queue:
     def group(self) -> str | None:
         """The name of the partitioned group that this queue belongs to."""
         group, dot, index = self.name.rpartition(".")
-        marked = type(self.arguments.get(PARTITIONS)) is int
+        count = self.arguments.get(PARTITIONS)
+        marked = type(count) is int and 0 < count <= MOST_PARTITIONS
         return group if marked and dot and index.isascii() and index.isdigit() else None
 
     @property

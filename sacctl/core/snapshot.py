@@ -72,6 +72,8 @@ class Sighting:
     answers: list[Answer] | None = None
     """None if they could not be asked."""
     alarms: list[str] = field(default_factory=list)
+    watched: float = 0.0
+    """For how long the question has been open."""
 
     @property
     def queue(self) -> Queue:

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from sacctl.broker.tls import tls_context
 from sacctl.core.endpoints import Broker, Node
+from sacctl.core.errors import CannotTell
 from sacctl.drill import handler
 from sacctl.drill.member import Guest, Handled, Member
 from sacctl.drill.plan import Setup
@@ -51,6 +52,8 @@ class Crew:
         """Do what a supervisor would."""
         for member in self.members:
             if not member.running:
+                if not member.may_end:
+                    raise CannotTell(f"{member.name} ended by itself: {member.last_words()}")
                 self.sweep()
                 if isinstance(member, Guest):
                     member.new_turn()

@@ -38,7 +38,7 @@ async def _kill(scene: Scene, victim: Member) -> AsyncIterator[None]:
     assert victim.child is not None
     # Making room in the pipe any sooner could let its last line through.
     await victim.child.wait()
-    scene.crew.paused = False
+    victim.may_end, scene.crew.paused = True, False
     yield
 
 
@@ -52,6 +52,7 @@ async def _term(scene: Scene, victim: Member) -> AsyncIterator[None]:
             await asyncio.wait_for(victim.child.wait(), 30)
         victim.group.signal(signal.SIGKILL)
         await victim.child.wait()
+    victim.may_end = True
     yield
 
 

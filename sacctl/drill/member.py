@@ -40,6 +40,8 @@ class Member:
         self.stderr = folder / f"{name}.stderr"
         self.group = Group(processes)
         self.child: Child | None = None
+        self.may_end = True
+        """Whether it is in order for the process to be gone."""
         self._null = processes.null
         self._unread = b""
         self.log.touch()
@@ -51,6 +53,7 @@ class Member:
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         self.group.kill()
+        self.may_end = isinstance(self, Guest)
         with self.stderr.open("ab") as stderr:
             stdio = {0: self._null, 1: self._stdout, 2: stderr.fileno()}
             self.child = self.group.spawn(command, environment, stdio)

@@ -56,14 +56,20 @@ class Handler(ABC):
         if self._timeout is not None:
             reason = f"timed out after {format_duration(self._timeout)}"
             self._timer = self._loop.call_later(self._timeout, self._fail, reason)
+        self._try(self._begin, delivery, attempt, started)
+
+    def _try(self, begin: Callable[..., None], *args: object) -> None:
         try:
-            self._begin(delivery, attempt, started)
+            begin(*args)
         except OSError as error:
             self._fail(f"cannot be started: {error.strerror}")
 
     def halt(self) -> None:
         """Kill the handler and its children. The message in hand gets no outcome."""
         self._forget()
+        self._kill()
+
+    def _kill(self) -> None:
         if self._child:
             self._child.on_exit = None
             self._child = None
@@ -143,13 +149,19 @@ class StreamHandler(Handler):
     _stdout: int | None = None
     _unsent = memoryview(b"")
     _answer = b""
+    _line = b""
+    _has_answered = False
 
     def _begin(self, delivery: Delivery, attempt: int, started: float) -> None:
-        if self._child is None:
-            self._start()
         record = self._recorder.record(delivery, started, None, None)
         record.attempt = attempt
-        self._unsent = memoryview(json_line(record))
+        self._line = json_line(record)
+        self._offer()
+
+    def _offer(self) -> None:
+        if self._child is None:
+            self._start()
+        self._unsent = memoryview(self._line)
         self._send()
         if self._unsent and self._stdin is not None:
             self._loop.add_writer(self._stdin, self._send_rest)
@@ -173,7 +185,7 @@ class StreamHandler(Handler):
         except BlockingIOError:
             pass
         except BrokenPipeError:
-            self._fail("closed its input")
+            self._on_gone("closed its input")
 
     def _send_rest(self) -> None:
         self._send()
@@ -195,7 +207,7 @@ class StreamHandler(Handler):
         if b"\n" not in answer and len(answer) < LONGEST_ANSWER and self._done:
             self._answer = answer
             return
-        self._answer = b""
+        self._answer, self._has_answered = b"", True
         if self._unsent or unread_bytes(self._stdin):
             self._fail("answered before it had read the message")
         elif answer in (b"ok\n", b"ok\r\n") and self._done:
@@ -209,8 +221,8 @@ class StreamHandler(Handler):
             self._fail(f"answered '{said}', which is not one line of ok or retry")
 
     def _on_silence(self, child: Child | None) -> None:
-        if child is self._child:
-            self._fail("closed its output")
+        if child is self._child and self._stdin is not None:
+            self._on_gone("closed its output")
 
     def _on_exit(self, status: int) -> None:
         assert self._stdout is not None
@@ -218,13 +230,21 @@ class StreamHandler(Handler):
         if waiting and unread_bytes(self._stdout):
             self._read()  # It may have answered first.
         if child is self._child:
-            self._fail(f"ended before it answered ({describe_exit(status)})")
+            self._on_gone(f"ended before it answered ({describe_exit(status)})")
 
-    def halt(self) -> None:
-        super().halt()
-        self._close_pipes()
+    def _on_gone(self, reason: str) -> None:
+        """One that went between two messages has not failed the second."""
+        assert self._stdin is not None
+        untouched = unread_bytes(self._stdin) + len(self._unsent) == len(self._line)
+        if not (self._done and self._has_answered and untouched):
+            self._fail(reason)
+            return
+        self._kill()
+        self._try(self._offer)
 
-    def _close_pipes(self) -> None:
+    def _kill(self) -> None:
+        super()._kill()
+        self._has_answered = False
         for pipe in self._stdin, self._stdout:
             if pipe is not None:
                 self._loop.remove_reader(pipe)

@@ -1,10 +1,10 @@
 """Child processes that cannot outlive this one."""
 
 import asyncio
-import json
 import os
 import signal
 import sys
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -39,9 +39,11 @@ def describe_exit(status: int) -> str:
 class Processes:
     """Starts and reaps all of this program's children, and keeps the guardian informed."""
 
-    def __init__(self, folder: str | None = None) -> None:
+    def __init__(self, folder: str = "") -> None:
         self._children: dict[int, Child] = {}
-        self._groups: set[int] = set()
+        self._guarded: set[int] = set()
+        self._pids_file = os.memfd_create("sacctl-pids")
+        guardian.write_pids(self._pids_file, ())
         self._folder = folder
         self._deadline: float | None = None
         self.null = os.open(os.devnull, os.O_RDWR)
@@ -75,56 +77,58 @@ class Processes:
         The guardian thus knows the group before any work starts in it.
         """
         stdio = {0: self._lifeline, 1: self.null, 2: self.null}
-        anchor = self.spawn(["/bin/sh", "-c", "read -r _"], {}, stdio, setpgroup=0)
+        anchor = self.spawn(
+            ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _"], {}, stdio, setpgroup=0
+        )
         self.guard(anchor)
+        anchor.on_exit = lambda _: self.kill(anchor)
         return anchor
 
     def guard(self, child: Child) -> None:
-        self._groups.add(child.pid)
-        self._inform()
+        """Kill this child, and any group that it comes to lead, if we go while it runs."""
+        self._guarded.add(child.pid)
+        guardian.write_pids(self._pids_file, self._guarded)
 
-    def kill_group(self, group: int) -> None:
-        if group in self._groups:
-            guardian.kill_groups([group])
-            self._groups.remove(group)
-            self._inform()
+    def kill(self, *children: Child | None) -> None:
+        if pids := self._guarded & {child.pid for child in children if child}:
+            guardian.kill_groups(pids)
+            self._release(pids)
 
     def kill_at(self, deadline: float) -> None:
-        """Have every group killed at this monotonic time, unless a later one is set before."""
+        """Have all of them killed at this monotonic time, unless a later one is set before."""
         self._deadline = deadline
-        self._inform()
+        with suppress(BrokenPipeError):  # Its replacement will be told.
+            os.write(self._orders, array("d", [deadline]))
 
     def dismiss_guardian(self) -> None:
         self._guardian.on_exit = None
         self._guardian.signal(signal.SIGKILL)
 
     async def close(self) -> None:
-        if self._groups:
-            guardian.kill_groups(self._groups)
-        self._groups.clear()
+        self.kill(*self._children.values())
         self.dismiss_guardian()
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
                 for child in list(self._children.values()):
                     await child.wait()
 
+    def _release(self, pids: set[int]) -> None:
+        self._guarded -= pids
+        guardian.write_pids(self._pids_file, self._guarded)
+
     def _start_guardian(self) -> None:
         orders, self._orders = os.pipe()
-        stdio = {0: orders, 1: self.null, 2: self.null}
-        command = [sys.executable, "-P", guardian.__file__, str(os.getpid())]
+        stdio = {0: orders, 1: self.null, 2: self.null, guardian.PIDS_DESCRIPTOR: self._pids_file}
+        command = [sys.executable, "-P", guardian.__file__, str(os.getpid()), self._folder]
         self._guardian = self.spawn(command, os.environ, stdio, setsid=True)
         self._guardian.on_exit = self._replace_guardian
         os.close(orders)
-        self._inform()
+        if self._deadline is not None:
+            self.kill_at(self._deadline)
 
     def _replace_guardian(self, _: int) -> None:
         os.close(self._orders)
         self._start_guardian()
-
-    def _inform(self) -> None:
-        line = json.dumps([list(self._groups), self._folder, self._deadline]) + "\n"
-        with suppress(BrokenPipeError):  # Its replacement will be told.
-            os.write(self._orders, line.encode())
 
     def _reap(self) -> None:
         ended = []
@@ -136,6 +140,8 @@ class Processes:
         for child, status in ended:
             if child.on_exit:
                 child.on_exit(status)
+        # Only now, so that what a failed child leaves behind could still be killed by its pid.
+        self._release({child.pid for child, _ in ended})
 
 
 class Group:
@@ -144,21 +150,23 @@ class Group:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._anchor: Child | None = None
+        self._latest: Child | None = None
 
     def spawn(
         self, command: Sequence[str], environment: Environment, stdio: Mapping[int, int]
     ) -> Child:
+        processes = self._processes
         if self._anchor is None or self._anchor.status is not None:
-            self.kill()
-            self._anchor = self._processes.open_group()
-        return self._processes.spawn(command, environment, stdio, setpgroup=self._anchor.pid)
+            self._anchor = processes.open_group()
+        self._latest = processes.spawn(command, environment, stdio, setpgroup=self._anchor.pid)
+        # It may leave for a group of its own, as `timeout` does.
+        processes.guard(self._latest)
+        return self._latest
 
     def signal(self, number: int) -> None:
-        if self._anchor:
-            with suppress(ProcessLookupError):
-                os.killpg(self._anchor.pid, number)
+        if self._latest and self._latest.status is None:
+            os.killpg(os.getpgid(self._latest.pid), number)
 
     def kill(self) -> None:
-        if self._anchor:
-            self._processes.kill_group(self._anchor.pid)
-            self._anchor = None
+        self._processes.kill(self._anchor, self._latest)
+        self._anchor = self._latest = None

@@ -33,7 +33,7 @@ from sacctl.core.queues import (
 )
 from sacctl.core.snapshot import Finding
 from sacctl.host.loop import in_thread
-from sacctl.ops.locate import count_partitions, declared_partitions, exists, settings_of
+from sacctl.ops.locate import count_partitions, exists, has_exchange, settings_of
 
 _RESIZING = "To change the number without losing order: docs/partitions.md"
 
@@ -75,7 +75,9 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
             )
         target = await _target(broker, link, wanted)
         for exchange, _ in wanted.bindings:
-            await _require_exchange(link, exchange)
+            if not await has_exchange(link, exchange):
+                cause = f"there is no exchange '{exchange}' to bind to"
+                raise Missing(cause, "Declare the exchange first, or check --bind.")
         extra = {SAC: True} | wanted.arguments
         if wanted.partitions:
             extra[PARTITIONS] = wanted.partitions
@@ -126,18 +128,26 @@ async def _create(
 async def _compare(
     link: Link, queue: str, actual: Queue | None, kind: str | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
-    """The broker is the judge of whether an existing queue is the one that was asked for."""
+    """The broker judges whether it is as asked, but skips arguments that it does not know."""
     if actual and not actual.is_sac:
         raise not_sac_error(queue, (await link.counts(queue)).consumers)
+    arguments = _arguments(kind, actual.type if actual else kind, extra)
     try:
-        return await _declare(link, queue, _arguments(kind, actual.type if actual else kind, extra))
+        await _declare(link, queue, arguments)
     except Conflict as conflict:
         differences = (actual and _differences(actual, kind, extra)) or [conflict.cause]
-        raise WrongKind(
-            f"queue '{queue}' exists, and differs from what was asked for",
-            *differences,
-            f"Nothing was changed. {MIGRATION}",
-        ) from None
+    else:
+        if not actual or actual.is_probed:
+            return arguments
+        has = actual.arguments | {TYPE: actual.type}
+        if all(has.get(key) == value for key, value in extra.items()):
+            return {key: value for key, value in arguments.items() if has.get(key) == value}
+        differences = _differences(actual, kind, extra)
+    raise WrongKind(
+        f"queue '{queue}' exists, and differs from what was asked for",
+        *differences,
+        f"Nothing was changed. {MIGRATION}",
+    )
 
 
 def _differences(actual: Queue, kind: str | None, extra: dict[str, Any]) -> list[str]:
@@ -168,9 +178,7 @@ async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
             cause = f"'{name}' is a single queue, and a group cannot share its name"
             raise WrongKind(cause, f"Nothing was changed. {MIGRATION}")
         return target
-    found = await count_partitions(link, name)
-    if found:
-        found = await declared_partitions(broker, link, name, found)
+    found = await count_partitions(broker, link, name)
     if found and found != asked:
         raise WrongKind(
             f"'{name}' is a group of {found} partitions, and nothing was changed",
@@ -217,15 +225,6 @@ async def _declare_hash_exchange(link: Link, name: str, temporary: bool) -> None
             cause = f"an exchange '{name}' exists, and is not a durable {HASH_EXCHANGE} one"
             raise WrongKind(cause, "Nothing was changed. Choose another name.") from None
         raise
-
-
-async def _require_exchange(link: Link, exchange: str) -> None:
-    try:
-        async with link.borrowed() as channel:
-            await channel.declare_exchange(exchange, "direct", passive=True)
-    except Missing:
-        cause = f"there is no exchange '{exchange}' to bind to"
-        raise Missing(cause, "Declare the exchange first, or check --bind.") from None
 
 
 async def _bind(link: Link, target: Target, wanted: Declaration) -> None:

@@ -66,6 +66,16 @@ async def plan_handover(survey: Survey, seen: Seen, to: str | None, force: bool)
     return plan
 
 
+async def still_valid(survey: Survey, plan: Plan, to: str | None, force: bool) -> Plan:
+    """Plan again, after a wait for the user. What they agreed to must not have changed."""
+    survey.start_over()
+    (seen,) = await survey.settle()
+    fresh = await plan_handover(survey, seen, to, force)
+    if fresh is None or (fresh.active.tag, fresh.casualties) != (plan.active.tag, plan.casualties):
+        raise AnswerIsNo("the queue's consumers have changed meanwhile", f"{_UNCHANGED} Try again.")
+    return fresh
+
+
 def _may_have_unlisted(seen: Seen, to: str | None, force: bool) -> bool:
     """Whether the API still owes us a consumer that the plan depends on."""
     status, answers = seen.status, seen.sighting.answers or []

@@ -1,15 +1,21 @@
 """What a name stands for, and the settings of its queues."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from sacctl.broker.link import Link
 from sacctl.broker.probe import probe_queue
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, WrongKind
-from sacctl.core.queues import MOST_PARTITIONS, PARTITIONS, Queue, Target, missing_error, target_of
+from sacctl.core.queues import MOST_PARTITIONS, Queue, Target, missing_error, target_of
 from sacctl.core.snapshot import Statistics
 from sacctl.host.loop import in_thread
 
+if TYPE_CHECKING:
+    from sacctl.broker.management import Management
+
+T = TypeVar("T")
+_RESTORING = "`sacctl status` shows how to restore the group."
 API_PATIENCE = 2.0
 """Where AMQP can do the job too, a silent API is not waited for long."""
 
@@ -22,68 +28,60 @@ async def exists(link: Link, queue: str) -> bool:
     return True
 
 
-async def count_partitions(link: Link, name: str) -> int:
-    """How many partitions the group has, or 0 if there is no such group."""
-    if len(name.encode()) > 250:
-        return 0
+async def has_exchange(link: Link, name: str) -> bool:
     try:
         async with link.borrowed() as channel:
             await channel.declare_exchange(name, "direct", passive=True)
-    except (Missing, Forbidden):
+    except Missing:
+        return False
+    return True
+
+
+async def count_partitions(broker: Broker, link: Link, name: str) -> int:
+    """How many partitions the group was made with, or 0 if there is no such group."""
+    try:
+        if len(name.encode()) > 250 or not await has_exchange(link, name):
+            return 0
+    except Forbidden:
         return 0
-    count = 0
-    async with link.borrowed() as channel:
-        try:
-            while count < MOST_PARTITIONS:
-                await channel.counts(f"{name}.{count}")
-                count += 1
-        except Missing:
-            pass
-    return count
-
-
-async def declared_partitions(broker: Broker, link: Link, name: str, found: int) -> int:
-    """How many the group was made with, as far as that can be read."""
-    (first,) = await settings_of(broker, link, (f"{name}.0",))
-    return int(first.arguments.get(PARTITIONS, found)) if first else found
+    if declared := await _by_api(broker, link, lambda api: api.partitions(broker.vhost, name)):
+        return declared
+    found = 0
+    while found < MOST_PARTITIONS and await exists(link, f"{name}.{found}"):
+        found += 1
+    return found
 
 
 async def find_target(broker: Broker, link: Link, name: str) -> Target:
-    # 4.3 hides a queue from a user with no permission on it, who may still publish to it.
-    with suppress(Forbidden):
-        if not await exists(link, name):
-            return await _find_group(broker, link, name)
-    return target_of(name, None)
-
-
-async def _find_group(broker: Broker, link: Link, name: str) -> Target:
-    found = await count_partitions(link, name)
-    if not found:
+    try:
+        is_queue = await exists(link, name)
+    except Forbidden:
+        is_queue = True  # 4.3 hides a queue from a user who may do no more than publish to it.
+    if is_queue:
+        return target_of(name, None)
+    target = target_of(name, await count_partitions(broker, link, name))
+    if not target.queues:
         raise missing_error(name, link.vhost)
-    if await declared_partitions(broker, link, name, found) > found:
-        raise WrongKind(
-            f"the partition '{name}.{found}' is missing, so keys would move to other queues",
-            "`sacctl status` shows how to restore it.",
-        )
-    return target_of(name, found)
+    for queue in target.queues:
+        if not await exists(link, queue):
+            raise WrongKind(f"the partition '{queue}' is missing", _RESTORING)
+    return target
+
+
+async def require_bindings(broker: Broker, link: Link, group: Target) -> None:
+    """The exchange hashes over whatever is bound to it. Only the API can say what that is."""
+    bound = await _by_api(broker, link, lambda api: api.bindings_from(broker.vhost, group.name))
+    if bound is not None and sorted(name for name, _ in bound) != sorted(group.queues):
+        cause = f"'{group.name}' is not bound to exactly its partitions, so keys would move"
+        raise WrongKind(cause, _RESTORING)
 
 
 async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Statistics]:
-    """The API's word on these queues. Empty if it is down, refuses, or is another broker's."""
-
-    def fetch() -> list[Statistics]:
-        from sacctl.broker.management import Management
-
-        management = Management(broker, API_PATIENCE)
-        if management.overview().cluster != link.cluster:
-            return []
-        found = [management.queue(broker.vhost, name) for name in names]
-        return [statistics for statistics in found if statistics] if all(found) else []
-
-    try:
-        return await in_thread(fetch)
-    except BrokerError:
-        return []
+    """The API's word on these queues: on all of them, or on none."""
+    found = await _by_api(
+        broker, link, lambda api: [api.queue(broker.vhost, name) for name in names]
+    )
+    return [each for each in found if each] if found and all(found) else []
 
 
 async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Queue | None]:
@@ -91,3 +89,18 @@ async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> lis
     if statistics := await statistics_of(broker, link, names):
         return [each.queue for each in statistics]
     return [await probe_queue(link, name) for name in names]
+
+
+async def _by_api(broker: Broker, link: Link, ask: "Callable[[Management], T]") -> T | None:
+    """None if the API is down, refuses, or is another broker's."""
+
+    def fetch() -> T | None:
+        from sacctl.broker.management import Management
+
+        management = Management(broker, API_PATIENCE)
+        return ask(management) if management.overview().cluster == link.cluster else None
+
+    try:
+        return await in_thread(fetch)
+    except BrokerError:
+        return None

@@ -19,9 +19,9 @@ from sacctl.core.errors import BadUsage, SacctlError, Silent, Unreachable
 from sacctl.core.messages import Outgoing, field_of
 from sacctl.core.queues import Target
 from sacctl.core.text import Say
-from sacctl.host.loop import in_thread
+from sacctl.host.loop import in_thread, unless
 from sacctl.host.textfiles import read_lines
-from sacctl.ops.locate import find_target
+from sacctl.ops.locate import find_target, require_bindings
 
 WINDOW = 2000
 WINDOW_BYTES = 8 * 1024 * 1024
@@ -76,7 +76,7 @@ class Publisher:
         began, sent = monotonic(), 0
         due = began
         try:
-            async for batch in batches:
+            while batch := await self._next(batches):
                 step = max(1, int(rate / 100)) if rate else len(batch)
                 for start in range(0, len(batch), step):
                     part = batch[start : start + step]
@@ -101,6 +101,18 @@ class Publisher:
             self.tally.seconds = round(monotonic() - began, 3)
             await self._link.close()
 
+    async def _next(self, batches: Batches) -> list[Outgoing] | None:
+        """The input may be silent for long, and a failure must not wait for it."""
+        reading = asyncio.ensure_future(anext(batches, None))
+        try:
+            while not reading.done():
+                await unless(self._outbox.failed, asyncio.shield(reading))
+                if not reading.done():
+                    await self._wait_for_room(WINDOW)
+            return reading.result()
+        finally:
+            reading.cancel()
+
     async def _collect_answers(self) -> None:
         try:
             await asyncio.wait_for(self._outbox.wait_for_room(0), 2)
@@ -111,6 +123,8 @@ class Publisher:
         link = await connect(self._broker, "sacctl publish", first=first)
         try:
             self._target = await find_target(self._broker, link, self._name)
+            if self._target.is_group:
+                await require_bindings(self._broker, link, self._target)
             outbox = Outbox(self._target, self._run, self._patience)
             await outbox.open(link)
         except BaseException:

@@ -13,7 +13,7 @@ from sacctl.core.errors import Forbidden
 from sacctl.core.evidence import Reading, read, withhold
 from sacctl.core.findings import Limits, diagnose
 from sacctl.core.hazards import group_findings
-from sacctl.core.queues import PARTITIONS, missing_error, target_of
+from sacctl.core.queues import missing_error, target_of
 from sacctl.core.snapshot import Sighting, Statistics, Status
 from sacctl.host.loop import in_thread
 from sacctl.ops.witness import Witness
@@ -69,6 +69,7 @@ class Survey:
 
     def start_over(self) -> None:
         """Forget what was seen, after a change that makes it old."""
+        self._began = monotonic()
         self._answers.clear()
         self._overview = None
         self.try_again()
@@ -127,9 +128,8 @@ class Survey:
             return self._fetch_all()
         if found := self._in_full(vhost, name):
             return [found]
-        first = management.queue(vhost, f"{name}.0")
-        if first and first.queue.group == name:
-            names = target_of(name, first.queue.arguments[PARTITIONS]).queues
+        if partitions := management.partitions(vhost, name):
+            names = target_of(name, partitions).queues
             return self._each_in_full([(vhost, queue) for queue in names])
         management.require_vhost(vhost)
         raise missing_error(name, vhost)
@@ -179,12 +179,14 @@ class Survey:
         counts = await witness.counts(
             each.queue.name for each in queues if each.has_majority and (few or not each.rows)
         )
-        sightings = []
+        sightings, watched = [], monotonic() - self._began
         for each in queues:
             workers = [worker for topic in each.queue.topics for worker in roll.get(topic, [])]
             theirs = None if answers is None else [by_id[w.id] for w in workers if w.id in by_id]
             live = counts.get(each.queue.name)
-            sightings.append(Sighting(each, self._overview.version, live, workers, theirs, alarms))
+            sightings.append(
+                Sighting(each, self._overview.version, live, workers, theirs, alarms, watched)
+            )
         return sightings
 
     def _judge(self, sighting: Sighting, thorough: bool) -> Seen:
@@ -197,7 +199,7 @@ class Survey:
         if where not in self._answers or self._answers[where][0] != answer:
             self._answers[where] = answer, now
         too_soon = now - self._answers[where][1] < reading.hold_for
-        if too_soon or (thorough and now - self._began < reading.watch_for):
+        if too_soon or (thorough and sighting.watched < reading.watch_for):
             withhold(reading)
         if sighting.roll and sighting.answers is None:
             status.not_asked = self.witness(status.vhost).obstacle

@@ -30,9 +30,12 @@ class _Drain:
         sighting, seat, now = seen.sighting, seen.reading.seat, monotonic()
         live, statistics, name = sighting.live, sighting.statistics, seen.status.name
         ready = live.ready if live else statistics.ready
-        # A worker's word on what it holds is live. Anyone else's comes through the statistics.
+        # A worker's word on what it holds is live. The statistics have to agree all the same,
+        # since a consumer that has cancelled keeps its messages.
         by_worker = seat is not None and live is not None and live.consumers > 0
-        unacked = seat.held if seat and by_worker else statistics.unacked
+        unacked = (
+            (seat.held or statistics.unacked or 0) if seat and by_worker else statistics.unacked
+        )
         if ready != 0 or unacked != 0 or not statistics.has_majority:
             self._empty_since.pop(name, None)
             if ready or unacked:

@@ -285,7 +285,7 @@ class Lab:
         return status
 
     def findings(self, queue="q", *args):
-        found = self.status(queue, "--no-wait", *args, code=None)["findings"]
+        found = self.status(queue, *args, code=None)["findings"]
         return {finding["code"]: finding for finding in found}
 
     def fix(self, finding, *more):

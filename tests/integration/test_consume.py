@@ -227,3 +227,11 @@ def test_odd_names_work_in_every_command(lab, kind, queue):
     lab.run("handover", queue, "--yes")
     lab.run("wait", queue, "--active", "b/é")
     assert lab.verify_load("--strict", queue=queue)["failovers"][0]["queue"] == queue
+
+
+def test_closed_or_full_streams_lose_nothing(lab):
+    lab.declare()
+    lab.send(b"precious")
+    assert "nowhere to go" in lab.shell("sacctl consume q >&- <&-", code=2).stderr
+    assert "No space left" in lab.shell("sacctl status q > /dev/full", code=2).stderr
+    eventually(lambda: lab.ready() == 1)

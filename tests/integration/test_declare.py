@@ -78,3 +78,8 @@ def test_a_message_survives_thirty_failovers(lab):
         holder.kill()
     lab.worker("last", "--count", 1).ends()
     assert lab.verify()["messages"] == 1
+
+
+def test_an_argument_that_the_broker_does_not_compare_still_differs(lab):
+    lab.declare()
+    assert "x-ours is not set" in lab.run("declare", "q", "--arg", "x-ours=1", code=4).stderr

@@ -7,7 +7,15 @@ import pytest
 from tests.integration.harness import Lab, Sandbox, eventually, is_gone, lines_of
 
 # A grandchild does the writing, so the whole family has to be stopped.
-TICKS = "--", "sh", "-c", "(while :; do echo $SACCTL_CONSUMER >> ticks; sleep 0.01; done) & wait"
+# `timeout` moves to a process group of its own.
+TICKS = (
+    "--",
+    "timeout",
+    "999",
+    "sh",
+    "-c",
+    "(while :; do echo $SACCTL_CONSUMER >> ticks; sleep 0.01; done) & wait",
+)
 
 
 def two_workers(lab, kind, *args, env=None):

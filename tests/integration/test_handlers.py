@@ -97,11 +97,14 @@ def test_nothing_is_acked_while_the_copy_cannot_be_parked(lab):
     eventually(lambda: lab.ready() == 2)
 
 
-def test_a_timeout_ends_the_handler_and_its_children(lab):
+@pytest.mark.parametrize("wrapper", [[], ["timeout", 999], ["setsid"]])
+def test_a_timeout_ends_the_handler_and_its_children(lab, wrapper):
     lab.declare()
     lab.run("publish", "q", "--count", 1)
     script = "sleep 999 & echo $! >> pids; setsid sleep 999 & echo $! >> pids; wait"
-    worker = lab.worker("a", "--timeout", 2, "--max-attempts", 1, *sh(script))
+    worker = lab.worker(
+        "a", "--timeout", 2, "--max-attempts", 1, "--", *wrapper, "sh", "-c", script
+    )
     worker.said("timed out").ends(1)
     assert [is_gone(int(pid)) for pid in lines_of(lab.folder / "pids")] == [True, True]
 
@@ -203,3 +206,11 @@ def test_the_example_state_machine_ignores_a_repeat(lab):
     lab.worker("a", "--count", 5, "--stream", "--", ROOT / "examples/order_machine.py", "db").ends()
     rows = sqlite3.connect(lab.folder / "db").execute("SELECT * FROM orders").fetchall()
     assert rows == [("A", "shipped", 3)]
+
+
+def test_a_stream_handler_that_ends_between_messages_has_failed_none(lab):
+    lab.declare()
+    lab.run("publish", "q", "--count", 20)
+    script = "read -r _; echo ok; sleep 0.05"
+    lab.worker("a", "--prefetch", 5, "--count", 20, "--max-attempts", 1, *stream(script)).ends()
+    assert lab.verify("--strict")["messages"] == 20

@@ -79,3 +79,20 @@ def test_force_closes_one_connection_and_says_what_goes_with_it(lab, kind):
         shown = lab.run("handover", "q", "--yes", "--force").stdout
     assert "'theirs on other' on the queue 'other'" in shown and "may still finish" in shown
     assert lab.status()["active"]["name"] == "ours"
+
+
+def test_looks_again_after_the_question(lab):
+    lab.declare()
+    lab.worker("a")
+    standby = lab.worker("b")
+    keyboard, terminal = os.openpty()
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(
+        [SACCTL, "handover", "q"], env=lab.env, stdin=terminal, **pipes
+    ) as asking:
+        asked = b""
+        while b"Go on?" not in asked:
+            asked += asking.stderr.read1()
+        standby.stop()
+        os.write(keyboard, b"y\n")
+        assert b"no live standby" in asking.communicate()[1]

@@ -1,11 +1,13 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests.integration.harness import Lab, Sandbox, eventually, lines_of
 
 
 def shares(lab):
-    (group,) = lab.json("status", "q", "--no-wait", code=None)["groups"]
+    (group,) = lab.json("status", "q", code=None)["groups"]
     return {worker["name"]: len(worker["partitions"]) for worker in group["workers"]}
 
 
@@ -132,10 +134,16 @@ def test_an_applications_lines_are_routed_and_judged_by_their_key(lab):
     lab.verify(code=5)
 
 
-def test_a_missing_partition_is_found_and_restored(lab, kind):
+@pytest.mark.parametrize("damage", ["q.0", "q.2", "binding"])
+def test_a_damaged_group_is_found_and_restored(lab, kind, damage):
     lab.declare(kind, "--partitions", 3)
-    lab.api("DELETE", "queues", lab.vhost, "q.2")
-    lab.run("consume", "q", code=4)
+    if damage == "binding":
+        with lab.channel() as channel:
+            channel.queue_unbind("q.1", "q", "")
+    else:
+        lab.api("DELETE", "queues", lab.vhost, damage)
+        lab.run("consume", "q", code=4)
+    lab.run("declare", "q", "--type", kind, "--partitions", 2, code=4)
     lab.run("publish", "q", "--keys", 9, code=4)
 
     def findings():

@@ -82,6 +82,8 @@ def test_an_alarm_ends_it(lab):
     lab.declare()
     with lab.alarm():
         said = lab.run("publish", "q", "--timeout", "2s", code=3).stderr
+        slow = lab.run("publish", "q", "--timeout", "2s", "--rate", 2, "--count", 9999, code=3)
+    assert "blocks publishers" in slow.stderr
     assert "blocks publishers" in said and "perhaps queued: 1-100" in said
 
 
@@ -110,3 +112,11 @@ def test_fails_over_to_the_next_node_in_order(lab):
     publisher.said("going on at").ends()
     lab.worker("a", "--idle-timeout", 1).ends()
     assert lab.verify()["messages"] == 20
+
+
+def test_a_carriage_return_inside_a_line_is_part_of_its_body(lab):
+    lab.declare()
+    (lab.folder / "in").write_bytes(b"a\rb\nc\n")
+    lab.run("publish", "q", "--lines", "in")
+    consumer = lab.plain("reader")
+    eventually(lambda: consumer.bodies == [b"a\rb", b"c"])

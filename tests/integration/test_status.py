@@ -60,7 +60,7 @@ def test_priorities_never_make_it_name_the_wrong_one(lab, kind):
     consumers = [lab.plain("low", priority=1)]
     assert lab.status()["active"]["name"] == "low"
     consumers.append(lab.plain("high", priority=9))
-    named = [lab.status(code=None)["active"]]
+    named = [lab.status("q", *args, code=None)["active"] for args in (["--no-wait"], [])]
     receiver = next_receiver(lab, consumers)
     assert receiver.tag == ("high" if kind == "quorum" and lab.version >= (4,) else "low")
     named.append(lab.status()["active"])
@@ -188,7 +188,10 @@ def test_check_through_a_failover(lab, kind):
     lab.load()
     first.handles().kill()
     line = lab.run("check", "q").stdout
-    assert line.startswith("SAC OK - q: b is active | ready=") and line.count("\n") == 1
+    assert (
+        line.startswith("SAC OK - q: an active consumer, and 1 standby | ready=")
+        and line.count("\n") == 1
+    )
     assert "no-standby" in lab.run("check", "--min-standbys", 2, code=1).stdout
 
 
@@ -211,3 +214,32 @@ def test_wait_drained_counts_what_is_unacked(lab, kind):
     assert "0 standbys" in lab.run("wait", "q", "--standbys", 1, "--timeout", 1, code=1).stderr
     (lab.folder / "go").touch()
     lab.run("wait", "q", "--drained", "--any-active")
+
+
+def test_wait_drained_counts_what_a_cancelled_consumer_holds(lab):
+    lab.declare()
+    lab.send(b"held")
+    with lab.channel() as channel:
+        tag = channel.basic_consume("q", lambda *_: channel.stop_consuming())
+        channel.start_consuming()
+        assert tag not in channel.consumer_tags
+        lab.worker("a")
+        eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("messages_unacknowledged"))
+        assert "1 unacked" in lab.run("wait", "q", "--drained", "--timeout", 2, code=1).stderr
+
+
+def test_a_question_that_meets_a_starting_worker_does_not_hurt_it(lab):
+    lab.declare()
+    lab.worker("first")
+    starting = [lab.worker(f"w{index}", wait=False) for index in range(4)]
+    properties = pika.BasicProperties(reply_to="sacctl.reply.x")
+    with lab.channel() as channel:
+
+        def all_are_up():
+            for _ in range(200):
+                channel.basic_publish("sacctl.control", "q", b'{"type":"ask"}', properties)
+            return all(worker.err.read_text() for worker in starting)
+
+        eventually(all_are_up)
+    for worker in starting:
+        worker.stop()

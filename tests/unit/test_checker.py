@@ -135,3 +135,9 @@ def test_nothing_to_check_is_never_ok_and_broken_outranks_unknown():
     assert judged([]).verdict == judged(unnumbered).verdict == "unknown"
     assert judged(story("a1") + unnumbered, all_numbered=True).verdict == "unknown"
     assert judged([*unnumbered, Entry("q", "b", 51, 53)]).verdict == "broken"
+
+
+def test_a_step_back_within_one_turn_is_no_failover():
+    entries = story("a1 a2 a3 a1* a2* a3*")
+    assert judged(entries).verdict == "ok"
+    assert judged([replace(entry, turn="t") for entry in entries]).reordered == 1
