@@ -12,9 +12,12 @@ def test_twenty_handovers_under_load(lab, kind):
     for name in "abc":
         lab.worker(name, "--prefetch", 20)
     lab.load()
+    lab.workers[0].handles()
     for turn in range(1, 21):
         lab.run("handover", "q", "--yes")
-        assert lab.run("status", "q", "--active").stdout == f"{'abc'[turn % 3]}\n"
+        successor = lab.workers[turn % 3]
+        assert lab.run("status", "q", "--active").stdout == f"{successor.name}\n"
+        successor.handles()
     assert len(lab.verify_load("--strict")["failovers"]) == 20
 
 
