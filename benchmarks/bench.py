@@ -182,6 +182,17 @@ def scale():
     print(f"| `verify`, time over that for a tenth | 12 | {growth} |")
 
 
+def long_list():
+    """Half of the queues have a consumer, and the user is tagged only `monitoring`."""
+    api("PUT", "users/watcher", password="watcher", tags="monitoring")
+    api("PUT", "permissions/%2F/watcher", configure="^$", write="^$", read="^$")
+    login = os.environ | {"SACCTL_USERNAME": "watcher", "SACCTL_PASSWORD": "watcher"}
+    with background(*PEER, "hold_queues", "listed", 2000):
+        run("sacctl", "status", env=login, check=False)
+        seconds = statistics.median(timed("sacctl", "status", env=login) for _ in range(REPEATS))
+    print(f"\n`status` of 2,000 queues takes {seconds:.1f} s, against a target of 3 s.")
+
+
 def main(words):
     print(f"RabbitMQ {api('GET', 'overview')['rabbitmq_version']}, {os.cpu_count()} cores\n")
     print("| Work | Peer | Target | Classic | Quorum |\n|---|---|---|---|---|")
@@ -191,6 +202,8 @@ def main(words):
             print(f"| {title} | {peer} | {target} | {' | '.join(cells)} |", flush=True)
     if not words or "million" in words:
         scale()
+    if not words or "2,000" in words:
+        long_list()
 
 
 if __name__ == "__main__":

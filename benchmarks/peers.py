@@ -9,6 +9,8 @@ import os
 import sys
 import time
 
+import pika
+
 URL = os.environ["SACCTL_URL"]
 
 
@@ -17,6 +19,15 @@ def messages(count):
         body = json.dumps({"run": "peer", "seq": seq, "total": count}).encode()
         headers = {"sacctl-run": "peer", "sacctl-seq": seq, "sacctl-total": count}
         yield body, {"headers": headers, "delivery_mode": 2, "message_id": f"peer-{seq}"}
+
+
+def connect(on_channel):
+    connection = pika.SelectConnection(
+        pika.URLParameters(URL),
+        lambda opened: opened.channel(on_open_callback=on_channel),
+        on_close_callback=lambda closed, _: closed.ioloop.stop(),
+    )
+    connection.ioloop.start()
 
 
 def publish_aio_pika(queue, count):
@@ -38,8 +49,6 @@ def publish_aio_pika(queue, count):
 
 
 def publish_pika(queue, count):
-    import pika
-
     source, unconfirmed = enumerate(messages(count), 1), {}
 
     def on_channel(channel):
@@ -58,22 +67,15 @@ def publish_pika(queue, count):
                     break
             if not unconfirmed:
                 print(json.dumps({"seconds": time.monotonic() - began}))
-                connection.close()
+                channel.connection.close()
 
         channel.confirm_delivery(fill_window, fill_window)
 
-    connection = pika.SelectConnection(
-        pika.URLParameters(URL),
-        lambda opened: opened.channel(on_open_callback=on_channel),
-        on_close_callback=lambda closed, _: closed.ioloop.stop(),
-    )
-    connection.ioloop.start()
+    connect(on_channel)
 
 
 def consume_pika(queue, count, prefetch):
     """Writes each message's record to stdout, and acks it."""
-    import pika
-
     handled = 0
 
     def on_message(channel, method, properties, body):
@@ -100,18 +102,27 @@ def consume_pika(queue, count, prefetch):
         channel.basic_ack(method.delivery_tag)
         handled += 1
         if handled == count:
-            connection.close()
+            channel.connection.close()
 
     def on_channel(channel):
         channel.basic_qos(prefetch_count=prefetch)
         channel.basic_consume(queue, on_message, callback=lambda _: os.write(2, b"waiting on\n"))
 
-    connection = pika.SelectConnection(
-        pika.URLParameters(URL),
-        lambda opened: opened.channel(on_open_callback=on_channel),
-        on_close_callback=lambda closed, _: closed.ioloop.stop(),
-    )
-    connection.ioloop.start()
+    connect(on_channel)
+
+
+def hold_queues(prefix, count):
+    """Not a peer but a setting: many SAC queues, every other one with an idle consumer."""
+
+    def on_channel(channel):
+        for index in range(count):
+            name = f"{prefix}-{index}"
+            channel.queue_declare(name, durable=True, arguments={"x-single-active-consumer": True})
+            if index % 2:
+                channel.basic_consume(name, print)
+        channel.basic_qos(callback=lambda _: os.write(2, b"waiting on\n"))
+
+    connect(on_channel)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ _session.trust_env = False
 _session.auth = "guest", "guest"
 
 
-def api(method, path):
-    reply = _session.request(method, f"{os.environ['SACCTL_API']}/api/{path}", timeout=30)
+def api(method, path, **body):
+    url = f"{os.environ['SACCTL_API']}/api/{path}"
+    reply = _session.request(method, url, json=body or None, timeout=30)
     reply.raise_for_status()
     return reply.json() if reply.content else None
 
@@ -31,9 +32,8 @@ def new_file():
 
 
 def run(*command, **options):
-    options.setdefault("stdout", subprocess.PIPE)
     return subprocess.run(
-        list(map(str, command)), stderr=subprocess.PIPE, check=True, **options
+        list(map(str, command)), capture_output=True, **{"check": True} | options
     ).stdout
 
 

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from time import monotonic
+from typing import NoReturn
 
 import msgspec
 
@@ -24,7 +25,8 @@ from sacctl.core.control import (
     Report,
     StepAside,
 )
-from sacctl.core.errors import Missing
+from sacctl.core.durations import backoff
+from sacctl.core.errors import Missing, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import TYPE
 
@@ -35,15 +37,33 @@ _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 
 async def _open_mailbox(link: Link, queue: str, key: str) -> Channel:
+    channel = await link.channel()
+    await channel.declare_queue(queue, {TYPE: "classic", "x-max-length": 5000}, exclusive=True)
+    await _bind(link, queue, key)
+    return channel
+
+
+async def _bind(link: Link, queue: str, key: str) -> None:
     while True:
-        channel = await link.channel()
-        await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
-        await channel.declare_queue(queue, {TYPE: "classic", "x-max-length": 5000}, exclusive=True)
         try:
-            await channel.bind(queue, EXCHANGE, key)
-        except Missing:
-            continue  # The exchange went with its last user, just after we declared it.
-        return channel
+            async with link.borrowed() as channel:
+                await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
+                return await channel.bind(queue, EXCHANGE, key)
+        except Missing as missing:
+            # The exchange may go with its last user, just after we have declared it.
+            if not missing.cause.startswith("no exchange"):
+                raise Unreachable(missing.cause) from None
+
+
+async def stay_reachable(link: Link, label: str, topic: str) -> NoReturn:
+    """Nothing tells a listener that its binding is gone, so renew it until the link fails."""
+    renewals = 0
+    while True:
+        renewals += 1
+        with suppress(TimeoutError):
+            await asyncio.wait_for(link.ended.wait(), backoff(renewals, 1, 30))
+        if link.failure or not link.blocked:
+            await _bind(link, WORKER_PREFIX + label, topic)
 
 
 async def serve(

@@ -59,7 +59,7 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
                 f"{user} has no access to the vhost '{vhost}'",
                 "Grant it with rabbitmqctl set_permissions: docs/permissions.md",
             )
-        case exceptions.IncompatibleProtocolError():
+        case exceptions.IncompatibleProtocolError() if not error.__cause__:
             return Unreachable(
                 f"{node} does not speak {'AMQP over TLS' if node.tls else 'plain AMQP'}",
                 _WHICH_PORT,

@@ -179,14 +179,18 @@ class _Runner:
             elif gone and gone[0].child and gone[0].child.status is not None:
                 how = describe_exit(gone[0].child.status)
                 raise CannotTell(f"{gone[0].name} ended at once ({how}): {gone[0].last_words()}")
-            with suppress(BrokerError):
-                self._admitted = await self._in_line()
-                if self._admitted + self._refused >= wanted:
-                    self._admitted = setup.workers - self._refused
-                    return
+            try:
+                in_line = await self._in_line()
+            except BrokerError as failure:
+                in_line, obstacle = 0, failure.cause
+            else:
+                obstacle = f"{in_line} of {wanted} are seen"
+            if in_line + self._refused >= wanted:
+                self._admitted = setup.workers - self._refused
+                return
             await asyncio.sleep(POLL)
             self._scene.survey.try_again()
-        raise CannotTell(f"the workers were not all in line after {STEP_TIMEOUT:g} s")
+        raise CannotTell(f"the workers were not all in line after {STEP_TIMEOUT:g} s: {obstacle}")
 
     async def _in_line(self) -> int:
         counts = []

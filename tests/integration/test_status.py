@@ -243,3 +243,10 @@ def test_a_question_that_meets_a_starting_worker_does_not_hurt_it(lab):
         eventually(all_are_up)
     for worker in starting:
         worker.stop()
+
+
+def test_a_worker_answers_again_after_its_exchange_is_lost(lab):
+    lab.declare()
+    lab.worker("a")
+    lab.api("DELETE", "exchanges", lab.vhost, "sacctl.control")
+    eventually(lambda: lab.status()["active"]["answers"])

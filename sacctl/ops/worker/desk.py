@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
-from sacctl.broker.control import Asker, Reply, serve
+from sacctl.broker.control import Asker, Reply, serve, stay_reachable
 from sacctl.broker.link import Link, connect
 from sacctl.core.control import Ask, Report, StepAside
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import SacctlError, Unreachable
+from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.text import Say
 from sacctl.host.loop import start
 from sacctl.ops.worker.options import Options
@@ -60,10 +61,10 @@ class Desk:
                 self._link = link = await connect(self._broker, name, self._options.heartbeat, node)
                 label = identity.tag(next(_connections))
                 channel = await serve(link, label, self._options.name, self._on_request)
-                channel.on_lost = link.abort
+                channel.on_lost = partial(_start_again, link)
                 self.asker, failures = await Asker.open(link), 0
                 self._tried.set()
-                await link.ended.wait()
+                await stay_reachable(link, label, self._options.name)
             except Unreachable:
                 failures += 1
             except SacctlError as refusal:
@@ -88,6 +89,11 @@ class Desk:
         if self._open_requests < MOST_OPEN_REQUESTS:
             self._open_requests += 1
             start(answer())
+
+
+def _start_again(link: Link, failure: SacctlError) -> None:
+    """A new connection mends a lost queue or exchange, but not a refusal."""
+    link.abort(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)
 
 
 _connections = count(1)
