@@ -45,6 +45,7 @@ def main(target):
         console = Console(record=True, width=WIDTH, file=nowhere, force_terminal=True)
         console.print(Text.from_ansi(f"$ sacctl status orders\n{shown.rstrip()}"))
     picture = console.export_svg(title="", theme=MONOKAI)
+    picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1).replace("&#160;", " ")
     # The picture should load nothing from anywhere.
     Path(target).write_text(re.sub(r"@font-face \{.*?\}", "", picture, flags=re.DOTALL))
 

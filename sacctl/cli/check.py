@@ -21,7 +21,7 @@ def check(
         bool, typer.Option("--all-vhosts", help="With no QUEUE: look in every vhost.")
     ] = False,
 ) -> int:
-    """A monitoring plugin: one line, and exit 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN.
+    """Act as a monitoring plugin. One line, and exit 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN.
 
     \b
     Examples:

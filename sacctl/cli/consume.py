@@ -73,7 +73,9 @@ def consume(
     ] = None,
     drill_mode: Annotated[str, typer.Option(hidden=True)] = "sac",
 ) -> None:
-    """Consume in order, and run `-- COMMAND` for each message if one is given.
+    """Handle messages in order, as active or standby.
+
+    With `-- COMMAND` at the end, a message is acked once that has succeeded.
 
     \b
     Examples:

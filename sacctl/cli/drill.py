@@ -59,7 +59,7 @@ def drill(
     seed: Annotated[int | None, typer.Option(help="Repeat an earlier plan.")] = None,
     as_json: Json = False,
 ) -> int:
-    """Break real workers on a temporary queue, and judge whether order survives.
+    """Prove that order survives failure. It breaks real workers on a temporary queue.
 
     \b
     Examples:

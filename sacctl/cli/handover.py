@@ -39,7 +39,7 @@ def handover(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
     timeout: Annotated[float, duration("How long the current message may take.", True)] = 60,
 ) -> None:
-    """Move the active role to a standby, in order, and confirm who took it.
+    """Move the active role to a standby. It keeps order, and confirms who took over.
 
     \b
     Examples:

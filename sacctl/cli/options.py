@@ -19,7 +19,7 @@ QueueArgument = Annotated[
     str | None,
     typer.Argument(
         envvar="SACCTL_QUEUE",
-        metavar="[QUEUE]",
+        metavar="QUEUE",
         autocompletion=completion.queues,
         help="A queue, or a partitioned group.",
         show_default=False,

@@ -44,7 +44,7 @@ def publish(
     timeout: Annotated[float, duration("Give up after this long with no confirm.", True)] = 8,
     as_json: Json = False,
 ) -> None:
-    """Send a numbered test sequence, or lines, in order and confirmed.
+    """Send test messages or lines, in order and confirmed.
 
     \b
     Examples:

@@ -18,7 +18,7 @@ def rebalance(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
     timeout: Annotated[float, duration("Exit 1 after this long.", True)] = 60,
 ) -> None:
-    """Spread a group's partitions evenly over its workers, with the fewest moves.
+    """Spread a group's partitions evenly over its workers.
 
     \b
     Examples:

@@ -16,7 +16,7 @@ def sandbox(
         str | None, typer.Option(metavar="FILE", help="More lines for each node's rabbitmq.conf.")
     ] = None,
 ) -> int:
-    """Run `-- COMMAND`, or your shell, against a private RabbitMQ that goes when it ends.
+    """Start a private, throwaway RabbitMQ. It lasts as long as `-- COMMAND`, or your shell.
 
     \b
     Examples:

@@ -19,7 +19,7 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> int:
-    """Judge consumers' logs: was anything lost, reordered, repeated or handled twice at once?
+    """Judge logs for loss, reordering, repeats and overlap.
 
     Logs are merged by their times, so the hosts' clocks must agree to within a failover's gap.
 

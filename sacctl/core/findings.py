@@ -122,7 +122,7 @@ def _progress(seen: Sighting, status: Status, limits: Limits) -> Iterator[Findin
                 f"for {format_duration(held.age)} now: {held.last_error}"
             )
             fix = _start_worker(seen, "--max-attempts", "3", "--on-failure", "park")
-            fix += "  # in its place, unless you can mend the handler"
+            fix += "  # or mend the handler"
             yield Finding("retrying", "critical" if overdue else "warning", message, fix)
         elif overdue:
             message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
