@@ -10,7 +10,7 @@ from sacctl.core.text import counted
 def node(
     action: Annotated[Literal["stop", "kill", "start"], typer.Argument(help="What to do.")],
     numbers: Annotated[
-        list[int] | None, typer.Argument(metavar="NUMBER...", help="From 1.  [default: all]")
+        list[int] | None, typer.Argument(metavar="NUMBER", help="From 1.  [default: all]")
     ] = None,
 ) -> None:
     """Stop, kill or start a sandbox's nodes. It waits until that is done.

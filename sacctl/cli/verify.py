@@ -9,7 +9,7 @@ EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
 
 
 def verify(
-    logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="Every consumer's log.")],
+    logs: Annotated[list[str], typer.Argument(metavar="LOG", help="Every consumer's log.")],
     strict: Annotated[bool, typer.Option("--strict", help="Fail repeats too.")] = False,
     seq: Annotated[
         str | None, typer.Option(metavar="FIELD", help="The header or JSON field that counts up.")
