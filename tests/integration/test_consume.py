@@ -36,7 +36,7 @@ def test_count_and_idle_timeout_leave_in_order(lab, kind, prefetch):
     lab.declare(kind)
     first = lab.worker("a", "--prefetch", prefetch, "--count", 703)
     second = lab.worker("b", "--prefetch", prefetch, "--count", 1)
-    third = lab.worker("c", "--prefetch", prefetch, "--idle-timeout", "5s")
+    third = lab.worker("c", "--prefetch", prefetch, "--idle-timeout", "12s")
     lab.run("publish", "q", "--count", 1500)
     for worker in first, second, third:
         worker.ends()
