@@ -10,8 +10,8 @@ ROW_LAG = 5.5
 """A new consumer is in the API after at most this long, at RabbitMQ's default interval."""
 TAG_LAG = 10.5
 """The same for counts, and for the queue's own word on who is active."""
-FLOWING = 0.25
-"""A delivery this recent is younger than the question."""
+FLOWING = 0.04
+"""Less than sacctl takes to start, so a delivery this recent is younger than the question."""
 
 
 @dataclass

@@ -170,6 +170,7 @@ class Survey:
         except Forbidden:
             everyone = {}
         roll = {topic: workers for topic, workers in everyone.items() if topic in topics}
+        watched = monotonic() - self._began
         if alarms and roll:
             answers, witness.obstacle = None, "an alarm blocks questions"
         else:
@@ -179,7 +180,7 @@ class Survey:
         counts = await witness.counts(
             each.queue.name for each in queues if each.has_majority and (few or not each.rows)
         )
-        sightings, watched = [], monotonic() - self._began
+        sightings = []
         for each in queues:
             workers = [worker for topic in each.queue.topics for worker in roll.get(topic, [])]
             theirs = None if answers is None else [by_id[w.id] for w in workers if w.id in by_id]

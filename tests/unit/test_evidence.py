@@ -46,6 +46,8 @@ def test_an_old_delivery_proves_nothing_where_a_consumer_can_be_pre_empted():
     answers = [answer(A, 60, delivered_ago=30)]
     assert reading([], None, "quorum", (3, 10), answers=answers).status.active.name == "a"
     assert reading([], None, "quorum", (4, 0), answers=answers).status.active is None
+    just_before = [answer(A, 60, delivered_ago=2.1)]
+    assert reading([], None, "quorum", answers=just_before, watched=2).status.active is None
     agreed = reading([Row(A.tag(1), flagged=True)], A.tag(1), "quorum", answers=answers)
     assert (agreed.status.active.name, agreed.watch_for) == ("a", ROW_LAG)
 
