@@ -12,7 +12,17 @@ from typing import Literal
 
 import msgspec
 
-from sacctl.core.history import PARKED, REDELIVERED, UNNUMBERED, History, Lane, Sequence
+from sacctl.core.history import (
+    INTERRUPTED,
+    PARKED,
+    REDELIVERED,
+    SET_ASIDE,
+    UNNUMBERED,
+    History,
+    Lane,
+    Place,
+    Sequence,
+)
 from sacctl.core.text import counted
 
 Verdict = Literal["ok", "broken", "unknown"]
@@ -52,9 +62,6 @@ class Judgement(msgspec.Struct):
     first_violation: Violation | None = None
     reason: str | None = None
     """Why the verdict is unknown."""
-
-
-Place = tuple[Lane, int]
 
 
 @dataclass(slots=True)
@@ -112,6 +119,7 @@ class _Checker:
         self._names = list(history.sequences)
         self._progress: list[_Progress | None] = [None] * len(self._names)
         self._roles: dict[str, _Role] = {}
+        self._unfinished: dict[tuple[int, int], Place] = {}
         self._result = Judgement(sequences=len(self._names), cut_lines=history.cut_lines)
 
     def run(self, all_numbered: bool) -> Judgement:
@@ -119,10 +127,10 @@ class _Checker:
         for place in self._history.in_order():
             lane, row = place
             self._follow_role(lane, row)
-            if lane.sequence[row] == UNNUMBERED:
-                result.unnumbered += 1
-            else:
+            if lane.sequence[row] != UNNUMBERED:
                 self._follow_sequence(place)
+            elif not lane.flags[row] & SET_ASIDE:
+                result.unnumbered += 1
             if lane.flags[row] & PARKED:
                 result.parked += 1
         self._count_missing()
@@ -172,7 +180,8 @@ class _Checker:
             # A test run starts at 1. An application's numbers start wherever its logs do.
             low = 1 if self._names[index][1] is not None else seq
             progress = self._progress[index] = _Progress(low, low - 1, low - 1, place)
-        in_replay = progress.last < progress.high
+        in_replay, known = progress.last < progress.high, progress.distinct
+        self._follow_key(progress.place, place)
 
         if seq > progress.high:
             progress.skip(progress.high + 1, seq - 1, place)
@@ -187,7 +196,20 @@ class _Checker:
             place = _LATE
         else:
             self._repeat(progress, place)
+        if not lane.flags[row] & INTERRUPTED:
+            self._unfinished.pop((index, seq), None)
+        elif progress.distinct > known:
+            self._unfinished[index, seq] = lane, row
         progress.last, progress.place = seq, place
+
+    def _follow_key(self, before: Place, place: Place) -> None:
+        """Each partition has its own active consumer, so a key on two of them can overlap."""
+        (other, other_row), (lane, row) = before, place
+        moved = other.queue != lane.queue and before is not _LATE
+        if moved and lane.started[row] < other.finished[other_row]:
+            self._result.overlaps += 1
+            where = f"on '{lane.queue}' while '{other.queue}' was at work on the one before"
+            self._flag("overlap", f"{self._describe(place)} began {where}", place)
 
     def _repeat(self, progress: _Progress, place: Place) -> None:
         lane, row = place
@@ -199,13 +221,12 @@ class _Checker:
             return
         if seq > progress.last + 1 and not _only_gaps(progress, progress.last + 1, seq - 1):
             self._reordered(place, f"came straight after a repeat of {progress.last}")
-        elif seq < progress.last:
+        elif seq <= progress.last:
             before, before_row = progress.place
-            turn, redelivered = lane.turn[row], lane.flags[row] & REDELIVERED
-            # Where records name no turn, a redelivery is the only sign of a restart.
-            if before is lane and before.turn[before_row] == turn and (turn or not redelivered):
+            is_retry = seq == progress.last and before.flags[before_row] & INTERRUPTED
+            if _in_one_turn(progress.place, place) and not is_retry:
                 self._reordered(place, f"came again after {progress.last}, with no failover")
-            elif not redelivered:
+            elif seq < progress.last and not lane.flags[row] & REDELIVERED:
                 progress.unflagged_replay = place
 
     def _reordered(self, place: Place, how: str) -> None:
@@ -230,6 +251,10 @@ class _Checker:
                 self._flag("lost", f"{_span(low, high, name)} never handled", place)
             if total > progress.high:
                 self._flag("lost", f"{_span(progress.high + 1, total, name)} {_PERHAPS_QUEUED}")
+        for place in self._unfinished.values():
+            result.messages -= 1
+            result.lost += 1
+            self._flag("lost", f"{self._describe(place)} was begun, and never finished", place)
         for run, count in self._history.run_counts.items():
             if (absent := count - accounted[run]) > 0:
                 result.lost += absent
@@ -260,6 +285,14 @@ class _Checker:
 _PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
 _LATE: Place = (Lane("", "", ""), 0)
 """Stands for a record that is already counted as reordered, so that the next one is not."""
+
+
+def _in_one_turn(earlier: Place, later: Place) -> bool:
+    (before, before_row), (lane, row) = earlier, later
+    if before.consumer != lane.consumer or before.turn[before_row] != lane.turn[row]:
+        return False
+    # Where records name no turn, a new file or a redelivery is the only sign of a restart.
+    return bool(lane.turn[row]) or (before is lane and not lane.flags[row] & REDELIVERED)
 
 
 def _only_gaps(progress: _Progress, low: int, high: int) -> bool:

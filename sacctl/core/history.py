@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 Sequence = tuple[str, str | None, str | None]
 """What is numbered on its own: the queue or group, the test run, and the key."""
 
-REDELIVERED, PARKED = 1, 2
+REDELIVERED, PARKED, INTERRUPTED, REWRITTEN, SET_ASIDE = 1, 2, 4, 8, 16
 UNNUMBERED = -1
 
 
@@ -29,9 +29,12 @@ class Lane:
     flags: "array[int]" = field(default_factory=lambda: array("B"))
 
 
+Place = tuple[Lane, int]
+
+
 @dataclass(slots=True)
 class Entry:
-    """One handled message."""
+    """One attempt at a message."""
 
     queue: str
     consumer: str
@@ -44,6 +47,12 @@ class Entry:
     turn: str | None = None
     redelivered: bool = False
     parked: bool = False
+    interrupted: bool = False
+    """It never finished, and `finished` is its last sign of life."""
+    rewritten: bool = False
+    """Rotation may have taken the first record of it, so it was written again."""
+    set_aside: bool = False
+    """From a `.parked` queue, whose messages form no unbroken sequence."""
 
 
 class History:
@@ -52,6 +61,7 @@ class History:
         self.totals: dict[int, int] = {}
         self.run_counts: dict[tuple[str, str | None], int] = {}
         self.cut_lines = 0
+        self._has_rewritten = False
         self._lanes: dict[tuple[str, str, str], Lane] = {}
         self._turns: dict[str | None, int] = {None: 0}
 
@@ -75,9 +85,16 @@ class History:
         lane.sequence.append(index)
         lane.seq.append(entry.seq)
         lane.turn.append(self._turns.setdefault(entry.turn, len(self._turns)))
-        lane.flags.append(REDELIVERED * entry.redelivered | PARKED * entry.parked)
+        lane.flags.append(
+            REDELIVERED * entry.redelivered
+            | PARKED * entry.parked
+            | INTERRUPTED * entry.interrupted
+            | REWRITTEN * entry.rewritten
+            | SET_ASIDE * entry.set_aside
+        )
+        self._has_rewritten |= entry.rewritten
 
-    def in_order(self) -> Iterator[tuple[Lane, int]]:
+    def in_order(self) -> Iterator[Place]:
         """Every record by its start. Ties go to the lower number, never to the order of files."""
         lanes = self.lanes
 
@@ -86,4 +103,24 @@ class History:
                 yield started, lane.seq[row], rank, row
 
         merged = heapq.merge(*(keyed(rank, lane) for rank, lane in enumerate(lanes)))
-        return ((lanes[rank], row) for _, _, rank, row in merged)
+        places = ((lanes[rank], row) for _, _, rank, row in merged)
+        return self._once_each(places) if self._has_rewritten else places
+
+    def _once_each(self, places: Iterator[Place]) -> Iterator[Place]:
+        """A rewritten record counts only if no other record of that attempt does."""
+
+        def attempt(lane: Lane, row: int) -> tuple[float, int, int, int]:
+            return lane.started[row], lane.turn[row], lane.sequence[row], lane.seq[row]
+
+        rewritten = {
+            attempt(lane, row)
+            for lane in self.lanes
+            for row, flags in enumerate(lane.flags)
+            if flags & REWRITTEN
+        }
+        counted = set()
+        for place in places:
+            if (key := attempt(*place)) not in counted:
+                yield place
+            if key in rewritten:
+                counted.add(key)

@@ -14,6 +14,7 @@ DELIVERY_LIMIT = "x-delivery-limit"
 DISCONNECTED_TIMEOUT = "x-consumer-disconnected-timeout"
 PARTITIONS = "x-sacctl-partitions"
 HASH_EXCHANGE = "x-modulus-hash"
+PARKED_SUFFIX = ".parked"
 DRILL_PREFIX = "sacctl.drill."
 MOST_PARTITIONS = 512
 
@@ -96,7 +97,7 @@ def target_of(name: str, partitions: int | None) -> Target:
 
 
 def parked_name(queue: str) -> str:
-    return check_name(f"{queue}.parked")
+    return check_name(queue + PARKED_SUFFIX)
 
 
 def check_name(name: str) -> str:

@@ -35,6 +35,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     key: str | None = None
     body: str | None = None
     body_base64: str | None = None
+    rewritten: bool = False
+    """Written a second time, because a rotation of the log may have lost the first."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,8 @@
 """Reading users' line-based files, however their editor saved them."""
 
 import codecs
+import gzip
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -13,7 +15,11 @@ LONGEST_LINE = 2**30
 def read_lines(path: str) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers and without their endings. "-" is stdin."""
     try:
-        with open(0 if path == "-" else path, "rb") as file:
+        with (
+            gzip.open(path)
+            if path.endswith(".gz")
+            else open(0 if path == "-" else path, "rb") as file
+        ):
             first = file.readline(LONGEST_LINE).removeprefix(codecs.BOM_UTF8)
             if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 0 in first[:2]:
                 raise BadUsage(f"{path} is UTF-16 or binary", "Save it as UTF-8 text.")
@@ -25,5 +31,7 @@ def read_lines(path: str) -> Iterator[tuple[int, bytes]]:
                     raise BadUsage(f"{path}:{number} is longer than 1 GiB", "Check the file.")
                 if line and not line.isspace():
                     yield number, line.removesuffix(b"\n").removesuffix(b"\r")
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise BadUsage(f"cannot unpack {path}: {error}", "Check it with gzip --test.") from None
     except OSError as error:
         raise BadUsage(f"cannot read {path}: {error.strerror}", "Check the path.") from None

@@ -2,18 +2,20 @@
 
 import os
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from sacctl.core.errors import BadUsage
 from sacctl.core.history import Entry, History
 from sacctl.core.messages import COUNT, field_of
+from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.records import VERSION
 from sacctl.host.textfiles import read_lines
 
 _RECORD_START = b'{"v":'
 _LARGEST_NUMBER = 2**62
+_UnixTime = Annotated[float, msgspec.Meta(ge=0, le=2**37)]
 
 
 class _Logged(msgspec.Struct, gc=False):
@@ -22,8 +24,8 @@ class _Logged(msgspec.Struct, gc=False):
     v: int
     queue: str
     consumer: str
-    started: float
-    finished: float
+    started: _UnixTime
+    finished: _UnixTime
     outcome: str = "done"
     redelivered: bool = False
     routing_key: str = ""
@@ -36,6 +38,7 @@ class _Logged(msgspec.Struct, gc=False):
     total: int | None = None
     key: str | int | None = None
     body: str | None = None
+    rewritten: bool = False
 
 
 _DECODER = msgspec.json.Decoder(_Logged)
@@ -84,7 +87,11 @@ def _is_json(line: bytes) -> bool:
 def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Entry:
     entry = Entry(record.queue, record.consumer, record.started, record.finished)
     entry.turn, entry.redelivered = record.turn, record.redelivered
-    entry.parked = record.outcome == "parked"
+    entry.parked, entry.interrupted = record.outcome == "parked", record.outcome == "interrupted"
+    entry.rewritten = record.rewritten
+    if record.queue.endswith(PARKED_SUFFIX):
+        entry.set_aside = True
+        return entry
     seq = _number(_lookup(record, seq_field) if seq_field else record.seq)
     key = _lookup(record, key_field) if key_field else record.key
     if seq is None or (key_field and key is None):

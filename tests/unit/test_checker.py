@@ -141,3 +141,48 @@ def test_a_step_back_within_one_turn_is_no_failover():
     entries = story("a1 a2 a3 a1* a2* a3*")
     assert judged(entries).verdict == "ok"
     assert judged([replace(entry, turn="t") for entry in entries]).reordered == 1
+
+
+def in_one_turn(text):
+    return [replace(entry, turn="t") for entry in story(text)]
+
+
+def test_a_turn_that_spans_two_files_cannot_step_back():
+    history = History()
+    for line, entry in enumerate(in_one_turn("a1 a2 a3 a2* a3* a4")):
+        history.add("rotated.log" if line < 3 else "current.log", line, entry)
+    assert judge(history).first_violation.kind == "reordered"
+
+
+def test_one_turn_handles_no_message_twice():
+    assert judged(in_one_turn("a1 a2 a2* a3")).first_violation.kind == "reordered"
+
+
+def test_one_key_is_never_at_work_on_two_partitions():
+    first, second = (replace(entry, sequence=("g", "r", "k")) for entry in story("a1 b2"))
+    second.queue = "another"
+    assert judged([first, second]).verdict == "ok"
+    first.finished = second.finished
+    assert judged([first, second]).first_violation.kind == "overlap"
+
+
+def test_an_interrupted_attempt_can_overlap_and_handles_nothing():
+    entries = story("a1 a2 b2* b3")
+    entries[1].interrupted = True
+    assert (judged(entries).verdict, judged(entries).messages) == ("ok", 3)
+    skipped = judged([*entries[:2], entries[3]])
+    assert (skipped.lost, skipped.messages, skipped.first_violation.kind) == (1, 2, "lost")
+    entries[1].finished += 1
+    assert judged(entries).overlaps == 1
+
+
+def test_an_interrupted_attempt_may_be_tried_again_in_its_turn():
+    entries = in_one_turn("a1 a2 a2 a3")
+    entries[1].interrupted = True
+    assert judged(entries).verdict == "ok"
+
+
+def test_a_stale_attempt_is_out_of_order_though_it_never_finished():
+    entries = story("a1 b2* b3 b4 a2 b5")
+    entries[4].interrupted = True
+    assert judged(entries).reordered == 1

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -76,3 +77,39 @@ def test_a_kill_can_cut_a_line_anywhere(verdict_of):
     for length in range(1, len(LINES[0])):
         result = verdict_of("\n".join([*LINES, LINES[0][:length]]))
         assert (result.verdict, result.cut_lines) == ("ok", 1)
+
+
+def changed(line, **fields):
+    return json.dumps(json.loads(line) | fields)
+
+
+def test_a_parked_queue_holds_only_some_of_the_numbers(verdict_of):
+    parked = changed(LINES[1], queue="q.parked", consumer="reader", started=9, finished=9)
+    result = verdict_of("\n".join([*LINES, parked]), "n")
+    assert (result.verdict, result.messages, result.lost) == ("ok", 3, 0)
+
+
+def test_a_compressed_log_is_read_and_a_damaged_one_is_named(tmp_path):
+    log, packed = tmp_path / "log.1.gz", gzip.compress("\n".join(LINES).encode())
+    log.write_bytes(packed)
+    assert judge(read_history([str(log)], None, None)).messages == 3
+    for damaged in packed[:-20], packed[:30] + bytes(20) + packed[50:], LINES[0].encode():
+        log.write_bytes(damaged)
+        with pytest.raises(BadUsage, match=r"cannot unpack .*log\.1\.gz"):
+            read_history([str(log)], None, None)
+
+
+@pytest.mark.parametrize("time", [{"started": 1e308}, {"finished": -1e308}])
+def test_an_impossible_time_is_a_bad_file(verdict_of, time):
+    with pytest.raises(BadUsage, match=f"log:1 is not a sacctl record.*{next(iter(time))}"):
+        verdict_of(changed(LINES[0], **time))
+
+
+@pytest.mark.parametrize("originals", [0, 1, 2, 3])
+def test_a_record_that_rotation_made_us_write_again_counts_once(tmp_path, originals):
+    lines = [changed(line, turn="t") for line in LINES]
+    (tmp_path / "old").write_text("\n".join(lines[:originals]))
+    (tmp_path / "new").write_text("\n".join(changed(line, rewritten=True) for line in lines))
+    history = read_history([str(tmp_path / "old"), str(tmp_path / "new")], None, None)
+    result = judge(history, strict=True)
+    assert (result.verdict, result.messages) == ("ok", 3)
