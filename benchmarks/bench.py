@@ -10,6 +10,7 @@ import sys
 import time
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 
 from rig import (
     PEER,
@@ -24,11 +25,9 @@ from rig import (
     until,
 )
 
-import sacctl.drill.handler
-
 REPEATS = 5
 KILL_PHASES = cycle([0.5, 0.5, 1.5, 1.5, 2.5, 2.5, 3.5, 3.5, 4.5, 4.5])
-STREAM = "--stream", "--", sys.executable, "-ISP", sacctl.drill.handler.__file__, 0
+STREAM = "--stream", "--", sys.executable, "-ISP", Path(__file__).with_name("ok_handler.py"), 0
 
 
 def publish_rate(kind, *peer):

@@ -110,6 +110,11 @@ class Management:
         alarms = body.get("alarms", []) if status == 503 else []
         return [f"{alarm.get('resource')} alarm on {alarm.get('node')}" for alarm in alarms]
 
+    def leader(self, vhost: str, queue: str) -> str | None:
+        """The name of the node that serves a queue."""
+        name = (self._get("queues", vhost, queue, columns="node") or {}).get("node")
+        return name if isinstance(name, str) else None
+
     def node_count(self) -> int:
         return len(self._get("nodes", columns="name") or [])
 

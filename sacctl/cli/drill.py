@@ -29,11 +29,11 @@ def drill(
         typer.Option(
             metavar="NAME",
             autocompletion=lambda: list(FAULTS),
-            help=f"Repeatable: {', '.join(FAULTS)}.  [default: all that apply]",
+            help=f"Repeatable: {', '.join(FAULTS)}.  [default: all that apply, but the last two]",
         ),
     ] = None,
     rounds: Annotated[
-        int | None, typer.Option(min=0, max=100_000, help="[default: each fault once]")
+        int | None, typer.Option(min=0, max=100_000, help="[default: each fault twice]")
     ] = None,
     type: Annotated[
         Literal["classic", "quorum"], typer.Option(help="The queue's type.")
@@ -56,6 +56,7 @@ def drill(
     work: Annotated[float, duration("What sacctl's workers spend on a message.")] = 0.002,
     messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
     max_gap: Annotated[float | None, duration("Fail a slower failover.")] = None,
+    latency: Annotated[float, duration("Put the workers this far from the broker, each way.")] = 0,
     seed: Annotated[int | None, typer.Option(help="Repeat an earlier plan.")] = None,
     as_json: Json = False,
 ) -> int:
@@ -87,6 +88,7 @@ def drill(
         work=work,
         messages=messages,
         max_gap=max_gap,
+        latency=latency,
     )
     if compare:
         return _compare(broker, setup, as_json)

@@ -15,12 +15,12 @@ from sacctl.core.text import counted, printable
 from sacctl.core.timeline import timeline_of
 
 if TYPE_CHECKING:
-    from sacctl.drill.report import Outcome, Report
+    from sacctl.drill.report import DrillReport, Outcome
 
 SLICES = 64
 MOST_ROWS = 20
 _STYLES = {"ok": "bold green", "broken": "bold red", "unknown": "bold magenta"}
-_MARKS = {"broker-restart": "R"}
+_MARKS = {"broker-restart": "R", "node-freeze": "Z"}
 
 
 def verification_view(judgement: Judgement, history: History) -> RenderableType:
@@ -54,20 +54,24 @@ def drill_view(outcome: "Outcome") -> RenderableType:
             [
                 f"{index} {mark}",
                 each.fault,
-                each.worker or "",
+                (each.worker or "") + " and the leader" * bool(each.leader_hit),
+                "long" if each.long else "short",
                 "-" if each.gap is None else format_duration(each.gap),
                 str(each.repeats),
                 each.took_over or "nobody",
             ]
             for index, (each, (_, mark)) in enumerate(zip(report.rounds, marks, strict=True), 1)
         ]
-        parts += [table(("round", "fault", "hit", "gap", "repeats", "took over"), rows), Text()]
+        parts += [
+            table(("round", "fault", "hit", "message", "gap", "repeats", "took over"), rows),
+            Text(),
+        ]
     if report.refused:
         parts += [text(f"The broker refused {counted(report.refused, 'further consumer')}.")]
     return Group(*parts, *_verdict(report))
 
 
-def comparison_view(reports: "list[Report]") -> RenderableType:
+def comparison_view(reports: "list[DrillReport]") -> RenderableType:
     rows: list[list[str | Text]] = [
         [
             report.mode,

@@ -236,8 +236,10 @@ class _Checker:
     def _count_missing(self) -> None:
         result = self._result
         accounted: Counter[tuple[str, str | None]] = Counter()
+        highest = []
         for index, progress in enumerate(self._progress):
             assert progress is not None
+            highest.append(progress.high)
             name = self._names[index]
             if progress.unflagged_replay and progress.last < progress.high:
                 self._reordered(progress.unflagged_replay, f"came again after {progress.high}")
@@ -251,10 +253,12 @@ class _Checker:
                 self._flag("lost", f"{_span(low, high, name)} never handled", place)
             if total > progress.high:
                 self._flag("lost", f"{_span(progress.high + 1, total, name)} {_PERHAPS_QUEUED}")
-        for place in self._unfinished.values():
+        for (index, seq), place in self._unfinished.items():
             result.messages -= 1
-            result.lost += 1
-            self._flag("lost", f"{self._describe(place)} was begun, and never finished", place)
+            # The last one of an open-ended sequence is simply where the logs end.
+            if index in self._history.totals or seq < highest[index]:
+                result.lost += 1
+                self._flag("lost", f"{self._describe(place)} was begun, and never finished", place)
         for run, count in self._history.run_counts.items():
             if (absent := count - accounted[run]) > 0:
                 result.lost += absent

@@ -54,9 +54,16 @@ class Node:
 
     def amqp_url(self, vhost: str) -> str:
         """The whole URL, password included: for a child process, never for output."""
+        return f"{'amqps' if self.tls else 'amqp'}://{self._who}{self}/{quote(vhost, '')}"
+
+    def api_url_with_login(self) -> str:
+        """The same for the API."""
+        return self.api_url.replace("://", f"://{self._who}", 1)
+
+    @property
+    def _who(self) -> str:
         login = self.login
-        who = f"{quote(login.username, '')}:{quote(login.password, '')}@" if login else ""
-        return f"{'amqps' if self.tls else 'amqp'}://{who}{self}/{quote(vhost, '')}"
+        return f"{quote(login.username, '')}:{quote(login.password, '')}@" if login else ""
 
 
 @dataclass(frozen=True)

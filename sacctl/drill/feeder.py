@@ -2,46 +2,56 @@
 
 import asyncio
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from time import monotonic
 
 from sacctl.broker.link import Link, connect
 from sacctl.broker.outbox import Outbox
-from sacctl.core.endpoints import Broker
 from sacctl.core.errors import SacctlError
 from sacctl.core.messages import numbered
-from sacctl.core.queues import Target
 from sacctl.drill.crew import Crew
+from sacctl.drill.member import Testbed
 
 KEYS_PER_PARTITION = 8
 SMALLEST_BACKLOG, LARGEST_BACKLOG = 300, 10_000
+STANDSTILL = 1.0
 
 
 class Feeder:
-    def __init__(self, broker: Broker, target: Target, run: str, crew: Crew, prefetch: int) -> None:
+    def __init__(self, testbed: Testbed, crew: Crew) -> None:
+        target, run = testbed.target, testbed.run
         self.confirmed = 0
         self.failure: SacctlError | None = None
         self.keys = KEYS_PER_PARTITION * len(target.queues) if target.is_group else None
-        self.turn = asyncio.Lock()
-        """Held while publishing. A fault that breaks the broker takes it first."""
-        self._broker, self._target, self._run, self._crew = broker, target, run, crew
+        self.lock = asyncio.Lock()
+        """Held while publishing."""
+        self._broker, self._target, self._run, self._crew = testbed.broker, target, run, crew
         self._messages = numbered(run, sys.maxsize, self.keys, open_ended=True)
-        self._least = max(SMALLEST_BACKLOG, 3 * prefetch * len(target.queues))
+        self._least = max(SMALLEST_BACKLOG, 3 * testbed.setup.prefetch * len(target.queues))
         self._link: Link | None = None
 
     async def keep_ahead(self) -> None:
         """About half a second of work stays queued."""
         backlog, measured, handled = self._least, monotonic(), 0
+        moved = measured
         while not self.failure:
             if (elapsed := monotonic() - measured) >= 0.25:
                 pace = (self._crew.handled - handled) / elapsed
                 backlog = max(self._least, min(LARGEST_BACKLOG, int(pace / 2)))
+                moved = monotonic() if pace else moved
                 measured, handled = monotonic(), self._crew.handled
+            if monotonic() - moved > STANDSTILL:
+                moved = monotonic()
+                # One that acks early takes the backlog along, which only later messages show.
+                if await self._has_run_dry():
+                    await self.publish(self._least)
             await self.publish(self._crew.handled + backlog - self.confirmed)
             await asyncio.sleep(0.02)
 
     async def publish(self, count: int) -> None:
-        async with self.turn:
+        async with self.lock:
             try:
                 if self._link is None or self._link.failure:
                     self._link = await connect(self._broker, "sacctl drill")
@@ -54,6 +64,20 @@ class Feeder:
                     self.confirmed += size
             except SacctlError as failure:
                 self.failure = failure
+
+    async def _has_run_dry(self) -> bool:
+        async with self.lock:
+            with suppress(SacctlError):
+                if link := self._link:
+                    return not any([(await link.counts(q)).ready for q in self._target.queues])
+        return False
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """For a fault that breaks the broker, which would leave a publish in doubt."""
+        async with self.lock:
+            await self.close()
+            yield
 
     async def close(self) -> None:
         if self._link:

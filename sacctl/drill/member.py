@@ -1,159 +1,208 @@
-"""One worker process under drill, and what it is seen to handle."""
+"""One process under drill, and the attempts that it is seen to make."""
 
 import os
-import time
+import signal
+from abc import ABC, abstractmethod
+from asyncio import wait_for
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from sacctl.broker.tls import tls_context
+from sacctl.core.endpoints import Broker, Node
+from sacctl.core.messages import SEQ
+from sacctl.core.queues import Target
 from sacctl.core.records import VERSION, Record
 from sacctl.core.text import json_line
-from sacctl.drill.relay import Relay
-from sacctl.host.processes import Child, Group, Processes
+from sacctl.drill.plan import Setup
+from sacctl.host.processes import Child, Processes, ProcessGroup
+from sacctl.host.relay import Relay
+from sacctl.ops.survey import Seen, Survey
+
+STOP_PATIENCE = 30.0
 
 
-class Handled(msgspec.Struct, gc=False):
-    """The part of a record that the drill steers by."""
-
+class Attempt(msgspec.Struct, array_like=True, gc=False):
     queue: str
-    consumer: str
     turn: str
+    key: str | None
+    seq: int
+    redelivered: bool
     started: float
     finished: float
-    seq: int
-    key: str | None = None
+    """Its last sign of life, unless it is done."""
+    done: bool
+    consumer: str = ""
 
 
-class _Body(msgspec.Struct):
+@dataclass(frozen=True)
+class Testbed:
+    """What all of a drill's parts work on."""
+
+    broker: Broker
+    setup: Setup
+    target: Target
     run: str
-    seq: int
+    folder: Path
+    processes: Processes
+    survey: Survey
 
 
-class Member:
-    """A sacctl worker, which keeps its own log."""
+class Member(ABC):
+    POLL: float
+    """How often its output is read."""
+    TAKEOVER_PATIENCE: float
+    MAY_CANCEL: bool
+    """Whether it might cancel its subscription before it closes."""
 
-    def __init__(self, name: str, processes: Processes, folder: Path, relays: list[Relay]) -> None:
+    def __init__(self, testbed: Testbed, name: str, number: int) -> None:
         self.name = name
-        self.relays = relays
-        self.log = folder / f"{name}.jsonl"
-        self.stderr = folder / f"{name}.stderr"
-        self.group = Group(processes)
+        self.relays: list[Relay] = []
+        self.node: int | None = None
+        """The number of the node that its last message came from."""
+        self.group = ProcessGroup(testbed.processes)
         self.child: Child | None = None
         self.may_end = True
         """Whether it is in order for the process to be gone."""
-        self._null = processes.null
-        self._unread = b""
-        self.log.touch()
-        self._source, self._stdout = self._open_source()
+        self._testbed = testbed
+        self._home = (number - 1) % len(testbed.broker.nodes)
+        self._stderr = testbed.folder / f"{name}.stderr"
+        self._trace = testbed.folder / f"{name}.trace"
+        self._trace.touch()
+        self._read = 0
+
+    @classmethod
+    @abstractmethod
+    def make_all(cls, testbed: Testbed) -> "list[Member]": ...
+
+    @classmethod
+    @abstractmethod
+    async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
+        """How many are subscribed to each queue, at least."""
+
+    @classmethod
+    @abstractmethod
+    def needed_in_line(cls, setup: Setup) -> int:
+        """How many the next round waits for."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def observe(self, lines: list[bytes], is_current: bool) -> list[Attempt]:
+        """The attempts that began or ended in these lines of its output."""
+
+    @abstractmethod
+    def connection_in(self, seen: Seen) -> str | None:
+        """The name of its connection, if the API shows that on this queue."""
+
+    @abstractmethod
+    def expect_fault(self, on_long_message: bool) -> None: ...
+
+    @abstractmethod
+    def finish_long_message(self) -> None: ...
+
+    @abstractmethod
+    async def step_aside(self) -> bool:
+        """False if this kind cannot be asked."""
+
+    @abstractmethod
+    def lose_connection(self) -> None:
+        """The broker has stopped, so whatever it handles next is in a new turn."""
+
+    @abstractmethod
+    async def return_home(self) -> None:
+        """Its own node has been away, and is back."""
+
+    @abstractmethod
+    def log_unfinished(self) -> None: ...
+
+    async def open_relays(self) -> None:
+        broker = self._testbed.broker
+        tls = tls_context(broker) if broker.nodes[0].tls else None
+        # A relay ends TLS, so it cannot pass on a login by certificate.
+        for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
+            self.relays.append(Relay(node.host, node.port, tls, partial(self._note_node, number)))
+            await self.relays[-1].open()
+
+    def set_latency(self, seconds: float) -> None:
+        for relay in self.relays:
+            relay.latency = seconds
 
     @property
     def running(self) -> bool:
         return self.child is not None and self.child.status is None
 
-    def start(self, command: list[str], environment: dict[str, str]) -> None:
-        self.group.kill()
-        self.may_end = isinstance(self, Guest)
-        with self.stderr.open("ab") as stderr:
-            stdio = {0: self._null, 1: self._stdout, 2: stderr.fileno()}
-            self.child = self.group.spawn(command, environment, stdio)
+    async def end(self, number: int) -> None:
+        assert self.child is not None
+        self.group.signal(number)
+        with suppress(TimeoutError):
+            await wait_for(self.child.wait(), STOP_PATIENCE)
+        self.group.signal(signal.SIGKILL)
+        await self.child.wait()
+        self.may_end = True
 
     def last_words(self) -> str:
-        lines = self.stderr.read_text(errors="replace").strip().splitlines()
+        lines = self._stderr.read_text(errors="replace").strip().splitlines()
         causes = [line for line in lines if line.startswith("sacctl:")]
         return (causes or lines or ["it printed no error"])[-1]
 
     def read_lines(self) -> list[bytes]:
-        chunks = [self._unread]
-        with suppress(BlockingIOError):
-            while chunk := os.read(self._source, 1 << 20):
-                chunks.append(chunk)
-        *lines, self._unread = b"".join(chunks).split(b"\n")
+        if self._trace.stat().st_size == self._read:
+            return []
+        with self._trace.open("rb") as trace:
+            trace.seek(self._read)
+            *lines, unfinished = trace.read().split(b"\n")
+            self._read = trace.tell() - len(unfinished)
         return lines
 
-    def observe(self, lines: list[bytes], is_current: bool) -> list[Handled]:
-        seen = []
-        for line in lines:
-            with suppress(msgspec.DecodeError):  # A line that a kill cut off.
-                seen.append(msgspec.json.decode(line, type=Handled))
-        return seen
+    def _spawn(self, command: Iterable[str], variables: dict[str, str], stdout: int) -> None:
+        broker = self._testbed.broker
+        ours = {
+            "SACCTL_API": ",".join(map(Node.api_url_with_login, broker.apis)),
+            "SACCTL_CA_FILE": broker.ca_file,
+            "SACCTL_CERT_FILE": broker.cert_file,
+            "SACCTL_KEY_FILE": broker.key_file,
+            "SACCTL_EXTERNAL": None if broker.nodes[0].login else "1",
+        }
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("SACCTL_")}
+        environment |= {name: value for name, value in ours.items() if value} | variables
+        self.group.kill()
+        with self._stderr.open("ab") as stderr:
+            stdio = {0: self._testbed.processes.null, 1: stdout, 2: stderr.fileno()}
+            self.child = self.group.spawn(list(command), environment, stdio)
 
-    def close(self) -> None:
-        os.close(self._source)
+    def _urls(self) -> list[str]:
+        """Each worker prefers another node."""
+        broker = self._testbed.broker
+        nodes = [
+            replace(node, host="127.0.0.1", port=relay.port, tls=False)
+            for node, relay in zip(broker.nodes, self.relays, strict=False)
+        ] or list(broker.nodes)
+        return [node.amqp_url(broker.vhost) for node in nodes[self._home :] + nodes[: self._home]]
 
-    def _open_source(self) -> tuple[int, int]:
-        return os.open(self.log, os.O_RDONLY), self._null
+    def _log(self, attempts: list[Attempt], suffix: str = "jsonl") -> None:
+        if attempts:
+            with (self._testbed.folder / f"{self.name}.{suffix}").open("ab") as log:
+                log.writelines(json_line(self._record(attempt)) for attempt in attempts)
 
-
-class Guest(Member):
-    """The user's consumer. It only prints bodies, so the drill writes its log."""
-
-    queue: str
-    run: str
-    was_hit = False
-    _turn = 0
-    _last: Handled | None = None
-
-    def _open_source(self) -> tuple[int, int]:
-        source, stdout = os.pipe()
-        os.set_blocking(source, False)
-        return source, stdout
-
-    def new_turn(self) -> None:
-        self._turn += 1
-        self.was_hit = False
-
-    def block_output(self) -> None:
-        """Fill the pipe, so that the worker is caught between taking a message and printing it."""
-        filler = os.open(f"/proc/self/fd/{self._stdout}", os.O_WRONLY | os.O_NONBLOCK)
-        for size in 4096, 1:
-            with suppress(BlockingIOError):
-                while True:
-                    os.write(filler, b"\n" * size)
-        os.close(filler)
-
-    def observe(self, lines: list[bytes], is_current: bool) -> list[Handled]:
-        seen, records = [], []
-        for line in filter(None, lines):
-            try:
-                body = msgspec.json.decode(
-                    line[line.index(b"{") : line.rindex(b"}") + 1], type=_Body
-                )
-            except ValueError:
-                continue
-            if body.run != self.run:
-                continue
-            now, last, late = time.time(), self._last, False
-            if self.was_hit and not is_current:
-                # The one message that it had in hand may finish after the failover.
-                late = last is not None and body.seq == last.seq + 1
-                if last and late:
-                    now = last.finished
-                else:
-                    self.new_turn()
-            handled = Handled(
-                self.queue, self.name, f"{self.name}.{self._turn}", now, now, body.seq
-            )
-            self._last = None if late else handled
-            records.append(self._record(handled))
-            if not late:
-                seen.append(handled)
-        if records:
-            with self.log.open("ab") as log:
-                log.write(b"".join(map(json_line, records)))
-        return seen
-
-    def close(self) -> None:
-        super().close()
-        os.close(self._stdout)
-
-    def _record(self, handled: Handled) -> Record:
+    def _record(self, attempt: Attempt) -> Record:
+        target, fields = self._testbed.target, msgspec.structs.asdict(attempt)
         return Record(
             v=VERSION,
-            outcome="done",
-            redelivered=False,
-            routing_key=self.queue,
+            outcome="done" if fields.pop("done") else "interrupted",
+            group=target.name if target.is_group else None,
+            routing_key=attempt.key or attempt.queue,
             headers={},
-            run=self.run,
-            **msgspec.structs.asdict(handled),
+            run=self._testbed.run,
+            **fields,
         )
+
+    def _note_node(self, number: int, data: bytes) -> bytes:
+        if SEQ.encode() in data:
+            self.node = number
+        return data

@@ -1,15 +1,21 @@
 """What a drill will do, decided by its seed."""
 
 import random
+from collections import Counter
 from dataclasses import dataclass
 
+from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
 
 PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"
-FAULTS = PROCESS_FAULTS + NODE_FAULTS
+ISOLATING_FAULTS = "split", "node-freeze"
+"""Only on request: RabbitMQ takes a minute to give up a silent node."""
+FAULTS = PROCESS_FAULTS + NODE_FAULTS + ISOLATING_FAULTS
 MODES = "sac", "competing", "exclusive"
 _FOR_ANY_WORKER = "kill", "term", "disconnect"
+MOST_PROCESSES = 128
+MOST_LATENCY = 0.3
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Setup:
     work: float = 0.002
     messages: int = 0
     max_gap: float | None = None
+    latency: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,18 @@ class Step:
     """How long the worker is left to work before the fault."""
     pick: float
     """Which of several busy workers is hit, as a share from 0 to 1."""
+    long: bool
+    """Whether it lands on a message that takes long."""
+    hit_leader: bool | None
+    """For a fault that isolates the worker's node: whether the queue's leader is to be there."""
 
 
 def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
-    """Each fault comes once, in a shuffled order, before any comes again."""
+    """Each fault comes once, in a shuffled order, before any comes again.
+
+    Its first time is on a long message and its second on short ones, and so on in turn.
+    """
+    _check_latency(setup, can_relay)
     if setup.mode != "sac":
         if setup.faults or setup.rounds or setup.worker or setup.partitions:
             raise BadUsage(
@@ -50,23 +65,46 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
         if setup.mode == "exclusive" and setup.type == "quorum":
             raise BadUsage("quorum queues ignore `exclusive`", "Use --type classic.")
         return []
-    if setup.worker and setup.partitions:
-        raise BadUsage("--worker drills one queue", "Leave out --partitions.")
+    if setup.worker and setup.workers * (setup.partitions or 1) > MOST_PROCESSES:
+        raise BadUsage(
+            f"--worker runs once for each worker and partition, and {MOST_PROCESSES} is the most",
+            "Give fewer --workers or --partitions.",
+        )
+    no_cluster = sandbox_nodes < 3 and "it needs `sacctl sandbox --nodes 3 -- sacctl drill`"
+    no_failover = setup.type != "quorum" and "only --type quorum outlives a silent node"
     obstacles = {
         "handover": setup.worker and "only a sacctl worker can be asked to step aside",
         "cut": not can_relay and "the relay cannot pass on an EXTERNAL login",
         "broker-restart": not sandbox_nodes and "it needs `sacctl sandbox -- sacctl drill`",
-        "node-kill": sandbox_nodes < 3 and "it needs `sacctl sandbox --nodes 3 -- sacctl drill`",
+        "node-kill": no_cluster,
+        **dict.fromkeys(ISOLATING_FAULTS, no_cluster or no_failover),
     }
     for fault in setup.faults:
         if obstacles.get(fault):
             raise BadUsage(f"cannot inject {fault}: {obstacles[fault]}", "Choose another --fault.")
-    usual = _FOR_ANY_WORKER if setup.worker else FAULTS
+    usual = _FOR_ANY_WORKER if setup.worker else PROCESS_FAULTS + NODE_FAULTS
     faults = list(setup.faults) or [fault for fault in usual if not obstacles.get(fault)]
-    rounds = (
-        setup.rounds if setup.rounds is not None else max(len(faults), 6 if setup.worker else 3)
-    )
-    chance, order = random.Random(setup.seed), list[str]()
-    while len(order) < rounds:
-        order += chance.sample(faults, len(faults))
-    return [Step(fault, chance.uniform(0.2, 0.6), chance.random()) for fault in order[:rounds]]
+    enough = max(len(faults), 6) if setup.worker else max(2 * len(faults), 3)
+    rounds = enough if setup.rounds is None else setup.rounds
+    chance, steps, times = random.Random(setup.seed), list[Step](), Counter[str]()
+    while len(steps) < rounds:
+        for fault in chance.sample(faults, len(faults)):
+            before = times[fault]
+            times[fault] += 1
+            long = not setup.worker and before % 2 == 0
+            # Four rounds cover both sides on both kinds of message.
+            side = bool((setup.seed + (before + 1) // 2) % 2) if fault in ISOLATING_FAULTS else None
+            steps.append(Step(fault, chance.uniform(0.2, 0.6), chance.random(), long, side))
+    return steps[:rounds]
+
+
+def _check_latency(setup: Setup, can_relay: bool) -> None:
+    most = min(MOST_LATENCY, setup.heartbeat / 8)
+    if setup.latency > most:
+        raise BadUsage(
+            f"--latency is {format_duration(most)} at most, at --heartbeat {setup.heartbeat}",
+            f"It may be an eighth of the heartbeat, up to {format_duration(MOST_LATENCY)}.",
+        )
+    if setup.latency and not can_relay:
+        cause = "--latency needs the relay, which cannot pass on an EXTERNAL login"
+        raise BadUsage(cause, "Log in with a password.")

@@ -12,6 +12,10 @@ class Round(msgspec.Struct):
     fault: str
     worker: str | None
     at: float
+    long: bool = False
+    """Whether it landed on a message that took long."""
+    leader_hit: bool | None = None
+    """For a fault of the worker's node: whether the queue's leader was on that node too."""
     hit: bool = False
     """Whether it met a worker that was active and busy, whose role then moved."""
     gap: float | None = None
@@ -19,7 +23,7 @@ class Round(msgspec.Struct):
     took_over: str | None = None
 
 
-class Report(Judgement, kw_only=True):
+class DrillReport(Judgement, kw_only=True):
     mode: str
     type: str
     seed: int
@@ -35,7 +39,7 @@ class Report(Judgement, kw_only=True):
 
 @dataclass
 class Outcome:
-    report: Report
+    report: DrillReport
     history: History
 
 

@@ -14,7 +14,7 @@ from sacctl.core.messages import SEQ, Delivery
 from sacctl.core.records import Recorder
 from sacctl.core.text import json_line, shorten
 from sacctl.host.pipes import unread_bytes
-from sacctl.host.processes import Child, Group, Processes, describe_exit
+from sacctl.host.processes import Child, Processes, ProcessGroup, describe_exit
 
 Done = Callable[[str | None], None]
 """Takes None for success, or the reason for a failure."""
@@ -36,7 +36,7 @@ class Handler(ABC):
         timeout: float | None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._group = Group(processes)
+        self._group = ProcessGroup(processes)
         self._command = command
         self._recorder = recorder
         self._timeout = timeout

@@ -144,7 +144,7 @@ class Processes:
         self._release({child.pid for child, _ in ended})
 
 
-class Group:
+class ProcessGroup:
     """Processes that are killed together, with all that they started."""
 
     def __init__(self, processes: Processes) -> None:

@@ -8,11 +8,15 @@ import shlex
 import shutil
 import signal
 import socket
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from sacctl.core.endpoints import API_PORT_OFFSET
 from sacctl.core.errors import Unreachable
-from sacctl.host.processes import Child, Group, Processes
+from sacctl.host.network import Network
+from sacctl.host.processes import Child, Processes, ProcessGroup
 
 _SYSTEM_FOLDER = Path("/usr/lib/rabbitmq/bin")
 _TOOLS = "rabbitmqctl", "rabbitmq-diagnostics", "rabbitmq-plugins", "rabbitmq-queues"
@@ -57,7 +61,8 @@ class Cluster:
         self.extra_config = extra_config
         self.ports: set[int] = set()
         self._epmd_port = _free_port(range(10000, 15000), self.ports)
-        self.nodes = [Node(self, number) for number in range(1, size + 1)]
+        self.nodes = [SandboxNode(self, number) for number in range(1, size + 1)]
+        self.network = Network(self._epmd_port, [node.distribution_port for node in self.nodes])
         cookie = folder / ".erlang.cookie"
         cookie.write_text(secrets.token_hex(16))
         cookie.chmod(0o400)
@@ -73,12 +78,13 @@ class Cluster:
             "RABBITMQ_CONF_ENV_FILE": str(self.folder / "none"),
         }
 
-    def start_port_mapper(self) -> None:
+    async def start_network(self) -> None:
         epmd = shutil.which("epmd", path=f"{self.programs}{os.pathsep}{os.environ.get('PATH', '')}")
         if epmd is None:
             raise Unreachable("Erlang's epmd is not on PATH", "Put Erlang's bin folder on PATH.")
         stdio = dict.fromkeys((0, 1, 2), self.processes.null)
-        Group(self.processes).spawn([epmd], self.erlang_settings, stdio)
+        ProcessGroup(self.processes).spawn([epmd], self.erlang_settings, stdio)
+        await self.network.open()
 
     def write_tools(self) -> Path:
         """A folder of RabbitMQ's own tools, each aimed at this cluster's first node."""
@@ -92,7 +98,7 @@ class Cluster:
         return folder
 
 
-class Node:
+class SandboxNode:
     def __init__(self, cluster: Cluster, number: int) -> None:
         self.name = f"{cluster.name}-{number}@localhost"
         self.port = _free_port(range(16000, 22000), cluster.ports, (0, API_PORT_OFFSET))
@@ -104,8 +110,8 @@ class Node:
         self.server: Child | None = None
         self._cluster = cluster
         self._folder = cluster.folder / f"node-{number}"
-        self._distribution_port = _free_port(range(10000, 15000), cluster.ports)
-        self._group = Group(cluster.processes)
+        self.distribution_port = _free_port(range(10000, 15000), cluster.ports)
+        self._group = ProcessGroup(cluster.processes)
 
     @property
     def running(self) -> bool:
@@ -121,7 +127,7 @@ class Node:
         folder = self._folder
         return self._cluster.erlang_settings | {
             "RABBITMQ_NODENAME": self.name,
-            "RABBITMQ_DIST_PORT": str(self._distribution_port),
+            "RABBITMQ_DIST_PORT": str(self.distribution_port),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_CONFIG_FILES": str(folder / "conf.d"),
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "advanced.config"),
@@ -138,13 +144,28 @@ class Node:
         if not self._folder.exists():
             self._configure()
         inherited = {name: os.environ[name] for name in ("PATH", "TMPDIR") if name in os.environ}
-        environment = inherited | {"LANG": "C.UTF-8"} | self.settings
+        mapper = self._cluster.network.mapper_port(self.distribution_port)
+        environment = inherited | self.settings | {"LANG": "C.UTF-8", "ERL_EPMD_PORT": str(mapper)}
         with (self._folder / "output.log").open("wb") as log:
             stdio = {0: self._cluster.processes.null, 1: log.fileno(), 2: log.fileno()}
             command = [str(self._cluster.programs / "rabbitmq-server")]
             self.server = self._group.spawn(command, environment, stdio)
 
+    def freeze(self) -> None:
+        self._signal_all(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._signal_all(signal.SIGCONT)
+
+    def _signal_all(self, number: int) -> None:
+        if self.server and self.running:
+            server = psutil.Process(self.server.pid)
+            for process in server, *server.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
     async def stop(self) -> None:
+        self.thaw()
         if self.server:
             self.server.signal(signal.SIGTERM)
             await self.server.wait()

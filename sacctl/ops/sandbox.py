@@ -24,14 +24,14 @@ from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, on_stop_signal
 from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program
-from sacctl.host.rabbitmq import Cluster, Node, find_rabbitmq
+from sacctl.host.rabbitmq import Cluster, SandboxNode, find_rabbitmq
 
 FOLDER_VARIABLE = "SACCTL_SANDBOX"
 BOOT_TIMEOUT = 120.0
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_VARIABLES = "SACCTL_QUEUE", "SACCTL_HOST_NAME"
 
-Action = Literal["describe", "stop", "kill", "start"]
+Action = Literal["describe", "stop", "kill", "start", "cut", "mend", "freeze", "thaw"]
 
 
 class _Order(msgspec.Struct):
@@ -41,7 +41,7 @@ class _Order(msgspec.Struct):
 
 class Description(msgspec.Struct):
     cluster: str
-    size: int
+    nodes: list[str]
     failure: list[str] = []
 
 
@@ -56,7 +56,7 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
     try:
         cluster = Cluster(processes, folder, size, extra_config)
         say(f"starting RabbitMQ ({counted(size, 'node')})")
-        cluster.start_port_mapper()
+        await cluster.start_network()
         version = await _start(cluster, cluster.nodes)
         environment = _environment(cluster)
         with _order_socket(str(folder)) as path:
@@ -109,8 +109,9 @@ def _environment(cluster: Cluster) -> dict[str, str]:
     }
 
 
-async def _start(cluster: Cluster, nodes: list[Node]) -> str:
+async def _start(cluster: Cluster, nodes: list[SandboxNode]) -> str:
     for node in nodes:
+        node.thaw()
         if not node.running:
             node.start()
     deadline = monotonic() + BOOT_TIMEOUT
@@ -132,7 +133,7 @@ async def _start(cluster: Cluster, nodes: list[Node]) -> str:
     return version
 
 
-async def _version_if_ready(cluster: Cluster, node: Node) -> str | None:
+async def _version_if_ready(cluster: Cluster, node: SandboxNode) -> str | None:
     # Until the node says that it listens, its ports could be someone else's.
     if not node.has_booted:
         return None
@@ -160,20 +161,37 @@ def _order_socket(folder: str) -> Iterator[str]:
 async def _take_order(
     cluster: Cluster, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    reply = Description(cluster.name, len(cluster.nodes))
+    reply = Description(cluster.name, [node.name for node in cluster.nodes])
     try:
         order = msgspec.json.decode(await reader.readline(), type=_Order)
         nodes = [cluster.nodes[number - 1] for number in order.nodes] or cluster.nodes
-        if order.action == "start":
-            await _start(cluster, nodes)
-        elif order.action != "describe":
-            await asyncio.gather(*map(Node.stop if order.action == "stop" else Node.kill, nodes))
+        await _act(cluster, order.action, nodes)
     except SacctlError as error:
         reply.failure = [error.cause, *error.advice]
     except (ValueError, IndexError, OSError) as error:
         reply.failure = [str(error)]
     writer.write(msgspec.json.encode(reply))
     writer.close()
+
+
+async def _act(cluster: Cluster, action: Action, nodes: list[SandboxNode]) -> None:
+    match action:
+        case "start":
+            await _start(cluster, nodes)
+        case "stop":
+            await asyncio.gather(*(node.stop() for node in nodes))
+        case "kill":
+            await asyncio.gather(*(node.kill() for node in nodes))
+        case "cut":
+            cluster.network.cut(node.distribution_port for node in nodes)
+        case "mend":
+            cluster.network.mend(node.distribution_port for node in nodes)
+        case "freeze":
+            for node in nodes:
+                node.freeze()
+        case "thaw":
+            for node in nodes:
+                node.thaw()
 
 
 async def order_nodes(action: Action, *numbers: int) -> Description:

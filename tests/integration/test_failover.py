@@ -6,7 +6,7 @@ import pytest
 
 from tests.integration.harness import ROOT, eventually, lines_of
 
-ECHO_OK = "--stream", "--", sys.executable, ROOT / "sacctl/drill/handler.py", 0.001
+ECHO_OK = "--stream", "--", sys.executable, ROOT / "benchmarks/ok_handler.py", 0.001
 
 
 def restart_the_active(lab, times, number, *args):

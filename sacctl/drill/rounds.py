@@ -1,0 +1,209 @@
+"""A drill's rounds: lining the workers up, a fault, and the wait for a successor."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+
+from sacctl.core.errors import BrokerError, CannotTell
+from sacctl.drill.crew import Crew
+from sacctl.drill.faults import INJECTORS, Strike
+from sacctl.drill.feeder import Feeder
+from sacctl.drill.member import Member, Testbed
+from sacctl.drill.plan import ISOLATING_FAULTS, Step
+from sacctl.drill.report import Progress, Round
+from sacctl.host.loop import in_thread, start
+from sacctl.host.processes import describe_exit
+from sacctl.ops.sandbox import order_nodes
+from sacctl.ops.survey import POLL
+
+STEP_TIMEOUT = 60.0
+NODE_LOSS_TIMEOUT = 120.0
+"""With RabbitMQ's defaults, the other nodes give a silent one up after 75 s at most."""
+OVERLAP_WINDOW = 0.3
+"""How long a long message goes on after its successor has begun, unless it is stopped."""
+LOAD_WITHOUT_FAULTS = 1000
+
+
+class _Stalled(CannotTell):
+    pass
+
+
+class Rounds:
+    def __init__(
+        self, testbed: Testbed, crew: Crew, feeder: Feeder, on_progress: Callable[[Progress], None]
+    ) -> None:
+        self.played: list[Round] = []
+        self.admitted = self.refused = 0
+        self._testbed, self._setup, self._crew, self._feeder = testbed, testbed.setup, crew, feeder
+        self._on_progress = on_progress
+        self._progress = Progress()
+
+    async def play(self, steps: list[Step]) -> None:
+        self._progress.rounds = len(steps)
+        await self._line_up(first=True)
+        self._crew.set_latency(self._setup.latency)
+        if steps:
+            await self._play_under_load(steps)
+        else:
+            await self._feeder.publish(self._setup.messages or LOAD_WITHOUT_FAULTS)
+        self._crew.set_latency(0)
+        await self._drain()
+
+    async def _play_under_load(self, steps: list[Step]) -> None:
+        feeding = start(self._feeder.keep_ahead())
+        try:
+            for number, step in enumerate(steps, 1):
+                self._progress.round = number
+                due = self._setup.messages * number // len(steps)
+                await self._until_handled("working", due)
+                await self._play(step)
+                if self._crew.skipped:
+                    self._crew.start_missing()
+                    return  # No further round could mend the verdict.
+                await self._line_up(first=False)
+        finally:
+            async with self._feeder.lock:
+                feeding.cancel()
+
+    async def _play(self, step: Step) -> None:
+        crew, setup = self._crew, self._setup
+        victim, leader_hit = await self._choose_victim(step)
+        seen, repeats = len(crew.changes), crew.repeats
+        held = {attempt.queue for attempt in crew.at_work(victim)}
+        victim.expect_fault(step.long)
+        if step.long:
+            held = await self._await_long_messages(victim, held) or held
+        this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
+        self.played.append(this)
+
+        def moves() -> dict[str, tuple[float, str]]:
+            return {
+                new.queue: (new.started - old.finished, new.consumer)
+                for old, new in reversed(crew.changes[seen:])
+                if old.consumer == victim.name
+            }
+
+        stage = f"{step.fault} {victim.name}"
+        self._show(stage)
+        patience = victim.TAKEOVER_PATIENCE + 3 * setup.heartbeat
+        # The worst case: the successor hears of the fault long before its predecessor does.
+        crew.set_latency(0)
+        victim.set_latency(setup.latency)
+        async with INJECTORS[step.fault](Strike(self._testbed, crew, self._feeder, victim)):
+            if step.fault in ISOLATING_FAULTS:
+                # Nothing is published meanwhile, so some partitions may have no next message.
+                await self._until(stage, moves, patience + NODE_LOSS_TIMEOUT)
+            else:
+                await self._until(stage, lambda: held <= moves().keys(), patience)
+            await asyncio.sleep(OVERLAP_WINDOW * step.long)
+            victim.finish_long_message()
+        this.hit = True
+        this.gap = round(max(gap for gap, _ in moves().values()), 4)
+        this.took_over = ", ".join(sorted({name for _, name in moves().values()}))
+        crew.set_latency(setup.latency)
+        await self._until_handled("recovering", crew.handled + 1)
+        this.repeats = crew.repeats - repeats
+
+    async def _choose_victim(self, step: Step) -> tuple[Member, bool | None]:
+        """A busy worker. For a fault of its node, one that is on the planned side of the leader."""
+        crew, tries = self._crew, self._setup.workers
+        while True:
+            await asyncio.sleep(step.delay)
+            await self._until(
+                "working", lambda: self._feeder.confirmed > crew.handled and crew.busy()
+            )
+            busy = crew.busy()
+            if not busy:
+                continue
+            victim = busy[int(step.pick * len(busy))]
+            if step.hit_leader is None:
+                return victim, None
+            leader_hit, tries = await self._is_with_leader(victim), tries - 1
+            if leader_hit == step.hit_leader or not tries or not await victim.step_aside():
+                return victim, leader_hit
+
+    async def _is_with_leader(self, member: Member) -> bool | None:
+        testbed, names = self._testbed, (await order_nodes("describe")).nodes
+        queue = next(q for q, last in self._crew.latest.items() if last.consumer == member.name)
+        leader = await in_thread(testbed.survey.management.leader, testbed.broker.vhost, queue)
+        return names.index(leader) + 1 == member.node if leader in names else None
+
+    async def _await_long_messages(self, victim: Member, queues: set[str]) -> set[str]:
+        """The queues on which it is now held up. One may have run dry, or moved."""
+
+        def held_up() -> set[str]:
+            attempts = self._crew.at_work(victim)
+            return {a.queue for a in attempts if not a.done and a.finished - a.started > 0.05}
+
+        with suppress(_Stalled):
+            await self._until("working", lambda: queues <= held_up(), 1 + 4 * self._setup.latency)
+        return held_up()
+
+    async def _line_up(self, first: bool) -> None:
+        """Restart what has gone, and wait until the workers are in line."""
+        crew, setup, deadline = self._crew, self._setup, monotonic() + STEP_TIMEOUT
+        wanted, tries = setup.workers if first else crew.kind.needed_in_line(setup), 0
+        crew.start_missing()
+        self._testbed.survey.start_over()
+        while monotonic() < deadline:
+            self._show("lining up")
+            gone = [member for member in crew.members if not member.running]
+            if not first:
+                crew.start_missing()
+            elif setup.mode == "exclusive":
+                self.refused = sum("exclusive use" in member.last_words() for member in gone)
+            elif gone and gone[0].child and gone[0].child.status is not None:
+                how = describe_exit(gone[0].child.status)
+                raise CannotTell(f"{gone[0].name} ended at once ({how}): {gone[0].last_words()}")
+            try:
+                tries += 1
+                in_line = await crew.kind.count_in_line(self._testbed, tries)
+            except BrokerError as failure:
+                in_line, obstacle = 0, failure.cause
+            else:
+                obstacle = f"{in_line} of {wanted} are seen"
+            if in_line + self.refused >= wanted:
+                self.admitted = setup.workers - self.refused
+                return
+            await asyncio.sleep(POLL)
+        raise CannotTell(f"the workers were not all in line after {STEP_TIMEOUT:g} s: {obstacle}")
+
+    async def _drain(self) -> None:
+        crew = self._crew
+        # What has not come by now is lost or still queued, and the broker will say which.
+        with suppress(_Stalled):
+            await self._until_handled("draining", self._feeder.confirmed, 10)
+        # A message that was overtaken may be the last to come.
+        while True:
+            before = crew.handled + crew.repeats
+            await asyncio.sleep(0.5)
+            if crew.handled + crew.repeats == before:
+                return
+
+    async def _until_handled(self, stage: str, count: int, patience: float = STEP_TIMEOUT) -> None:
+        """Patience runs from the last message that was handled."""
+        while (handled := self._crew.handled) < count:
+            await self._until(stage, lambda: self._crew.handled > handled, patience)
+
+    async def _until(
+        self, stage: str, reached: Callable[[], object], patience: float = STEP_TIMEOUT
+    ) -> None:
+        began = monotonic()
+        while not reached():
+            self._show(stage)
+            if self._feeder.failure:
+                raise CannotTell(f"publishing failed: {self._feeder.failure.cause}")
+            if not self._crew.latest and monotonic() > began + 15:
+                raise _Stalled("no worker printed a message's body; does it flush each line?")
+            if monotonic() > began + patience:
+                raise _Stalled(f"no worker went on within {patience:g} s ({stage})")
+            await asyncio.sleep(0.01)
+
+    def _show(self, stage: str) -> None:
+        handled, published = self._crew.handled, self._feeder.confirmed
+        self._on_progress(
+            replace(self._progress, stage=stage, handled=handled, published=published)
+        )

@@ -1,0 +1,112 @@
+"""A member that is `sacctl consume`. It is judged by what its handlers say of themselves."""
+
+import signal
+import sys
+from contextlib import suppress
+
+import msgspec
+
+from sacctl.broker.control import Asker
+from sacctl.broker.link import connected
+from sacctl.core.control import Answer, Ask, StepAside
+from sacctl.core.durations import backoff
+from sacctl.core.errors import CannotTell
+from sacctl.core.identity import parse_identity
+from sacctl.drill import handler
+from sacctl.drill.member import Attempt, Member, Testbed
+from sacctl.drill.plan import Setup
+from sacctl.ops.survey import PATIENCE, Seen
+
+_ATTEMPTS = msgspec.json.Decoder(Attempt)
+_MOST_QUESTIONS = 6
+
+
+class SacctlWorker(Member):
+    POLL = 0.02
+    TAKEOVER_PATIENCE = 60.0
+    MAY_CANCEL = False
+
+    def __init__(self, testbed: Testbed, name: str, number: int) -> None:
+        super().__init__(testbed, name, number)
+        self._hold = testbed.folder / f"{name}.hold"
+        self._unfinished: dict[tuple[str, float], Attempt] = {}
+
+    @classmethod
+    def make_all(cls, testbed: Testbed) -> list[Member]:
+        return [cls(testbed, f"worker-{n}", n) for n in range(1, testbed.setup.workers + 1)]
+
+    @classmethod
+    async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
+        async with connected(testbed.broker, "sacctl drill") as link:
+            answers = await _ask(testbed, await Asker.open(link), tries)
+        return sum(len(answer.report.seats) == len(testbed.target.queues) for answer in answers)
+
+    @classmethod
+    def needed_in_line(cls, setup: Setup) -> int:
+        return setup.workers
+
+    def start(self) -> None:
+        testbed, setup = self._testbed, self._testbed.setup
+        command = [
+            *(sys.executable, "-P", "-m", "sacctl", "consume", testbed.target.name),
+            *("--name", self.name, "--drill-mode", setup.mode, "--retry-connect"),
+            *("--prefetch", str(setup.prefetch), "--heartbeat", str(setup.heartbeat)),
+            *("--stream", "--", sys.executable, "-ISP", handler.__file__),
+            *map(str, (setup.work, self._trace, self._hold)),
+        ]
+        self.may_end = False
+        self._spawn(command, {"SACCTL_URL": ",".join(self._urls())}, testbed.processes.null)
+
+    def observe(self, lines: list[bytes], is_current: bool) -> list[Attempt]:
+        news = {}
+        for line in lines:
+            with suppress(msgspec.DecodeError):  # A line that a kill cut off.
+                noted = _ATTEMPTS.decode(line)
+                which = noted.turn, noted.started
+                attempt = news[which] = self._unfinished.setdefault(which, noted)
+                attempt.consumer, attempt.finished, attempt.done = (
+                    self.name,
+                    noted.finished,
+                    noted.done,
+                )
+        self._log([self._unfinished.pop(which) for which, each in news.items() if each.done])
+        return list(news.values())
+
+    def log_unfinished(self) -> None:
+        self._log(sorted(self._unfinished.values(), key=lambda a: a.started), "interrupted.jsonl")
+
+    def connection_in(self, seen: Seen) -> str | None:
+        for row in seen.sighting.statistics.rows or []:
+            if (worker := parse_identity(row.tag)) and self.child and worker.pid == self.child.pid:
+                return row.connection
+        return None
+
+    def expect_fault(self, on_long_message: bool) -> None:
+        if on_long_message:
+            self._hold.touch()
+
+    def finish_long_message(self) -> None:
+        self._hold.unlink(missing_ok=True)
+
+    async def step_aside(self) -> bool:
+        async with connected(self._testbed.broker, "sacctl drill") as link:
+            asker = await Asker.open(link)
+            for tries in range(1, _MOST_QUESTIONS):
+                for answer in await _ask(self._testbed, asker, tries):
+                    if (report := answer.report).worker.name == self.name:
+                        order = StepAside(report.worker.id, [seat.tag for seat in report.seats])
+                        await asker.order([self._testbed.target.name], order, PATIENCE)
+                        return True
+        raise CannotTell(f"{self.name} does not answer")
+
+    def lose_connection(self) -> None:
+        """It names its own turns."""
+
+    async def return_home(self) -> None:
+        # It has moved to another node, where it would share the next fault with its standby.
+        await self.end(signal.SIGTERM)
+
+
+async def _ask(testbed: Testbed, asker: Asker, tries: int) -> list[Answer]:
+    patience = backoff(tries, 0.05, 3) + 4.5 * testbed.setup.latency
+    return await asker.ask([testbed.target.name], Ask(), None, patience)
