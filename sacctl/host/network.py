@@ -18,6 +18,7 @@ class Network:
     """Nodes are known by the port on which they listen for each other."""
 
     def __init__(self, epmd_port: int, nodes: list[int]) -> None:
+        self._epmd_port = epmd_port
         self._links = {pair: Relay("127.0.0.1", pair[1]) for pair in permutations(nodes, 2)}
         self._mappers = {
             node: Relay("127.0.0.1", epmd_port, tap=partial(self._redirect, node)) for node in nodes
@@ -47,6 +48,9 @@ class Network:
                 link.cut()
 
     def _redirect(self, asking: int, reply: bytes) -> bytes:
+        # The list of names starts with the mapper's own port, which the node checks.
+        if reply.startswith(self._epmd_port.to_bytes(4)):
+            return self.mapper_port(asking).to_bytes(4) + reply[4:]
         link = self._links.get((asking, int.from_bytes(reply[2:4])))
         if link and reply.startswith(_PORT_FOUND):
             return _PORT_FOUND + link.port.to_bytes(2) + reply[4:]
