@@ -1,25 +1,32 @@
 VENV ?= .venv
 PYTHON ?= python3
+SEEDS ?= 3
+AMQPLIB := $(VENV)/node/node_modules/amqplib
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test lint completions bench soak picture
+.PHONY: setup demo test lint completions bench soak mutants picture
 
-setup:
-	scripts/install-packages rabbitmq-server python3-venv
-	$(MAKE) $(VENV)/installed
+setup: $(VENV)/installed
+	scripts/install-packages rabbitmq-server
 
 $(VENV)/installed: pyproject.toml
+	scripts/install-packages python3-venv
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	$(VENV)/bin/python -m compileall -q sacctl
 	touch $@
 
-demo: $(VENV)/installed
+# The tests drill a consumer in Node too.
+$(AMQPLIB): | $(VENV)/installed
+	scripts/install-packages npm
+	npm install --silent --prefix $(VENV)/node amqplib@0.10
+
+demo: setup
 	sacctl sandbox -- sh -c 'examples/failover.sh && sacctl drill'
 
 # TESTS narrows the run: make test TESTS=tests/unit
-test: $(VENV)/installed
-	scripts/install-packages rabbitmq-server zsh fish
+test: setup $(AMQPLIB)
+	scripts/install-packages zsh fish logrotate
 	pytest --numprocesses 4 --dist loadfile $(TESTS)
 
 lint: $(VENV)/installed
@@ -31,13 +38,17 @@ lint: $(VENV)/installed
 completions: $(VENV)/installed
 	scripts/completions completions
 
-bench: $(VENV)/installed
-	scripts/install-packages rabbitmq-server amqp-tools
+bench: setup
+	scripts/install-packages amqp-tools
 	sacctl sandbox -- python benchmarks/bench.py $(ONLY)
 
 # BROKERS lists folders that each hold a rabbitmq-server. The default is the one on PATH.
-soak: $(VENV)/installed
+soak: setup
 	python benchmarks/soak.py $(BROKERS)
 
-picture: $(VENV)/installed
+# SEEDS and ONLY narrow the run: make mutants SEEDS=1 ONLY=guardian
+mutants: setup
+	python benchmarks/mutants.py --seeds $(SEEDS) $(ONLY)
+
+picture: setup
 	sacctl sandbox -- python scripts/picture.py docs/status.svg

@@ -8,22 +8,27 @@ import asyncio
 import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
+from sacctl.broker.wire import RETURNED
 from sacctl.core.control import (
     EXCHANGE,
     LARGEST_MESSAGE,
     REPLY_PREFIX,
     WORKER_PREFIX,
     Answer,
-    Ask,
+    Hello,
+    Notice,
     Report,
+    Request,
     StepAside,
+    Takeover,
 )
 from sacctl.core.durations import backoff
 from sacctl.core.errors import Missing, Unreachable
@@ -31,7 +36,8 @@ from sacctl.core.messages import Delivery
 from sacctl.core.queues import TYPE
 
 Reply = Callable[[Report], None]
-_REQUESTS = msgspec.json.Decoder(Ask | StepAside)
+_REQUESTS = msgspec.json.Decoder(Request)
+_NOTICES = msgspec.json.Decoder(Notice)
 _REPORTS = msgspec.json.Decoder(Report)
 _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
@@ -55,43 +61,79 @@ async def _bind(link: Link, queue: str, key: str) -> None:
                 raise Unreachable(missing.cause) from None
 
 
-async def stay_reachable(link: Link, label: str, topic: str) -> NoReturn:
-    """Nothing tells a listener that its binding is gone, so renew it until the link fails."""
-    renewals = 0
-    while True:
-        renewals += 1
-        with suppress(TimeoutError):
-            await asyncio.wait_for(link.ended.wait(), backoff(renewals, 1, 30))
-        if link.failure or not link.blocked:
-            await _bind(link, WORKER_PREFIX + label, topic)
+class Mailbox:
+    """A worker's end. `label` must be new for each connection."""
 
+    channel: Channel
 
-async def serve(
-    link: Link, label: str, topic: str, on_request: Callable[[Ask | StepAside, Reply], None]
-) -> Channel:
-    """Listen as a worker. `label` must be new for each connection."""
+    def __init__(
+        self,
+        label: str,
+        address: str,
+        topic: str,
+        on_request: Callable[[Request, Reply], None],
+        on_notice: Callable[[Notice], None],
+        on_returned: Callable[[Takeover], None],
+    ) -> None:
+        self._queue, self._address, self._topic = WORKER_PREFIX + label, address, topic
+        self._unheard_greetings = 0
+        self._on_request, self._on_notice, self._on_returned = on_request, on_notice, on_returned
 
-    def receive(deliveries: list[Delivery]) -> None:
+    async def open(self, link: Link, others: list[str]) -> bool:
+        """Returns whether anyone listens on those topics already."""
+        self.channel = await _open_mailbox(link, self._queue, self._address)
+        self.send(Hello(), others)
+        await self.channel.consume(self._queue, self._receive, auto_ack=True)
+        await _bind(link, self._queue, self._topic)
+        return self._unheard_greetings < len(others)
+
+    async def stay_reachable(self) -> NoReturn:
+        """Nothing tells a listener that its binding is gone, so renew it until the link fails."""
+        link, renewals = self.channel.link, 0
+        while True:
+            renewals += 1
+            with suppress(TimeoutError):
+                await asyncio.wait_for(link.ended.wait(), backoff(renewals, 1, 30))
+            for topic in self._topic, self._address:
+                if link.failure or not link.blocked:
+                    await _bind(link, self._queue, topic)
+
+    def send(self, notice: Notice, topics: Iterable[str]) -> None:
+        """A question that nobody listens to comes back."""
+        for topic in topics:
+            self._publish(topic, notice, properties.encode(), isinstance(notice, Takeover | Hello))
+
+    def _publish(self, topic: str, message: object, props: bytes, mandatory: bool) -> None:
+        channel = self.channel
+        if not channel.link.blocked:
+            body = msgspec.json.encode(message)
+            channel.send(channel.frames(EXCHANGE, topic, props, body, mandatory))
+
+    def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
             reply_to = delivery.properties.get("reply_to", "")
             question = delivery.properties.get("correlation_id", "")
-            addressed = reply_to.startswith(REPLY_PREFIX) and max(len(reply_to), len(question)) < 64
-            if addressed and len(delivery.body) <= LARGEST_MESSAGE:
-                with suppress(*_MALFORMED):
-                    on_request(_REQUESTS.decode(delivery.body), replier(reply_to, question))
+            if len(delivery.body) > LARGEST_MESSAGE or max(len(reply_to), len(question)) >= 64:
+                continue
+            if reply_to.startswith(REPLY_PREFIX):
+                if request := _decode(_REQUESTS, delivery):
+                    props = properties.encode(correlation_id=question)
+                    reply = partial(self._publish, reply_to, props=props, mandatory=False)
+                    self._on_request(request, reply)
+            elif notice := _decode(_NOTICES, delivery):
+                if delivery.tag != RETURNED:
+                    self._on_notice(notice)
+                elif isinstance(notice, Takeover):
+                    self._on_returned(notice)
+                else:
+                    self._unheard_greetings += 1
 
-    def replier(reply_to: str, question: str) -> Reply:
-        def reply(report: Report) -> None:
-            if not link.blocked:
-                props = properties.encode(correlation_id=question)
-                body = msgspec.json.encode(report)
-                channel.send(channel.frames(EXCHANGE, reply_to, props, body, False))
 
-        return reply
-
-    channel = await _open_mailbox(link, WORKER_PREFIX + label, topic)
-    await channel.consume(WORKER_PREFIX + label, receive, auto_ack=True)
-    return channel
+def _decode(decoder: "msgspec.json.Decoder[Any]", delivery: Delivery) -> Any:
+    try:
+        return decoder.decode(delivery.body)
+    except _MALFORMED:
+        return None
 
 
 class Asker:
@@ -115,7 +157,7 @@ class Asker:
     async def ask(
         self,
         topics: Iterable[str],
-        request: Ask | StepAside,
+        request: Request,
         expected: Collection[str] | None,
         timeout: float,
     ) -> list[Answer]:
@@ -150,6 +192,6 @@ class Asker:
     def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
             note = self._open.get(delivery.properties.get("correlation_id", ""))
-            if note and len(delivery.body) <= LARGEST_MESSAGE:
-                with suppress(*_MALFORMED):
-                    note(_REPORTS.decode(delivery.body))
+            fits = len(delivery.body) <= LARGEST_MESSAGE
+            if note and fits and (report := _decode(_REPORTS, delivery)):
+                note(report)

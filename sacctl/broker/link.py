@@ -64,6 +64,8 @@ class Link:
         self.blocked: str | None = None
         """The broker's reason, while an alarm stops it from reading what we send."""
         self.ended = asyncio.Event()
+        self.request_timeout: float | None = REQUEST_TIMEOUT
+        """None where a lease watches over the connection."""
         self._broker = broker
         self._channels: set[Channel] = set()
         self._handshake: asyncio.Future[BaseException | None] = _future()
@@ -195,14 +197,33 @@ class Channel:
     async def bind_exchange(self, destination: str, source: str, key: str) -> None:
         await self._call("exchange_bind", destination, source, key)
 
-    async def set_prefetch(self, count: int, timeout: float | None = REQUEST_TIMEOUT) -> None:
-        await self._call("basic_qos", prefetch_count=count, timeout=timeout)
+    async def set_prefetch(self, count: int) -> None:
+        await self._call("basic_qos", prefetch_count=count)
 
     async def consume(self, queue: str, receiver: Receiver, **options: Any) -> None:
         """A channel has one consumer, so that closing it leaves that queue and no other."""
-        self.link.wire.receivers[self._number] = receiver
+        self.receive(receiver)
         self._pika.add_on_cancel_callback(self._on_cancel)
         await self._call("basic_consume", queue, lambda *_: None, **options)
+
+    async def commit_subscription(
+        self, queue: str, tag: str, prefetch: int, arguments: dict[str, Any]
+    ) -> None:
+        """Subscribe in one round trip, and return once the queue has recorded it.
+
+        A quorum queue's channel answers a subscription at once, but the next request only after a
+        majority has committed it.
+        """
+        consume = spec.Basic.Consume(0, queue, tag, nowait=True, arguments=arguments)
+        self._send_methods(spec.Basic.Qos(prefetch_count=prefetch), consume)
+        await self.counts(queue)
+
+    def receive(self, receiver: Receiver) -> None:
+        self.link.wire.receivers[self._number] = receiver
+
+    def cancel_and_ack(self, consumer_tag: str, tag: int) -> None:
+        """Safe only if this leaves nothing unacked, which the standby would overtake."""
+        self._send_methods(spec.Basic.Cancel(consumer_tag, nowait=True), spec.Basic.Ack(tag, True))
 
     async def confirm(
         self, on_answer: Callable[[int, bool, bool], None], on_return: Receiver
@@ -213,7 +234,7 @@ class Channel:
             method = frame.method
             on_answer(method.delivery_tag, method.multiple, isinstance(method, spec.Basic.Ack))
 
-        self.link.wire.receivers[self._number] = on_return
+        self.receive(on_return)
         await self._call("confirm_delivery", answered)
 
     def frames(self, exchange: str, key: str, props: bytes, body: bytes, mandatory: bool) -> bytes:
@@ -250,20 +271,18 @@ class Channel:
     def _usable(self) -> bool:
         return not self.failure and self._pika.is_open
 
-    async def _call(
-        self, method: str, *args: Any, timeout: float | None = REQUEST_TIMEOUT, **options: Any
-    ) -> Any:
+    def _send_methods(self, *methods: Any) -> None:
+        if self._usable:
+            self.link.wire.send_methods(self._number, *methods)
+
+    async def _call(self, method: str, *args: Any, **options: Any) -> Any:
         if not self._usable:
             raise self.failure or Unreachable(f"the connection to {self.link.node} is closing")
         send = getattr(self._pika, method)
-        return await self._request(lambda done: send(*args, callback=done, **options), timeout)
+        return await self._request(lambda done: send(*args, callback=done, **options))
 
-    async def _request(
-        self,
-        start: Callable[[Callable[[Any], None]], object],
-        timeout: float | None = REQUEST_TIMEOUT,
-    ) -> Any:
-        reply = _future()
+    async def _request(self, start: Callable[[Callable[[Any], None]], object]) -> Any:
+        reply, timeout = _future(), self.link.request_timeout
         self._requests.add(reply)
         try:
             start(lambda value: _settle(reply, value))
@@ -285,8 +304,10 @@ class Channel:
     def _on_close(self, _: object, error: BaseException) -> None:
         if isinstance(error, exceptions.ChannelClosedByBroker):
             self.fail(channel_failure(error.reply_code, error.reply_text))
+        elif isinstance(error, exceptions.ChannelClosedByClient):
+            self.fail(Unreachable("the channel is closed"))
         else:
-            self.fail(link_failure(self.link.node, error))
+            self.link.abort(link_failure(self.link.node, error))
 
 
 def _future() -> "asyncio.Future[Any]":

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from sacctl.broker.http import Http
-from sacctl.broker.statistics import LIST_COLUMNS, parse_row, parse_statistics
+from sacctl.broker.statistics import LIST_COLUMNS, parse_rows, parse_statistics
 from sacctl.core import control
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Refused, Unreachable
@@ -72,9 +72,8 @@ class Management:
             return queues
         rows: dict[tuple[str, str], list[Row]] = {}
         for row in body:
-            rows.setdefault((row["queue"]["vhost"], row["queue"]["name"]), []).append(
-                parse_row(row)
-            )
+            where = row["queue"]["vhost"], row["queue"]["name"]
+            rows.setdefault(where, []).extend(parse_rows([row]))
         return [replace(s, rows=rows.get((s.queue.vhost, s.queue.name), [])) for s in queues]
 
     def require_vhost(self, vhost: str) -> None:
@@ -137,7 +136,7 @@ class Management:
     def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
         """The queue and tag of each consumer on a connection."""
         rows = self._get("consumers", vhost) or []
-        on_it = [row for row in rows if parse_row(row).connection == connection]
+        on_it = [row for row in rows if any(r.connection == connection for r in parse_rows([row]))]
         return [(row["queue"]["name"], row["consumer_tag"]) for row in on_it]
 
     def channels_on(self, connection: str) -> int:

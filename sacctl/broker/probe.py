@@ -22,7 +22,8 @@ _MOST_ARGUMENTS = 30
 async def probe_queue(link: Link, name: str) -> Queue | None:
     """None where that cannot be learnt. The queue must exist, or this would declare it."""
     flags = {"durable": True, "auto_delete": False}
-    arguments: dict[str, Any] = {TYPE: "classic", SAC: True}
+    # Never as classic first: with relaxed checks, a quorum queue accepts that without comparing.
+    arguments: dict[str, Any] = {TYPE: "quorum", SAC: True}
     for _ in range(_MOST_ARGUMENTS):
         try:
             async with link.borrowed() as channel:
@@ -43,7 +44,19 @@ async def probe_queue(link: Link, name: str) -> Queue | None:
                 arguments[key] = value
         else:
             kind = arguments.get(TYPE, "classic")
-            return Queue(name, link.vhost, kind, arguments, {}, **flags, is_probed=True)
+            return Queue(name, link.vhost, kind, arguments, {}, **flags, policy_is_known=False)
+    return None
+
+
+async def probe_type(link: Link, name: str) -> str | None:
+    """With only the read permission. A stream's consumer argument is refused by naming the type."""
+    if link.version >= (3, 10):
+        try:
+            async with link.borrowed() as channel:
+                await channel.consume(name, lambda _: None, arguments={"x-stream-offset": "next"})
+        except Conflict as conflict:
+            if found := re.search(r"of queue type rabbit_(classic|quorum)_queue$", conflict.cause):
+                return found[1]
     return None
 
 

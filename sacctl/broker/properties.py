@@ -43,6 +43,8 @@ _FIELDS = (
 )
 _BITS = {name: 1 << 15 - index for index, (name, _) in enumerate(_FIELDS)}
 PERSISTENT = 2
+_RETURN_COUNTS = b"x-delivery-count", b"x-acquired-count"
+"""The broker adds these to a delivery, whether or not they fit."""
 
 
 def as_text(raw: bytes) -> str:
@@ -67,27 +69,39 @@ def decode(wire: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
     return headers, others
 
 
-def for_parking(wire: bytes, notes: dict[str, Any]) -> bytes:
-    """The same properties with notes added, less what would expire or misdirect the copy."""
+def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
+    """The same properties with notes added, less what would expire or misdirect the copy.
+
+    Notes for which there is no room are left out, the later ones first.
+    """
     fields = {name: wire[start:end] for name, _, start, end in _fields(wire)}
     table = fields.get("headers", bytes(4))
     headers = dict(_entries(table, 4, len(table)))
+    added = {b"sacctl-parked-cc": headers.pop(b"CC")} if b"CC" in headers else {}
     for name in "expiration", "user_id":
         if name in fields:
-            notes = notes | {
-                f"sacctl-parked-{name.replace('_', '-')}": as_text(fields.pop(name)[1:])
-            }
-    if b"CC" in headers:
-        headers[b"sacctl-parked-cc"] = headers.pop(b"CC")
-    for name, note in notes.items():
-        pieces: list[bytes] = []
-        data.encode_value(pieces, note)
-        headers[name.encode()] = b"".join(pieces)
+            moved = _encoded(as_text(fields.pop(name)[1:]))
+            added[b"sacctl-parked-" + name.replace("_", "-").encode()] = moved
+    added |= {name.encode(): _encoded(note) for name, note in notes.items()}
+    fields["headers"], fields["delivery_mode"] = bytes(4), bytes([PERSISTENT])
+    headers = {key: value for key, value in headers.items() if key not in added}
+    room -= _FLAGS.size + sum(map(len, fields.values()))
+    room -= sum(1 + len(key) + len(value) for key, value in headers.items())
+    for key in _RETURN_COUNTS if room < 0 else ():
+        room += 1 + len(key) + len(headers.pop(key)) if key in headers else 0
+    for key, value in added.items():
+        if (size := 1 + len(key) + len(value)) <= room:
+            headers[key], room = value, room - size
     table = b"".join(bytes([len(key)]) + key + value for key, value in headers.items())
     fields["headers"] = _LENGTH.pack(len(table)) + table
-    fields["delivery_mode"] = bytes([PERSISTENT])
     flags = sum(_BITS[name] for name in fields)
     return _FLAGS.pack(flags) + b"".join(fields.get(name, b"") for name, _ in _FIELDS)
+
+
+def _encoded(value: Any) -> bytes:
+    pieces: list[bytes] = []
+    data.encode_value(pieces, value)
+    return b"".join(pieces)
 
 
 _layouts: dict[bytes, list[tuple[str, int | None]]] = {}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sacctl.core.endpoints import join_address
+from sacctl.core.identity import is_proof_tag
 from sacctl.core.queues import Queue
 from sacctl.core.snapshot import Row, Samples, Statistics
 
@@ -33,12 +34,13 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
     traffic = _table(body, "message_stats")
     return Statistics(
         queue=queue,
-        rows=None if rows is None else [parse_row(row) for row in rows],
+        rows=None if rows is None else parse_rows(rows),
         active_tag=body.get("single_active_consumer_tag")
         or body.get("single_active_consumer_ctag"),
         consumers=_number(body, "consumers"),
         ready=_number(body, "messages_ready"),
         unacked=_number(body, "messages_unacknowledged"),
+        returned=_number(body, "messages_ready_returned"),
         publish_rate=_table(traffic, "publish_details").get("rate"),
         ack_rate=_table(traffic, "ack_details").get("rate"),
         redeliver_rate=_table(traffic, "redeliver_details").get("rate"),
@@ -48,6 +50,10 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         unacked_samples=_samples(body, "messages_unacknowledged_details"),
         ack_samples=_samples(traffic, "ack_details"),
     )
+
+
+def parse_rows(bodies: list[dict[str, Any]]) -> list[Row]:
+    return [row for row in map(parse_row, bodies) if not is_proof_tag(row.tag)]
 
 
 def parse_row(body: dict[str, Any]) -> Row:

@@ -7,14 +7,15 @@ deeply nested headers, caps bodies below what a broker accepts, and cancels befo
 import asyncio
 import struct
 from collections.abc import Callable
-from time import monotonic
 from typing import Any, cast
 
 import pika.channel
 import pika.connection
 import pika.exceptions
+import pika.frame
 
 from sacctl.broker import properties
+from sacctl.core.clock import clock
 from sacctl.core.messages import Delivery
 
 _FRAME = struct.Struct(">BHI")
@@ -75,32 +76,24 @@ class Wire(asyncio.Protocol):
     ) -> None:
         self.on_open, self.on_end = on_open, on_end
         self.receivers: dict[int, Receiver] = {}
-        self.last_heard = monotonic()
-        self.writable = asyncio.Event()
+        self.partial_reads = 0
+        """How many reads have ended in the middle of a message."""
         self._parameters = parameters
         self._unread = b""
         self._arriving: dict[int, _Arriving] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.writable.set()
         self.connection = _Connection(self.transport, self._parameters, self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.writable.set()
         if exc is not None:
             self.on_end(self, exc)
         known = self.connection._error
         self.connection._on_stream_terminated(known or pika.exceptions.StreamLostError())
 
-    def pause_writing(self) -> None:
-        self.writable.clear()
-
-    def resume_writing(self) -> None:
-        self.writable.set()
-
     def data_received(self, data: bytes) -> None:
-        now = self.last_heard = monotonic()
+        now = clock()
         self.connection.bytes_received += len(data)
         if self._unread:
             data = self._unread + data
@@ -128,6 +121,8 @@ class Wire(asyncio.Protocol):
                 others.append(data[start : end + 1])
             start = end + 1
         self._unread = data[start:]
+        if self._arriving:
+            self.partial_reads += 1
         # A close or a cancel goes first, so that no delivery read with it is ever started.
         if others:
             self.connection._on_data_available(b"".join(others))
@@ -140,6 +135,15 @@ class Wire(asyncio.Protocol):
 
     def ack_through(self, channel: int, tag: int) -> None:
         self.send(_ACK_FRAME.pack(_METHOD, channel, 13, 60, 80, tag, 1, _FRAME_END[0]))
+
+    def send_methods(self, channel: int, *methods: Any) -> None:
+        """At once, where pika would wait for each answer in turn."""
+        self.send(b"".join(pika.frame.Method(channel, method).marshal() for method in methods))
+
+    @property
+    def room_for_properties(self) -> int:
+        """A message's properties have to fit into one frame."""
+        return int(self.connection._body_max_length) - 12
 
     def publish_frames(
         self, channel: int, exchange: str, key: str, mandatory: bool, props: bytes, body: bytes

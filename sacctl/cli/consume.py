@@ -40,7 +40,7 @@ def consume(
     idle_timeout: Annotated[float | None, duration("Leave after so long idle.", True)] = None,
     prefetch: Annotated[
         int | None,
-        typer.Option(min=1, max=65535, help="[default: 1, or the others' on a quorum queue]"),
+        typer.Option(min=1, max=65535, help="A quorum queue's order may need more.  [default: 1]"),
     ] = None,
     log: Annotated[str | None, typer.Option(metavar="FILE", help="Append records here.")] = None,
     drain: Annotated[
@@ -60,7 +60,7 @@ def consume(
     ] = None,
     takeover_delay: Annotated[
         float | None,
-        duration("Time for a replaced worker to stop.  [default: 100ms with a handler, else 0]"),
+        duration("Time for a vanished worker to stop.  [default: 100ms with a handler, else 0]"),
     ] = None,
     retry_connect: Annotated[
         bool, typer.Option("--retry-connect", help="Keep trying if the broker is not up yet.")
@@ -84,8 +84,8 @@ def consume(
       sacctl consume orders --max-attempts 5 --on-failure park --stream -- ./machine.py
     """
     from sacctl.host.programs import find_program
-    from sacctl.ops.worker import worker
-    from sacctl.ops.worker.options import Options
+    from sacctl.worker import main as worker
+    from sacctl.worker.options import Options
 
     command = tuple(ctx.meta.get("command", ()))
     if not command and (stream or max_attempts or timeout or "command" in ctx.meta):
@@ -135,12 +135,13 @@ def _identity(name: str | None, host_name: str | None) -> Identity:
 
 
 def _output(log: str | None, to_stdout: bool) -> "Output":
-    from sacctl.host.output import Output, Sink, open_log
+    from sacctl.host.output import Output
+    from sacctl.host.sinks import open_log, sink_of
 
     sinks = [open_log(log)] if log else []
     is_the_log = bool(sinks) and os.path.sameopenfile(sinks[0].descriptor, 1)
     if to_stdout and not is_the_log:
-        sinks.append(Sink.of("stdout", 1, _for_people) if os.isatty(1) else Sink.of("stdout", 1))
+        sinks.append(sink_of("stdout", 1, _for_people))
     return Output(sinks)
 
 

@@ -27,6 +27,10 @@ def declare(
         int | None,
         typer.Option(min=1, max=MOST_PARTITIONS, help="Make a group of this many queues."),
     ] = None,
+    key: Annotated[
+        Literal["routing-key"] | None,
+        typer.Option(help="With --partitions and --bind: confirm what names the entity."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make a durable single-active-consumer queue. It is safe to run again.
@@ -39,6 +43,14 @@ def declare(
     """
     from sacctl.ops import declare as operation
 
+    if key and not partitions:
+        raise BadUsage("--key says what a group is partitioned by", "Give --partitions too.")
+    if partitions and bind and not key:
+        raise BadUsage(
+            "a group keeps order for each routing key, and --bind brings in other people's keys",
+            "With keys like order.paid, one order's events would be spread out, and reordered.",
+            "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
+        )
     arguments = dict(map(_argument, arg or []))
     bindings = list(map(_binding, bind or []))
     wanted = operation.Declaration(queue_name(queue), type, arguments, bindings, partitions)

@@ -24,6 +24,16 @@ def owner_of(queue: str, answers: Sequence[Answer]) -> str | None:
     return first.report.worker.id if first else None
 
 
+def is_changing_hands(queue: str, answers: Sequence[Answer]) -> bool:
+    """Its owner has been asked to step aside, and is still on its message."""
+    return any(seat.leaving for answer in answers if (seat := answer.seat(queue)))
+
+
+def time_in_hand(queue: str, answers: Sequence[Answer]) -> float:
+    seats = (answer.seat(queue) for answer in answers)
+    return max((seat.in_hand.age for seat in seats if seat and seat.in_hand), default=0.0)
+
+
 def takers(answers: Sequence[Answer]) -> list[str]:
     """The workers that should hold partitions: standbys only when no other is left."""
     best = min((answer.report.rank for answer in answers), default=0)
@@ -31,7 +41,10 @@ def takers(answers: Sequence[Answer]) -> list[str]:
 
 
 def plan_moves(owners: Mapping[str, str | None], workers: Sequence[str]) -> dict[str, str]:
-    """The fewest moves that leave the workers' shares within one of each other."""
+    """The fewest moves that leave the workers' shares within one of each other.
+
+    Of one worker's partitions, those that come first in `owners` stay.
+    """
     if not workers:
         return {}
     load = Counter(owner for owner in owners.values() if owner in workers)
@@ -54,7 +67,7 @@ def standbys_ahead(queue: str, owner: str | None, answers: Sequence[Answer]) -> 
     waiting = [
         (answer.joined(seat), answer)
         for answer in answers
-        if (seat := answer.seat(queue)) and answer.report.worker.id != owner
+        if (seat := answer.seat(queue)) and answer.report.worker.id != owner and not seat.leaving
     ]
     return [
         answer

@@ -1,9 +1,12 @@
-"""What workers are asked over their control channel, and what they answer."""
+"""What workers are asked over their control channel, and what they answer and tell each other."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
 
 import msgspec
 
+from sacctl.core.behaviour import SPLIT_HORIZON
 from sacctl.core.identity import Identity
 
 EXCHANGE = "sacctl.control"
@@ -29,6 +32,45 @@ class StepAside(msgspec.Struct, tag="step-aside"):
     worker: str
     tags: list[str]
     stay_aside: bool = False
+
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
+
+
+class Hello(msgspec.Struct, tag="hello"):
+    """A worker has begun to listen, and has missed who is at work."""
+
+
+class Working(msgspec.Struct, tag="working"):
+    queue: str
+    tag: str
+    worker: Annotated[str, msgspec.Meta(max_length=8)]
+    term: _Seconds
+    """Of its lease."""
+    round_trip: _Seconds
+
+
+class Stopped(msgspec.Struct, tag="stopped"):
+    """Nothing of this subscription runs any more."""
+
+    queue: str
+    tag: str
+
+
+class Takeover(msgspec.Struct, tag="takeover"):
+    """To a predecessor: its messages have gone to another. It stops, and says so."""
+
+    queue: str
+    tag: str
+
+
+Request = Ask | StepAside
+Notice = Hello | Working | Stopped | Takeover
+
+
+def address_of(worker_id: str) -> str:
+    """The topic on which one worker alone listens."""
+    return WORKER_PREFIX + worker_id
 
 
 class InHand(msgspec.Struct):
@@ -67,7 +109,11 @@ class Answer:
     received: float
 
     def seat(self, queue: str) -> Seat | None:
-        return next((seat for seat in self.report.seats if seat.queue == queue), None)
+        return self._seats.get(queue)
+
+    @cached_property
+    def _seats(self) -> dict[str, Seat]:
+        return {seat.queue: seat for seat in self.report.seats}
 
     def joined(self, seat: Seat) -> tuple[float, float]:
         """The earliest and latest moment, on our clock, at which the broker took the seat."""

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.queues import DELIVERY_LIMIT, NEVER_REACHED, PARTITIONS, Queue, Version, target_of
 from sacctl.core.snapshot import Finding
 
@@ -74,14 +75,14 @@ def hazards(queue: Queue, version: Version) -> Iterator[Finding]:
 
 
 def delivery_limit(queue: Queue, version: Version) -> Finding | None:
-    limit = queue.delivery_limit(version)
+    limit = Behaviour(queue, version).visible_delivery_limit
     if limit is None:
         return None
     lifted = queue.policy | {"delivery-limit": NEVER_REACHED}
     mended = Queue(queue.name, queue.vhost, queue.type, queue.arguments, lifted)
     message = f"a message is dropped once it is returned more than {limit} times"
     message += ", and every failover or restart of a consumer can return it"
-    if mended.delivery_limit(version) is None:
+    if Behaviour(mended, version).delivery_limit is None:
         return Finding("delivery-limit", "warning", message, _set_policy(queue, lifted))
     message += f"; no policy can raise the queue's own {DELIVERY_LIMIT}"
     return Finding("delivery-limit", "warning", message, replacement(queue))

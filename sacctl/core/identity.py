@@ -24,6 +24,15 @@ class Identity(msgspec.Struct, frozen=True):
         """A new tag for each subscription, so that a stale row cannot pass for a live one."""
         return f"{self.label}.{turn}"
 
+    @property
+    def proof_tag(self) -> str:
+        """Of the brief subscriptions that renew a lease. Turns count from 1."""
+        return self.tag(0)
+
+
+def is_proof_tag(tag: str) -> bool:
+    return tag.endswith(".0") and parse_identity(tag) is not None
+
 
 def parse_identity(label_or_tag: str) -> Identity | None:
     found = _LABEL.fullmatch(label_or_tag)

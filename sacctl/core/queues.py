@@ -39,8 +39,8 @@ class Queue:
     policy: dict[str, Any] = field(default_factory=dict)
     durable: bool = True
     auto_delete: bool = False
-    is_probed: bool = False
-    """Read over AMQP, which shows no policy, and only the arguments that the broker knows."""
+    policy_is_known: bool = True
+    """AMQP shows no policy, and at most those arguments that the broker knows."""
 
     @property
     def is_sac(self) -> bool:
@@ -61,19 +61,9 @@ class Queue:
 
     def setting(self, name: str) -> int | None:
         """A number that an argument or a policy can set. The lower one wins."""
-        return min(self._values(name), default=None)
+        return min(self.values_of(name), default=None)
 
-    def delivery_limit(self, version: Version) -> int | None:
-        """How many returns a message survives, or None if it is never dropped."""
-        if self.type != "quorum":
-            return None
-        limits = self._values("delivery-limit")
-        if version >= (4,):
-            limits = [limit for limit in limits if limit >= 0] if limits else [20]
-        limit = min(limits, default=NEVER_REACHED)
-        return max(limit, 0) if limit < NEVER_REACHED // 2 else None
-
-    def _values(self, name: str) -> list[int]:
+    def values_of(self, name: str) -> list[int]:
         values = self.arguments.get(f"x-{name}"), self.policy.get(name)
         return [value for value in values if isinstance(value, int)]
 

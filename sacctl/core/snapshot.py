@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.control import Answer, InHand
 from sacctl.core.identity import Identity
 from sacctl.core.queues import Queue, Version
@@ -42,6 +43,8 @@ class Statistics:
     consumers: int | None = None
     ready: int | None = None
     unacked: int | None = None
+    returned: int | None = None
+    """The length of a quorum queue's list of returned messages."""
     publish_rate: float | None = None
     ack_rate: float | None = None
     redeliver_rate: float | None = None
@@ -81,7 +84,7 @@ class Sighting:
 
     @property
     def can_preempt(self) -> bool:
-        return self.queue.type == "quorum" and self.version >= (4,)
+        return Behaviour(self.queue, self.version).has_priorities
 
 
 class Consumer(msgspec.Struct):

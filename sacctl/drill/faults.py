@@ -84,12 +84,13 @@ async def _cut(strike: Strike) -> AsyncIterator[None]:
 async def _disconnect(strike: Strike) -> AsyncIterator[None]:
     """Only a connection that consumes from the drill's own queue is ever closed."""
     survey, deadline = strike.testbed.survey, monotonic() + 2 * PATIENCE
+    close = survey.management.close_connection
     while monotonic() < deadline:
         listed = map(strike.victim.connection_in, await survey.look(thorough=False))
-        connection = next((name for name in listed if name), "")
-        if connection and await in_thread(survey.management.close_connection, connection):
-            yield
-            return
+        for connection in set(listed):
+            if connection is not None and await in_thread(close, connection):
+                yield
+                return
         await asyncio.sleep(POLL)
     raise CannotTell(f"the API did not show the connection of {strike.victim.name}")
 

@@ -4,38 +4,44 @@ It kills them when its input closes, as that does even on `kill -9`, or when the
 it read there passes, as that does when the parent is frozen. Their pids are in a shared file, which
 it reads only then, so that starting a handler never has to wake it.
 
-    guardian.py PARENT_PID FOLDER_TO_REMOVE
+    guardian.py PARENT_PID SECRET FOLDER_TO_REMOVE
 """
 
 import os
 import select
-import shutil
 import signal
 import sys
 import time
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 PIDS_DESCRIPTOR = 3
+MARK = "SACCTL_GUARDED"
+"""A variable that names a process's group, and stays with one that leaves it as a daemon."""
 
 
-def kill_groups(groups: Collection[int]) -> None:
-    """Kill these processes and the groups that they lead, with all their descendants."""
+def suspend_groups(groups: Collection[int]) -> None:
     for group in groups:
         with suppress(OSError):
             os.killpg(group, signal.SIGSTOP)
-    import psutil  # Only now: the stop must not wait for it.
 
+
+def kill_groups(groups: Collection[int], secret: str) -> None:
+    """Kill these processes and the groups that they lead, with all that they started."""
+    suspend_groups(groups)
+    processes = list(_processes())
+    doomed = {pid for pid, _, group, _ in processes if pid in groups or group in groups}
+    oldest = min((born for pid, _, _, born in processes if pid in groups), default=0)
+    marks = {f"{MARK}={secret}:{group}".encode() for group in groups}
     children: dict[int, list[int]] = {}
-    doomed = []
-    for process in psutil.process_iter(["ppid"]):
-        children.setdefault(process.info["ppid"], []).append(process.pid)
-        with suppress(OSError):
-            if process.pid in groups or os.getpgid(process.pid) in groups:
-                doomed.append(process.pid)
-    for pid in doomed:
-        doomed += children.pop(pid, [])
+    for pid, parent, _, born in processes:
+        children.setdefault(parent, []).append(pid)
+        if born >= oldest and pid not in doomed and not marks.isdisjoint(_environment(pid)):
+            doomed.add(pid)
+    family = list(doomed)
+    for pid in family:
+        family += children.pop(pid, [])
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
     for group in groups:
@@ -43,25 +49,40 @@ def kill_groups(groups: Collection[int]) -> None:
             os.killpg(group, signal.SIGKILL)
 
 
+def _processes() -> Iterator[tuple[int, int, int, int]]:
+    """Each with its parent, group and start. psutil takes ten times as long, inside a handover."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+            fields = stat.read(1024).rpartition(b")")[2].split(None, 20)
+            yield int(pid), int(fields[1]), int(fields[2]), int(fields[19])
+
+
+def _environment(pid: int) -> list[bytes]:
+    with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as environment:
+        return environment.readall().split(b"\0")
+    return []
+
+
 def write_pids(file: int, pids: Collection[int]) -> None:
     os.pwrite(file, array("i", [len(pids), *pids]), 0)
 
 
-def _kill_all() -> None:
+def _kill_all(secret: str) -> None:
     count, *pids = array("i", os.pread(PIDS_DESCRIPTOR, 1 << 20, 0))
     if count:
-        kill_groups(pids[:count])
+        kill_groups(set(pids[:count]), secret)
 
 
 def main() -> None:
-    parent, folder = int(sys.argv[1]), sys.argv[2]
+    parent, secret, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
     deadline: float | None = None
     while True:
-        patience = None if deadline is None else max(0.0, deadline - time.monotonic())
+        now = time.clock_gettime(time.CLOCK_BOOTTIME)
+        patience = None if deadline is None else max(0.0, deadline - now)
         if not select.select([0], [], [], patience)[0]:
-            _kill_all()
+            _kill_all(secret)
             deadline = None
         elif data := os.read(0, 65536):
             deadline = array("d", data)[-1]
@@ -72,8 +93,10 @@ def main() -> None:
     for _ in range(100):
         if os.getppid() == parent:
             time.sleep(0.0002)
-    _kill_all()
+    _kill_all(secret)
     if folder:
+        import shutil
+
         time.sleep(0.5)  # What was killed may still be writing its last file.
         shutil.rmtree(folder, ignore_errors=True)
 

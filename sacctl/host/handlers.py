@@ -6,42 +6,33 @@ import select
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import IO
 
-from sacctl.core.durations import format_duration
 from sacctl.core.messages import SEQ, Delivery
 from sacctl.core.records import Recorder
 from sacctl.core.text import json_line, shorten
+from sacctl.core.working.events import Outcome
 from sacctl.host.pipes import unread_bytes
-from sacctl.host.processes import Child, Processes, ProcessGroup, describe_exit
+from sacctl.host.processes import Child, ProcessGroup, describe_exit
 
-Done = Callable[[str | None], None]
-"""Takes None for success, or the reason for a failure."""
+OnEnd = Callable[[Outcome, str, bool], None]
+"""Takes the outcome, its reason, and whether the handler's processes have to be killed."""
 
 LONGEST_VARIABLE = 100_000
 """Linux cannot start a program with a variable over 128 KiB."""
 LONGEST_ANSWER = 64 * 1024
-EXIT_PATIENCE = 5.0
 
 
 class Handler(ABC):
     """Serves one turn, one message at a time."""
 
     def __init__(
-        self,
-        processes: Processes,
-        command: Sequence[str],
-        recorder: Recorder,
-        timeout: float | None,
+        self, group: ProcessGroup, command: Sequence[str], recorder: Recorder, on_end: OnEnd
     ) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._group = ProcessGroup(processes)
+        self._group = group
         self._command = command
         self._recorder = recorder
-        self._timeout = timeout
-        self._timer: asyncio.TimerHandle | None = None
-        self._done: Done | None = None
+        self._on_end = on_end
         self._child: Child | None = None
         self._environment = {
             name: value
@@ -51,60 +42,30 @@ class Handler(ABC):
         self._environment[b"SACCTL_QUEUE"] = recorder.queue.encode()
         self._environment[b"SACCTL_CONSUMER"] = recorder.consumer.encode()
 
-    def run(self, delivery: Delivery, attempt: int, started: float, done: Done) -> None:
-        self._done = done
-        if self._timeout is not None:
-            reason = f"timed out after {format_duration(self._timeout)}"
-            self._timer = self._loop.call_later(self._timeout, self._fail, reason)
-        self._try(self._begin, delivery, attempt, started)
+    @abstractmethod
+    def begin(self, delivery: Delivery, attempt: int, started: float) -> None:
+        """Raises OSError if this machine cannot start it."""
 
-    def _try(self, begin: Callable[..., None], *args: object) -> None:
-        try:
-            begin(*args)
-        except OSError as error:
-            self._fail(f"cannot be started: {error.strerror}")
+    @abstractmethod
+    def poll(self) -> None:
+        """Take an answer that is there, without waiting for the loop."""
 
-    def halt(self) -> None:
-        """Kill the handler and its children. The message in hand gets no outcome."""
-        self._forget()
-        self._kill()
+    @abstractmethod
+    def finish(self, on_exit: Callable[[], None]) -> bool:
+        """Ask an idle handler to end by itself. False if nothing is running."""
 
-    def _kill(self) -> None:
+    def let_go(self) -> set[int]:
+        """Hear no more of its processes, and return their pids for killing."""
         if self._child:
             self._child.on_exit = None
             self._child = None
-        self._group.kill()
-
-    @abstractmethod
-    async def finish(self) -> None:
-        """Let an idle handler end by itself, at the end of the turn."""
-
-    @abstractmethod
-    def _begin(self, delivery: Delivery, attempt: int, started: float) -> None: ...
-
-    def _forget(self) -> Done | None:
-        done, self._done = self._done, None
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        return done
-
-    def _report(self, failure: str | None) -> None:
-        if done := self._forget():
-            done(failure)
-
-    def _fail(self, reason: str) -> None:
-        """What a failed attempt started must not run beside the next attempt."""
-        done = self._forget()
-        self.halt()
-        if done:
-            done(reason)
+        return self._group.let_go()
 
 
 class CommandHandler(Handler):
     _headers_file: IO[bytes] | None = None
 
-    def _begin(self, delivery: Delivery, attempt: int, started: float) -> None:
+    def begin(self, delivery: Delivery, attempt: int, started: float) -> None:
         environment = self._environment | {
             b"SACCTL_ATTEMPT": b"%d" % attempt,
             b"SACCTL_REDELIVERED": b"%d" % delivery.redelivered,
@@ -126,20 +87,27 @@ class CommandHandler(Handler):
             os.close(stdin)
         self._child.on_exit = self._on_exit
 
-    def _on_exit(self, status: int) -> None:
-        if status:
-            self._fail(describe_exit(status))
-        else:
-            self._report(None)
+    def poll(self) -> None:
+        """Its answer is its exit code, which comes with reaping."""
 
-    def _forget(self) -> Done | None:
+    def finish(self, on_exit: Callable[[], None]) -> bool:
+        return False
+
+    def let_go(self) -> set[int]:
+        self._remove_headers()
+        return super().let_go()
+
+    def _on_exit(self, status: int) -> None:
+        self._remove_headers()
+        if status:
+            self._on_end(Outcome.FAILED, describe_exit(status), True)
+        else:
+            self._on_end(Outcome.DONE, "", False)
+
+    def _remove_headers(self) -> None:
         if self._headers_file:
             self._headers_file.close()
             self._headers_file = None
-        return super()._forget()
-
-    async def finish(self) -> None:
-        """Nothing runs between messages."""
 
 
 class StreamHandler(Handler):
@@ -149,30 +117,55 @@ class StreamHandler(Handler):
     _stdout: int | None = None
     _unsent = memoryview(b"")
     _answer = b""
-    _line = b""
+    _length = 0
+    """Of the record that awaits its answer."""
     _has_answered = False
 
-    def _begin(self, delivery: Delivery, attempt: int, started: float) -> None:
+    def begin(self, delivery: Delivery, attempt: int, started: float) -> None:
         record = self._recorder.record(delivery, started, None, None)
         record.attempt = attempt
-        self._line = json_line(record)
-        self._offer()
-
-    def _offer(self) -> None:
         if self._child is None:
             self._start()
-        self._unsent = memoryview(self._line)
+        self._unsent = memoryview(json_line(record))
+        self._length = len(self._unsent)
         self._send()
         if self._unsent and self._stdin is not None:
             self._loop.add_writer(self._stdin, self._send_rest)
 
+    def poll(self) -> None:
+        if self._length and self._stdout is not None and unread_bytes(self._stdout):
+            self._read()
+
+    def finish(self, on_exit: Callable[[], None]) -> bool:
+        if not self._child or self._stdin is None or self._stdout is None:
+            return False
+        self._child.on_exit = lambda _: on_exit()
+        self._loop.remove_reader(self._stdout)
+        os.close(self._stdin)
+        self._stdin = None
+        return True
+
+    def let_go(self) -> set[int]:
+        for pipe in self._stdin, self._stdout:
+            if pipe is not None:
+                self._loop.remove_reader(pipe)
+                self._loop.remove_writer(pipe)
+                os.close(pipe)
+        self._stdin = self._stdout = None
+        self._unsent, self._answer, self._length = memoryview(b""), b"", 0
+        self._has_answered = False
+        return super().let_go()
+
     def _start(self) -> None:
-        (stdin, self._stdin), (self._stdout, stdout) = os.pipe(), os.pipe()
+        self._loop = asyncio.get_running_loop()
+        theirs = {}
         try:
-            self._child = self._group.spawn(self._command, self._environment, {0: stdin, 1: stdout})
+            theirs[0], self._stdin = os.pipe()
+            self._stdout, theirs[1] = os.pipe()
+            self._child = self._group.spawn(self._command, self._environment, theirs)
         finally:
-            os.close(stdin)
-            os.close(stdout)
+            for pipe in theirs.values():
+                os.close(pipe)
         self._child.on_exit = self._on_exit
         os.set_blocking(self._stdin, False)
         os.set_blocking(self._stdout, False)
@@ -204,63 +197,39 @@ class StreamHandler(Handler):
             self._loop.call_later(0.2, self._on_silence, self._child)
             return
         answer = self._answer + data
-        if b"\n" not in answer and len(answer) < LONGEST_ANSWER and self._done:
+        if b"\n" not in answer and len(answer) < LONGEST_ANSWER and self._length:
             self._answer = answer
             return
+        was_asked, self._length = self._length, 0
         self._answer, self._has_answered = b"", True
         if self._unsent or unread_bytes(self._stdin):
-            self._fail("answered before it had read the message")
-        elif answer in (b"ok\n", b"ok\r\n") and self._done:
-            self._report(None)
+            self._on_end(Outcome.FAILED, "answered before it had read the message", True)
+        elif answer in (b"ok\n", b"ok\r\n") and was_asked:
+            self._on_end(Outcome.DONE, "", False)
         elif answer.split(None, 1)[:1] == [b"retry"] and answer.find(b"\n") == len(answer) - 1:
-            self._report(
-                shorten(answer[5:].decode(errors="replace").strip()) or "asked for a retry"
-            )
+            reason = shorten(answer[5:].decode(errors="replace").strip())
+            self._on_end(Outcome.FAILED, reason or "asked for a retry", False)
         else:
             said = shorten(answer.decode(errors="replace").strip(), 60)
-            self._fail(f"answered '{said}', which is not one line of ok or retry")
+            reason = f"answered '{said}', which is not one line of ok or retry"
+            self._on_end(Outcome.FAILED, reason, True)
 
     def _on_silence(self, child: Child | None) -> None:
         if child is self._child and self._stdin is not None:
             self._on_gone("closed its output")
 
     def _on_exit(self, status: int) -> None:
-        assert self._stdout is not None
-        child, waiting = self._child, self._done
-        if waiting and unread_bytes(self._stdout):
-            self._read()  # It may have answered first.
-        if child is self._child:
+        child = self._child
+        self.poll()  # It may have answered first.
+        if child is self._child and self._stdin is not None:
             self._on_gone(f"ended before it answered ({describe_exit(status)})")
 
     def _on_gone(self, reason: str) -> None:
-        """One that went between two messages has not failed the second."""
         assert self._stdin is not None
-        untouched = unread_bytes(self._stdin) + len(self._unsent) == len(self._line)
-        if not (self._done and self._has_answered and untouched):
-            self._fail(reason)
-            return
-        self._kill()
-        self._try(self._offer)
-
-    def _kill(self) -> None:
-        super()._kill()
-        self._has_answered = False
-        for pipe in self._stdin, self._stdout:
-            if pipe is not None:
-                self._loop.remove_reader(pipe)
-                self._loop.remove_writer(pipe)
-                os.close(pipe)
-        self._stdin = self._stdout = None
-        self._unsent, self._answer = memoryview(b""), b""
-
-    async def finish(self) -> None:
-        if self._child and self._stdin is not None and self._stdout is not None:
-            self._child.on_exit = None
-            self._loop.remove_reader(self._stdout)
-            os.close(self._stdin)
-            self._stdin = None
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._child.wait(), EXIT_PATIENCE)
+        untouched = unread_bytes(self._stdin) + len(self._unsent) == self._length
+        self._on_end(
+            Outcome.UNREAD if self._has_answered and untouched else Outcome.FAILED, reason, True
+        )
 
 
 def _variable(text: str) -> bytes:

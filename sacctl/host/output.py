@@ -1,91 +1,18 @@
-"""Where records go: stdout and the log file. A message counts as taken once all of them have it."""
+"""Writes records to stdout and the log. A message counts as taken once all of them have it."""
 
 import asyncio
-import errno
-import os
-import select
-import stat
 import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
-from sacctl.core.errors import BadUsage
 from sacctl.core.records import Record
-from sacctl.core.text import json_line
-from sacctl.host.pipes import unread_bytes
+from sacctl.host.sinks import File, Pipe, Sink
 
-Written = Callable[[OSError | None], None]
-Format = Callable[[Record], bytes]
-
-
-@dataclass(frozen=True)
-class Sink:
-    name: str
-    descriptor: int
-    format: Format
-    is_file: bool
-    is_pipe: bool
-
-    @classmethod
-    def of(cls, name: str, descriptor: int, format: Format = json_line) -> "Sink":
-        mode = os.fstat(descriptor).st_mode
-        return cls(name, descriptor, format, stat.S_ISREG(mode), stat.S_ISFIFO(mode))
-
-    def write(self, records: list[Record]) -> None:
-        data = memoryview(b"".join(map(self.format, records)))
-        try:
-            while data:
-                try:
-                    data = data[os.write(self.descriptor, data) :]
-                except BlockingIOError:
-                    select.select([], [self.descriptor], [])
-            if self.is_pipe:
-                self._wait_until_read()
-        except OSError as error:
-            error.filename = self.name
-            raise
-
-    def _wait_until_read(self) -> None:
-        """What lies in a pipe is lost when its reader exits, so it is not yet taken."""
-        reader_gone = select.poll()
-        reader_gone.register(self.descriptor, 0)
-        pause = 0.00002
-        while unread_bytes(self.descriptor):
-            if reader_gone.poll(0) and unread_bytes(self.descriptor):
-                raise BrokenPipeError(errno.EPIPE, "its reader is gone")
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.02)
-
-
-def open_log(path: str) -> Sink:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        sink = Sink.of(path, descriptor)
-        if sink.is_file:
-            _end_cut_line(path, descriptor)
-            _sync_folder(path)
-    except OSError as error:
-        cause = f"cannot write to the log {path}: {error.strerror}"
-        raise BadUsage(cause, "Give --log a file in a folder that you can write to.") from None
-    return sink
-
-
-def _end_cut_line(path: str, descriptor: int) -> None:
-    if size := os.fstat(descriptor).st_size:
-        with open(path, "rb") as file:
-            if os.pread(file.fileno(), 1, size - 1) != b"\n":
-                os.write(descriptor, b"\n")
-
-
-def _sync_folder(path: str) -> None:
-    folder = os.open(os.path.dirname(os.path.abspath(path)), os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+Done = Callable[[OSError | None], None]
+BRIEF = 0.002
+IDLE_LOOK = 0.5
 
 
 class Output:
@@ -93,36 +20,103 @@ class Output:
 
     def __init__(self, sinks: list[Sink]) -> None:
         # Files come last, so that the log never claims what a closed pipe did not take.
-        self.sinks = sorted(sinks, key=lambda sink: sink.is_file)
-        self.keeps_messages = any(sink.is_file for sink in sinks)
-        self.has_pipe = any(sink.is_pipe for sink in sinks)
-        self._only_files = all(sink.is_file for sink in sinks)
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.sinks = sorted(sinks, key=lambda sink: isinstance(sink, File))
+        self.keeps_messages = any(isinstance(sink, File) for sink in sinks)
+        self.has_pipe = any(isinstance(sink, Pipe) for sink in sinks)
+        self._only_files = all(isinstance(sink, File) for sink in sinks)
+        self._jobs: SimpleQueue[tuple[list[Record], bool, Done]] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Done, Exception | None]] = SimpleQueue()
+        self._busy = threading.Lock()
+        self._pending = 0
+        self._is_awaited = False
+
+    def open(self, on_failure: Callable[[OSError], None]) -> None:
+        """`on_failure` hears of trouble between writes."""
+        self._loop, self._on_failure = asyncio.get_running_loop(), on_failure
         threading.Thread(target=self._work, daemon=True).start()
 
-    def write(self, records: list[Record], to_disk: bool, written: Written) -> None:
-        if self._only_files and not to_disk:
-            written(self._write(records, False))
-            return
-        loop = asyncio.get_running_loop()
-
-        def job() -> None:
-            error = self._write(records, to_disk)
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(written, error)
-
-        self._jobs.put(job)
-
-    def _write(self, records: list[Record], to_disk: bool) -> OSError | None:
+    def write_now(self, records: list[Record]) -> bool:
+        """On the loop, for when a slow disk can hold up nothing else. False if it is not done."""
+        if not self._only_files or self._pending or not self._busy.acquire(blocking=False):
+            return False
         try:
-            for sink in self.sinks:
-                sink.write(records)
-                if to_disk and sink.is_file:
-                    os.fsync(sink.descriptor)
-        except OSError as error:
+            self._write(records, False)
+        finally:
+            self._busy.release()
+        return True
+
+    def write(self, records: list[Record], only_copy: bool, done: Done) -> bool:
+        """True if it is done already. Otherwise `done` is called later."""
+        # A file's page cache answers in microseconds, which is sooner than the loop would.
+        self._is_awaited = self._only_files and not only_copy and not self._pending
+        self._pending += 1
+        self._jobs.put((records, only_copy, done))
+        if self._is_awaited:
+            try:
+                _, error = self._results.get(timeout=BRIEF)
+            except Empty:
+                self._is_awaited = False
+                self._loop.call_soon(self._collect)
+            else:
+                self._pending -= 1
+                if error:
+                    raise error
+                return True
+        return False
+
+    async def close(self) -> None:
+        """One last look for a rotation, unless a write is stuck."""
+        if self.keeps_messages and not self._pending:
+            looked: Future[OSError | None] = Future()
+            self._pending, self._is_awaited = 1, False
+            self._jobs.put(([], True, looked.set_result))
+            if error := await asyncio.wrap_future(looked):
+                self._on_failure(error)
+
+    def _collect(self) -> None:
+        while not self._results.empty():
+            done, error = self._results.get()
+            self._pending -= 1
+            done(_expected(error) if error else None)
+
+    def _write(self, records: list[Record], only_copy: bool) -> None:
+        for sink in self.sinks:
+            try:
+                if records:
+                    sink.write(records, only_copy)
+                else:
+                    sink.look_after()
+            except OSError as error:
+                error.filename = sink.name
+                raise
+
+    def _try(self, records: list[Record], only_copy: bool) -> Exception | None:
+        try:
+            with self._busy:
+                self._write(records, only_copy)
+        except Exception as error:
             return error
         return None
 
     def _work(self) -> None:
-        while True:
-            self._jobs.get()()
+        with suppress(RuntimeError):  # The loop has closed.
+            while True:
+                try:
+                    records, only_copy, done = self._jobs.get(timeout=IDLE_LOOK)
+                except Empty:
+                    if error := self._try([], True):
+                        self._loop.call_soon_threadsafe(self._fail, error)
+                    continue
+                self._results.put((done, self._try(records, only_copy)))
+                if not self._is_awaited:
+                    self._loop.call_soon_threadsafe(self._collect)
+
+    def _fail(self, error: Exception) -> None:
+        self._on_failure(_expected(error))
+
+
+def _expected(error: Exception) -> OSError:
+    """Anything else is a bug, which has to end the program rather than only the thread."""
+    if not isinstance(error, OSError):
+        raise error
+    return error

@@ -2,16 +2,22 @@
 
 import asyncio
 import os
+import secrets
 import signal
 import sys
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
+from sacctl.core.durations import backoff, format_duration
+from sacctl.core.text import Say
 from sacctl.host import guardian
 
-Environment = Mapping[bytes, bytes] | Mapping[str, str]
+Environment = Mapping[Any, Any]
+"""Names and values, as text or as bytes."""
+GUARDIAN_SETTLED = 10.0
 _RESTORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT
 
 
@@ -39,7 +45,11 @@ def describe_exit(status: int) -> str:
 class Processes:
     """Starts and reaps all of this program's children, and keeps the guardian informed."""
 
-    def __init__(self, folder: str = "") -> None:
+    def __init__(self, folder: str = "", say: Say = lambda _: None) -> None:
+        self.secret = secrets.token_hex(4)
+        self._say = say
+        self._guardian_deaths = 0
+        self._replacing: asyncio.TimerHandle | None = None
         self._children: dict[int, Child] = {}
         self._guarded: set[int] = set()
         self._pids_file = os.memfd_create("sacctl-pids")
@@ -47,9 +57,10 @@ class Processes:
         self._folder = folder
         self._deadline: float | None = None
         self.null = os.open(os.devnull, os.O_RDWR)
+        self._orders = os.dup(self.null)
         # Never written. Its readers live exactly as long as we do.
         self._lifeline, self._lifeline_end = os.pipe()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
         self._start_guardian()
 
     def spawn(
@@ -81,7 +92,7 @@ class Processes:
             ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _"], {}, stdio, setpgroup=0
         )
         self.guard(anchor)
-        anchor.on_exit = lambda _: self.kill(anchor)
+        anchor.on_exit = lambda _: self.kill(self.suspend(anchor))
         return anchor
 
     def guard(self, child: Child) -> None:
@@ -89,23 +100,35 @@ class Processes:
         self._guarded.add(child.pid)
         guardian.write_pids(self._pids_file, self._guarded)
 
-    def kill(self, *children: Child | None) -> None:
-        if pids := self._guarded & {child.pid for child in children if child}:
-            guardian.kill_groups(pids)
+    @property
+    def is_guarded(self) -> bool:
+        return self._guardian.status is None
+
+    def suspend(self, *children: Child | None) -> set[int]:
+        """Stop those that we guard, with their groups, and return their pids for `kill`."""
+        pids = self._guarded & {child.pid for child in children if child}
+        guardian.suspend_groups(pids)
+        return pids
+
+    def kill(self, pids: set[int]) -> None:
+        if pids:
+            guardian.kill_groups(pids, self.secret)
             self._release(pids)
 
     def kill_at(self, deadline: float) -> None:
-        """Have all of them killed at this monotonic time, unless a later one is set before."""
+        """Have all of them killed at this `clock` time, unless a later one is set before."""
         self._deadline = deadline
-        with suppress(BrokenPipeError):  # Its replacement will be told.
+        with suppress(BrokenPipeError, BlockingIOError):  # Its replacement will be told.
             os.write(self._orders, array("d", [deadline]))
 
     def dismiss_guardian(self) -> None:
+        if self._replacing:
+            self._replacing.cancel()
         self._guardian.on_exit = None
         self._guardian.signal(signal.SIGKILL)
 
     async def close(self) -> None:
-        self.kill(*self._children.values())
+        self.kill(set(self._guarded))
         self.dismiss_guardian()
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
@@ -117,20 +140,38 @@ class Processes:
         guardian.write_pids(self._pids_file, self._guarded)
 
     def _start_guardian(self) -> None:
-        orders, self._orders = os.pipe()
+        orders, writer = os.pipe()
         stdio = {0: orders, 1: self.null, 2: self.null, guardian.PIDS_DESCRIPTOR: self._pids_file}
-        command = [sys.executable, "-P", guardian.__file__, str(os.getpid()), self._folder]
-        self._guardian = self.spawn(command, os.environ, stdio, setsid=True)
-        self._guardian.on_exit = self._replace_guardian
-        os.close(orders)
+        arguments = guardian.__file__, str(os.getpid()), self.secret, self._folder
+        try:
+            self._guardian = self.spawn(
+                [sys.executable, "-SP", *arguments], os.environ, stdio, setsid=True
+            )
+            # In the old one's place, so that there is always a descriptor to write to.
+            os.dup2(writer, self._orders, inheritable=False)
+        finally:
+            os.close(orders)
+            os.close(writer)
+        os.set_blocking(self._orders, False)
+        self._guardian.on_exit = lambda status: self._lose_guardian(describe_exit(status))
+        self._guarded_since = monotonic()
         if self._deadline is not None:
             self.kill_at(self._deadline)
 
-    def _replace_guardian(self, _: int) -> None:
-        os.close(self._orders)
-        self._start_guardian()
+    def _lose_guardian(self, cause: str) -> None:
+        was_settled = monotonic() - self._guarded_since > GUARDIAN_SETTLED
+        self._guardian_deaths = 1 if was_settled else self._guardian_deaths + 1
+        self._guarded_since, pause = monotonic(), backoff(self._guardian_deaths, 0.01, 5)
+        self._say(f"the guardian is gone ({cause}); starting another in {format_duration(pause)}")
+        self._replacing = asyncio.get_running_loop().call_later(pause, self._replace_guardian)
 
-    def _reap(self) -> None:
+    def _replace_guardian(self) -> None:
+        try:
+            self._start_guardian()
+        except OSError as error:
+            self._lose_guardian(str(error.strerror))
+
+    def reap(self) -> None:
         ended = []
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
@@ -141,7 +182,8 @@ class Processes:
             if child.on_exit:
                 child.on_exit(status)
         # Only now, so that what a failed child leaves behind could still be killed by its pid.
-        self._release({child.pid for child, _ in ended})
+        if ended:
+            self._release({child.pid for child, _ in ended})
 
 
 class ProcessGroup:
@@ -158,7 +200,8 @@ class ProcessGroup:
         processes = self._processes
         if self._anchor is None or self._anchor.status is not None:
             self._anchor = processes.open_group()
-        self._latest = processes.spawn(command, environment, stdio, setpgroup=self._anchor.pid)
+        marked = {**environment, guardian.MARK: f"{processes.secret}:{self._anchor.pid}"}
+        self._latest = processes.spawn(command, marked, stdio, setpgroup=self._anchor.pid)
         # It may leave for a group of its own, as `timeout` does.
         processes.guard(self._latest)
         return self._latest
@@ -167,6 +210,11 @@ class ProcessGroup:
         if self._latest and self._latest.status is None:
             os.killpg(os.getpgid(self._latest.pid), number)
 
-    def kill(self) -> None:
-        self._processes.kill(self._anchor, self._latest)
+    def let_go(self) -> set[int]:
+        """Suspend them, and return their pids for killing."""
+        pids = self._processes.suspend(self._anchor, self._latest)
         self._anchor = self._latest = None
+        return pids
+
+    def kill(self) -> None:
+        self._processes.kill(self.let_go())

@@ -90,7 +90,8 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
             if queue not in existing:
                 arguments = await _create(link, queue, asked_type, extra)
         await _bind(link, target, wanted)
-    kind = arguments.get(TYPE) or ("quorum" if DELIVERY_LIMIT in arguments else "classic")
+    kind = next((actual.type for actual in settings if actual), None) or arguments.get(TYPE)
+    kind = kind or ("quorum" if DELIVERY_LIMIT in arguments else "classic")
     findings = list(hazards(Queue(target.name, broker.vhost, kind, arguments), link.version))
     return Declared(target, kind, arguments, len(existing) < len(target.queues), findings)
 
@@ -137,11 +138,16 @@ async def _compare(
     except Conflict as conflict:
         differences = (actual and _differences(actual, kind, extra)) or [conflict.cause]
     else:
-        if not actual or actual.is_probed:
+        if not actual:
             return arguments
         has = actual.arguments | {TYPE: actual.type}
-        if all(has.get(key) == value for key, value in extra.items()):
-            return {key: value for key, value in arguments.items() if has.get(key) == value}
+        unseen = {} if actual.policy_is_known else extra
+        # With relaxed checks, a quorum queue accepts a classic declare without comparing it.
+        asked = extra | ({TYPE: kind} if kind else {})
+        if all((unseen | has).get(key) == value for key, value in asked.items()):
+            return {
+                key: value for key, value in arguments.items() if (unseen | has).get(key) == value
+            }
         differences = _differences(actual, kind, extra)
     raise WrongKind(
         f"queue '{queue}' exists, and differs from what was asked for",

@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sacctl.broker.control import Asker
-from sacctl.core.balance import owner_of, plan_moves, standbys_ahead, takers
+from sacctl.core.balance import (
+    is_changing_hands,
+    owner_of,
+    plan_moves,
+    standbys_ahead,
+    takers,
+    time_in_hand,
+)
 from sacctl.core.control import Answer, StepAside
 from sacctl.core.queues import Target
 
@@ -29,9 +36,17 @@ def is_steady(target: Target, members: Sequence[Answer]) -> bool:
 
 def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
     by_id = {member.report.worker.id: member for member in members}
-    owners = {queue: owner_of(queue, members) for queue in target.queues}
-    moves = plan_moves(owners, takers(members))
-    return [Move(queue, by_id.get(owners[queue] or ""), by_id[to]) for queue, to in moves.items()]
+    # A long message cannot be hurried, so the other partitions move first, and without it.
+    queues = sorted(
+        target.queues,
+        key=lambda q: (not is_changing_hands(q, members), -int(time_in_hand(q, members))),
+    )
+    owners = {queue: owner_of(queue, members) for queue in queues}
+    return [
+        Move(queue, by_id.get(owners[queue] or ""), by_id[to])
+        for queue, to in plan_moves(owners, takers(members)).items()
+        if not is_changing_hands(queue, members)
+    ]
 
 
 async def carry_out(

@@ -39,13 +39,13 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
     while monotonic() < deadline:
         target, members, asker = await group_of(survey, name)
         leaving = any(seat.leaving for member in members for seat in member.report.seats)
-        if leaving or not is_steady(target, members):
-            await asyncio.sleep(POLL)
-            continue
-        moves = plan(target, members)
+        steady = is_steady(target, members)
+        moves = plan(target, members) if steady else []
         if not moves:
-            return made
-        if await carry_out(asker, target, members, moves, deadline - monotonic()):
+            if steady and not leaving:
+                return made
+            await asyncio.sleep(POLL)
+        elif await carry_out(asker, target, members, moves, deadline - monotonic()):
             made += moves
     raise AnswerIsNo(
         f"'{name}' is not balanced after {timeout:g} s",

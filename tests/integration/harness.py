@@ -7,11 +7,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from queue import Queue
 from urllib.parse import quote, urlsplit
 
 import pika
@@ -32,6 +34,14 @@ def eventually(condition, timeout=60):
         assert time.monotonic() < deadline, f"not true within {timeout} s"
         time.sleep(0.02)
     return value
+
+
+def sh(script):
+    return "--", "sh", "-c", script
+
+
+def stream(script):
+    return "--stream", *sh(script)
 
 
 def unique(prefix):
@@ -78,8 +88,11 @@ def run(*args, code=0, env=None, program=SACCTL, **options):
 
 
 class Sandbox:
-    def __init__(self, *options):
+    def __init__(self, *options, config=""):
         script = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); input()"
+        self._config = tempfile.NamedTemporaryFile("w", buffering=1)  # noqa: SIM115
+        self._config.write(config + "\n")
+        options = *options, "--broker-config", self._config.name
         self._process = subprocess.Popen(
             [SACCTL, "sandbox", *map(str, options), "--", sys.executable, "-c", script],
             stdin=subprocess.PIPE,
@@ -107,6 +120,7 @@ class Sandbox:
 
     def close(self):
         self._process.communicate(b"\n", timeout=60)
+        self._config.close()
 
 
 class Process:
@@ -209,9 +223,10 @@ class Plain(threading.Thread):
 
 
 class Relay:
-    """A TCP relay whose network can go silent."""
+    """A TCP relay whose network can be slow, or go silent."""
 
-    def __init__(self, port):
+    def __init__(self, port, latency=0, bytes_per_second=None):
+        self.latency, self._rate = latency, bytes_per_second
         self._server = socket.create_server(("127.0.0.1", 0))
         self._upstream, self._sockets = port, []
         self.port = self._server.getsockname()[1]
@@ -231,13 +246,22 @@ class Relay:
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, target):
+        in_flight = Queue(16)
+        threading.Thread(target=self._pass_on, args=(in_flight, target), daemon=True).start()
         with suppress(OSError):
             while data := source.recv(65536):
-                self.flowing.wait()
-                target.sendall(data)
-        self.flowing.wait()
-        with suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
+                in_flight.put((time.monotonic() + self.latency, data))
+        in_flight.put((time.monotonic() + self.latency, b""))
+
+    def _pass_on(self, in_flight, target):
+        for due, data in iter(in_flight.get, None):
+            travel = len(data) / self._rate if self._rate else 0
+            time.sleep(max(0, due - time.monotonic()) + travel)
+            self.flowing.wait()
+            with suppress(OSError):
+                target.sendall(data) if data else target.shutdown(socket.SHUT_RDWR)
+            if not data:
+                return
 
     def kill(self):
         for each in [self._server, *self._sockets]:
@@ -302,9 +326,9 @@ class Lab:
         self._started.append(thing)
         return thing
 
-    def start(self, *args, env=None, stdout=None):
+    def start(self, *args, env=None, stdout=None, program=SACCTL):
         stem = self.folder / unique("process")
-        return self.keep(Process([SACCTL, *args], self.env | (env or {}), stem, stdout))
+        return self.keep(Process([program, *args], self.env | (env or {}), stem, stdout))
 
     def worker(self, name, *args, queue="q", env=None, wait=True):
         log = self.folder / f"{unique(name.replace('/', '-'))}.jsonl"
@@ -319,8 +343,8 @@ class Lab:
     def plain(self, tag, queue="q", **options):
         return self.keep(Plain(self.url, queue, tag, **options))
 
-    def relay(self):
-        return self.keep(Relay(self.sandbox.port))
+    def relay(self, **network):
+        return self.keep(Relay(self.sandbox.port, **network))
 
     def load(self, queue="q", *args):
         """A steady flow of test messages, until `verify` ends it."""

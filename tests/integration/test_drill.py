@@ -6,7 +6,8 @@ import sys
 import psutil
 import pytest
 
-from tests.integration.harness import ROOT, eventually, is_gone
+from benchmarks.mutants import MUTANTS
+from tests.integration.harness import BIN, ROOT, eventually, is_gone
 
 
 def example(name):
@@ -26,8 +27,9 @@ def leftovers(lab):
 
 def test_our_worker_passes_every_fault(lab, kind):
     report = lab.json("drill", "--type", kind, "--seed", 7, "--prefetch", 10)
-    hits = sorted(each["fault"] for each in report["rounds"] if each["hit"])
-    assert hits == ["broker-restart", "cut", "disconnect", "freeze", "handover", "kill", "term"]
+    hits = sorted((each["fault"], each["long"]) for each in report["rounds"] if each["hit"])
+    faults = "broker-restart", "cut", "disconnect", "freeze", "handover", "kill", "term"
+    assert hits == [(fault, long) for fault in faults for long in (False, True)]
     assert report["messages"] == report["published"] > 0
     eventually(lambda: leftovers(lab) == [])
 
@@ -55,12 +57,46 @@ def test_the_mended_consumer_passes(lab, kind):
 def test_a_consumer_that_acks_before_it_handles_loses_messages(lab):
     source = (ROOT / "examples/mended_consumer.py").read_text().splitlines(keepends=True)
     ack = next(index for index, line in enumerate(source) if "basic_ack" in line)
-    source[ack - 2 : ack + 1] = source[ack], source[ack - 1]
+    source[ack - 2 : ack + 1] = source[ack], *source[ack - 2 : ack]
     (lab.folder / "hasty.py").write_text("".join(source))
     worker = f"{sys.executable} hasty.py"
     assert (
         lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 2, code=1)["lost"] > 0
     )
+
+
+@pytest.mark.parametrize("group", [[], ["--partitions", 2]])
+def test_a_correct_consumer_in_node_passes(lab, group):
+    worker = shlex.join(["node", str(ROOT / "examples/node_consumer.js")])
+    amqplib = {"NODE_PATH": str(BIN.parent / "node/node_modules")}
+    faults = "--fault", "kill", "--fault", "term", "--fault", "disconnect", "--rounds", 3
+    report = lab.json("drill", "--worker", worker, *faults, *group, env=amqplib)
+    assert [each["hit"] for each in report["rounds"]] == [True] * 3
+    assert report["messages"] == report["published"] > 0
+
+
+def test_a_backlog_that_dies_with_its_consumer_is_reported_as_lost(lab):
+    source = (ROOT / "examples/mended_consumer.py").read_text()
+    source = source.replace("channel.basic_ack(method.delivery_tag)", "time.sleep(0.005)")
+    (lab.folder / "hasty.py").write_text(source.replace("queue, handle)", "queue, handle, True)"))
+    worker = f"{sys.executable} hasty.py"
+    report = lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 3, code=1)
+    assert report["first_violation"]["kind"] == "lost" and len(report["rounds"]) == 1
+
+
+def test_a_worker_whose_handler_outlives_it_is_caught(lab):
+    mutant = next(each for each in MUTANTS if each.name == "guardian")
+    mutant.write_to(lab.folder / "mutant")
+    command = "-I", "-m", "sacctl", "drill", "--json", *mutant.drill.split()
+    environment = {"PYTHONPATH": str(lab.folder / "mutant")}
+    report = json.loads(lab.run(*command, program=sys.executable, env=environment, code=1).stdout)
+    logs = (lab.folder / "tmp").glob("*/*.jsonl")
+    assert lab.json("verify", *logs, code=1)["overlaps"] == report["overlaps"] > 0
+
+
+def test_distant_workers_do_not_overlap(lab):
+    far = "--latency", "250ms", "--heartbeat", 3, "--fault", "disconnect", "--rounds", 1
+    assert lab.json("drill", *far)["rounds"][0]["gap"] > 0.2
 
 
 def test_the_three_modes(lab):

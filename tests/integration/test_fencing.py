@@ -1,10 +1,12 @@
 """One worker at a time, judged by what the handlers themselves wrote."""
 
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
-from tests.integration.harness import Lab, Sandbox, eventually, is_gone, lines_of
+from tests.integration.harness import eventually, is_gone, lines_of, sh
 
 # A grandchild does the writing, so the whole family has to be stopped.
 # `timeout` moves to a process group of its own.
@@ -86,7 +88,7 @@ def test_a_frozen_workers_handler_is_stopped_for_it(lab, kind):
 def test_a_woken_worker_starts_nothing_that_it_had_prefetched(lab, kind):
     lab.declare(kind)
     script = "echo $SACCTL_CONSUMER >> ran; until [ -e go ]; do sleep 0.02; done"
-    handler = "--heartbeat", 60, "--prefetch", 10, "--", "sh", "-c", script
+    handler = "--heartbeat", 6, "--prefetch", 10, "--", "sh", "-c", script
     old, new = lab.worker("old", *handler), lab.worker("new", *handler)
     lab.run("publish", "q", "--count", 10)
     eventually(lambda: lines_of(lab.folder / "ran"))
@@ -109,30 +111,85 @@ def test_a_changed_password_ends_the_worker(lab):
     worker.said("refused the login").ends(3)
 
 
-@pytest.fixture(scope="module")
-def impatient(tmp_path_factory):
-    config = tmp_path_factory.mktemp("broker") / "rabbitmq.conf"
-    config.write_text("consumer_timeout = 3000\n")
-    sandbox = Sandbox("--broker-config", config)
-    yield sandbox
-    sandbox.close()
+def test_a_daemon_that_the_handler_left_behind_goes_with_it(lab):
+    lab.declare()
+    lab.run("publish", "q", "--count", 1)
+    worker = lab.worker("a", *sh("(setsid sleep 999 & echo $! > new); mv new pid; sleep 999"))
+    (pid,) = eventually(lambda: lines_of(lab.folder / "pid"))
+    worker.kill()
+    eventually(lambda: is_gone(int(pid)), 10)
 
 
-@pytest.mark.parametrize("prefetch", [1, 5])
-def test_a_consumer_timeout_is_survived_in_order(impatient, tmp_path, prefetch):
-    lab = Lab(impatient, tmp_path)
-    try:
-        lab.declare("quorum", "--arg", "x-consumer-timeout=3000")
-        # Staggered deliveries, so that they do not all expire together.
-        script = (
-            "[ $SACCTL_SEQ = 2 ] && mkdir hung 2>/dev/null && sleep 999; echo $SACCTL_SEQ >> seen"
-        )
-        first, _ = (
-            lab.worker(name, "--prefetch", prefetch, "--", "sh", "-c", script) for name in "ab"
-        )
-        lab.run("publish", "q", "--count", 12, "--rate", 3)
-        first.said("will rejoin")
-        lab.run("wait", "q", "--drained", "--standbys", 1)
-        assert lines_of(tmp_path / "seen") == [str(seq) for seq in range(1, 13)]
-    finally:
-        lab.close()
+@pytest.mark.parametrize("successor_is_new", [False, True])
+def test_a_successor_waits_for_a_frozen_predecessors_lease(lab, successor_is_new):
+    lab.declare()
+    handler = "--heartbeat", 6, *TICKS
+    old = lab.worker("old", *handler)
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: lines_of(lab.folder / "ticks"))
+    connection = eventually(lambda: lab.status()["active"]["connection"])
+    if successor_is_new:
+        old.signal(signal.SIGSTOP)
+    lab.worker("new", *handler)
+    old.signal(signal.SIGSTOP)
+    lab.api("DELETE", "connections", connection)
+    assert_no_overlap(lab)
+
+
+def test_a_successor_waits_for_a_distant_predecessor(lab, kind):
+    relay = lab.relay()
+    two_workers(lab, kind, env={"SACCTL_URL": relay.url})
+    connection = eventually(lambda: lab.status()["active"]["connection"])
+    relay.latency = 0.25
+    lab.api("DELETE", "connections", connection)
+    assert_no_overlap(lab)
+
+
+def test_after_a_polite_exit_a_successor_does_not_wait(lab, kind):
+    lab.declare(kind)
+    handler = "--prefetch", 50, "--takeover-delay", "1h", *sh("sleep 0.01")
+    first, second, third = (lab.worker(name, *handler) for name in "abc")
+    lab.run("publish", "q", "--count", 3000)
+    first.handles().stop()
+    second.handles()
+    lab.run("handover", "q", "--yes")
+    assert third.handles().records[0]["redelivered"]
+
+
+@pytest.mark.parametrize(("prefetch", "megabytes"), [(1, 15), (3, 5)])
+def test_a_large_message_over_a_slow_link_is_handled(lab, kind, prefetch, megabytes):
+    lab.declare(kind)
+    count = 15 // megabytes
+    lab.send(*[b"x" * megabytes * 10**6] * count)
+    slow = {"SACCTL_URL": lab.relay(bytes_per_second=10**7 / 8).url}
+    options = "--count", count, "--prefetch", prefetch, "--heartbeat", 2
+    worker = lab.worker("a", *options, *sh("wc -c >> sizes; sleep 3"), env=slow)
+    eventually(lambda: len(worker.records) == count or "reconnecting" in worker.err.read_text())
+    assert lines_of(lab.folder / "sizes") == [f"{megabytes}000000"] * count
+    worker.ends()
+
+
+def test_a_lost_guardian_is_replaced_with_a_word_and_a_growing_pause(lab):
+    lab.declare()
+    old = lab.worker("old", *TICKS)
+
+    def guardian():
+        with suppress(psutil.Error):
+            children = psutil.Process(old.pid).children()
+            return next((c for c in children if "guardian.py" in " ".join(c.cmdline())), None)
+
+    for pause in "10 ms", "20 ms", "40 ms":
+        eventually(guardian).kill()
+        old.said(f"the guardian is gone (killed by signal 9); starting another in {pause}")
+    eventually(guardian)
+    lab.worker("new", *TICKS)
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: lines_of(lab.folder / "ticks"))
+    old.kill()
+    assert_no_overlap(lab)
+
+
+def test_a_queue_that_gives_up_sooner_than_any_lease_is_refused(lab):
+    lab.declare("quorum", "--arg", "x-consumer-disconnected-timeout=100")
+    said = lab.run("consume", "q", "--idle-timeout", 1, code=4).stderr
+    assert "500 ms or more" in said

@@ -1,21 +1,13 @@
 import json
+import os
 import signal
 import sqlite3
 import sys
 
 import pytest
 
-from tests.integration.harness import ROOT, eventually, is_gone, lines_of
+from tests.integration.harness import ROOT, eventually, is_gone, lines_of, sh, stream
 from tests.integration.test_consume import RawHeaders, nested
-
-
-def sh(script):
-    return "--", "sh", "-c", script
-
-
-def stream(script):
-    return "--stream", *sh(script)
-
 
 FAILS_TWICE_ON_3 = {
     "command": sh("echo $SACCTL_SEQ >> seen; [ $SACCTL_SEQ != 3 -o $SACCTL_ATTEMPT = 3 ]"),
@@ -214,3 +206,61 @@ def test_a_stream_handler_that_ends_between_messages_has_failed_none(lab):
     script = "read -r _; echo ok; sleep 0.05"
     lab.worker("a", "--prefetch", 5, "--count", 20, "--max-attempts", 1, *stream(script)).ends()
     assert lab.verify("--strict")["messages"] == 20
+
+
+PARK_AT_ONCE = "--max-attempts", 1, "--on-failure", "park"
+
+
+@pytest.mark.parametrize("style", [sh, stream])
+def test_a_handler_that_ends_while_its_worker_is_stalled_has_not_timed_out(lab, style):
+    lab.declare()
+    lab.run("publish", "q", "--count", 1)
+    script = "read -r _; kill -STOP $PPID; echo ok; sleep 1.5; kill -CONT $PPID"
+    if style is sh:
+        script = "kill -STOP $PPID; (sleep 1.5; kill -CONT $PPID) & exit 0"
+    worker = lab.worker("a", "--count", 1, "--timeout", 1, *PARK_AT_ONCE, *style(script))
+    worker.ends()
+    assert [record["outcome"] for record in worker.records] == ["done"]
+
+
+def test_a_handler_that_cannot_be_started_has_failed_no_message(lab):
+    lab.declare()
+    handler = lab.folder / "handler"
+    handler.write_text("#!/bin/sh\n")
+    handler.chmod(0o755)
+    worker = lab.worker("a", "--count", 1, *PARK_AT_ONCE, "--", handler)
+    handler.chmod(0o644)
+    lab.run("publish", "q", "--count", 1)
+    worker.said("no attempt is counted", times=2)
+    handler.chmod(0o755)
+    worker.ends()
+    assert [(record["outcome"], record["attempt"]) for record in worker.records] == [("done", 1)]
+
+
+def test_a_handler_whose_output_nobody_reads_has_failed_no_message(lab):
+    lab.declare()
+    lab.run("publish", "q", "--count", 1)
+    reader, writer = os.pipe()
+    os.close(reader)
+    worker = lab.start("consume", "q", "--count", 1, *PARK_AT_ONCE, "--", "cat", stdout=writer)
+    os.close(writer)
+    worker.said("nobody reads this worker's output").stop()
+    eventually(lambda: lab.ready() == 1)
+
+
+@pytest.mark.parametrize("size", [130_950, 131_030])
+def test_a_message_with_no_room_for_notes_is_parked(lab, kind, size):
+    lab.declare(kind)
+    lab.send(b"big", headers={"h": "x" * size})
+    # A quorum queue adds a header of its own to a message that has come back.
+    holder = lab.plain("holder", reply=None)
+    eventually(lambda: holder.bodies)
+    holder.kill()
+    worker = lab.worker("a", "--count", 1, *PARK_AT_ONCE, "--", "false")
+    worker.said("parked in", "cannot park")
+    assert "cannot park" not in worker.err.read_text()
+    reader = lab.worker("reader", "--count", 1, queue="q.parked")
+    reader.ends()
+    headers = reader.records[0]["headers"]
+    assert len(headers["h"]) == size
+    assert size > 131_000 or headers["sacctl-parked-routing-key"] == "q"

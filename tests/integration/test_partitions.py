@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from tests.integration.harness import Lab, Sandbox, eventually, lines_of
+from tests.integration.harness import Lab, Sandbox, eventually, lines_of, sh
 
 
 def shares(lab):
@@ -152,3 +152,28 @@ def test_a_damaged_group_is_found_and_restored(lab, kind, damage):
     assert findings()[0]["code"] == "partitions-changed"
     lab.fix(findings()[0])
     assert findings()[0]["code"] == "no-consumer"
+
+
+def test_binding_a_group_needs_the_word_that_routing_keys_name_entities(lab):
+    bound = "declare", "q", "--partitions", 8, "--bind", "amq.topic:order.#"
+    assert "--key routing-key" in lab.run(*bound, code=2).stderr
+    assert lab.api("GET", "queues", lab.vhost) == []
+    lab.run(*bound, "--key", "routing-key")
+    with lab.channel() as channel:
+        channel.basic_publish("amq.topic", "order.17", b"x")
+    eventually(lambda: sum(lab.ready(f"q.{index}") for index in range(8)) == 1)
+
+
+@pytest.mark.parametrize("slow", ["q.0", "q.5"])
+def test_a_long_message_holds_up_no_other_partitions_move(lab, slow):
+    lab.declare("classic", "--partitions", 6)
+    handler = sh(f'[ "$SACCTL_QUEUE" != {slow} ] || sleep 999')
+    first = lab.worker("a", *handler)
+    lab.load("q", "--rate", 50, "--keys", 60)
+    first.handles(30)
+    for name in "bc":
+        lab.worker(name, *handler)
+    settle(lab, 2, 2, 2)
+    lab.run("handover", "q", "--from", "a", "--yes", "--timeout", 3, code=1)
+    lab.worker("d", *handler)
+    eventually(lambda: (now := shares(lab))["a"] == 1 and now["d"] >= 1)

@@ -4,10 +4,8 @@ from tests.integration.harness import Sandbox
 
 
 @pytest.fixture(scope="module")
-def sandbox(tmp_path_factory):
-    config = tmp_path_factory.mktemp("broker") / "rabbitmq.conf"
-    config.write_text("management_agent.disable_metrics_collector = true\n")
-    sandbox = Sandbox("--broker-config", config)
+def sandbox():
+    sandbox = Sandbox(config="management_agent.disable_metrics_collector = true")
     yield sandbox
     sandbox.close()
 

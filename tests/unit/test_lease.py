@@ -1,30 +1,35 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.lease import Lease, lease_term
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.queues import Queue
+from sacctl.core.working.lease import Lease
 
 
-@given(st.integers(1, 3600), st.none() | st.integers(2, 600))
-def test_a_lease_ends_before_the_broker_can_promote_a_standby(heartbeat, disconnected_timeout):
-    term = lease_term(heartbeat, disconnected_timeout)
-    assert term < min(2 * heartbeat, disconnected_timeout or 10**6)
+@given(st.integers(1, 3600), st.none() | st.integers(1, 600_000), st.booleans())
+def test_a_lease_ends_before_the_broker_can_promote_a_standby(heartbeat, milliseconds, by_policy):
+    setting = {} if milliseconds is None else {"consumer-disconnected-timeout": milliseconds}
+    arguments = {f"x-{name}": value for name, value in setting.items()}
+    queue = Queue("q", "/", "quorum", *(({}, setting) if by_policy else (arguments, {})))
+    term = Behaviour(queue, (4, 3)).lease_term(heartbeat)
+    assert term < min(2 * heartbeat, 45, (milliseconds or 60_000) / 1000)
 
 
-def test_it_runs_from_when_the_ping_was_sent():
+def test_it_runs_from_when_the_proof_was_asked_for():
     lease = Lease(1.0, now=0)
     assert not lease.may_start(0)
-    lease.renew(ping_sent=0.1)
+    lease.renew(asked=0.1, now=0.4)
     for now in 0.5, 1.0:
         lease.tick(now)
     assert lease.may_start(1.09) and not lease.may_start(1.1)
 
 
-def test_after_standing_still_an_older_ping_proves_nothing():
-    lease = Lease(60, now=0)
-    lease.renew(ping_sent=0)
+def test_after_standing_still_an_older_proof_proves_nothing():
+    lease = Lease(30, now=0)
+    lease.renew(asked=0, now=0)
     assert not lease.may_start(5)
     lease.tick(5)
-    lease.renew(ping_sent=0.1)
+    lease.renew(asked=0.1, now=5)
     assert not lease.may_start(5)
-    lease.renew(ping_sent=5)
+    lease.renew(asked=5, now=5.1)
     assert lease.may_start(5.1)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import parse_duration
 from sacctl.core.hazards import delivery_limit
 from sacctl.core.identity import Identity, parse_identity
@@ -53,7 +54,7 @@ def test_a_fix_names_exactly_its_queue(name):
 )
 def test_the_delivery_limit_in_force(version, argument, policy, limit):
     queue = Queue("q", "/", "quorum", {"x-delivery-limit": argument}, {"delivery-limit": policy})
-    assert queue.delivery_limit(version) == limit
+    assert Behaviour(queue, version).delivery_limit == limit
 
 
 def test_durations():

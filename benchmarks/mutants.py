@@ -1,0 +1,139 @@
+"""Can a drill fail? Each mutant is the worker less one guard, in a drill where no other stands.
+
+    python mutants.py [--seeds N] [NAME]...
+
+It passes if each drill reports its mutant as broken on every seed, and the real worker as ok.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[1] / "sacctl"
+QUICK_TO_NOTICE = "net_ticktime = 8\n"
+
+
+@dataclass(frozen=True)
+class Mutant:
+    name: str
+    file: str
+    old: str
+    new: str
+    drill: str
+    violation: str
+    """The count that has to be above zero."""
+
+    def write_to(self, folder):
+        shutil.copytree(SOURCE, folder / "sacctl", ignore=shutil.ignore_patterns("__pycache__"))
+        path = folder / "sacctl" / self.file
+        source = path.read_text()
+        if source.count(self.old) != 1:
+            raise LookupError(f"the guard of the mutant '{self.name}' has changed in {self.file}")
+        path.write_text(source.replace(self.old, self.new))
+
+
+MUTANTS = [
+    Mutant(
+        "lease", "core/working/lease.py",
+        "self.expires = max(self.expires, asked + self.term)",
+        "self.expires = self._excused_until = now + 3600",
+        "--fault cut --heartbeat 1 --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "majority", "worker/proofs.py",
+        "if not turn.behaviour.may_be_quorum:", "if True:",
+        "--fault split --type quorum --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "guardian", "host/guardian.py",
+        "    _kill_all(secret)\n    if folder:", "    if folder:",
+        "--fault kill --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "deadline", "worker/runner.py",
+        "self._processes.kill_at(deadline)", "pass",
+        "--fault freeze --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "stop-when-lost", "worker/runner.py",
+        "self._kill(slot, HandlerStopped(turn))", "self._kill(None, HandlerStopped(turn))",
+        "--fault disconnect --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "predecessor", "core/working/succession.py",
+        "self._holders[notice.queue] = notice", "pass",
+        "--fault disconnect --latency 250ms --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "no-cancel", "worker/subscription.py",
+        "        if self._proofs:",
+        "        from pika.spec import Basic\n"
+        "        channel._send_methods(Basic.Cancel(turn.tag, nowait=True))\n"
+        "        if self._proofs:",
+        "--fault term --type quorum --prefetch 10 --rounds 1", "reordered",
+    ),
+    Mutant(
+        "ack-after-handler", "worker/dispatcher.py",
+        "        assert self._runner is not None\n",
+        "        acks = self._subscriptions[order.turn].acks\n"
+        "        type(acks).add(acks, order.delivery.tag, 1, False)\n"
+        "        acks.add = lambda *_: None\n",
+        "--fault kill --rounds 1", "lost",
+    ),
+]  # fmt: skip
+
+
+def drill(mutant, seed, source):
+    """The drill itself ignores PYTHONPATH, so only its workers are mutants."""
+    command = [sys.executable, "-I", "-m", "sacctl", "drill", "--json", f"--seed={seed}"]
+    with tempfile.TemporaryDirectory() as logs:
+        environment = os.environ | {"PYTHONPATH": str(source), "TMPDIR": logs}
+        done = subprocess.run(
+            [*command, *mutant.drill.split()], env=environment, capture_output=True
+        )
+    return json.loads(done.stdout) if done.stdout else {"verdict": done.stderr.decode().strip()}
+
+
+def is_caught(mutant, seeds):
+    with tempfile.TemporaryDirectory() as folder:
+        mutant.write_to(Path(folder))
+        reports = [drill(mutant, seed, folder) for seed in range(1, seeds + 1)]
+    caught = sum(each["verdict"] == "broken" and each[mutant.violation] > 0 for each in reports)
+    real = drill(mutant, 1, SOURCE.parent)
+    print(
+        f"| {mutant.name} | `{mutant.drill}` | {caught} of {seeds} | {real['verdict']} |",
+        flush=True,
+    )
+    for report in [*reports, real]:
+        if report.get("reason"):
+            print(f"{mutant.name}: {report['reason']}", file=sys.stderr)
+    return caught == seeds and real["verdict"] == "ok"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    chosen = [each for each in MUTANTS if each.name in options.names or not options.names]
+    if options.seeds < 1 or len(chosen) < len(set(options.names)):
+        parser.error(f"give a seed or more, and names among: {' '.join(m.name for m in MUTANTS)}")
+    if options.inside:
+        print("| Guard | Drill | Mutant caught | Real worker |\n|---|---|---|---|", flush=True)
+        escaped = [mutant for mutant in chosen if not is_caught(mutant, options.seeds)]
+        return 1 if escaped else 0
+    with tempfile.NamedTemporaryFile("w", buffering=1) as config:
+        config.write(QUICK_TO_NOTICE)
+        sandbox = ["sacctl", "sandbox", "--nodes", "3", "--broker-config", config.name, "--"]
+        return subprocess.call([*sandbox, sys.executable, *sys.argv, "--inside"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""A worker's decisions: events in, orders out, and no I/O."""

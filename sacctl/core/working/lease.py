@@ -1,0 +1,67 @@
+"""How long a worker can be sure that the broker has not replaced it."""
+
+from sacctl.core.behaviour import SPLIT_HORIZON
+
+STALL = 0.6
+"""A longer gap between two ticks means that the process stood still."""
+PROOFS_PER_TERM = 6
+SHORTEST_TERM = 0.375
+
+
+class Lease:
+    """Runs from the moment a proof was asked for, once it has come. A lapse is final."""
+
+    def __init__(self, term: float, now: float) -> None:
+        self.term = term
+        self.expires = now + term
+        self._proven = self._last_tick = self._excused_until = now
+        self._doubted_at: float | None = now
+
+    @property
+    def in_doubt(self) -> bool:
+        return self._doubted_at is not None
+
+    def tick(self, now: float) -> float:
+        """Returns for how long the process has stood still."""
+        gap, self._last_tick = now - self._last_tick, now
+        if gap <= STALL:
+            return 0.0
+        self.doubt(now)
+        return gap
+
+    def doubt(self, now: float) -> None:
+        """After standing still, only a proof asked for from now on shows that we hold the queue."""
+        self._doubted_at = now
+
+    def renew(self, asked: float, now: float) -> None:
+        if now < self.expires:
+            self._proven = max(self._proven, asked)
+            self.expires = max(self.expires, asked + self.term)
+            if self._doubted_at is not None and asked >= self._doubted_at:
+                self._doubted_at = None
+
+    def excuse(self, now: float, at_work: bool) -> None:
+        """A message is arriving, and proofs wait behind it.
+
+        That shows a live connection, but no majority. So for work it counts only as long as no
+        split could have moved the role.
+        """
+        if now < self.expires:
+            until = now + self.term / 2
+            self._excused_until = min(until, self._proven + SPLIT_HORIZON) if at_work else until
+            self.expires = max(self.expires, self._excused_until)
+
+    def may_start(self, now: float) -> bool:
+        return (
+            now < self.expires
+            and self._doubted_at is None
+            and now - self._last_tick <= STALL
+            and now - self._proven < SPLIT_HORIZON
+        )
+
+    def is_overdue(self, asked: float, now: float) -> bool:
+        """Whether one queue has owed a proof for too long, whatever the others say."""
+        return now >= max(asked + self.term, self._excused_until)
+
+    def is_running_out(self, asked: float, now: float) -> bool:
+        return now - min(asked, self._proven) > self.term * 2 / 3

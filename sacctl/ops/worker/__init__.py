@@ -1,1 +1,0 @@
-"""The ordered consumer behind `sacctl consume`."""

@@ -1,0 +1,1 @@
+"""`sacctl consume`: carries out what `core.working` decides."""

@@ -1,0 +1,72 @@
+"""What a worker answers to `status`, `handover` and the balancer."""
+
+import asyncio
+from collections import deque
+
+from sacctl.broker.control import Reply
+from sacctl.core.clock import clock
+from sacctl.core.control import ASIDE, REGULAR, STANDBY, Ask, Report, Request, StepAside
+from sacctl.core.text import Say
+from sacctl.core.working.events import AskedAside
+from sacctl.core.working.worker import Worker
+from sacctl.host.loop import start
+from sacctl.worker.balancer import Balancer
+from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.options import Options
+
+MOST_OPEN_REQUESTS = 200
+
+
+class Answers:
+    def __init__(
+        self, worker: Worker, dispatcher: Dispatcher, balancer: Balancer, options: Options, say: Say
+    ) -> None:
+        self.rank = STANDBY if options.standby else REGULAR
+        self.group: str | None = None
+        self.prefetch: int | None = None
+        self.peer: str | None = None
+        self._worker, self._dispatcher, self._balancer = worker, dispatcher, balancer
+        self._identity, self._say = options.identity, say
+        self._open: deque[asyncio.Task[None]] = deque()
+
+    def on_request(self, request: Request, reply: Reply) -> None:
+        if isinstance(request, Ask):
+            self._balancer.heard(request)
+            task = start(self._describe(reply))
+        elif request.worker == self._identity.id:
+            task = start(self._step_aside(request, reply))
+        else:
+            return
+        self._open.append(task)
+        task.add_done_callback(self._open.remove)
+        # Whoever asked first has given up by now. An order is still carried out, only not answered.
+        if len(self._open) > MOST_OPEN_REQUESTS:
+            self._open[-MOST_OPEN_REQUESTS - 1].cancel()
+
+    async def _describe(self, reply: Reply) -> None:
+        if self._worker.turns:
+            await (
+                self._dispatcher.ping()
+            )  # What we say of our role has to be newer than the question.
+        reply(self._report())
+
+    async def _step_aside(self, order: StepAside, reply: Reply) -> None:
+        """Answers once those subscriptions have left and new ones stand at the back."""
+        if order.stay_aside:
+            self.rank = ASIDE
+            self._say("standing aside until restarted")
+        worker, tags = self._worker, frozenset(order.tags)
+        queues = [turn.queue for turn in worker.turns.values() if turn.tag in tags]
+        self._dispatcher.report(AskedAside(tags))
+        await self._dispatcher.until(lambda: worker.has_rejoined(queues, tags))
+        reply(self._report())
+
+    def _report(self) -> Report:
+        return Report(
+            worker=self._identity,
+            rank=self.rank,
+            group=None if self._worker.stopping else self.group,
+            prefetch=self.prefetch,
+            peer=self.peer,
+            seats=self._worker.seats(clock()),
+        )

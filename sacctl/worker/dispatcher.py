@@ -1,0 +1,252 @@
+"""Joins the worker's state machine to the world: events go in, and its orders are carried out.
+
+No order calls back before it has returned. One that is done at once returns its event.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from sacctl.broker.link import Channel, Link
+from sacctl.core.clock import clock
+from sacctl.core.durations import reconnect_pause
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage, SacctlError, Silent
+from sacctl.core.text import Say
+from sacctl.core.working import events, orders
+from sacctl.core.working.events import Event
+from sacctl.core.working.lease import PROOFS_PER_TERM
+from sacctl.core.working.turn import Turn
+from sacctl.core.working.worker import Worker
+from sacctl.host.loop import start, unless
+from sacctl.host.output import Output
+from sacctl.worker import preflight
+from sacctl.worker.control import ControlChannel
+from sacctl.worker.options import Options
+from sacctl.worker.parking import park
+from sacctl.worker.runner import Runner
+from sacctl.worker.subscription import Subscription
+
+TICK = 0.1
+JOINS_AT_ONCE = 32
+
+
+class Dispatcher:
+    _link: Link
+    _pings: Channel
+
+    def __init__(
+        self, worker: Worker, broker: Broker, options: Options, output: Output, say: Say
+    ) -> None:
+        self.failure: SacctlError | None = None
+        self.stopping = asyncio.Event()
+        self.control = ControlChannel(broker, options, self.report, say)
+        self._worker, self._broker, self._options = worker, broker, options
+        self._output, self._say = output, say
+        self._loop = asyncio.get_running_loop()
+        self._runner = Runner(options, self.report, say) if options.command else None
+        self._subscriptions: dict[Turn, Subscription] = {}
+        self._admission = asyncio.Semaphore(JOINS_AT_ONCE)
+        self._line_changed = asyncio.Event()
+        self._started: dict[Turn, float] = {}
+        self._wall_time = 0.0
+        self._was_resumed = False
+        output.open(self._on_output_failure)
+
+    def report(self, event: Event) -> None:
+        if self._was_resumed:
+            self._was_resumed = False
+            self.report(events.Resumed())
+        news = deque([event])
+        while news:
+            # Read before the lease is, so that no record can claim a moment after that check.
+            self._wall_time = time.time()
+            for order in self._worker.handle(news.popleft(), clock()):
+                if outcome := _ACTIONS[type(order)](self, order):
+                    news.append(outcome)
+
+    def note_resumed(self) -> None:
+        """From a signal handler, which may interrupt anything."""
+        self._was_resumed = True
+
+    async def serve(self, link: Link, connected: events.Connected) -> None:
+        """Until the worker has stopped and left, or the connection is lost."""
+        self._link, self._pings = link, await link.channel()
+        link.request_timeout = None
+        ticking = start(self._keep_ticking(min(TICK, connected.term / PROOFS_PER_TERM)))
+        try:
+            self.report(connected)
+            await unless(link.ended, self.until(lambda: not self._worker.turns))
+            self.report(events.Disconnected())
+            await self.until(lambda: not self._worker.turns)
+        finally:
+            ticking.cancel()
+
+    async def until(self, reached: Callable[[], bool]) -> None:
+        """Looks again whenever a turn has joined or left."""
+        while not reached():
+            await self._line_changed.wait()
+
+    async def ping(self) -> None:
+        with suppress(SacctlError):  # The link has told everyone.
+            asked = clock()
+            await self._pings.set_prefetch(1)
+            if all(turn.requested is None for turn in self._worker.turns.values()):
+                self.report(events.Proved(None, asked, clock() - asked))
+
+    async def close(self) -> None:
+        if self._runner:
+            await self._runner.close()
+        await self.control.close()
+        await self._output.close()
+
+    async def _keep_ticking(self, interval: float) -> None:
+        wire = self._link.wire
+        while True:
+            before = wire.partial_reads
+            await asyncio.sleep(interval)
+            self.report(events.Tick(receiving=wire.partial_reads > before))
+
+    def _join(self, order: orders.Join) -> None:
+        async def prepare() -> None:
+            if order.failures:
+                await asyncio.sleep(reconnect_pause(order.failures))
+            if order.after_loss:
+                await preflight.recheck(
+                    self._broker, self._link, self._options, turn.behaviour.queue
+                )
+
+        async def serve() -> None:
+            await subscription.serve(prepare(), self._admission)
+            del self._subscriptions[turn]
+            self._started.pop(turn, None)
+            report(events.Left(turn))
+
+        def report(event: Event) -> None:
+            self.report(event)
+            if type(event) in (events.Subscribed, events.Left):
+                self._line_changed.set()
+                self._line_changed = asyncio.Event()
+
+        turn = order.turn
+        subscription = Subscription(self._link, turn, self._options, report)
+        self._subscriptions[turn] = subscription
+        start(serve())
+
+    def _prove(self, order: orders.Prove) -> None:
+        if order.turn:
+            self._subscriptions[order.turn].ask_for_proof(order.urgent)
+        else:
+            start(self.ping())
+
+    def _run(self, order: orders.Run) -> None:
+        assert self._runner is not None
+        self._started[order.turn] = self._wall_time
+        self._runner.start(order, self._subscriptions[order.turn].recorder, self._wall_time)
+
+    def _write(self, order: orders.Write) -> Event | None:
+        turn, output, finished = order.turn, self._output, self._wall_time
+        if not output.sinks:
+            return events.Written(turn)
+        make, started = self._subscriptions[turn].recorder.record, self._started.get(turn, finished)
+        outcome = "done" if order.parked_for is None else "parked"
+        records = [make(delivery, started, finished, outcome) for delivery in order.deliveries]
+        try:
+            if self._runner:
+                records[0].attempt, records[0].reason = turn.attempt, order.parked_for
+                only_copy = False
+            else:
+                only_copy = any(record.run is None for record in records)
+                if not only_copy and output.write_now(records):
+                    return events.Written(turn)
+            if output.write(records, only_copy, partial(self._on_written, turn)):
+                return events.Written(turn)
+        except OSError as error:
+            return events.WriteFailed(turn, _write_failure(error))
+        return None
+
+    def _on_written(self, turn: Turn, error: OSError | None) -> None:
+        self.report(
+            events.WriteFailed(turn, _write_failure(error)) if error else events.Written(turn)
+        )
+
+    def _on_output_failure(self, error: OSError) -> None:
+        self.failure = self.failure or _write_failure(error)
+        self.report(events.StopRequested())
+
+    def _park(self, order: orders.Park) -> None:
+        async def copy() -> None:
+            try:
+                await park(self._broker, self._options.identity, order)
+            except SacctlError as error:
+                self.report(events.ParkingFailed(order.turn, error.cause))
+            else:
+                self.report(events.Parked(order.turn))
+
+        start(unless(self._subscriptions[order.turn].leaving, copy()))
+
+    def _ack(self, order: orders.Ack) -> None:
+        self._subscriptions[order.turn].acks.add(order.tag, order.count, order.more_at_once)
+
+    def _wake(self, order: orders.Wake) -> None:
+        self._loop.call_later(order.after, self.report, events.Woken(order.turn))
+
+    def _stop_handler(self, order: orders.StopHandler) -> Event | None:
+        if not self._runner:
+            return events.HandlerStopped(order.turn)
+        self._runner.stop(order.turn, order.at_once)
+        return None
+
+    def _leave(self, order: orders.Leave) -> None:
+        self._subscriptions[order.turn].leaving.set()
+
+    def _set_deadline(self, order: orders.SetDeadline) -> Event | None:
+        return self._runner.set_deadline(order.at) if self._runner else None
+
+    def _excuse(self, order: orders.Excuse) -> None:
+        if self._runner:
+            self._runner.excuse(order.seconds)
+
+    def _send(self, order: orders.Send) -> None:
+        self.control.send(order.notice, order.topics)
+
+    def _tell(self, order: orders.Tell) -> None:
+        self._say(order.text)
+
+    def _disconnect(self, order: orders.Disconnect) -> None:
+        silence = Silent(f"no word from {self._link.node} for {order.term:g} s")
+        self._loop.call_soon(self._link.abort, silence)
+
+    def _shut_down(self, order: orders.ShutDown) -> None:
+        self.failure = self.failure or order.failure
+        self.stopping.set()
+
+
+def _write_failure(error: OSError) -> SacctlError | None:
+    if isinstance(error, BrokenPipeError):
+        return None
+    cause = f"cannot write to {error.filename or 'the log'}: {error.strerror}"
+    return BadUsage(cause, "The message is still queued.")
+
+
+_ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
+    orders.Join: Dispatcher._join,
+    orders.Prove: Dispatcher._prove,
+    orders.Run: Dispatcher._run,
+    orders.Write: Dispatcher._write,
+    orders.Park: Dispatcher._park,
+    orders.Ack: Dispatcher._ack,
+    orders.Wake: Dispatcher._wake,
+    orders.StopHandler: Dispatcher._stop_handler,
+    orders.Leave: Dispatcher._leave,
+    orders.SetDeadline: Dispatcher._set_deadline,
+    orders.Excuse: Dispatcher._excuse,
+    orders.Send: Dispatcher._send,
+    orders.Tell: Dispatcher._tell,
+    orders.Disconnect: Dispatcher._disconnect,
+    orders.ShutDown: Dispatcher._shut_down,
+}

@@ -1,0 +1,140 @@
+"""A worker's whole life: connect, serve, reconnect, and stop."""
+
+import asyncio
+import signal
+from time import monotonic
+
+from sacctl.broker.link import Link, connect
+from sacctl.core.control import REGULAR
+from sacctl.core.durations import reconnect_pause
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import Unreachable
+from sacctl.core.text import Say
+from sacctl.core.working.events import Connected, StopRequested
+from sacctl.core.working.turn import Quota, Rules
+from sacctl.core.working.worker import Worker
+from sacctl.host.loop import on_stop_signal, start, unless
+from sacctl.host.output import Output
+from sacctl.worker import preflight
+from sacctl.worker.answers import Answers
+from sacctl.worker.balancer import Balancer
+from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.options import Options
+from sacctl.worker.prefetch import choose_prefetch
+
+LARGEST_BATCH = 500
+STEADY_AFTER = 5.0
+
+
+async def consume(broker: Broker, options: Options, output: Output, say: Say) -> int:
+    """Work until told to stop, and return how many messages were finished."""
+    rules = Rules(
+        name=options.name,
+        has_handler=bool(options.command),
+        takes_any_message=bool(options.command) or options.drain or output.keeps_messages,
+        batch=1 if output.has_pipe else LARGEST_BATCH,
+        max_attempts=options.max_attempts,
+        park=options.park,
+        takeover_delay=options.takeover_delay,
+        idle_timeout=options.idle_timeout,
+    )
+    quota = Quota(options.count)
+    await _Life(Worker(options.identity, rules, quota), broker, options, output, say).run()
+    return quota.finished
+
+
+class _Life:
+    def __init__(
+        self, worker: Worker, broker: Broker, options: Options, output: Output, say: Say
+    ) -> None:
+        self._worker, self._broker, self._options, self._say = worker, broker, options, say
+        self._dispatcher = dispatcher = Dispatcher(worker, broker, options, output, say)
+        self._balancer = Balancer(options.identity.id, lambda: dispatcher.control.asker, say)
+        self._answers = Answers(worker, dispatcher, self._balancer, options, say)
+        dispatcher.control.on_request = self._answers.on_request
+        self._queues: preflight.Queues | None = None
+        self._link: Link | None = None
+        self._signalled = False
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def run(self) -> None:
+        on_stop_signal(self._on_signal)
+        # Not through the loop: this has to run before the message that was about to start.
+        signal.signal(signal.SIGCONT, lambda *_: self._dispatcher.note_resumed())
+        self._chores.append(start(self._enforce_stop_timeout()))
+        try:
+            await self._stay_connected()
+        finally:
+            for chore in self._chores:
+                chore.cancel()
+            await self._dispatcher.close()
+        if self._dispatcher.failure:
+            raise self._dispatcher.failure
+
+    async def _stay_connected(self) -> None:
+        options, stopping, node, failures = self._options, self._dispatcher.stopping, 0, 0
+        while not stopping.is_set():
+            link, began = None, monotonic()
+            try:
+                opening = connect(self._broker, options.identity.label, options.heartbeat, node)
+                link = await unless(stopping, opening)
+                connected = await unless(stopping, self._prepare(link)) if link else None
+                if link and connected and not stopping.is_set():
+                    self._link, self._answers.peer = link, link.address
+                    await self._dispatcher.serve(link, connected)
+                    if not stopping.is_set():
+                        await link.ended.wait()
+                        raise link.failure or AssertionError("an ended link has a failure")
+            except Unreachable as failure:
+                if self._answers.prefetch is None and not options.retry_connect:
+                    raise
+                served = self._link and monotonic() - began > STEADY_AFTER
+                failures = 1 if served else failures + 1
+                node = link.index + 1 if link else node + 1
+                self._say(f"{failure.cause}; reconnecting")
+            finally:
+                self._link = self._answers.peer = None
+                if link:
+                    await link.close()
+            await unless(stopping, asyncio.sleep(reconnect_pause(failures)))
+
+    async def _prepare(self, link: Link) -> Connected:
+        broker, options, say, answers = self._broker, self._options, self._say, self._answers
+        queues = await preflight.inspect(broker, link, options, self._queues)
+        if self._queues is None:
+            preflight.check_safety(queues, options, say)
+        self._queues = queues
+        control, target = self._dispatcher.control, queues.target
+        await control.open(link.index, queues.topics, queues.round_trip)
+        if answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
+            say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")
+        if answers.prefetch is None:
+            answers.prefetch = await choose_prefetch(
+                broker, link, queues, options, control.asker, say
+            )
+            if target.is_group:
+                answers.group = target.name
+                self._chores.append(start(self._balancer.run(target)))
+        term = queues.lease_term(options.heartbeat)
+        return Connected(queues.behaviours, answers.prefetch, term, queues.listed_active)
+
+    async def _enforce_stop_timeout(self) -> None:
+        await self._dispatcher.stopping.wait()
+        await asyncio.sleep(self._options.stop_timeout)
+        self._abandon()
+
+    def _abandon(self) -> None:
+        if self._link:
+            self._say("stopping now; an unfinished message stays queued")
+            self._dispatcher.report(StopRequested(at_once=True))
+            give_up = Unreachable("the broker did not see us out")
+            asyncio.get_running_loop().call_later(2, self._link.abort, give_up)
+
+    def _on_signal(self, _: int) -> None:
+        if self._signalled:
+            self._abandon()
+            return
+        self._signalled = True
+        if any(turn.in_hand and not turn.is_over for turn in self._worker.turns.values()):
+            self._say("stopping after the current message; signal again to stop now")
+        self._dispatcher.report(StopRequested())

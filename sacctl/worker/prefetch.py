@@ -1,0 +1,87 @@
+"""A prefetch that keeps a quorum queue in order.
+
+Whoever holds only part of its returned messages reorders them by dying. So a worker takes no less
+than those that wait, or than the other consumers could return.
+"""
+
+import asyncio
+from collections import Counter
+from time import monotonic
+
+from sacctl.broker.control import Asker
+from sacctl.broker.link import Link
+from sacctl.core.control import Ask
+from sacctl.core.endpoints import Broker
+from sacctl.core.evidence import ROW_LAG
+from sacctl.core.text import Say, counted
+from sacctl.ops.locate import statistics_of
+from sacctl.worker.options import Options
+from sacctl.worker.preflight import Queues
+from sacctl.worker.returns import LARGEST_PREFETCH
+
+UNLIMITED = 0
+
+
+async def choose_prefetch(
+    broker: Broker, link: Link, queues: Queues, options: Options, asker: Asker | None, say: Say
+) -> int:
+    first, own = queues.behaviours[0], options.prefetch
+    if not first.may_be_quorum:
+        return own or 1
+    chosen = own or 1
+    if (await link.counts(first.queue.name)).consumers:
+        theirs = await _prefetch_of_others(broker, link, queues, asker, chosen)
+        chosen = _beside(theirs, own, say)
+    returned = await _most_returned(link, queues)
+    if chosen != UNLIMITED and returned > chosen:
+        say(f"{counted(returned, 'returned message')} wait; prefetching them all keeps their order")
+        return returned if returned <= LARGEST_PREFETCH else UNLIMITED
+    return chosen
+
+
+def _beside(theirs: int | None, own: int | None, say: Say) -> int:
+    if theirs is None:
+        if own is None:
+            say("warning: cannot learn the other consumers' prefetch; using 1")
+        return own or 1
+    if own is None or own == theirs:
+        return theirs
+    differs = f"--prefetch {own} differs from the other consumers' {theirs or 'unlimited'}"
+    if theirs == UNLIMITED or theirs > own:
+        say(f"{differs}; taking theirs, as a smaller one can reorder what they return")
+        return theirs
+    say(f"warning: {differs}; on a quorum queue that can reorder messages in a chain of failovers")
+    return own
+
+
+async def _most_returned(link: Link, queues: Queues) -> int:
+    """By the statistics, which lag: what they show as held has come back, if nobody is there."""
+    most = 0
+    for statistics in queues.statistics:
+        known, held = statistics.returned or 0, statistics.unacked or 0
+        if known + held > max(most, 1):
+            live = await link.counts(statistics.queue.name)
+            most = max(most, min(live.ready, known if live.consumers else known + held))
+    return most
+
+
+async def _prefetch_of_others(
+    broker: Broker, link: Link, queues: Queues, asker: Asker | None, alone: int
+) -> int | None:
+    queue = queues.behaviours[0].queue
+    if asker:
+        topics = {queues.target.name, *queue.topics}
+        answers = await asker.ask(topics, Ask(), None, 0.15 + 2 * queues.round_trip)
+        if found := Counter(a.report.prefetch for a in answers if a.seat(queue.name)):
+            return found.most_common(1)[0][0]
+    deadline = monotonic() + ROW_LAG
+    while True:
+        listed = await statistics_of(broker, link, (queue.name,))
+        rows = listed[0].rows if listed else None
+        if rows:
+            return max(rows, key=lambda row: row.flagged).prefetch
+        if rows is None or monotonic() >= deadline:
+            return None
+        if not (await link.counts(queue.name)).consumers:
+            return alone
+        await asyncio.sleep(0.25)

@@ -1,0 +1,148 @@
+"""What a worker finds out before it subscribes, and what it refuses."""
+
+import asyncio
+import resource
+from dataclasses import dataclass
+from time import monotonic
+
+from sacctl.broker.link import Link
+from sacctl.broker.probe import probe_queue, probe_type
+from sacctl.core.behaviour import UNKNOWN, Behaviour
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage, CannotTell, WrongKind
+from sacctl.core.hazards import delivery_limit
+from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name, target_of
+from sacctl.core.snapshot import Statistics
+from sacctl.core.text import Say, counted
+from sacctl.core.working.lease import SHORTEST_TERM
+from sacctl.ops.locate import find_target, statistics_of
+from sacctl.worker.options import Options
+
+PRIMARY_GRACE = 3.0
+SPARE_FILES, FILES_PER_PARTITION = 64, 3
+"""A stream handler's two pipes, and a connection for parking."""
+
+
+@dataclass(frozen=True)
+class Queues:
+    """The queues that a worker serves."""
+
+    target: Target
+    behaviours: list[Behaviour]
+    statistics: list[Statistics]
+    """Of all of them, or of none."""
+    round_trip: float
+
+    @property
+    def topics(self) -> list[str]:
+        """The names under which other workers of these queues may listen."""
+        names = (topic for each in self.behaviours for topic in each.queue.topics)
+        return sorted({self.target.name, *names})
+
+    @property
+    def listed_active(self) -> dict[str, str]:
+        return {
+            s.queue.name: row.tag for s in self.statistics for row in s.rows or [] if row.flagged
+        }
+
+    def lease_term(self, heartbeat: int) -> float:
+        term = min(each.lease_term(heartbeat) for each in self.behaviours)
+        if term < SHORTEST_TERM:
+            raise WrongKind(
+                f"'{self.target.name}' replaces a lost consumer sooner than a worker can stop",
+                "Its consumer-disconnected-timeout has to be 500 ms or more.",
+            )
+        return term
+
+
+async def inspect(broker: Broker, link: Link, options: Options, known: Queues | None) -> Queues:
+    """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
+    target = known.target if known else await find_target(broker, link, options.name)
+    began = monotonic()
+    async with link.borrowed():
+        round_trip = monotonic() - began
+    statistics = await statistics_of(broker, link, target.queues)
+    behaviours = []
+    for index, name in enumerate(target.queues):
+        queue = statistics[index].queue if statistics else await probe_queue(link, name)
+        before = known.behaviours[index].queue if known else None
+        await _require_sac(link, queue, options)
+        if not (queue or before or options.assume_sac):
+            raise CannotTell(
+                f"cannot tell whether '{name}' is a single-active-consumer queue",
+                "That needs the management API, or the configure permission on the queue.",
+                "If you are sure that it is, give --assume-sac.",
+            )
+        if before and before.policy_is_known and not statistics:
+            queue = before if not queue or queue.type == before.type else queue
+        queue = queue or before
+        queue = queue or Queue(
+            name, broker.vhost, await probe_type(link, name), policy_is_known=False
+        )
+        behaviours.append(Behaviour(queue, link.version))
+    return Queues(target, behaviours, statistics, round_trip)
+
+
+async def recheck(broker: Broker, link: Link, options: Options, queue: Queue) -> None:
+    """After a loss: it may have been deleted, or declared again as another kind."""
+    await link.counts(queue.name)
+    alone = Queues(target_of(queue.name, None), [Behaviour(queue, link.version)], [], 0.0)
+    await inspect(broker, link, options, alone)
+
+
+async def _require_sac(link: Link, queue: Queue | None, options: Options) -> None:
+    on_trial = options.drill_mode != "sac" and options.name.startswith(DRILL_PREFIX)
+    if queue and not queue.is_sac and not on_trial:
+        raise not_sac_error(queue.name, (await link.counts(queue.name)).consumers)
+
+
+def check_safety(queues: Queues, options: Options, say: Say) -> None:
+    if options.park:
+        for name in queues.target.queues:
+            parked_name(name)
+    if options.command:
+        _make_room_for_files(len(queues.behaviours))
+    _check_delivery_limits(queues, options, say)
+
+
+def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
+    refusal = "--on-failure stop is refused"
+    advice = "Restarts would use it up. Use --on-failure park, or no --max-attempts."
+    stops_at_failure = options.max_attempts is not None and not options.park
+    for behaviour in queues.behaviours:
+        name = behaviour.queue.name
+        if behaviour.delivery_limit is UNKNOWN:
+            if stops_at_failure:
+                cause = f"{refusal}: '{name}' may have a delivery limit, which only the API shows"
+                raise BadUsage(
+                    cause, advice, "Or check --api, and give the user the management tag."
+                )
+            if behaviour.visible_delivery_limit is not None:
+                say(f"warning: '{name}' may drop a message that failovers return too often")
+                return
+        elif finding := delivery_limit(behaviour.queue, behaviour.version):
+            cause, fix = f"on '{name}', {finding.message}", f"To mend it: {finding.fix}"
+            if stops_at_failure:
+                raise BadUsage(f"{refusal}: {cause}", advice, fix)
+            say(f"warning: {cause}. {fix}")
+            return
+
+
+def _make_room_for_files(partitions: int) -> None:
+    needed = SPARE_FILES + FILES_PER_PARTITION * partitions
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < needed:
+        cause = f"the handlers of {counted(partitions, 'queue')} need {needed:,} open files"
+        raise BadUsage(f"{cause}, and the limit is {hard:,}", "Raise `ulimit -n`, or LimitNOFILE.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+
+
+async def wait_for_primary(link: Link, target: Target) -> bool:
+    """True if somebody is on every queue before the grace is over."""
+    deadline = monotonic() + PRIMARY_GRACE
+    for queue in target.queues:
+        while not (await link.counts(queue)).consumers:
+            if monotonic() >= deadline:
+                return False
+            await asyncio.sleep(0.05)
+    return True

@@ -1,0 +1,66 @@
+"""Leaving a quorum queue with part of its returned messages in hand, and keeping their order."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from sacctl.broker.link import Channel, Link
+from sacctl.core.clock import clock
+from sacctl.core.messages import Delivery
+from sacctl.core.working.events import Proved
+from sacctl.core.working.returns import Rotation
+from sacctl.core.working.turn import Turn
+
+PATIENCE = 0.5
+LARGEST_PREFETCH = 65535
+
+
+async def rotate_back(
+    link: Link, own: Channel, turn: Turn, tag: str, on_proved: Callable[[Proved], None]
+) -> None:
+    """Close `own`, and go round the list until its head is in front again.
+
+    Each subscription is in line before the one that it follows leaves. On 4.x it also has a
+    priority, so that no standby gets in between. On 3.10 one does, and that ends it.
+    """
+    rotation, holder = Rotation(turn.held), own
+    if not rotation.fits_under(turn.behaviour.visible_delivery_limit):
+        return  # Dropping the head would be worse.
+    arguments = {"x-priority": 1} if turn.behaviour.has_priorities else {}
+    try:
+        while 0 < rotation.wanted <= LARGEST_PREFETCH:
+            began, leaving = clock(), holder
+            holder = await link.channel()
+            asked, batch = clock(), _Batch(rotation.wanted)
+            holder.receive(batch.add)
+            try:
+                await holder.commit_subscription(turn.queue, tag, rotation.wanted, arguments)
+            finally:
+                await leaving.close()
+            on_proved(Proved(turn, asked, asked - began))
+            if not await batch.is_filled(link, PATIENCE + 2 * (asked - began)):
+                return
+            rotation.take(batch.deliveries)
+    finally:
+        await holder.close()
+
+
+class _Batch:
+    def __init__(self, size: int) -> None:
+        self.deliveries: list[Delivery] = []
+        self._size = size
+        self._full = asyncio.Event()
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        self.deliveries += deliveries
+        if len(self.deliveries) >= self._size:
+            self._full.set()
+
+    async def is_filled(self, link: Link, patience: float) -> bool:
+        """Waits for as long as more keeps arriving."""
+        before = None
+        while not self._full.is_set() and before != (len(self.deliveries), link.wire.partial_reads):
+            before = len(self.deliveries), link.wire.partial_reads
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._full.wait(), patience)
+        return self._full.is_set()

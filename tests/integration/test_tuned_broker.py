@@ -1,0 +1,72 @@
+"""A broker with a short consumer timeout, and with relaxed checks on a redeclare."""
+
+import pytest
+
+from tests.integration.harness import SAC, Sandbox, eventually, free_port, lines_of, sh
+
+RELAXED = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration = true"
+# It hangs once, on message 2.
+HANGS = sh("[ $SACCTL_SEQ = 2 ] && mkdir hung 2>/dev/null && sleep 6; echo $SACCTL_SEQ >> seen")
+
+
+@pytest.fixture(scope="module")
+def sandbox(sandbox):
+    # 3.10 has no such setting.
+    tuned = Sandbox(config=f"consumer_timeout = 3000\n{RELAXED * (sandbox.version >= (4,))}")
+    yield tuned
+    tuned.close()
+
+
+def no_api():
+    return {"SACCTL_API": f"http://127.0.0.1:{free_port()}"}
+
+
+def assert_order_through_a_hang(lab):
+    # Staggered deliveries, so that they do not all expire together.
+    lab.run("publish", "q", "--count", 12, "--rate", 3)
+    eventually(lambda: len(lines_of(lab.folder / "seen")) >= 12)
+    assert lines_of(lab.folder / "seen") == [str(seq) for seq in range(1, 13)]
+
+
+@pytest.mark.parametrize("prefetch", [1, 5])
+def test_a_consumer_timeout_is_survived_in_order(lab, prefetch):
+    lab.declare("quorum", "--arg", "x-consumer-timeout=3000")
+    first, _ = (lab.worker(name, "--prefetch", prefetch, *HANGS) for name in "ab")
+    assert_order_through_a_hang(lab)
+    first.said("will rejoin")
+
+
+def test_the_same_with_an_adopted_unlimited_prefetch(lab):
+    lab.declare("quorum", "--arg", "x-consumer-timeout=3000")
+    theirs = lab.plain("theirs", prefetch=0)
+    for name in "ab":
+        lab.worker(name, *HANGS).said("(prefetch 0)")
+    theirs.kill()
+    assert_order_through_a_hang(lab)
+
+
+def test_the_same_with_nothing_but_the_read_permission(lab):
+    lab.declare("quorum", "--arg", "x-consumer-timeout=3000")
+    blind = lab.user(read="^q$") | no_api()
+    for name in "ab":
+        lab.worker(name, "--assume-sac", "--prefetch", 500, *HANGS, env=blind)
+    assert_order_through_a_hang(lab)
+
+
+def test_a_quorum_queue_is_never_taken_for_classic(lab):
+    with lab.channel() as channel:
+        channel.queue_declare("q", durable=True, arguments=SAC | {"x-queue-type": "quorum"})
+    lab.send(b"precious")
+    stops = "consume", "q", "--assume-sac", "--max-attempts", 1, "--", "false"
+    for env in no_api(), no_api() | lab.user(read="^q$"):
+        assert "may have a delivery limit" in lab.run(*stops, env=env, code=2).stderr
+    for env in {}, no_api():
+        said = lab.run("declare", "q", "--type", "classic", env=env, code=4).stderr
+        assert "x-queue-type is quorum; asked for: classic" in said
+
+
+def test_a_classic_queue_is_known_by_the_read_permission_alone(lab):
+    lab.declare()
+    lab.send(b"precious")
+    stops = "consume", "q", "--assume-sac", "--max-attempts", 1, "--", "false"
+    assert "gave up" in lab.run(*stops, env=no_api() | lab.user(read="^q$"), code=1).stderr
