@@ -93,7 +93,8 @@ class Mailbox:
         while True:
             renewals += 1
             with suppress(TimeoutError):
-                await asyncio.wait_for(link.ended.wait(), backoff(renewals, 1, 30))
+                async with asyncio.timeout(backoff(renewals, 1, 30)):
+                    await link.ended.wait()
             for topic in self._topic, self._address:
                 if link.failure or not link.blocked:
                     await _bind(link, self._queue, topic)
@@ -180,7 +181,8 @@ class Asker:
             self._channel.send(self._channel.frames(EXCHANGE, topic, props, body, False))
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(complete.wait(), timeout)
+                async with asyncio.timeout(timeout):
+                    await complete.wait()
         finally:
             del self._open[question]
         return list(answers.values())

@@ -134,7 +134,8 @@ class Link:
         if not self.failure and not self.blocked and self.wire.connection.is_open:
             self.wire.connection.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.ended.wait(), CLOSE_TIMEOUT)
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    await self.ended.wait()
         self.abort(Unreachable(f"the connection to {self.node} is closed"))
 
     def abort(self, failure: SacctlError) -> None:
@@ -286,7 +287,8 @@ class Channel:
         self._requests.add(reply)
         try:
             start(lambda value: _settle(reply, value))
-            result = await asyncio.wait_for(reply, timeout)
+            async with asyncio.timeout(timeout):
+                result = await reply
         except TimeoutError:
             result = Silent(f"{self.link.node} did not answer a request in {timeout:g} s")
             self.link.abort(result)

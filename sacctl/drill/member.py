@@ -1,9 +1,9 @@
 """One process under drill, and the attempts that it is seen to make."""
 
+import asyncio
 import os
 import signal
 from abc import ABC, abstractmethod
-from asyncio import wait_for
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -141,7 +141,8 @@ class Member(ABC):
         assert self.child is not None
         self.group.signal(number)
         with suppress(TimeoutError):
-            await wait_for(self.child.wait(), STOP_PATIENCE)
+            async with asyncio.timeout(STOP_PATIENCE):
+                await self.child.wait()
         self.group.signal(signal.SIGKILL)
         await self.child.wait()
         self.may_end = True

@@ -115,7 +115,8 @@ class Publisher:
 
     async def _collect_answers(self) -> None:
         try:
-            await asyncio.wait_for(self._outbox.wait_for_room(0), 2)
+            async with asyncio.timeout(2):
+                await self._outbox.wait_for_room(0)
         except (SacctlError, TimeoutError):
             return  # The tally shows them as in doubt.
 

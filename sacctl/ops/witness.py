@@ -32,9 +32,8 @@ class Witness:
         if self._may_connect and (self._link is None or self._link.failure):
             self._link = self.asker = None
             try:
-                self._link = await asyncio.wait_for(
-                    connect(self._broker, "sacctl status"), PATIENCE
-                )
+                async with asyncio.timeout(PATIENCE):
+                    self._link = await connect(self._broker, "sacctl status")
             except (BrokerError, TimeoutError) as error:
                 self.obstacle = str(error) or "AMQP does not answer"
                 self._may_connect = False
@@ -57,7 +56,8 @@ class Witness:
             return None
         try:
             if not self.asker or not self.asker.usable:
-                self.asker = await asyncio.wait_for(Asker.open(self._link), PATIENCE)
+                async with asyncio.timeout(PATIENCE):
+                    self.asker = await Asker.open(self._link)
             timeout = ANSWER_TIMEOUT + len(expected) / 1000
             answers = await self.asker.ask(roll, Ask(), expected, timeout)
         except (SacctlError, TimeoutError) as error:

@@ -43,7 +43,8 @@ class ControlChannel:
             self._task = start(self._stay_open(node, topics))
         with suppress(TimeoutError):
             patience = OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip
-            await asyncio.wait_for(self._tried.wait(), patience)
+            async with asyncio.timeout(patience):
+                await self._tried.wait()
 
     def send(self, notice: Notice, topics: list[str]) -> None:
         if self._mailbox:

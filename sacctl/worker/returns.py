@@ -62,5 +62,6 @@ class _Batch:
         while not self._full.is_set() and before != (len(self.deliveries), link.wire.partial_reads):
             before = len(self.deliveries), link.wire.partial_reads
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._full.wait(), patience)
+                async with asyncio.timeout(patience):
+                    await self._full.wait()
         return self._full.is_set()
