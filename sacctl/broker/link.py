@@ -207,15 +207,13 @@ class Channel:
         self._pika.add_on_cancel_callback(self._on_cancel)
         await self._call("basic_consume", queue, lambda *_: None, **options)
 
-    async def commit_subscription(
-        self, queue: str, tag: str, prefetch: int, arguments: dict[str, Any]
-    ) -> None:
+    async def commit_subscription(self, queue: str, tag: str, prefetch: int) -> None:
         """Subscribe in one round trip, and return once the queue has recorded it.
 
         A quorum queue's channel answers a subscription at once, but the next request only after a
         majority has committed it.
         """
-        consume = spec.Basic.Consume(0, queue, tag, nowait=True, arguments=arguments)
+        consume = spec.Basic.Consume(0, queue, tag, nowait=True)
         self._send_methods(spec.Basic.Qos(prefetch_count=prefetch), consume)
         await self.counts(queue)
 

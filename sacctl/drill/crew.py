@@ -85,8 +85,8 @@ class Crew:
     async def dismiss(self) -> None:
         for member in self.members:
             member.finish_long_message()
-            member.group.signal(signal.SIGCONT)
-            member.group.signal(signal.SIGTERM)
+            member.signal(signal.SIGCONT)
+            member.signal(signal.SIGTERM)
             for relay in member.relays:
                 relay.mend()
         with suppress(TimeoutError):

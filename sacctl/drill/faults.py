@@ -62,11 +62,11 @@ async def _handover(strike: Strike) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def _freeze(strike: Strike) -> AsyncIterator[None]:
-    strike.victim.group.signal(signal.SIGSTOP)
+    strike.victim.signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        strike.victim.group.signal(signal.SIGCONT)
+        strike.victim.signal(signal.SIGCONT)
 
 
 @asynccontextmanager

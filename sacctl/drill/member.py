@@ -137,13 +137,16 @@ class Member(ABC):
     def running(self) -> bool:
         return self.child is not None and self.child.status is None
 
+    def signal(self, number: int) -> None:
+        self.group.signal(number)
+
     async def end(self, number: int) -> None:
         assert self.child is not None
-        self.group.signal(number)
+        self.signal(number)
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_PATIENCE):
                 await self.child.wait()
-        self.group.signal(signal.SIGKILL)
+        self.signal(signal.SIGKILL)
         await self.child.wait()
         self.may_end = True
 

@@ -57,6 +57,11 @@ class SacctlWorker(Member):
         self.may_end = False
         self._spawn(command, {"SACCTL_URL": ",".join(self._urls())}, testbed.processes.null)
 
+    def signal(self, number: int) -> None:
+        """The worker alone. Ending its group would make the drill clear its handlers away."""
+        if self.child:
+            self.child.signal(number)
+
     def observe(self, lines: list[bytes], is_current: bool) -> list[Attempt]:
         news = {}
         for line in lines:

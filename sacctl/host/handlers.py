@@ -12,6 +12,7 @@ from sacctl.core.messages import SEQ, Delivery
 from sacctl.core.records import Recorder
 from sacctl.core.text import json_line, shorten
 from sacctl.core.working.events import Outcome
+from sacctl.host.guardian import MARK
 from sacctl.host.pipes import unread_bytes
 from sacctl.host.processes import Child, ProcessGroup, describe_exit
 
@@ -21,6 +22,7 @@ OnEnd = Callable[[Outcome, str, bool], None]
 LONGEST_VARIABLE = 100_000
 """Linux cannot start a program with a variable over 128 KiB."""
 LONGEST_ANSWER = 64 * 1024
+_NEVER_INHERITED = b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", MARK.encode()
 
 
 class Handler(ABC):
@@ -35,9 +37,7 @@ class Handler(ABC):
         self._on_end = on_end
         self._child: Child | None = None
         self._environment = {
-            name: value
-            for name, value in os.environb.items()
-            if name not in (b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE")
+            name: value for name, value in os.environb.items() if name not in _NEVER_INHERITED
         }
         self._environment[b"SACCTL_QUEUE"] = recorder.queue.encode()
         self._environment[b"SACCTL_CONSUMER"] = recorder.consumer.encode()
@@ -137,8 +137,9 @@ class StreamHandler(Handler):
             self._read()
 
     def finish(self, on_exit: Callable[[], None]) -> bool:
-        if not self._child or self._stdin is None or self._stdout is None:
+        if not self._child or self._child.status is not None:
             return False
+        assert self._stdin is not None and self._stdout is not None
         self._child.on_exit = lambda _: on_exit()
         self._loop.remove_reader(self._stdout)
         os.close(self._stdin)

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -47,7 +48,15 @@ def on_stop_signal(callback: Callable[[int], None]) -> None:
     for number in STOP_SIGNALS:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
-            asyncio.get_running_loop().add_signal_handler(number, callback, number)
+            on_signal(number, partial(callback, number))
+
+
+def on_signal(number: int, callback: Callable[[], None]) -> None:
+    """asyncio alone would drop the signal while many children end at once."""
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(number, lambda: None)  # So that the signal wakes the loop.
+    signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
+    signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
 
 
 def start(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":

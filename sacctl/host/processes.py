@@ -14,6 +14,7 @@ from typing import Any
 from sacctl.core.durations import backoff, format_duration
 from sacctl.core.text import Say
 from sacctl.host import guardian
+from sacctl.host.loop import on_signal
 
 Environment = Mapping[Any, Any]
 """Names and values, as text or as bytes."""
@@ -60,7 +61,7 @@ class Processes:
         self._orders = os.dup(self.null)
         # Never written. Its readers live exactly as long as we do.
         self._lifeline, self._lifeline_end = os.pipe()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
+        on_signal(signal.SIGCHLD, self.reap)
         self._start_guardian()
 
     def spawn(
@@ -143,9 +144,10 @@ class Processes:
         orders, writer = os.pipe()
         stdio = {0: orders, 1: self.null, 2: self.null, guardian.PIDS_DESCRIPTOR: self._pids_file}
         arguments = guardian.__file__, str(os.getpid()), self.secret, self._folder
+        unmarked = {name: value for name, value in os.environ.items() if name != guardian.MARK}
         try:
             self._guardian = self.spawn(
-                [sys.executable, "-SP", *arguments], os.environ, stdio, setsid=True
+                [sys.executable, "-SP", *arguments], unmarked, stdio, setsid=True
             )
             # In the old one's place, so that there is always a descriptor to write to.
             os.dup2(writer, self._orders, inheritable=False)

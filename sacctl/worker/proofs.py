@@ -30,7 +30,7 @@ async def prove(
         # With no leader it counts none, and a subscription would then cost us the connection.
         elif (urgent or (await channel.counts(turn.queue)).consumers) and is_wanted():
             asked = clock()
-            await channel.commit_subscription(turn.queue, tag, turn.prefetch, {})
+            await channel.commit_subscription(turn.queue, tag, turn.prefetch)
         else:
             return
         on_proved(Proved(turn, asked, round_trip))

@@ -20,13 +20,13 @@ async def rotate_back(
 ) -> None:
     """Close `own`, and go round the list until its head is in front again.
 
-    Each subscription is in line before the one that it follows leaves. On 4.x it also has a
-    priority, so that no standby gets in between. On 3.10 one does, and that ends it.
+    Each subscription is in line before the one that it follows leaves. A standby gets in
+    between, and that ends it. `x-priority` is no way past one: on 4.3, a consumer that closes while
+    it is being pre-empted stays in line as a ghost, and wedges the queue.
     """
     rotation, holder = Rotation(turn.held), own
     if not rotation.fits_under(turn.behaviour.visible_delivery_limit):
         return  # Dropping the head would be worse.
-    arguments = {"x-priority": 1} if turn.behaviour.has_priorities else {}
     try:
         while 0 < rotation.wanted <= LARGEST_PREFETCH:
             began, leaving = clock(), holder
@@ -34,7 +34,7 @@ async def rotate_back(
             asked, batch = clock(), _Batch(rotation.wanted)
             holder.receive(batch.add)
             try:
-                await holder.commit_subscription(turn.queue, tag, rotation.wanted, arguments)
+                await holder.commit_subscription(turn.queue, tag, rotation.wanted)
             finally:
                 await leaving.close()
             on_proved(Proved(turn, asked, asked - began))

@@ -215,9 +215,7 @@ PARK_AT_ONCE = "--max-attempts", 1, "--on-failure", "park"
 def test_a_handler_that_ends_while_its_worker_is_stalled_has_not_timed_out(lab, style):
     lab.declare()
     lab.run("publish", "q", "--count", 1)
-    script = "read -r _; kill -STOP $PPID; echo ok; sleep 1.5; kill -CONT $PPID"
-    if style is sh:
-        script = "kill -STOP $PPID; (sleep 1.5; kill -CONT $PPID) & exit 0"
+    script = "read -r _; kill -STOP $PPID; (sleep 1.5; kill -CONT $PPID) & echo ok"
     worker = lab.worker("a", "--count", 1, "--timeout", 1, *PARK_AT_ONCE, *style(script))
     worker.ends()
     assert [record["outcome"] for record in worker.records] == ["done"]
