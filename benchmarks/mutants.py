@@ -2,7 +2,7 @@
 
     python mutants.py [--seeds N] [NAME]...
 
-It passes if each drill reports its mutant as broken on every seed, and the real worker as ok.
+It passes if each drill reports its mutant as broken on every seed, and is ok with the guard.
 """
 
 import argparse
@@ -28,14 +28,19 @@ class Mutant:
     drill: str
     violation: str
     """The count that has to be above zero."""
+    backup: tuple[str, str, str] | None = None
+    """A guard that no drill can get past. It is taken out of the unmutated worker too."""
 
-    def write_to(self, folder):
+    def write_to(self, folder, mutated=True):
         shutil.copytree(SOURCE, folder / "sacctl", ignore=shutil.ignore_patterns("__pycache__"))
-        path = folder / "sacctl" / self.file
-        source = path.read_text()
-        if source.count(self.old) != 1:
-            raise LookupError(f"the guard of the mutant '{self.name}' has changed in {self.file}")
-        path.write_text(source.replace(self.old, self.new))
+        for file, old, new in filter(
+            None, [self.backup, mutated and (self.file, self.old, self.new)]
+        ):
+            path = folder / "sacctl" / file
+            source = path.read_text()
+            if source.count(old) != 1:
+                raise LookupError(f"the guard of the mutant '{self.name}' has changed in {file}")
+            path.write_text(source.replace(old, new))
 
 
 MUTANTS = [
@@ -49,6 +54,8 @@ MUTANTS = [
         "majority", "worker/proofs.py",
         "if not turn.behaviour.may_be_quorum:", "if True:",
         "--fault split --type quorum --rounds 1", "overlaps",
+        # The control channel moves to a healthy node, where the successor's word reaches it.
+        backup=("worker/control.py", "node += 1", "pass"),
     ),
     Mutant(
         "guardian", "host/guardian.py",
@@ -102,10 +109,12 @@ def drill(mutant, seed, source):
 
 def is_caught(mutant, seeds):
     with tempfile.TemporaryDirectory() as folder:
-        mutant.write_to(Path(folder))
-        reports = [drill(mutant, seed, folder) for seed in range(1, seeds + 1)]
+        mutated, guarded = Path(folder, "mutated"), Path(folder, "guarded")
+        mutant.write_to(mutated)
+        mutant.write_to(guarded, mutated=False)
+        reports = [drill(mutant, seed, mutated) for seed in range(1, seeds + 1)]
+        real = drill(mutant, 1, guarded)
     caught = sum(each["verdict"] == "broken" and each[mutant.violation] > 0 for each in reports)
-    real = drill(mutant, 1, SOURCE.parent)
     print(
         f"| {mutant.name} | `{mutant.drill}` | {caught} of {seeds} | {real['verdict']} |",
         flush=True,
@@ -126,7 +135,7 @@ def main():
     if options.seeds < 1 or len(chosen) < len(set(options.names)):
         parser.error(f"give a seed or more, and names among: {' '.join(m.name for m in MUTANTS)}")
     if options.inside:
-        print("| Guard | Drill | Mutant caught | Real worker |\n|---|---|---|---|", flush=True)
+        print("| Guard | Drill | Mutant caught | With the guard |\n|---|---|---|---|", flush=True)
         escaped = [mutant for mutant in chosen if not is_caught(mutant, options.seeds)]
         return 1 if escaped else 0
     with tempfile.NamedTemporaryFile("w", buffering=1) as config:

@@ -11,7 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
-from sacctl.drill.plan import NODE_FAULTS, PROCESS_FAULTS
+from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PROCESS_FAULTS
 
 FAULTS, MESSAGES = 1000, 1_000_000
 AT_ONCE = 4
@@ -33,10 +33,12 @@ def soak(seed, setting, share):
     drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
     # A node takes long to come back, so its faults come less often.
     faults = [*PROCESS_FAULTS * 3, *NODE_FAULTS[: 2 if nodes > 1 else 1]]
+    faults += ISOLATING_FAULTS if nodes > 1 and kind == "quorum" else ()
     drill += [f"--fault={fault}" for fault in faults]
     path = os.pathsep.join(filter(None, [folder, os.environ["PATH"]]))
     done = subprocess.run(
-        ["sacctl", "sandbox", "--nodes", str(nodes), "--", *drill],
+        ["sacctl", "sandbox", "--nodes", str(nodes), "--broker-config", "/dev/stdin", "--", *drill],
+        input="net_ticktime = 8\n",
         env=os.environ | {"PATH": path},
         capture_output=True,
         text=True,
