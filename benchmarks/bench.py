@@ -181,6 +181,23 @@ def scale():
     print(f"| `verify`, time over that for a tenth | 12 | {growth} |")
 
 
+def handover_gap():
+    """From one handler's end to the next one's start, with a backlog waiting."""
+    gaps = []
+    for kind in "classic", "quorum":
+        with queue(kind, 50_000) as name:
+            logs = new_file(), new_file()
+            workers = [("sacctl", "consume", name, "--log", log, "--", "true") for log in logs]
+            with background(*workers[0]), background(*workers[1]):
+                for _ in range(2 * REPEATS):
+                    run("sacctl", "handover", name, "--yes")
+            failovers = json.loads(run("sacctl", "verify", *logs, "--json", check=False))[
+                "failovers"
+            ]
+            gaps.append(f"{1000 * statistics.median(each['gap'] for each in failovers):.0f} ms")
+    print(f"\nA handover leaves a gap of {gaps[0]} (classic) and {gaps[1]} (quorum).")
+
+
 def long_list():
     """Half of the queues have a consumer, and the user is tagged only `monitoring`."""
     api("PUT", "users/watcher", password="watcher", tags="monitoring")
@@ -201,6 +218,8 @@ def main(words):
             print(f"| {title} | {peer} | {target} | {' | '.join(cells)} |", flush=True)
     if not words or "million" in words:
         scale()
+    if not words or "handover" in words:
+        handover_gap()
     if not words or "2,000" in words:
         long_list()
 

@@ -10,6 +10,7 @@ from sacctl.core import control
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Refused, Unreachable
 from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.policies import with_policy
 from sacctl.core.queues import PARTITIONS, Version, parse_version
 from sacctl.core.snapshot import Row, Statistics
 
@@ -75,6 +76,15 @@ class Management:
             where = row["queue"]["vhost"], row["queue"]["name"]
             rows.setdefault(where, []).extend(parse_rows([row]))
         return [replace(s, rows=rows.get((s.queue.vhost, s.queue.name), [])) for s in queues]
+
+    def with_policies(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
+        """Fill in those that the statistics leave out."""
+        if all(each.shows_policy for each in queues):
+            return queues
+        lists = [self._get(kind, vhost) or [] for kind in ("policies", "operator-policies")]
+        return [
+            s if s.shows_policy else replace(s, queue=with_policy(s.queue, *lists)) for s in queues
+        ]
 
     def require_vhost(self, vhost: str) -> None:
         if self._get("exchanges", vhost, columns="name", page=1, page_size=1) is None:

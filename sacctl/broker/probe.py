@@ -44,7 +44,16 @@ async def probe_queue(link: Link, name: str) -> Queue | None:
                 arguments[key] = value
         else:
             kind = arguments.get(TYPE, "classic")
-            return Queue(name, link.vhost, kind, arguments, {}, **flags, policy_is_known=False)
+            return Queue(
+                name,
+                link.vhost,
+                kind,
+                arguments,
+                {},
+                **flags,
+                policy_is_known=False,
+                is_probed=True,
+            )
     return None
 
 

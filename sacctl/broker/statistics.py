@@ -46,6 +46,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         redeliver_rate=_table(traffic, "redeliver_details").get("rate"),
         growth_rate=_table(body, "messages_ready_details").get("rate"),
         has_majority=not (outvoted or body.get("state") == "minority"),
+        shows_policy="effective_policy_definition" in body,
         ready_samples=_samples(body, "messages_ready_details"),
         unacked_samples=_samples(body, "messages_unacknowledged_details"),
         ack_samples=_samples(traffic, "ack_details"),

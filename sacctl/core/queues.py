@@ -40,7 +40,8 @@ class Queue:
     durable: bool = True
     auto_delete: bool = False
     policy_is_known: bool = True
-    """AMQP shows no policy, and at most those arguments that the broker knows."""
+    is_probed: bool = False
+    """Read over AMQP, which shows at most those arguments that the broker knows."""
 
     @property
     def is_sac(self) -> bool:

@@ -39,7 +39,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """Written a second time, because a rotation of the log may have lost the first."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Recorder:
     """Makes the records of one subscription."""
 

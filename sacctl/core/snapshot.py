@@ -50,6 +50,8 @@ class Statistics:
     redeliver_rate: float | None = None
     growth_rate: float | None = None
     has_majority: bool = True
+    shows_policy: bool = True
+    """Not in a queue's first seconds, nor on some versions with statistics off."""
     ready_samples: Samples = field(default_factory=list)
     unacked_samples: Samples = field(default_factory=list)
     ack_samples: Samples = field(default_factory=list)

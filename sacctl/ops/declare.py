@@ -141,7 +141,7 @@ async def _compare(
         if not actual:
             return arguments
         has = actual.arguments | {TYPE: actual.type}
-        unseen = {} if actual.policy_is_known else extra
+        unseen = extra if actual.is_probed else {}
         # With relaxed checks, a quorum queue accepts a classic declare without comparing it.
         asked = extra | ({TYPE: kind} if kind else {})
         if all((unseen | has).get(key) == value for key, value in asked.items()):

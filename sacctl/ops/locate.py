@@ -78,10 +78,12 @@ async def require_bindings(broker: Broker, link: Link, group: Target) -> None:
 
 async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Statistics]:
     """The API's word on these queues: on all of them, or on none."""
-    found = await _by_api(
-        broker, link, lambda api: [api.queue(broker.vhost, name) for name in names]
-    )
-    return [each for each in found if each] if found and all(found) else []
+
+    def ask(api: "Management") -> list[Statistics]:
+        found = [each for name in names if (each := api.queue(broker.vhost, name))]
+        return api.with_policies(broker.vhost, found) if len(found) == len(names) else []
+
+    return await _by_api(broker, link, ask) or []
 
 
 async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Queue | None]:

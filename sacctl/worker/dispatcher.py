@@ -133,7 +133,7 @@ class Dispatcher:
                 self._line_changed = asyncio.Event()
 
         turn = order.turn
-        subscription = Subscription(self._link, turn, self._options, report)
+        subscription = Subscription(self._link, turn, self._options, report, self._say)
         self._subscriptions[turn] = subscription
         start(serve())
 
@@ -146,13 +146,13 @@ class Dispatcher:
     def _run(self, order: orders.Run) -> None:
         assert self._runner is not None
         self._started[order.turn] = self._wall_time
-        self._runner.start(order, self._subscriptions[order.turn].recorder, self._wall_time)
+        self._runner.start(order, self._wall_time)
 
     def _write(self, order: orders.Write) -> Event | None:
         turn, output, finished = order.turn, self._output, self._wall_time
         if not output.sinks:
             return events.Written(turn)
-        make, started = self._subscriptions[turn].recorder.record, self._started.get(turn, finished)
+        make, started = turn.recorder.record, self._started.get(turn, finished)
         outcome = "done" if order.parked_for is None else "parked"
         records = [make(delivery, started, finished, outcome) for delivery in order.deliveries]
         try:

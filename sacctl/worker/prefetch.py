@@ -14,10 +14,10 @@ from sacctl.core.control import Ask
 from sacctl.core.endpoints import Broker
 from sacctl.core.evidence import ROW_LAG
 from sacctl.core.text import Say, counted
+from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.ops.locate import statistics_of
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
-from sacctl.worker.returns import LARGEST_PREFETCH
 
 UNLIMITED = 0
 

@@ -113,7 +113,9 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
         name = behaviour.queue.name
         if behaviour.delivery_limit is UNKNOWN:
             if stops_at_failure:
-                cause = f"{refusal}: '{name}' may have a delivery limit, which only the API shows"
+                cause = (
+                    f"{refusal}: '{name}' may have a delivery limit, and its policy cannot be read"
+                )
                 raise BadUsage(
                     cause, advice, "Or check --api, and give the user the management tag."
                 )

@@ -8,11 +8,10 @@ from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
 from sacctl.core.messages import Delivery
 from sacctl.core.working.events import Proved
-from sacctl.core.working.returns import Rotation
+from sacctl.core.working.returns import LARGEST_PREFETCH, Rotation
 from sacctl.core.working.turn import Turn
 
 PATIENCE = 0.5
-LARGEST_PREFETCH = 65535
 
 
 async def rotate_back(
@@ -25,8 +24,6 @@ async def rotate_back(
     it is being pre-empted stays in line as a ghost, and wedges the queue.
     """
     rotation, holder = Rotation(turn.held), own
-    if not rotation.fits_under(turn.behaviour.visible_delivery_limit):
-        return  # Dropping the head would be worse.
     try:
         while 0 < rotation.wanted <= LARGEST_PREFETCH:
             began, leaving = clock(), holder

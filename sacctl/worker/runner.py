@@ -7,7 +7,6 @@ from functools import partial
 
 from sacctl.core.clock import clock
 from sacctl.core.durations import format_duration
-from sacctl.core.records import Recorder
 from sacctl.core.text import Say
 from sacctl.core.working.events import AttemptEnded, DeadlineMissed, Event, HandlerStopped, Outcome
 from sacctl.core.working.orders import Run
@@ -45,9 +44,9 @@ class Runner:
         self._after_kill: list[Event | None] = []
         self._deadline = self._excused = 0.0
 
-    def start(self, order: Run, recorder: Recorder, started: float) -> None:
+    def start(self, order: Run, started: float) -> None:
         turn, timeout = order.turn, self._options.timeout
-        slot = self._slots.get(turn) or self._add_slot(turn, recorder)
+        slot = self._slots.get(turn) or self._add_slot(turn)
         slot.is_busy = True
         if not self._processes.is_guarded:
             self._on_end(turn, Outcome.TROUBLE, "the guardian is not running", True)
@@ -79,10 +78,10 @@ class Runner:
     async def close(self) -> None:
         await self._processes.close()
 
-    def _add_slot(self, turn: Turn, recorder: Recorder) -> _Slot:
+    def _add_slot(self, turn: Turn) -> _Slot:
         kind = StreamHandler if self._options.stream else CommandHandler
         group, on_end = ProcessGroup(self._processes), partial(self._on_end, turn)
-        self._slots[turn] = _Slot(kind(group, self._options.command, recorder, on_end))
+        self._slots[turn] = _Slot(kind(group, self._options.command, turn.recorder, on_end))
         return self._slots[turn]
 
     def _on_end(self, turn: Turn, outcome: Outcome, reason: str, kill: bool) -> None:

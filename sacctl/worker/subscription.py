@@ -8,9 +8,10 @@ from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
 from sacctl.core.errors import SacctlError
 from sacctl.core.queues import NEVER_REACHED
-from sacctl.core.records import Recorder
+from sacctl.core.text import Say
 from sacctl.core.working import events
 from sacctl.core.working.events import Event
+from sacctl.core.working.returns import may_rotate
 from sacctl.core.working.turn import Turn
 from sacctl.host.loop import start, unless
 from sacctl.worker.acks import Acks
@@ -26,14 +27,11 @@ class Subscription:
     acks: Acks
 
     def __init__(
-        self, link: Link, turn: Turn, options: Options, report: Callable[[Event], None]
+        self, link: Link, turn: Turn, options: Options, report: Callable[[Event], None], say: Say
     ) -> None:
-        identity = options.identity
-        self.recorder = Recorder(
-            turn.queue, turn.group, identity.name, f"{identity.id}.{turn.number}"
-        )
         self.leaving = asyncio.Event()
         self._link, self._turn, self._options, self._report = link, turn, options, report
+        self._say = say
         self._channel: Channel | None = None
         self._proofs: set[asyncio.Task[None]] = set()
 
@@ -106,9 +104,17 @@ class Subscription:
             await self._prove(False, lambda: True)
             counts = await channel.counts(turn.queue)
         # A slow leader counts nothing at all, not even us.
-        if turn.may_hold_part_of_returns and (counts.ready or not counts.consumers):
+        if not turn.may_hold_part_of_returns or (counts.consumers and not counts.ready):
+            return
+        if may_rotate(turn.held, turn.behaviour.delivery_limit):
             tag = self._options.identity.proof_tag
             await rotate_back(self._link, channel, turn, tag, self._report)
+        else:
+            self._say(
+                f"warning: if more returned messages wait on '{turn.queue}', they now come before "
+                f"the {turn.prefetch} that this worker held. Its delivery limit is near, or cannot "
+                "be read, so moving them could have dropped some."
+            )
 
     def _on_lost(self, failure: SacctlError) -> None:
         gone = self._link.failure

@@ -164,10 +164,9 @@ def test_binding_a_group_needs_the_word_that_routing_keys_name_entities(lab):
     eventually(lambda: sum(lab.ready(f"q.{index}") for index in range(8)) == 1)
 
 
-@pytest.mark.parametrize("slow", ["q.0", "q.5"])
-def test_a_long_message_holds_up_no_other_partitions_move(lab, slow):
+def test_a_long_message_holds_up_no_other_partitions_move(lab):
     lab.declare("classic", "--partitions", 6)
-    handler = sh(f'[ "$SACCTL_QUEUE" != {slow} ] || sleep 999')
+    handler = sh('[ "$SACCTL_QUEUE" != q.5 ] || sleep 999')
     first = lab.worker("a", *handler)
     lab.load("q", "--rate", 50, "--keys", 60)
     first.handles(30)

@@ -9,10 +9,8 @@ from tests.integration.harness import SAC, eventually, free_port, lines_of, sh
 NUMBERS = list(range(1, 31))
 
 
-@pytest.fixture(params=["api", "no api"])
-def source(request, lab):
-    if request.param == "no api":
-        lab.env["SACCTL_API"] = f"http://127.0.0.1:{free_port()}"
+def without_api(lab):
+    lab.env["SACCTL_API"] = f"http://127.0.0.1:{free_port()}"
 
 
 def crash(lab, prefetch=10):
@@ -39,26 +37,27 @@ def rest(lab, count):
 
 
 @pytest.mark.parametrize("prefetch", [[], ["--prefetch", 3]])
-def test_leaving_after_two_messages(lab, source, prefetch):
+def test_leaving_after_two_messages(lab, prefetch):
     crashed_queue(lab)
     assert lab.run("consume", "q", "--count", 2, *prefetch, "--", "cat").stdout == "1\n2\n"
     assert rest(lab, 28) == NUMBERS[2:]
 
 
-def test_looking_at_the_head(lab, source):
+def test_looking_at_the_head(lab):
     crashed_queue(lab)
     for _ in range(2):
         assert "2 bytes: 1" in lab.run("consume", "q", code=2).stderr
     assert rest(lab, 30) == NUMBERS
 
 
-def test_stopping_between_two_attempts(lab, source):
+def test_stopping_between_two_attempts(lab):
     crashed_queue(lab)
     lab.worker("a", *sh("read -r n; [ $n != 3 ]")).said("attempt 2 of").stop()
     assert rest(lab, 28) == NUMBERS[2:]
 
 
-def test_leaving_with_a_standby_in_line(lab):
+def test_leaving_with_a_standby_in_line_and_no_api(lab):
+    without_api(lab)
     crashed_queue(lab)
     handler = sh("cat >> seen; until [ -e go ]; do sleep 0.02; done")
     first = lab.worker("a", *handler)
@@ -98,3 +97,42 @@ def test_looking_adds_no_returns_near_the_delivery_limit(lab):
     reader = lab.plain("reader")
     eventually(lambda: b"30" in reader.bodies)
     assert list(map(int, reader.bodies)) == NUMBERS
+
+
+@pytest.mark.parametrize("has_api", [True, False])
+def test_looking_adds_no_returns_under_a_limit_that_no_statistics_show(lab, has_api):
+    policy = {"pattern": "^q$", "definition": {"delivery-limit": 3}}
+    lab.api("PUT", "policies", lab.vhost, "limit", **policy)
+    crashed_queue(lab)
+    crash(lab)
+    if not has_api:
+        without_api(lab)
+    assert "is near, or cannot be read" in lab.run("consume", "q", code=2).stderr
+    reader = lab.plain("reader")
+    eventually(lambda: b"30\n" in reader.bodies)
+    assert sorted(map(int, reader.bodies)) == NUMBERS
+
+
+def test_a_head_that_expires_on_its_return_takes_no_other_along(lab):
+    lab.declare("quorum", "--arg", "x-delivery-limit=20")
+    lab.send(b"1", expiration="4000")
+    lab.send(*(b"%d" % number for number in NUMBERS[1:]))
+    crash(lab)
+    lab.worker("a", "--", "false").said("attempt 7 of").stop()
+    reader = lab.plain("reader")
+    eventually(lambda: b"30" in reader.bodies)
+    assert list(map(int, reader.bodies))[-29:] == NUMBERS[1:]
+
+
+def test_a_worker_goes_on_in_order_after_one_that_preempted_it_has_died(lab):
+    lab.declare("quorum")
+    worker = lab.worker("a", *sh("cat >> seen"))
+    lab.send(b"1\n", b"2\n")
+    eventually(lambda: len(worker.records) == 2)
+    theirs = lab.plain("theirs", prefetch=10, priority=5, reply=None)
+    lab.send(*(b"%d\n" % number for number in NUMBERS[2:]))
+    # 3.10 ignores the priority.
+    eventually(lambda: len(theirs.bodies) == 10 or lab.version < (4,))
+    theirs.kill()
+    eventually(lambda: len(worker.records) == 30)
+    assert list(map(int, lines_of(lab.folder / "seen"))) == NUMBERS

@@ -23,9 +23,9 @@ def no_api():
 
 def assert_order_through_a_hang(lab):
     # Staggered deliveries, so that they do not all expire together.
-    lab.run("publish", "q", "--count", 12, "--rate", 3)
-    eventually(lambda: len(lines_of(lab.folder / "seen")) >= 12)
-    assert lines_of(lab.folder / "seen") == [str(seq) for seq in range(1, 13)]
+    lab.run("publish", "q", "--count", 800, "--rate", 200)
+    eventually(lambda: len(lines_of(lab.folder / "seen")) >= 800)
+    assert lines_of(lab.folder / "seen") == [str(seq) for seq in range(1, 801)]
 
 
 @pytest.mark.parametrize("prefetch", [1, 5])

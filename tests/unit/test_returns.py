@@ -9,7 +9,7 @@ from sacctl.core.working.returns import FURTHER_RETURNS, Rotation
 
 @given(st.integers(1, 12), st.integers(0, 30), st.booleans())
 def test_a_rotation_restores_the_list_and_does_not_lengthen_it(prefetch, more, same_bodies):
-    length = prefetch + more
+    length, steps = prefetch + more, 0
     returned = deque(range(length))
     # The earlier a message, the more often it has come back.
     counts = Counter({number: 1 + (length - number) // 7 for number in returned})
@@ -30,5 +30,7 @@ def test_a_rotation_restores_the_list_and_does_not_lengthen_it(prefetch, more, s
     rotation = Rotation(take_and_return(prefetch))
     while rotation.wanted:
         rotation.take(take_and_return(rotation.wanted))
+        steps += 1
+    assert steps <= length.bit_length() + 1
     assert list(returned) == list(range(length))
     assert max((counts - before).values()) <= FURTHER_RETURNS

@@ -183,3 +183,13 @@ def test_a_successor_waits_for_word_the_delay_or_the_lease(word, wait):
     assert not steps.deliver(again=True, kind=orders.Run)
     assert (word and steps.tell(word, orders.Run)) or steps.wait(9, orders.Run, proving=steps.turns)
     assert steps.now - 100 == pytest.approx(wait, abs=0.11)
+
+
+def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():
+    worker = Worker(Identity("me", "host", 1, "0" * 8), Rules("q", True), Quota())
+    listed = {"q": Identity("other", "host", 2, "1" * 8).tag(1)}
+    worker.handle(events.Connected([Behaviour(Queue("q", "/"), (4, 3))], 1, 3.0, listed), 0)
+    turn = worker.turns["q"]
+    worker.handle(events.Proved(turn, 0, 0), 0)
+    again = Delivery(1, True, "", "q", {}, {}, b"", b"", 0)
+    assert isinstance(worker.handle(events.Delivered(turn, [again]), 0)[-1], orders.Run)

@@ -4,8 +4,10 @@ It is served first, and a return goes to its back. So a consumer that leaves wit
 the list in hand rotates it. Taking and returning the rest rotates it back.
 """
 
+from sacctl.core.behaviour import UNKNOWN, Unknown
 from sacctl.core.messages import Delivery
 
+LARGEST_PREFETCH = 65535
 FURTHER_RETURNS = 3
 """The most that leaving and rotating add to a message's count."""
 
@@ -17,32 +19,41 @@ def times_returned(delivery: Delivery) -> int | None:
     return count if delivery.redelivered and type(count) is int else None
 
 
+def may_rotate(held: list[Delivery], delivery_limit: int | Unknown | None) -> bool:
+    """Losing a message would be worse than its being out of order."""
+    if delivery_limit is UNKNOWN:
+        return False
+    most = max(times_returned(delivery) or 0 for delivery in held)
+    return delivery_limit is None or most + FURTHER_RETURNS <= delivery_limit
+
+
 class Rotation:
     """Learns the list's length by going round it, as no broker tells it in time."""
 
     def __init__(self, held: list[Delivery]) -> None:
-        self.wanted = len(held)
+        self.wanted = 0
         """How many to take and return next. 0 when there is no more to do."""
-        self._head = held[0]
-        self._passed = len(held)
-        self._length: int | None = None
-
-    def fits_under(self, delivery_limit: int | None) -> bool:
-        # The head has been returned at least as often as any other.
-        count = times_returned(self._head) or 0
-        return delivery_limit is None or count + FURTHER_RETURNS <= delivery_limit
+        self._positions: dict[tuple[int, int], int] = {}
+        self._passed = 0
+        self._is_closing = False
+        self.take(held)
 
     def take(self, batch: list[Delivery]) -> None:
-        for position, delivery in enumerate(batch, self._passed):
-            if self._length is None and self._is_head_again(delivery):
-                self._length = position
+        start, self.wanted = self._passed, 0
         self._passed += len(batch)
-        if self._length:
-            self.wanted = -self._passed % self._length
-        elif any(times_returned(delivery) is None for delivery in batch):
-            self.wanted = 0  # The head has expired, and the list is behind us.
-
-    def _is_head_again(self, other: Delivery) -> bool:
-        head = self._head
-        same = (other.body, other.properties) == (head.body, head.properties)
-        return same and times_returned(other) == (times_returned(head) or 0) + 1
+        if self._is_closing:
+            return
+        for position, delivery in enumerate(batch, start):
+            count = times_returned(delivery)
+            if count is None:
+                return  # All before it have expired.
+            # The first to come round is the front, also if some before it have expired. No later
+            # message can pass for it, as none has been returned more often.
+            content = hash((delivery.body, repr(delivery.properties)))
+            if (before := self._positions.get((content, count - 1))) is not None:
+                self.wanted = (position - self._passed) % (position - before)
+                self._is_closing = True
+                return
+            self._positions.setdefault((content, count), position)
+        # The list is at least this long, so this many add nothing to it.
+        self.wanted = min(self._passed, LARGEST_PREFETCH)

@@ -38,8 +38,8 @@ class Succession:
     def note_listed(self, queue: str, tag: str, term: float) -> None:
         """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
         worker = parse_identity(tag)
-        is_other = worker and worker.id != self._id
-        if worker and is_other and self._rules.has_handler and queue not in self._up_to_date:
+        may_ask = self.can_speak and self._rules.has_handler
+        if worker and worker.id != self._id and may_ask and queue not in self._up_to_date:
             self._forget(queue)
             self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
 

@@ -12,8 +12,10 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.control import InHand, Seat
 from sacctl.core.durations import backoff, format_duration
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
+from sacctl.core.identity import Identity
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import parked_name
+from sacctl.core.records import Recorder
 from sacctl.core.text import counted, shorten
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.orders import Ack, Order, Park, Run, StopHandler, Tell, Wake, Write
@@ -68,11 +70,19 @@ class Quota:
 
 class Turn:
     def __init__(
-        self, number: int, tag: str, behaviour: Behaviour, prefetch: int, rules: Rules, quota: Quota
+        self,
+        worker: Identity,
+        number: int,
+        behaviour: Behaviour,
+        prefetch: int,
+        rules: Rules,
+        quota: Quota,
     ) -> None:
-        self.number, self.tag, self.behaviour, self.prefetch = number, tag, behaviour, prefetch
+        self.tag, self.behaviour, self.prefetch = worker.tag(number), behaviour, prefetch
         self.queue = queue = behaviour.queue.name
         self.group = rules.name if rules.name != queue else behaviour.queue.group
+        self._name, self._comebacks = f"{worker.id}.{number}", 0
+        self.recorder = Recorder(queue, self.group, worker.name, self._name)
         self.phase = Phase.IDLE
         self.has_started = self.is_over = self.stopping = False
         self.waiting: deque[Delivery] = deque()
@@ -135,16 +145,25 @@ class Turn:
         )
 
     def delivered(self, deliveries: list[Delivery], now: float) -> bool:
-        """False if they show that the queue has taken messages back since the last ones."""
+        """False if they show that the queue has taken back messages that we hold."""
         unbroken = True
         for delivery in deliveries:
             if not delivery.redelivered or times_returned(delivery) is None:
                 self.among_returns = False
             elif not self.among_returns and self.behaviour.may_be_quorum:
-                unbroken = False
-        self.waiting.extend(deliveries)
+                unbroken = unbroken and not (self.in_hand or self.waiting)
+                if unbroken:
+                    self._come_back()
+            self.waiting.append(delivery)
         self.last_delivery = now
         return unbroken and not 0 < self.prefetch < len(self.in_hand) + len(self.waiting)
+
+    def _come_back(self) -> None:
+        """Another consumer has had the queue in between, as after a pre-emption."""
+        self._comebacks += 1
+        self.among_returns = True
+        self.recorder.turn, self.promoted = f"{self._name}.{self._comebacks}", None
+        self.is_cleared = self.is_announced = self.has_started = False
 
     def start(self, now: float) -> Orders:
         """Go on with what is in hand, or take the next. For a turn that `has_work`."""

@@ -126,8 +126,7 @@ class Worker:
     def _join(self, behaviour: Behaviour, after_loss: bool = False) -> None:
         if not self.stopping:
             number = next(self._numbers)
-            tag = self._identity.tag(number)
-            turn = Turn(number, tag, behaviour, self._prefetch, self._rules, self._quota)
+            turn = Turn(self._identity, number, behaviour, self._prefetch, self._rules, self._quota)
             self.turns[turn.queue] = turn
             self._orders.append(orders.Join(turn, self._failed_joins[turn.queue], after_loss))
 
