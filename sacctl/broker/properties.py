@@ -16,6 +16,7 @@ from pika import data, exceptions
 from pika.spec import BasicProperties
 
 _LENGTH = struct.Struct(">I")
+_SIGNED = struct.Struct(">i")
 _FLAGS = struct.Struct(">H")
 _TEXT, _INTEGER = ord("S"), ord("I")
 _SIZED = b"SxAF"
@@ -65,7 +66,7 @@ def decode(wire: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
         elif size:
             others[name] = int.from_bytes(wire[start:end])
         else:
-            headers = {as_text(k): _value(raw) for k, raw in _entries(wire, start + 4, end)}
+            headers = _headers(wire, start + 4, end)
     return headers, others
 
 
@@ -125,19 +126,35 @@ def _fields(wire: bytes) -> Iterator[tuple[str, int | None, int, int]]:
 def _entries(wire: bytes, start: int, stop: int) -> Iterator[tuple[bytes, bytes]]:
     while start < stop:
         at = start + 1 + wire[start]
-        if wire[at] in _SIZED:
-            end = at + 5 + _LENGTH.unpack_from(wire, at + 1)[0]
-        else:
-            end = at + 1 + _FIXED_SIZES.get(wire[at], stop)
+        end = _value_end(wire, at, stop)
         yield wire[start + 1 : at], wire[at:end]
         start = end
 
 
+def _headers(wire: bytes, start: int, stop: int) -> dict[str, Any]:
+    """Integers and plain text, the usual values, are read in place: this runs for every message."""
+    headers: dict[str, Any] = {}
+    while start < stop:
+        at = start + 1 + wire[start]
+        name, kind = wire[start + 1 : at].decode(errors="backslashreplace"), wire[at]
+        if kind == _INTEGER:
+            headers[name], start = _SIGNED.unpack_from(wire, at + 1)[0], at + 5
+            continue
+        start = _value_end(wire, at, stop)
+        if kind == _TEXT and (text := wire[at + 5 : start]).isascii():
+            headers[name] = text.decode()
+        else:
+            headers[name] = _value(wire[at:start])
+    return headers
+
+
+def _value_end(wire: bytes, at: int, stop: int) -> int:
+    if wire[at] in _SIZED:
+        return at + 5 + int(_LENGTH.unpack_from(wire, at + 1)[0])
+    return at + 1 + _FIXED_SIZES.get(wire[at], stop)
+
+
 def _value(raw: bytes) -> Any:
-    if raw[0] == _INTEGER:
-        return int.from_bytes(raw[1:], signed=True)
-    if raw[0] == _TEXT and raw[5:].isascii():
-        return raw[5:].decode()
     try:
         return _plain(data.decode_value(raw, 0)[0])
     except (exceptions.AMQPError, struct.error, IndexError):

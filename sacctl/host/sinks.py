@@ -17,6 +17,8 @@ Format = Callable[[Record], bytes]
 
 TRUNCATION_WINDOW, MOST_REMEMBERED = 5.0, 32 * 2**20
 """The seconds and bytes of records that a `copytruncate` may have dropped after its copy."""
+QUICKEST_ROTATION = 0.001
+"""No rotator starts its compressor sooner after the rename."""
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
@@ -66,11 +68,12 @@ class File(Sink):
         path = os.readlink(link)
         self._path = path if os.path.exists(path) and os.path.samefile(path, link) else None
         self._recent: deque[tuple[float, bytes]] = deque()
-        self._remembered = 0
+        self._remembered, self._looked = 0, 0.0
 
     def write(self, records: list[Record], only_copy: bool) -> None:
         data = b"".join(map(json_line, records))
-        self.look_after()
+        if only_copy or time.monotonic() - self._looked > QUICKEST_ROTATION:
+            self.look_after()
         self._send(data)
         self._size += len(data)
         if only_copy:
@@ -80,11 +83,11 @@ class File(Sink):
             self._follow(data)
 
     def look_after(self) -> None:
+        self._looked = time.monotonic()
         self._follow(b"")
-        if self._recent:
-            old = time.monotonic() - TRUNCATION_WINDOW
-            while self._recent and (self._recent[0][0] < old or self._remembered > MOST_REMEMBERED):
-                self._remembered -= len(self._recent.popleft()[1])
+        old = self._looked - TRUNCATION_WINDOW
+        while self._recent and (self._recent[0][0] < old or self._remembered > MOST_REMEMBERED):
+            self._remembered -= len(self._recent.popleft()[1])
 
     def _follow(self, just_written: bytes) -> None:
         if not self._path and self._file.st_nlink and not os.fstat(self.descriptor).st_nlink:

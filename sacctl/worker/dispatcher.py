@@ -5,7 +5,6 @@ No order calls back before it has returned. One that is done at once returns its
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -33,6 +32,7 @@ from sacctl.worker.subscription import Subscription
 
 TICK = 0.1
 JOINS_AT_ONCE = 32
+RAPID = 0.002
 
 
 class Dispatcher:
@@ -53,7 +53,7 @@ class Dispatcher:
         self._admission = asyncio.Semaphore(JOINS_AT_ONCE)
         self._line_changed = asyncio.Event()
         self._started: dict[Turn, float] = {}
-        self._wall_time = 0.0
+        self._wall_time = self._last_write = 0.0
         self._was_resumed = False
         output.open(self._on_output_failure)
 
@@ -61,11 +61,11 @@ class Dispatcher:
         if self._was_resumed:
             self._was_resumed = False
             self.report(events.Resumed())
-        news = deque([event])
-        while news:
+        news = [event]
+        for each in news:
             # Read before the lease is, so that no record can claim a moment after that check.
             self._wall_time = time.time()
-            for order in self._worker.handle(news.popleft(), clock()):
+            for order in self._worker.handle(each, clock()):
                 if outcome := _ACTIONS[type(order)](self, order):
                     news.append(outcome)
 
@@ -155,14 +155,17 @@ class Dispatcher:
         make, started = turn.recorder.record, self._started.get(turn, finished)
         outcome = "done" if order.parked_for is None else "parked"
         records = [make(delivery, started, finished, outcome) for delivery in order.deliveries]
+        if runner := self._runner:
+            records[0].attempt, records[0].reason = turn.attempt, order.parked_for
+            # At this pace the thread would halve the rate, and no handler is left waiting.
+            only_copy, on_loop = False, finished - self._last_write < RAPID and not runner.at_work
+        else:
+            only_copy = any(record.run is None for record in records)
+            on_loop = not only_copy
+        self._last_write = finished
         try:
-            if self._runner:
-                records[0].attempt, records[0].reason = turn.attempt, order.parked_for
-                only_copy = False
-            else:
-                only_copy = any(record.run is None for record in records)
-                if not only_copy and output.write_now(records):
-                    return events.Written(turn)
+            if on_loop and output.write_now(records):
+                return events.Written(turn)
             if output.write(records, only_copy, partial(self._on_written, turn)):
                 return events.Written(turn)
         except OSError as error:

@@ -22,20 +22,12 @@ EXIT_PATIENCE = 5.0
 @dataclass(slots=True)
 class _Slot:
     handler: Handler
-    is_busy: bool = False
     timer: asyncio.TimerHandle | None = None
-
-    def settle(self) -> bool:
-        """Returns whether an attempt was under way."""
-        was_busy, self.is_busy = self.is_busy, False
-        if self.timer:
-            self.timer.cancel()
-            self.timer = None
-        return was_busy
 
 
 class Runner:
     def __init__(self, options: Options, report: Callable[[Event], None], say: Say) -> None:
+        self.at_work: set[Turn] = set()
         self._options, self._report = options, report
         self._loop = asyncio.get_running_loop()
         self._processes = Processes(say=say)
@@ -47,7 +39,7 @@ class Runner:
     def start(self, order: Run, started: float) -> None:
         turn, timeout = order.turn, self._options.timeout
         slot = self._slots.get(turn) or self._add_slot(turn)
-        slot.is_busy = True
+        self.at_work.add(turn)
         if not self._processes.is_guarded:
             self._on_end(turn, Outcome.TROUBLE, "the guardian is not running", True)
             return
@@ -55,7 +47,7 @@ class Runner:
             slot.handler.begin(order.delivery, order.attempt, started)
         except OSError as error:
             self._on_end(turn, Outcome.TROUBLE, f"cannot start the handler: {error.strerror}", True)
-        if timeout is not None and slot.is_busy:
+        if timeout is not None and turn in self.at_work:
             slot.timer = self._loop.call_later(timeout, self._on_timeout, turn, self._excused)
 
     def stop(self, turn: Turn, at_once: bool) -> None:
@@ -64,7 +56,7 @@ class Runner:
             slot.timer = self._loop.call_later(EXIT_PATIENCE, self.stop, turn, True)
             return
         if slot:
-            self._slots.pop(turn).settle()
+            self._settle(turn, self._slots.pop(turn))
         self._kill(slot, HandlerStopped(turn))
 
     def set_deadline(self, deadline: float) -> Event | None:
@@ -89,12 +81,21 @@ class Runner:
         # A handler shares our stderr, and a command our stdout too.
         if outcome is Outcome.FAILED and any(map(reader_is_gone, (1, 2)[self._options.stream :])):
             outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
-        event = AttemptEnded(turn, outcome, reason) if slot.settle() else None
+        event = AttemptEnded(turn, outcome, reason) if self._settle(turn, slot) else None
         if kill:
             # What a failed attempt started must not run beside the next one.
             self._kill(slot, event)
         elif event:
             self._report(event)
+
+    def _settle(self, turn: Turn, slot: _Slot) -> bool:
+        """Returns whether an attempt was under way."""
+        if slot.timer:
+            slot.timer.cancel()
+            slot.timer = None
+        was_at_work = turn in self.at_work
+        self.at_work.discard(turn)
+        return was_at_work
 
     def _on_timeout(self, turn: Turn, excused_at_start: float) -> None:
         slot = self._slots[turn]

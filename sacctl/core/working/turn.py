@@ -123,8 +123,11 @@ class Turn:
         return self.among_returns and 0 < self.prefetch <= len(self.in_hand) + len(self.waiting)
 
     def has_work(self, now: float) -> bool:
-        is_free = self.phase is Phase.IDLE and now >= self.paused_until
-        return is_free and bool(self.waiting or self.in_hand)
+        return (
+            bool(self.waiting or self.in_hand)
+            and self.phase is Phase.IDLE
+            and now >= self.paused_until
+        )
 
     def seat(self, now: float) -> Seat | None:
         if self.requested is None or self.confirmed is None or self.is_over:
