@@ -136,7 +136,9 @@ async def _isolate(harm: Action, heal: Action, strike: Strike) -> AsyncIterator[
             # With the Mnesia store, a node that the others gave up rejoins only by a restart.
             await order_nodes("kill", node)
             await order_nodes("start", node)
-    await strike.victim.return_home()
+    for member in strike.crew.members:
+        await member.return_home()
+    strike.crew.start_missing()
 
 
 INJECTORS: dict[str, Callable[[Strike], AbstractAsyncContextManager[None]]] = {

@@ -116,7 +116,7 @@ class Member(ABC):
 
     @abstractmethod
     async def return_home(self) -> None:
-        """Its own node has been away, and is back."""
+        """A node has been away, and is back."""
 
     @abstractmethod
     def log_unfinished(self) -> None: ...

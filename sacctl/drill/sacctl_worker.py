@@ -108,7 +108,7 @@ class SacctlWorker(Member):
         """It names its own turns."""
 
     async def return_home(self) -> None:
-        # It has moved to another node, where it would share the next fault with its standby.
+        # It may have moved to another node, where it would share the next fault with its standby.
         await self.end(signal.SIGTERM)
 
 

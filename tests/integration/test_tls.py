@@ -39,8 +39,7 @@ def site(tmp_path_factory):
             f"{section}.verify = verify_peer",
             f"{section}.fail_if_no_peer_cert = true",
         ]
-    (folder / "rabbitmq.conf").write_text("\n".join(lines))
-    sandbox = Sandbox("--broker-config", folder / "rabbitmq.conf")
+    sandbox = Sandbox(config="\n".join(lines))
     sandbox.run = lambda *args, env=None, **options: run(
         *args, env=sandbox.env | secure | (env or {}), cwd=folder, **options
     )

@@ -1,5 +1,7 @@
 """A broker with a short consumer timeout, and with relaxed checks on a redeclare."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.integration.harness import SAC, Sandbox, eventually, free_port, lines_of, sh
@@ -24,8 +26,10 @@ def no_api():
 def assert_order_through_a_hang(lab):
     # Staggered deliveries, so that they do not all expire together.
     lab.run("publish", "q", "--count", 800, "--rate", 200)
-    eventually(lambda: len(lines_of(lab.folder / "seen")) >= 800)
-    assert lines_of(lab.folder / "seen") == [str(seq) for seq in range(1, 801)]
+    eventually(lambda: len(set(lines_of(lab.folder / "seen"))) == 800)
+    # A backlog can time out too, which repeats a message.
+    numbers = list(map(int, lines_of(lab.folder / "seen")))
+    assert numbers[0] == 1 and all(after <= before + 1 for before, after in pairwise(numbers))
 
 
 @pytest.mark.parametrize("prefetch", [1, 5])
