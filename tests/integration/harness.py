@@ -357,7 +357,7 @@ class Lab:
         self._load.signal(signal.SIGTERM)
         self._load.ends(143)
         confirmed = json.loads(self._load.out.read_text())["confirmed"]
-        self.run("wait", queue, "--drained")
+        self.run("wait", queue, "--drained", "--timeout", "3m")
         # The messages promise a million, so take that promise out.
         merged = []
         for worker in self.workers:

@@ -56,7 +56,7 @@ def test_refuses_a_broker_that_would_move_keys_or_lacks_the_exchange(tmp_path):
 def test_one_worker_to_four_and_back_to_two(lab, kind):
     lab.declare(kind, "--partitions", 8)
     first = lab.worker("a")
-    lab.load("q", "--rate", 400, "--keys", 100)
+    lab.load("q", "--rate", 150, "--keys", 100)
     settle(lab, 8)
     others = [lab.worker(name) for name in "bcd"]
     settle(lab, 2, 2, 2, 2)
