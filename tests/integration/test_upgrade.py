@@ -14,7 +14,7 @@ def test_released_and_new_workers_share_a_group_through_a_rolling_upgrade(lab, k
     for index, worker in enumerate(old):
         new = lab.worker(f"new{index}", "--", "true")
         settle(lab, 2, 2, 2)
-        assert lab.run("check", "q", env=released).stdout.startswith("SAC OK")
+        lab.run("wait", "q", "--standbys", 2, env=released)
         new.handles(10)
         worker.handles(10).stop()
     settle(lab, 3, 3)
