@@ -120,8 +120,8 @@ class Management:
         return [f"{alarm.get('resource')} alarm on {alarm.get('node')}" for alarm in alarms]
 
     def leader(self, vhost: str, queue: str) -> str | None:
-        """The name of the node that serves a queue."""
-        name = (self._get("queues", vhost, queue, columns="node") or {}).get("node")
+        """The name of the node that leads a quorum queue."""
+        name = (self._get("queues", vhost, queue, columns="leader") or {}).get("leader")
         return name if isinstance(name, str) else None
 
     def node_count(self) -> int:
