@@ -18,6 +18,7 @@ from sacctl.core.errors import BadUsage
 from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
 from sacctl.core.text import Say, counted, printable
+from sacctl.core.working.returns import LARGEST_PREFETCH
 
 if TYPE_CHECKING:
     from sacctl.host.output import Output
@@ -40,7 +41,9 @@ def consume(
     idle_timeout: Annotated[float | None, duration("Leave after so long idle.", True)] = None,
     prefetch: Annotated[
         int | None,
-        typer.Option(min=1, max=65535, help="A quorum queue's order may need more.  [default: 1]"),
+        typer.Option(
+            min=1, max=LARGEST_PREFETCH, help="A quorum queue's order may need more.  [default: 1]"
+        ),
     ] = None,
     log: Annotated[str | None, typer.Option(metavar="FILE", help="Append records here.")] = None,
     drain: Annotated[

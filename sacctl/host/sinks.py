@@ -1,6 +1,7 @@
 """One place that records go to: a pipe, a device, or a file that may be rotated."""
 
 import errno
+import fcntl
 import os
 import select
 import stat
@@ -62,6 +63,8 @@ class File(Sink):
 
     def __init__(self, name: str, descriptor: int) -> None:
         super().__init__(name, descriptor)
+        # A shell's > writes at its old offset after a truncation, which hides it behind a hole.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
         self._note_file()
         # Its own path, also behind /dev/stdout or a link. One that we were handed may be hidden.
         link = f"/proc/self/fd/{descriptor}"

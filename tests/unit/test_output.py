@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import threading
 
@@ -36,3 +37,12 @@ def test_a_bug_in_the_writing_thread_ends_the_program(tmp_path):
 
     with pytest.raises(ZeroDivisionError):
         loop.run(main())
+
+
+def test_a_truncation_just_before_a_write_leaves_no_hole_and_loses_nothing(tmp_path):
+    path = tmp_path / "log"
+    sink = File("log", os.open(path, os.O_WRONLY | os.O_CREAT))  # As a shell's > opens it.
+    sink.write([{"n": 1}], only_copy=True)
+    sink.look_after = lambda: os.truncate(path, 0)
+    sink.write([{"n": 2}], only_copy=True)
+    assert {json.loads(line)["n"] for line in path.read_bytes().splitlines()} == {1, 2}
