@@ -1,4 +1,4 @@
-# Prometheus rules for `sacctl status --prometheus`, collected as docs/monitoring.md shows.
+# Prometheus rules for `sacctl status --prometheus`, collected as docs/status.md shows.
 groups:
   - name: sacctl
     rules:
@@ -31,3 +31,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "sacctl status has reported no queue for 5 minutes"
+      - alert: SacMetricsStale
+        expr: time() - sacctl_status_timestamp_seconds > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "sacctl status has not run for 5 minutes, so its metrics are old"

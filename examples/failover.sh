@@ -15,7 +15,7 @@ sacctl consume --name standby --standby --log "$logs/standby.jsonl" -- sleep 0.0
 sacctl wait --active primary --standbys 1
 
 step "Publish 1,000 messages"
-sacctl publish --count 1000
+sacctl publish --count 1000 --yes
 sacctl status
 
 step "kill -9 the primary, mid-stream"

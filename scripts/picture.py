@@ -34,7 +34,7 @@ def main(target):
             names = "--name", f"worker-{letter}", "--host-name", f"app-{number + 1}"
             workers.append(subprocess.Popen(["sacctl", "consume", "orders", *names, *FAILS_ON_412]))
             sacctl("wait", "orders", "--any-active", "--standbys", str(number))
-        sacctl("publish", "orders", "--count", "1000")
+        sacctl("publish", "orders", "--count", "1000", "--yes")
         while "attempt 7" not in sacctl("status", "orders"):
             pass
         shown = status_on_a_terminal()

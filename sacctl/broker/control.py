@@ -23,6 +23,7 @@ from sacctl.core.control import (
     REPLY_PREFIX,
     WORKER_PREFIX,
     Answer,
+    Ask,
     Hello,
     Notice,
     Report,
@@ -34,6 +35,9 @@ from sacctl.core.durations import backoff
 from sacctl.core.errors import Missing, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import TYPE
+
+SLOWEST_ANSWER = 4.0
+"""A later one is from a worker that was frozen, and tells nothing of its distance."""
 
 Reply = Callable[[Report], None]
 _REQUESTS = msgspec.json.Decoder(Request)
@@ -143,6 +147,8 @@ class Asker:
     def __init__(self) -> None:
         self._queue = REPLY_PREFIX + secrets.token_hex(8)
         self._open: dict[str, Callable[[Report], None]] = {}
+        self._recent: dict[str, list[float]] = {}
+        """When each recent question was asked, and how long its slowest answer took."""
 
     @classmethod
     async def open(cls, link: Link) -> "Asker":
@@ -154,6 +160,11 @@ class Asker:
     @property
     def usable(self) -> bool:
         return not self._channel.failure and not self._channel.link.blocked
+
+    def patience(self, least: float) -> float:
+        """Time for every worker to answer, by our distance and by their recent answers."""
+        slowest = max((delay for _, delay in self._recent.values()), default=0.0)
+        return max(least + 4 * self._channel.link.round_trip, 1.5 * slowest)
 
     async def ask(
         self,
@@ -175,6 +186,9 @@ class Asker:
                 complete.set()
 
         self._open[question] = note
+        if isinstance(request, Ask):
+            self._recent = {q: times for q, times in self._recent.items() if times[0] > asked - 20}
+            self._recent[question] = [asked, 0.0]
         props = properties.encode(reply_to=self._queue, correlation_id=question)
         body = msgspec.json.encode(request)
         for topic in topics:
@@ -193,7 +207,10 @@ class Asker:
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            note = self._open.get(delivery.properties.get("correlation_id", ""))
+            question = delivery.properties.get("correlation_id", "")
+            if (times := self._recent.get(question)) and monotonic() - times[0] < SLOWEST_ANSWER:
+                times[1] = monotonic() - times[0]
+            note = self._open.get(question)
             fits = len(delivery.body) <= LARGEST_MESSAGE
             if note and fits and (report := _decode(_REPORTS, delivery)):
                 note(report)

@@ -23,7 +23,7 @@ _CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."
 
 
 def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError:
-    user = f"user '{node.login.username}'" if node.login else "the client certificate"
+    user = node.login or "the client certificate"
     detail = str(error)
     match error:
         case ssl.SSLError():
@@ -43,10 +43,8 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
                 "Check --external against the broker's auth_mechanisms.",
             )
         case exceptions.ProbableAuthenticationError() if "ACCESS_REFUSED" in detail:
-            return Refused(
-                f"{node} refused the login of {user}",
-                "Check the user name and password. 'guest' may log in from localhost only.",
-            )
+            advice = node.login.advice if node.login else "Check which user its name stands for."
+            return Refused(f"{node} refused the login of {user}", advice)
         case exceptions.ProbableAccessDeniedError() if "not found" in detail:
             return Refused(
                 f"there is no vhost '{vhost}' on {node}",
@@ -71,7 +69,9 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
 def link_failure(node: Node, error: BaseException) -> SacctlError:
     if isinstance(error, exceptions.ConnectionClosedByBroker):
         # 320 is a shutdown or an operator, 541 a fault in the broker. The rest are our doing.
-        kind = Unreachable if error.reply_code in (320, 541) else Refused
+        # Only that a token has run out, or was not renewed, is mended by a new login too.
+        passes = error.reply_code in (320, 541) or (node.login and node.login.is_token)
+        kind = Unreachable if passes else Refused
         return kind(f"{node} closed the connection: {_reply(error.reply_text)}")
     if isinstance(error, exceptions.AMQPHeartbeatTimeout | TimeoutError):
         return Silent(f"{node} has gone silent")

@@ -1,107 +1,201 @@
 """Requests to the management API, on whichever node answers."""
 
 import ssl
+import threading
+from contextlib import suppress
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
 
 from sacctl.broker.tls import tls_context, tls_failure
 from sacctl.core.endpoints import Broker, Node
-from sacctl.core.errors import BrokerError, Forbidden, Refused, Unreachable
+from sacctl.core.errors import BrokerError, Forbidden, Refused, Silent, Unreachable
 
-ALL_NODES_TIMEOUT = 8.0
+GREETING_TIMEOUT, ALL_NODES_TIMEOUT = 5.0, 8.0
 _CHECK_API = (
     "Check --api or SACCTL_API, and that the plugin is on: "
     "rabbitmq-plugins enable rabbitmq_management"
 )
+_KEEP_PATHS = "Let it pass paths on as they are. In nginx, end proxy_pass at the port, with no /."
 
 
 class Http:
-    def __init__(self, broker: Broker, timeout: float) -> None:
+    def __init__(self, broker: Broker, patience: float) -> None:
         self._nodes = list(broker.apis)
-        self._timeout = max(min(timeout, 1.5), min(timeout, ALL_NODES_TIMEOUT / len(self._nodes)))
+        share = min(GREETING_TIMEOUT, max(1.5, ALL_NODES_TIMEOUT / len(self._nodes)))
+        self._greeting_timeout = broker.api_timeout or min(patience, share)
+        self._patience = broker.api_timeout or patience
+        self._round_trip = 0.0
+        self._greeting = threading.Lock()
+        self._user: dict[str, Any] | None = None
+        self._paths_are_intact = False
         self._session = requests.Session()
         # Proxy variables, .netrc and REQUESTS_CA_BUNDLE would each redirect or replace something.
         self._session.trust_env = False
         if any(node.tls for node in self._nodes):
-            tls_context(broker)  # Reports an unusable file as such.
-            system = ssl.get_default_verify_paths()
-            self._session.verify = broker.ca_file or system.cafile or system.capath or True
-            if broker.cert_file:
-                self._session.cert = broker.cert_file, broker.key_file or broker.cert_file
+            self._session.mount("https://", _OurTls(broker))
 
     @property
     def node(self) -> Node:
         return self._nodes[0]
 
-    def request(self, method: str, *path: str, **query: object) -> tuple[int, Any]:
-        """The status and the JSON body. Raises for a refusal, or if no node answers."""
+    def user(self) -> dict[str, Any]:
+        """Who we are. Asking that finds a node that answers, as it involves no other node."""
+        with self._greeting:
+            self._user = self._user or self._greet()
+            return self._user
+
+    def request(
+        self, method: str, *path: str, tolerate: int = 200, **query: object
+    ) -> tuple[int, Any]:
+        """The status and the JSON body, for a success, a 404, or the status to `tolerate`."""
+        may_try_another = len(self._nodes) > 1
+        while True:
+            self.user()
+            node, timeout = self.node, self._patience + 4 * self._round_trip
+            try:
+                if not self._paths_are_intact and "/" in "".join(path):
+                    self._require_intact_paths(timeout)
+                return _read(node, self._send(node, method, path, query, timeout), tolerate)
+            except Silent:
+                self._user = None
+                raise Silent(
+                    f"{_where(node)} is up, but took over {timeout:.0f} s for /{path[0]}, as "
+                    "it does when overloaded, or when a node of the cluster is frozen or cut off",
+                    "See `rabbitmq-diagnostics cluster_status`, or raise --api-timeout.",
+                ) from None
+            except Unreachable:
+                self._user = None
+                if not may_try_another:
+                    raise
+                may_try_another = False
+
+    def _greet(self) -> dict[str, Any]:
         failures = []
         for node in self._nodes:
             try:
-                result = self._ask(node, method, path, query)
+                response = self._send(node, "GET", ("whoami",), {}, self._greeting_timeout)
+                user = None if response.status_code == 404 else _read(node, response, 200)[1]
             except Unreachable as failure:
                 failures.append(failure)
-            else:
-                self._nodes = sorted(self._nodes, key=lambda other: other is not node)
-                return result
+                continue
+            if not isinstance(user, dict) or "tags" not in user:
+                raise _no_api(node)
+            self._nodes = sorted(self._nodes, key=lambda other: other is not node)
+            self._round_trip = response.elapsed.total_seconds()
+            return user
         raise Unreachable("; ".join(failure.cause for failure in failures), *failures[0].advice)
 
-    def _ask(
-        self, node: Node, method: str, path: tuple[str, ...], query: dict[str, Any]
-    ) -> tuple[int, Any]:
-        where = f"the management API at {node.api_url}"
-        if node.login is None:
-            raise Refused(f"{where} needs a password", "Set SACCTL_USERNAME and SACCTL_PASSWORD.")
+    def _require_intact_paths(self, timeout: float) -> None:
+        """To RabbitMQ itself, whoami%2F is not whoami/."""
+        response = self._send(self.node, "GET", ("whoami/",), {}, timeout)
+        if response.status_code == 200:
+            cause = f"a proxy in front of {_where(self.node)} decodes %2F, and so changes names"
+            raise Refused(cause, _KEEP_PATHS)
+        _read(self.node, response, 405)
+        self._paths_are_intact = True
+
+    def _send(
+        self, node: Node, method: str, path: tuple[str, ...], query: dict[str, Any], timeout: float
+    ) -> requests.Response:
+        if (login := node.login) is None:
+            cause = f"{_where(node)} needs a password"
+            raise Refused(cause, "Set SACCTL_USERNAME and SACCTL_PASSWORD.")
+        secret = login.password().encode()
         try:
-            response = self._session.request(
+            return self._session.request(
                 method,
                 "/".join([node.api_url, *(quote(part, safe="") for part in path)]),
                 params=query,
-                auth=HTTPBasicAuth(node.login.username.encode(), node.login.password.encode()),
-                timeout=self._timeout,
+                auth=None if login.is_token else HTTPBasicAuth(login.username.encode(), secret),
+                headers={"Authorization": b"Bearer " + secret} if login.is_token else None,
+                timeout=timeout,
                 allow_redirects=False,
             )
         except requests.RequestException as error:
-            raise _transport_failure(where, error, node.tls) from None
-        try:
-            body = response.json() if response.content else None
-        except ValueError:
-            body = None
-        status = response.status_code
-        if status == 401:
-            raise _refusal(where, node.login.username, body)
-        if status in (204, 404) or (status in (200, 400, 503) and body is not None):
-            return status, body
-        raise Unreachable(
-            f"{where} gave an answer that is not RabbitMQ's (HTTP {status})", _CHECK_API
+            raise _transport_failure(node, error) from None
+
+
+class _OurTls(HTTPAdapter):
+    """The same context and server name as for AMQP."""
+
+    def __init__(self, broker: Broker) -> None:
+        super().__init__()
+        self._tls = {"ssl_context": tls_context(broker), "server_hostname": broker.tls_server_name}
+
+    def build_connection_pool_key_attributes(self, *args: Any, **options: Any) -> Any:
+        return super().build_connection_pool_key_attributes(*args, **options)[0], self._tls
+
+    def cert_verify(self, *_: Any, **__: Any) -> None:
+        """requests would add its own bundle to the CAs that the context trusts."""
+
+
+def _where(node: Node) -> str:
+    return f"the management API at {node.api_url}"
+
+
+def _no_api(node: Node) -> Refused:
+    cause = f"there is no management API at {node.api_url}"
+    return Refused(cause, "Check --api, and its path prefix if the broker has one.")
+
+
+def _read(node: Node, response: requests.Response, tolerate: int) -> tuple[int, Any]:
+    status, where, body = response.status_code, _where(node), None
+    with suppress(ValueError):
+        body = response.json()
+    is_rabbits = isinstance(body, dict | list) or (status != 200 and not response.content)
+    if is_rabbits and status in (200, 204, 404, tolerate):
+        return status, body
+    reason = str(body.get("reason", "")) if isinstance(body, dict) else ""
+    if status == 401:
+        raise _refusal(node, reason)
+    if response.is_redirect:
+        goal = urlsplit(response.headers["location"])._replace(query="", fragment="").geturl()
+        raise Refused(
+            f"{where} redirects to {goal} (HTTP {status})",
+            "No login is sent after a redirect. If you trust that address, give it as --api.",
         )
+    if status == 403:
+        cause = f"a proxy or firewall forbids {where} (HTTP 403), as RabbitMQ itself would say 401"
+        raise Refused(cause, "Have it let this host through, or give another --api.")
+    if status == 404:
+        cause = f"a proxy in front of {where} does not pass the path on (HTTP 404)"
+        raise Refused(cause, _KEEP_PATHS, "In Apache, set AllowEncodedSlashes NoDecode.")
+    if status == 429:
+        cause = f"a proxy limits the rate of requests to {where} (HTTP 429)"
+        raise Unreachable(cause, "Try again later, or have that limit raised.")
+    if reason or status == 500:
+        cause = f"{where} failed (HTTP {status}){reason and f': {reason[:200]}'}"
+        raise Unreachable(cause, "See the broker's log.")
+    if status > 500:
+        cause = f"a proxy has no working node behind {where} (HTTP {status})"
+        raise Unreachable(cause, "Check the nodes, and the proxy's view of them.")
+    raise Unreachable(f"{where} gave an answer that is not RabbitMQ's (HTTP {status})", _CHECK_API)
 
 
-def _transport_failure(where: str, error: BaseException, is_tls: bool) -> BrokerError:
+def _transport_failure(node: Node, error: BaseException) -> BrokerError:
     cause: BaseException | None = error
+    where = _where(node)
     while cause is not None:
         if isinstance(cause, ssl.SSLError):
             return tls_failure(where, cause)
         if isinstance(cause, TimeoutError):
-            return Unreachable(f"{where} does not answer", _CHECK_API)
-        if isinstance(cause, ConnectionResetError | BrokenPipeError) and is_tls:
+            return Silent(f"{where} does not answer", "Check --api, or raise --api-timeout.")
+        if isinstance(cause, ConnectionResetError | BrokenPipeError) and node.tls:
             return tls_failure(where, ssl.SSLError())
         wrapped = next((arg for arg in cause.args if isinstance(arg, BaseException)), None)
         cause = cause.__cause__ or cause.__context__ or wrapped
     return Unreachable(f"cannot reach {where}", _CHECK_API)
 
 
-def _refusal(where: str, username: str, body: Any) -> Refused:
-    reason = str(body.get("reason", "")) if isinstance(body, dict) else ""
+def _refusal(node: Node, reason: str) -> Refused:
+    assert node.login is not None
     if any(word in reason.lower() for word in ("management", "administrator", "monitor", "access")):
         return Forbidden(
-            f"{where} refuses user '{username}': {reason}",
+            f"{_where(node)} refuses {node.login}: {reason}",
             "The tags and permissions that each command needs: docs/permissions.md",
         )
-    return Refused(
-        f"{where} refused the login of user '{username}'",
-        "Check the user name and password. 'guest' may log in from localhost only.",
-    )
+    return Refused(f"{_where(node)} refused the login of {node.login}", node.login.advice)

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 from typing import Any
 
 import pika
@@ -14,15 +16,19 @@ from pika.credentials import ExternalCredentials, PlainCredentials
 from sacctl.broker.failures import channel_failure, connect_failure, link_failure
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire
-from sacctl.core.endpoints import Broker, Node, join_address
+from sacctl.core.endpoints import Broker, Login, Node, join_address
 from sacctl.core.errors import Refused, SacctlError, Silent, Unreachable
+from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import Version, parse_version
-from sacctl.core.snapshot import Counts
 
 CONNECT_TIMEOUT = 4.0
 ALL_NODES_TIMEOUT = 8.0
 REQUEST_TIMEOUT = 15.0
 CLOSE_TIMEOUT = 2.0
+HANDSHAKE_STEPS = 3
+TOKEN_CHECK_INTERVAL = 1.0
+LEADER_TIMEOUT = 0.24
+"""A channel waits 250 ms for a quorum queue's leader, and then counts nothing."""
 
 # pika logs the errors that it also raises, and we word those ourselves.
 logging.getLogger("pika").disabled = True
@@ -66,17 +72,22 @@ class Link:
         self.ended = asyncio.Event()
         self.request_timeout: float | None = REQUEST_TIMEOUT
         """None where a lease watches over the connection."""
+        self.round_trip = CONNECT_TIMEOUT
+        """The shortest that was measured."""
+        self.mark = secrets.token_hex(8)
+        """By which the management API can show this connection."""
         self._broker = broker
         self._channels: set[Channel] = set()
         self._handshake: asyncio.Future[BaseException | None] = _future()
         login = self.node.login
+        self._secret = login.password() if login else ""
         parameters = pika.ConnectionParameters(
             virtual_host=broker.vhost,
-            credentials=PlainCredentials(login.username, login.password)
+            credentials=PlainCredentials(login.username, self._secret)
             if login
             else ExternalCredentials(),
             heartbeat=heartbeat,
-            client_properties={"connection_name": name, "product": "sacctl"},
+            client_properties={"connection_name": name, "product": "sacctl", "mark": self.mark},
         )
         self.wire = Wire(parameters, lambda _: _settle(self._handshake, None), self._on_end)
 
@@ -84,10 +95,13 @@ class Link:
         node, loop = self.node, asyncio.get_running_loop()
         context = tls_context(self._broker) if node.tls else None
         error: BaseException | None = asyncio.CancelledError()
+        name = self._broker.tls_server_name if context else None
         try:
             async with asyncio.timeout(timeout):
-                await loop.create_connection(lambda: self.wire, node.host, node.port, ssl=context)
-                error = await self._handshake
+                await loop.create_connection(
+                    lambda: self.wire, node.host, node.port, ssl=context, server_hostname=name
+                )
+            error = await self._shake_hands(timeout)
         except OSError as failure:
             error = failure
         finally:
@@ -102,6 +116,30 @@ class Link:
         self.version: Version = parse_version(str(about.get("version")))
         self.cluster = str(about.get("cluster_name"))
         self.address = join_address(*self.wire.transport.get_extra_info("sockname")[:2])
+        if node.login and node.login.is_token:
+            self._renew_token(node.login)
+
+    async def _shake_hands(self, timeout: float) -> BaseException | None:
+        """For as long as the broker keeps talking, however far away it is."""
+        began, connection = monotonic(), self.wire.connection
+        for _ in range(HANDSHAKE_STEPS):
+            heard = connection.bytes_received
+            await asyncio.wait([self._handshake], timeout=timeout)
+            if self._handshake.done():
+                self.round_trip = (monotonic() - began) / HANDSHAKE_STEPS
+                return self._handshake.result()
+            if connection.bytes_received == heard:
+                break
+        return TimeoutError()
+
+    def _renew_token(self, login: Login) -> None:
+        """A connection's rights end with its token, unless it is given the next one."""
+        if self.failure or not self.wire.connection.is_open:
+            return
+        if (token := login.password()) != self._secret:
+            self._secret = token
+            self.wire.connection.update_secret(token, "a new token")
+        asyncio.get_running_loop().call_later(TOKEN_CHECK_INTERVAL, self._renew_token, login)
 
     async def channel(self) -> "Channel":
         if self.failure or not self.wire.connection.is_open:
@@ -109,8 +147,10 @@ class Link:
             raise self.failure or AssertionError("an ended link has a failure")
         channel = Channel(self)
         self._channels.add(channel)
+        began = monotonic()
         try:
             await channel.open()
+            self.round_trip = min(self.round_trip, monotonic() - began)
         except exceptions.NoFreeChannels:
             self._channels.discard(channel)
             cause = "the broker allows too few channels on a connection"
@@ -134,7 +174,7 @@ class Link:
         if not self.failure and not self.blocked and self.wire.connection.is_open:
             self.wire.connection.close()
             with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT):
+                async with asyncio.timeout(CLOSE_TIMEOUT + 4 * self.round_trip):
                     await self.ended.wait()
         self.abort(Unreachable(f"the connection to {self.node} is closed"))
 
@@ -177,8 +217,10 @@ class Channel:
         await self._request(start)
 
     async def counts(self, queue: str) -> Counts:
+        began = monotonic()
         reply = (await self._call("queue_declare", queue, passive=True)).method
-        return Counts(reply.message_count, reply.consumer_count)
+        came_late = monotonic() - began > LEADER_TIMEOUT + 0.8 * self.link.round_trip
+        return Counts(reply.message_count, reply.consumer_count, came_late)
 
     async def declare_queue(self, queue: str, arguments: dict[str, Any], **flags: bool) -> None:
         await self._call("queue_declare", queue, arguments=arguments, **flags)

@@ -1,74 +1,104 @@
 """What sacctl asks of the management API. Every call blocks, so run it in a thread."""
 
+import re
+import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from sacctl.broker.http import Http
 from sacctl.broker.statistics import LIST_COLUMNS, parse_rows, parse_statistics
 from sacctl.core import control
+from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, Refused, Unreachable
+from sacctl.core.errors import Forbidden, Refused
 from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.policies import with_policy
+from sacctl.core.observing.line import ROW_LAG
+from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL, Row, Statistics
+from sacctl.core.policies import Listed
 from sacctl.core.queues import PARTITIONS, Version, parse_version
-from sacctl.core.snapshot import Row, Statistics
 
+PATIENCE = 5.0
 _NEEDS_ADMINISTRATOR = "closing another user's connection needs the administrator tag"
-SAMPLE_INTERVAL = 5
-LONGEST_HISTORY = 600
-"""The API keeps its 5 s samples for this long."""
+_WITH_TRENDS = {
+    f"{kind}_{part}": value
+    for kind in ("lengths", "msg_rates", "data_rates")
+    for part, value in (("age", LONGEST_HISTORY), ("incr", SAMPLE_INTERVAL))
+}
+_FROM_THE_QUEUE = {"disable_stats": "true", "enable_queue_totals": "true"}
+_FEW_CONNECTIONS = 12
+_same_cluster: dict[tuple[str, str], bool] = {}
 
 
 @dataclass(frozen=True)
 class Overview:
     version: Version
     cluster: str
+    keeps_rates: bool | None
 
 
 class Management:
-    def __init__(self, broker: Broker, timeout: float = 5.0) -> None:
-        self._http = Http(broker, timeout)
+    def __init__(self, broker: Broker, patience: float = PATIENCE) -> None:
+        self._http = Http(broker, patience)
 
     def overview(self) -> Overview:
-        """Ask this first: elsewhere a wrong path prefix looks like a missing queue."""
-        body = self._get("overview", columns="rabbitmq_version,cluster_name")
-        if not isinstance(body, dict) or "rabbitmq_version" not in body:
-            raise Refused(
-                f"there is no management API at {self._http.node.api_url}",
-                "Check --api, and its path prefix if the broker has one.",
-            )
-        return Overview(parse_version(body["rabbitmq_version"]), str(body.get("cluster_name")))
+        body = self._table("overview", columns="rabbitmq_version,cluster_name,rates_mode")
+        if "rabbitmq_version" not in body:
+            raise self._not_rabbitmq()
+        mode = body.get("rates_mode")
+        version = parse_version(body["rabbitmq_version"])
+        return Overview(version, str(body.get("cluster_name")), mode and mode != "none")
 
-    @cached_property
-    def user_tags(self) -> set[str]:
-        tags = self._get("whoami")["tags"]
-        return set(tags.split(",") if isinstance(tags, str) else tags)
+    def serves(self, overview: Overview, cluster: str, vhost: str, mark: str) -> bool:
+        """Whether our AMQP connection, with that mark and cluster name, is to this cluster."""
+        names = cluster, overview.cluster
+        if cluster == overview.cluster or not all(map(is_default_name, names)):
+            return cluster == overview.cluster
+        if names not in _same_cluster:
+            vhosts = self._list("vhosts", columns="cluster_state")
+            nodes = {node for each in vhosts for node in each.get("cluster_state") or {}}
+            known = is_member(*names, list(nodes))
+            _same_cluster[names] = self._lists_connection(vhost, mark) if known is None else known
+        return _same_cluster[names]
 
-    def queue(self, vhost: str, name: str, history: float = 0) -> Statistics | None:
-        # With statistics off, this still brings the counts on 4.x.
-        query: dict[str, object] = {"enable_queue_totals": "true"}
-        if history:
-            age = min(int(history) + 3 * SAMPLE_INTERVAL, LONGEST_HISTORY)
-            for kind in "lengths", "msg_rates":
-                query |= {f"{kind}_age": age, f"{kind}_incr": SAMPLE_INTERVAL}
-        body = self._get("queues", vhost, name, **query)
+    @property
+    def sees_everyone(self) -> bool:
+        """Others are shown only their own connections, and their own consumers in bulk."""
+        tags = self._http.user()["tags"]
+        tags = tags.split(",") if isinstance(tags, str) else tags
+        return "monitoring" in tags or "administrator" in tags
+
+    def queue(self, vhost: str, name: str, with_trends: bool = False) -> Statistics | None:
+        body = self._table("queues", vhost, name, **(_WITH_TRENDS if with_trends else {}))
         return parse_statistics(body) if body else None
 
     def queues(self, vhost: str | None) -> list[Statistics]:
         """Every queue of a vhost, or of all vhosts, without its consumers."""
-        body = self._get("queues", *([vhost] if vhost else []), columns=LIST_COLUMNS)
-        if body is None:
-            raise self._no_vhost(vhost or "")
+        path = "queues", *([vhost] if vhost else [])
+        status, body = self._http.request("GET", *path, columns=LIST_COLUMNS)
+        if status == 404:
+            raise Forbidden(
+                f"there is no vhost '{vhost}', or this user has no access to it",
+                "Check --vhost or the URL's path, and the user's permissions: docs/permissions.md",
+            )
+        if not isinstance(body, list):
+            raise self._not_rabbitmq()
         return [parse_statistics(queue) for queue in body]
 
-    def with_consumers(
-        self, vhost: str | None, queues: list[Statistics]
-    ) -> list[Statistics] | None:
-        """Fill in all consumers at once. None if this user would be shown only their own."""
-        if not self.user_tags & {"monitoring", "administrator"}:
-            return None
-        status, body = self._http.request("GET", "consumers", *([vhost] if vhost else []))
+    def own_counts(self, vhost: str, name: str) -> Statistics | None:
+        """From a classic queue's own process, on 4.x."""
+        body = self._table("queues", vhost, name, **_FROM_THE_QUEUE)
+        return parse_statistics(body) if body else None
+
+    def own_counts_of_all(self, vhost: str) -> list[Statistics]:
+        """The same on any version, and a quorum queue's last count from its leader's node."""
+        listed = self._list("queues", vhost, columns=LIST_COLUMNS, **_FROM_THE_QUEUE)
+        return list(map(parse_statistics, listed))
+
+    def with_consumers(self, vhost: str | None, queues: list[Statistics]) -> list[Statistics]:
+        """Fill in all consumers at once. That is all of them only if the user `sees_everyone`."""
+        path = "consumers", *([vhost] if vhost else [])
+        status, body = self._http.request("GET", *path, tolerate=400)
         if status != 200:
             return queues
         rows: dict[tuple[str, str], list[Row]] = {}
@@ -77,35 +107,28 @@ class Management:
             rows.setdefault(where, []).extend(parse_rows([row]))
         return [replace(s, rows=rows.get((s.queue.vhost, s.queue.name), [])) for s in queues]
 
-    def with_policies(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
-        """Fill in those that the statistics leave out."""
-        if all(each.shows_policy for each in queues):
-            return queues
-        lists = [self._get(kind, vhost) or [] for kind in ("policies", "operator-policies")]
-        return [
-            s if s.shows_policy else replace(s, queue=with_policy(s.queue, *lists)) for s in queues
-        ]
-
-    def require_vhost(self, vhost: str) -> None:
-        if self._get("exchanges", vhost, columns="name", page=1, page_size=1) is None:
-            raise self._no_vhost(vhost)
+    def policies(self, vhost: str) -> tuple[Listed, Listed]:
+        """The vhost's policies and operator policies."""
+        lists = [self._http.request("GET", k, vhost)[1] for k in ("policies", "operator-policies")]
+        if not all(isinstance(each, list) for each in lists):
+            raise Refused("the management API does not list them")
+        return lists[0], lists[1]
 
     def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
         """Destinations and keys. Bindings are no statistics, so these are live."""
-        body = self._get("exchanges", vhost, exchange, "bindings", "source") or []
+        body = self._list("exchanges", vhost, exchange, "bindings", "source")
         return [(binding["destination"], binding["routing_key"]) for binding in body]
 
     def partitions(self, vhost: str, group: str) -> int | None:
         """How many a group was made with, by any partition that is left."""
-        bound = [
-            name for name, _ in self.bindings_from(vhost, group) if name.startswith(f"{group}.")
-        ]
-        for name in [*bound[:1], f"{group}.0"]:
+        bound = [name for name, _ in self.bindings_from(vhost, group)]
+        ours = [name for name in bound if re.fullmatch(rf"{re.escape(group)}\.[0-9]+", name)]
+        for name in dict.fromkeys([*ours[:3], f"{group}.0"]):
             if (found := self.queue(vhost, name)) and found.queue.group == group:
                 return int(found.queue.arguments[PARTITIONS])
         return None
 
-    def roll(self, vhost: str) -> dict[str, list[Identity]]:
+    def listeners(self, vhost: str) -> dict[str, list[Identity]]:
         """The workers that listen for questions, by the queue or group that they serve."""
         workers: dict[str, list[Identity]] = {}
         for queue, topic in self.bindings_from(vhost, control.EXCHANGE):
@@ -115,42 +138,47 @@ class Management:
         return workers
 
     def alarms(self) -> list[str]:
-        status, body = self._http.request("GET", "health", "checks", "alarms")
-        alarms = body.get("alarms", []) if status == 503 else []
-        return [f"{alarm.get('resource')} alarm on {alarm.get('node')}" for alarm in alarms]
+        status, body = self._http.request("GET", "health", "checks", "alarms", tolerate=503)
+        if status == 200:
+            return []
+        if not isinstance(body, dict) or not body.get("alarms"):
+            raise Refused(f"the management API's check failed (HTTP {status})")
+        return [f"{alarm.get('resource')} alarm on {alarm.get('node')}" for alarm in body["alarms"]]
 
     def leader(self, vhost: str, queue: str) -> str | None:
         """The name of the node that leads a quorum queue."""
-        name = (self._get("queues", vhost, queue, columns="leader") or {}).get("leader")
+        name = self._table("queues", vhost, queue, columns="leader").get("leader")
         return name if isinstance(name, str) else None
 
     def node_count(self) -> int:
-        return len(self._get("nodes", columns="name") or [])
+        return len(self._list("nodes", columns="name"))
 
     def uses_khepri(self) -> bool:
-        flags = self._get("feature-flags")
+        if not (flags := self._list("feature-flags")):
+            raise self._not_rabbitmq()
         return any(flag["name"] == "khepri_db" and flag["state"] == "enabled" for flag in flags)
 
-    def exchange_types(self) -> set[str]:
-        body = self._get("overview", columns="exchange_types")
-        return {kind["name"] for kind in body["exchange_types"]}
-
-    def connection_name(self, connection: str) -> str | None:
-        """The name that the application gave its connection."""
-        try:
-            name = (self._get("connections", connection) or {}).get("user_provided_name")
-        except Forbidden:
-            raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.") from None
-        return name if isinstance(name, str) else None
+    def connection_names(self, vhost: str, connections: Collection[str]) -> dict[str, str | None]:
+        """The names that applications gave these connections, as far as this user may see them."""
+        columns = "name,user_provided_name"
+        if len(connections) > _FEW_CONNECTIONS or not self.sees_everyone:
+            found = self._list("vhosts", vhost, "connections", columns=columns)
+        else:
+            found = [self._table("connections", each, columns=columns) for each in connections]
+        given = {each.get("name"): each.get("user_provided_name") for each in found}
+        return {c: name if isinstance(name := given.get(c), str) else None for c in connections}
 
     def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
         """The queue and tag of each consumer on a connection."""
-        rows = self._get("consumers", vhost) or []
+        rows = self._list("consumers", vhost)
         on_it = [row for row in rows if any(r.connection == connection for r in parse_rows([row]))]
         return [(row["queue"]["name"], row["consumer_tag"]) for row in on_it]
 
     def channels_on(self, connection: str) -> int:
-        return len(self._get("connections", connection, "channels") or [])
+        try:
+            return len(self._list("connections", connection, "channels"))
+        except Forbidden:
+            raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.") from None
 
     def close_connection(self, connection: str) -> bool:
         """False if there is no such connection."""
@@ -159,14 +187,30 @@ class Management:
         except Forbidden:
             raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was closed.") from None
 
-    def _get(self, *path: str, **query: object) -> Any:
-        status, body = self._http.request("GET", *path, **query)
-        if status in (400, 503):
-            raise Unreachable(f"the management API failed: {body.get('reason', status)}")
-        return body if status == 200 else None
+    def _lists_connection(self, vhost: str, mark: str) -> bool:
+        deadline = time.monotonic() + ROW_LAG + 1
+        while time.monotonic() < deadline:
+            listed = self._list("vhosts", vhost, "connections", columns="client_properties.mark")
+            if {"client_properties": {"mark": mark}} in listed:
+                return True
+            time.sleep(0.5)
+        return False
 
-    def _no_vhost(self, vhost: str) -> Forbidden:
-        return Forbidden(
-            f"there is no vhost '{vhost}', or this user has no access to it",
-            "Check --vhost or the URL's path, and the user's permissions: docs/permissions.md",
+    def _table(self, *path: str, **query: Any) -> dict[str, Any]:
+        """Empty if there is no such thing."""
+        status, body = self._http.request("GET", *path, **query)
+        if status == 200 and not isinstance(body, dict):
+            raise self._not_rabbitmq()
+        return body if status == 200 else {}
+
+    def _list(self, *path: str, **query: Any) -> list[dict[str, Any]]:
+        status, body = self._http.request("GET", *path, **query)
+        if status == 200 and not isinstance(body, list):
+            raise self._not_rabbitmq()
+        return body if status == 200 else []
+
+    def _not_rabbitmq(self) -> Refused:
+        return Refused(
+            f"the answers of {self._http.node.api_url} are not those of the management API",
+            "Check --api, and what a proxy in front of it does to paths.",
         )

@@ -21,7 +21,7 @@ _MOST_ARGUMENTS = 30
 
 async def probe_queue(link: Link, name: str) -> Queue | None:
     """None where that cannot be learnt. The queue must exist, or this would declare it."""
-    flags = {"durable": True, "auto_delete": False}
+    flags: dict[str, Any] = {"durable": True, "auto_delete": False}
     # Never as classic first: with relaxed checks, a quorum queue accepts that without comparing.
     arguments: dict[str, Any] = {TYPE: "quorum", SAC: True}
     for _ in range(_MOST_ARGUMENTS):
@@ -49,7 +49,6 @@ async def probe_queue(link: Link, name: str) -> Queue | None:
                 link.vhost,
                 kind,
                 arguments,
-                {},
                 **flags,
                 policy_is_known=False,
                 is_probed=True,

@@ -4,34 +4,43 @@ from typing import Any
 
 from sacctl.core.endpoints import join_address
 from sacctl.core.identity import is_proof_tag
+from sacctl.core.observing.statistics import Row, Series, Statistics, Trends
 from sacctl.core.queues import Queue
-from sacctl.core.snapshot import Row, Samples, Statistics
 
 LIST_COLUMNS = ",".join(
     [
         *("name", "vhost", "type", "arguments", "effective_policy_definition", "durable"),
-        *("auto_delete", "state", "members", "online", "consumers"),
+        *("auto_delete", "state", "members", "online", "leader", "node", "consumers"),
+        *("policy", "operator_policy"),
         *("single_active_consumer_tag", "single_active_consumer_ctag"),
         *("messages_ready", "messages_unacknowledged", "messages_ready_details.rate"),
-        *(f"message_stats.{kind}_details.rate" for kind in ("publish", "ack", "redeliver")),
+        *(f"message_stats.{kind}_details.rate" for kind in ("publish", "ack")),
     ]
 )
 
 
 def parse_statistics(body: dict[str, Any]) -> Statistics:
+    """The queue's policy is not known from this: see `with_policies`."""
     queue = Queue(
         name=body["name"],
         vhost=body["vhost"],
         type=body.get("type"),
         arguments=_table(body, "arguments"),
-        policy=_table(body, "effective_policy_definition"),
         durable=body.get("durable", True),
         auto_delete=body.get("auto_delete", False),
+        policy_is_known=False,
     )
-    rows = body.get("consumer_details")
-    members, online = body.get("members"), body.get("online")
-    outvoted = members and isinstance(online, list) and 2 * len(online) <= len(members)
-    traffic = _table(body, "message_stats")
+    rows, state, traffic = (
+        body.get("consumer_details"),
+        body.get("state"),
+        _table(body, "message_stats"),
+    )
+    members, online = body.get("members") or [], body.get("online")
+    down = [node for node in members if node not in online] if isinstance(online, list) else []
+    is_stopped = state in ("down", "stopped", "crashed")
+    if is_stopped and not members:
+        down = [str(body.get("node"))]
+    publishes, acks = _series(traffic, "publish"), _series(traffic, "ack")
     return Statistics(
         queue=queue,
         rows=None if rows is None else parse_rows(rows),
@@ -40,16 +49,27 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         consumers=_number(body, "consumers"),
         ready=_number(body, "messages_ready"),
         unacked=_number(body, "messages_unacknowledged"),
+        revision=_number(body, "reductions") if "messages_ready" in body else None,
+        is_idle="idle_since" in body,
         returned=_number(body, "messages_ready_returned"),
-        publish_rate=_table(traffic, "publish_details").get("rate"),
-        ack_rate=_table(traffic, "ack_details").get("rate"),
-        redeliver_rate=_table(traffic, "redeliver_details").get("rate"),
-        growth_rate=_table(body, "messages_ready_details").get("rate"),
-        has_majority=not (outvoted or body.get("state") == "minority"),
-        shows_policy="effective_policy_definition" in body,
-        ready_samples=_samples(body, "messages_ready_details"),
-        unacked_samples=_samples(body, "messages_unacknowledged_details"),
-        ack_samples=_samples(traffic, "ack_details"),
+        publish_rate=publishes.rate if publishes.samples else _rate(traffic, "publish"),
+        ack_rate=acks.rate if acks.samples else _rate(traffic, "ack"),
+        growth_rate=_rate(body, "messages_ready"),
+        trends=Trends(
+            ready=_series(body, "messages_ready"),
+            unacked=_series(body, "messages_unacknowledged"),
+            publishes=publishes,
+            acks=acks,
+            deliveries=_series(traffic, "deliver"),
+            redeliveries=_series(traffic, "redeliver"),
+            revisions=_series(body, "reductions"),
+        ),
+        has_majority=state != "minority" and not (members and 2 * len(down) >= len(members)),
+        leader_is_down=is_stopped or body.get("leader") in down,
+        down_nodes=tuple(down),
+        policy_names=(body.get("policy") or None, body.get("operator_policy") or None)
+        if "effective_policy_definition" in body
+        else None,
     )
 
 
@@ -83,6 +103,11 @@ def _number(body: dict[str, Any], key: str) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def _samples(body: dict[str, Any], key: str) -> Samples:
-    samples = _table(body, key).get("samples", [])
-    return sorted((sample["timestamp"] / 1000, sample["sample"]) for sample in samples)
+def _rate(body: dict[str, Any], key: str) -> float | None:
+    rate = _table(body, f"{key}_details").get("rate")
+    return rate if isinstance(rate, int | float) else None
+
+
+def _series(body: dict[str, Any], key: str) -> Series:
+    samples = _table(body, f"{key}_details").get("samples", [])
+    return Series(sorted((sample["timestamp"] / 1000, sample["sample"]) for sample in samples))

@@ -15,6 +15,9 @@ def tls_context(broker: Broker) -> ssl.SSLContext:
     except OSError as error:
         cause = f"cannot load the CA file {broker.ca_file}: {error.strerror}"
         raise BadUsage(cause, "Give --ca-file a PEM file of certificates.") from None
+    # Python 3.13 changed both defaults, and with them which private CAs it accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if broker.cert_file:
         try:
             context.load_cert_chain(broker.cert_file, broker.key_file, refuse_prompt)
@@ -26,10 +29,10 @@ def tls_context(broker: Broker) -> ssl.SSLContext:
 
 def tls_failure(where: str, error: ssl.SSLError) -> BrokerError:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return Refused(
-            f"the certificate of {where} is not trusted: {error.verify_message}",
-            "For a private CA give --ca-file, and connect by a name that the certificate has.",
-        )
+        advice = "Check that certificate, and that --ca-file has the CA that signed it."
+        if "mismatch" in error.verify_message:
+            advice = "Connect by a name that it has, or give that name as --tls-server-name."
+        return Refused(f"the certificate of {where} is not trusted: {error.verify_message}", advice)
     reason = (getattr(error, "reason", None) or "closed by the broker").lower().replace("_", " ")
     kind = Refused if "alert" in reason and "internal" not in reason else Unreachable
     return kind(

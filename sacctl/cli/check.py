@@ -2,45 +2,47 @@ from typing import Annotated
 
 import typer
 
-from sacctl.cli.options import QueueArgument, duration, queue_name, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import AllVhosts, Ignore, Match, QueueArguments, selection_of
+from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
 from sacctl.core.endpoints import Broker
-from sacctl.core.findings import Limits
-from sacctl.core.monitoring import plugin_result
-from sacctl.core.snapshot import Status
+from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.monitoring import plugin_result
+from sacctl.core.observing.status import Status
 
 
 @with_broker
 def check(
     broker: Broker,
-    queue: QueueArgument = None,
+    queues: QueueArguments = None,
     min_standbys: Annotated[int, typer.Option(min=0, help="Warn with fewer standbys.")] = 1,
     max_backlog: Annotated[int | None, typer.Option(min=0, help="Warn with more ready.")] = None,
     stuck_after: Annotated[float, duration("When a message counts as stuck.", True)] = 60,
-    all_vhosts: Annotated[
-        bool, typer.Option("--all-vhosts", help="With no QUEUE: look in every vhost.")
-    ] = False,
+    match: Match = None,
+    all_vhosts: AllVhosts = False,
+    ignore: Ignore = None,
 ) -> int:
     """Act as a monitoring plugin. One line, and exit 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN.
 
     \b
     Examples:
-      sacctl check
+      sacctl check --match 'billing.*' --ignore message-ttl
       sacctl check orders --min-standbys 2 --max-backlog 10000
     """
     from sacctl.ops.survey import surveying
 
-    name = None if queue is None else queue_name(queue)
+    selection = selection_of(queues, match, all_vhosts)
+    limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
 
     async def look() -> list[Status]:
-        limits = Limits(min_standbys, max_backlog, stuck_after)
-        async with surveying(broker, name, limits, all_vhosts) as survey:
+        async with surveying(broker, selection, limits) as survey:
             seen = await survey.settle(thorough=False)
             if all(each.settled for each in seen) and any(each.status.gravity for each in seen):
                 # Before raising an alarm, allow for a consumer that is not listed yet.
                 seen = await survey.settle()
         return [each.status for each in seen]
 
-    code, line = plugin_result(run(look()), max_backlog)
+    code, line = plugin_result(run(look()), limits)
     show(line)
     return code

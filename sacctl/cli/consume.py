@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sacctl.cli.options import QueueArgument, duration, queue_name, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import QueueArgument, queue_name
+from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
@@ -19,6 +21,7 @@ from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
 from sacctl.core.text import Say, counted, printable
 from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.host.platform import require_linux
 
 if TYPE_CHECKING:
     from sacctl.host.output import Output
@@ -45,7 +48,9 @@ def consume(
             min=1, max=LARGEST_PREFETCH, help="A quorum queue's order may need more.  [default: 1]"
         ),
     ] = None,
-    log: Annotated[str | None, typer.Option(metavar="FILE", help="Append records here.")] = None,
+    log: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Append records here. - is stdout.")
+    ] = None,
     drain: Annotated[
         bool, typer.Option("--drain", help="Let a terminal or pipe take an application's messages.")
     ] = False,
@@ -98,6 +103,7 @@ def consume(
             "--on-failure park needs --max-attempts", "Say when to give up on a message."
         )
     if command:
+        require_linux("running a handler")
         # Found once, not again for every message.
         command = find_program(command[0]), *command[1:]
     options = Options(
@@ -120,7 +126,9 @@ def consume(
         assume_sac=assume_sac,
         drill_mode=drill_mode,
     )
-    output = _output(log, to_stdout=not command)
+    if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.
+        require_linux("writing records to a file or a pipe", for_children=False)
+    output = _output(None if log == "-" else log, to_stdout=not command or log == "-")
     with _events(options.identity.name) as say:
         finished = run(worker.consume(broker, options, output, say))
         say(f"left after {counted(finished, 'message')}")

@@ -3,7 +3,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from sacctl.cli.options import Json, QueueArgument, queue_name, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import Json, QueueArgument, queue_name
 from sacctl.cli.terminal import run, say, show, show_json
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
@@ -21,7 +22,8 @@ def declare(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further queue argument.")
     ] = None,
     bind: Annotated[
-        list[str] | None, typer.Option(metavar="EXCHANGE:KEY", help="Bind to an existing exchange.")
+        list[str] | None,
+        typer.Option(metavar="EXCHANGE[:KEY]", help="Bind to an existing exchange."),
     ] = None,
     partitions: Annotated[
         int | None,
@@ -52,23 +54,28 @@ def declare(
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
         )
     arguments = dict(map(_argument, arg or []))
-    bindings = list(map(_binding, bind or []))
-    wanted = operation.Declaration(queue_name(queue), type, arguments, bindings, partitions)
+    wanted = operation.Declaration(queue_name(queue), type, arguments, bind or [], partitions)
     result = run(operation.declare(broker, wanted))
     target = result.target
     for finding in result.findings:
         say(f"warning: {finding.message}")
+        if not result.created:
+            say(f"  fix: {finding.fix}")
     if as_json:
         about = {"name": target.name, "queues": target.queues, "type": result.type}
-        show_json(about | {"created": result.created, "arguments": result.arguments})
+        bound = [{"exchange": exchange, "key": key} for exchange, key in result.bindings]
+        done = {"created": result.created, "arguments": result.arguments, "bindings": bound}
+        show_json(about | done)
         return
-    done = "Declared" if result.created else "Already there:"
+    state = "Declared" if result.created else "Found" if result.bindings else "Already there:"
     if target.is_group:
         span = f"{target.queues[0]} to {target.queues[-1]}"
-        show(f"{done} the group '{target.name}', with the {result.type} queues {span}.")
+        show(f"{state} the group '{target.name}', with the {result.type} queues {span}.")
         show(f"Publish to the exchange '{target.name}', with the entity's key as the routing key.")
     else:
-        show(f"{done} the {result.type} queue '{target.name}'.")
+        show(f"{state} the {result.type} queue '{target.name}'.")
+    for exchange, routing_key in result.bindings:
+        show(f"Bound it to the exchange '{exchange}', with the key '{routing_key}'.")
     show("An application that declares it too must make it durable, with these arguments:")
     show(f"  {json.dumps(result.arguments, ensure_ascii=False)}")
 
@@ -83,10 +90,3 @@ def _argument(pair: str) -> tuple[str, Any]:
         return key, value.lower() == "true"
     digits = value.removeprefix("-")
     return key, int(value) if digits.isascii() and digits.isdigit() and len(digits) < 19 else value
-
-
-def _binding(pair: str) -> tuple[str, str]:
-    exchange, colon, key = pair.partition(":")
-    if not exchange or not colon or max(len(exchange.encode()), len(key.encode())) > 255:
-        raise BadUsage(f"--bind '{pair}' is not EXCHANGE:KEY", "Write it like shop:order.*")
-    return exchange, key

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sacctl.cli.options import Json, duration, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import Json
+from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import console, run, say, show_json, text
 from sacctl.cli.verify import EXIT_CODES
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
 from sacctl.core.queues import MOST_PARTITIONS
 from sacctl.drill.plan import FAULTS, MODES, Setup
+from sacctl.host.platform import require_linux
 
 if TYPE_CHECKING:
     from sacctl.drill.report import Outcome, Progress
@@ -69,6 +72,7 @@ def drill(
       sacctl drill --worker 'python my_consumer.py'
       sacctl drill --compare
     """
+    require_linux("a drill")
     from sacctl.cli.verdict_view import drill_view
 
     for name in fault or []:

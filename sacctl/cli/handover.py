@@ -1,15 +1,15 @@
-import os
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sacctl.cli import completion
-from sacctl.cli.options import QueueArgument, at_most_one, duration, queue_name, with_broker
-from sacctl.cli.terminal import console, run, say, show
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import QueueArgument, Yes, at_most_one, complete_workers, queue_name
+from sacctl.cli.parsing import duration
+from sacctl.cli.terminal import confirm, console, run, say, show
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage
-from sacctl.core.snapshot import Status
+from sacctl.core.observing.status import Status
 
 if TYPE_CHECKING:
     from sacctl.ops.survey import Survey
@@ -21,21 +21,21 @@ def handover(
     queue: QueueArgument = None,
     to: Annotated[
         str | None,
-        typer.Option(metavar="NAME", autocompletion=completion.workers, help="The successor."),
+        typer.Option(metavar="NAME", autocompletion=complete_workers, help="The successor."),
     ] = None,
     leaver: Annotated[
         str | None,
         typer.Option(
             "--from",
             metavar="NAME",
-            autocompletion=completion.workers,
+            autocompletion=complete_workers,
             help="In a group, the worker to empty. On a queue, who has to be active now.",
         ),
     ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Close the connection of one that will not step aside.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
     timeout: Annotated[float, duration("How long the current message may take.", True)] = 60,
 ) -> None:
@@ -66,15 +66,15 @@ def handover(
             plan = await operation.plan_handover(survey, seen[0], to, force)
             if plan is None:
                 return show(f"{to} is active already.")
-            if leaver not in (None, plan.active.name):
+            if leaver is not None and not plan.active.is_called(leaver):
                 raise AnswerIsNo(
-                    f"{plan.active.name} is active, not {leaver}", "Nothing was changed."
+                    f"{plan.active.label} is active, not {leaver}", "Nothing was changed."
                 )
             successor = to or plan.seen.status.next or "the next in line"
             how = (
                 "be disconnected" if plan.by_force else "finish its message and rejoin at the back"
             )
-            show(f"Plan: {plan.active.name} will {how}, and {successor} will take over.")
+            show(f"Plan: {plan.active.label} will {how}, and {successor} will take over.")
             if plan.casualties:
                 show("That closes:" if plan.by_force else f"After {timeout:g} s, --force closes:")
                 for line in plan.casualties:
@@ -105,7 +105,8 @@ async def _empty(
     target, members, _ = await rebalance.group_of(survey, name)
     member = rebalance.find_member(members, leaver)
     show_moves("Plan", rebalance.plan_without(target, members, member))
-    show(f"{leaver} will then take partitions only as the last resort, until it is restarted.")
+    show(f"{leaver} will then take partitions only as the last resort.")
+    show(f"To bring it back, restart it, or run `sacctl rebalance` with --include {leaver}.")
     if await _may_go_on(yes, dry_run):
         await rebalance.empty(survey, name, member, timeout)
         after = [each.status for each in await survey.settle()]
@@ -115,21 +116,15 @@ async def _empty(
 
 
 async def _may_go_on(yes: bool, dry_run: bool) -> bool:
-    from sacctl.host.loop import in_thread
-
     if dry_run:
         show("This is a dry run, so nothing was changed.")
         return False
     if not yes:
-        print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-        # Unbuffered, so that Ctrl-C can end the program while this thread still waits.
-        answer = await in_thread(os.read, 0, 1024)
-        if answer.strip().lower() not in (b"y", b"yes"):
-            raise AnswerIsNo("nothing was changed")
+        await confirm("Go on?")
     return True
 
 
 def _show(statuses: list[Status], name: str) -> None:
-    from sacctl.cli.status_view import status_view
+    from sacctl.cli.status_view import StatusView
 
-    console().print(status_view(statuses, name), "", crop=False, sep="\n")
+    console().print(StatusView(statuses, name), "", crop=False, sep="\n")

@@ -66,6 +66,7 @@ def main() -> None:
     verb = args[0]
     try:
         _require_utf8(args[: args.index("--")] if "--" in args else args)
+        _require_verb_first(args)
         app = build_app((verb,) if verb in VERBS else VERBS)
         code = app(args, prog_name="sacctl", standalone_mode=False)
         sys.stdout.flush()
@@ -119,13 +120,21 @@ def _require_utf8(args: list[str]) -> None:
         raise BadUsage("an argument or a SACCTL_ variable is not UTF-8", "Check your locale.")
 
 
+def _require_verb_first(args: list[str]) -> None:
+    option = args[0].partition("=")[0]
+    verb = next((arg for arg in args if arg in VERBS), None)
+    if verb and option.startswith("-") and option not in ("-h", "--help", "--version"):
+        cause = f"options go after the command, and {option} is before it"
+        raise BadUsage(cause, f"Write: sacctl {verb} {option} ...")
+
+
 def _fail(verb: str, error: SacctlError) -> NoReturn:
     # A URL can turn up wherever an argument is quoted back.
     cause, *advice = (
         _PASSWORD_IN_URL.sub(r"\1***@", printable(line)) for line in (error.cause, *error.advice)
     )
     if verb == "check":
-        from sacctl.core.monitoring import UNKNOWN
+        from sacctl.core.observing.monitoring import UNKNOWN
 
         with suppress(OSError):
             print(f"SAC UNKNOWN - {cause.replace('|', '/')}")

@@ -5,6 +5,7 @@ import typer
 from sacctl.cli.terminal import run
 from sacctl.core.errors import BadUsage
 from sacctl.core.text import counted
+from sacctl.host.platform import require_linux
 
 
 def node(
@@ -27,6 +28,7 @@ def node(
       sacctl node start
       sacctl node cut 1
     """
+    require_linux("a sandbox")
     from sacctl.ops.sandbox import order_nodes
 
     size = len(run(order_nodes("describe")).nodes)

@@ -1,11 +1,29 @@
 """Where sacctl's command lines differ from typer's own parsing."""
 
+import shlex
 from functools import partial
 from typing import Any
 
+import typer
 from typer.core import TyperCommand, TyperGroup
 
+from sacctl.core.durations import parse_duration
+from sacctl.core.errors import BadUsage
+
 _PLAIN_TEXT = str, str | None, list[str], list[str] | None
+
+
+def duration(help: str, positive: bool = False, **more: Any) -> Any:
+    def parse(text: str | float) -> float:
+        try:
+            seconds = parse_duration(str(text))
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+        if positive and not seconds:
+            raise typer.BadParameter("it has to be longer than 0")
+        return seconds
+
+    return typer.Option(parser=parse, metavar="DURATION", help=help, **more)
 
 
 def _validating_only_where_needed(parameters: list[Any]) -> list[Any]:
@@ -38,4 +56,11 @@ class VerbWithCommand(Verb):
         if "--" in args:
             split = args.index("--")
             ctx.meta["command"], args = args[split + 1 :], args[:split]
-        return super().parse_args(ctx, args)
+        ctx.allow_extra_args = True
+        left = super().parse_args(ctx, args)
+        if left and not ctx.resilient_parsing:
+            raise BadUsage(
+                f"'{left[0]}' is one argument too many",
+                f"A command goes after two dashes: sacctl {self.name} ... -- {shlex.join(left)}",
+            )
+        return left

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sacctl.cli.options import Json, QueueArgument, at_most_one, duration, queue_name, with_broker
-from sacctl.cli.terminal import console, run, say, show, show_json
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
+from sacctl.cli.parsing import duration
+from sacctl.cli.terminal import can_ask, confirm, console, run, say, show, show_json
 from sacctl.core.confirms import as_ranges
 from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
@@ -42,6 +44,7 @@ def publish(
         typer.Option(metavar="FIELD", help="With --lines to a group: the JSON field to route by."),
     ] = None,
     timeout: Annotated[float, duration("Give up after this long with no confirm.", True)] = 8,
+    yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Send test messages or lines, in order and confirmed.
@@ -66,6 +69,8 @@ def publish(
         batches = operation.batched(numbered(run_id, total, keys, size), size)
     else:
         batches = operation.from_lines(lines, key)
+    if lines is None and not yes and can_ask() and (use := run(operation.use_of(broker, name))):
+        run(confirm(f"'{name}' {use}. Send {counted(total or 0, 'test message')} to it?"))
     publisher = operation.Publisher(broker, name, run_id, timeout, say)
     unit = "message" if lines is None else "line"
     try:

@@ -2,8 +2,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sacctl.cli.options import QueueArgument, duration, queue_name, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import QueueArgument, complete_workers, queue_name
+from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
+from sacctl.core.balance import takers
+from sacctl.core.control import ASIDE, REGULAR
 from sacctl.core.endpoints import Broker
 from sacctl.core.text import counted
 
@@ -15,6 +19,14 @@ if TYPE_CHECKING:
 def rebalance(
     broker: Broker,
     queue: QueueArgument = None,
+    include: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            autocompletion=complete_workers,
+            help="Bring back a worker that `handover --from` has emptied.",
+        ),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
     timeout: Annotated[float, duration("Exit 1 after this long.", True)] = 60,
 ) -> None:
@@ -23,7 +35,7 @@ def rebalance(
     \b
     Examples:
       sacctl rebalance accounts
-      sacctl rebalance accounts --dry-run
+      sacctl rebalance accounts --include worker-a
     """
     from sacctl.ops import rebalance as operation
     from sacctl.ops.moves import plan
@@ -33,11 +45,22 @@ def rebalance(
 
     async def go() -> None:
         async with surveying(broker, name) as survey:
+            if include is not None and not dry_run:
+                await operation.include(survey, name, include, timeout)
+            moves = [] if dry_run else await operation.rebalance(survey, name, timeout)
+            target, members, _ = await operation.group_of(survey, name)
+            if dry_run and include is not None:
+                members = operation.with_rank(
+                    members, operation.find_member(members, include), REGULAR
+                )
+            aside = [each.report.worker.name for each in members if each.report.rank == ASIDE]
+            among = f" among {len(takers(members))} of {len(members)} workers" if aside else ""
             if dry_run:
-                target, members, _ = await operation.group_of(survey, name)
                 show_moves("Plan", plan(target, members))
             else:
-                show_moves("Balanced", await operation.rebalance(survey, name, timeout))
+                show_moves(f"Balanced{among}", moves)
+            for worker in aside:
+                show(f"{worker} stands aside. To bring it back, add: --include {worker}")
 
     run(go())
 

@@ -7,6 +7,7 @@ import typer
 from sacctl.cli.terminal import run, say
 from sacctl.core.errors import BadUsage
 from sacctl.host.config import read_text
+from sacctl.host.platform import require_linux
 
 
 def sandbox(
@@ -23,6 +24,7 @@ def sandbox(
       sacctl sandbox
       sacctl sandbox --nodes 3 -- sacctl drill --type quorum
     """
+    require_linux("a sandbox")
     from sacctl.ops import sandbox as operation
 
     if nodes not in (1, 3):

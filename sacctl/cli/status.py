@@ -1,21 +1,34 @@
 import sys
+import time
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from sacctl.cli.options import Json, QueueArgument, at_most_one, duration, queue_name, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import (
+    AllVhosts,
+    Ignore,
+    Json,
+    Match,
+    QueueArguments,
+    at_most_one,
+    selection_of,
+)
+from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import console, run, say, show, show_json
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
-from sacctl.core.findings import Limits
+from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.groups import document_of
+from sacctl.core.observing.status import Status, worst_first
 from sacctl.core.queues import not_sac_error
-from sacctl.core.snapshot import Status, document_of, worst_first
 
 
 @with_broker
 def status(
     broker: Broker,
-    queue: QueueArgument = None,
+    queues: QueueArguments = None,
     as_json: Json = False,
     active: Annotated[
         bool, typer.Option("--active", help="Print only the active consumer's name.")
@@ -25,9 +38,9 @@ def status(
     no_wait: Annotated[
         bool, typer.Option("--no-wait", help="Do not wait for statistics to catch up.")
     ] = False,
-    all_vhosts: Annotated[
-        bool, typer.Option("--all-vhosts", help="With no QUEUE: look in every vhost.")
-    ] = False,
+    match: Match = None,
+    all_vhosts: AllVhosts = False,
+    ignore: Ignore = None,
     stuck_after: Annotated[float, duration("When a message counts as stuck.", True)] = 60,
 ) -> int | None:
     """Show who is active, who waits, and what is wrong. With no QUEUE, for every SAC queue.
@@ -37,31 +50,31 @@ def status(
       sacctl status
       sacctl status orders --watch
       sacctl status orders --active
+      sacctl status --match 'billing.*' --ignore one-host
     """
+    from sacctl.cli.preview import previewing, telling
     from sacctl.ops.survey import PATIENCE, surveying
 
     at_most_one(json=as_json, active=active, prometheus=prometheus)
     at_most_one(watch=watch, active=active, prometheus=prometheus)
-    name = None if queue is None else queue_name(queue)
-    if name is not None and all_vhosts:
-        raise BadUsage("--all-vhosts lists queues, so it takes no QUEUE", "Use --vhost instead.")
+    selection = selection_of(queues, match, all_vhosts)
+    name, limits = selection.only_name, Limits(stuck_after=stuck_after, ignored=tuple(ignore or ()))
     if name is None and active:
-        raise BadUsage("--active needs a QUEUE", "Name one, or set SACCTL_QUEUE.")
-    told: set[str | None] = set()
-
-    def on_wait(pending: Status) -> None:
-        if pending.waiting_for not in told:
-            told.add(pending.waiting_for)
-            say(f"'{pending.name}': waiting for {pending.waiting_for}")
+        raise BadUsage("--active needs one QUEUE", "Name one, or set SACCTL_QUEUE.")
+    for_people = not (as_json or active or prometheus)
 
     async def look() -> list[Status]:
-        async with surveying(broker, name, Limits(stuck_after=stuck_after), all_vhosts) as survey:
+        async with surveying(broker, selection, limits) as survey:
             if watch:
                 from sacctl.cli.watch import keep_watching
 
                 await keep_watching(survey, name, as_json)
-            seen = await survey.settle(0 if no_wait else PATIENCE, on_wait=on_wait)
-        return [each.status for each in seen]
+            with previewing(survey, name) if for_people else nullcontext(telling()) as on_wait:
+                observations = await survey.settle(0 if no_wait else PATIENCE, on_wait=on_wait)
+        for failure in {f.cause: f for o in observations if (f := o.evidence.no_api)}.values():
+            for line in f"going on without the API: {failure.cause}", *failure.advice:
+                say(line)
+        return [each.status for each in observations]
 
     statuses = run(look())
     statuses = worst_first(statuses) if name is None else statuses
@@ -70,13 +83,13 @@ def status(
     elif as_json:
         show_json(document_of(statuses))
     elif prometheus:
-        from sacctl.core.metrics import exposition
+        from sacctl.core.observing.metrics import exposition
 
-        sys.stdout.buffer.write(exposition(statuses).encode())
+        sys.stdout.buffer.write(exposition(statuses, time.time()).encode())
     else:
-        from sacctl.cli.status_view import status_view
+        from sacctl.cli.status_view import StatusView
 
-        console().print(status_view(statuses, name), crop=False)
+        console().print(StatusView(statuses, name), crop=False)
     return CannotTell.exit_code if any(each.state == "unconfirmed" for each in statuses) else None
 
 

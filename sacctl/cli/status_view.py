@@ -2,37 +2,152 @@
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from sacctl.cli.terminal import number, table, text
+from sacctl.cli.columns import Cell, columns
+from sacctl.cli.terminal import number, text
+from sacctl.core.confirms import as_ranges
 from sacctl.core.durations import format_duration
-from sacctl.core.findings import drain_forecast
-from sacctl.core.snapshot import Consumer, Status, groups_of
+from sacctl.core.observing.groups import Share, by_group, group_status, total
+from sacctl.core.observing.progress import drain_forecast
+from sacctl.core.observing.status import Consumer, Finding, Status, worst_first
 from sacctl.core.text import counted
 
 _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold red")
+UNKNOWN = "UNKNOWN", "bold magenta"
+PENDING = "NOT YET CONFIRMED", "bold cyan"
+_MARKS = {"WARNING": "WARN", "CRITICAL": "CRIT", "UNKNOWN": "?", PENDING[0]: "..."}
 _SEVERITY_STYLES = {"note": "cyan", "warning": "yellow", "critical": "red"}
 _SOURCES = {
     "workers": "the workers' own answers",
-    "statistics": "the management API, which can be 10 s old",
+    "statistics": "the management API, which lags",
     "live count": "the broker's live count",
     "arguments": "the queue's arguments",
 }
+_FEWEST_ROWS = 4
 
 
-def status_view(statuses: list[Status], name: str | None) -> RenderableType:
-    if not statuses:
-        return text("There is no single-active-consumer queue here. `sacctl declare` makes one.")
-    if len(statuses) == 1 and name in (None, statuses[0].name):
-        return Group(*_one_queue(statuses[0]))
-    return Group(*_many_queues(statuses, name))
+class StatusView:
+    """With a `height`, for redrawing in place: rows give way to findings, and all lines wrap.
+
+    The `pending` statuses are only likely, and are marked so.
+    """
+
+    def __init__(
+        self,
+        statuses: list[Status],
+        name: str | None,
+        height: int | None = None,
+        pending: frozenset[tuple[str, str]] = frozenset(),
+    ) -> None:
+        self._statuses, self._name = worst_first(statuses), name
+        self._height, self._pending = height, pending
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        statuses, width = self._statuses, options.max_width
+        if not statuses:
+            yield text("There is no such single-active-consumer queue. `sacctl declare` makes one.")
+            return
+        is_one = len(statuses) == 1 and self._name in (None, statuses[0].name)
+        head, rows = self._one_queue(width) if is_one else self._many_queues(width)
+        findings, notes = list(_findings(statuses, not is_one)), list(_notes(statuses))
+        lines = [*head, *rows, *findings, *notes]
+        if self._height is not None:
+            head, findings, notes = (_wrapped(console, width, p) for p in (head, findings, notes))
+            room = self._height - len(head) - len(findings) - len(notes)
+            rows = _cut(rows, max(room, _FEWEST_ROWS))
+            lines = _cut([*head, *rows, *findings, *notes], self._height)
+        yield from lines
+
+    def _verdict(self, statuses: list[Status]) -> tuple[str, str]:
+        gravity = max(status.gravity for status in statuses)
+        if gravity < 2 and any((each.vhost, each.name) in self._pending for each in statuses):
+            return PENDING
+        is_unknown = not gravity and any(status.state == "unconfirmed" for status in statuses)
+        return UNKNOWN if is_unknown else _VERDICTS[gravity]
+
+    def _one_queue(self, width: int) -> tuple[list[Text], list[Text]]:
+        (status,) = self._statuses
+        verdict = PENDING if self._pending else self._verdict([status])
+        flow = f" ({forecast})" if (forecast := drain_forecast(status)) else ""
+        backlog = f"{number(status.ready)} ready, {number(status.unacked)} unacked{flow}"
+        head = [
+            text(verdict, "  ", (status.name, "bold"), f": {summary(status)}"),
+            text((f"{status.type or 'a'} queue in {status.vhost}: ", "dim"), backlog),
+        ]
+        rows = []
+        if status.consumers:
+            headings = "role", "name", "host", "pid", "peer", "prefetch", "doing"
+            cells = [self._consumer_row(status, consumer) for consumer in status.consumers]
+            rows = [Text(), *columns(headings, cells, width, ("peer", "pid", "host", "prefetch"))]
+        if status.unlisted:
+            rows.append(text(f"and {status.unlisted} more that the API does not list"))
+        return head, rows
+
+    def _consumer_row(self, status: Status, consumer: Consumer) -> list[Cell]:
+        role = text("standby" if status.active else "?")
+        if consumer == status.active:
+            role = text(("active?", "cyan") if self._pending else ("active", "bold green"))
+        elif consumer.name == status.next:
+            role = text(("next", "cyan"))
+        prefetch = "unlimited" if consumer.prefetch == 0 else number(consumer.prefetch)
+        where = consumer.host or "?", str(consumer.pid or ""), consumer.peer or "?"
+        return [role, consumer.label, *where, prefetch, _doing(consumer, consumer == status.active)]
+
+    def _many_queues(self, width: int) -> tuple[list[Text], list[Text]]:
+        statuses, name = self._statuses, self._name
+        entries = [[status] for status in statuses] if name else by_group(statuses)
+        troubled = sum(
+            any(each.gravity or each.state == "unconfirmed" for each in entry) for entry in entries
+        )
+        about, rows = counted(len(entries), "partition" if name else "queue"), []
+        if name:
+            group = group_status(statuses)
+            are_workers = all(c.worker_id for status in statuses for c in status.consumers)
+            about += f" on {counted(len(group.workers), 'worker' if are_workers else 'consumer')}"
+            about += f", {number(group.ready)} ready" + (f", skew {group.skew}" * bool(group.skew))
+            if shares := list(map(_share_row, group.workers)):
+                headings = "worker", "", "host", "ready", "partitions"
+                rows = [Text(), *columns(headings, shares, width, ["host"])]
+        about += f"; {troubled:,} in need of attention" if troubled else ""
+        has_vhosts = len({status.vhost for status in statuses}) > 1
+        cells = [self._queue_row(entry, has_vhosts) for entry in entries]
+        titles = "", "vhost", "queue", "active", "standbys", "ready", "unacked", "findings"
+        rows += Text(), *columns(titles, cells, width, ("unacked", "standbys", "findings", "ready"))
+        return [
+            text(self._verdict(statuses), "  ", (f"{name}: " * bool(name), "bold"), about)
+        ], rows
+
+    def _queue_row(self, members: list[Status], with_vhost: bool) -> list[Cell]:
+        first, (verdict, style) = members[0], self._verdict(members)
+        name = first.name if len(members) == 1 else f"{first.group} [{len(members)}]"
+        active: Cell
+        if idle := [each for each in members if not each.active]:
+            some = f"{len(idle)} " * (len(idle) < len(members))
+            active = text((some + idle[0].state, "dim"))
+        else:
+            holders = [share for share in group_status(members).workers if share.partitions]
+            active = counted(len(holders), "consumer") if holders[1:] else _label(holders[0])
+        standbys = [None if each.unlisted is None else each.live_standbys for each in members]
+        codes = dict.fromkeys(f.code for s in members for f in s.findings if f.severity != "note")
+        return [
+            text((_MARKS.get(verdict, verdict), style)),
+            first.vhost * with_vhost,
+            name,
+            active,
+            number(None if None in standbys else min(each.live_standbys for each in members)),
+            number(total([each.ready for each in members])),
+            number(total([each.unacked for each in members])),
+            next(iter(codes), "") + f" +{len(codes) - 1}" * (len(codes) > 1),
+        ]
 
 
 def summary(status: Status) -> str:
     if status.active:
-        standbys = counted(len(status.standbys) + status.unlisted, "standby")
-        return f"{status.active.name} is active, with {standbys}"
+        least = "at least " * (status.unlisted is None)
+        standbys = counted(status.live_standbys, "standby")
+        return f"{status.active.label} is active, with {least}{standbys}"
     return {
         "no-consumers": "nobody is consuming",
         "no-active": "consumers wait, and none is active",
@@ -40,44 +155,10 @@ def summary(status: Status) -> str:
     }.get(status.state, f"unconfirmed, waiting for {status.waiting_for}")
 
 
-def _verdict(statuses: list[Status]) -> tuple[str, str]:
-    gravity = max(status.gravity for status in statuses)
-    if not gravity and any(status.state == "unconfirmed" for status in statuses):
-        return "UNKNOWN", "bold magenta"
-    return _VERDICTS[gravity]
-
-
-def _one_queue(status: Status) -> Iterator[RenderableType]:
-    yield text(_verdict([status]), "  ", (status.name, "bold"), f": {summary(status)}")
-    flow = f" ({drain_forecast(status)})" if status.publish_rate or status.ack_rate else ""
-    backlog = f"{number(status.ready)} ready, {number(status.unacked)} unacked{flow}"
-    yield text((f"{status.type} queue in {status.vhost}: ", "dim"), backlog)
-    if status.consumers:
-        headings = "role", "name", "host", "pid", "peer", "prefetch", "doing"
-        yield _spaced(table(headings, (_row(status, consumer) for consumer in status.consumers)))
-    if status.unlisted:
-        yield text(f"and {status.unlisted} more that the API does not list yet")
-    yield from _findings([status], with_names=False)
-    yield from _evidence([status])
-
-
-def _row(status: Status, consumer: Consumer) -> list[str | Text]:
-    role = text("standby" if status.active else "?")
-    if consumer is status.active:
-        role = text(("active", "bold green"))
-    elif consumer.name == status.next:
-        role = text(("next", "cyan"))
-    prefetch = "unlimited" if consumer.prefetch == 0 else number(consumer.prefetch)
-    where = consumer.host or "?", str(consumer.pid or "-"), consumer.peer or "?"
-    return [role, consumer.name, *where, prefetch, _doing(consumer, consumer is status.active)]
-
-
 def _doing(consumer: Consumer, is_active: bool) -> Text:
     if held := consumer.in_hand:
         doing = f"{held.message} for {format_duration(held.age)}"
-        if held.last_error:
-            return text((f"{doing}, attempt {held.attempt}: {held.last_error}", "yellow"))
-        return text(doing)
+        return text((f"{doing}, attempt {held.attempt}", "yellow") if held.last_error else doing)
     if consumer.answers is None:
         return text("")
     if consumer.answers:
@@ -85,67 +166,29 @@ def _doing(consumer: Consumer, is_active: bool) -> Text:
     return text(("does not answer", "red"))
 
 
-def _many_queues(statuses: list[Status], name: str | None) -> Iterator[RenderableType]:
-    troubled = sum(bool(status.gravity) or status.state == "unconfirmed" for status in statuses)
-    groups = groups_of(statuses)
-    about = counted(len(statuses), "partition" if name else "queue")
-    if name:
-        skew = f", skew {groups[0].skew:g}" if groups[0].skew else ""
-        about += f" on {counted(len(groups[0].workers), 'worker')}"
-        about += f", {number(groups[0].ready)} ready{skew}"
-    about += f"; {troubled:,} in need of attention" if troubled else ""
-    yield text(_verdict(statuses), "  ", (f"{name}: " if name else "", "bold"), about)
-    if name and groups[0].workers:
-        shares = [
-            [share.name, share.host or "?", _indexes(share.partitions), number(share.ready)]
-            for share in groups[0].workers
-        ]
-        yield _spaced(table(("worker", "host", "partitions", "ready"), shares))
-    several_vhosts = len({status.vhost for status in statuses}) > 1
-    rows = [
-        [
-            text(_verdict([status])),
-            *([status.vhost] if several_vhosts else []),
-            status.name,
-            status.active.name if status.active else text((status.state, "dim")),
-            *map(number, (len(status.standbys) + status.unlisted, status.ready, status.unacked)),
-        ]
-        for status in statuses
-    ]
-    vhost = ["vhost"] if several_vhosts else []
-    yield _columns(["", *vhost, "queue", "active", "standbys", "ready", "unacked"], rows)
-    yield from _findings(statuses, with_names=True)
-    yield from _evidence(statuses)
+def _label(share: Share) -> str:
+    return share.connection_name or share.name
 
 
-def _columns(headings: list[str], rows: list[list[str | Text]]) -> Text:
-    """Aligned by hand, as a rich table takes seconds for thousands of rows."""
-    cells = [[text((heading, "dim")) for heading in headings]]
-    cells += [[text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
-    for column in list(zip(*cells, strict=True))[:-1]:
-        width = max(cell.cell_len for cell in column)
-        for cell in column:
-            cell.pad_right(width - cell.cell_len)
-    return Text("\n").join([Text(), *(Text("  ").join(row) for row in cells)])
+def _share_row(share: Share) -> list[Cell]:
+    indexes = as_ranges([int(name.rpartition(".")[2]) for name in share.partitions])
+    standing = share.standing if share.standing in ("standby", "aside") else ""
+    return [_label(share), standing, share.host or "?", number(share.ready), indexes or "none"]
 
 
-def _indexes(partitions: list[str]) -> str:
-    return " ".join(name.rpartition(".")[2] for name in partitions) or "none"
-
-
-def _findings(statuses: list[Status], with_names: bool) -> Iterator[RenderableType]:
+def _findings(statuses: list[Status], with_names: bool) -> Iterator[Text]:
     """Many queues often share a finding, so each code is shown once, by its first queue."""
-    queues_by_code: dict[str, list[str]] = {}
-    shown = []
+    queues_by_code: dict[str, set[tuple[str, str]]] = {}
+    shown: list[tuple[Status, Finding]] = []
     for status in statuses:
         for finding in status.findings:
             if finding.code not in queues_by_code or not with_names:
                 shown.append((status, finding))
-            queues_by_code.setdefault(finding.code, []).append(status.name)
+            queues_by_code.setdefault(finding.code, set()).add((status.vhost, status.name))
     if shown:
         yield Text()
-    for status, finding in shown:
-        others = len(set(queues_by_code[finding.code])) - 1
+    for status, finding in sorted(shown, key=lambda pair: -pair[1].gravity):
+        others = len(queues_by_code[finding.code]) - 1
         where = f"{status.name}{f' and {others:,} more' if others else ''}: " if with_names else ""
         label = f"{finding.severity} {finding.code}", _SEVERITY_STYLES[finding.severity]
         yield text(label, f"  {where}{finding.message}")
@@ -154,15 +197,24 @@ def _findings(statuses: list[Status], with_names: bool) -> Iterator[RenderableTy
         yield fix
 
 
-def _evidence(statuses: list[Status]) -> Iterator[RenderableType]:
+def _notes(statuses: list[Status]) -> Iterator[Text]:
     sources = sorted({_SOURCES[source] for status in statuses for source in status.evidence})
     obstacles = sorted({status.not_asked for status in statuses if status.not_asked})
-    notes = [f"Evidence: {'; '.join(sources)}."] if sources else []
-    notes += [f"The workers were not asked: {obstacle}." for obstacle in obstacles]
+    notes = [(f"Evidence: {'; '.join(sources)}.", "dim")] if sources else []
+    notes += [(f"The workers were not asked: {obstacle}.", "dim") for obstacle in obstacles]
+    unknown = sorted({what for status in statuses for what in status.unknown})
+    notes += [(f"Not known: {what}.", "magenta") for what in unknown]
     if notes:
-        yield Text()
-        yield text((" ".join(notes), "dim"))
+        yield from (Text(), *map(text, notes))
 
 
-def _spaced(renderable: RenderableType) -> RenderableType:
-    return Group(Text(), renderable)
+def _wrapped(console: Console, width: int, lines: list[Text]) -> list[Text]:
+    return [
+        part for line in lines for part in line.wrap(console, width, overflow="fold", no_wrap=False)
+    ]
+
+
+def _cut(lines: list[Text], most: int) -> list[Text]:
+    if len(lines) <= most:
+        return lines
+    return [*lines[: most - 1], text((f"and {len(lines) - most + 1:,} more lines", "dim"))]

@@ -1,11 +1,13 @@
 """Writing to the terminal. rich is loaded only when there is something to draw."""
 
+import os
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
+from sacctl.core.errors import AnswerIsNo
 from sacctl.core.text import json_line, printable
 
 if TYPE_CHECKING:
@@ -28,6 +30,24 @@ def run(operation: Coroutine[Any, Any, T]) -> T:
 
 def say(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+async def confirm(question: str) -> None:
+    from sacctl.host.loop import in_thread
+
+    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    # Unbuffered, so that Ctrl-C can end the program while this thread still waits.
+    answer = await in_thread(os.read, 0, 1024)
+    if answer.strip().lower() not in (b"y", b"yes"):
+        raise AnswerIsNo("nothing was changed")
+
+
+def can_ask() -> bool:
+    """A background job that read from its terminal would be stopped."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return sys.stdin.isatty()
 
 
 def show(line: str) -> None:

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from sacctl.cli import completion
-from sacctl.cli.options import QueueArgument, at_most_one, duration, queue_name, with_broker
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import QueueArgument, at_most_one, complete_workers, queue_name
+from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.core.endpoints import Broker
 
@@ -14,7 +15,7 @@ def wait(
     queue: QueueArgument = None,
     active: Annotated[
         str | None,
-        typer.Option(metavar="NAME", autocompletion=completion.workers, help="It is active."),
+        typer.Option(metavar="NAME", autocompletion=complete_workers, help="It is active."),
     ] = None,
     any_active: Annotated[bool, typer.Option("--any-active", help="Somebody is active.")] = False,
     standbys: Annotated[int | None, typer.Option(min=0, help="At least so many wait.")] = None,

@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator
 from typing import NoReturn
 
 import typer
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 
-from sacctl.cli.status_view import status_view, summary
+from sacctl.cli.status_view import UNKNOWN, StatusView, summary
 from sacctl.cli.terminal import console, say, show, show_json, text
 from sacctl.core.errors import SacctlError
-from sacctl.core.snapshot import Status, document_of, worst_first
+from sacctl.core.observing.groups import document_of, total
+from sacctl.core.observing.status import Status
 from sacctl.host.loop import on_stop_signal, unless
 from sacctl.ops.survey import Survey
 
@@ -79,22 +80,28 @@ def _gist(status: Status) -> object:
     """Everything that counts as a change: not ages and rates, which never stand still."""
     consumers = [(consumer.tag, consumer.answers) for consumer in status.consumers]
     codes = [finding.code for finding in status.findings]
-    return status.name, status.state, status.ready, status.unacked, consumers, codes
+    return status.name, status.state, status.ready, status.unacked, consumers, codes, status.unknown
 
 
 async def _draw(survey: Survey, name: str | None) -> None:
     roles = _Roles()
-    log: deque[str] = deque(maxlen=8)
-    backlog: deque[int] = deque(maxlen=60)
+    log: deque[str] = deque(maxlen=3)
+    backlog: deque[int | None] = deque(maxlen=50)
     with Live(console=console(), auto_refresh=False) as live:
         async for statuses in _looks(survey):
+            view: RenderableType
             if isinstance(statuses, str):
-                view = Group(text(("UNKNOWN", "bold magenta"), f"  {statuses}; still watching"))
+                backlog.append(None)
+                view = text(UNKNOWN, f"  {statuses}; still watching")
             else:
-                log.extend(roles.changes(statuses))
-                backlog.append(sum(status.ready or 0 for status in statuses))
-                view = Group(status_view(statuses if name else worst_first(statuses), name))
-            top = max(backlog, default=0)
-            bars = "".join(_BARS[count * (len(_BARS) - 1) // (top or 1)] for count in backlog)
-            trend = text(("backlog ", "dim"), (bars, "cyan"), (f" peak {top:,}", "dim"))
-            live.update(Group(view, "", trend, "", *map(text, log)), refresh=True)
+                changes = roles.changes(statuses)
+                log.extend(changes if backlog else [])
+                backlog.append(total([status.ready for status in statuses]))
+                view = StatusView(statuses, name, max(8, live.console.height - 3 - len(log)))
+            top = max(filter(None, backlog), default=0)
+            bars = "".join("?" if n is None else _BARS[n * 7 // (top or 1)] for n in backlog)
+            lines = [text(("backlog ", "dim"), (bars, "cyan"), (f" peak {top:,}", "dim"))]
+            lines += map(text, log)
+            for line in lines:
+                line.no_wrap, line.overflow = True, "ellipsis"
+            live.update(Group(view, "", *lines), refresh=True)

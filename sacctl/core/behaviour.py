@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Final
+from typing import Any, Final
 
 from sacctl.core.queues import DISCONNECTED_TIMEOUT, NEVER_REACHED, QUORUM_ARGUMENTS, Queue, Version
 
@@ -35,7 +35,36 @@ class Behaviour:
     @property
     def has_priorities(self) -> bool:
         """Whether a consumer with a higher `x-priority` goes first, and pre-empts."""
-        return self.queue.type == "quorum" and self.version >= (4,)
+        return self.may_be_quorum and self.version >= (4,)
+
+    @property
+    def khepri_moves_keys(self) -> bool:
+        """Before 4.3 a group's exchange trusts the order of its bindings, which Khepri loses."""
+        return (3, 13) <= self.version < (4, 3)
+
+    def setting(self, name: str) -> Any:
+        """Among argument, policy and operator policy, as the queue's own source resolves it."""
+        argument, policies = self.queue.arguments.get(f"x-{name}"), self.queue.by_policies(name)
+        if name == "overflow" and self.may_be_quorum:
+            return next(iter(policies), argument)
+        if name == "overflow" or name.startswith("dead-letter-"):
+            return next(iter(policies), None) if argument is None else argument
+        if name == "expires" and policies and self.may_be_quorum and self.version < (4,):
+            return min(policies)
+        return min(self.queue.values_of(name), default=None)
+
+    @property
+    def drops_head(self) -> bool | Unknown:
+        """Whether a length limit makes room by taking the oldest message out."""
+        queue = self.queue
+        # A quorum queue ignores reject-publish-dlx.
+        refusing = ["reject-publish", *([] if self.may_be_quorum else ["reject-publish-dlx"])]
+        if not queue.policy_is_known and (
+            self.may_be_quorum or "x-overflow" not in queue.arguments
+        ):
+            return UNKNOWN
+        is_limited = bool(queue.values_of("max-length") + queue.values_of("max-length-bytes"))
+        return is_limited and self.setting("overflow") not in refusing
 
     @property
     def delivery_limit(self) -> int | Unknown | None:
@@ -62,7 +91,7 @@ class Behaviour:
         """
         if self.version < (4, 3) or not self.may_be_quorum or prefetch == 1:
             return None
-        milliseconds = self.queue.setting("consumer-timeout")
+        milliseconds = self.setting("consumer-timeout")
         return DEFAULT_CONSUMER_TIMEOUT if milliseconds is None else milliseconds / 1000
 
     def may_drop_acks(self, prefetch: int) -> bool:

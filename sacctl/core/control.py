@@ -32,6 +32,7 @@ class StepAside(msgspec.Struct, tag="step-aside"):
     worker: str
     tags: list[str]
     stay_aside: bool = False
+    come_back: bool = False
 
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
@@ -100,6 +101,7 @@ class Report(msgspec.Struct):
     prefetch: int | None
     peer: str | None
     seats: list[Seat]
+    assumes_sac: bool = False
 
 
 @dataclass(frozen=True)

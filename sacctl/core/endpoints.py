@@ -1,16 +1,17 @@
 """Where the broker is and who we are to it, from flags, variables and a profile."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote
 
 from sacctl.core.errors import BadUsage
+from sacctl.core.urls import settings_in, split_urls
 
 DEFAULT_URL = "amqp://guest:guest@localhost:5672/%2F"
 API_PORT_OFFSET = 10000
-_ENCODING_ADVICE = (
-    "Percent-encode any of : / ? # [ ] @ , % in a password or vhost, or set SACCTL_PASSWORD."
-)
+
+Secret = str | Callable[[], str]
+"""Itself, or how to get its present value."""
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,39 @@ class Choices:
     api: tuple[str, ...] | None = field(default=None, repr=False)
     vhost: str | None = None
     username: str | None = None
-    password: str | None = field(default=None, repr=False)
+    password: Secret | None = field(default=None, repr=False)
+    token: Secret | None = field(default=None, repr=False)
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    tls_server_name: str | None = None
     external: bool | None = None
+    api_timeout: float | None = None
+    heartbeat: int | None = None
+
+    def over(self, other: "Choices") -> "Choices":
+        stated = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
+        return replace(other, **stated)
 
 
 @dataclass(frozen=True)
 class Login:
     username: str
-    password: str = field(repr=False)
+    secret: Secret = field(repr=False)
+    is_token: bool = False
+
+    def __str__(self) -> str:
+        return "the token" if self.is_token else f"user '{self.username}'"
+
+    def password(self) -> str:
+        return self.secret if isinstance(self.secret, str) else self.secret()
+
+    @property
+    def advice(self) -> str:
+        """For when it is refused."""
+        if self.is_token:
+            return "Check its expiry, audience and scopes, and that the broker has OAuth 2 on."
+        return "Check the user name and password. 'guest' may log in from localhost only."
 
 
 @dataclass(frozen=True)
@@ -63,7 +86,7 @@ class Node:
     @property
     def _who(self) -> str:
         login = self.login
-        return f"{quote(login.username, '')}:{quote(login.password, '')}@" if login else ""
+        return f"{quote(login.username, '')}:{quote(login.password(), '')}@" if login else ""
 
 
 @dataclass(frozen=True)
@@ -74,7 +97,9 @@ class Broker:
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    tls_server_name: str | None = None
     heartbeat: int | None = None
+    api_timeout: float | None = None
 
 
 def join_address(host: str, port: object) -> str:
@@ -83,21 +108,23 @@ def join_address(host: str, port: object) -> str:
 
 def resolve(given: Choices, profile: Choices) -> Broker:
     """Combine flags and variables with a profile, which only fills what they leave open."""
-    given_urls = _split_urls(given.url or (), "--url", ("amqp", "amqps"))
+    urls = split_urls(given.url or profile.url or (DEFAULT_URL,), "--url", ("amqp", "amqps"))
+    query = Choices(**settings_in(urls[0]))
+    given_urls = urls if given.url else []
     if any(url.password is not None for url in given_urls):
-        profile = replace(profile, username=None, password=None)
+        profile = replace(profile, username=None, password=None, token=None)
     if any(url.username for url in given_urls):
         profile = replace(profile, username=None)
     if any(url.path[1:] for url in given_urls):
         profile = replace(profile, vhost=None)
-    stated = {f.name: v for f in fields(given) if (v := getattr(given, f.name)) is not None}
-    chosen = replace(profile, **stated)
+    if given.password or given.token:
+        profile = replace(profile, password=None, token=None)
+    chosen = given.over(query.over(profile) if given.url else profile.over(query))
 
-    urls = _split_urls(chosen.url or (DEFAULT_URL,), "--url", ("amqp", "amqps"))
     if len({url.scheme for url in urls}) > 1:
         raise BadUsage("--url mixes amqp and amqps", "Use one scheme for every node.")
     secure = urls[0].scheme == "amqps"
-    _check_tls(chosen, secure)
+    _check_credentials(chosen, secure)
     logins = [_login(url if url.username else urls[0], chosen) for url in urls]
     nodes = tuple(
         Node(url.hostname or "", url.port or (5671 if secure else 5672), secure, login)
@@ -105,38 +132,20 @@ def resolve(given: Choices, profile: Choices) -> Broker:
     )
     apis = tuple(
         _api(url, nodes[0], chosen)
-        for url in _split_urls(chosen.api or (), "--api", ("http", "https"))
+        for url in split_urls(chosen.api or (), "--api", ("http", "https"))
     ) or tuple(replace(node, port=node.port + API_PORT_OFFSET) for node in nodes)
     if chosen.external:
         nodes = tuple(replace(node, login=None) for node in nodes)
     vhost = chosen.vhost or _vhost(urls)
     if len(vhost.encode(errors="replace")) > 255 or vhost in (".", ".."):
         raise BadUsage("that vhost name cannot be used", "Check --vhost and the URL's path.")
-    tls_files = chosen.ca_file, chosen.cert_file, chosen.key_file
-    return Broker(nodes, apis, vhost, *tls_files, heartbeat=_heartbeat(urls[0]))
+    tls = chosen.ca_file, chosen.cert_file, chosen.key_file, _server_name(chosen)
+    return Broker(nodes, apis, vhost, *tls, chosen.heartbeat, chosen.api_timeout)
 
 
-def _split_urls(
-    values: tuple[str, ...], option: str, schemes: tuple[str, str]
-) -> list[SplitResult]:
-    # No error here quotes the URL: in a malformed one, any part may be the password.
-    expected = f"Write it like {schemes[0]}://user:password@host:port/"
-    urls = []
-    for text in (part for value in values for part in re.split(r",\s*(?=\w+://)", value.strip())):
-        try:
-            url = urlsplit(text.strip())
-            usable = url.hostname and url.hostname.encode("idna") and url.port != 0
-        except ValueError:
-            usable = False
-        if not usable or url.fragment or "@" in url.path + url.query:
-            raise BadUsage(f"{option} is not a valid URL", expected, _ENCODING_ADVICE)
-        if url.scheme not in schemes:
-            raise BadUsage(f"{option} must start with {schemes[0]}:// or {schemes[1]}://", expected)
-        urls.append(url)
-    return urls
-
-
-def _check_tls(chosen: Choices, secure: bool) -> None:
+def _check_credentials(chosen: Choices, secure: bool) -> None:
+    if chosen.password and chosen.token:
+        raise BadUsage("both a password and a token are given", "Give one of them.")
     if chosen.key_file and not chosen.cert_file:
         raise BadUsage("--key-file needs --cert-file", "Give the certificate for that key.")
     if chosen.external and not (secure and chosen.cert_file):
@@ -145,7 +154,17 @@ def _check_tls(chosen: Choices, secure: bool) -> None:
         )
 
 
+def _server_name(chosen: Choices) -> str | None:
+    try:
+        return (chosen.tls_server_name or "").encode("idna").decode() or None
+    except UnicodeError:
+        cause = "--tls-server-name is not a host name"
+        raise BadUsage(cause, "Give a name that the broker's certificate has.") from None
+
+
 def _login(url: SplitResult, chosen: Choices) -> Login | None:
+    if chosen.token:
+        return Login("", chosen.token, is_token=True)
     username = chosen.username or (unquote(url.username) if url.username else None)
     password = chosen.password
     if password is None and url.password is not None:
@@ -182,14 +201,3 @@ def _vhost(urls: list[SplitResult]) -> str:
     if len(named) > 1:
         raise BadUsage("the nodes in --url name different vhosts", "Choose one with --vhost.")
     return named.pop() if named else "/"
-
-
-def _heartbeat(url: SplitResult) -> int | None:
-    query = dict(parse_qsl(url.query))
-    heartbeat = query.pop("heartbeat", None)
-    if query or (heartbeat and not re.fullmatch(r"[0-9]{1,4}", heartbeat)):
-        raise BadUsage(
-            "--url takes no query parameter but heartbeat=SECONDS",
-            "Remove the others. For TLS, use --ca-file, --cert-file and --key-file.",
-        )
-    return int(heartbeat) if heartbeat else None

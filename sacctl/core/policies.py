@@ -1,31 +1,69 @@
-"""A queue's policy from the vhost's lists, for where the statistics do not show it."""
+"""Which of a vhost's policies apply to a queue, by the rules of `rabbit_policy.erl`.
+
+The lists are live, where a queue's statistics show its policy late or never.
+"""
 
 import re
 from dataclasses import replace
 from typing import Any
 
-from sacctl.core.queues import Queue
+from sacctl.core.queues import Policy, Queue, Version
 
-Policy = dict[str, Any]
+Listed = list[dict[str, Any]]
+_FOR_STREAMS = {"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
+_NOT_FOR_QUORUM = {
+    *("max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params"),
+    *("ha-sync-mode", "ha-promote-on-shutdown", "ha-promote-on-failure"),
+}
+_NOT_FOR_CLASSIC = {"delivery-limit", "dead-letter-strategy"}
 
 
-def with_policy(queue: Queue, policies: list[Policy], operator_policies: list[Policy]) -> Queue:
-    """It stays unknown where several compete, since the broker skips those that do not suit."""
-    unknown, merged = replace(queue, policy_is_known=False), dict[str, Any]()
-    for listed in policies, operator_policies:
+class _Undecided(Exception):
+    pass
+
+
+def with_policies(
+    queue: Queue,
+    version: Version,
+    lists: tuple[Listed, Listed],
+    names: tuple[str | None, str | None] | None,
+) -> Queue:
+    """`lists` and the `names` that the statistics show are of policies and operator policies."""
+    found = []
+    for index, listed in enumerate(lists):
         try:
-            matching = [policy["definition"] for policy in listed if _applies(policy, queue)]
-        except re.error:
-            return unknown
-        if len(matching) > 1:
-            return unknown
-        for name, value in matching[0].items() if matching else ():
-            # Of two limits the lower one wins, and a negative one is no limit.
-            limits = [n for n in (value, merged.get(name)) if type(n) is int and n >= 0]
-            merged[name] = min(limits, default=value)
-    return replace(queue, policy=merged)
+            best = _best(listed, queue, version)
+        except (re.error, _Undecided):
+            best = next((each for each in listed if names and each["name"] == names[index]), None)
+            if best is None and (names is None or names[index]):
+                return replace(queue, policy_is_known=False)
+        found.append(Policy(best["name"], best["priority"], best["definition"]) if best else None)
+    return replace(queue, policy=found[0], operator_policy=found[1], policy_is_known=True)
 
 
-def _applies(policy: Policy, queue: Queue) -> bool:
-    kinds = "all", "queues", f"{queue.type}_queues"
-    return policy["apply-to"] in kinds and re.search(policy["pattern"], queue.name) is not None
+def _best(listed: Listed, queue: Queue, version: Version) -> dict[str, Any] | None:
+    matching = [policy for policy in listed if _applies(policy, queue, version)]
+    matching.sort(key=lambda policy: -policy["priority"])
+    if len(matching) > 1 and matching[0]["priority"] == matching[1]["priority"]:
+        raise _Undecided
+    return matching[0] if matching else None
+
+
+def _applies(policy: dict[str, Any], queue: Queue, version: Version) -> bool:
+    if policy["apply-to"] not in ("all", "queues", f"{queue.type}_queues"):
+        return False
+    if policy["definition"].keys() & _unsuitable(queue, version):
+        return False  # The broker then skips the whole policy.
+    if "[:" in policy["pattern"]:
+        raise _Undecided  # Python would misread a POSIX class.
+    return re.search(policy["pattern"].encode(), queue.name.encode()) is not None
+
+
+def _unsuitable(queue: Queue, version: Version) -> set[str]:
+    if queue.type == "quorum":
+        return _FOR_STREAMS | _NOT_FOR_QUORUM
+    before_4 = {"queue-leader-locator"} if version < (4,) else set()
+    since_3_12 = {"max-in-memory-length", "max-in-memory-bytes", "target-group-size"}
+    return (
+        _FOR_STREAMS | _NOT_FOR_CLASSIC | before_4 | (since_3_12 if version >= (3, 12) else set())
+    )

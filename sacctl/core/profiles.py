@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from sacctl.core.durations import parse_duration
 from sacctl.core.endpoints import API_PORT_OFFSET, Choices, join_address
 
 
@@ -15,14 +16,19 @@ class Profile(msgspec.Struct, forbid_unknown_fields=True):
     username: str | None = None
     password: str | None = None
     password_file: str | None = None
+    token_file: str | None = None
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    tls_server_name: str | None = None
     external: bool | None = None
+    api_timeout: str | float | None = None
 
     def choices(self) -> Choices:
         values = msgspec.structs.asdict(self)
-        del values["password_file"]
+        del values["password_file"], values["token_file"]
+        if self.api_timeout is not None:
+            values["api_timeout"] = parse_duration(str(self.api_timeout))
         for key in "url", "api":
             urls = values[key]
             values[key] = (urls,) if isinstance(urls, str) else urls and tuple(urls)
@@ -47,7 +53,10 @@ class _Alias(msgspec.Struct):
     client_private_key_file_path: str | None = None
 
 
-_ALIAS_ONLY = set(_Alias.__struct_fields__) - set(Profile.__struct_fields__)
+_ALIAS_ONLY = {
+    *_Alias.__struct_fields__,
+    *("table_style", "non_interactive", "quiet", "verbose", "node", "timeout"),
+} - set(Profile.__struct_fields__)
 
 
 def parse_profile(table: dict[str, Any], may_be_alias: bool) -> Profile:

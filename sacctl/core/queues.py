@@ -1,11 +1,13 @@
 """Queue names, arguments and settings, and what they mean for order."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from sacctl.core.errors import BadUsage, Missing, WrongKind
-from sacctl.core.text import counted
+from sacctl.core.text import counted, suggestion
 
 DEFAULT_QUEUE = "ordered-tasks"
 SAC = "x-single-active-consumer"
@@ -31,12 +33,20 @@ Version = tuple[int, ...]
 
 
 @dataclass(frozen=True)
+class Policy:
+    name: str
+    priority: int
+    definition: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Queue:
     name: str
     vhost: str
     type: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    policy: dict[str, Any] = field(default_factory=dict)
+    policy: Policy | None = None
+    operator_policy: Policy | None = None
     durable: bool = True
     auto_delete: bool = False
     policy_is_known: bool = True
@@ -60,13 +70,41 @@ class Queue:
         """The names under which this queue's workers may listen for questions."""
         return [self.name, self.group] if self.group else [self.name]
 
-    def setting(self, name: str) -> int | None:
-        """A number that an argument or a policy can set. The lower one wins."""
-        return min(self.values_of(name), default=None)
+    def by_policies(self, name: str) -> list[Any]:
+        """The operator policy's value, and then the policy's."""
+        policies = filter(None, (self.operator_policy, self.policy))
+        return [policy.definition[name] for policy in policies if name in policy.definition]
 
     def values_of(self, name: str) -> list[int]:
-        values = self.arguments.get(f"x-{name}"), self.policy.get(name)
+        values = self.arguments.get(f"x-{name}"), *self.by_policies(name)
         return [value for value in values if isinstance(value, int)]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which queues to look at. With no names and no patterns, every SAC queue."""
+
+    names: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    all_vhosts: bool = False
+
+    def __post_init__(self) -> None:
+        if self.names and self.all_vhosts:
+            raise BadUsage(
+                "--all-vhosts lists queues, so it takes no QUEUE", "Use --vhost instead."
+            )
+
+    @property
+    def needs_list(self) -> bool:
+        return bool(self.patterns) or not self.names
+
+    @property
+    def only_name(self) -> str | None:
+        return self.names[0] if len(self.names) == 1 and not self.patterns else None
+
+    def matches(self, queue: Queue) -> bool:
+        patterns = self.patterns or ("*",)
+        return queue.is_sac and any(fnmatchcase(n, p) for n in queue.topics for p in patterns)
 
 
 @dataclass(frozen=True)
@@ -119,8 +157,9 @@ def parse_version(text: str) -> Version:
     return tuple(int(part) for part in re.findall(r"[0-9]+", text)[:3])
 
 
-def missing_error(name: str, vhost: str) -> Missing:
+def missing_error(name: str, vhost: str, known: Iterable[str] = ()) -> Missing:
     return Missing(
         f"there is no queue '{name}' in the vhost '{vhost}'",
-        "Check the name and the vhost, or make the queue with `sacctl declare`.",
+        suggestion(name, known)
+        or "Check the name and the vhost, or make the queue with `sacctl declare`.",
     )

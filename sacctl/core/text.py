@@ -1,7 +1,7 @@
 """Users' text, made safe to show."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -29,6 +29,12 @@ def json_line(value: object) -> bytes:
 
 def shorten(text: str, length: int = 200) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches
+
+    return next((f"Did you mean '{name}'?" for name in get_close_matches(typed, known, 1)), None)
 
 
 def counted(number: int, noun: str) -> str:

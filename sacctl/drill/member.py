@@ -15,13 +15,14 @@ import msgspec
 from sacctl.broker.tls import tls_context
 from sacctl.core.endpoints import Broker, Node
 from sacctl.core.messages import SEQ
+from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import Target
 from sacctl.core.records import VERSION, Record
 from sacctl.core.text import json_line
 from sacctl.drill.plan import Setup
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.host.relay import Relay
-from sacctl.ops.survey import Seen, Survey
+from sacctl.ops.survey import Survey
 
 STOP_PATIENCE = 30.0
 
@@ -97,7 +98,7 @@ class Member(ABC):
         """The attempts that began or ended in these lines of its output."""
 
     @abstractmethod
-    def connection_in(self, seen: Seen) -> str | None:
+    def connection_in(self, seen: Observation) -> str | None:
         """The name of its connection, if the API shows that on this queue."""
 
     @abstractmethod
@@ -126,7 +127,8 @@ class Member(ABC):
         tls = tls_context(broker) if broker.nodes[0].tls else None
         # A relay ends TLS, so it cannot pass on a login by certificate.
         for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
-            self.relays.append(Relay(node.host, node.port, tls, partial(self._note_node, number)))
+            tap = partial(self._note_node, number)
+            self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, tap))
             await self.relays[-1].open()
 
     def set_latency(self, seconds: float) -> None:
@@ -171,6 +173,8 @@ class Member(ABC):
             "SACCTL_CA_FILE": broker.ca_file,
             "SACCTL_CERT_FILE": broker.cert_file,
             "SACCTL_KEY_FILE": broker.key_file,
+            "SACCTL_TLS_SERVER_NAME": broker.tls_server_name,
+            "SACCTL_API_TIMEOUT": broker.api_timeout and str(broker.api_timeout),
             "SACCTL_EXTERNAL": None if broker.nodes[0].login else "1",
         }
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SACCTL_")}

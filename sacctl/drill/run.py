@@ -62,13 +62,12 @@ async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], 
 
 async def _sandbox_nodes(broker: Broker) -> int:
     """How many nodes we may stop: none, unless this broker is the sandbox that we run in."""
-    async with connected(broker, "sacctl drill") as link:
-        try:
-            sandbox = await order_nodes("describe")
-        except BadUsage:
-            return 0
-        is_ours = sandbox.cluster == link.cluster and len(sandbox.nodes) == len(broker.nodes)
-        return len(sandbox.nodes) if is_ours else 0
+    try:
+        ports = (await order_nodes("describe")).ports
+    except BadUsage:
+        return 0
+    is_here = all(node.host in ("127.0.0.1", "localhost") for node in broker.nodes)
+    return len(ports) if is_here and ports == [node.port for node in broker.nodes] else 0
 
 
 async def _declare(broker: Broker, setup: Setup, name: str) -> None:
@@ -105,7 +104,7 @@ async def _still_queued(survey: Survey) -> str | None:
     await asyncio.sleep(0.2)
     survey.start_over()
     try:
-        live = [seen.sighting.live for seen in await survey.look(thorough=False)]
+        live = [seen.evidence.counts for seen in await survey.look(thorough=False)]
     except BrokerError as failure:
         return failure.cause
     if not all(live):

@@ -12,10 +12,11 @@ from sacctl.core.control import Answer, Ask, StepAside
 from sacctl.core.durations import backoff
 from sacctl.core.errors import CannotTell
 from sacctl.core.identity import parse_identity
+from sacctl.core.observing.observation import Observation
 from sacctl.drill import handler
 from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.plan import Setup
-from sacctl.ops.survey import PATIENCE, Seen
+from sacctl.ops.survey import PATIENCE
 
 _ATTEMPTS = msgspec.json.Decoder(Attempt)
 _MOST_QUESTIONS = 6
@@ -80,8 +81,8 @@ class SacctlWorker(Member):
     def log_unfinished(self) -> None:
         self._log(sorted(self._unfinished.values(), key=lambda a: a.started), "interrupted.jsonl")
 
-    def connection_in(self, seen: Seen) -> str | None:
-        for row in seen.sighting.statistics.rows or []:
+    def connection_in(self, seen: Observation) -> str | None:
+        for row in seen.evidence.statistics.rows or []:
             if (worker := parse_identity(row.tag)) and self.child and worker.pid == self.child.pid:
                 return row.connection
         return None

@@ -4,9 +4,9 @@ import time
 
 import msgspec
 
+from sacctl.core.observing.observation import Observation
 from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.plan import Setup
-from sacctl.ops.survey import Seen
 
 
 class _Body(msgspec.Struct):
@@ -42,10 +42,10 @@ class UserConsumer(Member):
     @classmethod
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
         testbed.survey.try_again()
-        sightings = [seen.sighting for seen in await testbed.survey.look(thorough=False)]
+        evidence = [seen.evidence for seen in await testbed.survey.look(thorough=False)]
         return min(
             max(len(each.statistics.rows or []), each.live.consumers if each.live else 0)
-            for each in sightings
+            for each in evidence
         )
 
     @classmethod
@@ -92,7 +92,7 @@ class UserConsumer(Member):
     def log_unfinished(self) -> None:
         """It tells only of what it has finished."""
 
-    def connection_in(self, seen: Seen) -> str | None:
+    def connection_in(self, seen: Observation) -> str | None:
         active = seen.status.active
         return active.connection if active and seen.status.name == self._queue else None
 

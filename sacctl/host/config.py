@@ -1,7 +1,8 @@
-"""The config file and password files."""
+"""The config file, and files that hold a password or a token."""
 
 import os
 import tomllib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choi
 
     try:
         parsed = parse_profile(tables[name], may_be_alias=path != usual_config())
+        choices = parsed.choices()
     except ValueError as error:
         cause = f"the profile '{name}' in {path} is wrong: {error}"
         raise BadUsage(cause, "The keys of a profile: docs/connecting.md") from None
@@ -41,11 +43,11 @@ def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choi
     def beside(file: str | None) -> str | None:
         return file and str(path.parent / os.path.expanduser(file))
 
-    choices = parsed.choices()
-    password_file = beside(parsed.password_file)
+    password_file, token_file = beside(parsed.password_file), beside(parsed.token_file)
     return replace(
         choices,
-        password=read_password(password_file) if password_file else choices.password,
+        password=SecretFile(password_file, "password") if password_file else choices.password,
+        token=SecretFile(token_file, "token") if token_file else None,
         ca_file=beside(choices.ca_file),
         cert_file=beside(choices.cert_file),
         key_file=beside(choices.key_file),
@@ -67,11 +69,27 @@ def read_profiles(path: Path) -> dict[str, dict[str, Any]]:
     return document
 
 
-def read_password(path: str) -> str:
-    password = read_text(Path(path).expanduser(), "password file").strip("\n")
-    if not password:
-        raise BadUsage(f"the password file {path} is empty", "Put the password in it, alone.")
-    return password
+class SecretFile:
+    """Gives its present content, or the last one while it is being replaced."""
+
+    def __init__(self, path: str, what: str) -> None:
+        self._path, self._what = Path(path).expanduser(), what
+        self._secret = self._read()
+
+    def __call__(self) -> str:
+        with suppress(BadUsage):
+            if os.path.isfile(self._path):  # A pipe can be read only once.
+                self._secret = self._read()
+        return self._secret
+
+    def _read(self) -> str:
+        what = self._what
+        secret = read_text(self._path, f"{what} file").strip("\n" if what == "password" else None)
+        if not secret:
+            raise BadUsage(
+                f"the {what} file {self._path} is empty", f"Put the {what} in it, alone."
+            )
+        return secret
 
 
 def read_text(path: Path, what: str) -> str:

@@ -135,9 +135,8 @@ class SandboxNode:
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
             "RABBITMQ_LOGS": "-",
-            # No pinning to cores, as nodes share them; and notice a consumer timeout in a second.
+            # No pinning to cores, as nodes share them.
             "RABBITMQ_SCHEDULER_BIND_TYPE": "u",
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-rabbit channel_tick_interval 1000",
         }
 
     def start(self) -> None:
@@ -184,7 +183,6 @@ class SandboxNode:
     def _configure(self) -> None:
         cluster = self._cluster
         lines = [
-            f"cluster_name = {cluster.name}",
             f"listeners.tcp.default = 127.0.0.1:{self.port}",
             "management.tcp.ip = 127.0.0.1",
             f"management.tcp.port = {self.port + API_PORT_OFFSET}",

@@ -16,12 +16,17 @@ class Relay:
     port: int
 
     def __init__(
-        self, host: str, port: int, tls: ssl.SSLContext | None = None, tap: Tap = bytes
+        self,
+        host: str,
+        port: int,
+        tls: ssl.SSLContext | None = None,
+        server_name: str | None = None,
+        tap: Tap = bytes,
     ) -> None:
         self.latency = 0.0
         """Seconds, in each direction."""
         self._upstream = host, port
-        self._tls = tls
+        self._tls, self._server_name = tls, server_name if tls else None
         self._tap = tap
         self._flowing = asyncio.Event()
         self._flowing.set()
@@ -48,7 +53,9 @@ class Relay:
         ends = [writer]
         with suppress(OSError, asyncio.CancelledError):
             await self._flowing.wait()
-            far_reader, far = await asyncio.open_connection(*self._upstream, ssl=self._tls)
+            far_reader, far = await asyncio.open_connection(
+                *self._upstream, ssl=self._tls, server_hostname=self._server_name
+            )
             ends.append(far)
             self._writers.update(ends)
             await asyncio.gather(

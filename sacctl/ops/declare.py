@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sacctl.broker.link import Link, connected
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.bindings import Binding, only_reading, readings
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import (
     BadUsage,
     BrokerError,
     CannotTell,
     Conflict,
-    Missing,
     Refused,
     WrongKind,
 )
-from sacctl.core.hazards import hazards
+from sacctl.core.observing.hazards import hazards, meant_by
+from sacctl.core.observing.status import Finding
 from sacctl.core.queues import (
     DELIVERY_LIMIT,
     HASH_EXCHANGE,
@@ -31,7 +33,6 @@ from sacctl.core.queues import (
     not_sac_error,
     target_of,
 )
-from sacctl.core.snapshot import Finding
 from sacctl.host.loop import in_thread
 from sacctl.ops.locate import count_partitions, exists, has_exchange, settings_of
 
@@ -43,7 +44,8 @@ class Declaration:
     name: str
     type: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    bindings: list[tuple[str, str]] = field(default_factory=list)
+    bindings: list[str] = field(default_factory=list)
+    """As `--bind` takes them."""
     partitions: int | None = None
     temporary: bool = False
     """Whether a group's exchange goes with its last queue."""
@@ -55,12 +57,14 @@ class Declared:
     type: str
     arguments: dict[str, Any]
     created: bool
+    bindings: list[Binding]
     findings: list[Finding]
 
 
 async def declare(broker: Broker, wanted: Declaration) -> Declared:
     if wanted.arguments.get(SAC, True) is not True:
-        raise BadUsage(f"--arg cannot turn {SAC} off", "Leave that argument out.")
+        cause = f"--arg {SAC} can only be true, and not '{wanted.arguments[SAC]}'"
+        raise BadUsage(cause, "Leave it out: sacctl sets it.")
     if wanted.type and wanted.arguments.get(TYPE, wanted.type) != wanted.type:
         raise BadUsage(f"--type and --arg {TYPE} disagree", "Give only --type.")
     asked_type = wanted.type or wanted.arguments.get(TYPE)
@@ -73,11 +77,8 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
                 f"before RabbitMQ 4.0, {DELIVERY_LIMIT}={limit} drops a returned message",
                 "Leave it out: sacctl sets a limit that is never reached.",
             )
+        bindings = [await _binding(link, text) for text in wanted.bindings]
         target = await _target(broker, link, wanted)
-        for exchange, _ in wanted.bindings:
-            if not await has_exchange(link, exchange):
-                cause = f"there is no exchange '{exchange}' to bind to"
-                raise Missing(cause, "Declare the exchange first, or check --bind.")
         extra = {SAC: True} | wanted.arguments
         if wanted.partitions:
             extra[PARTITIONS] = wanted.partitions
@@ -86,14 +87,34 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
         settings = await settings_of(broker, link, existing) if existing else []
         for queue, actual in zip(existing, settings, strict=True):
             arguments = await _compare(link, queue, actual, asked_type, extra)
+        if not existing:
+            _refuse_misspellings(wanted.arguments)
+        if target.is_group:
+            await _declare_hash_exchange(link, target.name, wanted.temporary)
         for queue in target.queues:
             if queue not in existing:
                 arguments = await _create(link, queue, asked_type, extra)
-        await _bind(link, target, wanted)
+        await _bind(link, target, bindings)
     kind = next((actual.type for actual in settings if actual), None) or arguments.get(TYPE)
     kind = kind or ("quorum" if DELIVERY_LIMIT in arguments else "classic")
-    findings = list(hazards(Queue(target.name, broker.vhost, kind, arguments), link.version))
-    return Declared(target, kind, arguments, len(existing) < len(target.queues), findings)
+    found = next(filter(None, settings), None) or Queue(target.name, broker.vhost, kind, arguments)
+    findings = list(hazards(Behaviour(found, link.version)))
+    return Declared(target, kind, arguments, len(existing) < len(target.queues), bindings, findings)
+
+
+async def _binding(link: Link, text: str) -> Binding:
+    return only_reading(
+        text, {name for name, _ in readings(text) if await has_exchange(link, name)}
+    )
+
+
+def _refuse_misspellings(arguments: dict[str, Any]) -> None:
+    for argument in arguments:
+        if meant := meant_by(argument):
+            raise BadUsage(
+                f"RabbitMQ would ignore '{argument}', and a queue's arguments cannot be changed",
+                f"Nothing was made. Did you mean '{meant}'?",
+            )
 
 
 async def declare_durable(
@@ -132,7 +153,15 @@ async def _compare(
     """The broker judges whether it is as asked, but skips arguments that it does not know."""
     if actual and not actual.is_sac:
         raise not_sac_error(queue, (await link.counts(queue)).consumers)
-    arguments = _arguments(kind, actual.type if actual else kind, extra)
+    if actual:
+        # Where the user asked for nothing, the queue's own choice stands, and not our default.
+        own = {k: actual.arguments[k] for k in QUORUM_ARGUMENTS if k in actual.arguments}
+        if kind or actual.type == "quorum":
+            own[TYPE] = kind or actual.type
+        extra = {key: value for key, value in own.items() if key != TYPE} | extra
+        arguments = own | extra
+    else:
+        arguments = _arguments(kind, kind, extra)
     try:
         await _declare(link, queue, arguments)
     except Conflict as conflict:
@@ -156,9 +185,7 @@ async def _compare(
     )
 
 
-def _differences(actual: Queue, kind: str | None, extra: dict[str, Any]) -> list[str]:
-    asked = (QUORUM_ARGUMENTS if actual.type == "quorum" else {}) | extra
-
+def _differences(actual: Queue, kind: str | None, asked: dict[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
         return "not set" if value is None else json.dumps(value, ensure_ascii=False)
 
@@ -193,13 +220,11 @@ async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
         )
     if asked:
         await _require_stable_hash(broker, link)
-        await _declare_hash_exchange(link, name, wanted.temporary)
     return target
 
 
 async def _require_stable_hash(broker: Broker, link: Link) -> None:
-    """Before 4.3 the exchange trusts the order of its bindings, which Khepri does not keep."""
-    if not (3, 13) <= link.version < (4, 3):
+    if not Behaviour(Queue("", link.vhost), link.version).khepri_moves_keys:
         return
     from sacctl.broker.management import Management
 
@@ -233,11 +258,11 @@ async def _declare_hash_exchange(link: Link, name: str, temporary: bool) -> None
         raise
 
 
-async def _bind(link: Link, target: Target, wanted: Declaration) -> None:
+async def _bind(link: Link, target: Target, bindings: list[Binding]) -> None:
     async with link.borrowed() as channel:
         if target.is_group:
             for queue in target.queues:
                 await channel.bind(queue, target.name, "")
-        for exchange, key in wanted.bindings:
+        for exchange, key in bindings:
             bind = channel.bind_exchange if target.is_group else channel.bind
             await bind(target.name, exchange, key)

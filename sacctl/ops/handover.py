@@ -6,13 +6,14 @@ from time import monotonic
 
 from sacctl.core.control import Answer
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused
-from sacctl.core.evidence import ROW_LAG
+from sacctl.core.observing.line import ROW_LAG
+from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.status import Consumer, Status
 from sacctl.core.queues import not_sac_error
-from sacctl.core.snapshot import Consumer, Status
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
-from sacctl.ops.survey import PATIENCE, POLL, Seen, Survey
+from sacctl.ops.survey import PATIENCE, POLL, Survey
 
 REJOIN_TIMEOUT = 10.0
 _UNCHANGED = "Nothing was changed."
@@ -20,7 +21,7 @@ _UNCHANGED = "Nothing was changed."
 
 @dataclass
 class Plan:
-    seen: Seen
+    seen: Observation
     active: Consumer
     successor: Consumer | None
     by_force: bool
@@ -29,11 +30,13 @@ class Plan:
     """What else a forced close would end."""
 
     def answer_of(self, consumer: Consumer) -> Answer:
-        answers = self.seen.sighting.answers or []
+        answers = self.seen.evidence.answers or []
         return next(answer for answer in answers if answer.report.worker.id == consumer.worker_id)
 
 
-async def plan_handover(survey: Survey, seen: Seen, to: str | None, force: bool) -> Plan | None:
+async def plan_handover(
+    survey: Survey, seen: Observation, to: str | None, force: bool
+) -> Plan | None:
     """Check that a handover is safe. None if `to` is active already."""
     deadline = monotonic() + ROW_LAG + 1
     while _may_have_unlisted(seen, to, force) and monotonic() < deadline:
@@ -41,24 +44,25 @@ async def plan_handover(survey: Survey, seen: Seen, to: str | None, force: bool)
         (seen,) = await survey.settle()
     status = seen.status
     active = _active(seen, force)
-    if to == active.name and all(other.name != to for other in status.standbys):
+    if to and active.is_called(to) and not any(other.is_called(to) for other in status.standbys):
         return None
-    standbys = [other for other in status.standbys if other is not active]
+    standbys = [other for other in status.standbys if other != active]
     if all(standby.answers is False for standby in standbys):
         cause = f"'{status.name}' has no live standby to take over"
+        cause += ", as far as can be seen without the API's statistics" * (status.unlisted is None)
         raise AnswerIsNo(cause, f"{_UNCHANGED} Start one with `sacctl consume --standby`.")
     silent = [standby.name for standby in standbys if standby.answers is False]
     if silent and not force:
         cause = f"the standby {silent[0]} does not answer, and may be the next in line"
         raise AnswerIsNo(cause, f"{_UNCHANGED} Restart it, or give --force to risk that.")
     successor = _successor(status, standbys, to) if to is not None else None
-    plan = Plan(seen, active, successor, not active.answers or bool(seen.reading.preempted_by))
+    plan = Plan(seen, active, successor, not active.answers or bool(seen.role.holder))
     if plan.by_force and not force:
         why = "does not answer" if active.worker_id else "is not a sacctl worker"
         if status.not_asked and active.worker_id:
             why = f"cannot be asked ({status.not_asked})"
         raise AnswerIsNo(
-            f"{active.name} {why}, so it cannot step aside by itself",
+            f"{active.label} {why}, so it cannot step aside by itself",
             f"{_UNCHANGED} --force closes its connection instead.",
         )
     if force:
@@ -76,10 +80,10 @@ async def still_valid(survey: Survey, plan: Plan, to: str | None, force: bool) -
     return fresh
 
 
-def _may_have_unlisted(seen: Seen, to: str | None, force: bool) -> bool:
+def _may_have_unlisted(seen: Observation, to: str | None, force: bool) -> bool:
     """Whether the API still owes us a consumer that the plan depends on."""
-    status, answers = seen.status, seen.sighting.answers or []
-    if status.active is None:
+    status, answers = seen.status, seen.evidence.answers or []
+    if status.active is None or seen.evidence.statistics.rows is None:
         return False
     if status.unlisted or (force and status.active.connection is None):
         return True
@@ -90,14 +94,14 @@ def _may_have_unlisted(seen: Seen, to: str | None, force: bool) -> bool:
     return not status.standbys or any(seat and seat.confirmed_ago < ROW_LAG for seat in seats)
 
 
-def _active(seen: Seen, force: bool) -> Consumer:
+def _active(seen: Observation, force: bool) -> Consumer:
     status = seen.status
     if status.state == "not-sac":
         raise not_sac_error(status.name, 0)
     if status.active:
         return status.active
-    if force and seen.reading.holder:
-        return seen.reading.holder
+    if force and seen.role.holder:
+        return seen.role.holder.consumer
     if status.state == "unconfirmed":
         cause = f"cannot tell who is active on '{status.name}': waiting for {status.waiting_for}"
         raise CannotTell(cause, f"{_UNCHANGED} See `sacctl status`.")
@@ -105,16 +109,16 @@ def _active(seen: Seen, force: bool) -> Consumer:
 
 
 def _successor(status: Status, standbys: list[Consumer], to: str) -> Consumer:
-    named = [standby for standby in standbys if standby.name == to]
+    named = [standby for standby in standbys if standby.is_called(to)]
     if len(named) != 1:
-        known = ", ".join(standby.name for standby in standbys)
+        known = ", ".join(standby.label for standby in standbys)
         cause = f"{len(named) or 'no'} standbys of '{status.name}' are named '{to}'"
         raise AnswerIsNo(cause, f"{_UNCHANGED} The standbys are: {known}")
     if named[0].answers is False:
         raise AnswerIsNo(f"{to} does not answer", f"{_UNCHANGED} Restart it first.")
-    immovable = [other.name for other in standbys if other is not named[0] and not other.answers]
-    if immovable or status.unlisted:
-        who = immovable[0] if immovable else "a consumer that is not listed yet"
+    immovable = [other.label for other in standbys if other is not named[0] and not other.answers]
+    if immovable or status.unlisted != 0:
+        who = immovable[0] if immovable else "a consumer that the API does not list"
         raise AnswerIsNo(
             f"{who} may be ahead of {to}, and cannot be asked to step back",
             f"{_UNCHANGED} Stop that consumer, or hand over without --to.",
@@ -125,11 +129,14 @@ def _successor(status: Status, standbys: list[Consumer], to: str) -> Consumer:
 def _casualties(survey: Survey, plan: Plan) -> list[str]:
     management, status, connection = survey.management, plan.seen.status, plan.active.connection
     if connection is None:
+        if plan.by_force and (no_api := plan.seen.evidence.no_api):
+            cause = f"only the API can close a connection, and {no_api.cause}"
+            raise type(no_api)(cause, _UNCHANGED, *no_api.advice)
         if plan.by_force:
-            cause = f"the API does not show the connection of {plan.active.name}"
+            cause = f"the API does not show the connection of {plan.active.label}"
             raise CannotTell(cause, f"{_UNCHANGED} Stop that process on its host.")
         return []
-    name = management.connection_name(connection)
+    name = plan.active.connection_name
     channels = counted(management.channels_on(connection), "channel")
     lines = [f"the connection {connection}{f' ({name})' if name else ''}, with {channels}"]
     for queue, tag in management.consumers_on(status.vhost, connection):
@@ -140,29 +147,31 @@ def _casualties(survey: Survey, plan: Plan) -> list[str]:
 
 async def hand_over(survey: Survey, plan: Plan, timeout: float, say: Say) -> Status:
     """Carry the plan out, and return the status that confirms the successor."""
-    status, active, asker = plan.seen.status, plan.active, survey.witness().asker
+    status, active, asker = plan.seen.status, plan.active, survey.amqp().asker
 
     async def to_back(consumers: list[Consumer], patience: float) -> bool:
         workers = {status.name: [plan.answer_of(consumer) for consumer in consumers]}
-        topics = plan.seen.sighting.queue.topics
+        topics = plan.seen.evidence.queue.topics
         return not consumers or bool(asker and await send_to_back(asker, topics, workers, patience))
 
     if successor := plan.successor:
-        others = [c for c in status.consumers if c is not successor and c is not active]
+        others = [c for c in status.consumers if c not in (successor, active)]
         in_line = await to_back(others, REJOIN_TIMEOUT)
         (now,) = await survey.look(thorough=False)
         if not in_line or successor.tag not in [consumer.tag for consumer in now.status.consumers]:
-            cause = f"could not put {successor.name} first in line, as the standbys have changed"
-            raise AnswerIsNo(cause, f"{active.name} was not asked to step aside. Try again.")
+            cause = f"could not put {successor.label} first in line, as the standbys have changed"
+            raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
     if plan.by_force or not await to_back([active], timeout):
         if not plan.casualties or active.connection is None:
             raise AnswerIsNo(
-                f"{active.name} has not finished its message after {timeout:g} s",
+                f"{active.label} has not finished its message after {timeout:g} s",
                 "It will still step aside when it has. --force would close its connection.",
             )
-        say(f"closing the connection of {active.name}")
+        say(f"closing the connection of {active.label}")
         if not await in_thread(survey.management.close_connection, active.connection):
-            raise Refused(f"the broker no longer has the connection of {active.name}", "Try again.")
+            raise Refused(
+                f"the broker no longer has the connection of {active.label}", "Try again."
+            )
     return await _confirm(survey, plan)
 
 
@@ -177,8 +186,8 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
         if new and (new.tag != old.tag or (not new.worker_id and new.peer != old.peer)):
             came_back = new.worker_id is not None and new.worker_id == old.worker_id
             if came_back or (wanted and new.name != wanted.name):
-                cause = f"{new.name} is active {'again' if came_back else 'instead'}"
+                cause = f"{new.label} is active {'again' if came_back else 'instead'}"
                 raise AnswerIsNo(cause, "The expected successor has gone. See `sacctl status`.")
             return seen.status
         await asyncio.sleep(POLL)
-    raise CannotTell(f"{old.name} has left, but no successor is confirmed", "See `sacctl status`.")
+    raise CannotTell(f"{old.label} has left, but no successor is confirmed", "See `sacctl status`.")

@@ -1,14 +1,16 @@
 """What a name stands for, and the settings of its queues."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from sacctl.broker.link import Link
 from sacctl.broker.probe import probe_queue
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, WrongKind
+from sacctl.core.observing.statistics import Statistics
+from sacctl.core.policies import with_policies
 from sacctl.core.queues import MOST_PARTITIONS, Queue, Target, missing_error, target_of
-from sacctl.core.snapshot import Statistics
 from sacctl.host.loop import in_thread
 
 if TYPE_CHECKING:
@@ -39,17 +41,27 @@ async def has_exchange(link: Link, name: str) -> bool:
 
 async def count_partitions(broker: Broker, link: Link, name: str) -> int:
     """How many partitions the group was made with, or 0 if there is no such group."""
-    try:
-        if len(name.encode()) > 250 or not await has_exchange(link, name):
-            return 0
-    except Forbidden:
+    if not await _may_be_group(link, name):
         return 0
-    if declared := await _by_api(broker, link, lambda api: api.partitions(broker.vhost, name)):
-        return declared
+    declared = await _by_api(broker, link, lambda api: api.partitions(broker.vhost, name))
+    return declared or await count_partitions_by_amqp(link, name)
+
+
+async def count_partitions_by_amqp(link: Link, name: str) -> int:
+    """It cannot see a partition past one that is missing."""
+    if not await _may_be_group(link, name):
+        return 0
     found = 0
     while found < MOST_PARTITIONS and await exists(link, f"{name}.{found}"):
         found += 1
     return found
+
+
+async def _may_be_group(link: Link, name: str) -> bool:
+    try:
+        return len(name.encode()) <= 250 and await has_exchange(link, name)
+    except Forbidden:
+        return False
 
 
 async def find_target(broker: Broker, link: Link, name: str) -> Target:
@@ -61,7 +73,9 @@ async def find_target(broker: Broker, link: Link, name: str) -> Target:
         return target_of(name, None)
     target = target_of(name, await count_partitions(broker, link, name))
     if not target.queues:
-        raise missing_error(name, link.vhost)
+        listed = await _by_api(broker, link, lambda api: api.queues(broker.vhost))
+        known = {topic for each in listed or [] for topic in each.queue.topics}
+        raise missing_error(name, link.vhost, known)
     for queue in target.queues:
         if not await exists(link, queue):
             raise WrongKind(f"the partition '{queue}' is missing", _RESTORING)
@@ -81,7 +95,16 @@ async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> l
 
     def ask(api: "Management") -> list[Statistics]:
         found = [each for name in names if (each := api.queue(broker.vhost, name))]
-        return api.with_policies(broker.vhost, found) if len(found) == len(names) else []
+        if len(found) < len(names):
+            return []
+        try:
+            lists = api.policies(broker.vhost)
+        except BrokerError:
+            return found
+        return [
+            replace(each, queue=with_policies(each.queue, link.version, lists, each.policy_names))
+            for each in found
+        ]
 
     return await _by_api(broker, link, ask) or []
 
@@ -99,8 +122,9 @@ async def _by_api(broker: Broker, link: Link, ask: "Callable[[Management], T]") 
     def fetch() -> T | None:
         from sacctl.broker.management import Management
 
-        management = Management(broker, API_PATIENCE)
-        return ask(management) if management.overview().cluster == link.cluster else None
+        management = Management(broker, API_PATIENCE + 8 * link.round_trip)
+        is_ours = management.serves(management.overview(), link.cluster, link.vhost, link.mark)
+        return ask(management) if is_ours else None
 
     try:
         return await in_thread(fetch)

@@ -11,14 +11,14 @@ from time import monotonic
 
 import msgspec
 
-from sacctl.broker.link import Link, connect
+from sacctl.broker.link import Link, connect, connected
 from sacctl.broker.outbox import Outbox
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, SacctlError, Silent, Unreachable
+from sacctl.core.errors import BadUsage, Forbidden, SacctlError, Silent, Unreachable
 from sacctl.core.messages import Outgoing, field_of
 from sacctl.core.queues import Target
-from sacctl.core.text import Say
+from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, unless
 from sacctl.host.textfiles import read_lines
 from sacctl.ops.locate import find_target, require_bindings
@@ -41,6 +41,21 @@ class Tally:
     in_doubt: list[int] = field(default_factory=list)
     resent: list[int] = field(default_factory=list)
     seconds: float = 0.0
+
+
+async def use_of(broker: Broker, name: str) -> str | None:
+    """Why test messages could reach an application. None if the queue is known to be unused."""
+    async with connected(broker, "sacctl publish") as link:
+        target = await find_target(broker, link, name)
+        try:
+            counts = [await link.counts(queue) for queue in target.queues]
+        except Forbidden:
+            return "may be in use"
+    if any(each.consumers for each in counts):
+        return "has a consumer"
+    if ready := sum(each.ready for each in counts):
+        return f"holds {counted(ready, 'message')}"
+    return "may be in use" if any(each.came_late for each in counts) else None
 
 
 class Publisher:

@@ -9,8 +9,8 @@ import msgspec
 from sacctl.broker.control import Asker
 from sacctl.core.control import ASIDE, Answer, StepAside
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused, WrongKind
+from sacctl.core.observing.status import Status
 from sacctl.core.queues import Target
-from sacctl.core.snapshot import Status
 from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
 from sacctl.ops.survey import POLL, Survey
 
@@ -21,16 +21,16 @@ async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Ask
     if not target.is_group:
         cause = f"'{name}' is a single queue, so it has no partitions to move"
         raise WrongKind(cause, "To move its active role, use `sacctl handover`.")
-    answers, witness = seen[0].sighting.answers, survey.witness()
+    answers, amqp = seen[0].evidence.answers, survey.amqp()
     if answers is None:
-        cause = f"cannot ask the workers: {witness.obstacle}"
+        cause = f"cannot ask the workers: {amqp.obstacle}"
         raise Refused(cause, "The permissions that this needs: docs/permissions.md")
     members = members_of(target, answers)
-    if not members or witness.asker is None:
+    if not members or amqp.asker is None:
         raise AnswerIsNo(
             f"no sacctl worker of '{name}' answers", "Start one with `sacctl consume`."
         )
-    return target, members, witness.asker
+    return target, members, amqp.asker
 
 
 async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
@@ -66,17 +66,29 @@ def plan_without(target: Target, members: list[Answer], leaver: Answer) -> list[
     if all(member.report.rank == ASIDE for member in members if member is not leaver):
         cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
         raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
-    aside = replace(leaver, report=msgspec.structs.replace(leaver.report, rank=ASIDE))
-    return plan(target, [aside if member is leaver else member for member in members])
+    return plan(target, with_rank(members, leaver, ASIDE))
+
+
+def with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
+    ranked = replace(one, report=msgspec.structs.replace(one.report, rank=rank))
+    return [ranked if member is one else member for member in members]
 
 
 async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> list[Move]:
-    """The worker stays in line as the last resort, until it is restarted."""
+    """The worker stays in line as the last resort, until it is restarted or included."""
     _, _, asker = await group_of(survey, name)
     order = StepAside(leaver.report.worker.id, [], stay_aside=True)
     if not await asker.order([name], order, timeout):
         raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")
     return await rebalance(survey, name, timeout)
+
+
+async def include(survey: Survey, name: str, worker: str, timeout: float) -> None:
+    _, members, asker = await group_of(survey, name)
+    order = StepAside(find_member(members, worker).report.worker.id, [], come_back=True)
+    answers = await asker.ask([name], order, [order.worker], timeout)
+    if not answers or answers[0].report.rank == ASIDE:
+        raise AnswerIsNo(f"{worker} still stands aside", "Restart it.")
 
 
 def require_emptied(statuses: list[Status], leaver: Answer) -> None:

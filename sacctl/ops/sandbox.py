@@ -40,8 +40,8 @@ class _Order(msgspec.Struct):
 
 
 class Description(msgspec.Struct):
-    cluster: str
     nodes: list[str]
+    ports: list[int]
     failure: list[str] = []
 
 
@@ -161,7 +161,7 @@ def _order_socket(folder: str) -> Iterator[str]:
 async def _take_order(
     cluster: Cluster, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    reply = Description(cluster.name, [node.name for node in cluster.nodes])
+    reply = Description([n.name for n in cluster.nodes], [n.port for n in cluster.nodes])
     try:
         order = msgspec.json.decode(await reader.readline(), type=_Order)
         nodes = [cluster.nodes[number - 1] for number in order.nodes] or cluster.nodes

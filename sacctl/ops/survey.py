@@ -2,45 +2,34 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import monotonic
 
-from sacctl.broker.management import Management, Overview
+from sacctl.core.control import Answer
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden
-from sacctl.core.evidence import Reading, read, withhold
-from sacctl.core.findings import Limits, diagnose
-from sacctl.core.hazards import group_findings
-from sacctl.core.queues import missing_error, target_of
-from sacctl.core.snapshot import Sighting, Statistics, Status
-from sacctl.host.loop import in_thread
-from sacctl.ops.witness import Witness
+from sacctl.core.errors import BrokerError
+from sacctl.core.identity import Identity
+from sacctl.core.observing.evidence import BrokerFacts, Evidence
+from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.observation import Observation, Observer
+from sacctl.core.observing.statistics import Statistics
+from sacctl.core.queues import SAC, Selection
+from sacctl.ops.amqp_source import AmqpSource
+from sacctl.ops.api_source import ApiSource, Unread, VhostFacts, where
 
 PATIENCE = 15.0
 POLL = 0.15
-FEW_QUEUES = 100
-"""Up to this many are each looked at in full. A longer list is read in bulk, and is as old as
-the broker's statistics."""
 
-
-@dataclass
-class Seen:
-    sighting: Sighting
-    reading: Reading
-    settled: bool
-
-    @property
-    def status(self) -> Status:
-        return self.reading.status
+OnLook = Callable[[list[Observation]], None]
 
 
 @asynccontextmanager
 async def surveying(
-    broker: Broker, name: str | None, limits: Limits | None = None, all_vhosts: bool = False
+    broker: Broker, what: Selection | str, limits: Limits | None = None, for_drain: bool = False
 ) -> AsyncIterator["Survey"]:
-    survey = Survey(broker, name, limits or Limits(), all_vhosts)
+    selection = Selection((what,)) if isinstance(what, str) else what
+    survey = Survey(broker, ApiSource(broker, selection, for_drain), limits or Limits())
     try:
         yield survey
     finally:
@@ -48,170 +37,150 @@ async def surveying(
 
 
 class Survey:
-    """Of one queue, of a group, or with no name of every SAC queue."""
+    def __init__(self, broker: Broker, api: ApiSource, limits: Limits) -> None:
+        self.broker, self.management = broker, api.management
+        self.on_statistics: OnLook | None = None
+        """Is given what the API alone suggests, before the workers are asked."""
+        self._api, self._limits = api, limits
+        self._sources: dict[str, AmqpSource] = {}
+        self.start_over()
 
-    def __init__(self, broker: Broker, name: str | None, limits: Limits, all_vhosts: bool) -> None:
-        self.broker = broker
-        self.management = Management(broker)
-        self._name = name
-        self._limits = limits
-        self._vhost = None if all_vhosts else broker.vhost
-        self._overview: Overview | None = None
-        self._witnesses: dict[str, Witness] = {}
-        self._began = monotonic()
-        self._answers: dict[tuple[str, str], tuple[object, float]] = {}
-
-    def witness(self, vhost: str | None = None) -> Witness:
+    def amqp(self, vhost: str | None = None) -> AmqpSource:
         vhost = vhost or self.broker.vhost
-        if vhost not in self._witnesses:
-            self._witnesses[vhost] = Witness(replace(self.broker, vhost=vhost))
-        return self._witnesses[vhost]
+        if vhost not in self._sources:
+            self._sources[vhost] = AmqpSource(replace(self.broker, vhost=vhost))
+        return self._sources[vhost]
 
     def start_over(self) -> None:
         """Forget what was seen, after a change that makes it old."""
-        self._began = monotonic()
-        self._answers.clear()
-        self._overview = None
+        self._began, self._observer, self._api.overview = monotonic(), Observer(self._limits), None
         self.try_again()
 
     def try_again(self) -> None:
         """Give AMQP another chance, where it could not be reached."""
-        for witness in self._witnesses.values():
-            witness.try_again()
+        for source in self._sources.values():
+            source.try_again()
 
     async def settle(
-        self,
-        patience: float = PATIENCE,
-        thorough: bool = True,
-        on_wait: Callable[[Status], None] = lambda _: None,
-    ) -> list[Seen]:
+        self, patience: float = PATIENCE, thorough: bool = True, on_wait: OnLook = lambda _: None
+    ) -> list[Observation]:
         """Look until every queue's answer can be trusted, or time is up."""
         deadline = monotonic() + patience
         while True:
             looked = monotonic()
-            seen = await self.look(thorough)
-            open_questions = [each.status for each in seen if not each.settled]
-            if not open_questions or monotonic() >= deadline:
-                return seen
-            on_wait(open_questions[0])
+            observations = await self.look(thorough)
+            if all(each.settled for each in observations) or monotonic() >= deadline:
+                return observations
+            on_wait(observations)
             # Leave the broker as much time as we took from it.
-            await asyncio.sleep(min(max(POLL, monotonic() - looked), deadline - monotonic()))
+            await asyncio.sleep(min(max(POLL, monotonic() - looked), 2, deadline - monotonic()))
 
-    async def look(self, thorough: bool = True) -> list[Seen]:
+    async def look(self, thorough: bool = True) -> list[Observation]:
         """Look once. Unless `thorough`, do not allow for consumers that are not listed yet."""
-        connecting = asyncio.ensure_future(self.witness().connect())
+        looked = monotonic() - self._began
+        connecting = asyncio.ensure_future(self.amqp().connect())
         try:
-            self._overview = self._overview or await in_thread(self.management.overview)
-            listed, alarms = await asyncio.gather(
-                in_thread(self._fetch), in_thread(self.management.alarms)
-            )
+            found = await self._api.find()
+            if self.on_statistics and (overview := self._api.overview):
+                facts = BrokerFacts(overview.version)
+                early = [Evidence(each, facts) for each in found if isinstance(each, Statistics)]
+                self.on_statistics(Observer(self._limits).observe(early, thorough))
             await connecting
         finally:
             connecting.cancel()
-        by_vhost: dict[str, list[Statistics]] = {}
-        for statistics in listed:
-            by_vhost.setdefault(statistics.queue.vhost, []).append(statistics)
-        few = bool(self._name) or len(listed) <= FEW_QUEUES
-        sightings = []
+        by_vhost: dict[str, list[Statistics | Unread]] = {}
+        for each in found:
+            by_vhost.setdefault(where(each)[0], []).append(each)
+        evidence = []
         for vhost, queues in by_vhost.items():
-            sightings += await self._sight(vhost, queues, alarms, few)
-        seen = [self._judge(sighting, thorough and few) for sighting in sightings]
-        await self._check_groups(seen)
-        return seen
+            evidence += await self._gather(vhost, queues, looked)
+        return self._observer.observe(evidence, thorough and not self._api.is_bulk)
 
     async def close(self) -> None:
-        await asyncio.gather(*(witness.close() for witness in self._witnesses.values()))
+        await asyncio.gather(*(source.close() for source in self._sources.values()))
 
-    def _fetch(self) -> list[Statistics]:
-        management, name, vhost = self.management, self._name, self.broker.vhost
-        if name is None:
-            return self._fetch_all()
-        if found := self._in_full(vhost, name):
-            return [found]
-        if partitions := management.partitions(vhost, name):
-            names = target_of(name, partitions).queues
-            return self._each_in_full([(vhost, queue) for queue in names])
-        management.require_vhost(vhost)
-        raise missing_error(name, vhost)
-
-    def _fetch_all(self) -> list[Statistics]:
-        listed = [each for each in self.management.queues(self._vhost) if each.queue.is_sac]
-        bulk = len(listed) > FEW_QUEUES and self.management.with_consumers(self._vhost, listed)
-        if not bulk:
-            return self._each_in_full([(each.queue.vhost, each.queue.name) for each in listed])
-        # Only a queue that may be stuck or falling behind needs its history.
-        suspects = [
-            (each.queue.vhost, each.queue.name)
-            for each in bulk
-            if each.rows and ((each.unacked and not each.ack_rate) or (each.growth_rate or 0) > 0)
-        ]
-        full = {(each.queue.vhost, each.queue.name): each for each in self._each_in_full(suspects)}
-        return [full.get((each.queue.vhost, each.queue.name), each) for each in bulk]
-
-    def _in_full(self, vhost: str, name: str) -> Statistics | None:
-        return self.management.queue(vhost, name, history=max(self._limits.stuck_after, 15))
-
-    def _each_in_full(self, queues: list[tuple[str, str]]) -> list[Statistics]:
-        with ThreadPoolExecutor(4) as pool:
-            return [
-                found for found in pool.map(lambda where: self._in_full(*where), queues) if found
-            ]
-
-    async def _sight(
-        self, vhost: str, queues: list[Statistics], alarms: list[str], few: bool
-    ) -> list[Sighting]:
-        assert self._overview is not None
-        witness = self.witness(vhost)
-        await witness.connect()
-        await witness.require_cluster(self._overview.cluster)
-        topics = {topic for each in queues for topic in each.queue.topics}
-        try:
-            everyone = await in_thread(self.management.roll, vhost)
-        except Forbidden:
-            everyone = {}
-        roll = {topic: workers for topic, workers in everyone.items() if topic in topics}
-        watched = monotonic() - self._began
-        if alarms and roll:
-            answers, witness.obstacle = None, "an alarm blocks questions"
+    async def _gather(
+        self, vhost: str, found: list[Statistics | Unread], looked: float
+    ) -> list[Evidence]:
+        amqp = self.amqp(vhost)
+        await amqp.connect()
+        read = [each for each in found if isinstance(each, Statistics)]
+        if read:
+            facts, _ = await asyncio.gather(self._api.facts(vhost, read), self._match(amqp))
         else:
-            answers = await witness.ask(roll)
-        by_id = {answer.report.worker.id: answer for answer in answers or []}
+            facts = VhostFacts([], BrokerFacts(amqp.link.version if amqp.link else ()))
+        queues, no_api = {each.queue.name: each for each in facts.queues}, {}
+        for unread in (each for each in found if isinstance(each, Unread)):
+            described = await amqp.describe(unread.name)
+            if described is None and not read:
+                raise unread.error
+            for each in described or [unread.blank]:
+                queues[each.queue.name], no_api[each.queue.name] = each, unread.error
+        watched = monotonic() - self._began
+        topics = {topic for each in queues.values() for topic in each.queue.topics}
+        if no_api:  # Only the API shows that a queue is a partition.
+            topics |= {name.rpartition(".")[0] for name in no_api if "." in name}
+        listeners, answers = await self._ask(vhost, topics, facts)
         # Counting comes last, so that it vouches for the workers that answered before.
-        counts = await witness.counts(
-            each.queue.name for each in queues if each.has_majority and (few or not each.rows)
-        )
-        sightings = []
-        for each in queues:
-            workers = [worker for topic in each.queue.topics for worker in roll.get(topic, [])]
-            theirs = None if answers is None else [by_id[w.id] for w in workers if w.id in by_id]
-            live = counts.get(each.queue.name)
-            sightings.append(
-                Sighting(each, self._overview.version, live, workers, theirs, alarms, watched)
+        counted = [s for s in queues.values() if not (s.is_down or (self._api.is_bulk and s.rows))]
+        counts = await amqp.counts([each.queue.name for each in counted])
+        by_id = {answer.report.worker.id: answer for answer in answers or []}
+        evidence = []
+        for name, each in queues.items():
+            workers = [w for topic in each.queue.topics for w in (listeners or {}).get(topic, [])]
+            theirs = [by_id[w.id] for w in workers if w.id in by_id]
+            if listeners is None or name in no_api:
+                theirs = [answer for answer in by_id.values() if answer.seat(name)]
+            kind_is_known = name not in no_api or each.queue.is_probed
+            if not kind_is_known and any(not answer.report.assumes_sac for answer in theirs):
+                arguments = each.queue.arguments | {SAC: True}  # The worker has checked.
+                each = replace(each, queue=replace(each.queue, arguments=arguments))
+                kind_is_known = True
+            may_have_workers = bool(workers) or listeners is None
+            evidence.append(
+                Evidence(
+                    each,
+                    facts.broker,
+                    counts.get(name),
+                    workers,
+                    answers=None if answers is None else theirs,
+                    not_asked=amqp.obstacle if answers is None and may_have_workers else None,
+                    no_api=no_api.get(name),
+                    kind_is_known=kind_is_known,
+                    bound=facts.bound.get(each.queue.group or ""),
+                    connection_names=self._api.connection_names,
+                    unread=tuple(facts.unread),
+                    looked=looked,
+                    watched=watched,
+                )
             )
-        return sightings
+        return evidence
 
-    def _judge(self, sighting: Sighting, thorough: bool) -> Seen:
-        reading, now = read(sighting), monotonic()
-        status = reading.status
-        active = status.active
-        line = [(consumer.tag, consumer.priority) for consumer in status.consumers]
-        answer = status.state, active and active.tag, reading.preempted_by is not None, line
-        where = status.vhost, status.name
-        if where not in self._answers or self._answers[where][0] != answer:
-            self._answers[where] = answer, now
-        too_soon = now - self._answers[where][1] < reading.hold_for
-        if too_soon or (thorough and sighting.watched < reading.watch_for):
-            withhold(reading)
-        if sighting.roll and sighting.answers is None:
-            status.not_asked = self.witness(status.vhost).obstacle
-        status.findings = diagnose(sighting, reading, self._limits)
-        hopeless = reading.preempted_by is not None or not sighting.statistics.has_majority
-        return Seen(sighting, reading, status.state != "unconfirmed" or hopeless)
+    async def _match(self, amqp: AmqpSource) -> None:
+        try:
+            if amqp.link and not await self._api.is_of(amqp.link):
+                await amqp.give_up("--url and --api lead to different brokers")
+        except BrokerError as error:
+            await amqp.give_up(f"--url and --api may lead to different brokers: {error.cause}")
 
-    async def _check_groups(self, seen: list[Seen]) -> None:
-        firsts = {(each.status.vhost, each.status.group): each for each in reversed(seen)}
-        for (vhost, group), first in firsts.items():
-            if group is not None:
-                bindings = await in_thread(self.management.bindings_from, vhost, group)
-                bound = [destination for destination, _ in bindings]
-                first.status.findings[:0] = group_findings(first.sighting.queue, bound)
+    async def _ask(
+        self, vhost: str, topics: set[str], facts: VhostFacts
+    ) -> tuple[dict[str, list[Identity]] | None, list[Answer] | None]:
+        amqp, listeners = self.amqp(vhost), facts.listeners
+        if listeners is None:
+            return None, await amqp.ask(topics, None)
+        expected = {worker.id for topic in topics for worker in listeners.get(topic, [])}
+        if not expected:
+            return listeners, []
+        if facts.broker.alarms:
+            amqp.obstacle = "an alarm blocks questions"
+            return listeners, None
+        answers = await amqp.ask(topics & listeners.keys(), expected)
+        heard = {answer.report.worker.id for answer in answers or []}
+        if answers is None or expected <= heard:
+            return listeners, answers
+        # One that has left since it was listed is not silent.
+        if (now := await self._api.listeners(vhost)) is not None:
+            there = heard | {worker.id for workers in now.values() for worker in workers}
+            listeners = {t: [w for w in ws if w.id in there] for t, ws in listeners.items()}
+        return listeners, answers

@@ -21,12 +21,12 @@ class Answers:
     def __init__(
         self, worker: Worker, dispatcher: Dispatcher, balancer: Balancer, options: Options, say: Say
     ) -> None:
-        self.rank = STANDBY if options.standby else REGULAR
+        self.rank = self._usual_rank = STANDBY if options.standby else REGULAR
         self.group: str | None = None
         self.prefetch: int | None = None
         self.peer: str | None = None
         self._worker, self._dispatcher, self._balancer = worker, dispatcher, balancer
-        self._identity, self._say = options.identity, say
+        self._identity, self._assumes_sac, self._say = options.identity, options.assume_sac, say
         self._open: deque[asyncio.Task[None]] = deque()
 
     def on_request(self, request: Request, reply: Reply) -> None:
@@ -45,16 +45,18 @@ class Answers:
 
     async def _describe(self, reply: Reply) -> None:
         if self._worker.turns:
-            await (
-                self._dispatcher.ping()
-            )  # What we say of our role has to be newer than the question.
+            # What we say of our role has to be newer than the question.
+            await self._dispatcher.ping()
         reply(self._report())
 
     async def _step_aside(self, order: StepAside, reply: Reply) -> None:
         """Answers once those subscriptions have left and new ones stand at the back."""
         if order.stay_aside:
             self.rank = ASIDE
-            self._say("standing aside until restarted")
+            self._say("standing aside until restarted or included again")
+        elif order.come_back:
+            self.rank = self._usual_rank
+            self._say("no longer standing aside")
         worker, tags = self._worker, frozenset(order.tags)
         queues = [turn.queue for turn in worker.turns.values() if turn.tag in tags]
         self._dispatcher.report(AskedAside(tags))
@@ -69,4 +71,5 @@ class Answers:
             prefetch=self.prefetch,
             peer=self.peer,
             seats=self._worker.seats(clock()),
+            assumes_sac=self._assumes_sac,
         )

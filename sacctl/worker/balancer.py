@@ -18,7 +18,7 @@ ROUND = 0.5
 ANSWER_TIMEOUT = 0.5
 SUCCESSION = 2.5
 """After this long without a question from a lower id, take over."""
-MOVE_TIMEOUT = 3.0
+MOVE_PATIENCES = 6
 """A worker that is on a longer message still steps aside when it is done."""
 
 
@@ -41,7 +41,8 @@ class Balancer:
             if not asker or not asker.usable or monotonic() < self._quiet_until:
                 before = set()
                 continue
-            answers = await asker.ask([target.name], Ask(self._id), None, ANSWER_TIMEOUT)
+            patience = asker.patience(ANSWER_TIMEOUT)
+            answers = await asker.ask([target.name], Ask(self._id), None, patience)
             members = members_of(target, answers)
             present = {member.report.worker.id for member in members}
             # One late answer must not look like a worker that left.
@@ -53,6 +54,6 @@ class Balancer:
             if moves := plan(target, members):
                 workers = counted(len(members), "worker")
                 self._say(f"balancing: moving {counted(len(moves), 'partition')} among {workers}")
-                await carry_out(asker, target, members, moves, MOVE_TIMEOUT)
+                await carry_out(asker, target, members, moves, MOVE_PATIENCES * patience)
             else:
-                await keep_standbys_last(asker, target, members, MOVE_TIMEOUT)
+                await keep_standbys_last(asker, target, members, MOVE_PATIENCES * patience)

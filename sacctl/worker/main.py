@@ -105,7 +105,7 @@ class _Life:
             preflight.check_safety(queues, options, say)
         self._queues = queues
         control, target = self._dispatcher.control, queues.target
-        await control.open(link.index, queues.topics, queues.round_trip)
+        await control.open(link.index, queues.topics, link.round_trip)
         if answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
             say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")
         if answers.prefetch is None:

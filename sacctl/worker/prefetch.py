@@ -12,7 +12,7 @@ from sacctl.broker.control import Asker
 from sacctl.broker.link import Link
 from sacctl.core.control import Ask
 from sacctl.core.endpoints import Broker
-from sacctl.core.evidence import ROW_LAG
+from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.text import Say, counted
 from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.ops.locate import statistics_of
@@ -71,7 +71,7 @@ async def _prefetch_of_others(
     queue = queues.behaviours[0].queue
     if asker:
         topics = {queues.target.name, *queue.topics}
-        answers = await asker.ask(topics, Ask(), None, 0.15 + 2 * queues.round_trip)
+        answers = await asker.ask(topics, Ask(), None, asker.patience(0.15))
         if found := Counter(a.report.prefetch for a in answers if a.seat(queue.name)):
             return found.most_common(1)[0][0]
     deadline = monotonic() + ROW_LAG

@@ -10,12 +10,12 @@ from sacctl.broker.probe import probe_queue, probe_type
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, CannotTell, WrongKind
-from sacctl.core.hazards import delivery_limit
-from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name, target_of
-from sacctl.core.snapshot import Statistics
+from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.observing.statistics import Statistics
+from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
 from sacctl.core.text import Say, counted
 from sacctl.core.working.lease import SHORTEST_TERM
-from sacctl.ops.locate import find_target, statistics_of
+from sacctl.ops.locate import find_target, settings_of, statistics_of
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
@@ -31,7 +31,6 @@ class Queues:
     behaviours: list[Behaviour]
     statistics: list[Statistics]
     """Of all of them, or of none."""
-    round_trip: float
 
     @property
     def topics(self) -> list[str]:
@@ -58,36 +57,42 @@ class Queues:
 async def inspect(broker: Broker, link: Link, options: Options, known: Queues | None) -> Queues:
     """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
     target = known.target if known else await find_target(broker, link, options.name)
-    began = monotonic()
-    async with link.borrowed():
-        round_trip = monotonic() - began
     statistics = await statistics_of(broker, link, target.queues)
-    behaviours = []
-    for index, name in enumerate(target.queues):
-        queue = statistics[index].queue if statistics else await probe_queue(link, name)
-        before = known.behaviours[index].queue if known else None
-        await _require_sac(link, queue, options)
-        if not (queue or before or options.assume_sac):
-            raise CannotTell(
-                f"cannot tell whether '{name}' is a single-active-consumer queue",
-                "That needs the management API, or the configure permission on the queue.",
-                "If you are sure that it is, give --assume-sac.",
-            )
-        if before and before.policy_is_known and not statistics:
-            queue = before if not queue or queue.type == before.type else queue
-        queue = queue or before
-        queue = queue or Queue(
-            name, broker.vhost, await probe_type(link, name), policy_is_known=False
+    behaviours = [
+        await _behaviour(
+            link,
+            options,
+            name,
+            listed=statistics[index].queue if statistics else None,
+            before=known.behaviours[index].queue if known else None,
         )
-        behaviours.append(Behaviour(queue, link.version))
-    return Queues(target, behaviours, statistics, round_trip)
+        for index, name in enumerate(target.queues)
+    ]
+    return Queues(target, behaviours, statistics)
 
 
 async def recheck(broker: Broker, link: Link, options: Options, queue: Queue) -> None:
     """After a loss: it may have been deleted, or declared again as another kind."""
     await link.counts(queue.name)
-    alone = Queues(target_of(queue.name, None), [Behaviour(queue, link.version)], [], 0.0)
-    await inspect(broker, link, options, alone)
+    (now,) = await settings_of(broker, link, (queue.name,))
+    await _require_sac(link, now, options)
+
+
+async def _behaviour(
+    link: Link, options: Options, name: str, listed: Queue | None, before: Queue | None
+) -> Behaviour:
+    queue = listed or await probe_queue(link, name)
+    await _require_sac(link, queue, options)
+    if not (queue or before or options.assume_sac):
+        raise CannotTell(
+            f"cannot tell whether '{name}' is a single-active-consumer queue",
+            "That needs the management API, or the configure permission on the queue.",
+            "If you are sure that it is, give --assume-sac.",
+        )
+    if before and (not queue or (queue.type == before.type and not queue.policy_is_known)):
+        queue = before
+    queue = queue or Queue(name, link.vhost, await probe_type(link, name), policy_is_known=False)
+    return Behaviour(queue, link.version)
 
 
 async def _require_sac(link: Link, queue: Queue | None, options: Options) -> None:
@@ -122,7 +127,7 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
             if behaviour.visible_delivery_limit is not None:
                 say(f"warning: '{name}' may drop a message that failovers return too often")
                 return
-        elif finding := delivery_limit(behaviour.queue, behaviour.version):
+        elif finding := delivery_limit(behaviour):
             cause, fix = f"on '{name}', {finding.message}", f"To mend it: {finding.fix}"
             if stops_at_failure:
                 raise BadUsage(f"{refusal}: {cause}", advice, fix)

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from queue import Queue
 from urllib.parse import quote, urlsplit
@@ -63,6 +63,10 @@ def lines_of(path):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def no_api():
+    return {"SACCTL_API": f"http://127.0.0.1:{free_port()}"}
 
 
 def clean_environment():
@@ -189,23 +193,30 @@ class Worker(Process):
 class Plain(threading.Thread):
     """An application's own pika consumer."""
 
-    def __init__(self, url, queue, tag, prefetch=1, priority=None, auto_ack=False, reply="ack"):
+    def __init__(
+        self, url, queue, tag, prefetch=1, priority=None, auto_ack=False, reply="ack", **more
+    ):
+        """`queue` may be a list. It can also have a connection's `name`, and `work` to do."""
         super().__init__(daemon=True)
-        self.tag, self.reply, self.bodies = tag, reply, []
-        self._connection = pika.BlockingConnection(pika.URLParameters(url))
+        self.tag, self.reply, self.bodies, self.work = tag, reply, [], more.get("work", 0)
+        parameters = pika.URLParameters(url)
+        parameters.client_properties = {"connection_name": more["name"]} if "name" in more else {}
+        self._connection = pika.BlockingConnection(parameters)
         self._socket = self._connection._impl._transport._sock
         self.peer = "{}:{}".format(*self._socket.getsockname())
         self._channel = self._connection.channel()
         self._channel.basic_qos(prefetch_count=prefetch)
         arguments = {} if priority is None else {"x-priority": priority}
-        self._channel.basic_consume(
-            queue, self._take, auto_ack=auto_ack, consumer_tag=tag, arguments=arguments
-        )
+        for each in [queue] if isinstance(queue, str) else queue:
+            self._channel.basic_consume(
+                each, self._take, auto_ack=auto_ack, consumer_tag=tag, arguments=arguments
+            )
         self._auto_ack = auto_ack
         self.start()
 
     def _take(self, channel, method, properties, body):
         self.bodies.append(body)
+        time.sleep(self.work)
         if self.reply == "ack" and not self._auto_ack:
             channel.basic_ack(method.delivery_tag)
         elif self.reply == "nack":
@@ -225,12 +236,14 @@ class Plain(threading.Thread):
 class Relay:
     """A TCP relay whose network can be slow, or go silent."""
 
-    def __init__(self, port, latency=0, bytes_per_second=None):
+    def __init__(self, *ports, latency=0, bytes_per_second=None):
+        """With several ports it is a load balancer."""
         self.latency, self._rate = latency, bytes_per_second
         self._server = socket.create_server(("127.0.0.1", 0))
-        self._upstream, self._sockets = port, []
+        self._upstream, self._sockets = cycle(ports), []
         self.port = self._server.getsockname()[1]
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
+        self.api = f"http://127.0.0.1:{self.port}"
         self.flowing = threading.Event()
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -239,7 +252,7 @@ class Relay:
         with suppress(OSError):
             while True:
                 near = self._server.accept()[0]
-                far = socket.create_connection(("127.0.0.1", self._upstream))
+                far = socket.create_connection(("127.0.0.1", next(self._upstream)))
                 self._sockets += near, far
                 for ends in (near, far), (far, near):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -313,11 +326,24 @@ class Lab:
         return {finding["code"]: finding for finding in found}
 
     def fix(self, finding, *more):
-        self.run(
-            *shlex.split(finding["fix"], comments=True)[1:],
-            *more,
-            program=finding["fix"].split()[0],
+        program, *words = shlex.split(finding["fix"], comments=True)
+        self.run(*words, *more, program=program)
+
+    def policy(self, definition, name="theirs", kind="policies", priority=5):
+        self.api(
+            "PUT", kind, self.vhost, name, pattern="^q$", definition=definition, priority=priority
         )
+
+    def theirs(self, kind, queue="q", **arguments):
+        """A SAC queue as an application declares it."""
+        named = {f"x-{key.replace('_', '-')}": value for key, value in arguments.items()}
+        with self.channel() as channel:
+            channel.queue_declare(
+                queue, durable=True, arguments=SAC | {"x-queue-type": kind} | named
+            )
+
+    def evaluate(self, erlang):
+        return self.run("eval", erlang, program="rabbitmqctl").stdout
 
     def declare(self, kind="classic", *args, queue="q"):
         self.run("declare", queue, "--type", kind, *args)

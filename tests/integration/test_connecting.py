@@ -42,8 +42,11 @@ def test_each_mistake_has_its_own_short_error(lab, mute_port):
         ("status", {"SACCTL_API": f"{lab.sandbox.apis[0]}/wrong"}, 3, "path prefix"),
     ]
     for verb, env, code, cause in cases:
-        said = lab.run(verb, "q", env=env, code=code).stderr
+        queue = [] if verb == "status" else ["q"]
+        said = lab.run(verb, *queue, env=env, code=code).stderr
         assert cause in said and SECRET not in said and len(said.splitlines()) <= 4, said
+    for env in {"SACCTL_PASSWORD": SECRET}, {"SACCTL_VHOST": "nope"}, stranger:
+        assert len(lab.run("status", "q", env=env, code=3).stderr.splitlines()) == 2
     assert "no queue 'missing'" in lab.run("status", "missing", code=4).stderr
     assert SECRET not in lab.run("status", f"amqp://u:{SECRET}@host", code=4).stderr
 

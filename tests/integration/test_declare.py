@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.integration.harness import SAC, eventually
@@ -83,3 +85,53 @@ def test_a_message_survives_thirty_failovers(lab):
 def test_an_argument_that_the_broker_does_not_compare_still_differs(lab):
     lab.declare()
     assert "x-ours is not set" in lab.run("declare", "q", "--arg", "x-ours=1", code=4).stderr
+
+
+@pytest.mark.parametrize("asked", [[], ["--type", "quorum"]])
+def test_an_applications_quorum_queue_is_already_there_with_its_hazards(lab, asked):
+    lab.theirs("quorum", delivery_limit=5)
+    done = lab.run("declare", "q", *asked)
+    assert "Already there" in done.stdout and "more than 5 times" in done.stderr
+    lab.theirs("quorum", queue="bare")
+    arguments = lab.json("declare", "bare", *asked)["arguments"]
+    assert arguments == SAC | {"x-queue-type": "quorum"}
+    assert "asked for: 9" in lab.run("declare", "q", "--arg", "x-delivery-limit=9", code=4).stderr
+
+
+def test_an_exchange_with_colons_is_bound_and_never_another(lab):
+    def bound(queue, text, **options):
+        lab.run("declare", queue, "--bind", text, **options)
+        bindings = lab.api("GET", "queues", lab.vhost, queue, "bindings")
+        return [(each["source"], each["routing_key"]) for each in bindings if each["source"]]
+
+    whole = "Shop.Events:OrderPlaced"
+    lab.api("PUT", "exchanges", lab.vhost, whole, type="fanout")
+    assert bound("a", whole) == [(whole, "")]
+    assert bound("b", "amq.fanout") == [("amq.fanout", "")]
+    assert bound("c", "amq.topic:a:b") == [("amq.topic", "a:b")]
+    lab.api("PUT", "exchanges", lab.vhost, "Shop.Events", type="topic")
+    forms = re.findall(
+        "--bind '(.*)'$", lab.run("declare", "d", "--bind", whole, code=2).stderr, re.M
+    )
+    assert bound("d", forms[0]) == [("Shop.Events", "OrderPlaced")]
+    assert bound("e", forms[1]) == [(whole, "")]
+
+
+def test_it_says_what_it_bound_to_an_existing_queue(lab):
+    lab.declare()
+    shown = lab.run("declare", "q", "--bind", "amq.topic:k").stdout
+    assert "Already there" not in shown and "exchange 'amq.topic', with the key 'k'" in shown
+
+
+@pytest.mark.parametrize("group", [[], ["--partitions", 2]])
+@pytest.mark.parametrize(
+    ("argument", "said"),
+    [
+        ("x-dead-leter-exchange=d", "Did you mean 'x-dead-letter-exchange'"),
+        ("x-single-active-consumer=yes", "can only be true"),
+    ],
+)
+def test_a_mistyped_argument_makes_nothing(lab, argument, said, group):
+    assert said in lab.run("declare", "q", "--arg", argument, *group, code=2).stderr
+    assert lab.api("GET", "queues", lab.vhost) == []
+    assert "q" not in [each["name"] for each in lab.api("GET", "exchanges", lab.vhost)]

@@ -1,4 +1,4 @@
-"""Each finding is produced on a real broker, and its own fix clears it."""
+"""Each finding is produced on a real broker, and its fix, if a command, clears it."""
 
 import shlex
 
@@ -11,8 +11,8 @@ def finding(lab, code, *args):
     return eventually(lambda: lab.findings("q", *args).get(code))
 
 
-def start_the_fix(lab, found, handler="true", env=None):
-    words = shlex.split(found["fix"].replace("YOUR-HANDLER", handler), comments=True)
+def start_the_fix(lab, found, env=None):
+    words = shlex.split(found["fix"].replace("YOUR-HANDLER", "true"), comments=True)
     return lab.start(*words[1:], env=env).said("waiting on", "active on")
 
 
@@ -27,42 +27,113 @@ def test_from_nobody_to_healthy(lab, kind):
     assert (status["state"], status["findings"]) == ("active", [])
 
 
+KEPT = {
+    "x-dead-letter-exchange": "kept",
+    "x-max-length-bytes": 10**9,
+    "x-overflow": "reject-publish",
+}
+
+
 @pytest.mark.parametrize(
-    ("code", "declaration"),
+    ("code", "kind", "arguments", "flags"),
     [
-        ("not-sac", {"arguments": {}}),
-        ("misspelt-argument", {"arguments": {"x-single-active-consumers": True}}),
-        ("misspelt-argument", {"arguments": {"single_active_consumer": True}}),
-        ("message-priority", {"arguments": SAC | {"x-max-priority": 5}}),
-        ("message-ttl", {"arguments": SAC | {"x-message-ttl": 5000}}),
-        ("auto-delete", {"arguments": SAC, "auto_delete": True}),
-        ("not-durable", {"arguments": SAC, "durable": False, "exclusive": True}),
-        ("delivery-limit", {"arguments": SAC | {"x-queue-type": "quorum", "x-delivery-limit": 3}}),
+        *(
+            (code, kind, arguments, {})
+            for kind in ("classic", "quorum")
+            for code, arguments in [
+                ("not-sac", {}),
+                ("misspelt-argument", {"x-single-active-consumers": True}),
+                ("misspelt-argument", {"single_active_consumer": True}),
+                ("message-ttl", SAC | {"x-message-ttl": 5000}),
+                ("queue-expires", SAC | {"x-expires": 600000}),
+            ]
+        ),
+        ("message-priority", "classic", SAC | {"x-max-priority": 5}, {}),
+        ("length-limit", "classic", SAC | {"x-overflow": "drop-head"}, {}),
+        ("auto-delete", "classic", SAC, {"auto_delete": True}),
+        ("not-durable", "classic", SAC, {"durable": False, "exclusive": True}),
+        ("delivery-limit", "quorum", SAC | {"x-delivery-limit": 3}, {}),
     ],
 )
-def test_what_only_a_new_queue_can_mend(lab, code, declaration):
+def test_what_only_a_new_queue_can_mend(lab, code, kind, arguments, flags):
+    arguments = KEPT | arguments | {"x-queue-type": kind}
     with lab.channel() as channel:
-        channel.queue_declare("q", **{"durable": True} | declaration)
+        channel.queue_declare("q", arguments=arguments, **{"durable": True} | flags)
         lab.fix(finding(lab, code))
     assert lab.findings("q-v2").keys() == {"no-consumer"}
+    new = lab.api("GET", "queues", lab.vhost, "q-v2")
+    assert new["type"] == kind and new["arguments"].items() >= KEPT.items()
+
+
+def policy_in_force(lab, name):
+    queue = eventually(
+        lambda: (q := lab.api("GET", "queues", lab.vhost, "q")).get("policy") == name and q
+    )
+    return queue["effective_policy_definition"]
 
 
 @pytest.mark.parametrize(
-    ("code", "policy"),
+    ("code", "policy", "after"),
     [
-        ("delivery-limit", {"delivery-limit": 3, "dead-letter-exchange": "kept"}),
-        ("length-limit", {"max-length": 100, "dead-letter-exchange": "kept"}),
-        ("message-ttl", {"message-ttl": 60000, "dead-letter-exchange": "kept"}),
-        ("queue-expires", {"expires": 600000}),
+        ("length-limit", {"max-length": 9}, {"max-length": 9, "overflow": "reject-publish"}),
+        ("message-ttl", {"message-ttl": 60000}, {}),
+        ("queue-expires", {"expires": 600000}, {}),
     ],
 )
-def test_what_a_policy_can_mend(lab, code, policy):
-    lab.api("PUT", "policies", lab.vhost, "theirs", pattern=".*", definition=policy, priority=5)
-    lab.declare("quorum")
+def test_what_a_policy_can_mend(lab, kind, code, policy, after):
+    kept = {"dead-letter-exchange": "kept"}
+    lab.policy(policy | kept, priority=2000)
+    lab.declare(kind)
     lab.fix(finding(lab, code))
-    eventually(lambda: code not in lab.findings())
-    now = lab.api("GET", "queues", lab.vhost, "q")["effective_policy_definition"]
-    assert now.get("dead-letter-exchange") == policy.get("dead-letter-exchange")
+    assert lab.findings().keys() == {"no-consumer"}
+    assert policy_in_force(lab, "sacctl-q") == after | kept
+
+
+def test_the_only_setting_of_a_policy_is_really_lifted(lab, kind):
+    lab.policy({"message-ttl": 60000})
+    lab.declare(kind)
+    lab.fix(finding(lab, "message-ttl"))
+    assert policy_in_force(lab, "sacctl-q") == {"overflow": "drop-head"}
+
+
+def test_no_command_is_printed_for_what_an_operator_policy_sets(lab):
+    lab.policy({"delivery-limit": 3, "message-ttl": 60000}, "fleet", "operator-policies")
+    lab.policy({"expires": 600000, "dead-letter-exchange": "kept"})
+    lab.declare("quorum")
+    found = lab.findings()
+    for code in "delivery-limit", "message-ttl":
+        assert found[code]["fix"].startswith("# the operator policy 'fleet'")
+        assert "goes to the exchange 'kept', out of order" in found[code]["message"]
+    lab.fix(found["queue-expires"])
+    ours = lab.api("GET", "policies", lab.vhost, "sacctl-q")
+    assert ours["definition"] == {"dead-letter-exchange": "kept"}
+
+
+@pytest.mark.parametrize(
+    ("argument", "policy"),
+    [
+        ("reject-publish", "drop-head"),
+        ("drop-head", "reject-publish"),
+        ("reject-publish-dlx", None),
+    ],
+)
+def test_a_length_limit_is_reported_exactly_where_it_drops(lab, kind, argument, policy):
+    if policy:
+        lab.policy({"overflow": policy})
+    lab.theirs(kind, max_length=3, overflow=argument)
+    is_reported = "length-limit" in lab.findings()
+    lab.run("publish", "q", "--count", 10, "--rate", 20, code=None)
+    first = lab.worker("a", "--count", 1)
+    first.ends()
+    assert is_reported == (first.records[0]["seq"] != 1)
+
+
+def test_a_policy_that_does_not_suit_the_queue_is_skipped_as_the_broker_does(lab):
+    lab.policy({"message-ttl": 60000, "delivery-limit": 5}, "for-quorum", priority=9)
+    lab.policy({"expires": 600000}, "for-all")
+    lab.declare()
+    assert lab.findings().keys() == {"no-consumer", "queue-expires"}
+    assert policy_in_force(lab, "for-all") == {"expires": 600000}
 
 
 def test_the_default_limit_of_4_x_is_found_and_really_lifted(lab):
@@ -85,19 +156,20 @@ def test_auto_ack_and_mixed_prefetch(lab):
     lab.plain("five", prefetch=5)
     lab.run("wait", "q")
     careless = [lab.plain("auto", auto_ack=True), lab.plain("nine", prefetch=9)]
-    found = [finding(lab, code) for code in ("auto-ack", "mixed-prefetch")]
+    finding(lab, "auto-ack")
+    assert finding(lab, "mixed-prefetch")["fix"].endswith("a prefetch of 5")
     for consumer in careless:
         consumer.kill()
-    for each in found:
-        start_the_fix(lab, each)
+    lab.plain("mended", prefetch=5)
     eventually(lambda: lab.findings().keys() == {"one-host"})
 
 
-def test_a_stuck_worker(lab):
-    lab.declare()
+def test_a_stuck_worker(lab, kind):
+    lab.declare(kind)
     lab.worker("hung", "--", "sleep", "999")
-    lab.worker("well")
     lab.run("publish", "q", "--count", 3)
+    assert finding(lab, "stuck", "--stuck-after", 1)["fix"].startswith("# start a standby")
+    lab.worker("well")
     found = finding(lab, "stuck", "--stuck-after", 1)
     assert "hung has been on message 1" in found["message"]
     lab.fix(found, "--yes", "--timeout", 1)
@@ -108,11 +180,11 @@ def test_a_retrying_worker(lab):
     lab.declare()
     worker = lab.worker("a", "--", "false")
     lab.run("publish", "q", "--count", 1)
-    found = finding(lab, "retrying")
+    finding(lab, "retrying")
     held = lab.status()["active"]["in_hand"]
     assert (held["message"], held["last_error"]) == ("message 1", "exit code 1")
     worker.stop()
-    start_the_fix(lab, found, "false").said("parked in")
+    lab.worker("b", "--max-attempts", 1, "--on-failure", "park", "--", "false").said("parked in")
     assert "retrying" not in lab.findings()
 
 
@@ -154,3 +226,16 @@ def test_a_pre_emption_that_waits_on_acks(lab):
     if found:
         lab.fix(found, "--yes")
         assert high.bodies == [b"held", b"next"]
+
+
+def test_a_pre_emption_of_a_consumer_that_nacks(lab):
+    lab.declare("quorum")
+    low = lab.plain("low", reply="nack")
+    lab.send(b"first", b"second")
+    eventually(lambda: low.bodies)
+    high = lab.plain("high", priority=9)
+    if lab.version == (4, 0):  # It halts.
+        lab.fix(finding(lab, "no-active"), "--yes")
+    expected = "high" if lab.version >= (4,) else "low"
+    lab.run("wait", "q", "--active", expected)
+    assert len(high.bodies) == 2 * (expected == "high")

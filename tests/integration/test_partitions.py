@@ -38,6 +38,27 @@ def test_a_key_stays_on_its_partition_across_a_restart(lab):
     assert list(places.values()) == [2] * 120 and len({queue for _, queue in places}) == 12
 
 
+def enable_khepri_under_a_group(lab):
+    """By the steps of docs/partitions.md."""
+    lab.declare("classic", "--partitions", 12)
+    worker = lab.worker("a")
+
+    def publish(versions):
+        events = (json.dumps({"id": key, "v": v}) for v in versions for key in range(60))
+        lab.run("publish", "q", "--lines", "-", "--key", "id", input="\n".join(events))
+        lab.run("wait", "q", "--drained")
+
+    publish(range(5))
+    assert "unstable-hash" not in lab.run("status", "q").stdout
+    lab.run("enable_feature_flag", "--experimental", "khepri_db", program="rabbitmqctl")
+    assert "unstable-hash" in lab.run("check", "q", "--min-standbys", 0, code=1).stdout
+    lab.run("node", "stop")
+    lab.run("node", "start")
+    publish(range(5, 10))
+    worker.stop()
+    assert lab.verify("--seq", "v", "--key", "id", "--strict")["messages"] == 600
+
+
 def test_refuses_a_broker_that_would_move_keys_or_lacks_the_exchange(tmp_path):
     sandbox = Sandbox()
     try:
@@ -47,7 +68,8 @@ def test_refuses_a_broker_that_would_move_keys_or_lacks_the_exchange(tmp_path):
         said = lab.run("declare", "a", "--partitions", 2, code=0 if built_in else 3).stderr
         assert built_in or "rabbitmq-plugins enable rabbitmq_sharding" in said
         if (4, 0) <= lab.version < (4, 3):
-            lab.run("enable_feature_flag", "--experimental", "khepri_db", program="rabbitmqctl")
+            lab.run("enable", "rabbitmq_sharding", program="rabbitmq-plugins")
+            enable_khepri_under_a_group(lab)
             assert "Khepri" in lab.run("declare", "b", "--partitions", 2, code=3).stderr
     finally:
         sandbox.close()
@@ -117,6 +139,12 @@ def test_a_standby_is_the_last_resort_and_a_worker_can_be_emptied(lab, kind):
     second.handles(600)
     assert shares(lab) == {"a": 0, "b": 4, "standby": 0}
     assert standby.records == []
+    assert "a stands aside" in lab.run("rebalance", "q").stdout
+    (aside,) = [f for f in lab.json("status", "q")["queues"][0]["findings"] if "aside" in f["code"]]
+    lab.fix(aside)
+    settle(lab, 2, 2, 0)
+    assert "aside" not in lab.run("status", "q").stdout
+    lab.run("handover", "q", "--from", "a", "--yes")
     second.stop()
     eventually(lambda: shares(lab) == {"a": 0, "standby": 4})
     first.stop()

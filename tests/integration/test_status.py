@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from contextlib import contextmanager
 
 import pika
 import pytest
@@ -87,8 +88,8 @@ def test_statistics_that_have_not_arrived_are_not_an_answer(lab, kind):
     assert lab.status("q", *no_amqp)["active"]["name"] == "fresh"
 
 
-def test_a_frozen_worker_is_shown_as_silent(lab):
-    lab.declare()
+def test_a_frozen_worker_is_shown_as_silent(lab, kind):
+    lab.declare(kind)
     workers = [lab.worker(name, "--heartbeat", 60, "--", "sleep", "0.05") for name in "ab"]
     lab.run("publish", "q", "--count", 2000)
     eventually(lambda: lab.status()["active"]["connection"])
@@ -97,6 +98,49 @@ def test_a_frozen_worker_is_shown_as_silent(lab):
     assert "worker-silent" in lab.run("check", "q", code=2).stdout
     lab.fix(lab.findings()["worker-silent"], "--yes")
     assert lab.status()["active"]["name"] == "b"
+
+
+def test_a_frozen_standby_is_not_counted(lab):
+    lab.declare()
+    workers = [lab.worker(name, "--heartbeat", 60) for name in "abc"]
+    eventually(lambda: all(each["connection"] for each in lab.status()["standbys"]))
+    workers[2].signal(signal.SIGSTOP)
+    metrics = lab.run("status", "q", "--prometheus").stdout
+    assert f'sacctl_standbys{{vhost="{lab.vhost}",queue="q"}} 1\n' in metrics
+
+
+def test_live_counts_return_after_a_look_that_had_none(lab):
+    lab.declare("quorum")
+    watcher = lab.start("status", "q", "--watch", "--json")
+
+    def latest():
+        return json.loads(lines_of(watcher.out)[-1])["queues"][0] if lines_of(watcher.out) else {}
+
+    eventually(latest)
+    with suspended_leader(lab):
+        eventually(lambda: latest()["state"] == "unconfirmed")
+    eventually(lambda: latest()["evidence"] == ["live count"])
+
+
+@contextmanager
+def suspended_leader(lab):
+    process = f"'{lab.vhost}_q'"
+    lab.evaluate(f"sys:suspend({process}).")
+    try:
+        yield
+    finally:
+        lab.evaluate(f"sys:resume({process}).")
+
+
+def test_a_leader_that_does_not_answer_is_not_read_as_empty(lab):
+    lab.declare("quorum")
+    eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("messages") == 0)
+    lab.run("publish", "q", "--count", 50)
+    with suspended_leader(lab):
+        status = lab.status("q", "--no-wait", code=5)
+        assert (status["ready"], status["findings"]) == (None, [])
+        lab.run("wait", "q", "--drained", "--timeout", 13, code=1)
+    assert lab.status()["ready"] == 50
 
 
 def test_workers_ignore_malformed_requests_and_leave_nothing_behind(lab):

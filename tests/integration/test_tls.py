@@ -4,14 +4,29 @@ import json
 
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from tests.integration.harness import Sandbox, free_port, run
+
+
+def lax_authority():
+    """Its basic constraints are not marked critical, which Python 3.13 refuses by default."""
+    strict = trustme.CA()
+    key = serialization.load_pem_private_key(strict.private_key_pem.bytes(), None)
+    old = x509.load_pem_x509_certificate(strict.cert_pem.bytes())
+    validity = old.not_valid_before_utc, old.not_valid_after_utc
+    new = x509.CertificateBuilder(old.issuer, old.subject, key.public_key(), 1, *validity)
+    for extension in old.extensions:
+        new = new.add_extension(extension.value, critical=False)
+    certificate = new.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    return trustme.CA.from_pem(certificate, strict.private_key_pem.bytes())
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    authority = trustme.CA()
+    authority = lax_authority()
     authority.cert_pem.write_to_path(folder / "ca.pem")
     trustme.CA().cert_pem.write_to_path(folder / "other-ca.pem")
     for name, certificate in [
@@ -51,7 +66,7 @@ def site(tmp_path_factory):
         "SACCTL_KEY_FILE": "client.key",
         "REQUESTS_CA_BUNDLE": "other-ca.pem",
     }
-    sandbox.amqp, sandbox.ipv6 = amqp, ipv6
+    sandbox.amqp, sandbox.https, sandbox.ipv6 = amqp, api, ipv6
     sandbox.run("enable", "rabbitmq_auth_mechanism_ssl", program="rabbitmq-plugins")
     sandbox.run("declare", "q")
     yield sandbox
@@ -91,3 +106,23 @@ def test_the_name_is_checked_and_plain_http_gets_no_password(site):
     by_address = f"amqps://guest:guest@127.0.0.1:{site.amqp}"
     assert "not trusted" in site.run("publish", "q", "--url", by_address, code=3).stderr
     assert "plain HTTP" in site.run("status", "q", "--api", site.apis[0], code=2).stderr
+
+
+@pytest.mark.parametrize("verb", [["declare", "q"], ["status"]])
+def test_a_given_server_name_is_verified_in_place_of_the_address(site, verb):
+    tunnel = {
+        "SACCTL_URL": f"amqps://guest:guest@127.0.0.1:{site.amqp}",
+        "SACCTL_API": f"https://127.0.0.1:{site.https}/rabbit",
+    }
+    assert "--tls-server-name" in site.run(*verb, env=tunnel, code=3).stderr
+    site.run(*verb, "--tls-server-name", "localhost", env=tunnel)
+    assert "not trusted" in site.run(*verb, "--tls-server-name", "other.example", code=3).stderr
+
+
+def test_the_tls_parameters_of_other_clients_urls(site):
+    query = "cacertfile=ca.pem&certfile=client.pem&keyfile=client.key&verify=verify_peer"
+    query += "&server_name_indication=localhost&connection_timeout=5000&channel_max=100"
+    unset = dict.fromkeys(["SACCTL_CA_FILE", "SACCTL_CERT_FILE", "SACCTL_KEY_FILE"], "")
+    site.run(
+        "declare", "q", "--url", f"amqps://guest:guest@127.0.0.1:{site.amqp}?{query}", env=unset
+    )

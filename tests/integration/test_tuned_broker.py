@@ -1,12 +1,13 @@
-"""A broker with a short consumer timeout, and with relaxed checks on a redeclare."""
+"""A broker with a short consumer timeout, no rates, and relaxed checks on a redeclare."""
 
 from itertools import pairwise
 
 import pytest
 
-from tests.integration.harness import SAC, Sandbox, eventually, free_port, lines_of, sh
+from tests.integration.harness import SAC, Sandbox, eventually, lines_of, no_api, run, sh
 
 RELAXED = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration = true"
+NO_RATES = "management.rates_mode = none"
 # It hangs once, on message 2.
 HANGS = sh("[ $SACCTL_SEQ = 2 ] && mkdir hung 2>/dev/null && sleep 6; echo $SACCTL_SEQ >> seen")
 
@@ -14,13 +15,12 @@ HANGS = sh("[ $SACCTL_SEQ = 2 ] && mkdir hung 2>/dev/null && sleep 6; echo $SACC
 @pytest.fixture(scope="module")
 def sandbox(sandbox):
     # 3.10 has no such setting.
-    tuned = Sandbox(config=f"consumer_timeout = 3000\n{RELAXED * (sandbox.version >= (4,))}")
+    lines = "consumer_timeout = 3000", NO_RATES, RELAXED * (sandbox.version >= (4,))
+    tuned = Sandbox(config="\n".join(lines))
+    notice_soon = "application:set_env(rabbit, channel_tick_interval, 1000)."
+    run("eval", notice_soon, program="rabbitmqctl", env=tuned.env)
     yield tuned
     tuned.close()
-
-
-def no_api():
-    return {"SACCTL_API": f"http://127.0.0.1:{free_port()}"}
 
 
 def assert_order_through_a_hang(lab):
@@ -74,3 +74,13 @@ def test_a_classic_queue_is_known_by_the_read_permission_alone(lab):
     lab.send(b"precious")
     stops = "consume", "q", "--assume-sac", "--max-attempts", 1, "--", "false"
     assert "gave up" in lab.run(*stops, env=no_api() | lab.user(read="^q$"), code=1).stderr
+
+
+def test_without_rates_a_consumer_that_acks_is_not_called_stuck(lab, kind):
+    lab.declare(kind)
+    lab.run("publish", "q", "--count", 2000)
+    busy, _ = lab.plain("busy", work=0.1), lab.plain("standby")
+    eventually(lambda: len(busy.bodies) > 200)
+    line = lab.run("check", "q", "--stuck-after", 5).stdout
+    assert line.startswith("SAC OK") and "keeps no rates" in line
+    assert lab.status()["ack_rate"] is None

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sacctl.core.clusters import is_member
 from sacctl.core.endpoints import Choices, Login, resolve
 from sacctl.core.errors import BadUsage
 from sacctl.core.profiles import parse_profile
@@ -32,10 +33,10 @@ def test_a_cluster_over_tls_and_ipv6():
 @given(st.text(min_size=1), st.text(min_size=2, max_size=50).filter(lambda vhost: vhost != ".."))
 def test_any_password_and_vhost_survive_the_url(password, vhost):
     found = broker(f"amqp://u:{quote(password, safe='')}@h/{quote(vhost, safe='')}")
-    assert (found.nodes[0].login.password, found.vhost) == (password, vhost)
+    assert (found.nodes[0].login.password(), found.vhost) == (password, vhost)
 
 
-@given(st.text("/:@#?[]%, a9", max_size=6), st.text("/:@#?[]%, a9", max_size=6))
+@given(st.text("/:@#?[]%,;= a9", max_size=6), st.text("/:@#?[]%,;= a9", max_size=6))
 def test_no_error_or_repr_shows_any_of_a_password(before, after):
     try:
         shown = repr(broker(f"amqp://u:{before}SECRET{after}@h"))
@@ -67,6 +68,11 @@ def test_tls_credentials_never_go_over_plain_http():
 @pytest.mark.parametrize(
     ("alias", "node", "api"),
     [
+        (
+            {"username": "u", "password": "p", "table_style": "modern"},
+            "amqp://u:p@localhost:5672/%2F",
+            "http://localhost:15672/api",
+        ),
         ({"hostname": "h"}, "amqp://guest:guest@h:5672/%2F", "http://h:15672/api"),
         (
             {"tls": True, "vhost": "v"},
@@ -96,3 +102,49 @@ def test_a_rabbitmqadmin_alias(alias, node, api):
 def test_our_own_file_is_strict(table):
     with pytest.raises(ValueError):
         parse_profile(table, may_be_alias=False)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "amqp://u:p@h1,h2:5673/v",
+        "amqp://u:p@h1:5672;h2:5673/v?heartbeat=7",
+        "amqp://u:p@h1/v;amqp://h2:5673",
+        "amqp://u:p@h1/v?connection_timeout=5000&channel_max=9, amqp://h2:5673/v",
+    ],
+)
+def test_a_list_of_nodes_as_other_clients_write_it(url):
+    found = broker(url)
+    assert [node.amqp_url(found.vhost) for node in found.nodes] == [
+        "amqp://u:p@h1:5672/v",
+        "amqp://u:p@h2:5673/v",
+    ]
+
+
+@pytest.mark.parametrize("query", ["verify=verify_none", "heartbeat=soon", "password=x"])
+def test_a_parameter_that_cannot_be_followed_is_named(query):
+    with pytest.raises(BadUsage, match=query.partition("=")[0]):
+        broker(f"amqps://h?{query}")
+
+
+def test_a_token_and_a_password_replace_each_other_by_their_source():
+    assert broker("amqp://h", Choices(password="file"), token="t").apis[0].login.is_token
+    assert not broker("amqp://u:p@h", Choices(token="file")).apis[0].login.is_token
+    with pytest.raises(BadUsage, match="both"):
+        broker("amqp://h", token="t", password="p")
+
+
+@pytest.mark.parametrize(
+    ("amqp", "api", "hosts", "same"),
+    [
+        ("mq2.prod.example", "mq1.prod.example", ["mq1", "mq2"], True),
+        ("mq2.prod.example", "mq1.prod.example", ["mq1.prod", "mq2.prod"], True),
+        ("mq2.test.example", "mq1.prod.example", ["mq1", "mq2"], None),
+        ("ip-10-0-0-2", "ip-10-0-0-1", ["10.0.0.1", "10.0.0.2"], None),
+        ("mq2", "mq1", [], None),
+        ("mq2", "mq1", ["mq1"], False),
+    ],
+)
+def test_nodes_with_default_cluster_names(amqp, api, hosts, same):
+    nodes = [f"rabbit@{host}" for host in hosts]
+    assert is_member(f"rabbit@{amqp}", f"rabbit@{api}", nodes) is same

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.queues import Queue
+from sacctl.core.queues import Policy, Queue
 from sacctl.core.working.lease import Lease
 
 
@@ -10,7 +10,9 @@ from sacctl.core.working.lease import Lease
 def test_a_lease_ends_before_the_broker_can_promote_a_standby(heartbeat, milliseconds, by_policy):
     setting = {} if milliseconds is None else {"consumer-disconnected-timeout": milliseconds}
     arguments = {f"x-{name}": value for name, value in setting.items()}
-    queue = Queue("q", "/", "quorum", *(({}, setting) if by_policy else (arguments, {})))
+    queue = Queue(
+        "q", "/", "quorum", *(({}, Policy("p", 0, setting)) if by_policy else [arguments])
+    )
     term = Behaviour(queue, (4, 3)).lease_term(heartbeat)
     assert term < min(2 * heartbeat, 45, (milliseconds or 60_000) / 1000)
 

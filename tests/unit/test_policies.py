@@ -1,25 +1,32 @@
 import pytest
 
 from sacctl.core.behaviour import UNKNOWN, Behaviour
-from sacctl.core.policies import with_policy
+from sacctl.core.policies import with_policies
 from sacctl.core.queues import Queue
 
 
-def policy(limit, pattern="^q", kind="queues"):
-    return {"pattern": pattern, "apply-to": kind, "definition": {"delivery-limit": limit}}
+def policy(limit, pattern="^q", kind="queues", priority=0, **more):
+    definition = {"delivery-limit": limit} | more
+    about = {"name": f"limit-{limit}", "priority": priority, "definition": definition}
+    return about | {"pattern": pattern, "apply-to": kind}
 
 
 @pytest.mark.parametrize(
-    ("policies", "operator_policies", "limit"),
+    ("policies", "operator_policies", "names", "limit"),
     [
-        ([policy(3, pattern="^other"), policy(4, kind="classic_queues")], [], 20),
-        ([policy(-1)], [], None),
-        ([policy(-1)], [policy(50)], 50),
-        ([policy(3)], [policy(50)], 3),
-        ([policy(3), policy(4)], [], UNKNOWN),
-        ([policy(3, pattern=r"\p{L}")], [], UNKNOWN),
+        ([policy(3, pattern="^other"), policy(4, kind="classic_queues")], [], None, 20),
+        ([policy(-1)], [], None, None),
+        ([policy(-1)], [policy(50)], None, 50),
+        ([policy(3)], [policy(50)], None, 3),
+        ([policy(3), policy(4, priority=1)], [], None, 4),
+        ([policy(3), policy(4, priority=1, **{"ha-mode": "all"})], [], None, 3),
+        ([policy(3), policy(4)], [], None, UNKNOWN),
+        ([policy(3), policy(4)], [], ("limit-4", None), 4),
+        ([policy(3, pattern=r"\p{L}")], [], None, UNKNOWN),
+        ([policy(3, pattern="[[:alpha:]]")], [], None, UNKNOWN),
+        ([policy(3, pattern=r"\p{N}")], [], (None, None), 20),
     ],
 )
-def test_the_limit_by_the_lists_of_policies(policies, operator_policies, limit):
-    queue = with_policy(Queue("q", "/", "quorum"), policies, operator_policies)
+def test_the_limit_by_the_lists_of_policies(policies, operator_policies, names, limit):
+    queue = with_policies(Queue("q", "/", "quorum"), (4, 0), (policies, operator_policies), names)
     assert Behaviour(queue, (4, 0)).delivery_limit == limit

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import parse_duration
-from sacctl.core.hazards import delivery_limit
 from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.queues import Queue
+from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.queues import Policy, Queue
 from sacctl.core.text import json_line, printable
 
 HOSTILE = st.text(
@@ -36,7 +36,7 @@ def test_a_name_survives_its_tag(name):
 
 @given(HOSTILE)
 def test_a_fix_names_exactly_its_queue(name):
-    words = shlex.split(delivery_limit(Queue(name, "/", "quorum"), (4, 0)).fix)
+    words = shlex.split(delivery_limit(Behaviour(Queue(name, "/", "quorum"), (4, 0))).fix)
     assert re.fullmatch(words[-2], name) and not re.fullmatch(words[-2], name + "x")
 
 
@@ -53,7 +53,8 @@ def test_a_fix_names_exactly_its_queue(name):
     ],
 )
 def test_the_delivery_limit_in_force(version, argument, policy, limit):
-    queue = Queue("q", "/", "quorum", {"x-delivery-limit": argument}, {"delivery-limit": policy})
+    policy = Policy("p", 0, {"delivery-limit": policy})
+    queue = Queue("q", "/", "quorum", {"x-delivery-limit": argument}, policy)
     assert Behaviour(queue, version).delivery_limit == limit
 
 

@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator
 
-from sacctl.core.snapshot import Status
+from sacctl.core.observing.status import Status
 from sacctl.core.text import printable
 
 _HELP = {
     "sacctl_queue_state": "1 for the state that the queue is in.",
     "sacctl_active_consumer": "1 for the consumer that is confirmed to be active.",
-    "sacctl_standbys": "Consumers that wait behind the active one.",
+    "sacctl_standbys": "Consumers that wait behind the active one, less silent workers.",
     "sacctl_ready": "Messages that wait for delivery.",
     "sacctl_unacked": "Messages that are delivered and not yet acked.",
     "sacctl_in_hand_seconds": "For how long the active worker has been on its message.",
     "sacctl_finding": "1 for each finding.",
 }
+_STAMP = "sacctl_status_timestamp_seconds"
 _STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
 
 
-def exposition(statuses: list[Status]) -> str:
+def exposition(statuses: list[Status], now: float) -> str:
     series: dict[str, dict[str, float]] = {name: {} for name in _HELP}
     for status in statuses:
         for name, labels, value in _samples(status):
@@ -28,6 +29,8 @@ def exposition(statuses: list[Status]) -> str:
     for name, samples in series.items():
         lines += [f"# HELP {name} {_HELP[name]}", f"# TYPE {name} gauge"]
         lines += [f"{name}{{{labels}}} {value}" for labels, value in samples.items()]
+    lines += [f"# HELP {_STAMP} When this was written.", f"# TYPE {_STAMP} gauge"]
+    lines.append(f"{_STAMP} {now:.0f}")
     return "\n".join(lines) + "\n"
 
 
@@ -35,8 +38,10 @@ def _samples(status: Status) -> Iterator[tuple[str, dict[str, str], float]]:
     for state in _STATES:
         yield "sacctl_queue_state", {"state": state}, int(status.state == state)
     if active := status.active:
-        yield "sacctl_active_consumer", {"consumer": active.name, "host": active.host or ""}, 1
-        yield "sacctl_standbys", {}, len(status.standbys) + status.unlisted
+        who = {"consumer": active.name, "host": active.host or ""}
+        yield "sacctl_active_consumer", who | {"connection_name": active.connection_name or ""}, 1
+        if status.unlisted is not None:
+            yield "sacctl_standbys", {}, status.live_standbys
         if active.answers:
             yield "sacctl_in_hand_seconds", {}, active.in_hand.age if active.in_hand else 0
     if status.ready is not None:

@@ -1,0 +1,111 @@
+"""The options that say where the broker is, and who we are to it."""
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from sacctl.cli import completion
+from sacctl.cli.parsing import duration
+from sacctl.core.endpoints import Broker, Choices, Secret, resolve
+from sacctl.host.config import SecretFile, load_profile
+
+
+def _setting(name: str, metavar: str, help: str, **more: Any) -> Any:
+    variable = "SACCTL_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, metavar=metavar, help=help, **more)
+
+
+def broker_from(
+    url: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="amqp[s]://user:password@host:port/vhost. Repeat it, or use commas, for a "
+            "cluster. The default is guest on localhost.  [env var: SACCTL_URL]",
+        ),
+    ] = None,
+    api: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="The management API. The default is the URL's host, at its port plus 10000.  "
+            "[env var: SACCTL_API]",
+        ),
+    ] = None,
+    vhost: Annotated[str | None, _setting("vhost", "NAME", "In place of the URL's vhost.")] = None,
+    profile: Annotated[
+        str | None,
+        _setting(
+            "profile", "NAME", "A profile of the config file.", autocompletion=completion.profiles
+        ),
+    ] = None,
+    config: Annotated[
+        str | None, _setting("config", "FILE", "A config file: sacctl's, or rabbitmqadmin v2's.")
+    ] = None,
+    password_file: Annotated[
+        str | None, _setting("password-file", "FILE", "A file that holds the password.")
+    ] = None,
+    token_file: Annotated[
+        str | None, _setting("token-file", "FILE", "A file that holds an OAuth 2 token.")
+    ] = None,
+    ca_file: Annotated[
+        str | None, _setting("ca-file", "FILE", "Trust this CA, and no other.")
+    ] = None,
+    cert_file: Annotated[str | None, _setting("cert-file", "FILE", "A client certificate.")] = None,
+    key_file: Annotated[str | None, _setting("key-file", "FILE", "That certificate's key.")] = None,
+    tls_server_name: Annotated[
+        str | None, _setting("tls-server-name", "NAME", "Verify this name, in place of the host's.")
+    ] = None,
+    external: Annotated[
+        bool,
+        typer.Option("--external", envvar="SACCTL_EXTERNAL", help="Log in with the certificate."),
+    ] = False,
+    api_timeout: Annotated[
+        float | None,
+        duration("How long one request to the API may take.", True, envvar="SACCTL_API_TIMEOUT"),
+    ] = None,
+) -> Broker:
+    def urls(flags: list[str] | None, variable: str) -> tuple[str, ...] | None:
+        # Not through typer, which would split the variable at a password's spaces.
+        return tuple(flags or filter(None, [os.environ.get(variable)])) or None
+
+    def secret(file: str | None, what: str) -> Secret | None:
+        return SecretFile(file, what) if file else os.environ.get(f"SACCTL_{what.upper()}") or None
+
+    given = Choices(
+        url=urls(url, "SACCTL_URL"),
+        api=urls(api, "SACCTL_API"),
+        vhost=vhost,
+        username=os.environ.get("SACCTL_USERNAME") or None,
+        password=secret(password_file, "password"),
+        token=secret(token_file, "token"),
+        ca_file=ca_file,
+        cert_file=cert_file,
+        key_file=key_file,
+        tls_server_name=tls_server_name,
+        external=external or None,
+        api_timeout=api_timeout,
+    )
+    return resolve(given, load_profile(config, profile, has_url=bool(given.url or given.api)))
+
+
+CONNECTION_OPTIONS = inspect.signature(broker_from).parameters
+
+
+def with_broker(verb: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Replace the verb's `broker` parameter by the options that describe one."""
+
+    @wraps(verb)
+    def command(**values: Any) -> int | None:
+        broker = broker_from(**{name: values.pop(name) for name in CONNECTION_OPTIONS})
+        return verb(broker=broker, **values)
+
+    own = [p for p in inspect.signature(verb).parameters.values() if p.name != "broker"]
+    parameters = [*own, *CONNECTION_OPTIONS.values()]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

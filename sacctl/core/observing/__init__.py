@@ -1,0 +1,1 @@
+"""From evidence about a queue to its status, with no I/O."""

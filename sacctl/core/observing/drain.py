@@ -1,0 +1,39 @@
+"""Tells an empty queue from statistics that only say so."""
+
+from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.role import TAG_LAG
+
+_TOO_OLD = "counts that are too old to show that it is empty"
+
+
+class Drain:
+    """Of one queue, over successive looks."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._revisions: set[int] = set()
+
+    def unmet(self, observation: Observation) -> str | None:
+        """What it still has. None once fresh evidence shows nothing ready and nothing unacked."""
+        evidence, status = observation.evidence, observation.status
+        statistics = evidence.statistics
+        # A worker knows what it holds, but not what a consumer that has cancelled still does.
+        unacked = status.unacked or statistics.unacked
+        ready = status.ready or (statistics.ready if statistics.counts_are_live else status.ready)
+        if ready != 0 or unacked != 0 or status.ready is None:
+            self._since = None
+            self._revisions.clear()
+            counts = ((ready, "ready"), (unacked, "unacked"))
+            known = [f"{count:,} {what}" for count, what in counts if count is not None]
+            return " and ".join(known) if ready or unacked else "no count of its messages"
+        if statistics.counts_are_live:
+            return None
+        if self._since is None:
+            self._since = evidence.looked
+        if statistics.revision is not None:
+            # The second can still be of a report from before we looked.
+            self._revisions.add(statistics.revision)
+            return None if len(self._revisions) >= 3 else _TOO_OLD
+        # With statistics off, a quorum queue whose leader answers still counts every 5 s.
+        is_counting = status.type == "quorum" and evidence.live is not None
+        return None if is_counting and evidence.looked - self._since > TAG_LAG else _TOO_OLD

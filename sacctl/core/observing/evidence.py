@@ -1,0 +1,73 @@
+"""All that was learnt about one queue in one look."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.control import Answer
+from sacctl.core.errors import BrokerError
+from sacctl.core.identity import Identity
+from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.queues import Queue, Version
+
+
+@dataclass(frozen=True)
+class BrokerFacts:
+    """None is "not known"."""
+
+    version: Version
+    alarms: list[str] | None = None
+    keeps_rates: bool | None = None
+    uses_khepri: bool | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    statistics: Statistics
+    broker: BrokerFacts
+    counts: Counts | None = None
+    listeners: list[Identity] = field(default_factory=list)
+    """The workers that are known to listen for questions about this queue."""
+    answers: list[Answer] | None = None
+    """None if they could not be asked."""
+    not_asked: str | None = None
+    no_api: BrokerError | None = None
+    """Why the statistics are not the API's, but only what AMQP shows of the settings."""
+    kind_is_known: bool = True
+    """Whether it is a SAC queue."""
+    bound: list[str] | None = None
+    """The queues that its group's exchange hashes over."""
+    connection_names: Mapping[str, str | None] = field(default_factory=dict)
+    unread: tuple[str, ...] = ()
+    """What else the API did not give, and why."""
+    looked: float = 0.0
+    """For how long the question had been open when this look began."""
+    watched: float = 0.0
+    """The same when the workers were asked."""
+
+    @property
+    def queue(self) -> Queue:
+        return self.statistics.queue
+
+    @property
+    def behaviour(self) -> Behaviour:
+        return Behaviour(self.queue, self.broker.version)
+
+    @property
+    def leader_is_silent(self) -> bool:
+        counts = self.counts
+        if counts is None or not counts.is_blank or not self.behaviour.may_be_quorum:
+            return False
+        # With no leader the blank comes at once, and only the API shows that there is one.
+        return counts.came_late or self.no_api is not None or self.statistics.leader_is_down
+
+    @property
+    def live(self) -> Counts | None:
+        """The counts, if they are the queue's own."""
+        return None if self.leader_is_silent else self.counts
+
+    @property
+    def counts_standbys(self) -> bool:
+        """Whether any source shows a standby that is no worker."""
+        is_counted = self.queue.type == "classic" and self.live is not None
+        return is_counted or self.statistics.rows is not None

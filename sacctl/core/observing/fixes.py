@@ -1,0 +1,60 @@
+"""What a finding prints as its fix: a command that can be pasted into a shell, or advice."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue
+
+LEAST_PRIORITY = 1000
+
+
+def advice(text: str) -> str:
+    return f"# {text}"
+
+
+def command(verb: str, queue: Queue, *words: str, name: str | None = None) -> str:
+    name = name or queue.name
+    vhost = ["--vhost", queue.vhost] if queue.vhost != "/" else []
+    if name.startswith("-"):
+        return f"SACCTL_QUEUE={shlex.quote(name)} {shlex.join(['sacctl', verb, *words, *vhost])}"
+    return shlex.join(["sacctl", verb, name, *words, *vhost])
+
+
+def type_flag(queue: Queue) -> list[str]:
+    return ["--type", queue.type] if queue.type in ("classic", "quorum") else []
+
+
+def replacement(queue: Queue, without: Collection[str]) -> str:
+    """A new queue or group, with the other arguments of this one."""
+    words = type_flag(queue)
+    if queue.group:
+        words += "--partitions", str(queue.arguments[PARTITIONS])
+    for key, value in sorted(queue.arguments.items()):
+        if key not in (SAC, TYPE, PARTITIONS, *without) and value != QUORUM_ARGUMENTS.get(key):
+            words += "--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+    declare = command("declare", queue, *words, name=f"{queue.group or queue.name}-v2")
+    return f"{declare}  # then move over: docs/migrating.md"
+
+
+def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
+    """Only one policy applies to a queue, so this one outranks the present one and repeats it."""
+    queue, present = behaviour.queue, behaviour.queue.policy
+    if not queue.policy_is_known:
+        return advice(f"change {setting} in the queue's policy, which could not be read")
+    definition = (present.definition if present else {}) | {setting: value}
+    if value is None:
+        del definition[setting]
+    # A policy cannot be empty. This is a setting that every queue takes, at the value it has.
+    definition = definition or {"overflow": behaviour.setting("overflow") or "drop-head"}
+    name, priority = f"sacctl-{queue.name}", LEAST_PRIORITY
+    if present:
+        priority = max(priority, present.priority + (present.name != name))
+    pattern = "^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", queue.name) + "$"
+    options = ["-p", queue.vhost, "--apply-to", "queues", "--priority", str(priority)]
+    return shlex.join(
+        ["rabbitmqctl", "set_policy", *options, name, pattern, json.dumps(definition)]
+    )

@@ -1,0 +1,130 @@
+"""Findings about a queue's settings: those that lose or reorder messages."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+
+from sacctl.core.behaviour import UNKNOWN, Behaviour
+from sacctl.core.observing.fixes import advice, replacement, set_policy
+from sacctl.core.observing.status import Finding
+from sacctl.core.queues import NEVER_REACHED, PARTITIONS, Policy, Queue
+
+_KNOWN_ARGUMENTS = [
+    PARTITIONS,
+    *(
+        f"x-{name}"
+        for name in """
+        consumer-disconnected-timeout consumer-timeout dead-letter-exchange
+        dead-letter-routing-key dead-letter-strategy delayed-retry-max delayed-retry-min
+        delayed-retry-type delivery-limit expires initial-cluster-size max-age
+        max-in-memory-bytes max-in-memory-length max-length max-length-bytes max-priority
+        message-ttl overflow queue-leader-locator queue-master-locator queue-mode queue-type
+        queue-version quorum-initial-group-size quorum-target-group-size single-active-consumer
+        stream-filter-size-bytes stream-max-segment-size-bytes
+        """.split()  # noqa: SIM905
+    ),
+]
+
+
+def hazards(behaviour: Behaviour) -> Iterator[Finding]:
+    queue = behaviour.queue
+
+    def warning(code: str, message: str, fix: str | None = None) -> Finding:
+        return Finding(code, "warning", message, fix or safe_replacement(queue))
+
+    for argument in queue.arguments:
+        if meant := meant_by(argument):
+            yield warning("misspelt-argument", f"RabbitMQ ignores '{argument}'; it wants '{meant}'")
+    if finding := delivery_limit(behaviour):
+        yield finding
+    if queue.arguments.get("x-max-priority"):
+        yield warning("message-priority", "a message with a higher priority overtakes the others")
+    if (ttl := behaviour.setting("message-ttl")) is not None:
+        message = f"a message that waits for {ttl:,} ms {_fate(behaviour)}"
+        yield warning("message-ttl", message, _lift(behaviour, "message-ttl"))
+    if (expiry := behaviour.setting("expires")) is not None:
+        message = f"the queue is deleted, messages and all, after {expiry:,} ms with no consumer"
+        yield warning("queue-expires", message, _lift(behaviour, "expires"))
+    if behaviour.drops_head is True:
+        message = f"when the queue is full, its oldest message {_fate(behaviour)}"
+        yield warning("length-limit", message, _refuse_when_full(behaviour))
+    if not queue.durable:
+        yield warning("not-durable", "the queue and its messages go when the broker restarts")
+    if queue.auto_delete:
+        yield warning("auto-delete", "the queue and its messages go with its last consumer")
+
+
+def delivery_limit(behaviour: Behaviour) -> Finding | None:
+    limit = behaviour.delivery_limit
+    if limit is UNKNOWN:  # A policy can lift the default, but only lower the queue's own.
+        has_own = behaviour.queue.arguments.get("x-delivery-limit") is not None
+        limit = behaviour.visible_delivery_limit if has_own else None
+    if limit is None:
+        return None
+    message = f"a message that is returned more than {limit} times {_fate(behaviour)}"
+    message += "; every failover or restart of a consumer can return it"
+    for source in "operator_policy", "arguments":
+        lifted = Policy("", 0, {"delivery-limit": NEVER_REACHED})
+        alone = Queue("", "", "quorum", policy=lifted, **{source: getattr(behaviour.queue, source)})
+        if replace(behaviour, queue=alone).delivery_limit is not None:
+            is_own = source == "arguments"
+            fix = safe_replacement(behaviour.queue) if is_own else _ask_operator(behaviour.queue)
+            break
+    else:
+        fix = set_policy(behaviour, "delivery-limit", NEVER_REACHED)
+    return Finding("delivery-limit", "warning", message, fix)
+
+
+def safe_replacement(queue: Queue) -> str:
+    """Without any of the arguments that have a finding."""
+    risky = ["x-delivery-limit", "x-max-priority", "x-message-ttl", "x-expires"]
+    arguments = queue.arguments
+    if arguments.keys() & {"x-max-length", "x-max-length-bytes", "x-overflow"}:
+        arguments = arguments | {"x-overflow": "reject-publish"}
+    return replacement(replace(queue, arguments=arguments), [*risky, *filter(meant_by, arguments)])
+
+
+@cache
+def meant_by(argument: str) -> str | None:
+    if argument in _KNOWN_ARGUMENTS:
+        return None
+    spelt = "x-" + argument.strip().lower().replace("_", "-").removeprefix("x-")
+    return next(iter(get_close_matches(spelt, _KNOWN_ARGUMENTS, 1, 0.85)), None)
+
+
+def _fate(behaviour: Behaviour) -> str:
+    exchange = behaviour.setting("dead-letter-exchange")
+    if exchange is None:
+        return "is dropped" if behaviour.queue.policy_is_known else "is dropped or dead-lettered"
+    key = behaviour.setting("dead-letter-routing-key")
+    where = f"the exchange '{exchange}'" if exchange else "the default exchange"
+    return f"goes to {where}{f' with the key {key!r}' if key else ''}, out of order"
+
+
+def _lift(behaviour: Behaviour, setting: str) -> str | None:
+    """None if only a new queue is rid of it."""
+    queue = behaviour.queue
+    if _by_operator(queue, setting) is not None:
+        return _ask_operator(queue)
+    return None if f"x-{setting}" in queue.arguments else set_policy(behaviour, setting, None)
+
+
+def _refuse_when_full(behaviour: Behaviour) -> str | None:
+    queue = behaviour.queue
+    if not behaviour.may_be_quorum and "x-overflow" in queue.arguments:
+        return None
+    if _by_operator(queue, "overflow") is not None:
+        return _ask_operator(queue)
+    return set_policy(behaviour, "overflow", "reject-publish")
+
+
+def _by_operator(queue: Queue, setting: str) -> Any:
+    return queue.operator_policy.definition.get(setting) if queue.operator_policy else None
+
+
+def _ask_operator(queue: Queue) -> str:
+    assert queue.operator_policy is not None
+    name = queue.operator_policy.name
+    return advice(f"the operator policy '{name}' sets this, and only its owner can lift it")

@@ -1,0 +1,88 @@
+"""Who is in line on a queue: the API's rows, corrected by what workers say of themselves."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from msgspec.structs import replace
+
+from sacctl.core.control import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in_line
+from sacctl.core.identity import parse_identity
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.statistics import Row
+from sacctl.core.observing.status import Consumer
+
+ROW_LAG = 5.5
+"""A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""
+FLOWING = 0.04
+"""Less than sacctl takes to start, so a delivery this recent is younger than the question."""
+_STANDINGS: Final = {REGULAR: "regular", STANDBY: "standby", ASIDE: "aside"}
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    consumer: Consumer
+    flagged: bool = False
+    answer: Answer | None = None
+    seat: Seat | None = None
+
+    @property
+    def served(self) -> bool:
+        return self.seat is not None and self.seat.delivered_ago is not None
+
+    def flows_within(self, seconds: float) -> bool:
+        seat = self.seat
+        if seat is None or seat.delivered_ago is None:
+            return False
+        return seat.held > 0 or seat.delivered_ago < min(FLOWING + seconds, ROW_LAG)
+
+
+def line_of(evidence: Evidence) -> list[Candidate]:
+    """By name, as no source shows the order."""
+    answers = {answer.report.worker.id: answer for answer in evidence.answers or []}
+    asked = evidence.listeners if evidence.answers is not None else []
+    silent = {worker.id: worker for worker in asked if worker.id not in answers}
+    rows = evidence.statistics.rows
+    line = []
+    for row in [Row(worker.label) for worker in silent.values()] if rows is None else rows:
+        consumer = _consumer(row, evidence)
+        if consumer.worker_id in silent:
+            consumer = replace(consumer, answers=False)
+        if consumer.worker_id not in answers:
+            line.append(Candidate(consumer, row.flagged))
+    for answer in answers.values():
+        if seat := answer.seat(evidence.queue.name):
+            row = next((row for row in rows or [] if row.tag == seat.tag), Row(seat.tag))
+            consumer = replace(
+                _consumer(row, evidence),
+                peer=row.peer or answer.report.peer,
+                prefetch=answer.report.prefetch,
+                answers=True,
+                in_hand=seat.in_hand,
+                standing=_STANDINGS.get(answer.report.rank),
+            )
+            line.append(Candidate(consumer, row.flagged, answer, seat))
+    return sorted(line, key=lambda candidate: candidate.consumer.name)
+
+
+def surely_first(line: list[Candidate]) -> Candidate | None:
+    """If all are workers that answer, and one surely subscribed before the others."""
+    seated = [(each.answer, each.seat) for each in line if each.answer and each.seat]
+    first = first_in_line(seated) if len(seated) == len(line) else None
+    return next((each for each in line if first and each.answer is first), None)
+
+
+def _consumer(row: Row, evidence: Evidence) -> Consumer:
+    worker = parse_identity(row.tag)
+    return Consumer(
+        name=worker.name if worker else row.tag,
+        tag=row.tag,
+        host=worker.host if worker else row.peer_host,
+        pid=worker.pid if worker else None,
+        peer=row.peer,
+        prefetch=row.prefetch,
+        priority=row.priority,
+        auto_ack=row.auto_ack,
+        connection=row.connection,
+        connection_name=evidence.connection_names.get(row.connection or ""),
+        worker_id=worker.id if worker else None,
+    )

@@ -1,0 +1,56 @@
+"""Statuses as the one line and exit code of a monitoring plugin."""
+
+from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.groups import total
+from sacctl.core.observing.status import Status, worst_first
+from sacctl.core.text import counted
+
+_WORDS = "OK", "WARNING", "CRITICAL", "UNKNOWN"
+UNKNOWN = 3
+
+
+def plugin_result(statuses: list[Status], limits: Limits) -> tuple[int, str]:
+    if not statuses:
+        return UNKNOWN, "SAC UNKNOWN - there is no single-active-consumer queue to check"
+    ordered = worst_first(statuses)
+    worst, code = ordered[0], ordered[0].gravity
+    doubts = [f"{each.name}: {doubt}" for each in ordered if (doubt := _doubt(each, limits))]
+    if code:
+        problems = sum(f.severity != "note" for status in statuses for f in status.findings)
+        text = f"{worst.name}: {worst.findings[0].code}: {worst.findings[0].message}"
+        text += f" (and {counted(problems - 1, 'more finding')})" if problems > 1 else ""
+    elif doubts:
+        code, text = UNKNOWN, doubts[0]
+    elif not all(status.active for status in statuses):
+        text = f"{counted(len(statuses), 'queue')}, with only ignored findings"
+    elif len(statuses) == 1:
+        text = f"{worst.name}: an active consumer, and {counted(worst.live_standbys, 'standby')}"
+    else:
+        text = f"{counted(len(statuses), 'queue')}, each with an active consumer"
+    if unknown := [what for status in ordered for what in status.unknown]:
+        text += f"; not known: {unknown[0]}"
+
+    def figure(count: int | None) -> int | str:
+        return "U" if count is None else count
+
+    limit = "" if limits.max_backlog is None or len(statuses) > 1 else limits.max_backlog
+    fewest = min(statuses, key=lambda status: status.live_standbys)
+    standbys = None if fewest.unlisted is None else fewest.live_standbys
+    figures = (
+        f"ready={figure(total([status.ready for status in statuses]))};{limit};;0 "
+        f"unacked={figure(total([status.unacked for status in statuses]))};;;0 "
+        f"standbys={figure(standbys)};;;0 queues={len(statuses)};;;0"
+    )
+    return code, f"SAC {_WORDS[code]} - {text.replace('|', '/')} | {figures}"
+
+
+def _doubt(status: Status, limits: Limits) -> str | None:
+    """What was asked for, and could not be checked."""
+    if status.state == "unconfirmed":
+        return f"unconfirmed, waiting for {status.waiting_for}"
+    may_lack_standby = status.unlisted is None and status.live_standbys < limits.min_standbys
+    if status.active and may_lack_standby and "no-standby" not in limits.ignored:
+        return "its standbys cannot be counted"
+    if limits.max_backlog is not None and status.ready is None:
+        return "its backlog cannot be counted"
+    return None

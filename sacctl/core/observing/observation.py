@@ -1,0 +1,121 @@
+"""Evidence in, a status out: the rule for when an answer has stood long enough."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from msgspec import structs
+
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.findings import Limits, diagnose, ranked
+from sacctl.core.observing.groups import by_group, group_findings
+from sacctl.core.observing.line import Candidate, line_of, surely_first
+from sacctl.core.observing.role import TAG_LAG, Role, role_of, unlisted
+from sacctl.core.observing.status import Status
+
+
+@dataclass(frozen=True)
+class Observation:
+    evidence: Evidence
+    role: Role
+    status: Status
+    likely: Status
+    """What the status will be if nothing changes while it is waited for."""
+
+    @property
+    def settled(self) -> bool:
+        return self.role.state != "unconfirmed" or self.role.is_final
+
+
+class Observer:
+    """Remembers since when each queue's answer has stood."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._answers: dict[tuple[str, str], tuple[object, float]] = {}
+
+    def observe(self, looks: list[Evidence], thorough: bool) -> list[Observation]:
+        """Unless `thorough`, do not allow for consumers that are not listed yet."""
+        observations = [self._observe(evidence, thorough) for evidence in looks]
+        places = {(each.status.vhost, each.status.name): n for n, each in enumerate(observations)}
+        for partitions in by_group([each.status for each in observations if each.status.group]):
+            place = places[partitions[0].vhost, partitions[0].name]
+            first = observations[place]
+            found = [*group_findings(first.evidence, partitions), *first.status.findings]
+            status = structs.replace(first.status, findings=ranked(found, self._limits))
+            observations[place] = replace(first, status=status)
+        return observations
+
+    def _observe(self, evidence: Evidence, thorough: bool) -> Observation:
+        line, now = line_of(evidence), evidence.looked
+        role = role_of(evidence, line)
+        answer = (
+            role.state,
+            role.active and role.active.consumer.tag,
+            role.preempted_by is not None,
+            [(each.consumer.tag, each.consumer.priority) for each in line],
+        )
+        where = evidence.queue.vhost, evidence.queue.name
+        if where not in self._answers or self._answers[where][0] != answer:
+            self._answers[where] = answer, now
+        likely = status = self._status(evidence, line, role)
+        if now - self._answers[where][1] < role.hold_for or (thorough and now < role.watch_for):
+            role = role.withheld()
+            status = self._status(evidence, line, role)
+        return Observation(evidence, role, status, likely)
+
+    def _status(self, evidence: Evidence, line: list[Candidate], role: Role) -> Status:
+        queue, statistics = evidence.queue, evidence.statistics
+        is_plain = role.state == "not-sac"
+        waiting = [] if is_plain else [each for each in line if each is not role.active]
+        others = 0 if is_plain else unlisted(evidence, line)
+        successor = surely_first(waiting) if role.active and not others else None
+        ready, unacked = _backlog(evidence, role)
+        status = Status(
+            name=queue.name,
+            vhost=queue.vhost,
+            type=queue.type,
+            state=role.state,
+            ready=ready,
+            unacked=unacked,
+            active=role.active.consumer if role.active else None,
+            standbys=[each.consumer for each in waiting],
+            next=successor.consumer.name if successor else None,
+            unlisted=others if is_plain or evidence.counts_standbys else None,
+            evidence=[role.source] if role.source else [],
+            waiting_for=role.waiting_for if role.state == "unconfirmed" else None,
+            not_asked=evidence.not_asked,
+            unknown=list(_unknown(evidence, role)),
+            group=queue.group,
+            publish_rate=statistics.publish_rate,
+            ack_rate=statistics.ack_rate,
+        )
+        return structs.replace(status, findings=diagnose(evidence, role, status, self._limits))
+
+
+def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
+    statistics, seat = evidence.statistics, role.active and role.active.seat
+    if statistics.is_down or evidence.leader_is_silent:
+        return None, seat.held if seat else None
+    ready = evidence.live.ready if evidence.live else statistics.ready
+    unacked = statistics.unacked
+    if statistics.counts_are_live:
+        return ready, unacked
+    # Once the statistics have caught up with an idle worker, they also count what a cancelled
+    # consumer still holds.
+    if seat and (seat.held or (seat.delivered_ago or 0) < TAG_LAG or not unacked):
+        return ready, seat.held
+    return ready, None if role.state == "no-consumers" and unacked else unacked
+
+
+def _unknown(evidence: Evidence, role: Role) -> Iterator[str]:
+    active = role.active and role.active.consumer
+    if evidence.no_api:
+        yield f"policies, alarms and other libraries' consumers: {evidence.no_api.cause}"
+        return
+    yield from evidence.unread
+    if not evidence.queue.policy_is_known and not evidence.unread:
+        yield "its policy: sacctl cannot tell which one matches"
+    if evidence.statistics.rows is None and not evidence.statistics.is_down:
+        yield "other libraries' consumers: the broker's statistics are off"
+    elif active and not active.answers and evidence.broker.keeps_rates is False:
+        yield "whether the active consumer is stuck: the broker keeps no rates"

@@ -1,0 +1,64 @@
+"""Whether messages move, by samples that may be minutes apart."""
+
+from sacctl.core.durations import format_duration
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.statistics import SAMPLE_INTERVAL, Series
+from sacctl.core.observing.status import Status
+
+LONGEST_INTERVAL = 300
+"""Of `collect_statistics_interval`, in seconds, for which a stall is told from a silence."""
+_SLACK = 2 * SAMPLE_INTERVAL
+"""Two figures of one moment can be sampled this far apart."""
+
+
+def stalled_for(evidence: Evidence) -> float | None:
+    """For how long messages have been out with no ack. None unless the statistics show it."""
+    statistics, trends = evidence.statistics, evidence.statistics.trends
+    if not evidence.broker.keeps_rates or not trends.unacked.samples:
+        return None
+    if statistics.counts_are_live and not statistics.unacked and not statistics.ready:
+        return None
+    end = out_since = trends.unacked.samples[-1][0]
+    ready = dict(trends.ready.samples) if trends.redeliveries.is_still_changing else {}
+    for moment, unacked in reversed(trends.unacked.samples):
+        if not (unacked or ready.get(moment)):
+            break
+        out_since = moment
+    before, since = [out_since, out_since, *_changes_after(trends.acks, out_since)][-2:]
+    # Acks are reported by the consumer's channel, which says nothing between two reports.
+    if end - since <= (since - before + _SLACK if since > before else 0):
+        return None
+    if end - since > LONGEST_INTERVAL:
+        return end - since
+    if evidence.queue.type == "classic":  # It reports as often as a channel does.
+        has_reported = statistics.is_idle or len(_changes_after(trends.revisions, since)) >= 2
+        return end - since if has_reported else None
+    if any(
+        len(_changes_after(each, since)) >= 2 for each in (trends.publishes, trends.redeliveries)
+    ):
+        return end - since
+    # A quorum queue reports its length by its own clock, and that stands still without acks.
+    if _changes_after(trends.deliveries, out_since - _SLACK - 1):
+        return end - max([since, *_changes_after(trends.ready, since)])
+    return None
+
+
+def is_growing(evidence: Evidence, ready: int) -> bool:
+    """Over the last two reports, and since."""
+    series = evidence.statistics.trends.ready
+    rising = all(step > 0 for _, step in series.changes[-2:])
+    return series.is_still_changing and rising and ready >= series.samples[-1][1]
+
+
+def drain_forecast(status: Status) -> str | None:
+    coming, going, ready = status.publish_rate, status.ack_rate, status.ready
+    known = [f"{n:,.1f}/s {way}" for n, way in ((coming, "in"), (going, "out")) if n is not None]
+    if ready and going and coming is not None and going > coming:
+        known.append(f"drains in {format_duration(ready / (going - coming))}")
+    elif ready and going:
+        known.append(f"{format_duration(ready / going)} to drain if publishing stopped")
+    return ", ".join(known) if coming or going else None
+
+
+def _changes_after(series: Series, moment: float) -> list[float]:
+    return [at for at, _ in series.changes if at > moment]

@@ -1,0 +1,113 @@
+"""What the broker says of a queue. None is "not known"."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from sacctl.core.queues import Queue
+
+SAMPLE_INTERVAL = 5
+LONGEST_HISTORY = 600
+"""The API keeps its 5 s samples for this long."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A consumer as the management API lists it."""
+
+    tag: str
+    flagged: bool = False
+    prefetch: int | None = None
+    priority: int = 0
+    auto_ack: bool = False
+    peer_host: str | None = None
+    peer: str | None = None
+    connection: str | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    """Samples of one figure, oldest first.
+
+    They repeat the last report until the next arrives, and `collect_statistics_interval`, which
+    the API does not tell, can make that minutes. So only a change shows that there was a report.
+    """
+
+    samples: list[tuple[float, int]] = field(default_factory=list)
+
+    @property
+    def changes(self) -> list[tuple[float, int]]:
+        """When, and by how much."""
+        return [(at, new - old) for (_, old), (at, new) in pairwise(self.samples) if new != old]
+
+    @property
+    def is_still_changing(self) -> bool:
+        """Whether its next change, at the pace of the last two, is not overdue."""
+        times = [at for at, _ in self.changes[-2:]]
+        return len(times) == 2 and self.samples[-1][0] <= 2 * times[1] - times[0] + SAMPLE_INTERVAL
+
+    @property
+    def rate(self) -> float | None:
+        changes = self.changes
+        if not self.samples or len(changes) == 1:
+            return None
+        if not self.is_still_changing:
+            return 0.0
+        (before, _), (at, step) = changes[-2:]
+        return round(step / (at - before), 2) if step > 0 else None
+
+
+@dataclass(frozen=True)
+class Trends:
+    ready: Series = Series()
+    unacked: Series = Series()
+    publishes: Series = Series()
+    acks: Series = Series()
+    deliveries: Series = Series()
+    redeliveries: Series = Series()
+    revisions: Series = Series()
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The management API's view, of unknown age."""
+
+    queue: Queue
+    rows: list[Row] | None = None
+    active_tag: str | None = None
+    consumers: int | None = None
+    ready: int | None = None
+    unacked: int | None = None
+    counts_are_live: bool = False
+    revision: int | None = None
+    """It changes whenever the queue reports its counts."""
+    is_idle: bool = False
+    """A classic queue reports once more as it falls idle."""
+    returned: int | None = None
+    """The length of a quorum queue's list of returned messages."""
+    publish_rate: float | None = None
+    ack_rate: float | None = None
+    growth_rate: float | None = None
+    trends: Trends = Trends()
+    has_majority: bool = True
+    leader_is_down: bool = False
+    down_nodes: tuple[str, ...] = ()
+    policy_names: tuple[str | None, str | None] | None = None
+    """Of the policy and the operator policy. Not shown in a queue's first seconds."""
+
+    @property
+    def is_down(self) -> bool:
+        return not self.has_majority or (self.queue.type != "quorum" and bool(self.down_nodes))
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A passive declare's live answer. On a quorum queue it counts only the active consumer."""
+
+    ready: int
+    consumers: int
+    came_late: bool = False
+
+    @property
+    def is_blank(self) -> bool:
+        """Which is also the answer for a quorum queue whose leader is slow or missing."""
+        return not self.ready and not self.consumers

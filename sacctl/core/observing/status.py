@@ -1,0 +1,102 @@
+"""A queue's status, as `status --json` shows it."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from sacctl.core.control import InHand
+
+State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
+Severity = Literal["note", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
+
+
+class Consumer(msgspec.Struct, frozen=True):
+    name: str
+    tag: str
+    host: str | None
+    pid: int | None
+    peer: str | None
+    prefetch: int | None
+    priority: int = 0
+    auto_ack: bool = False
+    connection: str | None = None
+    connection_name: str | None = None
+    worker_id: str | None = None
+    """Set for a sacctl worker."""
+    answers: bool | None = None
+    """None unless it is a sacctl worker and was asked."""
+    in_hand: InHand | None = None
+    standing: Literal["regular", "standby", "aside"] | None = None
+    """Of a worker that answers."""
+
+    @property
+    def label(self) -> str:
+        """What people call it."""
+        return self.name if self.worker_id else self.connection_name or self.name
+
+    def is_called(self, name: str) -> bool:
+        return name in (self.name, self.label)
+
+
+class Finding(msgspec.Struct, frozen=True):
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    """A command that clears it. Where there is none, advice in the form of a shell's comment."""
+
+    @property
+    def gravity(self) -> int:
+        return SEVERITIES.index(self.severity)
+
+
+class Status(msgspec.Struct, frozen=True):
+    name: str
+    vhost: str
+    type: str | None
+    state: State
+    ready: int | None = None
+    unacked: int | None = None
+    active: Consumer | None = None
+    standbys: list[Consumer] = []
+    """Every known consumer that is not shown to be active."""
+    findings: list[Finding] = []
+    next: str | None = None
+    unlisted: int | None = 0
+    """Consumers that the broker counts, but that no source names. None if it does not count."""
+    evidence: list[str] = []
+    waiting_for: str | None = None
+    not_asked: str | None = None
+    """Why the queue's workers could not be asked."""
+    unknown: list[str] = []
+    """What could not be learnt, and why."""
+    group: str | None = None
+    publish_rate: float | None = None
+    ack_rate: float | None = None
+
+    @property
+    def consumers(self) -> list[Consumer]:
+        return [self.active, *self.standbys] if self.active else self.standbys
+
+    @property
+    def live_standbys(self) -> int:
+        """At least so many."""
+        return sum(each.answers is not False for each in self.standbys) + (self.unlisted or 0)
+
+    @property
+    def gravity(self) -> int:
+        """0 with nothing worse than a note, 1 with a warning, 2 with a critical finding."""
+        return max((finding.gravity for finding in self.findings), default=0)
+
+
+def worst_first(statuses: list[Status]) -> list[Status]:
+    return sorted(
+        statuses, key=lambda s: (-s.gravity, s.state != "unconfirmed", s.vhost, by_number(s.name))
+    )
+
+
+def by_number(name: str) -> str:
+    """A key that sorts g.2 before g.10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)

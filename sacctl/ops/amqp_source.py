@@ -1,0 +1,168 @@
+"""Live evidence over AMQP: the workers' own answers, and a queue's counts and settings."""
+
+import asyncio
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+
+from sacctl.broker.control import Asker
+from sacctl.broker.link import Channel, Link, connect
+from sacctl.broker.probe import probe_queue, probe_type
+from sacctl.core.control import Answer, Ask
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BrokerError, Forbidden, Missing, SacctlError, Unreachable
+from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
+from sacctl.ops.locate import count_partitions_by_amqp
+
+SILENT_AFTER = 2.5
+"""A worker's answer takes three of its round trips, which we cannot measure from here."""
+UNEXPECTED_ANSWERS = 1.0
+"""How long to listen when no list says who should answer."""
+REQUEST_PATIENCE = 1.5
+_PARALLEL_CHANNELS = 8
+_HOME_NODE_DOWN = re.compile(r"home node '(.+?)' of")
+
+
+class AmqpSource:
+    """Serves one vhost. Where it cannot help it returns nothing, and `obstacle` says why."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.link: Link | None = None
+        self.asker: Asker | None = None
+        self.obstacle: str | None = None
+        self._broker = broker
+        self._may_connect = self._may_ask = True
+        self._is_clogged = False
+        self._left_alone: dict[str | None, float] = {}
+        """Until when a queue is not counted, or with None, the workers are not asked."""
+        self._answered: dict[str, bool] = {}
+        self._described: dict[str, list[Statistics]] = {}
+
+    async def connect(self) -> None:
+        if self._is_clogged:
+            await self.close()
+        if self._may_connect and (self.link is None or self.link.failure):
+            self.link = self.asker = None
+            try:
+                self.link = await connect(self._broker, "sacctl status")
+            except BrokerError as error:
+                self.obstacle, self._may_connect = error.cause, False
+
+    def try_again(self) -> None:
+        self._may_connect = True
+
+    async def give_up(self, obstacle: str) -> None:
+        await self.close()
+        self.link, self.asker, self._may_connect, self.obstacle = None, None, False, obstacle
+
+    async def close(self) -> None:
+        if self.link and self._is_clogged:
+            self.link.abort(Unreachable("a request is not answered"))
+        self._is_clogged = False
+        if self.link:
+            await self.link.close()
+
+    async def ask(self, topics: Iterable[str], expected: set[str] | None) -> list[Answer] | None:
+        """None if the workers cannot be asked."""
+        link = self.link
+        if not link or not self._may_ask or monotonic() < self._left_alone.get(None, 0):
+            return None
+        try:
+            if not self.asker or not self.asker.usable:
+                async with asyncio.timeout(2 * REQUEST_PATIENCE + 12 * link.round_trip):
+                    self.asker = await Asker.open(link)
+            timeout = self._answer_timeout(self.asker, expected)
+            answers = await self.asker.ask(topics, Ask(), expected, timeout)
+        except TimeoutError:
+            self.obstacle = "the broker does not make a queue for their answers"
+            self._leave_alone(None)
+            return None
+        except SacctlError as error:
+            self.obstacle, self.asker = error.cause, None
+            self._may_ask = not isinstance(error, Forbidden)
+            return None
+        if not self.asker.usable:
+            self.obstacle = "the broker does not pass questions on"
+            return None
+        heard = {answer.report.worker.id for answer in answers}
+        self._answered = {worker: worker in heard for worker in expected or ()}
+        return answers
+
+    async def counts(self, queues: Collection[str]) -> dict[str, Counts]:
+        counts: dict[str, Counts] = {}
+        if (link := self.link) is None:
+            return counts
+        remaining = (queue for queue in queues if monotonic() >= self._left_alone.get(queue, 0))
+
+        async def count_some() -> None:
+            channel: Channel | None = None
+            for queue in remaining:
+                try:
+                    async with asyncio.timeout(REQUEST_PATIENCE + 4 * link.round_trip):
+                        if channel is None or channel.failure:
+                            channel = await link.channel()
+                        counts[queue] = await channel.counts(queue)
+                except TimeoutError:
+                    return self._leave_alone(queue)
+                except Forbidden:
+                    self._left_alone[queue] = monotonic() + 60
+                except SacctlError:
+                    continue
+            return await channel.close() if channel else None
+
+        await asyncio.gather(*(count_some() for _ in range(_PARALLEL_CHANNELS)))
+        return counts
+
+    async def describe(self, name: str) -> list[Statistics] | None:
+        """The queue or the partitions of that name, for when the API fails. None if this does."""
+        if self.link and name not in self._described:
+            try:
+                async with asyncio.timeout(4 * REQUEST_PATIENCE + 60 * self.link.round_trip):
+                    found = await self._describe(self.link, name)
+            except TimeoutError:
+                self._is_clogged = True
+                return None
+            except BrokerError:
+                return None
+            if any(each.is_down for each in found):
+                return found
+            self._described[name] = found
+        return self._described.get(name) if self.link else None
+
+    async def _describe(self, link: Link, name: str) -> list[Statistics]:
+        slots = asyncio.Semaphore(_PARALLEL_CHANNELS)
+
+        async def one(queue_name: str, marks: dict[str, int]) -> Statistics:
+            unknown = Queue(queue_name, link.vhost, None, marks, policy_is_known=False)
+            async with slots:
+                try:
+                    await link.counts(queue_name)
+                except Unreachable as failure:
+                    if not (node := _HOME_NODE_DOWN.search(failure.cause)):
+                        raise
+                    return Statistics(replace(unknown, type="classic"), down_nodes=(node[1],))
+                if queue := await probe_queue(link, queue_name):
+                    return Statistics(replace(queue, arguments=queue.arguments | marks))
+                with suppress(Forbidden):
+                    return Statistics(replace(unknown, type=await probe_type(link, queue_name)))
+                return Statistics(unknown)
+
+        with suppress(Missing):
+            return [await one(name, {})]
+        if not (count := await count_partitions_by_amqp(link, name)):
+            raise missing_error(name, link.vhost)
+        names = target_of(name, count).queues
+        return await asyncio.gather(*(one(queue, {PARTITIONS: count}) for queue in names))
+
+    def _answer_timeout(self, asker: Asker, expected: set[str] | None) -> float:
+        if expected is None:
+            return asker.patience(UNEXPECTED_ANSWERS)
+        # One that has had its time need not hold up every further look.
+        known = expected <= self._answered.keys() and not all(map(self._answered.get, expected))
+        return asker.patience(0.6 if known else SILENT_AFTER) + len(expected) / 1000
+
+    def _leave_alone(self, queue: str | None) -> None:
+        self._left_alone[queue], self._is_clogged = monotonic() + 10, True

@@ -1,0 +1,227 @@
+"""Evidence from the management API. A request that fails costs only its own part."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import Any, TypeVar
+
+from sacctl.broker.link import Link
+from sacctl.broker.management import PATIENCE, Management, Overview
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BrokerError
+from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.observing.evidence import BrokerFacts
+from sacctl.core.observing.statistics import Statistics
+from sacctl.core.policies import with_policies
+from sacctl.core.queues import Queue, Selection, missing_error, target_of
+from sacctl.host.loop import in_thread
+
+T = TypeVar("T")
+FEW_QUEUES = 100
+"""Up to this many are each looked at in full. A longer list is read in bulk, and is as old as
+the broker's statistics."""
+LIST_PATIENCE = 20.0
+"""Only the API can list queues, so there is nothing better to do than wait."""
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A name about which the API said nothing."""
+
+    vhost: str
+    name: str
+    error: BrokerError
+
+    @property
+    def blank(self) -> Statistics:
+        return Statistics(Queue(self.name, self.vhost, policy_is_known=False))
+
+
+@dataclass
+class VhostFacts:
+    queues: list[Statistics]
+    broker: BrokerFacts
+    listeners: dict[str, list[Identity]] | None = None
+    bound: dict[str, list[str]] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)
+
+
+class ApiSource:
+    def __init__(self, broker: Broker, selection: Selection, needs_live_counts: bool) -> None:
+        self.management = Management(broker, LIST_PATIENCE if selection.needs_list else PATIENCE)
+        self.overview: Overview | None = None
+        self.connection_names: dict[str, str | None] = {}
+        self.is_bulk = False
+        self._vhost, self._selection = broker.vhost, selection
+        self._needs_live_counts = needs_live_counts
+        self._failures: dict[object, tuple[BrokerError, float]] = {}
+        self._slots = asyncio.Semaphore(6)
+
+    async def find(self) -> list[Statistics | Unread]:
+        selection, vhost = self._selection, self._vhost
+        try:
+            self.overview = self.overview or await self._ask(self.management.overview)
+        except BrokerError as error:
+            if selection.needs_list:
+                raise
+            return [Unread(vhost, name, error) for name in selection.names]
+        named = await asyncio.gather(*map(self._find_named, selection.names))
+        found = [each for queues in named for each in queues]
+        found += await self._find_listed() if selection.needs_list else []
+        return list({where(each): each for each in found}.values())
+
+    async def is_of(self, link: Link) -> bool:
+        """Whether that connection is to the API's cluster. Raises if the API does not say."""
+        overview = self.overview
+        if overview is None or overview.cluster == link.cluster:
+            return True
+        return await self._ask(
+            self.management.serves, overview, link.cluster, link.vhost, link.mark
+        )
+
+    async def facts(self, vhost: str, queues: list[Statistics]) -> VhostFacts:
+        assert self.overview is not None
+        api, version, unread = self.management, self.overview.version, list[str]()
+
+        async def optional(what: str, function: Callable[..., T], *args: Any) -> T | None:
+            try:
+                return await self._ask(function, *args)
+            except BrokerError as error:
+                unread.append(f"{what}: {error.cause}")
+                return None
+
+        groups = sorted({each.queue.group for each in queues if each.queue.group})
+        at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
+        alarms, policies, listeners, khepri, queues, bindings = await asyncio.gather(
+            optional("alarms", api.alarms),
+            optional("policies", api.policies, vhost),
+            self.listeners(vhost),
+            optional("the metadata store", api.uses_khepri) if at_risk else asyncio.sleep(0),
+            self._with_details(vhost, queues),
+            asyncio.gather(*(optional("bindings", api.bindings_from, vhost, g) for g in groups)),
+        )
+        if policies:
+            queues = [
+                replace(each, queue=with_policies(each.queue, version, policies, each.policy_names))
+                for each in queues
+            ]
+        bound = {
+            group: [name for name, _ in listed]
+            for group, listed in zip(groups, bindings, strict=True)
+            if listed is not None
+        }
+        broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
+        return VhostFacts(queues, broker, listeners, bound, sorted(set(unread)))
+
+    async def listeners(self, vhost: str) -> dict[str, list[Identity]] | None:
+        return await self._try(self.management.listeners, vhost)
+
+    async def _find_named(self, name: str) -> list[Statistics | Unread]:
+        api, vhost = self.management, self._vhost
+        try:
+            if found := await self._ask(api.queue, vhost, name, True):
+                return [found]
+            names = target_of(name, await self._ask(api.partitions, vhost, name) or 0).queues
+            queues = await self._each_in_full([(vhost, queue) for queue in names])
+            if names and len(queues) == len(names):
+                return queues
+            # 3.10 has a queue whose node is down only in the list.
+            listed = await self._ask(api.queues, vhost)
+        except BrokerError as error:
+            return [Unread(vhost, name, error)]
+        queues += [each for each in listed if each.is_down and name in each.queue.topics]
+        if not queues:
+            known = {topic for each in listed for topic in each.queue.topics}
+            raise missing_error(name, vhost, known)
+        return queues
+
+    async def _find_listed(self) -> list[Statistics | Unread]:
+        api, vhost = self.management, None if self._selection.all_vhosts else self._vhost
+        everything = await self._ask(api.queues, vhost)
+        listed = [each for each in everything if self._selection.matches(each.queue)]
+        self.is_bulk = len(listed) > FEW_QUEUES
+        if not (self.is_bulk and api.sees_everyone):
+            full = await self._each_in_full([where(each) for each in listed if not each.is_down])
+            return [*full, *(each for each in listed if each.is_down)]
+        listed = await in_thread(api.with_consumers, vhost, listed)
+        # Only a queue that may be stuck or falling behind needs its trends.
+        suspects = [
+            where(each)
+            for each in listed
+            if each.rows and ((each.unacked and not each.ack_rate) or (each.growth_rate or 0) > 0)
+        ]
+        return [*listed, *await self._each_in_full(suspects)]
+
+    async def _each_in_full(self, queues: list[tuple[str, str]]) -> list[Statistics | Unread]:
+        async def in_full(vhost: str, name: str) -> Statistics | Unread | None:
+            try:
+                return await self._ask(self.management.queue, vhost, name, True)
+            except BrokerError as error:
+                return Unread(vhost, name, error)
+
+        return list(filter(None, await asyncio.gather(*(in_full(*each) for each in queues))))
+
+    async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
+        """Note the names of their consumers' connections, and fill in fresher counts."""
+        rows = (row for each in queues for row in each.rows or [] if not parse_identity(row.tag))
+        if new := {row.connection for row in rows if row.connection} - self.connection_names.keys():
+            names = await self._try(self.management.connection_names, vhost, frozenset(new))
+            self.connection_names |= names or {}
+        own = {} if self.is_bulk else await self._own_counts(vhost, queues)
+        return [
+            replace(
+                each,
+                ready=counted.ready,
+                unacked=counted.unacked,
+                counts_are_live=each.queue.type == "classic",
+            )
+            if (counted := own.get(each.queue.name)) and counted.unacked is not None
+            else each
+            for each in queues
+        ]
+
+    async def _own_counts(self, vhost: str, queues: list[Statistics]) -> dict[str, Statistics]:
+        """A classic queue's statistics can be any age. A quorum queue's are not tied to that."""
+        assert self.overview is not None
+        api, up = self.management, [each for each in queues if not each.is_down]
+        names = {
+            each.queue.name for each in up if each.queue.type == "classic" or each.rows is None
+        }
+        if self.overview.version >= (4,) and all(each.rows is not None for each in up):
+            found = await asyncio.gather(*(self._try(api.own_counts, vhost, n) for n in names))
+        elif names and (self._needs_live_counts or any(each.rows is None for each in up)):
+            found = [*(await self._try(api.own_counts_of_all, vhost) or [])]
+        else:
+            found = []
+        return {each.queue.name: each for each in found if each and each.queue.name in names}
+
+    async def _try(self, function: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return await self._ask(function, *args)
+        except BrokerError:
+            return None
+
+    async def _ask(self, function: Callable[..., T], *args: Any) -> T:
+        """What was slow to fail is left alone for a while, so that it holds up no later look."""
+        async with self._slots:
+            began, question = monotonic(), (function, args)
+            for key in question, "everything":
+                error, until = self._failures.get(key, (None, 0.0))
+                if error and began < until:
+                    raise error
+            try:
+                return await in_thread(function, *args)
+            except BrokerError as failure:
+                now = monotonic()
+                self._failures = {k: v for k, v in self._failures.items() if v[1] > now}
+                self._failures[question] = failure, now + 3 * (now - began)
+                if len(self._failures) > 5:
+                    self._failures["everything"] = self._failures[question]
+                raise
+
+
+def where(found: Statistics | Unread) -> tuple[str, str]:
+    named = found if isinstance(found, Unread) else found.queue
+    return named.vhost, named.name

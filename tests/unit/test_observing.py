@@ -1,0 +1,158 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sacctl.core.control import Answer, Report, Seat
+from sacctl.core.identity import Identity
+from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.evidence import BrokerFacts, Evidence
+from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.line import ROW_LAG
+from sacctl.core.observing.observation import Observer
+from sacctl.core.observing.progress import stalled_for
+from sacctl.core.observing.role import TAG_LAG
+from sacctl.core.observing.statistics import Counts, Row, Series, Statistics, Trends
+from sacctl.core.queues import SAC, Queue
+
+A, B = Identity("a", "h", 1, "0000000a"), Identity("b", "h", 2, "0000000b")
+
+
+def evidence(rows, tag=None, kind="classic", version=(4, 0), statistics=None, **more):
+    queue = Queue("q", "/", kind, {SAC: True})
+    broker = BrokerFacts(version, keeps_rates=True)
+    return Evidence(Statistics(queue, rows, tag, **statistics or {}), broker, **more)
+
+
+def observe(seen, observer=None):
+    return (observer or Observer(Limits())).observe([seen], thorough=True)[0]
+
+
+def likely(*args, **more):
+    return observe(evidence(*args, **more)).likely
+
+
+def confirmed_after(seen):
+    observer = Observer(Limits())
+    times = (half / 2 for half in range(40))
+    return next(t for t in times if observe(replace(seen, looked=t), observer).status.active)
+
+
+def answer(worker, joined_ago, delivered_ago=None, turn=1):
+    seat = Seat("q", worker.tag(turn), joined_ago, joined_ago, delivered_ago, 0, False, None)
+    return Answer(Report(worker, 0, None, 1, None, [seat]), 100.0, 100.01)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tag"),
+    [
+        ([Row("b")], "b"),
+        ([Row("b", flagged=True)], "dead"),
+        ([Row("b", flagged=True)], None),
+        ([Row("twin", flagged=True), Row("twin", flagged=True)], "twin"),
+        ([], "dead"),
+        (None, "b"),
+    ],
+)
+def test_evidence_that_does_not_agree_names_nobody(rows, tag):
+    status = likely(rows, tag)
+    assert (status.state, status.active, status.ready) == ("unconfirmed", None, None)
+
+
+def test_only_a_classic_queues_live_count_stands_in_for_its_tag():
+    rows = [Row("b", flagged=True)]
+    assert likely(rows, "dead", counts=Counts(0, 1)).active.name == "b"
+    assert likely(rows, "dead", counts=Counts(0, 2)).active is None
+    assert likely(rows, "dead", "quorum", counts=Counts(0, 1)).active is None
+
+
+def test_a_workers_word_replaces_its_stale_row():
+    rows = [Row(A.tag(1), flagged=True), Row(B.tag(1))]
+    answers = [answer(A, 0.1, turn=2), answer(B, 9, delivered_ago=0.01)]
+    status = likely(rows, A.tag(1), "quorum", answers=answers)
+    assert (status.active.name, status.next, status.standbys[0].tag) == ("b", "a", A.tag(2))
+
+
+def test_an_old_delivery_proves_nothing_where_a_consumer_can_be_pre_empted():
+    answers = [answer(A, 60, delivered_ago=30)]
+    assert likely([], None, "quorum", (3, 10), answers=answers).active.name == "a"
+    assert likely([], None, "quorum", (4, 0), answers=answers).active is None
+    just_before = [answer(A, 60, delivered_ago=2.1)]
+    assert likely([], None, "quorum", answers=just_before, watched=2).active is None
+    agreed = evidence([Row(A.tag(1), flagged=True)], A.tag(1), "quorum", answers=answers)
+    assert confirmed_after(agreed) == ROW_LAG
+
+
+def test_order_of_joining_counts_only_if_it_is_certain_and_everyone_answers():
+    clear, close = [answer(A, 5), answer(B, 4)], [answer(A, 5), answer(B, 4.999)]
+    assert likely([], answers=clear, counts=Counts(0, 2)).active.name == "a"
+    assert likely([], answers=clear, counts=Counts(0, 3)).active is None
+    assert likely([], answers=close, counts=Counts(0, 2)).active is None
+    assert likely([], kind="quorum", answers=clear[:1], counts=Counts(0, 1)).active is None
+
+
+def test_priorities_make_an_answer_wait():
+    low, high = Row("low", flagged=True), Row("high", flagged=True, priority=5)
+    assert confirmed_after(evidence([low, high], "high", "quorum")) == TAG_LAG
+    assert likely([low, high], "low", "quorum").active is None
+
+
+def test_a_blank_count_that_came_late_is_no_count():
+    late = Counts(0, 0, came_late=True)
+    status = likely([], kind="quorum", counts=late, statistics={"ready": 0, "consumers": 0})
+    assert (status.state, status.ready) == ("unconfirmed", None)
+    assert likely([], counts=late).state == "no-consumers"
+
+
+def test_a_quorum_queue_is_drained_only_by_a_report_from_after_the_first_look():
+    def unmet(revision, unacked=0):
+        statistics = {"ready": 0, "unacked": unacked, "revision": revision}
+        seen = evidence([], kind="quorum", counts=Counts(0, 0), statistics=statistics, looked=99)
+        return drain.unmet(observe(seen))
+
+    drain = Drain()
+    assert all([unmet(1), unmet(1), unmet(2), unmet(3, unacked=1), unmet(4), unmet(5)])
+    assert unmet(6) is None
+
+
+def reported(value_at, interval, phase, start, now):
+    """Samples of a figure that is reported every `interval`, from `start` on."""
+
+    def sample(moment):
+        last = moment - (moment - start - phase) % interval
+        return value_at(last) if last > start else 0
+
+    return Series([(moment, sample(moment)) for moment in range(now - 600, now + 1, 5)])
+
+
+@given(
+    st.sampled_from(["classic", "quorum"]),
+    st.sampled_from([5, 15, 30, 60, 120]),
+    st.integers(0, 4),
+    st.integers(1, 200),
+    st.none() | st.integers(0, 300),
+    st.sampled_from([0, 5, 20]),
+)
+def test_a_stall_is_found_and_never_made_up(kind, interval, phase, age, hung_for, inflow):
+    """A consumer that acks 10 a second from `start`, and may have hung."""
+    start, now = 1000, 1000 + 5 * age
+    hung_at = now if hung_for is None else max(start, now - hung_for)
+
+    def series(value_at, every=interval):
+        return reported(value_at, every, phase, start, now)
+
+    acks = series(lambda at: 10 * (min(at, hung_at) - start))
+    every = interval if kind == "classic" else 5
+    trends = Trends(
+        unacked=series(lambda _: 1, every),
+        ready=series(lambda at: 10**6 + inflow * at - 10 * min(at, hung_at), every),
+        publishes=series(lambda at: inflow * at),
+        acks=acks,
+        deliveries=series(lambda at: 1 + 10 * (min(at, hung_at) - start)),
+        revisions=series(lambda at: at, every),
+    )
+    stalled = stalled_for(evidence([], kind=kind, statistics={"trends": trends})) or 0
+    assert stalled <= now - hung_at + 5
+    assert stalled or now - hung_at < 3 * interval + 20
+    assert hung_for is not None or len(acks.changes) < 3 or acks.rate == 10
