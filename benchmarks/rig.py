@@ -43,6 +43,16 @@ def timed(*command, **options):
     return time.monotonic() - began
 
 
+def drawn_after(text, *command):
+    screen, terminal = os.openpty()
+    began, shown = time.monotonic(), b""
+    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        while text not in shown:
+            shown += os.read(screen, 65536)
+        process.kill()
+        return time.monotonic() - began
+
+
 def peak_megabytes(*command):
     # Through a small parent, since Linux starts a child's peak at its parent's size.
     script = (

@@ -95,8 +95,7 @@ class Http:
         if response.status_code == 200:
             cause = f"a proxy in front of {_where(self.node)} decodes %2F, and so changes names"
             raise Refused(cause, _KEEP_PATHS)
-        _read(self.node, response, 405)
-        self._paths_are_intact = True
+        self._paths_are_intact = response.status_code in (400, 404, 405)
 
     def _send(
         self, node: Node, method: str, path: tuple[str, ...], query: dict[str, Any], timeout: float

@@ -59,6 +59,7 @@ def test_a_proxy_that_decodes_slashes_is_named(lab):
     env = through(lab, lambda path: unquote(path).replace("///", "/")) | {"SACCTL_VHOST": "/"}
     lab.run("declare", lab.vhost, env={"SACCTL_VHOST": "/"})
     try:
+        assert lab.status(lab.vhost, env={"SACCTL_VHOST": "/"})["unknown"] == []
         for args, code in ([], 3), (["--prometheus"], 3), ([lab.vhost], 0):
             assert "decodes %2F" in lab.run("status", *args, env=env, code=code).stderr
     finally:
