@@ -72,10 +72,11 @@ class Management:
         body = self._table("queues", vhost, name, **(_WITH_TRENDS if with_trends else {}))
         return parse_statistics(body) if body else None
 
-    def queues(self, vhost: str | None) -> list[Statistics]:
+    def queues(self, vhost: str | None, with_statistics: bool = True) -> list[Statistics]:
         """Every queue of a vhost, or of all vhosts, without its consumers."""
         path = "queues", *([vhost] if vhost else [])
-        status, body = self._http.request("GET", *path, columns=LIST_COLUMNS)
+        bare = str(not with_statistics).lower()
+        status, body = self._http.request("GET", *path, columns=LIST_COLUMNS, disable_stats=bare)
         if status == 404:
             raise Forbidden(
                 f"there is no vhost '{vhost}', or this user has no access to it",

@@ -18,7 +18,7 @@ def complete_queues(ctx: typer.Context, incomplete: str) -> list[str]:
         from sacctl.broker.management import Management
 
         broker = _broker(ctx)
-        listed = Management(broker, PATIENCE).queues(broker.vhost)
+        listed = Management(broker, PATIENCE).queues(broker.vhost, with_statistics=False)
         return {topic for each in listed if each.queue.is_sac for topic in each.queue.topics}
 
     return offer(names)

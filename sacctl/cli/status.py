@@ -72,8 +72,9 @@ def status(
             with previewing(survey, name) if for_people else nullcontext(telling()) as on_wait:
                 observations = await survey.settle(0 if no_wait else PATIENCE, on_wait=on_wait)
         for failure in {f.cause: f for o in observations if (f := o.evidence.no_api)}.values():
-            for line in f"going on without the API: {failure.cause}", *failure.advice:
-                say(line)
+            say(f"going on without the API: {failure.cause}")
+            for line in failure.advice:
+                say(f"  {line}")
         return [each.status for each in observations]
 
     statuses = run(look())

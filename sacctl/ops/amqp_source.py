@@ -120,8 +120,7 @@ class AmqpSource:
         """The queue or the partitions of that name, for when the API fails. None if this does."""
         if self.link and name not in self._described:
             try:
-                async with asyncio.timeout(4 * REQUEST_PATIENCE + 60 * self.link.round_trip):
-                    found = await self._describe(self.link, name)
+                found = await self._describe(self.link, name)
             except TimeoutError:
                 self._is_clogged = True
                 return None
@@ -137,7 +136,10 @@ class AmqpSource:
 
         async def one(queue_name: str, marks: dict[str, int]) -> Statistics:
             unknown = Queue(queue_name, link.vhost, None, marks, policy_is_known=False)
-            async with slots:
+            async with slots, asyncio.timeout(None) as patience:
+                async with link.borrowed():  # Measures the round trip.
+                    now = asyncio.get_running_loop().time()
+                    patience.reschedule(now + 2 * REQUEST_PATIENCE + 40 * link.round_trip)
                 try:
                     await link.counts(queue_name)
                 except Unreachable as failure:

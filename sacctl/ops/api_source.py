@@ -121,14 +121,18 @@ class ApiSource:
     async def _find_named(self, name: str) -> list[Statistics | Unread]:
         api, vhost = self.management, self._vhost
         try:
+            names: tuple[str, ...] = (name,)
+            queues: list[Statistics | Unread]
             if found := await self._ask(api.queue, vhost, name, True):
-                return [found]
-            names = target_of(name, await self._ask(api.partitions, vhost, name) or 0).queues
-            queues = await self._each_in_full([(vhost, queue) for queue in names])
-            if names and len(queues) == len(names):
+                queues = [found]
+            else:
+                names = target_of(name, await self._ask(api.partitions, vhost, name) or 0).queues
+                queues = await self._each_in_full([(vhost, queue) for queue in names])
+            uncounted = any(isinstance(each, Statistics) and each.ready is None for each in queues)
+            if names and len(queues) == len(names) and not uncounted:
                 return queues
-            # 3.10 has a queue whose node is down only in the list.
-            listed = await self._ask(api.queues, vhost)
+            # Only the list shows that a classic queue's node is down.
+            listed = await self._ask(api.queues, vhost, False)
         except BrokerError as error:
             return [Unread(vhost, name, error)]
         queues += [each for each in listed if each.is_down and name in each.queue.topics]

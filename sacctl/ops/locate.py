@@ -73,7 +73,7 @@ async def find_target(broker: Broker, link: Link, name: str) -> Target:
         return target_of(name, None)
     target = target_of(name, await count_partitions(broker, link, name))
     if not target.queues:
-        listed = await _by_api(broker, link, lambda api: api.queues(broker.vhost))
+        listed = await _by_api(broker, link, lambda api: api.queues(broker.vhost, False))
         known = {topic for each in listed or [] for topic in each.queue.topics}
         raise missing_error(name, link.vhost, known)
     for queue in target.queues:
