@@ -186,7 +186,7 @@ def test_a_second_signal_or_the_stop_timeout_leaves_it_queued(lab, stop_timeout)
 
 def test_a_limit_that_drops_is_announced_and_refuses_stop(lab):
     lab.declare("quorum", "--arg", "x-delivery-limit=5")
-    lab.worker("a", "--", "true").said("dropped once it is returned more than 5 times")
+    lab.worker("a", "--", "true").said("returned more than 5 times is dropped")
     assert "refused" in lab.run("consume", "q", "--max-attempts", 2, "--", "true", code=2).stderr
 
 
