@@ -3,7 +3,7 @@ groups:
   - name: sacctl
     rules:
       - alert: SacQueueHasNoActiveConsumer
-        expr: sacctl_queue_state{state="active"} == 0
+        expr: sacctl_queue_state{state="active", queue!~".*[.]parked"} == 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """A sequential state machine as an idempotent stream handler.
 
-    sacctl consume orders --stream -- examples/order_machine.py orders.db
+    sacctl consume orders --max-parked 10 --stream -- examples/order_machine.py orders.db
 
 Each body is an event such as {"order": "A-17", "version": 2, "event": "paid"}. The state and
 its version change in one transaction, so a repeated message is recognised and does nothing.
@@ -41,8 +41,10 @@ def main():
     for line in sys.stdin:
         try:
             apply(database, json.loads(json.loads(line)["body"]))
-        except (ValueError, KeyError, TypeError, sqlite3.Error) as error:
+        except sqlite3.Error as error:  # An outage, which passes.
             print("retry", repr(error), flush=True)
+        except (ValueError, KeyError, TypeError) as error:  # A bad message, which does not.
+            print("park", repr(error), flush=True)
         else:
             print("ok", flush=True)
 

@@ -205,6 +205,7 @@ class Channel:
         self.failure: SacctlError | None = None
         self.on_lost: OnLost | None = None
         """Called when the channel ends, or when the broker cancels its consumer."""
+        self.is_cancelled = False
         self._requests: set[asyncio.Future[Any]] = set()
         self._pika: pika.channel.Channel
 
@@ -285,9 +286,9 @@ class Channel:
         if self._usable:
             self.link.wire.send(frames)
 
-    def ack_through(self, tag: int) -> None:
+    def ack(self, tag: int, and_earlier: bool = False) -> None:
         if self._usable:
-            self.link.wire.ack_through(self._number, tag)
+            self.link.wire.ack(self._number, tag, and_earlier)
 
     async def close(self) -> None:
         """Close without a cancel, so that the broker returns what we hold before it moves on."""
@@ -339,6 +340,7 @@ class Channel:
         return result
 
     def _on_cancel(self, _: object) -> None:
+        self.is_cancelled = True
         self.link.wire.receivers.pop(self._number, None)
         if self.on_lost:
             self.on_lost(Unreachable("the broker cancelled the subscription"))

@@ -55,10 +55,10 @@ class Outbox:
             self.ledger.add(message.position)
         self._channel.send(b"".join(frames))
 
-    def send_copy(self, wire_properties: bytes, body: bytes) -> None:
+    def send_copy(self, exchange: str, key: str, wire_properties: bytes, body: bytes) -> None:
         self._start_watching()
         self.ledger.add(self.ledger.sent + 1)
-        self._channel.send(self._channel.frames("", self._target.name, wire_properties, body, True))
+        self._channel.send(self._channel.frames(exchange, key, wire_properties, body, True))
 
     async def wait_for_room(self, most_pending: int) -> None:
         """Wait until so few are unconfirmed. After a failure, collect all answers and raise it."""
@@ -105,7 +105,7 @@ class Outbox:
         """A return has no number, and comes just before its message's ack."""
         for message in returned:
             prefix, _, position = str(message.properties.get("message_id")).rpartition("-")
-            self.ledger.returned(int(position) if prefix == self._id_prefix else None)
+            self.ledger.returned(int(position) if prefix and prefix == self._id_prefix else None)
         cause = f"a message reached no queue: '{self._target.name}' is gone"
         self._fail(Missing(cause, "Make it again with `sacctl declare`."))
 

@@ -44,6 +44,8 @@ _FIELDS = (
 )
 _BITS = {name: 1 << 15 - index for index, (name, _) in enumerate(_FIELDS)}
 PERSISTENT = 2
+NOTE = "sacctl-parked-"
+_NOTES = "routing-key", "from", "exchange", "reason", "attempts", "by", "at", "cc", "delivery-mode"
 _RETURN_COUNTS = b"x-delivery-count", b"x-acquired-count"
 """The broker adds these to a delivery, whether or not they fit."""
 
@@ -71,19 +73,18 @@ def decode(wire: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
-    """The same properties with notes added, less what would expire or misdirect the copy.
+    """The same properties with notes added, less what would expire, lose or misdirect the copy.
 
     Notes for which there is no room are left out, the later ones first.
     """
-    fields = {name: wire[start:end] for name, _, start, end in _fields(wire)}
-    table = fields.get("headers", bytes(4))
-    headers = dict(_entries(table, 4, len(table)))
-    added = {b"sacctl-parked-cc": headers.pop(b"CC")} if b"CC" in headers else {}
+    fields, headers = _split(wire)
+    added = {_note("cc"): headers.pop(b"CC")} if b"CC" in headers else {}
     for name in "expiration", "user_id":
         if name in fields:
-            moved = _encoded(as_text(fields.pop(name)[1:]))
-            added[b"sacctl-parked-" + name.replace("_", "-").encode()] = moved
-    added |= {name.encode(): _encoded(note) for name, note in notes.items()}
+            added[_note(name)] = _sized(b"S", fields.pop(name)[1:])
+    added |= {_note(name): _encoded(note) for name, note in notes.items()}
+    if (mode := fields.get("delivery_mode", b"\0")[0]) != PERSISTENT:
+        added[_note("delivery_mode")] = _encoded(mode)
     fields["headers"], fields["delivery_mode"] = bytes(4), bytes([PERSISTENT])
     headers = {key: value for key, value in headers.items() if key not in added}
     room -= _FLAGS.size + sum(map(len, fields.values()))
@@ -93,8 +94,44 @@ def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
     for key, value in added.items():
         if (size := 1 + len(key) + len(value)) <= room:
             headers[key], room = value, room - size
-    table = b"".join(bytes([len(key)]) + key + value for key, value in headers.items())
-    fields["headers"] = _LENGTH.pack(len(table)) + table
+    return _joined(fields, headers)
+
+
+def as_before_parking(wire: bytes, user: str | None) -> bytes:
+    """Undoes `for_parking`. Another user's id, which the broker would refuse, stays a note."""
+    fields, headers = _split(wire)
+    for name in "expiration", "user_id":
+        note = headers.get(_note(name), b"")
+        text = note[5:]
+        is_taken = text.isdigit() if name == "expiration" else text == (user or "").encode()
+        if note[:1] == b"S" and 0 < len(text) < 256 and is_taken:
+            fields[name] = bytes([len(text)]) + headers.pop(_note(name))[5:]
+    if (cc := headers.get(_note("cc"), b""))[:1] == b"A":
+        headers[b"CC"] = cc
+    if note := headers.get(_note("delivery_mode"), b""):
+        fields.pop("delivery_mode", None)
+        fields |= {"delivery_mode": b"\1"} if _value(note) == 1 else {}
+    ours = {*map(_note, _NOTES), *_RETURN_COUNTS}
+    return _joined(fields, {key: value for key, value in headers.items() if key not in ours})
+
+
+def _note(name: str) -> bytes:
+    return (NOTE + name.replace("_", "-")).encode()
+
+
+def _sized(kind: bytes, content: bytes) -> bytes:
+    return kind + _LENGTH.pack(len(content)) + content
+
+
+def _split(wire: bytes) -> tuple[dict[str, bytes], dict[bytes, bytes]]:
+    fields = {name: wire[start:end] for name, _, start, end in _fields(wire)}
+    table = fields.pop("headers", bytes(4))
+    return fields, dict(_entries(table, 4, len(table)))
+
+
+def _joined(fields: dict[str, bytes], headers: dict[bytes, bytes]) -> bytes:
+    if table := b"".join(bytes([len(key)]) + key + value for key, value in headers.items()):
+        fields = fields | {"headers": _sized(b"", table)}
     flags = sum(_BITS[name] for name in fields)
     return _FLAGS.pack(flags) + b"".join(fields.get(name, b"") for name, _ in _FIELDS)
 

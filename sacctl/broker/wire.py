@@ -133,8 +133,8 @@ class Wire(asyncio.Protocol):
     def send(self, frames: bytes) -> None:
         self.connection._adapter_emit_data(frames)
 
-    def ack_through(self, channel: int, tag: int) -> None:
-        self.send(_ACK_FRAME.pack(_METHOD, channel, 13, 60, 80, tag, 1, _FRAME_END[0]))
+    def ack(self, channel: int, tag: int, and_earlier: bool) -> None:
+        self.send(_ACK_FRAME.pack(_METHOD, channel, 13, 60, 80, tag, and_earlier, _FRAME_END[0]))
 
     def send_methods(self, channel: int, *methods: Any) -> None:
         """At once, where pika would wait for each answer in turn."""

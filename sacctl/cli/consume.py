@@ -2,11 +2,7 @@ import os
 import secrets
 import socket
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from queue import Full, Queue
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -16,10 +12,10 @@ from sacctl.cli.options import QueueArgument, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
+from sacctl.core.errors import BadUsage, SacctlError
 from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
-from sacctl.core.text import Say, counted, printable
+from sacctl.core.text import counted, printable
 from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.host.platform import require_linux
 
@@ -51,16 +47,30 @@ def consume(
     log: Annotated[
         str | None, typer.Option(metavar="FILE", help="Append records here. - is stdout.")
     ] = None,
+    events: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|-", help="Append all else as JSON. - replaces the text."),
+    ] = None,
+    no_body: Annotated[
+        bool, typer.Option("--no-body", help="Keep bodies out of a handler's log.")
+    ] = False,
     drain: Annotated[
         bool, typer.Option("--drain", help="Let a terminal or pipe take an application's messages.")
     ] = False,
     stream: Annotated[
-        bool, typer.Option("--stream", help="Keep COMMAND running: a record in, ok or retry out.")
+        bool, typer.Option("--stream", help="Keep COMMAND running: a record in, its answer out.")
     ] = False,
     max_attempts: Annotated[int | None, typer.Option(min=1, help="[default: no limit]")] = None,
     on_failure: Annotated[
         Literal["stop", "park"], typer.Option(help="What happens after --max-attempts.")
     ] = "stop",
+    park_on_exit: Annotated[
+        list[int] | None,
+        typer.Option(metavar="CODE", min=1, max=255, help="Park at once on this exit code."),
+    ] = None,
+    max_parked: Annotated[
+        int | None, typer.Option(min=1, help="After so many in a row, retry in place.")
+    ] = None,
     timeout: Annotated[float | None, duration("Fail an attempt after this long.", True)] = None,
     stop_timeout: Annotated[float, duration("How long SIGTERM waits for the message.")] = 25,
     heartbeat: Annotated[
@@ -89,14 +99,23 @@ def consume(
     Examples:
       sacctl consume orders --name a --log a.jsonl
       sacctl consume orders --standby -- ./handle-order
-      sacctl consume orders --max-attempts 5 --on-failure park --stream -- ./machine.py
+      sacctl consume orders --park-on-exit 65 --max-parked 3 -- ./handle-order
     """
+    from sacctl.host.journal import Journal
     from sacctl.host.programs import find_program
     from sacctl.worker import main as worker
     from sacctl.worker.options import Options
 
     command = tuple(ctx.meta.get("command", ()))
-    if not command and (stream or max_attempts or timeout or "command" in ctx.meta):
+    if no_body and not command:
+        cause = "with no handler the record is a message's only copy, so --no-body would lose it"
+        raise BadUsage(cause, "Leave it out, or name a handler at the end: -- COMMAND")
+    if stream and park_on_exit:
+        cause = "--park-on-exit is for a command that runs once for each message"
+        raise BadUsage(cause, "A stream handler answers `park` and a reason.")
+    if max_parked and not (park_on_exit or stream or on_failure == "park"):
+        raise BadUsage("--max-parked needs a way to park", "Give --park-on-exit CODE.")
+    if not command and (stream or max_attempts or timeout or park_on_exit or "command" in ctx.meta):
         raise BadUsage("a handler is missing", "Name it at the end: -- COMMAND [ARGUMENT]...")
     if on_failure == "park" and max_attempts is None:
         raise BadUsage(
@@ -119,6 +138,9 @@ def consume(
         heartbeat=heartbeat or broker.heartbeat or 5,
         max_attempts=max_attempts,
         park=on_failure == "park",
+        park_on_exit=tuple(park_on_exit or ()),
+        max_parked=max_parked,
+        no_body=no_body,
         timeout=timeout,
         stop_timeout=stop_timeout,
         takeover_delay=TAKEOVER_DELAY * bool(command) if takeover_delay is None else takeover_delay,
@@ -129,9 +151,15 @@ def consume(
     if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.
         require_linux("writing records to a file or a pipe", for_children=False)
     output = _output(None if log == "-" else log, to_stdout=not command or log == "-")
-    with _events(options.identity.name) as say:
-        finished = run(worker.consume(broker, options, output, say))
-        say(f"left after {counted(finished, 'message')}")
+    journal = Journal(options.identity.name, options.name, events)
+    try:
+        finished = run(worker.consume(broker, options, output, journal))
+        journal.tell("ended", f"left after {counted(finished, 'message')}", handled=finished)
+    except SacctlError as error:
+        journal.tell("ended", cause=error.cause)
+        raise
+    finally:
+        journal.close()
 
 
 def _identity(name: str | None, host_name: str | None) -> Identity:
@@ -161,28 +189,3 @@ def _for_people(record: Record) -> bytes:
     body = record.body if record.body is not None else f"base64:{record.body_base64}"
     again = "  (redelivered)" if record.redelivered else ""
     return f"{clock}  {printable(body.rstrip())}{again}\n".encode()
-
-
-@contextmanager
-def _events(name: str) -> Iterator[Say]:
-    """Lines go to stderr through a thread, so that a stalled reader cannot stop heartbeats."""
-    lines: Queue[str | None] = Queue(10_000)
-
-    def write() -> None:
-        while line := lines.get():
-            with suppress(OSError):
-                os.write(2, line.encode(sys.stderr.encoding, "backslashreplace"))
-
-    def say(event: str | None) -> None:
-        with suppress(Full):
-            lines.put_nowait(
-                event and printable(f"{time.strftime('%H:%M:%S')} {name}: {event}") + "\n"
-            )
-
-    writer = threading.Thread(target=write, daemon=True)
-    writer.start()
-    try:
-        yield say
-    finally:
-        say(None)
-        writer.join(1)

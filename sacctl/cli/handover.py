@@ -37,7 +37,12 @@ def handover(
     ] = False,
     yes: Yes = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
-    timeout: Annotated[float, duration("How long the current message may take.", True)] = 60,
+    timeout: Annotated[
+        float | None,
+        duration(
+            "How long it may take to finish.  [default: 60s, or 10s if it is no worker]", True
+        ),
+    ] = None,
 ) -> None:
     """Move the active role to a standby. It keeps order, and confirms who took over.
 
@@ -50,7 +55,7 @@ def handover(
     from sacctl.ops import handover as operation
     from sacctl.ops.survey import surveying
 
-    name = queue_name(queue)
+    name, patience = queue_name(queue), timeout or operation.MESSAGE_TIMEOUT
     if not (yes or dry_run or sys.stdin.isatty()):
         raise BadUsage(
             "there is no terminal to ask on", "Give --yes, or --dry-run to see the plan."
@@ -62,7 +67,7 @@ def handover(
             _show([each.status for each in seen], name)
             if seen[0].status.name != name:
                 at_most_one(**{"from": True, "to": to, "force": force} if leaver else {})
-                return await _empty(survey, name, leaver, yes, dry_run, timeout)
+                return await _empty(survey, name, leaver, yes, dry_run, patience)
             plan = await operation.plan_handover(survey, seen[0], to, force)
             if plan is None:
                 return show(f"{to} is active already.")
@@ -74,12 +79,13 @@ def handover(
             how = (
                 "be disconnected" if plan.by_force else "finish its message and rejoin at the back"
             )
+            how = "finish what it holds and be disconnected" if plan.is_gentle else how
             show(f"Plan: {plan.active.label} will {how}, and {successor} will take over.")
             if plan.casualties:
-                show("That closes:" if plan.by_force else f"After {timeout:g} s, --force closes:")
+                show("That closes:" if plan.by_force else f"After {patience:g} s, --force closes:")
                 for line in plan.casualties:
                     show(f"  {line}")
-                show("Its process is not stopped, and may still finish its message.")
+                show("Its process is not stopped, and may still finish a message that it holds.")
             if await _may_go_on(yes, dry_run):
                 if not yes:
                     plan = await operation.still_valid(survey, plan, to, force)

@@ -12,6 +12,7 @@ from sacctl.core.durations import format_duration
 from sacctl.core.observing.groups import Share, by_group, group_status, total
 from sacctl.core.observing.progress import drain_forecast
 from sacctl.core.observing.status import Consumer, Finding, Status, worst_first
+from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted
 
 _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold red")
@@ -41,7 +42,10 @@ class StatusView:
         height: int | None = None,
         pending: frozenset[tuple[str, str]] = frozenset(),
     ) -> None:
-        self._statuses, self._name = worst_first(statuses), name
+        # Parked messages show on the queue that they came from.
+        lots = {(each.vhost, each.name + PARKED_SUFFIX) for each in statuses}
+        own = [each for each in statuses if each.gravity or (each.vhost, each.name) not in lots]
+        self._statuses, self._name = worst_first(own), name
         self._height, self._pending = height, pending
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -72,6 +76,7 @@ class StatusView:
         verdict = PENDING if self._pending else self._verdict([status])
         flow = f" ({forecast})" if (forecast := drain_forecast(status)) else ""
         backlog = f"{number(status.ready)} ready, {number(status.unacked)} unacked{flow}"
+        backlog += f", {status.parked:,} parked" if status.parked else ""
         head = [
             text(verdict, "  ", (status.name, "bold"), f": {summary(status)}"),
             text((f"{status.type or 'a'} queue in {status.vhost}: ", "dim"), backlog),
@@ -144,6 +149,10 @@ class StatusView:
 
 
 def summary(status: Status) -> str:
+    if any(finding.code == "crash-loop" for finding in status.findings):
+        return "its consumers keep going at the same message"
+    if status.name.endswith(PARKED_SUFFIX) and status.state == "no-consumers":
+        return "parked messages wait here"
     if status.active:
         least = "at least " * (status.unlisted is None)
         standbys = counted(status.live_standbys, "standby")

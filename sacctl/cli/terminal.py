@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
-from sacctl.core.errors import AnswerIsNo
+from sacctl.core.errors import AnswerIsNo, BadUsage
 from sacctl.core.text import json_line, printable
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ async def confirm(question: str) -> None:
     answer = await in_thread(os.read, 0, 1024)
     if answer.strip().lower() not in (b"y", b"yes"):
         raise AnswerIsNo("nothing was changed")
+
+
+def require_terminal(has_answer: bool) -> None:
+    if not (has_answer or sys.stdin.isatty()):
+        raise BadUsage("there is no terminal to ask on", "Give --yes.")
 
 
 def can_ask() -> bool:

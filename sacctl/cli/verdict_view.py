@@ -1,5 +1,6 @@
 """Verdicts of `verify` and `drill`, with their timeline."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -28,14 +29,20 @@ def verification_view(judgement: Judgement, history: History) -> RenderableType:
     parts = list(_timeline(history, [(failover.at, "^") for failover in failovers], "failovers"))
     if failovers:
         rows = [
-            [each.queue, each.from_, each.to, number(each.seq), format_duration(each.gap)]
+            [
+                time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.at)),
+                *(each.queue, each.from_, each.to, number(each.seq), format_duration(each.gap)),
+                each.cause or "?",
+            ]
             for each in failovers[:MOST_ROWS]
         ]
-        parts += [table(("queue", "from", "to", "at message", "gap"), rows)]
+        parts += [table(("time", "queue", "from", "to", "message", "gap", "cause"), rows)]
         if len(failovers) > MOST_ROWS:
             parts += [text(f"and {len(failovers) - MOST_ROWS:,} more, which --json lists")]
         parts += [Text()]
     parts += _verdict(judgement)
+    if skipped := judgement.skipped_lines:
+        parts += [text((f"Skipped: {counted(skipped, 'line')} with no such number.", "dim"))]
     if judgement.verdict == "unknown":
         parts += [
             text("For an application's own messages, name their fields with --seq and --key.")

@@ -4,18 +4,28 @@ import typer
 
 from sacctl.cli.options import Json
 from sacctl.cli.terminal import console, show_json
+from sacctl.core.errors import BadUsage
 
 EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
 
 
 def verify(
-    logs: Annotated[list[str], typer.Argument(metavar="LOG", help="Every consumer's log.")],
+    logs: Annotated[
+        list[str], typer.Argument(metavar="LOG", help="Every consumer's log and events.")
+    ],
     strict: Annotated[bool, typer.Option("--strict", help="Fail repeats too.")] = False,
     seq: Annotated[
         str | None, typer.Option(metavar="FIELD", help="The header or JSON field that counts up.")
     ] = None,
     key: Annotated[
         str | None, typer.Option(metavar="FIELD", help="The field that names the entity.")
+    ] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="Judge an application's own JSON logs, by this time."),
+    ] = None,
+    consumer: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="With --time.  [default: the file's name]")
     ] = None,
     as_json: Json = False,
 ) -> int:
@@ -27,11 +37,18 @@ def verify(
     Examples:
       sacctl verify a.jsonl b.jsonl
       sacctl verify *.jsonl --seq version --key account.id
+      sacctl verify app-*.log --seq version --key order --time ts --consumer pod
     """
     from sacctl.core.checker import judge
+    from sacctl.ops.application_logs import Fields, read_application_history
     from sacctl.ops.verify import read_history
 
-    history = read_history(logs, seq, key)
+    if time is None and consumer is None:
+        history = read_history(logs, seq, key)
+    elif seq and time:
+        history = read_application_history(logs, Fields(seq, time, key, consumer))
+    else:
+        raise BadUsage("an application's logs need both --seq and --time", "Name those fields.")
     judgement = judge(history, strict, all_numbered=bool(seq or key))
     if as_json:
         show_json(judgement)

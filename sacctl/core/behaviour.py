@@ -38,6 +38,14 @@ class Behaviour:
         return self.may_be_quorum and self.version >= (4,)
 
     @property
+    def leaves_ghosts(self) -> bool:
+        """Whether a consumer that is pre-empted, and goes with a message unacked, stays in line.
+
+        4.0 does not, and 4.3 does.
+        """
+        return self.has_priorities and self.version >= (4, 1)
+
+    @property
     def khepri_moves_keys(self) -> bool:
         """Before 4.3 a group's exchange trusts the order of its bindings, which Khepri loses."""
         return (3, 13) <= self.version < (4, 3)

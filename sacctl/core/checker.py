@@ -12,6 +12,7 @@ from typing import Literal
 
 import msgspec
 
+from sacctl.core.failovers import MOST_LISTED, Failover, Stretch, failovers_of
 from sacctl.core.history import (
     INTERRUPTED,
     PARKED,
@@ -27,16 +28,6 @@ from sacctl.core.text import counted
 
 Verdict = Literal["ok", "broken", "unknown"]
 Kind = Literal["lost", "reordered", "repeated", "overlap", "slow"]
-MOST_FAILOVERS_LISTED = 10_000
-
-
-class Failover(msgspec.Struct):
-    from_: str = msgspec.field(name="from")
-    to: str
-    seq: int | None
-    gap: float
-    queue: str
-    at: float
 
 
 class Violation(msgspec.Struct):
@@ -59,6 +50,7 @@ class Judgement(msgspec.Struct):
     sequences: int = 0
     unnumbered: int = 0
     cut_lines: int = 0
+    skipped_lines: int = 0
     first_violation: Violation | None = None
     reason: str | None = None
     """Why the verdict is unknown."""
@@ -101,8 +93,7 @@ class _Role:
     """Who worked on one queue."""
 
     lane: Lane
-    turn: int
-    finished: float
+    stretch: Stretch
     past_turns: set[int] = field(default_factory=set)
     came_back: bool = False
 
@@ -120,7 +111,12 @@ class _Checker:
         self._progress: list[_Progress | None] = [None] * len(self._names)
         self._roles: dict[str, _Role] = {}
         self._unfinished: dict[tuple[int, int], Place] = {}
-        self._result = Judgement(sequences=len(self._names), cut_lines=history.cut_lines)
+        self._stretches: list[Stretch] = []
+        self._result = Judgement(
+            sequences=len(self._names),
+            cut_lines=history.cut_lines,
+            skipped_lines=history.skipped_lines,
+        )
 
     def run(self, all_numbered: bool) -> Judgement:
         result = self._result
@@ -134,6 +130,7 @@ class _Checker:
             if lane.flags[row] & PARKED:
                 result.parked += 1
         self._count_missing()
+        result.failovers = failovers_of(self._stretches, self._history.told)
         if result.first_violation:
             result.verdict = "broken"
         elif not result.messages:
@@ -148,24 +145,29 @@ class _Checker:
         turn, started, finished = lane.turn[row], lane.started[row], lane.finished[row]
         role = self._roles.get(lane.queue)
         if role is None:
-            self._roles[lane.queue] = _Role(lane, turn, finished)
+            self._roles[lane.queue] = _Role(lane, self._begin_stretch(lane, row))
             return
-        if turn != role.turn or lane.consumer != role.lane.consumer:
+        before = role.stretch
+        if turn != before.turn or lane.consumer != before.consumer:
             # One turn may come back after a pre-emption. Two that alternate are competing.
             came_back = bool(turn) and turn in role.past_turns
-            if started < role.finished or (came_back and role.came_back):
+            role.stretch = self._begin_stretch(lane, row)
+            if started < before.finished or (came_back and role.came_back):
                 self._overlap(role, (lane, row))
-            elif len(self._result.failovers) < MOST_FAILOVERS_LISTED:
-                seq = None if lane.sequence[row] == UNNUMBERED else lane.seq[row]
-                gap = round(started - role.finished, 6)
-                self._result.failovers.append(
-                    Failover(role.lane.consumer, lane.consumer, seq, gap, lane.queue, started)
-                )
-            role.past_turns.add(role.turn)
+                role.stretch.overlaps = True
+            role.past_turns.add(before.turn)
             role.came_back = came_back
-        elif lane is not role.lane and not turn and started < role.finished:
+        elif lane is not role.lane and not turn and started < before.finished:
             self._overlap(role, (lane, row))
-        role.lane, role.turn, role.finished = lane, turn, finished
+        role.lane, role.stretch.finished = lane, finished
+
+    def _begin_stretch(self, lane: Lane, row: int) -> Stretch:
+        seq = None if lane.sequence[row] == UNNUMBERED else lane.seq[row]
+        times = lane.started[row], lane.finished[row]
+        stretch = Stretch(lane.queue, lane.consumer, lane.turn[row], *times, seq)
+        if len(self._stretches) < MOST_LISTED + len(self._roles) + 1:
+            self._stretches.append(stretch)
+        return stretch
 
     def _overlap(self, role: _Role, place: Place) -> None:
         self._result.overlaps += 1

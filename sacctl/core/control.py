@@ -79,6 +79,7 @@ class InHand(msgspec.Struct):
     age: float
     attempt: int
     last_error: str | None
+    message_id: str | None = None
 
 
 class Seat(msgspec.Struct):

@@ -1,15 +1,20 @@
 """What consumers did, stored compactly enough to judge millions of messages."""
 
 import heapq
+import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
+
+from sacctl.core.failovers import Stretch, Told
 
 Sequence = tuple[str, str | None, str | None]
 """What is numbered on its own: the queue or group, the test run, and the key."""
 
 REDELIVERED, PARKED, INTERRUPTED, REWRITTEN, SET_ASIDE = 1, 2, 4, 8, 16
 UNNUMBERED = -1
+_LARGEST_NUMBER = 2**62
 
 
 @dataclass(slots=True)
@@ -60,7 +65,8 @@ class History:
         self.sequences: dict[Sequence, int] = {}
         self.totals: dict[int, int] = {}
         self.run_counts: dict[tuple[str, str | None], int] = {}
-        self.cut_lines = 0
+        self.cut_lines = self.skipped_lines = 0
+        self.told: dict[int, Told] = {}
         self._has_rewritten = False
         self._lanes: dict[tuple[str, str, str], Lane] = {}
         self._turns: dict[str | None, int] = {None: 0}
@@ -94,6 +100,18 @@ class History:
         )
         self._has_rewritten |= entry.rewritten
 
+    def note_event(
+        self, event: str, queue: str, consumer: str, turn: str, time: float, cause: str | None
+    ) -> None:
+        number = self._turns.setdefault(turn, len(self._turns))
+        told = self.told.setdefault(number, Told())
+        if event == "active":
+            told.stretch = Stretch(queue, consumer, number, time, time)
+        elif event in ("left", "lost"):
+            told.cause = cause or event
+        elif told.stretch:
+            told.stretch.finished = max(told.stretch.finished, time)
+
     def in_order(self) -> Iterator[Place]:
         """Every record by its start. Ties go to the lower number, never to the order of files."""
         lanes = self.lanes
@@ -124,3 +142,11 @@ class History:
                 yield place
             if key in rewritten:
                 counted.add(key)
+
+
+def whole_number(value: Any) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and abs(value) < _LARGEST_NUMBER else None

@@ -66,6 +66,10 @@ class Queue:
         return group if marked and dot and index.isascii() and index.isdigit() else None
 
     @property
+    def holds_parked(self) -> bool:
+        return self.name.endswith(PARKED_SUFFIX)
+
+    @property
     def topics(self) -> list[str]:
         """The names under which this queue's workers may listen for questions."""
         return [self.name, self.group] if self.group else [self.name]

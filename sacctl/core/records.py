@@ -46,7 +46,7 @@ class Recorder:
     queue: str
     group: str | None
     consumer: str
-    turn: str
+    turn: str | None
     _latest: tuple[Delivery, Record] | None = None
 
     def record(

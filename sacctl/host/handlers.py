@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import select
 import tempfile
 from abc import ABC, abstractmethod
@@ -22,11 +23,29 @@ OnEnd = Callable[[Outcome, str, bool], None]
 LONGEST_VARIABLE = 100_000
 """Linux cannot start a program with a variable over 128 KiB."""
 LONGEST_ANSWER = 64 * 1024
-_NEVER_INHERITED = b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", MARK.encode()
+_PROPERTY_VARIABLES = {
+    name: b"SACCTL_" + name.upper().encode()
+    for name in (
+        *("content_type", "content_encoding", "correlation_id", "reply_to", "type", "app_id"),
+        *("user_id", "timestamp", "expiration", "priority", "delivery_mode"),
+    )
+}
+_NEVER_INHERITED = {
+    *(b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", MARK.encode()),
+    *_PROPERTY_VARIABLES.values(),
+}
+_REFUSAL = re.compile(rb"(retry|park)((?:[^\S\n][^\n]*)?)\n")
+_REFUSALS = {
+    b"retry": (Outcome.FAILED, "asked for a retry"),
+    b"park": (Outcome.REJECTED, "asked for it to be parked"),
+}
 
 
 class Handler(ABC):
     """Serves one turn, one message at a time."""
+
+    rejecting_codes: tuple[int, ...] = ()
+    """The exit codes by which a command calls its message bad."""
 
     def __init__(
         self, group: ProcessGroup, command: Sequence[str], recorder: Recorder, on_end: OnEnd
@@ -72,6 +91,9 @@ class CommandHandler(Handler):
             b"SACCTL_MESSAGE_ID": _variable(delivery.properties.get("message_id", "")),
             b"SACCTL_ROUTING_KEY": _variable(delivery.routing_key),
         }
+        for name, value in delivery.properties.items():
+            if name in _PROPERTY_VARIABLES:
+                environment[_PROPERTY_VARIABLES[name]] = _variable(str(value))
         if delivery.is_test:
             environment[b"SACCTL_SEQ"] = b"%d" % delivery.headers[SEQ]
         headers = json_line(delivery.headers)[:-1]
@@ -100,7 +122,8 @@ class CommandHandler(Handler):
     def _on_exit(self, status: int) -> None:
         self._remove_headers()
         if status:
-            self._on_end(Outcome.FAILED, describe_exit(status), True)
+            outcome = Outcome.REJECTED if status in self.rejecting_codes else Outcome.FAILED
+            self._on_end(outcome, describe_exit(status), True)
         else:
             self._on_end(Outcome.DONE, "", False)
 
@@ -207,12 +230,14 @@ class StreamHandler(Handler):
             self._on_end(Outcome.FAILED, "answered before it had read the message", True)
         elif answer in (b"ok\n", b"ok\r\n") and was_asked:
             self._on_end(Outcome.DONE, "", False)
-        elif answer.split(None, 1)[:1] == [b"retry"] and answer.find(b"\n") == len(answer) - 1:
-            reason = shorten(answer[5:].decode(errors="replace").strip())
-            self._on_end(Outcome.FAILED, reason or "asked for a retry", False)
+        elif found := _REFUSAL.fullmatch(answer):
+            outcome, default = _REFUSALS[found[1]]
+            self._on_end(
+                outcome, shorten(found[2].decode(errors="replace").strip()) or default, False
+            )
         else:
             said = shorten(answer.decode(errors="replace").strip(), 60)
-            reason = f"answered '{said}', which is not one line of ok or retry"
+            reason = f"answered '{said}', which is not one line of ok, retry or park"
             self._on_end(Outcome.FAILED, reason, True)
 
     def _on_silence(self, child: Child | None) -> None:

@@ -7,7 +7,8 @@ import select
 import stat
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sacctl.core.errors import BadUsage
 from sacctl.core.records import Record
@@ -29,7 +30,7 @@ class Sink:
     def __init__(self, name: str, descriptor: int, format: Format = json_line) -> None:
         self.name, self.descriptor, self._format = name, descriptor, format
 
-    def write(self, records: list[Record], only_copy: bool) -> None:
+    def write(self, records: Sequence[Any], only_copy: bool) -> None:
         self._send(b"".join(map(self._format, records)))
 
     def look_after(self) -> None:
@@ -45,7 +46,7 @@ class Sink:
 
 
 class Pipe(Sink):
-    def write(self, records: list[Record], only_copy: bool) -> None:
+    def write(self, records: Sequence[Any], only_copy: bool) -> None:
         """What lies in a pipe is lost when its reader exits, so it is not yet taken."""
         super().write(records, only_copy)
         pause = 0.00002
@@ -73,7 +74,7 @@ class File(Sink):
         self._recent: deque[tuple[float, bytes]] = deque()
         self._remembered, self._looked = 0, 0.0
 
-    def write(self, records: list[Record], only_copy: bool) -> None:
+    def write(self, records: Sequence[Any], only_copy: bool) -> None:
         data = b"".join(map(json_line, records))
         if only_copy or time.monotonic() - self._looked > QUICKEST_ROTATION:
             self.look_after()
@@ -137,7 +138,7 @@ def sink_of(name: str, descriptor: int, for_people: Format = json_line) -> Sink:
     return Sink(name, descriptor, for_people if os.isatty(descriptor) else json_line)
 
 
-def open_log(path: str) -> Sink:
+def open_log(path: str, option: str = "--log") -> Sink:
     try:
         descriptor = os.open(path, _APPEND, 0o666)
         sink = sink_of(path, descriptor)
@@ -146,7 +147,7 @@ def open_log(path: str) -> Sink:
             _sync_folder(path)
     except OSError as error:
         cause = f"cannot write to the log {path}: {error.strerror}"
-        raise BadUsage(cause, "Give --log a file in a folder that you can write to.") from None
+        raise BadUsage(cause, f"Give {option} a file in a folder that you can write to.") from None
     return sink
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import os
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -12,8 +13,16 @@ from sacctl.core.errors import BadUsage
 LONGEST_LINE = 2**30
 
 
-def read_lines(path: str) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, with their numbers and without their endings. "-" is stdin."""
+def each_once(paths: list[str]) -> list[str]:
+    """A log that is named twice would look like a second consumer's."""
+    return list({os.path.realpath(path): path for path in paths}.values())
+
+
+def read_lines(path: str, after_hole: bool = False) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, with their numbers and without their endings. "-" is stdin.
+
+    `after_hole` skips the NULs that start a file which was truncated under its writer.
+    """
     try:
         with (
             gzip.open(path)
@@ -21,6 +30,8 @@ def read_lines(path: str) -> Iterator[tuple[int, bytes]]:
             else open(0 if path == "-" else path, "rb") as file
         ):
             first = file.readline(LONGEST_LINE).removeprefix(codecs.BOM_UTF8)
+            if after_hole and first.startswith(bytes(4)):
+                first = first.lstrip(b"\0")
             if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 0 in first[:2]:
                 raise BadUsage(f"{path} is UTF-16 or binary", "Save it as UTF-8 text.")
             # A lone CR ends a line only in a file that has no other line ending.

@@ -1,7 +1,7 @@
 """Evidence from the management API. A request that fails costs only its own part."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.policies import with_policies
-from sacctl.core.queues import Queue, Selection, missing_error, target_of
+from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, missing_error, target_of
 from sacctl.host.loop import in_thread
 
 T = TypeVar("T")
@@ -46,6 +46,8 @@ class VhostFacts:
     listeners: dict[str, list[Identity]] | None = None
     bound: dict[str, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
+    lots: dict[str, Statistics] | None = None
+    """The `.parked` queues that there are, by name."""
 
 
 class ApiSource:
@@ -54,13 +56,14 @@ class ApiSource:
         self.overview: Overview | None = None
         self.connection_names: dict[str, str | None] = {}
         self.is_bulk = False
-        self._vhost, self._selection = broker.vhost, selection
+        self._everything: list[Statistics] | None = None
+        self._vhost, self.selection = broker.vhost, selection
         self._needs_live_counts = needs_live_counts
         self._failures: dict[object, tuple[BrokerError, float]] = {}
         self._slots = asyncio.Semaphore(6)
 
     async def find(self) -> list[Statistics | Unread]:
-        selection, vhost = self._selection, self._vhost
+        selection, vhost = self.selection, self._vhost
         try:
             self.overview = self.overview or await self._ask(self.management.overview)
         except BrokerError as error:
@@ -94,6 +97,7 @@ class ApiSource:
 
         groups = sorted({each.queue.group for each in queues if each.queue.group})
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
+        lots = asyncio.ensure_future(self._lots(vhost, queues))
         alarms, policies, listeners, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
             optional("policies", api.policies, vhost),
@@ -113,7 +117,7 @@ class ApiSource:
             if listed is not None
         }
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
-        return VhostFacts(queues, broker, listeners, bound, sorted(set(unread)))
+        return VhostFacts(queues, broker, listeners, bound, sorted(set(unread)), await lots)
 
     async def listeners(self, vhost: str) -> dict[str, list[Identity]] | None:
         return await self._try(self.management.listeners, vhost)
@@ -142,9 +146,9 @@ class ApiSource:
         return queues
 
     async def _find_listed(self) -> list[Statistics | Unread]:
-        api, vhost = self.management, None if self._selection.all_vhosts else self._vhost
-        everything = await self._ask(api.queues, vhost)
-        listed = [each for each in everything if self._selection.matches(each.queue)]
+        api, vhost = self.management, None if self.selection.all_vhosts else self._vhost
+        everything = self._everything = await self._ask(api.queues, vhost)
+        listed = [each for each in everything if self.selection.matches(each.queue)]
         self.is_bulk = len(listed) > FEW_QUEUES
         if not (self.is_bulk and api.sees_everyone):
             full = await self._each_in_full([where(each) for each in listed if not each.is_down])
@@ -166,6 +170,19 @@ class ApiSource:
                 return Unread(vhost, name, error)
 
         return list(filter(None, await asyncio.gather(*(in_full(*each) for each in queues))))
+
+    async def _lots(self, vhost: str, queues: list[Statistics]) -> dict[str, Statistics] | None:
+        api, names = self.management, [each.queue.name + PARKED_SUFFIX for each in queues]
+        listed: Iterable[Statistics | None] | None = self._everything
+        try:
+            if listed is None and len(names) <= 8:
+                listed = await asyncio.gather(*(self._ask(api.queue, vhost, n) for n in names))
+            elif listed is None:
+                listed = await self._ask(api.queues, vhost)
+        except BrokerError:
+            return None
+        ours = (each for each in listed if each and each.queue.vhost == vhost)
+        return {each.queue.name: each for each in ours if each.queue.holds_parked}
 
     async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
         """Note the names of their consumers' connections, and fill in fresher counts."""

@@ -1,11 +1,14 @@
 """Move the active role of one queue to a standby, and confirm who took it."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from time import monotonic
 
 from sacctl.core.control import Answer
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused
+from sacctl.core.identity import LOOK_TAG
+from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer, Status
@@ -13,9 +16,11 @@ from sacctl.core.queues import not_sac_error
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
+from sacctl.ops.preemption import can_pause, paused
 from sacctl.ops.survey import PATIENCE, POLL, Survey
 
-REJOIN_TIMEOUT = 10.0
+REJOIN_TIMEOUT = PAUSE_TIMEOUT = 10.0
+MESSAGE_TIMEOUT = 60.0
 _UNCHANGED = "Nothing was changed."
 
 
@@ -28,6 +33,11 @@ class Plan:
     """True if the active consumer cannot be asked, so that its connection has to be closed."""
     casualties: list[str] = field(default_factory=list)
     """What else a forced close would end."""
+
+    @property
+    def is_gentle(self) -> bool:
+        """Whether it can be made to finish what it holds before it is closed."""
+        return self.by_force and can_pause(self.seen)
 
     def answer_of(self, consumer: Consumer) -> Answer:
         answers = self.seen.evidence.answers or []
@@ -65,8 +75,8 @@ async def plan_handover(
             f"{active.label} {why}, so it cannot step aside by itself",
             f"{_UNCHANGED} --force closes its connection instead.",
         )
-    if force:
-        plan.casualties = await in_thread(_casualties, survey, plan)
+    if force and (plan.by_force or active.connection):
+        plan.casualties = await casualties(survey, seen, active)
     return plan
 
 
@@ -126,28 +136,29 @@ def _successor(status: Status, standbys: list[Consumer], to: str) -> Consumer:
     return named[0]
 
 
-def _casualties(survey: Survey, plan: Plan) -> list[str]:
-    management, status, connection = survey.management, plan.seen.status, plan.active.connection
+async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> list[str]:
+    """What closing this consumer's connection would end."""
+    management, status, connection = survey.management, seen.status, consumer.connection
+    if no_api := seen.evidence.no_api:
+        cause = f"only the API can close a connection, and {no_api.cause}"
+        raise type(no_api)(cause, _UNCHANGED, *no_api.advice)
     if connection is None:
-        if plan.by_force and (no_api := plan.seen.evidence.no_api):
-            cause = f"only the API can close a connection, and {no_api.cause}"
-            raise type(no_api)(cause, _UNCHANGED, *no_api.advice)
-        if plan.by_force:
-            cause = f"the API does not show the connection of {plan.active.label}"
-            raise CannotTell(cause, f"{_UNCHANGED} Stop that process on its host.")
-        return []
-    name = plan.active.connection_name
-    channels = counted(management.channels_on(connection), "channel")
+        cause = f"the API does not show the connection of {consumer.label}"
+        raise CannotTell(cause, f"{_UNCHANGED} Stop that process on its host.")
+    name = consumer.connection_name
+    channels = counted(await in_thread(management.channels_on, connection), "channel")
     lines = [f"the connection {connection}{f' ({name})' if name else ''}, with {channels}"]
-    for queue, tag in management.consumers_on(status.vhost, connection):
-        if (queue, tag) != (status.name, plan.active.tag):
+    for queue, tag in await in_thread(management.consumers_on, status.vhost, connection):
+        if (queue, tag) != (status.name, consumer.tag):
             lines.append(f"its consumer '{tag}' on the queue '{queue}'")
     return lines
 
 
-async def hand_over(survey: Survey, plan: Plan, timeout: float, say: Say) -> Status:
+async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say) -> Status:
     """Carry the plan out, and return the status that confirms the successor."""
     status, active, asker = plan.seen.status, plan.active, survey.amqp().asker
+
+    timeout = patience or (PAUSE_TIMEOUT if plan.by_force else MESSAGE_TIMEOUT)
 
     async def to_back(consumers: list[Consumer], patience: float) -> bool:
         workers = {status.name: [plan.answer_of(consumer) for consumer in consumers]}
@@ -167,11 +178,14 @@ async def hand_over(survey: Survey, plan: Plan, timeout: float, say: Say) -> Sta
                 f"{active.label} has not finished its message after {timeout:g} s",
                 "It will still step aside when it has. --force would close its connection.",
             )
-        say(f"closing the connection of {active.label}")
-        if not await in_thread(survey.management.close_connection, active.connection):
-            raise Refused(
-                f"the broker no longer has the connection of {active.label}", "Try again."
-            )
+        async with paused(survey, plan.seen, timeout, say) if plan.is_gentle else nullcontext():
+            say(f"closing the connection of {active.label}")
+            if not await in_thread(survey.management.close_connection, active.connection):
+                cause = f"the broker no longer has the connection of {active.label}"
+                raise Refused(cause, "Try again.")
+        if plan.seen.role.holder and plan.seen.evidence.behaviour.leaves_ghosts:
+            say("this broker keeps a pre-empted consumer in line, where it would wedge the queue")
+            say(f"to remove it: {restart_queue(plan.seen.evidence.queue)}")
     return await _confirm(survey, plan)
 
 
@@ -183,7 +197,11 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
         (seen,) = await survey.look()
         new = seen.status.active
         # Other libraries' consumers may share a tag.
-        if new and (new.tag != old.tag or (not new.worker_id and new.peer != old.peer)):
+        if (
+            new
+            and new.tag != LOOK_TAG
+            and (new.tag != old.tag or (not new.worker_id and new.peer != old.peer))
+        ):
             came_back = new.worker_id is not None and new.worker_id == old.worker_id
             if came_back or (wanted and new.name != wanted.name):
                 cause = f"{new.label} is active {'again' if came_back else 'instead'}"

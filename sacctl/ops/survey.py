@@ -8,13 +8,15 @@ from time import monotonic
 
 from sacctl.core.control import Answer
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BrokerError
+from sacctl.core.errors import BrokerError, CannotTell
 from sacctl.core.identity import Identity
+from sacctl.core.observing.drain import FRESH_REVISION
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observation, Observer
-from sacctl.core.observing.statistics import Statistics
-from sacctl.core.queues import SAC, Selection
+from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.queues import PARKED_SUFFIX, SAC, Selection
 from sacctl.ops.amqp_source import AmqpSource
 from sacctl.ops.api_source import ApiSource, Unread, VhostFacts, where
 
@@ -75,6 +77,31 @@ class Survey:
             # Leave the broker as much time as we took from it.
             await asyncio.sleep(min(max(POLL, monotonic() - looked), 2, deadline - monotonic()))
 
+    async def next_report(self) -> Observation:
+        """Of one quorum queue, once its statistics are from after this call."""
+        deadline, revisions = monotonic() + 2 * PATIENCE, set[int | None]()
+        while monotonic() < deadline:
+            (observation,) = await self.look(thorough=False)
+            revisions |= {observation.evidence.statistics.revision} - {None}
+            if len(revisions) >= FRESH_REVISION:
+                return observation
+            await asyncio.sleep(2 * POLL)
+        raise CannotTell("the queue does not report its counts", "See `sacctl status`.")
+
+    async def once_listed(self) -> Observation:
+        """Of one queue, once the API has had time to list its consumers and their connections."""
+        deadline = monotonic() + ROW_LAG + 1
+        while True:
+            (observation,) = await self.look(thorough=False)
+            status = observation.status
+            is_whole = not status.unlisted and all(each.connection for each in status.consumers)
+            if is_whole or monotonic() > deadline:
+                return observation
+            await asyncio.sleep(POLL)
+
+    def narrow_to(self, queue: str) -> None:
+        self._api.selection = Selection((queue,))
+
     async def look(self, thorough: bool = True) -> list[Observation]:
         """Look once. Unless `thorough`, do not allow for consumers that are not listed yet."""
         looked = monotonic() - self._began
@@ -123,7 +150,9 @@ class Survey:
         listeners, answers = await self._ask(vhost, topics, facts)
         # Counting comes last, so that it vouches for the workers that answered before.
         counted = [s for s in queues.values() if not (s.is_down or (self._api.is_bulk and s.rows))]
-        counts = await amqp.counts([each.queue.name for each in counted])
+        lots = [lot for name in queues if (lot := (facts.lots or {}).get(name + PARKED_SUFFIX))]
+        counted += [] if self._api.is_bulk else [lot for lot in lots if not lot.is_down]
+        counts = await amqp.counts({each.queue.name for each in counted})
         by_id = {answer.report.worker.id: answer for answer in answers or []}
         evidence = []
         for name, each in queues.items():
@@ -148,6 +177,7 @@ class Survey:
                     no_api=no_api.get(name),
                     kind_is_known=kind_is_known,
                     bound=facts.bound.get(each.queue.group or ""),
+                    parked=_parked(name, facts, counts),
                     connection_names=self._api.connection_names,
                     unread=tuple(facts.unread),
                     looked=looked,
@@ -184,3 +214,11 @@ class Survey:
             there = heard | {worker.id for workers in now.values() for worker in workers}
             listeners = {t: [w for w in ws if w.id in there] for t, ws in listeners.items()}
         return listeners, answers
+
+
+def _parked(queue: str, facts: VhostFacts, counts: dict[str, Counts]) -> int | None:
+    name = queue + PARKED_SUFFIX
+    if facts.lots is None or name not in facts.lots:
+        return None if facts.lots is None else 0
+    live = counts.get(name)
+    return live.ready if live and not (live.is_blank and live.came_late) else facts.lots[name].ready

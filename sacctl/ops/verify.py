@@ -1,20 +1,17 @@
 """Read consumers' logs into a history."""
 
-import os
-import re
 from typing import Annotated, Any
 
 import msgspec
 
 from sacctl.core.errors import BadUsage
-from sacctl.core.history import Entry, History
+from sacctl.core.history import Entry, History, whole_number
 from sacctl.core.messages import COUNT, field_of
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.records import VERSION
-from sacctl.host.textfiles import read_lines
+from sacctl.host.textfiles import each_once, read_lines
 
 _RECORD_START = b'{"v":'
-_LARGEST_NUMBER = 2**62
 _UnixTime = Annotated[float, msgspec.Meta(ge=0, le=2**37)]
 
 
@@ -41,14 +38,23 @@ class _Logged(msgspec.Struct, gc=False):
     rewritten: bool = False
 
 
-_DECODER = msgspec.json.Decoder(_Logged)
+class _Event(msgspec.Struct):
+    v: int
+    time: _UnixTime
+    event: str
+    queue: str
+    consumer: str
+    turn: str | None = None
+    cause: str | None = None
+
+
+_DECODER, _EVENTS = msgspec.json.Decoder(_Logged), msgspec.json.Decoder(_Event)
 
 
 def read_history(paths: list[str], seq_field: str | None, key_field: str | None) -> History:
     history = History()
-    # A file that is named twice would look like a second consumer.
-    for path in {os.path.realpath(path): path for path in paths}.values():
-        for number, line in read_lines(path):
+    for path in each_once(paths):
+        for number, line in read_lines(path, after_hole=True):
             if record := _parse(line, history, path, number):
                 history.add(path, number, _entry(record, seq_field, key_field))
     return history
@@ -59,6 +65,8 @@ def _parse(line: bytes, history: History, path: str, number: int) -> _Logged | N
         record = _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
         line = line.strip(b"\0 \t")
+        if _take_event(line, history):
+            return None
         # A kill may have cut the line off, and a restarted worker may have appended to it.
         appended = line[max(0, line.rfind(_RECORD_START + b'%d,"queue"' % VERSION)) :]
         is_continued = appended != line and _is_json(appended)
@@ -67,6 +75,7 @@ def _parse(line: bytes, history: History, path: str, number: int) -> _Logged | N
             raise BadUsage(
                 f"{path}:{number} is not a sacctl record: {error}",
                 "Give the files that `sacctl consume` wrote, as it wrote them.",
+                "For an application's own JSON logs, name their fields with --seq and --time.",
             ) from None
         history.cut_lines += 1
         return _parse(appended, history, path, number) if is_continued else None
@@ -74,6 +83,16 @@ def _parse(line: bytes, history: History, path: str, number: int) -> _Logged | N
         cause = f"{path}:{number} is in record format {record.v}, and this sacctl reads {VERSION}"
         raise BadUsage(cause, "Upgrade sacctl.")
     return record
+
+
+def _take_event(line: bytes, history: History) -> bool:
+    try:
+        told = _EVENTS.decode(line)
+    except (ValueError, RecursionError):
+        return False
+    if told.turn is not None:
+        history.note_event(told.event, told.queue, told.consumer, told.turn, told.time, told.cause)
+    return True
 
 
 def _is_json(line: bytes) -> bool:
@@ -92,14 +111,17 @@ def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Ent
     if record.queue.endswith(PARKED_SUFFIX):
         entry.set_aside = True
         return entry
-    seq = _number(_lookup(record, seq_field) if seq_field else record.seq)
+    seq = whole_number(_lookup(record, seq_field) if seq_field else record.seq)
     key = _lookup(record, key_field) if key_field else record.key
     if seq is None or (key_field and key is None):
         return entry
     entry.seq = seq
     entry.sequence = record.group or record.queue, record.run, None if key is None else str(key)
     if record.run is not None and seq == record.seq and key == record.key:
-        entry.total, entry.run_count = _number(record.total), _number(record.headers.get(COUNT))
+        entry.total, entry.run_count = (
+            whole_number(record.total),
+            whole_number(record.headers.get(COUNT)),
+        )
     return entry
 
 
@@ -114,11 +136,3 @@ def _lookup(record: _Logged, name: str) -> Any:
     if value is not None:
         return value
     return record.routing_key if name == "routing_key" else record.properties.get(name)
-
-
-def _number(value: Any) -> int | None:
-    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
-        value = int(value)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if type(value) is int and abs(value) < _LARGEST_NUMBER else None

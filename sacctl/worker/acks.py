@@ -28,5 +28,5 @@ class Acks:
             self._timer.cancel()
             self._timer = None
         if self._owed:
-            self._channel.ack_through(self._tag)
+            self._channel.ack(self._tag, and_earlier=True)
             self._owed, self.any_sent = 0, True

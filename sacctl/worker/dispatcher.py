@@ -15,18 +15,18 @@ from sacctl.core.clock import clock
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, SacctlError, Silent
-from sacctl.core.text import Say
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Event
 from sacctl.core.working.lease import PROOFS_PER_TERM
 from sacctl.core.working.turn import Turn
 from sacctl.core.working.worker import Worker
+from sacctl.host.journal import Journal
 from sacctl.host.loop import start, unless
 from sacctl.host.output import Output
+from sacctl.ops.parking import copy_to_parked
 from sacctl.worker import preflight
 from sacctl.worker.control import ControlChannel
 from sacctl.worker.options import Options
-from sacctl.worker.parking import park
 from sacctl.worker.runner import Runner
 from sacctl.worker.subscription import Subscription
 
@@ -40,13 +40,14 @@ class Dispatcher:
     _pings: Channel
 
     def __init__(
-        self, worker: Worker, broker: Broker, options: Options, output: Output, say: Say
+        self, worker: Worker, broker: Broker, options: Options, output: Output, journal: Journal
     ) -> None:
+        say = journal.say
         self.failure: SacctlError | None = None
         self.stopping = asyncio.Event()
         self.control = ControlChannel(broker, options, self.report, say)
         self._worker, self._broker, self._options = worker, broker, options
-        self._output, self._say = output, say
+        self._output, self._journal = output, journal
         self._loop = asyncio.get_running_loop()
         self._runner = Runner(options, self.report, say) if options.command else None
         self._subscriptions: dict[Turn, Subscription] = {}
@@ -81,7 +82,7 @@ class Dispatcher:
         try:
             self.report(connected)
             await unless(link.ended, self.until(lambda: not self._worker.turns))
-            self.report(events.Disconnected())
+            self.report(events.Disconnected(*[link.failure.cause] if link.failure else []))
             await self.until(lambda: not self._worker.turns)
         finally:
             ticking.cancel()
@@ -133,7 +134,7 @@ class Dispatcher:
                 self._line_changed = asyncio.Event()
 
         turn = order.turn
-        subscription = Subscription(self._link, turn, self._options, report, self._say)
+        subscription = Subscription(self._link, turn, self._options, report, self._journal.say)
         self._subscriptions[turn] = subscription
         start(serve())
 
@@ -157,6 +158,8 @@ class Dispatcher:
         records = [make(delivery, started, finished, outcome) for delivery in order.deliveries]
         if runner := self._runner:
             records[0].attempt, records[0].reason = turn.attempt, order.parked_for
+            if self._options.no_body:
+                records[0].body = records[0].body_base64 = None
             # At this pace the thread would halve the rate, and no handler is left waiting.
             only_copy, on_loop = False, finished - self._last_write < RAPID and not runner.at_work
         else:
@@ -182,9 +185,12 @@ class Dispatcher:
         self.report(events.StopRequested())
 
     def _park(self, order: orders.Park) -> None:
+        queue = order.turn.behaviour.queue
+        notes = self._options.identity.name, order.reason, order.attempts
+
         async def copy() -> None:
             try:
-                await park(self._broker, self._options.identity, order)
+                await copy_to_parked(self._broker, queue, order.delivery, *notes)
             except SacctlError as error:
                 self.report(events.ParkingFailed(order.turn, error.cause))
             else:
@@ -218,7 +224,7 @@ class Dispatcher:
         self.control.send(order.notice, order.topics)
 
     def _tell(self, order: orders.Tell) -> None:
-        self._say(order.text)
+        self._journal.tell(order.event, order.text, **order.details)
 
     def _disconnect(self, order: orders.Disconnect) -> None:
         silence = Silent(f"no word from {self._link.node} for {order.term:g} s")

@@ -9,10 +9,10 @@ from sacctl.core.control import REGULAR
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Unreachable
-from sacctl.core.text import Say
 from sacctl.core.working.events import Connected, StopRequested
 from sacctl.core.working.turn import Quota, Rules
 from sacctl.core.working.worker import Worker
+from sacctl.host.journal import Journal
 from sacctl.host.loop import on_stop_signal, start, unless
 from sacctl.host.output import Output
 from sacctl.worker import preflight
@@ -26,7 +26,7 @@ LARGEST_BATCH = 500
 STEADY_AFTER = 5.0
 
 
-async def consume(broker: Broker, options: Options, output: Output, say: Say) -> int:
+async def consume(broker: Broker, options: Options, output: Output, journal: Journal) -> int:
     """Work until told to stop, and return how many messages were finished."""
     rules = Rules(
         name=options.name,
@@ -35,20 +35,22 @@ async def consume(broker: Broker, options: Options, output: Output, say: Say) ->
         batch=1 if output.has_pipe else LARGEST_BATCH,
         max_attempts=options.max_attempts,
         park=options.park,
+        max_parked=options.max_parked,
         takeover_delay=options.takeover_delay,
         idle_timeout=options.idle_timeout,
     )
     quota = Quota(options.count)
-    await _Life(Worker(options.identity, rules, quota), broker, options, output, say).run()
+    await _Life(Worker(options.identity, rules, quota), broker, options, output, journal).run()
     return quota.finished
 
 
 class _Life:
     def __init__(
-        self, worker: Worker, broker: Broker, options: Options, output: Output, say: Say
+        self, worker: Worker, broker: Broker, options: Options, output: Output, journal: Journal
     ) -> None:
+        say = journal.say
         self._worker, self._broker, self._options, self._say = worker, broker, options, say
-        self._dispatcher = dispatcher = Dispatcher(worker, broker, options, output, say)
+        self._dispatcher = dispatcher = Dispatcher(worker, broker, options, output, journal)
         self._balancer = Balancer(options.identity.id, lambda: dispatcher.control.asker, say)
         self._answers = Answers(worker, dispatcher, self._balancer, options, say)
         dispatcher.control.on_request = self._answers.on_request

@@ -20,6 +20,9 @@ class Options:
     heartbeat: int = 5
     max_attempts: int | None = None
     park: bool = False
+    park_on_exit: tuple[int, ...] = ()
+    max_parked: int | None = None
+    no_body: bool = False
     timeout: float | None = None
     stop_timeout: float = 25.0
     takeover_delay: float = 0.0

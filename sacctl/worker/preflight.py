@@ -102,7 +102,7 @@ async def _require_sac(link: Link, queue: Queue | None, options: Options) -> Non
 
 
 def check_safety(queues: Queues, options: Options, say: Say) -> None:
-    if options.park:
+    if options.park or options.park_on_exit:
         for name in queues.target.queues:
             parked_name(name)
     if options.command:

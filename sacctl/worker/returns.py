@@ -1,12 +1,10 @@
 """Leaving a quorum queue with part of its returned messages in hand, and keeping their order."""
 
-import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
+from sacctl.broker.batch import Batch
 from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
-from sacctl.core.messages import Delivery
 from sacctl.core.working.events import Proved
 from sacctl.core.working.returns import LARGEST_PREFETCH, Rotation
 from sacctl.core.working.turn import Turn
@@ -28,37 +26,15 @@ async def rotate_back(
         while 0 < rotation.wanted <= LARGEST_PREFETCH:
             began, leaving = clock(), holder
             holder = await link.channel()
-            asked, batch = clock(), _Batch(rotation.wanted)
+            asked, batch = clock(), Batch(link)
             holder.receive(batch.add)
             try:
                 await holder.commit_subscription(turn.queue, tag, rotation.wanted)
             finally:
                 await leaving.close()
             on_proved(Proved(turn, asked, asked - began))
-            if not await batch.is_filled(link, PATIENCE + 2 * (asked - began)):
+            if not await batch.reaches(rotation.wanted, PATIENCE + 2 * (asked - began)):
                 return
             rotation.take(batch.deliveries)
     finally:
         await holder.close()
-
-
-class _Batch:
-    def __init__(self, size: int) -> None:
-        self.deliveries: list[Delivery] = []
-        self._size = size
-        self._full = asyncio.Event()
-
-    def add(self, deliveries: list[Delivery]) -> None:
-        self.deliveries += deliveries
-        if len(self.deliveries) >= self._size:
-            self._full.set()
-
-    async def is_filled(self, link: Link, patience: float) -> bool:
-        """Waits for as long as more keeps arriving."""
-        before = None
-        while not self._full.is_set() and before != (len(self.deliveries), link.wire.partial_reads):
-            before = len(self.deliveries), link.wire.partial_reads
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await self._full.wait()
-        return self._full.is_set()

@@ -71,15 +71,18 @@ class Runner:
         await self._processes.close()
 
     def _add_slot(self, turn: Turn) -> _Slot:
-        kind = StreamHandler if self._options.stream else CommandHandler
-        group, on_end = ProcessGroup(self._processes), partial(self._on_end, turn)
-        self._slots[turn] = _Slot(kind(group, self._options.command, turn.recorder, on_end))
+        options, on_end = self._options, partial(self._on_end, turn)
+        setup = ProcessGroup(self._processes), options.command, turn.recorder, on_end
+        handler = StreamHandler(*setup) if options.stream else CommandHandler(*setup)
+        handler.rejecting_codes = options.park_on_exit
+        self._slots[turn] = _Slot(handler)
         return self._slots[turn]
 
     def _on_end(self, turn: Turn, outcome: Outcome, reason: str, kill: bool) -> None:
         slot = self._slots[turn]
         # A handler shares our stderr, and a command our stdout too.
-        if outcome is Outcome.FAILED and any(map(reader_is_gone, (1, 2)[self._options.stream :])):
+        has_failed = outcome in (Outcome.FAILED, Outcome.REJECTED)
+        if has_failed and any(map(reader_is_gone, (1, 2)[self._options.stream :])):
             outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
         event = AttemptEnded(turn, outcome, reason) if self._settle(turn, slot) else None
         if kill:

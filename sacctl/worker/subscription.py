@@ -118,4 +118,4 @@ class Subscription:
 
     def _on_lost(self, failure: SacctlError) -> None:
         gone = self._link.failure
-        self._report(events.Disconnected() if gone else events.Lost(self._turn, failure))
+        self._report(events.Disconnected(gone.cause) if gone else events.Lost(self._turn, failure))

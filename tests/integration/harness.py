@@ -217,9 +217,10 @@ class Plain(threading.Thread):
     def _take(self, channel, method, properties, body):
         self.bodies.append(body)
         time.sleep(self.work)
-        if self.reply == "ack" and not self._auto_ack:
+        reply = self.reply(body) if callable(self.reply) else self.reply
+        if reply == "ack" and not self._auto_ack:
             channel.basic_ack(method.delivery_tag)
-        elif self.reply == "nack":
+        elif reply == "nack":
             self._connection.sleep(0.05)
             channel.basic_nack(method.delivery_tag)
 
@@ -254,15 +255,20 @@ class Relay:
                 near = self._server.accept()[0]
                 far = socket.create_connection(("127.0.0.1", next(self._upstream)))
                 self._sockets += near, far
-                for ends in (near, far), (far, near):
+                for ends in (near, far, False), (far, near, True):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
-    def _pump(self, source, target):
+    def on_answer(self):
+        """Called before each read from the broker is passed on."""
+
+    def _pump(self, source, target, is_answer):
         in_flight = Queue(16)
         threading.Thread(target=self._pass_on, args=(in_flight, target), daemon=True).start()
         with suppress(OSError):
             while data := source.recv(65536):
+                if is_answer:
+                    self.on_answer()
                 in_flight.put((time.monotonic() + self.latency, data))
         in_flight.put((time.monotonic() + self.latency, b""))
 
@@ -341,6 +347,8 @@ class Lab:
             channel.queue_declare(
                 queue, durable=True, arguments=SAC | {"x-queue-type": kind} | named
             )
+
+    properties = pika.BasicProperties
 
     def evaluate(self, erlang):
         return self.run("eval", erlang, program="rabbitmqctl").stdout

@@ -176,15 +176,14 @@ def test_a_stuck_worker(lab, kind):
     assert "stuck" not in lab.findings("q", "--stuck-after", 1)
 
 
-def test_a_retrying_worker(lab):
-    lab.declare()
-    worker = lab.worker("a", "--", "false")
+def test_a_retrying_worker(lab, kind):
+    lab.declare(kind)
+    lab.worker("a", "--", "false")
     lab.run("publish", "q", "--count", 1)
-    finding(lab, "retrying")
+    found = finding(lab, "retrying")
     held = lab.status()["active"]["in_hand"]
     assert (held["message"], held["last_error"]) == ("message 1", "exit code 1")
-    worker.stop()
-    lab.worker("b", "--max-attempts", 1, "--on-failure", "park", "--", "false").said("parked in")
+    lab.fix(found, "--yes")
     assert "retrying" not in lab.findings()
 
 
@@ -226,6 +225,12 @@ def test_a_pre_emption_that_waits_on_acks(lab):
     if found:
         lab.fix(found, "--yes")
         assert high.bodies == [b"held", b"next"]
+        standby = lab.plain("standby")
+        high.kill()
+        if lab.version >= (4, 3):  # The one that was closed is still in line, as a ghost.
+            lab.fix(finding(lab, "no-active"))
+        lab.send(b"later")
+        eventually(lambda: standby.bodies)
 
 
 def test_a_pre_emption_of_a_consumer_that_nacks(lab):

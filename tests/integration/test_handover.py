@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from contextlib import suppress
@@ -99,3 +100,37 @@ def test_looks_again_after_the_question(lab):
         standby.stop()
         os.write(keyboard, b"y\n")
         assert b"no live standby" in asking.communicate()[1]
+
+
+def test_ten_forced_handovers_between_pika_consumers_repeat_nothing_on_4_x(lab):
+    lab.declare("quorum")
+    lab.run("publish", "q", "--count", 20_000)
+    handled = []
+
+    def consumer(number):
+        def reply(body):
+            handled.append(json.loads(body)["seq"])
+            return "ack"
+
+        return lab.plain(f"c{number}", prefetch=10, work=0.02, reply=reply)
+
+    consumer(0)
+    rounds = 10 if lab.version >= (4,) else 1
+    for number in range(1, rounds + 1):
+        successor = consumer(number)
+        said = lab.run("handover", "q", "--force", "--yes").stderr
+        assert ("finish what it holds" in said) == (lab.version >= (4,))
+        eventually(lambda successor=successor: successor.bodies)
+    so_far = list(handled)
+    assert lab.version < (4,) or so_far == list(range(1, len(so_far) + 1))
+
+
+def test_one_that_has_just_hung_is_closed_and_wedges_nothing(lab):
+    lab.declare("quorum")
+    hung = lab.plain("hung", reply=lambda body: None if body == b"hang" else "ack")
+    standby = lab.plain("standby")
+    lab.run("wait", "q", "--standbys", 1)
+    lab.send(b"fine", b"hang", b"after")
+    eventually(lambda: b"hang" in hung.bodies)
+    lab.run("handover", "q", "--force", "--yes", "--timeout", 3)
+    eventually(lambda: standby.bodies == [b"hang", b"after"])

@@ -3,6 +3,8 @@
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
 
+FRESH_REVISION = 3
+"""The second revision that is seen can still be of a report from before the first look."""
 _TOO_OLD = "counts that are too old to show that it is empty"
 
 
@@ -31,9 +33,8 @@ class Drain:
         if self._since is None:
             self._since = evidence.looked
         if statistics.revision is not None:
-            # The second can still be of a report from before we looked.
             self._revisions.add(statistics.revision)
-            return None if len(self._revisions) >= 3 else _TOO_OLD
+            return None if len(self._revisions) >= FRESH_REVISION else _TOO_OLD
         # With statistics off, a quorum queue whose leader answers still counts every 5 s.
         is_counting = status.type == "quorum" and evidence.live is not None
         return None if is_counting and evidence.looked - self._since > TAG_LAG else _TOO_OLD

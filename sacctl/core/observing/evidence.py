@@ -37,6 +37,7 @@ class Evidence:
     """Whether it is a SAC queue."""
     bound: list[str] | None = None
     """The queues that its group's exchange hashes over."""
+    parked: int | None = None
     connection_names: Mapping[str, str | None] = field(default_factory=dict)
     unread: tuple[str, ...] = ()
     """What else the API did not give, and why."""

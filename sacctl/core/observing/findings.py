@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
-from sacctl.core.observing.fixes import advice, command
+from sacctl.core.observing.fixes import advice, command, restart_queue
 from sacctl.core.observing.hazards import hazards, safe_replacement
-from sacctl.core.observing.progress import drain_forecast, is_growing, stalled_for
+from sacctl.core.observing.progress import (
+    drain_forecast,
+    is_growing,
+    redeliveries_in_vain,
+    stalled_for,
+)
 from sacctl.core.observing.role import Role
 from sacctl.core.observing.statistics import SAMPLE_INTERVAL
 from sacctl.core.observing.status import Consumer, Finding, Severity, Status
+from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted, suggestion
 
 CODES = (
@@ -20,6 +26,7 @@ CODES = (
     *("auto-ack", "mixed-prefetch", "message-priority", "message-ttl", "length-limit"),
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
+    *("crash-loop", "parked"),
 )
 
 
@@ -43,8 +50,9 @@ def diagnose(evidence: Evidence, role: Role, status: Status, limits: Limits) -> 
         message = "this is not a single-active-consumer queue, so its consumers compete"
         findings.append(Finding("not-sac", "critical", message, safe_replacement(evidence.queue)))
     elif not evidence.statistics.is_down:
-        findings += _role(evidence, role, status)
-        findings += _standbys(evidence, status, limits)
+        if not evidence.queue.holds_parked:
+            findings += _role(evidence, role, status)
+            findings += _standbys(evidence, status, limits)
         findings += _consumers(evidence, status)
         findings += _progress(evidence, status, limits)
         findings += _backlog(evidence, status, limits)
@@ -88,6 +96,12 @@ def _broker(evidence: Evidence) -> Iterator[Finding]:
 
 def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
     force = command("handover", evidence.queue, "--force")
+    if not status.active and status.ready != 0 and (times := redeliveries_in_vain(evidence)):
+        message = (
+            f"consumers keep taking the head and going without an ack ({times:,} redeliveries)"
+        )
+        fix = advice(f"see the message with `{command('peek', evidence.queue)}`, and `park` it")
+        yield Finding("crash-loop", "critical", message, fix)
     if status.state == "no-consumers":
         message = "nobody consumes this queue"
         yield Finding("no-consumer", "critical", message, _start_worker(evidence))
@@ -96,6 +110,9 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
         if role.holder:
             message += f": {role.holder.consumer.label} was pre-empted, and does not let go"
         fix = force if role.holder else _start_nodes(evidence)
+        if evidence.behaviour.leaves_ghosts and not evidence.statistics.down_nodes:
+            message += ": the queue keeps the role for one that has gone"
+            fix = restart_queue(evidence.queue)
         yield Finding("no-active", "critical", message, fix)
     elif rival := role.preempted_by:
         message = f"{rival.consumer.label} has the highest priority, and waits for the active one"
@@ -157,7 +174,8 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
                 f"{active.name} is on attempt {held.attempt} of {held.message}, "
                 f"for {format_duration(held.age)} now: {held.last_error}"
             )
-            fix = advice("mend the handler, or have that message parked: docs/runbook.md")
+            only = [] if held.message_id is None else [f"--id={held.message_id}"]
+            fix = command("park", evidence.queue, *only) + "  # or mend the handler"
             yield Finding("retrying", "critical" if overdue else "warning", message, fix)
         elif overdue:
             message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
@@ -165,14 +183,19 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
     elif not active.answers and not active.auto_ack and (stalled := stalled_for(evidence)):
         if evidence.statistics.trends.redeliveries.is_still_changing:
             if stalled >= SAMPLE_INTERVAL:
+                fix = command("park", evidence.queue, "--force")
                 message = f"{active.label} is given the same messages again and again"
-                yield Finding("retrying", "warning", f"{message}, and acks none", force)
+                yield Finding("retrying", "warning", f"{message}, and acks none", fix)
         elif stalled >= limits.stuck_after:
             message = f"{active.label} has acked nothing for at least {format_duration(stalled)}"
             yield Finding("stuck", "critical", message, force)
 
 
 def _backlog(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:
+    if status.parked:
+        message = f"{counted(status.parked, 'message')} parked in '{status.name}{PARKED_SUFFIX}'"
+        fix = command("replay", evidence.queue) + "  # once the handler can take them"
+        yield Finding("parked", "note", message, fix)
     if (ready := status.ready) is None:
         return
     more = "add workers, unless a hot key is the cause" if status.group else "use partitions"

@@ -40,6 +40,17 @@ def replacement(queue: Queue, without: Collection[str]) -> str:
     return f"{declare}  # then move over: docs/migrating.md"
 
 
+def restart_queue(queue: Queue) -> str:
+    """A quorum queue's leader looks for dead consumers only when it starts."""
+    vhost, name = (",".join(map(str, text.encode())) for text in (queue.vhost, queue.name))
+    erlang = (
+        f"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<{vhost}>>, queue, <<{name}>>)), "
+        "Leader = amqqueue:get_pid(Q), ra:stop_server(quorum_queues, Leader), "
+        "ra:restart_server(quorum_queues, Leader)."
+    )
+    return shlex.join(["rabbitmqctl", "eval", erlang])
+
+
 def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
     """Only one policy applies to a queue, so this one outranks the present one and repeats it."""
     queue, present = behaviour.queue, behaviour.queue.policy

@@ -11,6 +11,7 @@ _HELP = {
     "sacctl_standbys": "Consumers that wait behind the active one, less silent workers.",
     "sacctl_ready": "Messages that wait for delivery.",
     "sacctl_unacked": "Messages that are delivered and not yet acked.",
+    "sacctl_parked": "Messages that wait in the queue's .parked queue.",
     "sacctl_in_hand_seconds": "For how long the active worker has been on its message.",
     "sacctl_finding": "1 for each finding.",
 }
@@ -48,6 +49,8 @@ def _samples(status: Status) -> Iterator[tuple[str, dict[str, str], float]]:
         yield "sacctl_ready", {}, status.ready
     if status.unacked is not None:
         yield "sacctl_unacked", {}, status.unacked
+    if status.parked is not None:
+        yield "sacctl_parked", {}, status.parked
     for finding in status.findings:
         yield "sacctl_finding", {"code": finding.code, "severity": finding.severity}, 1
 

@@ -22,7 +22,7 @@ def plugin_result(statuses: list[Status], limits: Limits) -> tuple[int, str]:
     elif doubts:
         code, text = UNKNOWN, doubts[0]
     elif not all(status.active for status in statuses):
-        text = f"{counted(len(statuses), 'queue')}, with only ignored findings"
+        text = f"{counted(len(statuses), 'queue')}, with nothing to report"
     elif len(statuses) == 1:
         text = f"{worst.name}: an active consumer, and {counted(worst.live_standbys, 'standby')}"
     else:

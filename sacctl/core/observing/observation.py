@@ -85,6 +85,7 @@ class Observer:
             waiting_for=role.waiting_for if role.state == "unconfirmed" else None,
             not_asked=evidence.not_asked,
             unknown=list(_unknown(evidence, role)),
+            parked=evidence.parked,
             group=queue.group,
             publish_rate=statistics.publish_rate,
             ack_rate=statistics.ack_rate,

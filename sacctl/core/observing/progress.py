@@ -7,6 +7,8 @@ from sacctl.core.observing.status import Status
 
 LONGEST_INTERVAL = 300
 """Of `collect_statistics_interval`, in seconds, for which a stall is told from a silence."""
+LONGEST_PAUSE = 330
+"""Between two starts of a crashing consumer. Kubernetes waits up to five minutes."""
 _SLACK = 2 * SAMPLE_INTERVAL
 """Two figures of one moment can be sampled this far apart."""
 
@@ -41,6 +43,15 @@ def stalled_for(evidence: Evidence) -> float | None:
     if _changes_after(trends.deliveries, out_since - _SLACK - 1):
         return end - max([since, *_changes_after(trends.ready, since)])
     return None
+
+
+def redeliveries_in_vain(evidence: Evidence) -> int:
+    """How many there were since the last ack, if they came in several reports and not long ago."""
+    trends = evidence.statistics.trends
+    since = max((at for at, _ in trends.acks.changes), default=0.0)
+    later = [(at, step) for at, step in trends.redeliveries.changes if at > since]
+    is_loop = len(later) >= 2 and trends.redeliveries.samples[-1][0] - later[-1][0] < LONGEST_PAUSE
+    return sum(step for _, step in later) if is_loop else 0
 
 
 def is_growing(evidence: Evidence, ready: int) -> bool:

@@ -72,6 +72,7 @@ class Status(msgspec.Struct, frozen=True):
     """Why the queue's workers could not be asked."""
     unknown: list[str] = []
     """What could not be learnt, and why."""
+    parked: int | None = None
     group: str | None = None
     publish_rate: float | None = None
     ack_rate: float | None = None

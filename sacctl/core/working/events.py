@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Outcome(Enum):
     DONE = auto()
     FAILED = auto()
+    REJECTED = auto()
+    """The handler calls the message itself bad, and wants it parked."""
     TROUBLE = auto()
     """The worker's own, so it does not count against the message."""
     UNREAD = auto()
@@ -31,8 +33,9 @@ class Connected:
     """Each queue's active consumer tag, by the statistics."""
 
 
+@dataclass(slots=True)
 class Disconnected:
-    pass
+    cause: str = "the connection was lost"
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """What a worker decides to do. Each order that takes time ends in the event that it names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sacctl.core.control import Notice
@@ -112,9 +112,11 @@ class Send:
 
 @dataclass(slots=True)
 class Tell:
-    """A line for the user."""
+    """A line for the user, or with no text only an event for `--events`."""
 
     text: str
+    event: str = "note"
+    details: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

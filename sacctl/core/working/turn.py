@@ -48,17 +48,19 @@ class Rules:
     """How many messages one write may take when there is no handler."""
     max_attempts: int | None = None
     park: bool = False
+    max_parked: int | None = None
     takeover_delay: float = 0.0
     idle_timeout: float | None = None
 
 
 class Quota:
-    """`--count`, shared by a worker's turns so that together they start no more than it allows."""
+    """What a worker's turns count together, for `--count` and `--max-parked`."""
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self.started = 0
         self.finished = 0
+        self.parked_in_a_row = 0
 
     def room(self, wanted: int) -> int:
         return wanted if self.limit is None else min(wanted, self.limit - self.started)
@@ -94,6 +96,8 @@ class Turn:
         self.failure: SacctlError | None = None
         """Why the worker cannot go on."""
         self.lost_to: SacctlError | None = None
+        self.farewell: tuple[str, str] | None = None
+        """Whether it has `left` or `lost` the queue, and why."""
         self.requested: float | None = None
         self.confirmed: float | None = None
         self.promoted: float | None = None
@@ -135,7 +139,7 @@ class Turn:
         in_hand = None
         if self.in_hand:
             label, age = shorten(self.in_hand[0].label), round(now - self._taken, 3)
-            in_hand = InHand(label, age, self.attempt or 1, self.last_error)
+            in_hand = InHand(label, age, self.attempt or 1, self.last_error, self._id_in_hand)
         return Seat(
             queue=self.queue,
             tag=self.tag,
@@ -198,11 +202,12 @@ class Turn:
         if self.phase is not Phase.RUNNING:
             return ()
         if outcome is Outcome.DONE:
+            self._quota.parked_in_a_row = 0
             self.phase = Phase.WRITING
             return (Write(self, self.in_hand),)
         # The signal that stops us may have hit the handler too, so it is no ground to park.
         if self.stopping:
-            return self._end()
+            return self._of_attempt("interrupted", "", reason), *self._end()
         self.phase = Phase.IDLE
         if outcome is Outcome.UNREAD:
             self.attempt -= 1
@@ -211,27 +216,43 @@ class Turn:
         if outcome is Outcome.TROUBLE:
             self.attempt -= 1
             return self._set_back(f"no attempt is counted for {self._subject}: {reason}", now)
-        if self._rules.max_attempts is None or self.attempt < self._rules.max_attempts:
-            return self._back_off(self._failed, self.attempt, now)
-        if self._rules.park:
-            self._must_park = True
-            return ()
-        advice = "It is still at the head of the queue. Mend the handler, or use --on-failure park."
-        self.failure = AnswerIsNo(f"gave up: {self._failed}", advice)
-        return self._end()
+        return self._after_failure(outcome is Outcome.REJECTED, now)
+
+    def _after_failure(self, is_rejected: bool, now: float) -> Orders:
+        rules, quota, failed = self._rules, self._quota, self._failed
+        is_last = rules.max_attempts is not None and self.attempt >= rules.max_attempts
+        if is_rejected or (is_last and rules.park):
+            if rules.max_parked is None or quota.parked_in_a_row < rules.max_parked:
+                quota.parked_in_a_row += 1
+                self._must_park = True
+                return (self._of_attempt("failed", "", self.last_error),)
+            failed += f"; not parked, after {quota.parked_in_a_row} in a row"
+        elif is_last:
+            advice = "It is still at the head of the queue. Mend the handler, or `sacctl park` it."
+            self.failure = AnswerIsNo(f"gave up: {failed}", advice)
+            return self._of_attempt("failed", "", self.last_error), *self._end()
+        seconds = backoff(self.attempt, FIRST_RETRY, LONGEST_RETRY)
+        text = f"{failed}; again in {format_duration(seconds)}"
+        return self._of_attempt("failed", text, self.last_error), self.pause(seconds, now)
 
     def parked(self) -> Orders:
         if self.phase is not Phase.PARKING:
             return ()
         self.phase = Phase.WRITING
-        told = Tell(f"{self._failed}; parked in '{parked_name(self.queue)}'")
-        return told, Write(self, self.in_hand, self.last_error)
+        text = f"{self._failed}; parked in '{parked_name(self.queue)}'"
+        return self._of_attempt("parked", text, self.last_error), Write(
+            self, self.in_hand, self.last_error
+        )
 
     def parking_failed(self, cause: str, now: float) -> Orders:
         if self.phase is not Phase.PARKING:
             return ()
         self.phase, problem = Phase.IDLE, f"cannot park {self._subject}: {cause}"
-        return (Tell(problem), *self._end()) if self.stopping else self._set_back(problem, now)
+        return (
+            (self.tell("warning", problem), *self._end())
+            if self.stopping
+            else self._set_back(problem, now)
+        )
 
     def written(self, now: float) -> Orders:
         if self.phase is not Phase.WRITING:
@@ -252,16 +273,22 @@ class Turn:
         self.paused_until = now + seconds
         return Wake(self, seconds)
 
-    def stop(self) -> Orders:
+    def tell(self, event: str, text: str = "", **details: object) -> Tell:
+        return Tell(text, event, {"queue": self.queue, "turn": self.recorder.turn} | details)
+
+    def stop(self, cause: str) -> Orders:
         """Finish what is running, then leave."""
+        self.farewell = self.farewell or ("left", cause)
         self.stopping = True
         return self._end() if self.phase is Phase.IDLE else ()
 
-    def abandon(self) -> Orders:
+    def abandon(self, event: str, cause: str) -> Orders:
         """Leave now: the queue is lost, or the user will not wait."""
         if self.is_over:
             return (StopHandler(self, True),) if self.phase is Phase.ENDING else ()
-        return self._end(at_once=True)
+        self.farewell = event, cause
+        cut = [self._of_attempt("interrupted", "", cause)] if self.phase is Phase.RUNNING else []
+        return *cut, *self._end(at_once=True)
 
     def _end(self, at_once: bool = False) -> Orders:
         self._quota.started -= len(self.in_hand)
@@ -270,11 +297,17 @@ class Turn:
 
     def _set_back(self, problem: str, now: float) -> Orders:
         self._setbacks += 1
-        return self._back_off(problem, self._setbacks, now)
+        seconds = backoff(self._setbacks, FIRST_RETRY, LONGEST_RETRY)
+        text = f"{problem}; again in {format_duration(seconds)}"
+        return self.tell("warning", text), self.pause(seconds, now)
 
-    def _back_off(self, problem: str, failures: int, now: float) -> Orders:
-        seconds = backoff(failures, FIRST_RETRY, LONGEST_RETRY)
-        return Tell(f"{problem}; again in {format_duration(seconds)}"), self.pause(seconds, now)
+    def _of_attempt(self, event: str, text: str, cause: str | None) -> Tell:
+        about = {"message": self.in_hand[0].label, "message_id": self._id_in_hand}
+        return self.tell(event, text, attempt=self.attempt, cause=cause, **about)
+
+    @property
+    def _id_in_hand(self) -> str | None:
+        return self.in_hand[0].properties.get("message_id")
 
     @property
     def _subject(self) -> str:

@@ -17,6 +17,8 @@ from sacctl.core.working.orders import Order, Send, Tell, Wake
 from sacctl.core.working.succession import Succession
 from sacctl.core.working.turn import Orders, Phase, Quota, Rules, Turn
 
+_COUNTED = "it had handled its --count"
+
 
 class Worker:
     def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
@@ -58,15 +60,16 @@ class Worker:
         for behaviour in event.queues:
             self._join(behaviour)
 
-    def _disconnected(self, _: object) -> None:
+    def _disconnected(self, event: events.Disconnected) -> None:
         if self._fence:
             self._fence = None
-            self._abandon_all()
+            self._abandon_all("lost", event.cause)
 
     def _lapse(self, _: object) -> None:
         if self._fence:
-            self._orders.append(orders.Disconnect(self._fence.lease.term))
-            self._disconnected(None)
+            term = self._fence.lease.term
+            self._orders.append(orders.Disconnect(term))
+            self._disconnected(events.Disconnected(f"its lease of {term:g} s ran out"))
 
     def _tick(self, event: events.Tick) -> None:
         fence, now, turns = self._fence, self._now, list(self.turns.values())
@@ -105,7 +108,7 @@ class Worker:
             self._last_busy = self._now
         elif self._now - self._last_busy >= timeout:
             self._orders.append(Tell(f"no message for {format_duration(timeout)}"))
-            self._stop(None)
+            self._stop(None, "it was idle")
 
     def _resumed(self, _: object) -> None:
         if self._fence:
@@ -137,6 +140,7 @@ class Worker:
         event.turn.confirmed = self._now
         self._failed_joins.pop(event.turn.queue, None)
         self._yet_to_join -= 1
+        self._orders.append(event.turn.tell("joined", prefetch=self._prefetch))
         if not self._yet_to_join and all(turn.promoted is None for turn in self.turns.values()):
             self._orders.append(
                 Tell(f"waiting on '{self._rules.name}' (prefetch {self._prefetch})")
@@ -147,7 +151,7 @@ class Worker:
         if turn.lost_to or not self._fence:
             return
         turn.lost_to = failure
-        self._obey(turn, turn.abandon())
+        self._obey(turn, turn.abandon("lost", failure.cause))
         if isinstance(failure, Missing):
             cause = f"the queue '{turn.queue}' was deleted"
             self._stop(Missing(cause, "Make it again with `sacctl declare`."))
@@ -168,6 +172,11 @@ class Worker:
         turn = event.turn
         if turn.phase is Phase.ENDING:
             turn.phase = Phase.LEAVING
+            if turn.confirmed is not None:
+                how, cause = turn.farewell or ("left", _COUNTED)
+                self._orders.append(
+                    turn.tell(how, cause=turn.failure.cause if turn.failure else cause)
+                )
             if turn.is_cleared:
                 word = Stopped(turn.queue, turn.tag)
                 self._succession.note_stopped(word, self._now)
@@ -184,24 +193,24 @@ class Worker:
             if turn.tag in event.tags and not turn.stopping:
                 if turn.promoted is not None:
                     self._orders.append(Tell(f"stepping aside on '{turn.queue}'"))
-                self._obey(turn, turn.stop())
+                self._obey(turn, turn.stop("it was asked to step aside"))
 
     def _stop_requested(self, event: events.StopRequested) -> None:
-        self._stop(None)
+        self._stop(None, "it was told to stop")
         if event.at_once:
-            self._abandon_all()
+            self._abandon_all("left", "it was told to stop at once")
 
-    def _stop(self, failure: SacctlError | None) -> None:
+    def _stop(self, failure: SacctlError | None, cause: str = "") -> None:
         if failure or not self.stopping:
             self._orders.append(orders.ShutDown(failure))
         if not self.stopping:
             self.stopping = True
             for turn in self.turns.values():
-                self._orders += turn.stop()
+                self._orders += turn.stop(failure.cause if failure else cause)
 
-    def _abandon_all(self) -> None:
+    def _abandon_all(self, how: str, cause: str) -> None:
         for turn in self.turns.values():
-            self._orders += turn.abandon()
+            self._orders += turn.abandon(how, cause)
 
     # Messages
 
@@ -212,7 +221,7 @@ class Worker:
             self._lose(turn, "the queue has taken its messages back")
         elif turn.promoted is None and not turn.is_over:
             turn.promoted = self._now
-            self._orders.append(Tell(f"active on '{turn.queue}'"))
+            self._orders.append(turn.tell("active", f"active on '{turn.queue}'"))
         self._go_on(turn)
 
     def _woken(self, event: events.Woken) -> None:
@@ -231,11 +240,12 @@ class Worker:
         self._last_busy = self._now
         self._obey(event.turn, event.turn.written(self._now))
         if self._quota.met:
-            self._stop(None)
+            self._stop(None, _COUNTED)
 
     def _write_failed(self, event: events.WriteFailed) -> None:
-        self._orders += event.turn.abandon()
-        self._stop(event.failure)
+        cause = event.failure.cause if event.failure else "its reader had had enough"
+        self._orders += event.turn.abandon("left", cause)
+        self._stop(event.failure, cause)
 
     def _obey(self, turn: Turn, wanted: Orders) -> None:
         self._orders += wanted

@@ -1,0 +1,73 @@
+import asyncio
+import getpass
+import socket
+from typing import Annotated
+
+import typer
+
+from sacctl.cli.connection import with_broker
+from sacctl.cli.looking import Force, Prefetch, looking, record_of
+from sacctl.cli.message_view import message_lines
+from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
+from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo
+from sacctl.core.queues import parked_name
+
+ANSWER_PATIENCE = 120.0
+"""Nobody else gets a message while the question is open."""
+
+
+@with_broker
+def park(
+    broker: Broker,
+    queue: QueueArgument = None,
+    message_id: Annotated[
+        str | None, typer.Option("--id", metavar="MESSAGE_ID", help="Refuse any other message.")
+    ] = None,
+    reason: Annotated[str, typer.Option(help="It is kept with the message.")] = "parked by hand",
+    prefetch: Prefetch = None,
+    force: Force = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Move the head of a queue to QUEUE.parked, so that the messages behind it can go on.
+
+    \b
+    Examples:
+      sacctl park orders
+      sacctl park orders --id 4711 --reason 'bad currency' --yes
+    """
+    from sacctl.ops.park import park_head, require_expected
+
+    name = queue_name(queue)
+    parked_name(name)
+    require_terminal(yes)
+
+    async def go() -> None:
+        async with looking(broker, name, 1, prefetch, force, False, yes) as (look, head):
+            if head is None:
+                raise AnswerIsNo(f"'{look.queue}' is empty", "Nothing was parked.")
+            (message,), lot = head.messages, parked_name(look.queue)
+            for line in message_lines(message):
+                say(line)
+            require_expected(look, message, message_id)
+            try:
+                async with asyncio.timeout(ANSWER_PATIENCE):
+                    await (asyncio.sleep(0) if yes else confirm(f"Move it to '{lot}'?"))
+            except TimeoutError:
+                raise AnswerIsNo("there was no answer", "Nothing was parked.") from None
+            await park_head(broker, look, head, _operator(), reason)
+        if as_json:
+            show_json({"queue": lot, "parked": record_of(look, message, "park")})
+        else:
+            show(f"Parked {message.label} in '{lot}'. `sacctl replay` sends it back.")
+
+    run(go())
+
+
+def _operator() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # A container's user may have no name.
+        return socket.gethostname()

@@ -1,0 +1,61 @@
+"""When the head of a queue may be taken and given back, and with what prefetch."""
+
+from sacctl.core.behaviour import UNKNOWN, Behaviour
+from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
+from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.observing.observation import Observation
+from sacctl.core.queues import not_sac_error
+from sacctl.core.working.returns import LARGEST_PREFETCH
+
+UNLIMITED = 0
+_UNTOUCHED = "The queue was not touched."
+
+
+def require_harmless(behaviour: Behaviour) -> None:
+    """A look is a return, and only a delivery shows how many a message has had."""
+    queue = behaviour.queue
+    if not queue.is_sac:
+        raise not_sac_error(queue.name, 0)
+    if queue.auto_delete:
+        raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
+    if behaviour.delivery_limit is UNKNOWN:
+        raise CannotTell(
+            f"a look counts towards a delivery limit, and that of '{queue.name}' cannot be read",
+            f"{_UNTOUCHED} Check --api, and that the user has the management tag.",
+        )
+    if finding := delivery_limit(behaviour):
+        cause = f"a look is a return, and on '{queue.name}' {finding.message.partition(';')[0]}"
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
+    if behaviour.may_be_quorum and behaviour.setting("delayed-retry-type") in ("all", "failed"):
+        cause = f"'{queue.name}' delays returned messages, so later ones would overtake the head"
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} Turn its delayed-retry-type off first.")
+
+
+def knows_returns(observation: Observation) -> bool:
+    """Whether the statistics are not needed: a worker's prefetch covers what is returned."""
+    status = observation.status
+    is_ours = status.active is not None and all(each.answers for each in status.consumers)
+    return is_ours or not observation.evidence.behaviour.may_be_quorum
+
+
+def safe_prefetch(observation: Observation, count: int, given: int | None) -> int:
+    """On a quorum queue: all that is returned or will be, and no more than its consumers take."""
+    evidence, status = observation.evidence, observation.status
+    if not evidence.behaviour.may_be_quorum:
+        return min(count, LARGEST_PREFETCH)
+    statistics = evidence.statistics
+    in_sight = [status.active] if status.active else status.consumers
+    theirs = [each.prefetch for each in in_sight if each.prefetch is not None]
+    returned = statistics.returned
+    if returned is not None:
+        returned += 0 if knows_returns(observation) else statistics.unacked or 0
+    # 4.x also puts a standby with a smaller prefetch behind the others for good.
+    least = min(theirs, key=lambda prefetch: prefetch or LARGEST_PREFETCH + 1, default=given)
+    if least == UNLIMITED or (returned or 0) > LARGEST_PREFETCH:
+        return UNLIMITED
+    if least is None and returned is None and (status.ready is None or status.ready > 1):
+        raise BadUsage(
+            f"this broker does not say how many returned messages wait on '{status.name}'",
+            f"{_UNTOUCHED} Give --prefetch as its consumers have it, or 1 if it has had none.",
+        )
+    return max(least or 1, returned or 0)

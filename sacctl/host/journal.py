@@ -1,0 +1,58 @@
+"""What a worker has to tell, as text or as events. A stalled reader cannot hold it up."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from queue import Full, Queue
+
+from sacctl.core.records import VERSION
+from sacctl.core.text import printable
+from sacctl.host.sinks import Sink, open_log, sink_of
+
+_Event = dict[str, object]
+
+
+class Journal:
+    def __init__(self, consumer: str, queue: str, events: str | None) -> None:
+        """`events` is a file, or - for stderr in place of the text."""
+        self._consumer, self._queue, self._as_text = consumer, queue, events != "-"
+        self._sink: Sink | None = None
+        if events:
+            self._sink = sink_of("stderr", 2) if events == "-" else open_log(events, "--events")
+        self._waiting: Queue[_Event | None] = Queue(10_000)
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+
+    def say(self, text: str) -> None:
+        self.tell("warning" if text.startswith("warning:") else "note", text)
+
+    def tell(self, event: str, text: str = "", /, **details: object) -> None:
+        """One with no text is only for the events."""
+        if text or self._sink:
+            about = {"v": VERSION, "time": time.time(), "event": event, "queue": self._queue}
+            details |= {"consumer": self._consumer} | ({"text": text} if text else {})
+            with suppress(Full):
+                self._waiting.put_nowait(about | details)
+
+    def close(self) -> None:
+        with suppress(Full):
+            self._waiting.put_nowait(None)
+        self._writer.join(1)
+
+    def _write(self) -> None:
+        while event := self._waiting.get():
+            try:
+                if self._sink:
+                    self._sink.write([event], only_copy=False)
+            except OSError as error:
+                self._show(f"warning: cannot write an event: {error.strerror}")
+            if self._as_text and "text" in event:
+                self._show(event["text"], event["time"])
+
+    def _show(self, text: object, moment: object = None) -> None:
+        when = time.localtime(moment if isinstance(moment, float) else None)
+        line = printable(f"{time.strftime('%Y-%m-%d %H:%M:%S', when)} {self._consumer}: {text}")
+        with suppress(OSError):
+            os.write(2, f"{line}\n".encode(sys.stderr.encoding, "backslashreplace"))

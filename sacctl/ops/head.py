@@ -1,0 +1,192 @@
+"""Take a queue's role for a moment, to hold its head, and give it back as it was."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from time import monotonic
+
+from sacctl.broker.batch import Batch
+from sacctl.broker.link import Channel, connected
+from sacctl.core.balance import owner_of
+from sacctl.core.control import Answer, Ask
+from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell
+from sacctl.core.identity import LOOK_TAG
+from sacctl.core.looking import knows_returns, require_harmless, safe_prefetch
+from sacctl.core.messages import Delivery
+from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.status import Consumer
+from sacctl.core.text import Say
+from sacctl.host.loop import in_thread
+from sacctl.ops.moves import send_to_back
+from sacctl.ops.survey import Survey
+
+PATIENCE = 10.0
+"""For a worker to finish its attempt, or for a consumer that crashes to do so."""
+FORCED_PATIENCE = 2.0
+_BLOCKED = "retrying", "stuck", "crash-loop"
+_UNTOUCHED = "The queue is as it was."
+
+Consent = Callable[[list[Consumer]], Awaitable[None]]
+"""Is told whose connections are about to be closed, and raises if they may not be."""
+
+
+@dataclass(frozen=True)
+class Look:
+    observation: Observation
+    prefetch: int
+    count: int
+    force: bool
+
+    @property
+    def queue(self) -> str:
+        return self.observation.status.name
+
+    @property
+    def workers(self) -> list[Answer]:
+        return [each for each in self.observation.evidence.answers or [] if each.seat(self.queue)]
+
+    @property
+    def in_the_way(self) -> list[Consumer]:
+        """Those that cannot be asked to step aside, the active one last."""
+        status = self.observation.status
+        return [each for each in reversed(status.consumers) if not each.answers]
+
+    @property
+    def is_empty(self) -> bool:
+        status = self.observation.status
+        return status.ready == 0 and (status.unacked == 0 or status.state == "no-consumers")
+
+
+@dataclass
+class Head:
+    messages: list[Delivery]
+    channel: Channel
+    prefetch: int
+
+
+async def blocked_partition(survey: Survey, name: str) -> str:
+    """The queue of that name, or the one partition of that group that is blocked."""
+    observations = await survey.look(thorough=False)
+    if observations[0].status.name == name:
+        return name
+    statuses = [each.status for each in await survey.settle(thorough=False)]
+    blocked = [each.name for each in statuses if any(f.code in _BLOCKED for f in each.findings)]
+    if len(blocked) != 1:
+        which = f"these are blocked: {', '.join(blocked[:8])}" if blocked else "none is blocked"
+        example = (blocked or [statuses[0].name])[0]
+        raise BadUsage(f"'{name}' is a group, and {which}", f"Name a partition, such as {example}.")
+    return blocked[0]
+
+
+async def plan_look(survey: Survey, count: int, given: int | None, force: bool, say: Say) -> Look:
+    (observation,) = await survey.look(thorough=False)
+    evidence, status = observation.evidence, observation.status
+    if evidence.statistics.is_down or not evidence.kind_is_known:
+        raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
+    require_harmless(evidence.behaviour)
+    if not knows_returns(observation) and evidence.statistics.rows is not None:
+        say("waiting for a fresh count of the returned messages")
+        observation = await survey.next_report()
+    elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
+        observation = await survey.once_listed()
+    look = Look(observation, safe_prefetch(observation, count, given), count, force)
+    active = observation.status.active
+    if not force and active and active.worker_id and (others := look.in_the_way):
+        raise AnswerIsNo(
+            f"{others[-1].label} is ahead in line, and cannot be asked to step aside",
+            f"{_UNTOUCHED} --force closes its connection.",
+        )
+    return look
+
+
+@asynccontextmanager
+async def holding_head(survey: Survey, look: Look, consent: Consent) -> AsyncIterator[Head]:
+    """Its messages are none if the queue is empty. What is not acked goes back in order."""
+    status = look.observation.status
+    owner = status.active.worker_id if status.active else owner_of(look.queue, look.workers)
+    if look.force and look.in_the_way:
+        await consent(look.in_the_way)
+    async with connected(survey.broker, "sacctl look") as link:
+        channel, batch = await link.channel(), Batch(link)
+        await channel.set_prefetch(look.prefetch)
+        # The same as the active one's: a lower one would never be next, and a higher one pre-empts.
+        priority = status.active.priority if status.active else 0
+        arguments = {"x-priority": priority} if priority else {}
+        await channel.consume(look.queue, batch.add, consumer_tag=LOOK_TAG, arguments=arguments)
+        await channel.counts(look.queue)  # Answered once the subscription is committed.
+        try:
+            if await _take_role(survey, look, owner, channel, batch, consent):
+                wanted = min(look.count, look.prefetch or look.count)
+                await batch.reaches(wanted, 0.2 + 2 * link.round_trip)
+            yield Head(batch.deliveries[: look.count], channel, look.prefetch)
+        finally:
+            if owner and not link.failure:
+                await _put_first(survey, look, owner)
+            await channel.close()
+
+
+async def _take_role(
+    survey: Survey, look: Look, owner: str | None, channel: Channel, batch: Batch, consent: Consent
+) -> bool:
+    """False if there turns out to be no message."""
+    standbys = [each for each in look.workers if each.report.worker.id != owner]
+    await _to_back(survey, look, standbys, PATIENCE)
+    if look.force:
+        await _close(survey, look.in_the_way)
+    active = [each for each in look.workers if each.report.worker.id == owner]
+    patience = FORCED_PATIENCE if look.force else PATIENCE
+    if not await _to_back(survey, look, active, patience) and not look.force:
+        raise AnswerIsNo(
+            f"{active[0].report.worker.name} has not finished its attempt after {patience:g} s",
+            "It will still step aside when it has. --force closes its connection instead.",
+        )
+    deadline = monotonic() + PATIENCE
+    while not await batch.reaches(1, 0.5):
+        if channel.failure:
+            raise channel.failure
+        (now,) = await survey.look(thorough=False)
+        ahead = now.role.active and now.role.active.consumer
+        if ahead and ahead.tag == LOOK_TAG:
+            ahead = None
+        if now.status.ready == 0 and now.status.unacked == 0 and not batch.deliveries and not ahead:
+            return False
+        if monotonic() > deadline and not batch.deliveries:
+            who = ahead.label if ahead else "another consumer"
+            way = "See `sacctl status`." if look.force else "--force closes its connection."
+            raise AnswerIsNo(f"{who} keeps the role on '{look.queue}'", f"{_UNTOUCHED} {way}")
+        if look.force and ahead and ahead.connection and not batch.deliveries:
+            await consent([ahead])
+            await _close(survey, [ahead])
+    return True
+
+
+async def _close(survey: Survey, consumers: list[Consumer]) -> None:
+    for connection in dict.fromkeys(each.connection for each in consumers):
+        if connection:
+            await in_thread(survey.management.close_connection, connection)
+
+
+async def _to_back(survey: Survey, look: Look, workers: list[Answer], patience: float) -> bool:
+    """One by one, so that they keep their order."""
+    asker, topics = survey.amqp().asker, look.observation.evidence.queue.topics
+    seated = [(each, seat) for each in workers if (seat := each.seat(look.queue))]
+    for worker, _ in sorted(seated, key=lambda pair: pair[0].joined(pair[1])):
+        if not (asker and await send_to_back(asker, topics, {look.queue: [worker]}, patience)):
+            return False
+    return True
+
+
+async def _put_first(survey: Survey, look: Look, owner: str) -> None:
+    asker, topics = survey.amqp().asker, look.observation.evidence.queue.topics
+    ids = {each.report.worker.id for each in look.workers}
+    if not asker or ids <= {owner}:
+        return
+    deadline = monotonic() + FORCED_PATIENCE
+    while monotonic() < deadline:  # After a forced close it has to connect again.
+        answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
+        if any(each.report.worker.id == owner and each.seat(look.queue) for each in answers):
+            others = [each for each in answers if each.report.worker.id != owner]
+            await _to_back(survey, look, others, FORCED_PATIENCE)
+            return
+        await asyncio.sleep(0.1)

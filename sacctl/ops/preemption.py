@@ -1,0 +1,109 @@
+"""Let another library's consumer finish what it holds, by outranking it on a 4.x quorum queue.
+
+On 4.3, a consumer that goes with a message unacked after it was outranked stays in line as a ghost, and wedges the queue. Nothing but its own acks undoes
+that state. So there, only one that is seen to ack is outranked, and it is never closed before it
+has finished.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from sacctl.broker.batch import Batch
+from sacctl.broker.link import connected
+from sacctl.core.errors import AnswerIsNo
+from sacctl.core.identity import LOOK_TAG
+from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.fixes import restart_queue
+from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.status import Consumer
+from sacctl.core.text import Say
+from sacctl.ops.survey import POLL, Survey
+
+TWO_REPORTS = 12.0
+
+
+def can_pause(observation: Observation) -> bool:
+    """It wedges a queue whose node is down, and does nothing for a consumer that never acks."""
+    evidence, active = observation.evidence, observation.status.active
+    is_hopeless = any(each.code in ("stuck", "retrying") for each in observation.status.findings)
+    return (
+        evidence.behaviour.has_priorities
+        and evidence.behaviour.delivery_limit != 0
+        and not evidence.statistics.down_nodes
+        and not (active is None or active.worker_id or active.auto_ack or is_hopeless)
+    )
+
+
+@asynccontextmanager
+async def paused(
+    survey: Survey, before: Observation, timeout: float, say: Say
+) -> AsyncIterator[None]:
+    """The active consumer may be closed inside. If it could finish in time, it holds nothing."""
+    status, evidence = before.status, before.evidence
+    assert status.active is not None
+    active, deadline = status.active, monotonic() + timeout
+    if evidence.behaviour.leaves_ghosts and not await _is_acking(survey, timeout + 2):
+        say(f"{active.label} is not seen to ack")
+        yield
+        return
+    say(f"letting {active.label} finish what it holds")
+    async with connected(survey.broker, "sacctl handover") as link:
+        channel, batch = await link.channel(), Batch(link)
+        await channel.set_prefetch(max(1, evidence.statistics.returned or 0))
+        above = {"x-priority": max(each.priority for each in status.consumers) + 1}
+        await channel.consume(status.name, batch.add, consumer_tag=LOOK_TAG, arguments=above)
+        if evidence.behaviour.leaves_ghosts:
+            deadline = monotonic() + max(timeout, TWO_REPORTS)
+        if await _has_role(survey, batch, deadline):
+            yield
+            await _until_gone(survey, active)
+            return
+        if evidence.behaviour.leaves_ghosts:
+            raise AnswerIsNo(
+                f"{active.label} has not finished, and closing it now would wedge the queue",
+                "It resumes when it has acked what it holds. Try again with a longer --timeout.",
+                f"If it ends before that, free the queue with: {restart_queue(evidence.queue)}",
+            )
+        say(f"{active.label} has not finished after {timeout:g} s")
+    yield
+
+
+async def _is_acking(survey: Survey, patience: float) -> bool:
+    """By what happens from now on: a falling backlog, two reports of acks, or nothing held."""
+    deadline, drain = monotonic() + min(patience, TWO_REPORTS), Drain()
+    ready, totals = None, set[int]()
+    while monotonic() < deadline:
+        (now,) = await survey.look(thorough=False)
+        live, trends = now.evidence.live, now.evidence.statistics.trends
+        totals.update(total for _, total in trends.acks.samples[-1:])
+        is_falling = live is not None and ready is not None and live.ready < ready
+        if not trends.redeliveries.is_still_changing and (
+            is_falling or len(totals) > 2 or not drain.unmet(now)
+        ):
+            return True
+        ready = live.ready if live else None
+        await asyncio.sleep(POLL)
+    return False
+
+
+async def _has_role(survey: Survey, batch: Batch, deadline: float) -> bool:
+    """A delivery shows it or, on an empty queue, the API."""
+    while not await batch.reaches(1, POLL):
+        (now,) = await survey.look(thorough=False)
+        if any(row.tag == LOOK_TAG and row.flagged for row in now.evidence.statistics.rows or []):
+            return True
+        if monotonic() > deadline:
+            return bool(batch.deliveries)
+    return True
+
+
+async def _until_gone(survey: Survey, consumer: Consumer) -> None:
+    """It would be given the role again if we left first."""
+    deadline = monotonic() + 5
+    while monotonic() < deadline:
+        await asyncio.sleep(POLL)
+        (now,) = await survey.look(thorough=False)
+        if all(each.connection != consumer.connection for each in now.status.consumers):
+            return

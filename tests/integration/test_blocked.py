@@ -1,0 +1,221 @@
+"""Message 5 of 30 is bad. `peek` and `park` get the queue moving, whoever consumes it."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.integration.harness import ROOT, eventually, lines_of, no_api, sh
+
+CRASHES = sys.executable, Path(__file__).with_name("crashing_consumer.py")
+FAILS = sh('n=$(cat); [ "$n" != 5 ] && echo $n >> seen')
+GOOD = [str(number) for number in range(1, 31) if number != 5]
+
+
+def send_thirty(lab, queue="q"):
+    with lab.channel() as channel:
+        channel.confirm_delivery()
+        for number in map(str, range(1, 31)):
+            properties = lab.properties(message_id=f"id-{number}", delivery_mode=2)
+            channel.basic_publish("", queue, number, properties)
+
+
+def seen(lab):
+    return lines_of(lab.folder / "seen")
+
+
+def peek_and_park(lab, *options):
+    (head,) = lab.json("peek", "q", "--yes", *options)["messages"]
+    assert (head["body"], head["finished"], head["outcome"]) == ("5", None, None)
+    assert lab.json("park", "q", "--yes", "--id", "id-5", *options)["parked"]["body"] == "5"
+    assert lab.ready("q.parked") == 1
+
+
+def retrying(lab, *options):
+    workers = [lab.worker(name, *options, *FAILS) for name in "abc"]
+    send_thirty(lab)
+    return workers[0].said("attempt 2")
+
+
+@pytest.mark.parametrize("prefetch", [1, 10])
+def test_a_retrying_worker(lab, kind, prefetch):
+    lab.declare(kind)
+    first = retrying(lab, "--prefetch", prefetch)
+    peek_and_park(lab)
+    eventually(lambda: len(first.records) == 29)
+    assert seen(lab) == GOOD
+    assert (lab.status()["next"], lab.status()["parked"]) == ("b", 1)
+
+
+def test_a_crash_loop(lab, kind):
+    lab.declare(kind)
+    send_thirty(lab)
+    loop = (
+        'while :; do "$@" 2>/dev/null & p=$!; trap "kill $p; exit" TERM; wait $p; sleep 0.3; done'
+    )
+    looping = lab.start("-c", loop, "sh", *CRASHES, lab.url, "seen", program="sh")
+    try:
+        found = eventually(lambda: lab.findings("q", "--no-wait").get("crash-loop"))
+        assert "sacctl peek q" in found["fix"]
+        peek_and_park(lab, *["--prefetch", 10] * (kind == "quorum" and lab.version < (4,)))
+        eventually(lambda: len(seen(lab)) >= 29)
+    finally:
+        looping.signal(signal.SIGTERM)
+    assert seen(lab) == GOOD
+
+
+@pytest.mark.parametrize("how", ["hangs", "nacks"])
+def test_a_consumer_that_keeps_the_role(lab, kind, how):
+    lab.declare(kind)
+    handled = []
+
+    def start():
+        has_hung = []
+
+        def reply(body):
+            if body == b"5" or (has_hung and how == "hangs"):
+                has_hung.append(body)
+                return "nack" if how == "nacks" else None
+            handled.append(body.decode())
+            return "ack"
+
+        consumer = lab.plain(None, prefetch=10 if how == "hangs" else 1, reply=reply)
+        return eventually(lambda: has_hung or lab.ready() == 0) and consumer
+
+    send_thirty(lab)
+    start()
+    if how == "hangs":
+        assert "--force" in lab.run("peek", "q", "--yes", code=1).stderr
+    assert lab.json("peek", "q", "--yes", "--force")["messages"][0]["body"] == "5"
+    start()
+    done = lab.run("park", "q", "--yes", "--force")
+    assert "This closes:" in done.stderr and "message 'id-5'" in done.stdout
+    start()
+    eventually(lambda: len(handled) >= 29)
+    assert handled == GOOD
+
+
+def test_a_hung_worker_needs_force_and_is_active_again_afterwards(lab):
+    lab.declare()
+    hangs = sh('n=$(cat); [ "$n" != 5 ] || sleep 999; echo $n >> seen')
+    first, _ = (lab.worker(name, *hangs) for name in "ab")
+    send_thirty(lab)
+    eventually(lambda: len(first.records) == 4)
+    lab.run("park", "q", "--yes", "--force")
+    eventually(lambda: len(first.records) == 29)
+    assert seen(lab) == GOOD
+
+
+def test_an_applications_queue_after_twenty_crashes(lab):
+    lab.theirs("quorum")
+    send_thirty(lab)
+    for _ in range(20):
+        lab.run(*CRASHES[1:], lab.url, "seen", program=CRASHES[0], code=1)
+    options = ["--yes"]
+    if lab.version >= (4,):
+        lift = lab.run("peek", "q", *options, code=1).stderr.splitlines()[-1]
+        assert "cannot be read" in lab.run("peek", "q", *options, env=no_api(), code=5).stderr
+        lab.fix({"fix": lift})
+    else:
+        assert "--prefetch" in lab.run("peek", "q", *options, code=2).stderr
+        options += "--prefetch", 10
+    shown = lab.json("peek", "q", "--count", 50, *options)["messages"]
+    assert [each["body"] for each in shown] == [str(number) for number in range(5, 15)]
+    assert "returned 21 times" in lab.run("park", "q", *options).stderr
+    lab.run("replay", "q", "--yes")
+    worker = lab.worker("a", "--count", 26, "--prefetch", 10)
+    worker.ends()
+    assert [each["body"] for each in worker.records] == [*GOOD[4:], "5"]
+
+
+def test_park_takes_no_other_message(lab):
+    lab.declare()
+    assert "empty" in lab.run("park", "q", "--yes", code=1).stderr
+    assert lab.json("peek", "q", "--yes") == {"messages": []}
+    lab.run("park", "q", code=2)
+    slow = lab.worker("a", *sh("until [ -e go ]; do sleep 0.02; done"))
+    send_thirty(lab)
+    parking = lab.start("park", "q", "--yes")
+    slow.said("stepping aside")
+    (lab.folder / "go").touch()
+    parking.said("has moved on").ends(1)
+    eventually(lambda: len(slow.records) == 30)
+    slow.stop()
+    lab.send(b"good", message_id="good")
+    assert "not 'bad'" in lab.run("park", "q", "--yes", "--id", "bad", code=1).stderr
+    assert lab.status()["parked"] == 0 and lab.ready() == 1
+
+
+def test_the_brokers_permissions_decide(lab):
+    lab.declare()
+    lab.send(b"secret")
+    lab.run("peek", "q", "--yes", env=lab.user("management"), code=3)
+    reader = lab.user("management", read="^q$")
+    assert "secret" in lab.run("peek", "q", "--yes", env=reader).stdout
+    lab.run("park", "q", "--yes", env=reader, code=3)
+    eventually(lambda: lab.ready() == 1)
+
+
+def test_leaving_would_delete_an_auto_delete_queue(lab):
+    with lab.channel() as channel:
+        arguments = {"x-single-active-consumer": True}
+        channel.queue_declare("q", durable=True, auto_delete=True, arguments=arguments)
+    lab.send(b"precious")
+    lab.run("peek", "q", "--yes", code=4)
+    assert lab.ready() == 1
+
+
+def test_json_is_pretty_and_binary_is_safe(lab):
+    lab.declare()
+    lab.send(b'{"n":1.10,"a":[1]}', b"\xff\x1b[2J", b"\x1b[2J", headers={"h": "\x1b[2J"})
+    shown = lab.run("peek", "q", "--yes", "--count", 3).stdout
+    assert '{\n  "n": 1.10,\n' in shown and "ff 1b 5b" in shown and "\x1b" not in shown
+
+
+def test_a_groups_one_blocked_partition_is_found(lab):
+    lab.declare("classic", "--partitions", 4)
+    worker = lab.worker("a", *sh('[ "$SACCTL_QUEUE" != q.2 ] || [ "$SACCTL_MESSAGE_ID" != id-5 ]'))
+    assert "none is blocked" in lab.run("peek", "q", "--yes", code=2).stderr
+    send_thirty(lab, "q.2")
+    worker.said("attempt 2")
+    assert lab.json("park", "q", "--yes")["queue"] == "q.2.parked"
+    eventually(lambda: len(worker.records) == 29)
+    worker.stop()
+    assert lab.json("replay", "q", "--yes")["replayed"] == 1 == lab.ready("q.2")
+
+
+def test_a_parked_queue_needs_no_consumer_and_shows_on_its_own(lab):
+    lab.declare()
+    retrying(lab)
+    lab.run("park", "q", "--yes")
+    assert lab.run("check").stdout.startswith("SAC OK")
+    assert lab.run("check", "q.parked").stdout.startswith("SAC OK")
+    assert re.search(r'sacctl_parked\{.*queue="q"\} 1\n', lab.run("status", "--prometheus").stdout)
+    found = lab.findings()["parked"]
+    for worker in lab.workers:
+        worker.stop()
+    lab.fix(found, "--yes")
+    assert "parked" not in lab.findings()
+
+
+def test_the_runbooks_steps(lab):
+    lab.declare("quorum", queue="orders")
+    handler = lab.folder / "handle-order"
+    handler.write_text(
+        '#!/bin/sh\nn=$(cat); [ "$n" != 5 ] || [ -e mended ] || exit 1; echo $n >> seen'
+    )
+    handler.chmod(0o700)
+    for name in "worker-a", "worker-b":
+        lab.worker(name, "--", "./handle-order", queue="orders")
+    send_thirty(lab, "orders")
+    lab.workers[0].said("attempt 2")
+    page = (ROOT / "docs/runbook.md").read_text()
+    section = page[page.index("## One message") : page.index("## Nobody")]
+    diagnose, mend, replay = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    for steps in diagnose, mend, "touch mended", replay:
+        lab.shell("set -e\n" + re.sub(r"(sacctl (?:peek|park|replay) .*)", r"\1 --yes", steps))
+    assert seen(lab) == [*GOOD, "5"]
+    assert json.loads(lab.run("status", "orders", "--json").stdout)["queues"][0]["parked"] == 0

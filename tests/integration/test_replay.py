@@ -1,0 +1,132 @@
+"""Parked messages on their way back, and the three commands under `kill -9`."""
+
+import threading
+from itertools import count
+
+import pytest
+
+from tests.integration.harness import Relay, eventually
+
+PARKS = "--max-attempts", 1, "--on-failure", "park", "--", "false"
+
+
+def park_all(lab, number):
+    lab.worker("parker", "--count", number, *PARKS).ends()
+
+
+def take_all(lab, queue="q"):
+    """As they come off the wire."""
+    taken = []
+    with lab.channel() as channel:
+        if left := channel.queue_declare(queue, passive=True).method.message_count:
+            for method, properties, body in channel.consume(queue, auto_ack=True):
+                taken.append((method.routing_key, properties, body))
+                if len(taken) == left:
+                    break
+    return taken
+
+
+def bodies(lab, queue="q"):
+    return [body for _, _, body in take_all(lab, queue)]
+
+
+def test_a_message_comes_back_as_it_was_and_to_no_other_queue(lab, kind):
+    lab.declare(kind, "--bind", "amq.topic:order.*")
+    for other in "order.paid", "copied":
+        lab.declare(queue=other)
+    rich = lab.properties(
+        headers={"n": 1, "raw": b"\xff", "CC": ["copied"]},
+        content_type="text/plain",
+        correlation_id="c",
+        expiration="600000",
+        user_id="guest",
+        delivery_mode=1,
+        timestamp=5,
+    )
+    with lab.channel() as channel:
+        channel.confirm_delivery()
+        for properties in rich, lab.properties():
+            channel.basic_publish("amq.topic", "order.paid", b"\xff", properties)
+    park_all(lab, 2)
+    lab.send(b"later")
+    assert "now follow" in lab.run("replay", "q", "--yes").stdout
+    later, first, second = take_all(lab)
+    assert later[2] == b"later" and lab.ready("order.paid") == lab.ready("copied") == 0
+    assert first == ("order.paid", rich, b"\xff")
+    assert second == ("order.paid", lab.properties(), b"\xff")
+    assert not any("replay" in each["name"] for each in lab.api("GET", "exchanges", lab.vhost))
+
+
+def test_another_users_id_stays_a_header(lab):
+    lab.declare()
+    lab.send(b"theirs", user_id="guest")
+    park_all(lab, 1)
+    own = r"^sacctl\."
+    lab.run("replay", "q", "--yes", env=lab.user("management", own, f"{own}|^q$", rf"{own}|^q\."))
+    ((_, properties, _),) = take_all(lab)
+    assert (properties.user_id, properties.headers) == (None, {"sacctl-parked-user-id": "guest"})
+
+
+def test_choosing_some_leaves_the_others_in_order(lab, kind):
+    lab.declare(kind)
+    for name in "abcde":
+        lab.send(name.encode(), message_id=name)
+    park_all(lab, 5)
+    assert lab.json("replay", "q", "--dry-run") == {"queue": "q", "replayed": 0, "parked": 5}
+    lab.run("replay", "q", "--yes", "--id", "z", code=1)
+    lab.run("replay", "q.parked", "--yes", code=2)
+    lab.run("replay", "q", "--yes", "--id", "c")
+    lab.run("replay", "q", "--yes", "--count", 2)
+    lab.run("replay", "q", "--yes")
+    assert bodies(lab) == [b"c", b"a", b"b", b"d", b"e"]
+    assert "Nothing is parked" in lab.run("replay", "q", "--yes").stdout
+
+
+def test_a_full_queue_keeps_the_rest_parked(lab):
+    lab.declare("classic", "--arg", "x-max-length=2", "--arg", "x-overflow=reject-publish")
+    lab.send(b"1", b"2")
+    park_all(lab, 2)
+    lab.send(b"0")
+    assert "so far: 1" in lab.run("replay", "q", "--yes", code=3).stderr
+    assert (bodies(lab), bodies(lab, "q.parked")) == ([b"0", b"1"], [b"2"])
+
+
+class Killer(Relay):
+    """Kills a process in place of passing on the broker's nth answer to it."""
+
+    def __init__(self, port, nth):
+        super().__init__(port)
+        self.victim, self.has_victim, self._left = None, threading.Event(), count(nth, -1)
+
+    def on_answer(self):
+        if next(self._left) == 0:
+            self.has_victim.wait()
+            self.victim.kill()
+
+
+@pytest.mark.parametrize("verb", ["peek", "park", "replay"])
+def test_a_kill_at_any_step_loses_nothing(lab, kind, verb):
+    lab.declare(kind)
+    sent = [b"%d" % number for number in range(3 if verb == "replay" else 150)]
+    lab.send(*sent)
+    if verb == "replay":
+        park_all(lab, 3)
+    else:  # With a worker in sight, no look has to wait for the statistics.
+        worker = lab.worker("a", "--", "false").said("attempt 1")
+    for nth in count(4, 3 if verb != "replay" else 1):
+        killer = lab.keep(Killer(lab.sandbox.port, nth))
+        killer.victim = lab.start(verb, "q", "--yes", env={"SACCTL_URL": killer.url})
+        killer.has_victim.set()
+        if killer.victim.popen.wait(60) == 0:
+            break
+        if verb != "replay":
+            eventually(
+                lambda: (lab.status("q", "--no-wait", code=None)["active"] or {}).get("in_hand")
+            )
+    assert nth > 15
+    if verb != "replay":
+        worker.stop()
+    queued = bodies(lab)
+    parked = [] if verb == "peek" else bodies(lab, "q.parked")
+    in_order = queued + parked if verb == "replay" else parked + queued
+    assert list(dict.fromkeys(in_order)) == sent
