@@ -1,8 +1,8 @@
 """Let another library's consumer finish what it holds, by outranking it on a 4.x quorum queue.
 
-On 4.3, a consumer that goes with a message unacked after it was outranked stays in line as a ghost, and wedges the queue. Nothing but its own acks undoes
-that state. So there, only one that is seen to ack is outranked, and it is never closed before it
-has finished.
+On 4.3, a consumer that goes with a message unacked after it was outranked stays in line as a ghost,
+and wedges the queue. Nothing but its own acks undoes that state. So there, only one that is seen to
+ack is outranked, and it is never closed before it has finished.
 """
 
 import asyncio
