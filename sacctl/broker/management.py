@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,7 +71,7 @@ class Management:
 
     def queue(self, vhost: str, name: str, with_trends: bool = False) -> Statistics | None:
         body = self._table("queues", vhost, name, **(_WITH_TRENDS if with_trends else {}))
-        return parse_statistics(body) if body else None
+        return self._parse(body) if body else None
 
     def queues(self, vhost: str | None, with_statistics: bool = True) -> list[Statistics]:
         """Every queue of a vhost, or of all vhosts, without its consumers."""
@@ -84,17 +85,17 @@ class Management:
             )
         if not isinstance(body, list):
             raise self._not_rabbitmq()
-        return [parse_statistics(queue) for queue in body]
+        return [self._parse(queue) for queue in body]
 
     def own_counts(self, vhost: str, name: str) -> Statistics | None:
         """From a classic queue's own process, on 4.x."""
         body = self._table("queues", vhost, name, **_FROM_THE_QUEUE)
-        return parse_statistics(body) if body else None
+        return self._parse(body) if body else None
 
     def own_counts_of_all(self, vhost: str) -> list[Statistics]:
         """The same on any version, and a quorum queue's last count from its leader's node."""
         listed = self._list("queues", vhost, columns=LIST_COLUMNS, **_FROM_THE_QUEUE)
-        return list(map(parse_statistics, listed))
+        return list(map(self._parse, listed))
 
     def with_consumers(self, vhost: str | None, queues: list[Statistics]) -> list[Statistics]:
         """Fill in all consumers at once. That is all of them only if the user `sees_everyone`."""
@@ -108,12 +109,14 @@ class Management:
             rows.setdefault(where, []).extend(parse_rows([row]))
         return [replace(s, rows=rows.get((s.queue.vhost, s.queue.name), [])) for s in queues]
 
-    def policies(self, vhost: str) -> tuple[Listed, Listed]:
-        """The vhost's policies and operator policies."""
-        lists = [self._http.request("GET", k, vhost)[1] for k in ("policies", "operator-policies")]
-        if not all(isinstance(each, list) for each in lists):
+    def policies(self, vhost: str) -> tuple[Listed, Listed | None]:
+        """The vhost's policies, and its operator policies unless they are kept from us."""
+        if not isinstance(own := self._http.request("GET", "policies", vhost)[1], list):
             raise Refused("the management API does not list them")
-        return lists[0], lists[1]
+        with suppress(Refused):
+            if isinstance(found := self._http.request("GET", "operator-policies", vhost)[1], list):
+                return own, found
+        return own, None
 
     def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
         """Destinations and keys. Bindings are no statistics, so these are live."""
@@ -196,6 +199,11 @@ class Management:
                 return True
             time.sleep(0.5)
         return False
+
+    def _parse(self, body: Any) -> Statistics:
+        if not isinstance(body, dict) or not {"name", "vhost"} <= body.keys():
+            raise self._not_rabbitmq()
+        return parse_statistics(body)
 
     def _table(self, *path: str, **query: Any) -> dict[str, Any]:
         """Empty if there is no such thing."""

@@ -11,7 +11,7 @@ LIST_COLUMNS = ",".join(
     [
         *("name", "vhost", "type", "arguments", "effective_policy_definition", "durable"),
         *("auto_delete", "state", "members", "online", "leader", "node", "consumers"),
-        *("policy", "operator_policy"),
+        *("policy", "operator_policy", "messages"),
         *("single_active_consumer_tag", "single_active_consumer_ctag"),
         *("messages_ready", "messages_unacknowledged", "messages_ready_details.rate"),
         *(f"message_stats.{kind}_details.rate" for kind in ("publish", "ack")),
@@ -40,6 +40,8 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
     is_stopped = state in ("down", "stopped", "crashed")
     if is_stopped and not members:
         down = [str(body.get("node"))]
+    total, ready = _number(body, "messages"), _number(body, "messages_ready")
+    unacked = _number(body, "messages_unacknowledged")
     publishes, acks = _series(traffic, "publish"), _series(traffic, "ack")
     return Statistics(
         queue=queue,
@@ -47,8 +49,9 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         active_tag=body.get("single_active_consumer_tag")
         or body.get("single_active_consumer_ctag"),
         consumers=_number(body, "consumers"),
-        ready=_number(body, "messages_ready"),
-        unacked=_number(body, "messages_unacknowledged"),
+        ready=ready,
+        unacked=unacked,
+        withheld=None if total is None else max(0, total - (ready or 0) - (unacked or 0)),
         revision=_number(body, "reductions") if "messages_ready" in body else None,
         is_idle="idle_since" in body,
         returned=_number(body, "messages_ready_returned"),

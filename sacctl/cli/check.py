@@ -9,7 +9,6 @@ from sacctl.cli.terminal import run, show
 from sacctl.core.endpoints import Broker
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.monitoring import plugin_result
-from sacctl.core.observing.status import Status
 
 
 @with_broker
@@ -35,14 +34,15 @@ def check(
     selection = selection_of(queues, match, all_vhosts)
     limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
 
-    async def look() -> list[Status]:
+    async def look() -> tuple[int, str]:
         async with surveying(broker, selection, limits) as survey:
             seen = await survey.settle(thorough=False)
             if all(each.settled for each in seen) and any(each.status.gravity for each in seen):
                 # Before raising an alarm, allow for a consumer that is not listed yet.
                 seen = await survey.settle()
-        return [each.status for each in seen]
+        missing = [error.cause for error in survey.missing]
+        return plugin_result([each.status for each in seen], limits, missing)
 
-    code, line = plugin_result(run(look()), limits)
+    code, line = run(look())
     show(line)
     return code

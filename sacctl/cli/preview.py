@@ -25,10 +25,10 @@ def telling() -> "OnLook":
     told: set[str | None] = set()
 
     def tell(observations: list[Observation]) -> None:
-        pending = next(each.status for each in observations if not each.settled)
+        pending = next(each for each in observations if not each.settled)
         if pending.waiting_for not in told:
             told.add(pending.waiting_for)
-            say(f"'{pending.name}': waiting for {pending.waiting_for}")
+            say(f"'{pending.status.name}': waiting for {pending.waiting_for}")
 
     return tell
 

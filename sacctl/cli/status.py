@@ -18,7 +18,7 @@ from sacctl.cli.options import (
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import console, run, say, show, show_json
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
+from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.groups import document_of
 from sacctl.core.observing.status import Status, worst_first
@@ -63,7 +63,7 @@ def status(
         raise BadUsage("--active needs one QUEUE", "Name one, or set SACCTL_QUEUE.")
     for_people = not (as_json or active or prometheus)
 
-    async def look() -> list[Status]:
+    async def look() -> tuple[list[Status], list[Missing]]:
         async with surveying(broker, selection, limits) as survey:
             if watch:
                 from sacctl.cli.watch import keep_watching
@@ -75,9 +75,9 @@ def status(
             say(f"going on without the API: {failure.cause}")
             for line in failure.advice:
                 say(f"  {line}")
-        return [each.status for each in observations]
+        return [each.status for each in observations], survey.missing
 
-    statuses = run(look())
+    statuses, missing = run(look())
     statuses = worst_first(statuses) if name is None else statuses
     if active:
         show(_active_name(statuses, name))
@@ -91,6 +91,9 @@ def status(
         from sacctl.cli.status_view import StatusView
 
         console().print(StatusView(statuses, name), crop=False)
+    if missing:
+        sys.stdout.flush()
+        raise missing[0]
     return CannotTell.exit_code if any(each.state == "unconfirmed" for each in statuses) else None
 
 
@@ -103,8 +106,12 @@ def _active_name(statuses: list[Status], name: str | None) -> str:
             raise CannotTell(f"cannot tell who is active: still waiting for {each.waiting_for}")
         if each.active is None:
             raise AnswerIsNo(f"nobody is active on '{each.name}' ({each.state})")
-    names = sorted({each.active.name for each in statuses if each.active})
+    actives = [each.active for each in statuses if each.active]
+    names = sorted({each.name for each in actives})
+    if len(names) > 1 and len({each.connection or each.tag for each in actives}) == 1:
+        return actives[0].label  # One connection, with a tag for each partition.
     if len(names) > 1:
+        names = sorted({each.label for each in actives})
         cause = f"the partitions of '{name}' have several active consumers: {', '.join(names)}"
         raise WrongKind(cause, f"Ask about one partition, such as {first.name}.")
     return names[0]

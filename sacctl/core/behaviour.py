@@ -30,7 +30,7 @@ class Behaviour:
 
     @property
     def may_be_quorum(self) -> bool:
-        return self.queue.type != "classic"
+        return self.queue.type not in ("classic", "stream")
 
     @property
     def has_priorities(self) -> bool:
@@ -53,7 +53,7 @@ class Behaviour:
     def setting(self, name: str) -> Any:
         """Among argument, policy and operator policy, as the queue's own source resolves it."""
         argument, policies = self.queue.arguments.get(f"x-{name}"), self.queue.by_policies(name)
-        if name == "overflow" and self.may_be_quorum:
+        if name in ("overflow", "delayed-retry-type") and self.may_be_quorum:
             return next(iter(policies), argument)
         if name == "overflow" or name.startswith("dead-letter-"):
             return next(iter(policies), None) if argument is None else argument

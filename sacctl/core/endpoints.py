@@ -1,5 +1,6 @@
 """Where the broker is and who we are to it, from flags, variables and a profile."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from urllib.parse import SplitResult, quote, unquote
@@ -146,6 +147,9 @@ def resolve(given: Choices, profile: Choices) -> Broker:
 def _check_credentials(chosen: Choices, secure: bool) -> None:
     if chosen.password and chosen.token:
         raise BadUsage("both a password and a token are given", "Give one of them.")
+    token = chosen.token() if callable(chosen.token) else chosen.token
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise BadUsage("the token has a space, a line break or the like", "Give the token alone.")
     if chosen.key_file and not chosen.cert_file:
         raise BadUsage("--key-file needs --cert-file", "Give the certificate for that key.")
     if chosen.external and not (secure and chosen.cert_file):

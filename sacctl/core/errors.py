@@ -40,6 +40,10 @@ class Forbidden(Refused):
     """The user lacks a permission."""
 
 
+class OtherBroker(Refused):
+    """AMQP and the management API are not known to lead to the same cluster."""
+
+
 class Conflict(Refused):
     """The request contradicts what is on the broker (AMQP's 406)."""
 

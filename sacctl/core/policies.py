@@ -10,6 +10,8 @@ from typing import Any
 from sacctl.core.queues import Policy, Queue, Version
 
 Listed = list[dict[str, Any]]
+_READ_DIFFERENTLY = re.compile(r"\[:|\[\^?\[|\{,|\[[^]]*(--|&&|~~|\|\|)")
+"""By Python, and by the broker's PCRE."""
 _FOR_STREAMS = {"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
 _NOT_FOR_QUORUM = {
     *("max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params"),
@@ -25,20 +27,23 @@ class _Undecided(Exception):
 def with_policies(
     queue: Queue,
     version: Version,
-    lists: tuple[Listed, Listed],
+    lists: tuple[Listed, Listed | None],
     names: tuple[str | None, str | None] | None,
 ) -> Queue:
     """`lists` and the `names` that the statistics show are of policies and operator policies."""
     found = []
     for index, listed in enumerate(lists):
         try:
-            best = _best(listed, queue, version)
+            best = _best(listed or [], queue, version)
         except (re.error, _Undecided):
-            best = next((each for each in listed if names and each["name"] == names[index]), None)
+            best = next(
+                (each for each in listed or [] if names and each["name"] == names[index]), None
+            )
             if best is None and (names is None or names[index]):
                 return replace(queue, policy_is_known=False)
         found.append(Policy(best["name"], best["priority"], best["definition"]) if best else None)
-    return replace(queue, policy=found[0], operator_policy=found[1], policy_is_known=True)
+    is_known = lists[1] is not None or (names is not None and names[1] is None)
+    return replace(queue, policy=found[0], operator_policy=found[1], policy_is_known=is_known)
 
 
 def _best(listed: Listed, queue: Queue, version: Version) -> dict[str, Any] | None:
@@ -54,8 +59,8 @@ def _applies(policy: dict[str, Any], queue: Queue, version: Version) -> bool:
         return False
     if policy["definition"].keys() & _unsuitable(queue, version):
         return False  # The broker then skips the whole policy.
-    if "[:" in policy["pattern"]:
-        raise _Undecided  # Python would misread a POSIX class.
+    if _READ_DIFFERENTLY.search(policy["pattern"]):
+        raise _Undecided
     return re.search(policy["pattern"].encode(), queue.name.encode()) is not None
 
 

@@ -33,6 +33,8 @@ class AmqpSource:
         self.link: Link | None = None
         self.asker: Asker | None = None
         self.obstacle: str | None = None
+        self.failure: BrokerError | None = None
+        """Why there is no link."""
         self._broker = broker
         self._may_connect = self._may_ask = True
         self._is_clogged = False
@@ -45,18 +47,19 @@ class AmqpSource:
         if self._is_clogged:
             await self.close()
         if self._may_connect and (self.link is None or self.link.failure):
-            self.link = self.asker = None
+            self.link = self.asker = self.failure = None
             try:
                 self.link = await connect(self._broker, "sacctl status")
             except BrokerError as error:
-                self.obstacle, self._may_connect = error.cause, False
+                await self.give_up(error)
 
     def try_again(self) -> None:
         self._may_connect = True
 
-    async def give_up(self, obstacle: str) -> None:
+    async def give_up(self, failure: BrokerError) -> None:
         await self.close()
-        self.link, self.asker, self._may_connect, self.obstacle = None, None, False, obstacle
+        self.link = self.asker = None
+        self._may_connect, self.failure, self.obstacle = False, failure, failure.cause
 
     async def close(self) -> None:
         if self.link and self._is_clogged:

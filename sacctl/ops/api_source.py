@@ -10,7 +10,7 @@ from sacctl.broker.link import Link
 from sacctl.broker.management import PATIENCE, Management, Overview
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BrokerError
+from sacctl.core.errors import BrokerError, Missing, Refused
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Statistics
@@ -62,18 +62,19 @@ class ApiSource:
         self._failures: dict[object, tuple[BrokerError, float]] = {}
         self._slots = asyncio.Semaphore(6)
 
-    async def find(self) -> list[Statistics | Unread]:
+    async def find(self) -> tuple[list[Statistics | Unread], list[Missing]]:
         selection, vhost = self.selection, self._vhost
         try:
             self.overview = self.overview or await self._ask(self.management.overview)
         except BrokerError as error:
             if selection.needs_list:
                 raise
-            return [Unread(vhost, name, error) for name in selection.names]
+            return [Unread(vhost, name, error) for name in selection.names], []
         named = await asyncio.gather(*map(self._find_named, selection.names))
-        found = [each for queues in named for each in queues]
+        found = [each for queues in named if isinstance(queues, list) for each in queues]
         found += await self._find_listed() if selection.needs_list else []
-        return list({where(each): each for each in found}.values())
+        missing = [each for each in named if isinstance(each, Missing)]
+        return list({where(each): each for each in found}.values()), missing
 
     async def is_of(self, link: Link) -> bool:
         """Whether that connection is to the API's cluster. Raises if the API does not say."""
@@ -107,6 +108,7 @@ class ApiSource:
             asyncio.gather(*(optional("bindings", api.bindings_from, vhost, g) for g in groups)),
         )
         if policies:
+            unread += ["operator policies: the API does not list them"] * (policies[1] is None)
             queues = [
                 replace(each, queue=with_policies(each.queue, version, policies, each.policy_names))
                 for each in queues
@@ -122,7 +124,7 @@ class ApiSource:
     async def listeners(self, vhost: str) -> dict[str, list[Identity]] | None:
         return await self._try(self.management.listeners, vhost)
 
-    async def _find_named(self, name: str) -> list[Statistics | Unread]:
+    async def _find_named(self, name: str) -> list[Statistics | Unread] | Missing:
         api, vhost = self.management, self._vhost
         try:
             names: tuple[str, ...] = (name,)
@@ -142,7 +144,7 @@ class ApiSource:
         queues += [each for each in listed if each.is_down and name in each.queue.topics]
         if not queues:
             known = {topic for each in listed for topic in each.queue.topics}
-            raise missing_error(name, vhost, known)
+            return [_not_shown(vhost, name)] if name in known else missing_error(name, vhost, known)
         return queues
 
     async def _find_listed(self) -> list[Statistics | Unread]:
@@ -152,7 +154,9 @@ class ApiSource:
         self.is_bulk = len(listed) > FEW_QUEUES
         if not (self.is_bulk and api.sees_everyone):
             full = await self._each_in_full([where(each) for each in listed if not each.is_down])
-            return [*full, *(each for each in listed if each.is_down)]
+            shown = set(map(where, full))
+            rest = [each for each in listed if where(each) not in shown]
+            return [*full, *(each if each.is_down else _not_shown(*where(each)) for each in rest)]
         listed = await in_thread(api.with_consumers, vhost, listed)
         # Only a queue that may be stuck or falling behind needs its trends.
         suspects = [
@@ -196,6 +200,7 @@ class ApiSource:
                 each,
                 ready=counted.ready,
                 unacked=counted.unacked,
+                withheld=counted.withheld,
                 counts_are_live=each.queue.type == "classic",
             )
             if (counted := own.get(each.queue.name)) and counted.unacked is not None
@@ -241,6 +246,12 @@ class ApiSource:
                 if len(self._failures) > 5:
                     self._failures["everything"] = self._failures[question]
                 raise
+
+
+def _not_shown(vhost: str, name: str) -> Unread:
+    """Unless it was just deleted, which AMQP will show."""
+    cause = "the management API lists a queue, and then has no page for it"
+    return Unread(vhost, name, Refused(cause, "Check what a proxy in front of it does to paths."))
 
 
 def where(found: Statistics | Unread) -> tuple[str, str]:

@@ -21,8 +21,10 @@ from sacctl.core.observing.hazards import hazards, meant_by
 from sacctl.core.observing.status import Finding
 from sacctl.core.queues import (
     DELIVERY_LIMIT,
+    DISCONNECTED_TIMEOUT,
     HASH_EXCHANGE,
     MIGRATION,
+    NEVER_REACHED,
     PARTITIONS,
     QUORUM_ARGUMENTS,
     SAC,
@@ -155,7 +157,9 @@ async def _compare(
         raise not_sac_error(queue, (await link.counts(queue)).consumers)
     if actual:
         # Where the user asked for nothing, the queue's own choice stands, and not our default.
-        own = {k: actual.arguments[k] for k in QUORUM_ARGUMENTS if k in actual.arguments}
+        is_ours = actual.type != "quorum" or DISCONNECTED_TIMEOUT in actual.arguments
+        is_ours = is_ours or actual.arguments.get(DELIVERY_LIMIT) == NEVER_REACHED
+        own = {k: v for k, v in actual.arguments.items() if k in QUORUM_ARGUMENTS or not is_ours}
         if kind or actual.type == "quorum":
             own[TYPE] = kind or actual.type
         extra = {key: value for key, value in own.items() if key != TYPE} | extra

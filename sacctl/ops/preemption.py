@@ -19,6 +19,7 @@ from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
+from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.ops.survey import POLL, Survey
 
 TWO_REPORTS = 12.0
@@ -44,7 +45,8 @@ async def paused(
     status, evidence = before.status, before.evidence
     assert status.active is not None
     active, deadline = status.active, monotonic() + timeout
-    if evidence.behaviour.leaves_ghosts and not await _is_acking(survey, timeout + 2):
+    prefetch = active.prefetch or LARGEST_PREFETCH
+    if evidence.behaviour.leaves_ghosts and not await _is_acking(survey, prefetch, timeout + 2):
         say(f"{active.label} is not seen to ack")
         yield
         return
@@ -70,20 +72,19 @@ async def paused(
     yield
 
 
-async def _is_acking(survey: Survey, patience: float) -> bool:
+async def _is_acking(survey: Survey, prefetch: int, patience: float) -> bool:
     """By what happens from now on: a falling backlog, two reports of acks, or nothing held."""
     deadline, drain = monotonic() + min(patience, TWO_REPORTS), Drain()
-    ready, totals = None, set[int]()
+    most, totals = 0, set[int]()
     while monotonic() < deadline:
         (now,) = await survey.look(thorough=False)
         live, trends = now.evidence.live, now.evidence.statistics.trends
         totals.update(total for _, total in trends.acks.samples[-1:])
-        is_falling = live is not None and ready is not None and live.ready < ready
-        if not trends.redeliveries.is_still_changing and (
-            is_falling or len(totals) > 2 or not drain.unmet(now)
-        ):
+        most = max(most, live.ready if live else 0)
+        # Nacks make it go up and down, by no more than the prefetch.
+        noise = prefetch if trends.redeliveries.is_still_changing else 0
+        if (live and most - live.ready > noise) or len(totals) > 2 or not drain.unmet(now):
             return True
-        ready = live.ready if live else None
         await asyncio.sleep(POLL)
     return False
 

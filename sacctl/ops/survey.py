@@ -8,7 +8,7 @@ from time import monotonic
 
 from sacctl.core.control import Answer
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BrokerError, CannotTell
+from sacctl.core.errors import BrokerError, CannotTell, Missing, OtherBroker
 from sacctl.core.identity import Identity
 from sacctl.core.observing.drain import FRESH_REVISION
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
@@ -22,6 +22,7 @@ from sacctl.ops.api_source import ApiSource, Unread, VhostFacts, where
 
 PATIENCE = 15.0
 POLL = 0.15
+_CHECK = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
 
 OnLook = Callable[[list[Observation]], None]
 
@@ -43,6 +44,8 @@ class Survey:
         self.broker, self.management = broker, api.management
         self.on_statistics: OnLook | None = None
         """Is given what the API alone suggests, before the workers are asked."""
+        self.missing: list[Missing] = []
+        """Of the names that were given, as of the last look. They hide no other."""
         self._api, self._limits = api, limits
         self._sources: dict[str, AmqpSource] = {}
         self.start_over()
@@ -107,7 +110,7 @@ class Survey:
         looked = monotonic() - self._began
         connecting = asyncio.ensure_future(self.amqp().connect())
         try:
-            found = await self._api.find()
+            found, self.missing = await self._api.find()
             if self.on_statistics and (overview := self._api.overview):
                 facts = BrokerFacts(overview.version)
                 early = [Evidence(each, facts) for each in found if isinstance(each, Statistics)]
@@ -121,6 +124,8 @@ class Survey:
         evidence = []
         for vhost, queues in by_vhost.items():
             evidence += await self._gather(vhost, queues, looked)
+        if self.missing and not evidence:
+            raise self.missing[0]
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)
 
     async def close(self) -> None:
@@ -138,7 +143,11 @@ class Survey:
             facts = VhostFacts([], BrokerFacts(amqp.link.version if amqp.link else ()))
         queues, no_api = {each.queue.name: each for each in facts.queues}, {}
         for unread in (each for each in found if isinstance(each, Unread)):
-            described = await amqp.describe(unread.name)
+            try:
+                described = await amqp.describe(unread.name)
+            except Missing as missing:
+                self.missing += [missing] * (unread.name in self._api.selection.names)
+                continue
             if described is None and not read:
                 raise unread.error
             for each in described or [unread.blank]:
@@ -174,6 +183,7 @@ class Survey:
                     workers,
                     answers=None if answers is None else theirs,
                     not_asked=amqp.obstacle if answers is None and may_have_workers else None,
+                    no_amqp=amqp.failure,
                     no_api=no_api.get(name),
                     kind_is_known=kind_is_known,
                     bound=facts.bound.get(each.queue.group or ""),
@@ -189,9 +199,10 @@ class Survey:
     async def _match(self, amqp: AmqpSource) -> None:
         try:
             if amqp.link and not await self._api.is_of(amqp.link):
-                await amqp.give_up("--url and --api lead to different brokers")
+                await amqp.give_up(OtherBroker("--url and --api lead to different brokers", _CHECK))
         except BrokerError as error:
-            await amqp.give_up(f"--url and --api may lead to different brokers: {error.cause}")
+            cause = f"--url and --api may lead to different brokers: {error.cause}"
+            await amqp.give_up(OtherBroker(cause, _CHECK))
 
     async def _ask(
         self, vhost: str, topics: set[str], facts: VhostFacts

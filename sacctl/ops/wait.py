@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, Unreachable
+from sacctl.core.errors import AnswerIsNo, OtherBroker, Unreachable
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import not_sac_error
@@ -37,6 +37,8 @@ async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float
                 drains.clear()
                 survey.start_over()
             else:
+                if isinstance(other := observations[0].evidence.no_amqp, OtherBroker):
+                    raise other
                 no_api = next(filter(None, (each.evidence.no_api for each in observations)), None)
                 if no_api and unmet is None and conditions.drained:
                     raise no_api  # Nothing else counts what is unacked.

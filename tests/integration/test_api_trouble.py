@@ -88,13 +88,15 @@ def test_a_slow_list_is_waited_for_and_the_user_says_how_long(lab):
     assert "--api-timeout" in lab.run("status", "--api-timeout", "1s", env=env, code=3).stderr
 
 
-def test_a_queue_that_the_api_cannot_read_hides_no_other(lab):
+@pytest.mark.parametrize("answer", [(500, b""), (404, b"{}"), (200, b'{"message": "maintenance"}')])
+def test_a_queue_that_the_api_cannot_read_hides_no_other(lab, answer):
     for queue in "bad", "good":
         lab.declare(queue=queue)
-    env = through(lab, lambda path: (500, b"") if "/bad" in path else path)
+    env = through(lab, lambda path: answer if "/bad" in path else path)
     bad, good = lab.json("status", env=env)["queues"]
     assert (good["state"], good["unknown"]) == ("no-consumers", [])
-    assert bad["state"] == "no-consumers" and "HTTP 500" in bad["unknown"][0]
+    assert bad["state"] == "no-consumers" and "management API" in bad["unknown"][0]
+    assert lab.status("bad", env=env)["state"] == "no-consumers"
 
 
 @pytest.mark.parametrize("may_configure", [".*", r"^sacctl\."])

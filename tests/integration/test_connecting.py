@@ -148,5 +148,8 @@ def test_another_brokers_word_is_not_taken(lab):
         lab.run("consume", "q", "--url", other.urls[0], code=4)
         lab.worker("a")
         assert "different brokers" in lab.status("q", "--url", other.urls[0])["not_asked"]
+        assert (
+            "different" in lab.run("wait", "q", "--drained", "--url", other.urls[0], code=3).stderr
+        )
     finally:
         other.close()

@@ -89,7 +89,7 @@ def test_an_argument_that_the_broker_does_not_compare_still_differs(lab):
 
 @pytest.mark.parametrize("asked", [[], ["--type", "quorum"]])
 def test_an_applications_quorum_queue_is_already_there_with_its_hazards(lab, asked):
-    lab.theirs("quorum", delivery_limit=5)
+    lab.theirs("quorum", delivery_limit=5, dead_letter_exchange="d")
     done = lab.run("declare", "q", *asked)
     assert "Already there" in done.stdout and "more than 5 times" in done.stderr
     lab.theirs("quorum", queue="bare")

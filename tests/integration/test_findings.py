@@ -244,3 +244,33 @@ def test_a_pre_emption_of_a_consumer_that_nacks(lab):
     expected = "high" if lab.version >= (4,) else "low"
     lab.run("wait", "q", "--active", expected)
     assert len(high.bodies) == 2 * (expected == "high")
+
+
+def test_a_successor_is_not_as_stuck_as_the_one_before(lab, kind):
+    lab.declare(kind)
+    for tag in "first", "second", "third":
+        lab.plain(tag, reply=None)
+    lab.send(b"slow")
+    lab.fix(finding(lab, "stuck", "--stuck-after", 30), "--yes")
+    assert lab.findings("q", "--stuck-after", 30).keys() == {"one-host"}
+
+
+def test_a_stream_is_only_not_sac(lab):
+    with lab.channel() as channel:
+        arguments = {"x-queue-type": "stream", "x-max-age": "1D"}
+        channel.queue_declare("q", durable=True, arguments=arguments)
+    (found,) = lab.findings().values()
+    lab.fix(found)
+    assert lab.findings("q-v2").keys() == {"no-consumer"}
+
+
+def test_delayed_retries(lab):
+    lab.theirs(
+        "quorum", delayed_retry_type="all", delayed_retry_min=60000, delivery_limit=2**31 - 1
+    )
+    found = lab.findings().get("delayed-retry")
+    assert bool(found) == (lab.version >= (4, 3))
+    if found:
+        assert "delays" in lab.run("peek", "q", "--yes", code=1).stderr
+        lab.fix(found)
+        assert lab.findings().keys() == {"no-consumer"}

@@ -112,6 +112,7 @@ def test_a_groups_consumers_are_counted_by_connection(lab, kind):
     lab.run("wait", "q", "--standbys", 2)
     shown = eventually(lambda: "unbalanced" in (out := lab.run("status", "q").stdout) and out)
     assert "8 partitions on 3 consumers" in shown and "a holds 8 of 8" in shown
+    assert lab.run("status", "q", "--active").stdout == "a\n"
 
 
 def test_test_messages_go_to_a_queue_in_use_only_when_the_user_agrees(lab):

@@ -294,3 +294,18 @@ def test_a_worker_answers_again_after_its_exchange_is_lost(lab):
     lab.worker("a")
     lab.api("DELETE", "exchanges", lab.vhost, "sacctl.control")
     eventually(lambda: lab.status()["active"]["answers"])
+
+
+def test_what_waits_to_be_dead_lettered_is_not_drained(lab):
+    strategy = {"dead_letter_strategy": "at-least-once", "overflow": "reject-publish"}
+    lab.theirs("quorum", dead_letter_exchange="amq.direct", message_ttl=0, **strategy)
+    lab.send(b"unroutable")
+    said = lab.run("wait", "q", "--drained", "--timeout", 16, code=1).stderr
+    assert "1 delayed, or waiting to be dead-lettered" in said
+
+
+def test_a_missing_name_hides_no_other(lab):
+    lab.declare()
+    assert "no queue 'nope'" in lab.run("check", "q", "nope", code=2).stdout
+    assert lab.json("status", "q", "nope", code=4)["queues"][0]["name"] == "q"
+    lab.run("check", "q", "nope", "--ignore", "no-consumer", code=3)

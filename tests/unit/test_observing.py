@@ -14,7 +14,7 @@ from sacctl.core.observing.observation import Observer
 from sacctl.core.observing.progress import stalled_for
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.observing.statistics import Counts, Row, Series, Statistics, Trends
-from sacctl.core.queues import SAC, Queue
+from sacctl.core.queues import SAC, Policy, Queue
 
 A, B = Identity("a", "h", 1, "0000000a"), Identity("b", "h", 2, "0000000b")
 
@@ -156,3 +156,34 @@ def test_a_stall_is_found_and_never_made_up(kind, interval, phase, age, hung_for
     assert stalled <= now - hung_at + 5
     assert stalled or now - hung_at < 3 * interval + 20
     assert hung_for is not None or len(acks.changes) < 3 or acks.rate == 10
+
+
+def test_a_consumer_that_rejects_is_not_stalled():
+    def series(value_at):
+        return reported(value_at, 5, 0, 1000, 1200)
+
+    trends = Trends(
+        ready=series(lambda at: at),
+        unacked=series(lambda _: 1),
+        deliveries=series(lambda at: 10 * at),
+        revisions=series(lambda at: at),
+    )
+    assert not stalled_for(evidence([], statistics={"trends": trends}))
+
+
+def fixes(queue):
+    seen = Evidence(Statistics(queue), BrokerFacts((4, 0)))
+    return {finding.code: finding.fix for finding in observe(seen).status.findings}
+
+
+def test_fixes_that_would_undo_each_other_say_so():
+    policy = Policy("p", 0, {"message-ttl": 5, "expires": 5})
+    both = fixes(Queue("q", "/", "classic", {SAC: True}, policy))
+    assert len(both) == 2 and all("one at a time" in fix for fix in both.values())
+
+
+def test_a_new_queue_keeps_an_overflow_that_is_safe():
+    arguments = {"x-message-ttl": 5, "x-max-length": 2, "x-overflow": "reject-publish-dlx"}
+    queue = Queue("q", "/", "classic", {SAC: True} | arguments, Policy("p", 0, {}))
+    fix = fixes(queue)["message-ttl"]
+    assert "x-overflow=reject-publish-dlx" in fix and "policy 'p'" in fix

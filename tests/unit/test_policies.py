@@ -23,6 +23,8 @@ def policy(limit, pattern="^q", kind="queues", priority=0, **more):
         ([policy(3), policy(4)], [], None, UNKNOWN),
         ([policy(3), policy(4)], [], ("limit-4", None), 4),
         ([policy(3, pattern=r"\p{L}")], [], None, UNKNOWN),
+        ([policy(3, pattern="^q{,2}")], [], None, UNKNOWN),
+        ([policy(3)], None, None, UNKNOWN),
         ([policy(3, pattern="[[:alpha:]]")], [], None, UNKNOWN),
         ([policy(3, pattern=r"\p{N}")], [], (None, None), 20),
     ],

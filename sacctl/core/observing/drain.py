@@ -22,9 +22,11 @@ class Drain:
         # A worker knows what it holds, but not what a consumer that has cancelled still does.
         unacked = status.unacked or statistics.unacked
         ready = status.ready or (statistics.ready if statistics.counts_are_live else status.ready)
-        if ready != 0 or unacked != 0 or status.ready is None:
+        if ready != 0 or unacked != 0 or status.ready is None or statistics.withheld:
             self._since = None
             self._revisions.clear()
+            if statistics.withheld:
+                return f"{statistics.withheld:,} delayed, or waiting to be dead-lettered"
             counts = ((ready, "ready"), (unacked, "unacked"))
             known = [f"{count:,} {what}" for count, what in counts if count is not None]
             return " and ".join(known) if ready or unacked else "no count of its messages"

@@ -31,6 +31,7 @@ class Evidence:
     answers: list[Answer] | None = None
     """None if they could not be asked."""
     not_asked: str | None = None
+    no_amqp: BrokerError | None = None
     no_api: BrokerError | None = None
     """Why the statistics are not the API's, but only what AMQP shows of the settings."""
     kind_is_known: bool = True

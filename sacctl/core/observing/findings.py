@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
-from sacctl.core.observing.fixes import advice, command, restart_queue
+from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
 from sacctl.core.observing.hazards import hazards, safe_replacement
 from sacctl.core.observing.progress import (
     drain_forecast,
     is_growing,
+    is_redelivering,
     redeliveries_in_vain,
     stalled_for,
 )
@@ -20,13 +23,14 @@ from sacctl.core.observing.status import Consumer, Finding, Severity, Status
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted, suggestion
 
+_AGAIN = "  # one at a time: run status again for the next"
 CODES = (
     *("no-consumer", "no-active", "no-standby", "one-host", "worker-silent", "stuck", "retrying"),
     *("backlog-growing", "backlog-limit", "not-sac", "misspelt-argument", "delivery-limit"),
     *("auto-ack", "mixed-prefetch", "message-priority", "message-ttl", "length-limit"),
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
-    *("crash-loop", "parked"),
+    *("crash-loop", "parked", "delayed-retry"),
 )
 
 
@@ -61,7 +65,12 @@ def diagnose(evidence: Evidence, role: Role, status: Status, limits: Limits) -> 
 
 def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
     """Worst first, and without those that are accepted."""
-    wanted = (finding for finding in findings if finding.code not in limits.ignored)
+    wanted = [finding for finding in findings if finding.code not in limits.ignored]
+    by_policy = [
+        each for each in wanted if each.fix.startswith(SET_POLICY) and _AGAIN not in each.fix
+    ]
+    if len(by_policy) > 1:  # Each repeats the present policy, and so would undo the others.
+        wanted = [replace(f, fix=f.fix + _AGAIN) if f in by_policy else f for f in wanted]
     return sorted(wanted, key=lambda finding: -finding.gravity)
 
 
@@ -181,12 +190,12 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
             message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
             yield Finding("stuck", "critical", message, force)
     elif not active.answers and not active.auto_ack and (stalled := stalled_for(evidence)):
-        if evidence.statistics.trends.redeliveries.is_still_changing:
+        if is_redelivering(evidence):
             if stalled >= SAMPLE_INTERVAL:
                 fix = command("park", evidence.queue, "--force")
                 message = f"{active.label} is given the same messages again and again"
                 yield Finding("retrying", "warning", f"{message}, and acks none", fix)
-        elif stalled >= limits.stuck_after:
+        elif stalled >= limits.stuck_after and evidence.statistics.active_tag == active.tag:
             message = f"{active.label} has acked nothing for at least {format_duration(stalled)}"
             yield Finding("stuck", "critical", message, force)
 

@@ -10,6 +10,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue
 
 LEAST_PRIORITY = 1000
+SET_POLICY = "rabbitmqctl set_policy"
 
 
 def advice(text: str) -> str:
@@ -37,7 +38,10 @@ def replacement(queue: Queue, without: Collection[str]) -> str:
         if key not in (SAC, TYPE, PARTITIONS, *without) and value != QUORUM_ARGUMENTS.get(key):
             words += "--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"
     declare = command("declare", queue, *words, name=f"{queue.group or queue.name}-v2")
-    return f"{declare}  # then move over: docs/migrating.md"
+    policy = (
+        f"see what of the policy {queue.policy.name!r} it should have, " if queue.policy else ""
+    )
+    return f"{declare}  # then {policy}{'and ' * bool(policy)}move over: docs/migrating.md"
 
 
 def restart_queue(queue: Queue) -> str:
@@ -66,6 +70,4 @@ def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
         priority = max(priority, present.priority + (present.name != name))
     pattern = "^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", queue.name) + "$"
     options = ["-p", queue.vhost, "--apply-to", "queues", "--priority", str(priority)]
-    return shlex.join(
-        ["rabbitmqctl", "set_policy", *options, name, pattern, json.dumps(definition)]
-    )
+    return f"{SET_POLICY} {shlex.join([*options, name, pattern, json.dumps(definition)])}"

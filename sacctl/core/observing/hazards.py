@@ -41,6 +41,10 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
         yield finding
     if queue.arguments.get("x-max-priority"):
         yield warning("message-priority", "a message with a higher priority overtakes the others")
+    delays = behaviour.may_be_quorum and behaviour.version >= (4, 3)
+    if delays and behaviour.setting("delayed-retry-type") not in (None, "disabled"):
+        fix = set_policy(behaviour, "delayed-retry-type", "disabled")
+        yield warning("delayed-retry", "later messages overtake one that is returned", fix)
     if (ttl := behaviour.setting("message-ttl")) is not None:
         message = f"a message that waits for {ttl:,} ms {_fate(behaviour)}"
         yield warning("message-ttl", message, _lift(behaviour, "message-ttl"))
@@ -81,7 +85,10 @@ def safe_replacement(queue: Queue) -> str:
     """Without any of the arguments that have a finding."""
     risky = ["x-delivery-limit", "x-max-priority", "x-message-ttl", "x-expires"]
     arguments = queue.arguments
-    if arguments.keys() & {"x-max-length", "x-max-length-bytes", "x-overflow"}:
+    risky += [key for key in arguments if key.startswith("x-delayed-retry-")]
+    if queue.type == "stream":  # Its arguments suit no other kind of queue.
+        arguments = {}
+    elif Behaviour(Queue("", "", queue.type, arguments), ()).drops_head:
         arguments = arguments | {"x-overflow": "reject-publish"}
     return replacement(replace(queue, arguments=arguments), [*risky, *filter(meant_by, arguments)])
 

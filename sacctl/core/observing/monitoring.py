@@ -9,7 +9,7 @@ _WORDS = "OK", "WARNING", "CRITICAL", "UNKNOWN"
 UNKNOWN = 3
 
 
-def plugin_result(statuses: list[Status], limits: Limits) -> tuple[int, str]:
+def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) -> tuple[int, str]:
     if not statuses:
         return UNKNOWN, "SAC UNKNOWN - there is no single-active-consumer queue to check"
     ordered = worst_first(statuses)
@@ -19,8 +19,9 @@ def plugin_result(statuses: list[Status], limits: Limits) -> tuple[int, str]:
         problems = sum(f.severity != "note" for status in statuses for f in status.findings)
         text = f"{worst.name}: {worst.findings[0].code}: {worst.findings[0].message}"
         text += f" (and {counted(problems - 1, 'more finding')})" if problems > 1 else ""
-    elif doubts:
-        code, text = UNKNOWN, doubts[0]
+        text += f"; {missing[0]}" if missing else ""
+    elif missing or doubts:
+        code, text = UNKNOWN, (missing or doubts)[0]
     elif not all(status.active for status in statuses):
         text = f"{counted(len(statuses), 'queue')}, with nothing to report"
     elif len(statuses) == 1:

@@ -20,10 +20,12 @@ class Observation:
     status: Status
     likely: Status
     """What the status will be if nothing changes while it is waited for."""
+    waiting_for: str | None
+    """Why another look is called for."""
 
     @property
     def settled(self) -> bool:
-        return self.role.state != "unconfirmed" or self.role.is_final
+        return self.waiting_for is None
 
 
 class Observer:
@@ -58,10 +60,19 @@ class Observer:
         if where not in self._answers or self._answers[where][0] != answer:
             self._answers[where] = answer, now
         likely = status = self._status(evidence, line, role)
-        if now - self._answers[where][1] < role.hold_for or (thorough and now < role.watch_for):
+        has_stood = now - self._answers[where][1]
+        if has_stood < role.hold_for or (thorough and now < role.watch_for):
             role = role.withheld()
             status = self._status(evidence, line, role)
-        return Observation(evidence, role, status, likely)
+        waiting_for = None if role.is_final else status.waiting_for
+        # By the statistics alone, a consumer that has just taken over looks as stuck as the last.
+        others = [each for each in status.findings if each.code != "stuck"]
+        by_statistics = status.active is not None and not status.active.answers
+        if thorough and by_statistics and others != status.findings and has_stood < TAG_LAG:
+            waiting_for = "the statistics to show whether the active consumer is stuck"
+            unknown = [*status.unknown, "whether the active consumer is stuck: it is too early"]
+            likely = status = structs.replace(status, findings=others, unknown=unknown)
+        return Observation(evidence, role, status, likely, waiting_for)
 
     def _status(self, evidence: Evidence, line: list[Candidate], role: Role) -> Status:
         queue, statistics = evidence.queue, evidence.statistics
@@ -110,6 +121,8 @@ def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
 
 def _unknown(evidence: Evidence, role: Role) -> Iterator[str]:
     active = role.active and role.active.consumer
+    if evidence.no_amqp:
+        yield f"live counts: {evidence.no_amqp.cause}"
     if evidence.no_api:
         yield f"policies, alarms and other libraries' consumers: {evidence.no_api.cause}"
         return

@@ -21,7 +21,7 @@ def stalled_for(evidence: Evidence) -> float | None:
     if statistics.counts_are_live and not statistics.unacked and not statistics.ready:
         return None
     end = out_since = trends.unacked.samples[-1][0]
-    ready = dict(trends.ready.samples) if trends.redeliveries.is_still_changing else {}
+    ready = dict(trends.ready.samples) if is_redelivering(evidence) else {}
     for moment, unacked in reversed(trends.unacked.samples):
         if not (unacked or ready.get(moment)):
             break
@@ -30,6 +30,9 @@ def stalled_for(evidence: Evidence) -> float | None:
     # Acks are reported by the consumer's channel, which says nothing between two reports.
     if end - since <= (since - before + _SLACK if since > before else 0):
         return None
+    since = max(since, _last_settled(evidence))
+    if not is_redelivering(evidence):  # A successor's clock starts with its first delivery.
+        since = max([since, *_changes_after(trends.redeliveries, since)])
     if end - since > LONGEST_INTERVAL:
         return end - since
     if evidence.queue.type == "classic":  # It reports as often as a channel does.
@@ -43,6 +46,27 @@ def stalled_for(evidence: Evidence) -> float | None:
     if _changes_after(trends.deliveries, out_since - _SLACK - 1):
         return end - max([since, *_changes_after(trends.ready, since)])
     return None
+
+
+def is_redelivering(evidence: Evidence) -> bool:
+    """More often than a failover or two would explain."""
+    statistics = evidence.statistics
+    is_often = redeliveries_in_vain(evidence) >= 3 * max(1, statistics.unacked or 0)
+    return is_often and statistics.trends.redeliveries.is_still_changing
+
+
+def _last_settled(evidence: Evidence) -> float:
+    """The last sign that messages went without a counted ack, as by a reject."""
+    statistics, trends = evidence.statistics, evidence.statistics.trends
+    again, fresh, settled = dict(trends.redeliveries.changes), 0, 0.0
+    for at, step in reversed(trends.deliveries.changes):
+        fresh += step - again.get(at, 0)
+        if fresh > max(statistics.unacked or 0, trends.unacked.samples[-1][1]):
+            settled = at
+            break
+    if is_redelivering(evidence) or evidence.behaviour.setting("message-ttl") is not None:
+        return settled
+    return max([settled, *(at for at, step in trends.ready.changes if step < 0)])
 
 
 def redeliveries_in_vain(evidence: Evidence) -> int:
