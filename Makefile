@@ -4,7 +4,7 @@ SEEDS ?= 3
 AMQPLIB := $(VENV)/node/node_modules/amqplib
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test lint completions bench soak mutants picture
+.PHONY: setup demo test lint completions bench soak mutants migrations picture
 
 setup: $(VENV)/installed
 	scripts/install-packages rabbitmq-server
@@ -49,6 +49,10 @@ soak: setup
 # SEEDS and ONLY narrow the run: make mutants SEEDS=1 ONLY=guardian
 mutants: setup
 	python benchmarks/mutants.py --seeds $(SEEDS) $(ONLY)
+
+# NODES=1 uses a single node.
+migrations: setup
+	MIGRATIONS=100 pytest --capture no tests/integration/test_migrate_live.py
 
 picture: setup
 	sacctl sandbox -- python scripts/picture.py docs/status.svg

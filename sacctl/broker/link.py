@@ -34,6 +34,7 @@ LEADER_TIMEOUT = 0.24
 logging.getLogger("pika").disabled = True
 logging.getLogger("pika").propagate = False
 
+Table = dict[str, Any] | None
 OnLost = Callable[[SacctlError], None]
 
 
@@ -226,20 +227,30 @@ class Channel:
     async def declare_queue(self, queue: str, arguments: dict[str, Any], **flags: bool) -> None:
         await self._call("queue_declare", queue, arguments=arguments, **flags)
 
-    async def delete_queue(self, queue: str) -> None:
-        await self._call("queue_delete", queue)
+    async def delete_queue(self, queue: str, **flags: bool) -> None:
+        await self._call("queue_delete", queue, **flags)
 
-    async def declare_exchange(self, exchange: str, kind: str, **flags: bool) -> None:
-        await self._call("exchange_declare", exchange, kind, **flags)
+    async def declare_exchange(
+        self, exchange: str, kind: str, arguments: Table = None, **flags: bool
+    ) -> None:
+        await self._call("exchange_declare", exchange, kind, arguments=arguments, **flags)
 
     async def delete_exchange(self, exchange: str) -> None:
         await self._call("exchange_delete", exchange)
 
-    async def bind(self, queue: str, exchange: str, key: str) -> None:
-        await self._call("queue_bind", queue, exchange, key)
+    async def bind(self, queue: str, exchange: str, key: str, arguments: Table = None) -> None:
+        await self._call("queue_bind", queue, exchange, key, arguments)
 
-    async def bind_exchange(self, destination: str, source: str, key: str) -> None:
-        await self._call("exchange_bind", destination, source, key)
+    async def unbind(self, queue: str, exchange: str, key: str) -> None:
+        await self._call("queue_unbind", queue, exchange, key)
+
+    async def bind_exchange(
+        self, destination: str, source: str, key: str, arguments: Table = None
+    ) -> None:
+        await self._call("exchange_bind", destination, source, key, arguments)
+
+    async def unbind_exchange(self, destination: str, source: str, key: str) -> None:
+        await self._call("exchange_unbind", destination, source, key)
 
     async def set_prefetch(self, count: int) -> None:
         await self._call("basic_qos", prefetch_count=count)

@@ -14,6 +14,7 @@ from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Refused
 from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.migration import REGISTRY, End, Route, Unfinished, helper_name
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL, Row, Statistics
 from sacctl.core.policies import Listed
@@ -38,6 +39,12 @@ class Overview:
     keeps_rates: bool | None
 
 
+@dataclass(frozen=True)
+class Exchange:
+    type: str
+    arguments: dict[str, Any]
+
+
 class Management:
     def __init__(self, broker: Broker, patience: float = PATIENCE) -> None:
         self._http = Http(broker, patience)
@@ -56,9 +63,7 @@ class Management:
         if cluster == overview.cluster or not all(map(is_default_name, names)):
             return cluster == overview.cluster
         if names not in _same_cluster:
-            vhosts = self._list("vhosts", columns="cluster_state")
-            nodes = {node for each in vhosts for node in each.get("cluster_state") or {}}
-            known = is_member(*names, list(nodes))
+            known = is_member(*names, list(self.node_states(vhost)))
             _same_cluster[names] = self._lists_connection(vhost, mark) if known is None else known
         return _same_cluster[names]
 
@@ -122,6 +127,45 @@ class Management:
         """Destinations and keys. Bindings are no statistics, so these are live."""
         body = self._list("exchanges", vhost, exchange, "bindings", "source")
         return [(binding["destination"], binding["routing_key"]) for binding in body]
+
+    def exchange(self, vhost: str, name: str) -> Exchange | None:
+        body = self._table("exchanges", vhost, name, disable_stats="true")
+        return Exchange(body["type"], dict(body["arguments"])) if body else None
+
+    def routes_to(self, vhost: str, end: End) -> list[Route]:
+        """Without the default exchange's, which is no binding."""
+        if end.is_exchange:
+            listed = self._list("exchanges", vhost, end.name, "bindings", "destination")
+        else:
+            listed = self._list("queues", vhost, end.name, "bindings")
+        return [
+            Route(
+                each["source"], each["routing_key"], dict(each["arguments"]), each["properties_key"]
+            )
+            for each in listed
+            if each["source"]
+        ]
+
+    def unbind(self, vhost: str, end: End, route: Route) -> None:
+        kind = "e" if end.is_exchange else "q"
+        self._http.request(
+            "DELETE", "bindings", vhost, "e", route.source, kind, end.name, route.handle
+        )
+
+    def migrations(self, vhost: str) -> list[Unfinished]:
+        found = []
+        for each in self._list("exchanges", vhost, REGISTRY, "bindings", "source"):
+            old, new = each["routing_key"], str(dict(each["arguments"]).get("to"))
+            lock = self._table("queues", vhost, helper_name(old, "lock"), disable_stats="true")
+            found.append(Unfinished(old, new, is_running=bool(lock)))
+        return found
+
+    def node_states(self, vhost: str) -> dict[str, str]:
+        listed = self._list("vhosts", columns="name,cluster_state")
+        return next((dict(each["cluster_state"]) for each in listed if each["name"] == vhost), {})
+
+    def read_permissions(self, vhost: str) -> dict[str, str]:
+        return {each["user"]: each["read"] for each in self._list("vhosts", vhost, "permissions")}
 
     def partitions(self, vhost: str, group: str) -> int | None:
         """How many a group was made with, by any partition that is left."""

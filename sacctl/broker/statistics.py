@@ -55,6 +55,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         revision=_number(body, "reductions") if "messages_ready" in body else None,
         is_idle="idle_since" in body,
         returned=_number(body, "messages_ready_returned"),
+        published=_number(traffic, "publish"),
         publish_rate=publishes.rate if publishes.samples else _rate(traffic, "publish"),
         ack_rate=acks.rate if acks.samples else _rate(traffic, "ack"),
         growth_rate=_rate(body, "messages_ready"),

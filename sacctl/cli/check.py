@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,8 +8,11 @@ from sacctl.cli.options import AllVhosts, Ignore, Match, QueueArguments, selecti
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
 from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage
 from sacctl.core.observing.findings import Limits
-from sacctl.core.observing.monitoring import plugin_result
+from sacctl.core.observing.monitoring import definitions_result, plugin_result
+from sacctl.core.queues import Selection
+from sacctl.host.config import read_text
 
 
 @with_broker
@@ -21,6 +25,9 @@ def check(
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,
+    definitions: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Check a definitions export, with no broker.")
+    ] = None,
 ) -> int:
     """Act as a monitoring plugin. One line, and exit 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN.
 
@@ -28,11 +35,14 @@ def check(
     Examples:
       sacctl check --match 'billing.*' --ignore message-ttl
       sacctl check orders --min-standbys 2 --max-backlog 10000
+      sacctl check --definitions definitions.json
     """
-    from sacctl.ops.survey import surveying
-
     selection = selection_of(queues, match, all_vhosts)
     limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
+
+    if definitions is not None:
+        return _check_file(definitions, selection, limits)
+    from sacctl.ops.survey import surveying
 
     async def look() -> tuple[int, str]:
         async with surveying(broker, selection, limits) as survey:
@@ -45,4 +55,17 @@ def check(
 
     code, line = run(look())
     show(line)
+    return code
+
+
+def _check_file(path: str, selection: Selection, limits: Limits) -> int:
+    from sacctl.core.definitions import check_definitions
+
+    try:
+        checked = check_definitions(read_text(Path(path), "definitions file"), selection, limits)
+    except (ValueError, RecursionError) as error:
+        raise BadUsage(f"{path} is no JSON export of definitions: {error}") from None
+    code, lines = definitions_result([(each.queue, each.findings) for each in checked])
+    for line in lines:
+        show(line)
     return code

@@ -10,6 +10,14 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
 from sacctl.core.queues import MOST_PARTITIONS
 
+Arguments = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further queue argument.")
+]
+Partitions = Annotated[
+    int | None,
+    typer.Option(min=1, max=MOST_PARTITIONS, help="Make a group of this many queues."),
+]
+
 
 @with_broker
 def declare(
@@ -18,21 +26,17 @@ def declare(
     type: Annotated[
         Literal["classic", "quorum"] | None, typer.Option(help="The default is the vhost's.")
     ] = None,
-    arg: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further queue argument.")
-    ] = None,
+    arg: Arguments = None,
     bind: Annotated[
         list[str] | None,
         typer.Option(metavar="EXCHANGE[:KEY]", help="Bind to an existing exchange."),
     ] = None,
-    partitions: Annotated[
-        int | None,
-        typer.Option(min=1, max=MOST_PARTITIONS, help="Make a group of this many queues."),
-    ] = None,
+    partitions: Partitions = None,
     key: Annotated[
         Literal["routing-key"] | None,
         typer.Option(help="With --partitions and --bind: confirm what names the entity."),
     ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would change.")] = False,
     as_json: Json = False,
 ) -> None:
     """Make a durable single-active-consumer queue. It is safe to run again.
@@ -53,8 +57,10 @@ def declare(
             "With keys like order.paid, one order's events would be spread out, and reordered.",
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
         )
-    arguments = dict(map(_argument, arg or []))
-    wanted = operation.Declaration(queue_name(queue), type, arguments, bind or [], partitions)
+    arguments = dict(map(parse_argument, arg or []))
+    wanted = operation.Declaration(
+        queue_name(queue), type, arguments, bind or [], partitions, dry_run=dry_run
+    )
     result = run(operation.declare(broker, wanted))
     target = result.target
     for finding in result.findings:
@@ -65,22 +71,25 @@ def declare(
         about = {"name": target.name, "queues": target.queues, "type": result.type}
         bound = [{"exchange": exchange, "key": key} for exchange, key in result.bindings]
         done = {"created": result.created, "arguments": result.arguments, "bindings": bound}
-        show_json(about | done)
+        show_json(about | done | ({"dry_run": True} if dry_run else {}))
         return
     state = "Declared" if result.created else "Found" if result.bindings else "Already there:"
+    state = "Would declare" if dry_run and result.created else state
+    bind_state = "Would bind" if dry_run else "Bound"
+    kind = result.type or "vhost's default type of"
     if target.is_group:
         span = f"{target.queues[0]} to {target.queues[-1]}"
-        show(f"{state} the group '{target.name}', with the {result.type} queues {span}.")
+        show(f"{state} the group '{target.name}', with the {kind} queues {span}.")
         show(f"Publish to the exchange '{target.name}', with the entity's key as the routing key.")
     else:
-        show(f"{state} the {result.type} queue '{target.name}'.")
+        show(f"{state} the {kind} queue '{target.name}'.")
     for exchange, routing_key in result.bindings:
-        show(f"Bound it to the exchange '{exchange}', with the key '{routing_key}'.")
+        show(f"{bind_state} it to the exchange '{exchange}', with the key '{routing_key}'.")
     show("An application that declares it too must make it durable, with these arguments:")
     show(f"  {json.dumps(result.arguments, ensure_ascii=False)}")
 
 
-def _argument(pair: str) -> tuple[str, Any]:
+def parse_argument(pair: str) -> tuple[str, Any]:
     key, equals, value = pair.partition("=")
     if not key or not equals or len(key.encode()) > 255:
         raise BadUsage(f"--arg '{pair}' is not KEY=VALUE", "Write it like x-max-length=1000.")

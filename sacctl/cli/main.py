@@ -16,7 +16,7 @@ from sacctl.core.text import printable
 
 VERBS = (
     *("declare", "publish", "consume", "status", "verify", "check", "wait", "handover"),
-    *("rebalance", "peek", "park", "replay", "drill", "sandbox", "node"),
+    *("rebalance", "peek", "park", "replay", "migrate", "delete", "drill", "sandbox", "node"),
 )
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
 

@@ -151,6 +151,8 @@ class StatusView:
 def summary(status: Status) -> str:
     if any(finding.code == "crash-loop" for finding in status.findings):
         return "its consumers keep going at the same message"
+    if status.state == "no-consumers" and any(f.code == "migrating" for f in status.findings):
+        return "part of a migration, and nobody is consuming"
     if status.name.endswith(PARKED_SUFFIX) and status.state == "no-consumers":
         return "parked messages wait here"
     if status.active:

@@ -1,6 +1,7 @@
 """Queue names, arguments and settings, and what they mean for order."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -27,7 +28,6 @@ QUORUM_ARGUMENTS = {
     # 4.3 otherwise waits a minute for a dead node. Workers fence themselves within 3/4 of this.
     DISCONNECTED_TIMEOUT: 10_000,
 }
-MIGRATION = "To move to a new queue without losing order: docs/migrating.md"
 
 Version = tuple[int, ...]
 
@@ -107,8 +107,13 @@ class Selection:
         return self.names[0] if len(self.names) == 1 and not self.patterns else None
 
     def matches(self, queue: Queue) -> bool:
-        patterns = self.patterns or ("*",)
-        return queue.is_sac and any(fnmatchcase(n, p) for n in queue.topics for p in patterns)
+        return queue.is_sac and self.has_name_of(queue)
+
+    def has_name_of(self, queue: Queue) -> bool:
+        patterns = self.patterns or (() if self.names else ("*",))
+        return any(
+            n in self.names or any(fnmatchcase(n, p) for p in patterns) for n in queue.topics
+        )
 
 
 @dataclass(frozen=True)
@@ -148,12 +153,17 @@ def check_name(name: str) -> str:
     raise BadUsage(f"the queue name '{name}' {problem}", "Choose another name.")
 
 
+def migration_advice(name: str, *options: str) -> str:
+    command = shlex.join(["sacctl", "migrate", name, f"{name}-v2", *options])
+    return f"To move it without losing order: {command}"
+
+
 def not_sac_error(name: str, consumers: int) -> WrongKind:
     competing = f" ({counted(consumers, 'consumer')} on it now)" if consumers else ""
     return WrongKind(
         f"queue '{name}' exists, but is not a single-active-consumer queue{competing}",
         "RabbitMQ cannot add that to an existing queue. Nothing was changed.",
-        MIGRATION,
+        migration_advice(name),
     )
 
 

@@ -12,6 +12,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Missing, Refused
 from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.migration import Unfinished
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.policies import with_policies
@@ -46,6 +47,7 @@ class VhostFacts:
     listeners: dict[str, list[Identity]] | None = None
     bound: dict[str, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
+    migrations: list[Unfinished] = field(default_factory=list)
     lots: dict[str, Statistics] | None = None
     """The `.parked` queues that there are, by name."""
 
@@ -98,6 +100,7 @@ class ApiSource:
 
         groups = sorted({each.queue.group for each in queues if each.queue.group})
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
+        migrations = asyncio.ensure_future(optional("migrations", api.migrations, vhost))
         lots = asyncio.ensure_future(self._lots(vhost, queues))
         alarms, policies, listeners, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
@@ -119,7 +122,10 @@ class ApiSource:
             if listed is not None
         }
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
-        return VhostFacts(queues, broker, listeners, bound, sorted(set(unread)), await lots)
+        unfinished = await migrations or []
+        return VhostFacts(
+            queues, broker, listeners, bound, sorted(set(unread)), unfinished, await lots
+        )
 
     async def listeners(self, vhost: str) -> dict[str, list[Identity]] | None:
         return await self._try(self.management.listeners, vhost)

@@ -23,7 +23,6 @@ from sacctl.core.queues import (
     DELIVERY_LIMIT,
     DISCONNECTED_TIMEOUT,
     HASH_EXCHANGE,
-    MIGRATION,
     NEVER_REACHED,
     PARTITIONS,
     QUORUM_ARGUMENTS,
@@ -32,13 +31,12 @@ from sacctl.core.queues import (
     Queue,
     Target,
     check_name,
+    migration_advice,
     not_sac_error,
     target_of,
 )
 from sacctl.host.loop import in_thread
 from sacctl.ops.locate import count_partitions, exists, has_exchange, settings_of
-
-_RESIZING = "To change the number without losing order: docs/partitions.md"
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,22 @@ class Declaration:
     partitions: int | None = None
     temporary: bool = False
     """Whether a group's exchange goes with its last queue."""
+    dry_run: bool = False
+
+    @property
+    def options(self) -> list[str]:
+        """As `migrate` takes them."""
+        words = ["--type", self.type] if self.type else []
+        for key, value in self.arguments.items():
+            words += "--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        return words + (["--partitions", str(self.partitions)] if self.partitions else [])
 
 
 @dataclass(frozen=True)
 class Declared:
     target: Target
-    type: str
+    type: str | None
+    """None in a dry run that leaves it to the vhost."""
     arguments: dict[str, Any]
     created: bool
     bindings: list[Binding]
@@ -88,18 +96,23 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
         # These go first, so that a difference is found before anything is made.
         settings = await settings_of(broker, link, existing) if existing else []
         for queue, actual in zip(existing, settings, strict=True):
-            arguments = await _compare(link, queue, actual, asked_type, extra)
+            arguments = await _compare(link, wanted, queue, actual, asked_type, extra)
         if not existing:
             _refuse_misspellings(wanted.arguments)
-        if target.is_group:
-            await _declare_hash_exchange(link, target.name, wanted.temporary)
-        for queue in target.queues:
-            if queue not in existing:
-                arguments = await _create(link, queue, asked_type, extra)
-        await _bind(link, target, bindings)
+            arguments = _arguments(asked_type, asked_type, extra)
+        if not wanted.dry_run:
+            if target.is_group:
+                await _declare_hash_exchange(link, target.name, wanted.temporary)
+            for queue in target.queues:
+                if queue not in existing:
+                    arguments = await _create(link, queue, asked_type, extra)
+            await _bind(link, target, bindings)
     kind = next((actual.type for actual in settings if actual), None) or arguments.get(TYPE)
-    kind = kind or ("quorum" if DELIVERY_LIMIT in arguments else "classic")
-    found = next(filter(None, settings), None) or Queue(target.name, broker.vhost, kind, arguments)
+    if not (kind or (wanted.dry_run and not existing)):
+        kind = "quorum" if DELIVERY_LIMIT in arguments else "classic"
+    found = next(filter(None, settings), None) or Queue(
+        target.name, broker.vhost, kind or "classic", arguments
+    )
     findings = list(hazards(Behaviour(found, link.version)))
     return Declared(target, kind, arguments, len(existing) < len(target.queues), bindings, findings)
 
@@ -150,7 +163,12 @@ async def _create(
 
 
 async def _compare(
-    link: Link, queue: str, actual: Queue | None, kind: str | None, extra: dict[str, Any]
+    link: Link,
+    wanted: Declaration,
+    queue: str,
+    actual: Queue | None,
+    kind: str | None,
+    extra: dict[str, Any],
 ) -> dict[str, Any]:
     """The broker judges whether it is as asked, but skips arguments that it does not know."""
     if actual and not actual.is_sac:
@@ -185,7 +203,8 @@ async def _compare(
     raise WrongKind(
         f"queue '{queue}' exists, and differs from what was asked for",
         *differences,
-        f"Nothing was changed. {MIGRATION}",
+        "Nothing was changed.",
+        migration_advice(wanted.name, *wanted.options),
     )
 
 
@@ -213,14 +232,15 @@ async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
     if await exists(link, name):
         if asked:
             cause = f"'{name}' is a single queue, and a group cannot share its name"
-            raise WrongKind(cause, f"Nothing was changed. {MIGRATION}")
+            raise WrongKind(cause, "Nothing was changed.", migration_advice(name, *wanted.options))
         return target
     found = await count_partitions(broker, link, name)
     if found and found != asked:
         raise WrongKind(
             f"'{name}' is a group of {found} partitions, and nothing was changed",
             "Another number would move keys to other queues, past their messages that still wait.",
-            f"To keep it as it is, give --partitions {found}. {_RESIZING}",
+            f"To keep it as it is, give --partitions {found}.",
+            migration_advice(name, *wanted.options),
         )
     if asked:
         await _require_stable_hash(broker, link)

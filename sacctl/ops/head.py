@@ -85,6 +85,8 @@ async def plan_look(survey: Survey, count: int, given: int | None, force: bool, 
     if evidence.statistics.is_down or not evidence.kind_is_known:
         raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
     require_harmless(evidence.behaviour)
+    if (unfinished := evidence.migration) and unfinished.new in evidence.queue.topics:
+        raise AnswerIsNo(f"'{status.name}' is closed by a migration", "Finish that first.")
     if not knows_returns(observation) and evidence.statistics.rows is not None:
         say("waiting for a fresh count of the returned messages")
         observation = await survey.next_report()

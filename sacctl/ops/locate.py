@@ -43,7 +43,7 @@ async def count_partitions(broker: Broker, link: Link, name: str) -> int:
     """How many partitions the group was made with, or 0 if there is no such group."""
     if not await _may_be_group(link, name):
         return 0
-    declared = await _by_api(broker, link, lambda api: api.partitions(broker.vhost, name))
+    declared = await by_api(broker, link, lambda api: api.partitions(broker.vhost, name))
     return declared or await count_partitions_by_amqp(link, name)
 
 
@@ -73,7 +73,7 @@ async def find_target(broker: Broker, link: Link, name: str) -> Target:
         return target_of(name, None)
     target = target_of(name, await count_partitions(broker, link, name))
     if not target.queues:
-        listed = await _by_api(broker, link, lambda api: api.queues(broker.vhost, False))
+        listed = await by_api(broker, link, lambda api: api.queues(broker.vhost, False))
         known = {topic for each in listed or [] for topic in each.queue.topics}
         raise missing_error(name, link.vhost, known)
     for queue in target.queues:
@@ -84,7 +84,7 @@ async def find_target(broker: Broker, link: Link, name: str) -> Target:
 
 async def require_bindings(broker: Broker, link: Link, group: Target) -> None:
     """The exchange hashes over whatever is bound to it. Only the API can say what that is."""
-    bound = await _by_api(broker, link, lambda api: api.bindings_from(broker.vhost, group.name))
+    bound = await by_api(broker, link, lambda api: api.bindings_from(broker.vhost, group.name))
     if bound is not None and sorted(name for name, _ in bound) != sorted(group.queues):
         cause = f"'{group.name}' is not bound to exactly its partitions, so keys would move"
         raise WrongKind(cause, _RESTORING)
@@ -106,7 +106,7 @@ async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> l
             for each in found
         ]
 
-    return await _by_api(broker, link, ask) or []
+    return await by_api(broker, link, ask) or []
 
 
 async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Queue | None]:
@@ -116,7 +116,7 @@ async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> lis
     return [await probe_queue(link, name) for name in names]
 
 
-async def _by_api(broker: Broker, link: Link, ask: "Callable[[Management], T]") -> T | None:
+async def by_api(broker: Broker, link: Link, ask: "Callable[[Management], T]") -> T | None:
     """None if the API is down, refuses, or is another broker's."""
 
     def fetch() -> T | None:

@@ -187,6 +187,9 @@ class Survey:
                     no_api=no_api.get(name),
                     kind_is_known=kind_is_known,
                     bound=facts.bound.get(each.queue.group or ""),
+                    migration=next(
+                        (m for m in facts.migrations if {m.old, m.new} & {*each.queue.topics}), None
+                    ),
                     parked=_parked(name, facts, counts),
                     connection_names=self._api.connection_names,
                     unread=tuple(facts.unread),

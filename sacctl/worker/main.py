@@ -88,7 +88,7 @@ class _Life:
                         await link.ended.wait()
                         raise link.failure or AssertionError("an ended link has a failure")
             except Unreachable as failure:
-                if self._answers.prefetch is None and not options.retry_connect:
+                if self._queues is None and not options.retry_connect:
                     raise
                 served = self._link and monotonic() - began > STEADY_AFTER
                 failures = 1 if served else failures + 1
@@ -107,6 +107,8 @@ class _Life:
             preflight.check_safety(queues, options, say)
         self._queues = queues
         control, target = self._dispatcher.control, queues.target
+        if answers.prefetch is None:
+            await preflight.wait_until_open(broker, link, queues, options, say)
         await control.open(link.index, queues.topics, link.round_trip)
         if answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
             say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")

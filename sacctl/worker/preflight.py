@@ -15,7 +15,8 @@ from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
 from sacctl.core.text import Say, counted
 from sacctl.core.working.lease import SHORTEST_TERM
-from sacctl.ops.locate import find_target, settings_of, statistics_of
+from sacctl.ops.locate import find_target, has_exchange, settings_of, statistics_of
+from sacctl.ops.migration.marks import is_closed
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
@@ -142,6 +143,24 @@ def _make_room_for_files(partitions: int) -> None:
         cause = f"the handlers of {counted(partitions, 'queue')} need {needed:,} open files"
         raise BadUsage(f"{cause}, and the limit is {hard:,}", "Raise `ulimit -n`, or LimitNOFILE.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+
+
+async def wait_until_open(
+    broker: Broker, link: Link, queues: Queues, options: Options, say: Say
+) -> None:
+    """A migration keeps its new queue closed until the old one is drained."""
+    queue = queues.target.queues[0]
+    try:
+        if not await is_closed(broker, link, queue):
+            return
+    except CannotTell as doubt:
+        if not options.assume_sac:
+            raise
+        say(f"warning: {doubt.cause}")
+        return
+    say(f"'{options.name}' is closed until its migration has drained the old queue")
+    while await has_exchange(link, queue):
+        await asyncio.sleep(0.2)
 
 
 async def wait_for_primary(link: Link, target: Target) -> bool:

@@ -259,6 +259,9 @@ class Relay:
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
+    def on_request(self, data):
+        """Called before each read from the client is passed on."""
+
     def on_answer(self):
         """Called before each read from the broker is passed on."""
 
@@ -267,8 +270,7 @@ class Relay:
         threading.Thread(target=self._pass_on, args=(in_flight, target), daemon=True).start()
         with suppress(OSError):
             while data := source.recv(65536):
-                if is_answer:
-                    self.on_answer()
+                self.on_answer() if is_answer else self.on_request(data)
                 in_flight.put((time.monotonic() + self.latency, data))
         in_flight.put((time.monotonic() + self.latency, b""))
 

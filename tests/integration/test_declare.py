@@ -41,11 +41,11 @@ def test_says_what_differs_and_changes_nothing(lab):
     assert lab.api("GET", "queues", lab.vhost, "q")["type"] == "quorum"
 
 
-def test_a_plain_queue_points_to_the_recipe(lab):
+def test_a_plain_queue_points_to_migrate(lab):
     with lab.channel() as channel:
         channel.queue_declare("q", durable=True)
     said = lab.run("declare", "q", code=4).stderr
-    assert "not a single-active-consumer queue" in said and "docs/migrating.md" in said
+    assert "not a single-active-consumer queue" in said and "sacctl migrate q q-v2" in said
 
 
 def test_binds_and_refuses_a_missing_exchange_before_making_anything(lab):

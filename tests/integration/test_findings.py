@@ -41,7 +41,6 @@ KEPT = {
             (code, kind, arguments, {})
             for kind in ("classic", "quorum")
             for code, arguments in [
-                ("not-sac", {}),
                 ("misspelt-argument", {"x-single-active-consumers": True}),
                 ("misspelt-argument", {"single_active_consumer": True}),
                 ("message-ttl", SAC | {"x-message-ttl": 5000}),

@@ -20,7 +20,7 @@ def test_declare_keeps_its_number_and_its_name(lab, kind):
         declared = lab.json("declare", "q", "--type", kind, "--partitions", 3)
         assert (declared["queues"], declared["created"]) == (["q.0", "q.1", "q.2"], created)
     for other in ["--partitions", 4], ["--partitions", 2], []:
-        assert "docs/partitions.md" in lab.run("declare", "q", *other, code=4).stderr
+        assert "sacctl migrate q q-v2" in lab.run("declare", "q", *other, code=4).stderr
     assert len(lab.api("GET", "queues", lab.vhost)) == 3
     lab.declare(queue="single")
     lab.run("declare", "single", "--partitions", 2, code=4)

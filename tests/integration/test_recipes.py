@@ -1,4 +1,4 @@
-"""The recipes of docs/migrating.md and docs/partitions.md, with a backlog in flight."""
+"""The recipe of docs/migrating.md with a pause, with a backlog in flight."""
 
 import json
 
@@ -19,7 +19,7 @@ def test_from_a_plain_queue_to_sac(lab):
     lab.run("wait", "orders", "--drained")
     old.kill()
     new = lab.worker("new", "--count", 40, queue="orders-v2")
-    lab.run("delete_queue", "-p", lab.vhost, "orders", program="rabbitmqctl")
+    lab.run("delete", "orders", "--yes")
     new.ends()
     handled = [body.decode() for body in old.bodies] + [record["body"] for record in new.records]
     assert handled == events(range(9)).splitlines()

@@ -7,6 +7,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.control import Answer
 from sacctl.core.errors import BrokerError
 from sacctl.core.identity import Identity
+from sacctl.core.migration import Unfinished
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.queues import Queue, Version
 
@@ -38,6 +39,7 @@ class Evidence:
     """Whether it is a SAC queue."""
     bound: list[str] | None = None
     """The queues that its group's exchange hashes over."""
+    migration: Unfinished | None = None
     parked: int | None = None
     connection_names: Mapping[str, str | None] = field(default_factory=dict)
     unread: tuple[str, ...] = ()
@@ -54,6 +56,11 @@ class Evidence:
     @property
     def behaviour(self) -> Behaviour:
         return Behaviour(self.queue, self.broker.version)
+
+    @property
+    def needs_consumer(self) -> bool:
+        is_closed = self.migration is not None and self.migration.new in self.queue.topics
+        return not (is_closed or self.queue.holds_parked)
 
     @property
     def leader_is_silent(self) -> bool:

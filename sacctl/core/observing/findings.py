@@ -30,7 +30,7 @@ CODES = (
     *("auto-ack", "mixed-prefetch", "message-priority", "message-ttl", "length-limit"),
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
-    *("crash-loop", "parked", "delayed-retry"),
+    *("crash-loop", "parked", "delayed-retry", "migrating"),
 )
 
 
@@ -49,12 +49,15 @@ class Limits:
 
 
 def diagnose(evidence: Evidence, role: Role, status: Status, limits: Limits) -> list[Finding]:
-    findings = [*_broker(evidence), *hazards(evidence.behaviour)]
+    findings = [*_broker(evidence), *_migration(evidence), *hazards(evidence.behaviour)]
     if status.state == "not-sac":
         message = "this is not a single-active-consumer queue, so its consumers compete"
-        findings.append(Finding("not-sac", "critical", message, safe_replacement(evidence.queue)))
+        new = evidence.migration.new if evidence.migration else f"{status.name}-v2"
+        fix = command("migrate", evidence.queue, new)
+        fix = safe_replacement(evidence.queue) if status.type == "stream" else fix
+        findings.append(Finding("not-sac", "critical", message, fix))
     elif not evidence.statistics.is_down:
-        if not evidence.queue.holds_parked:
+        if evidence.needs_consumer:
             findings += _role(evidence, role, status)
             findings += _standbys(evidence, status, limits)
         findings += _consumers(evidence, status)
@@ -101,6 +104,18 @@ def _broker(evidence: Evidence) -> Iterator[Finding]:
         message = f"the broker blocks all publishers: {', '.join(alarms)}"
         fix = advice("free memory or disk, or raise the limit; see `rabbitmq-diagnostics status`")
         yield Finding("broker-alarm", "critical", message, fix)
+
+
+def _migration(evidence: Evidence) -> Iterator[Finding]:
+    if not (unfinished := evidence.migration):
+        return
+    what = f"the migration of '{unfinished.old}' to '{unfinished.new}'"
+    if unfinished.is_running:
+        yield Finding("migrating", "note", f"{what} is under way", advice("let it finish"))
+    else:
+        message = f"{what} has stopped, so the new one's workers wait"
+        fix = command("migrate", evidence.queue, unfinished.new, name=unfinished.old)
+        yield Finding("migrating", "warning", message, fix)
 
 
 def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:

@@ -20,6 +20,8 @@ def advice(text: str) -> str:
 def command(verb: str, queue: Queue, *words: str, name: str | None = None) -> str:
     name = name or queue.name
     vhost = ["--vhost", queue.vhost] if queue.vhost != "/" else []
+    if name.startswith("-") and verb in ("migrate", "delete"):
+        return shlex.join(["sacctl", verb, *vhost, "--", name, *words])
     if name.startswith("-"):
         return f"SACCTL_QUEUE={shlex.quote(name)} {shlex.join(['sacctl', verb, *words, *vhost])}"
     return shlex.join(["sacctl", verb, name, *words, *vhost])
@@ -41,7 +43,7 @@ def replacement(queue: Queue, without: Collection[str]) -> str:
     policy = (
         f"see what of the policy {queue.policy.name!r} it should have, " if queue.policy else ""
     )
-    return f"{declare}  # then {policy}{'and ' * bool(policy)}move over: docs/migrating.md"
+    return f"{declare}  # then {policy}{'and ' * bool(policy)}run `sacctl migrate` to it"
 
 
 def restart_queue(queue: Queue) -> str:

@@ -2,7 +2,8 @@
 
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.groups import total
-from sacctl.core.observing.status import Status, worst_first
+from sacctl.core.observing.status import Finding, Status, worst_first
+from sacctl.core.queues import Queue
 from sacctl.core.text import counted
 
 _WORDS = "OK", "WARNING", "CRITICAL", "UNKNOWN"
@@ -43,6 +44,18 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
         f"standbys={figure(standbys)};;;0 queues={len(statuses)};;;0"
     )
     return code, f"SAC {_WORDS[code]} - {text.replace('|', '/')} | {figures}"
+
+
+def definitions_result(checked: list[tuple[Queue, list[Finding]]]) -> tuple[int, list[str]]:
+    """The verdict's line, and one more for each finding."""
+    found = [(queue, finding) for queue, findings in checked for finding in findings]
+    lines = [f"{q.vhost} {q.name}: {f.severity} {f.code}: {f.message}" for q, f in found]
+    unsure = [queue for queue, _ in checked if not queue.policy_is_known]
+    lines += [f"{q.vhost} {q.name}: cannot tell which policy applies" for q in unsure]
+    code = max((finding.gravity for _, finding in found), default=0)
+    code = code or (UNKNOWN if unsure or not checked else 0)
+    text = f"{counted(len(found), 'finding')} on {counted(len(checked), 'SAC queue')}"
+    return code, [f"SAC {_WORDS[code]} - {text}", *lines]
 
 
 def _doubt(status: Status, limits: Limits) -> str | None:

@@ -86,6 +86,7 @@ class Statistics:
     """A classic queue reports once more as it falls idle."""
     returned: int | None = None
     """The length of a quorum queue's list of returned messages."""
+    published: int | None = None
     publish_rate: float | None = None
     ack_rate: float | None = None
     growth_rate: float | None = None

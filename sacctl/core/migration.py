@@ -1,0 +1,104 @@
+"""What a migration keeps in the broker, and how far that shows it to have come.
+
+OLD's bindings first move to a fanout `switch` that leads to OLD. Its alternate exchange leads to
+NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindings itself.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from sacctl.core.observing.hazards import meant_by
+from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue
+
+REGISTRY = "sacctl.migrations"
+"""An exchange that is bound to each unfinished migration's first mark, for `status`."""
+MARK = "x-sacctl-migration"
+"""The argument of a mark: an exchange with the name of one of NEW's queues, while it is closed.
+
+That name is the only one that a worker with the least permissions may ask about.
+"""
+SWITCHABLE = "direct", "fanout", "topic", "headers"
+"""The other types choose among their bindings, so one more would change where messages go."""
+
+_ONLY_CLASSIC = "x-queue-mode", "x-queue-version", "x-queue-master-locator"
+_ONLY_QUORUM = (
+    *("x-dead-letter-strategy", "x-quorum-initial-group-size", "x-quorum-target-group-size"),
+    *("x-max-in-memory-length", "x-max-in-memory-bytes", "x-consumer-timeout"),
+)
+
+
+@dataclass(frozen=True)
+class Route:
+    """A binding, without its destination."""
+
+    source: str
+    key: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    handle: str = field(default="", compare=False)
+    """By which the API names it among those between the same two ends."""
+
+    def __str__(self) -> str:
+        return f"'{self.source}', key '{self.key}'" + f", {self.arguments}" * bool(self.arguments)
+
+
+@dataclass(frozen=True)
+class End:
+    """Where a binding leads. A group's is its exchange."""
+
+    name: str
+    is_exchange: bool
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    old: str
+    new: str
+    is_running: bool
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Those that lead to each end, other than from the helpers."""
+
+    old: list[Route]
+    switch: list[Route]
+    new: list[Route]
+    switch_leads_to_old: bool
+
+    @property
+    def have_switched(self) -> bool:
+        """The switch gets routes only once it leads to OLD, and NEW only once it has stopped to."""
+        return bool(self.new or (self.switch and not self.switch_leads_to_old))
+
+    @property
+    def moving(self) -> list[Route]:
+        found: list[Route] = []
+        for route in *self.old, *self.switch, *self.new:
+            found += [route] * (route not in found)
+        return found
+
+
+def helper_name(name: str, role: str) -> str:
+    return f"sacctl.migrate.{hashlib.sha256(name.encode()).hexdigest()[:16]}.{role}"
+
+
+def carried_over(old: Queue, kind: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """OLD's arguments that NEW gets, and why it does not get each of the others."""
+    kept, left = {}, {}
+    for key, value in old.arguments.items():
+        if key in (SAC, TYPE, PARTITIONS) or value == QUORUM_ARGUMENTS.get(key):
+            continue
+        if key == "x-max-priority" or key.startswith("x-delayed-retry-"):
+            left[key] = "it reorders"
+        elif key in ("x-expires", "x-delivery-limit"):
+            left[key] = "it can lose messages"
+        elif meant_by(key):
+            left[key] = "it is misspelt"
+        elif key in (_ONLY_CLASSIC if kind == "quorum" else (*_ONLY_QUORUM, *QUORUM_ARGUMENTS)):
+            left[key] = f"it is not for a {kind} queue"
+        elif kind == "quorum" and value == "reject-publish-dlx":
+            kept[key] = "reject-publish"  # A quorum queue would drop its head instead.
+        else:
+            kept[key] = value
+    return kept, left

@@ -1,0 +1,108 @@
+"""Remove a queue or a whole group."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+
+from sacctl.broker.link import Link, connected
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo, CannotTell, Conflict, Missing, WrongKind
+from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.observation import Observation
+from sacctl.core.queues import PARKED_SUFFIX
+from sacctl.core.text import Say, counted
+from sacctl.ops.survey import PATIENCE, POLL, Survey, surveying
+
+_OR_FORCE = "Nothing was deleted. --force deletes it all the same."
+
+
+async def delete(
+    broker: Broker, name: str, force: bool, agree: Callable[[], Awaitable[None]], say: Say
+) -> None:
+    async with surveying(broker, name, for_drain=True) as survey:
+        observations = await survey.look(thorough=False)
+        _require_whole(name, observations)
+        if not force:
+            await _require_empty(survey, observations)
+        async with connected(broker, "sacctl delete") as link:
+            queues = [each.status.name for each in observations]
+            lots = await _empty_lots(link, queues, say)
+            say(f"Plan: delete {_describe(name, observations)}" + "".join(f", '{n}'" for n in lots))
+            await agree()
+            for queue in [] if force else queues:  # The user may have taken long.
+                if not (await link.counts(queue)).is_blank:
+                    raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
+            is_classic = observations[0].status.type == "classic"
+            await _remove(link, name, queues, if_empty=is_classic and not force)
+            for lot in await _empty_lots(link, queues, lambda _: None):
+                async with link.borrowed() as channel:
+                    await channel.delete_queue(lot)
+
+
+def _require_whole(name: str, observations: list[Observation]) -> None:
+    evidence = observations[0].evidence
+    if evidence.no_amqp or evidence.no_api:
+        raise evidence.no_amqp or evidence.no_api or AssertionError
+    if evidence.queue.group not in (None, name) and evidence.bound:
+        cause = f"'{name}' is a partition, and deleting it alone would move keys"
+        raise WrongKind(cause, f"To delete the whole group, name it: {evidence.queue.group}")
+    if unfinished := evidence.migration:
+        cause = f"'{unfinished.old}' is being migrated to '{unfinished.new}'"
+        raise AnswerIsNo(cause, "Nothing was deleted. Finish that first: see `sacctl status`.")
+
+
+async def _require_empty(survey: Survey, observations: list[Observation]) -> None:
+    deadline, drains = monotonic() + 2 * PATIENCE, defaultdict[str, Drain](Drain)
+    while True:
+        unmet = None
+        for each in observations:
+            name, live = each.status.name, each.evidence.live
+            if live and not live.is_blank:
+                what = counted(live.ready, "message") if live.ready else "a consumer"
+                raise AnswerIsNo(f"'{name}' has {what}", _OR_FORCE)
+            reason = drains[name].unmet(each) or (None if live else "no live count")
+            unmet = unmet or (reason and f"'{name}' has {reason}")
+        if not unmet:
+            return
+        if monotonic() > deadline:
+            raise CannotTell(unmet, _OR_FORCE)
+        await asyncio.sleep(POLL)
+        observations = await survey.look(thorough=False)
+
+
+def _describe(name: str, observations: list[Observation]) -> str:
+    statuses = [each.status for each in observations]
+    what = f"the queue '{name}'"
+    if statuses[0].name != name:
+        what = f"the group '{name}' of {counted(len(statuses), 'queue')}"
+    held = sum((each.ready or 0) + (each.unacked or 0) for each in statuses)
+    return f"{what}, with at least {counted(held, 'message')}" if held else what
+
+
+async def _empty_lots(link: Link, queues: list[str], say: Say) -> list[str]:
+    empty = []
+    for lot in (queue + PARKED_SUFFIX for queue in queues):
+        with suppress(Missing):
+            if len(lot.encode()) <= 255:
+                counts = await link.counts(lot)
+                if counts.is_blank and not counts.came_late:
+                    empty.append(lot)
+                else:
+                    say(f"'{lot}' stays, as it has messages or a consumer")
+    return empty
+
+
+async def _remove(link: Link, name: str, queues: list[str], if_empty: bool) -> None:
+    """Only a classic queue can refuse a message's loss at the last moment."""
+    async with link.borrowed() as channel:
+        if queues != [name]:
+            await channel.delete_exchange(name)  # First, so that no key moves meanwhile.
+        for queue in queues:
+            try:
+                await channel.delete_queue(queue, if_empty=if_empty, if_unused=if_empty)
+            except Conflict:
+                raise AnswerIsNo(
+                    f"'{queue}' is in use again, and stays", "See `sacctl status`."
+                ) from None

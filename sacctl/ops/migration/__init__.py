@@ -1,0 +1,1 @@
+"""Moving live traffic from one queue or group to another."""
