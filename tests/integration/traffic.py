@@ -1,4 +1,4 @@
-"""Publishers that never pause, and the consumers of each queue that their traffic passes through."""
+"""Publishers that never pause, and the consumers of each queue that their traffic goes to."""
 
 import json
 import threading

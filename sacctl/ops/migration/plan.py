@@ -149,9 +149,11 @@ def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
 async def _is_done(link: Link, api: Management, old: Target | None, new: Target) -> bool:
     if not await in_thread(api.routes_to, link.vhost, end_of(new)):
         return False
-    if old and await in_thread(api.routes_to, link.vhost, end_of(old)):
+    if old is None:
+        return True
+    if await in_thread(api.routes_to, link.vhost, end_of(old)):
         return False
-    return not old or not any([(await link.counts(queue)).ready for queue in old.queues])
+    return not any([(await link.counts(queue)).ready for queue in old.queues])
 
 
 def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> None:
