@@ -301,6 +301,9 @@ class Channel:
         if self._usable:
             self.link.wire.ack(self._number, tag, and_earlier)
 
+    def give_back(self, tag: int) -> None:
+        self._send_methods(spec.Basic.Nack(tag, requeue=True))
+
     async def close(self) -> None:
         """Close without a cancel, so that the broker returns what we hold before it moves on."""
         self.on_lost = None

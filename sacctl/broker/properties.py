@@ -86,7 +86,9 @@ def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
     if (mode := fields.get("delivery_mode", b"\0")[0]) != PERSISTENT:
         added[_note("delivery_mode")] = _encoded(mode)
     fields["headers"], fields["delivery_mode"] = bytes(4), bytes([PERSISTENT])
-    headers = {key: value for key, value in headers.items() if key not in added}
+    # Those of an earlier parking would be restored as if they were its own.
+    stale = {*added, *map(_note, ("expiration", "cc", "delivery_mode"))}
+    headers = {key: value for key, value in headers.items() if key not in stale}
     room -= _FLAGS.size + sum(map(len, fields.values()))
     room -= sum(1 + len(key) + len(value) for key, value in headers.items())
     for key in _RETURN_COUNTS if room < 0 else ():

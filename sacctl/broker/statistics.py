@@ -51,6 +51,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         consumers=_number(body, "consumers"),
         ready=ready,
         unacked=unacked,
+        size=_number(body, "message_bytes"),
         withheld=None if total is None else max(0, total - (ready or 0) - (unacked or 0)),
         revision=_number(body, "reductions") if "messages_ready" in body else None,
         is_idle="idle_since" in body,

@@ -51,7 +51,7 @@ def park(
             (message,), lot = head.messages, parked_name(look.queue)
             for line in message_lines(message):
                 say(line)
-            require_expected(look, message, message_id)
+            require_expected(look, head, message_id)
             try:
                 async with asyncio.timeout(ANSWER_PATIENCE):
                     await (asyncio.sleep(0) if yes else confirm(f"Move it to '{lot}'?"))

@@ -92,6 +92,19 @@ class Behaviour:
         limit = min(limits, default=NEVER_REACHED)
         return max(limit, 0) if limit < NEVER_REACHED // 2 else None
 
+    @property
+    def nacks_keep_their_place(self) -> bool:
+        """With no delivery limit at all, a quorum queue may put them behind all other messages."""
+        return any(limit > 0 for limit in self.queue.values_of("delivery-limit"))
+
+    def is_nearly_full(self, ready: int | None, size: int | None) -> bool:
+        """Whether one more message may push the oldest out. The size in bytes may be old."""
+        most, largest = self.setting("max-length"), self.setting("max-length-bytes")
+        return self.drops_head is True and (
+            (most is not None and (ready is None or ready >= most))
+            or (largest is not None and (size is None or 2 * size >= largest))
+        )
+
     def own_timeout(self, prefetch: int) -> float | None:
         """The consumer timeout, where a worker has to apply it in the broker's place.
 

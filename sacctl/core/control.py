@@ -80,6 +80,7 @@ class InHand(msgspec.Struct):
     attempt: int
     last_error: str | None
     message_id: str | None = None
+    expires: bool = False
 
 
 class Seat(msgspec.Struct):
@@ -103,6 +104,8 @@ class Report(msgspec.Struct):
     peer: str | None
     seats: list[Seat]
     assumes_sac: bool = False
+    finished: dict[str, int] = {}
+    """How many messages it has finished on each queue."""
 
 
 @dataclass(frozen=True)

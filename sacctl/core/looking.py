@@ -2,7 +2,7 @@
 
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
-from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import not_sac_error
 from sacctl.core.working.returns import LARGEST_PREFETCH
@@ -29,6 +29,50 @@ def require_harmless(behaviour: Behaviour) -> None:
     if behaviour.may_be_quorum and behaviour.setting("delayed-retry-type") in ("all", "failed"):
         cause = f"'{queue.name}' delays returned messages, so later ones would overtake the head"
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Turn its delayed-retry-type off first.")
+
+
+def require_survives_return(observation: Observation) -> None:
+    """What a consumer holds is safe from a TTL and a length limit only while it holds it."""
+    status, evidence = observation.status, observation.evidence
+    if status.state == "no-consumers" or status.unacked == 0:
+        return
+    if status.active and status.active.in_hand and status.active.in_hand.expires:
+        cause = f"the head of '{status.name}' has an expiration, and could be dropped on its return"
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} Its worker can park it: --on-failure park.")
+    count = None if status.ready is None else status.ready + (status.unacked or 1)
+    is_full = evidence.behaviour.is_nearly_full(count, evidence.statistics.size)
+    _refuse(
+        evidence.behaviour,
+        ["message-ttl", *["length-limit"] * is_full],
+        "a look could lose the head",
+    )
+
+
+def require_keeps(
+    behaviour: Behaviour, ready: int | None, size: int | None, for_long: bool
+) -> None:
+    """Before a message is put on this queue."""
+    codes = ["length-limit"] * behaviour.is_nearly_full(ready, size)
+    _refuse(
+        behaviour, codes + ["message-ttl", "queue-expires"] * for_long, "a message could be lost"
+    )
+
+
+def _refuse(behaviour: Behaviour, codes: list[str], danger: str) -> None:
+    for finding in hazards(behaviour):
+        if finding.code in codes:
+            cause = f"{danger}: on '{behaviour.queue.name}', {finding.message}"
+            raise AnswerIsNo(cause, "To lift that:", finding.fix)
+
+
+def covers_returns(observation: Observation) -> bool:
+    """Whether `safe_prefetch` surely covers the returned messages, also by the time it is used.
+
+    With no consumer in sight, only a list that stopped short of the queue's end shows its prefetch.
+    """
+    statistics = observation.evidence.statistics
+    is_bounded = bool(statistics.returned) and (statistics.ready or 0) > (statistics.returned or 0)
+    return knows_returns(observation) or is_bounded or observation.status.active is not None
 
 
 def knows_returns(observation: Observation) -> bool:

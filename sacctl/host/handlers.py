@@ -236,8 +236,8 @@ class StreamHandler(Handler):
                 outcome, shorten(found[2].decode(errors="replace").strip()) or default, False
             )
         else:
-            said = shorten(answer.decode(errors="replace").strip(), 60)
-            reason = f"answered '{said}', which is not one line of ok, retry or park"
+            # Not quoted, as a stray print may hold the body.
+            reason = f"answered {len(answer)} bytes, which are not one line of ok, retry or park"
             self._on_end(Outcome.FAILED, reason, True)
 
     def _on_silence(self, child: Child | None) -> None:

@@ -1,17 +1,17 @@
 """Read an application's own JSON logs into a history."""
 
+import json
 import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
-
-import msgspec
 
 from sacctl.core.errors import BadUsage
 from sacctl.core.history import Entry, History, whole_number
 from sacctl.core.messages import field_of
 from sacctl.host.textfiles import each_once, read_lines
 
+_DECODER, _MOST_BRACES = json.JSONDecoder(), 50
 _LATEST = 1e11
 """In seconds, the year 5138. A larger number is in a smaller unit."""
 
@@ -28,8 +28,9 @@ class Fields:
 def read_application_history(paths: list[str], fields: Fields) -> History:
     history, has_zone = History(), None
     for path in each_once(paths):
+        last, rises, falls = None, 0, 0
         for number, line in read_lines(path, after_hole=True):
-            document = _document(line)
+            document = _document(line, fields)
             if (seq := field_of(document, fields.seq)) is None:
                 history.skipped_lines += 1  # A log has more to say than what it handled.
                 continue
@@ -37,26 +38,42 @@ def read_application_history(paths: list[str], fields: Fields) -> History:
             if has_zone not in (None, zoned):
                 cause = f"{path}:{number}: some times have a zone and some have none"
                 raise BadUsage(cause, "They cannot be put in order. Log them all with a zone.")
-            has_zone = zoned
+            if last is not None:
+                rises, falls = rises + (moment > last), falls + (moment < last)
+            has_zone, last = zoned, moment
             history.add(path, number, _entry(document, path, moment, whole_number(seq), fields))
+        if falls > 1 and not rises:
+            raise BadUsage(f"{path} has its newest line first", "Turn it round with `tac`.")
     return history
 
 
-def _document(line: bytes) -> Any:
-    """After whatever a log collector has put in front."""
-    try:
-        return msgspec.json.decode(line[line.index(b"{") :].decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
+def _document(line: bytes, fields: Fields) -> Any:
+    """The object with the number, among whatever a collector or a cut line has put around it."""
+    text, start = line.decode(errors="replace"), 0
+    for _ in range(_MOST_BRACES):
+        if (start := text.find("{", start)) < 0:
+            break
+        try:
+            document, start = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            start += 1
+        else:
+            if field_of(document, fields.seq) is not None:
+                return document
+    return None
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _entry(document: Any, path: str, moment: float, seq: int | None, fields: Fields) -> Entry:
     consumer = field_of(document, fields.consumer) if fields.consumer else path
     key = field_of(document, fields.key) if fields.key else None
     # Such a log does not show a restart, so a step back may always be a redelivery.
-    entry = Entry("", str(consumer), moment, moment, redelivered=True)
+    entry = Entry("", _text(consumer), moment, moment, redelivered=True)
     if seq is not None and consumer is not None and (key is not None or not fields.key):
-        entry.seq, entry.sequence = seq, ("", None, None if key is None else str(key))
+        entry.seq, entry.sequence = seq, ("", None, None if key is None else _text(key))
     return entry
 
 

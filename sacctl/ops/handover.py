@@ -196,6 +196,8 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
     while monotonic() < deadline:
         (seen,) = await survey.look()
         new = seen.status.active
+        for halt in (each for each in seen.status.findings if each.code == "no-active"):
+            raise AnswerIsNo(f"{old.label} has left, but {halt.message}", f"To mend it: {halt.fix}")
         # Other libraries' consumers may share a tag.
         if (
             new

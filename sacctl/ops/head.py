@@ -12,13 +12,21 @@ from sacctl.core.balance import owner_of
 from sacctl.core.control import Answer, Ask
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell
 from sacctl.core.identity import LOOK_TAG
-from sacctl.core.looking import knows_returns, require_harmless, safe_prefetch
+from sacctl.core.looking import (
+    covers_returns,
+    knows_returns,
+    require_harmless,
+    require_survives_return,
+    safe_prefetch,
+)
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
+from sacctl.core.working.returns import times_returned
 from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
+from sacctl.ops.rotation import turn_until_the_end_is_held
 from sacctl.ops.survey import Survey
 
 PATIENCE = 10.0
@@ -63,6 +71,9 @@ class Head:
     messages: list[Delivery]
     channel: Channel
     prefetch: int
+    has_moved_on: bool = False
+    """Whether the active worker finished a message before it stepped aside."""
+    is_acked: bool = False
 
 
 async def blocked_partition(survey: Survey, name: str) -> str:
@@ -92,6 +103,7 @@ async def plan_look(survey: Survey, count: int, given: int | None, force: bool, 
         observation = await survey.next_report()
     elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
         observation = await survey.once_listed()
+    require_survives_return(observation)
     look = Look(observation, safe_prefetch(observation, count, given), count, force)
     active = observation.status.active
     if not force and active and active.worker_id and (others := look.in_the_way):
@@ -117,15 +129,43 @@ async def holding_head(survey: Survey, look: Look, consent: Consent) -> AsyncIte
         arguments = {"x-priority": priority} if priority else {}
         await channel.consume(look.queue, batch.add, consumer_tag=LOOK_TAG, arguments=arguments)
         await channel.counts(look.queue)  # Answered once the subscription is committed.
+        head = Head([], channel, look.prefetch)
         try:
             if await _take_role(survey, look, owner, channel, batch, consent):
                 wanted = min(look.count, look.prefetch or look.count)
                 await batch.reaches(wanted, 0.2 + 2 * link.round_trip)
-            yield Head(batch.deliveries[: look.count], channel, look.prefetch)
+                head.messages = batch.deliveries[: look.count]
+                head.has_moved_on = await _has_finished_more(survey, look, owner)
+            yield head
         finally:
+            if not channel.failure and not covers_returns(look.observation):
+                await _keep_returns_in_order(look, head, batch)
             if owner and not link.failure:
                 await _put_first(survey, look, owner)
             await channel.close()
+
+
+async def _has_finished_more(survey: Survey, look: Look, owner: str | None) -> bool:
+    asker, topics = survey.amqp().asker, look.observation.evidence.queue.topics
+    before = [each.report for each in look.workers if each.report.worker.id == owner]
+    if not (asker and owner and before):
+        return False
+    answers = await asker.ask(topics, Ask(), [owner], asker.patience(1))
+    now = [each.report for each in answers if each.report.worker.id == owner]
+    return any(each.finished.get(look.queue) != before[0].finished.get(look.queue) for each in now)
+
+
+async def _keep_returns_in_order(look: Look, head: Head, batch: Batch) -> None:
+    """The list may have grown since it was counted."""
+    if not (batch.deliveries and look.prefetch):
+        return
+    patience = 0.3 + 2 * head.channel.link.round_trip
+    is_full = await batch.reaches(look.prefetch + head.is_acked, patience)
+    held = batch.deliveries[head.is_acked :]
+    may_be_more = is_full and times_returned(held[-1]) is not None
+    can_turn = look.observation.evidence.behaviour.nacks_keep_their_place
+    if may_be_more and can_turn and (await head.channel.counts(look.queue)).ready:
+        await turn_until_the_end_is_held(head.channel, batch, held)
 
 
 async def _take_role(

@@ -2,7 +2,6 @@
 
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
-from sacctl.core.messages import Delivery
 from sacctl.core.text import shorten
 from sacctl.core.working.returns import times_returned
 from sacctl.ops.head import Head, Look
@@ -12,13 +11,18 @@ from sacctl.ops.replay import confirm_acks
 _NOTHING = "Nothing was parked."
 
 
-def require_expected(look: Look, message: Delivery, message_id: str | None) -> None:
-    active = look.observation.status.active
-    held = active.in_hand if active and message_id is None else None
-    if message_id not in (None, message.properties.get("message_id")):
+def require_expected(look: Look, head: Head, message_id: str | None) -> None:
+    message, status = head.messages[0], look.observation.status
+    if message_id is not None:
+        if message.properties.get("message_id") == message_id:
+            return
         raise AnswerIsNo(f"the head is {message.label}, and its id is not '{message_id}'", _NOTHING)
-    if held and (not message.redelivered or shorten(message.label) != held.message):
-        raise AnswerIsNo(f"the head has moved on: {held.message} was finished", _NOTHING)
+    held = status.active.in_hand if status.active else None
+    was_out = status.active is not None and status.unacked != 0
+    is_another = held is not None and shorten(message.label) != held.message
+    if head.has_moved_on or is_another or (was_out and not message.redelivered):
+        cause = "the head has moved on: this is not the message that the consumer was on"
+        raise AnswerIsNo(cause, f"{_NOTHING} To park this one all the same, give its --id.")
 
 
 async def park_head(broker: Broker, look: Look, head: Head, by: str, reason: str) -> None:
@@ -32,6 +36,7 @@ async def park_head(broker: Broker, look: Look, head: Head, by: str, reason: str
     await copy_to_parked(broker, queue, message, by, shorten(reason, 1000), times_returned(message))
     try:
         channel.ack(message.tag)
+        head.is_acked = True
         await confirm_acks(channel, queue, head.prefetch)
     except SacctlError as error:
         error.advice = ("Its copy is parked, and it may also be at the head still.", *error.advice)

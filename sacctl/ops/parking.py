@@ -5,11 +5,13 @@ import time
 from sacctl.broker import properties
 from sacctl.broker.link import connected
 from sacctl.broker.outbox import Outbox
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
+from sacctl.core.looking import require_keeps
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import SAC, Queue, parked_name, target_of
 from sacctl.ops.declare import declare_durable
-from sacctl.ops.locate import exists
+from sacctl.ops.locate import exists, statistics_of
 
 CONFIRM_TIMEOUT = 30.0
 
@@ -32,6 +34,10 @@ async def copy_to_parked(
     async with connected(broker, f"sacctl parking for {by}") as link:
         if not await exists(link, lot):
             await declare_durable(link, lot, queue.type, {SAC: True})
+        for statistics in await statistics_of(broker, link, (lot,)):  # A policy may match it too.
+            ready = (await link.counts(lot)).ready
+            size = (statistics.size or 0) + len(delivery.body)
+            require_keeps(Behaviour(statistics.queue, link.version), ready, size, for_long=True)
         outbox = Outbox(target_of(lot, None), "", CONFIRM_TIMEOUT)
         await outbox.open(link)
         known = {name: note for name, note in notes.items() if note is not None}

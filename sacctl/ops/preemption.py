@@ -2,12 +2,13 @@
 
 On 4.3, a consumer that goes with a message unacked after it was outranked stays in line as a ghost,
 and wedges the queue. Nothing but its own acks undoes that state. So there, only one that is seen to
-ack is outranked, and it is never closed before it has finished.
+ack each message is outranked, and it is not closed before it has finished.
 """
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import pairwise
 from time import monotonic
 
 from sacctl.broker.batch import Batch
@@ -17,9 +18,9 @@ from sacctl.core.identity import LOOK_TAG
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.progress import is_redelivering
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
-from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.ops.survey import POLL, Survey
 
 TWO_REPORTS = 12.0
@@ -45,9 +46,8 @@ async def paused(
     status, evidence = before.status, before.evidence
     assert status.active is not None
     active, deadline = status.active, monotonic() + timeout
-    prefetch = active.prefetch or LARGEST_PREFETCH
-    if evidence.behaviour.leaves_ghosts and not await _is_acking(survey, prefetch, timeout + 2):
-        say(f"{active.label} is not seen to ack")
+    if evidence.behaviour.leaves_ghosts and not await _will_finish(survey, active, timeout + 2):
+        say(f"{active.label} is not seen to ack each message")
         yield
         return
     say(f"letting {active.label} finish what it holds")
@@ -65,28 +65,37 @@ async def paused(
         if evidence.behaviour.leaves_ghosts:
             raise AnswerIsNo(
                 f"{active.label} has not finished, and closing it now would wedge the queue",
-                "It resumes when it has acked what it holds. Try again with a longer --timeout.",
-                f"If it ends before that, free the queue with: {restart_queue(evidence.queue)}",
+                "It gets no more messages until it has acked all that it holds.",
+                f"If it does not, stop it, and then free the queue: {restart_queue(evidence.queue)}",
             )
         say(f"{active.label} has not finished after {timeout:g} s")
     yield
 
 
-async def _is_acking(survey: Survey, prefetch: int, patience: float) -> bool:
-    """By what happens from now on: a falling backlog, two reports of acks, or nothing held."""
+async def _will_finish(survey: Survey, active: Consumer, patience: float) -> bool:
+    """Whether it acks from now on, and one by one: one that acks in batches would wait for more."""
     deadline, drain = monotonic() + min(patience, TWO_REPORTS), Drain()
-    most, totals = 0, set[int]()
+    totals, falls = set[int](), list[int]()
     while monotonic() < deadline:
         (now,) = await survey.look(thorough=False)
-        live, trends = now.evidence.live, now.evidence.statistics.trends
+        trends = now.evidence.statistics.trends
         totals.update(total for _, total in trends.acks.samples[-1:])
-        most = max(most, live.ready if live else 0)
-        # Nacks make it go up and down, by no more than the prefetch.
-        noise = prefetch if trends.redeliveries.is_still_changing else 0
-        if (live and most - live.ready > noise) or len(totals) > 2 or not drain.unmet(now):
-            return True
-        await asyncio.sleep(POLL)
+        falls += await _falls(survey, now.status.name)
+        holds_one = active.prefetch == 1 or all(n <= 1 for _, n in trends.unacked.samples[-6:])
+        goes_singly = falls.count(1) >= max(3, len(falls) / 4)
+        if (len(totals) > 2 and holds_one) or goes_singly or not drain.unmet(now):
+            return not is_redelivering(now.evidence)
     return False
+
+
+async def _falls(survey: Survey, queue: str) -> list[int]:
+    """By how much the backlog fell each time, in half a second of quick counts."""
+    until, counts = monotonic() + 0.5, list[int]()
+    while (link := survey.amqp().link) and monotonic() < until:
+        counts.append((await link.counts(queue)).ready)
+        await asyncio.sleep(0.001)
+    await asyncio.sleep(until - monotonic())
+    return [before - after for before, after in pairwise(counts) if after < before]
 
 
 async def _has_role(survey: Survey, batch: Batch, deadline: float) -> bool:

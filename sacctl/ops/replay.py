@@ -13,10 +13,11 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
 from sacctl.core.identity import LOOK_TAG
-from sacctl.core.looking import require_harmless
+from sacctl.core.looking import require_harmless, require_keeps
 from sacctl.core.messages import Delivery
+from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import Queue, parked_name, target_of
-from sacctl.ops.locate import find_target, settings_of
+from sacctl.ops.locate import find_target, settings_of, statistics_of
 from sacctl.ops.parking import CONFIRM_TIMEOUT
 
 WINDOW = 2000
@@ -75,6 +76,7 @@ async def replay(
         try:
             outbox = Outbox(target_of(lot.queue, None), "", CONFIRM_TIMEOUT)
             await outbox.open(out)
+            goals, sent = await statistics_of(broker, out, (lot.queue,)), 0
             # No more than were there, since a worker may park them again at once.
             for _ in range(min(lot.waiting, WINDOW) if message_id is not None else lot.waiting):
                 if not most or not await batch.reaches(1, PATIENCE):
@@ -83,16 +85,26 @@ async def replay(
                 if channel.failure:
                     raise channel.failure
                 if message_id in (None, message.properties.get("message_id")):
+                    sent += len(message.body)
+                    await _require_room(out, goals, sent)
                     await _send_back(outbox, out, exchange, lot.queue, message)
                     channel.ack(message.tag)
                     on_each(message)
                     most -= 1
+            await confirm_acks(channel, lot.settings, WINDOW)
         finally:
             with suppress(SacctlError):
                 if not out.blocked:
                     async with out.borrowed() as own:
                         await own.delete_exchange(exchange)
-                await confirm_acks(channel, lot.settings, WINDOW)
+                await channel.counts(name)
+
+
+async def _require_room(link: Link, goals: list[Statistics], added: int) -> None:
+    for goal in goals:
+        if (behaviour := Behaviour(goal.queue, link.version)).drops_head is True:
+            ready = (await link.counts(goal.queue.name)).ready
+            require_keeps(behaviour, ready, (goal.size or 0) + added, for_long=False)
 
 
 async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:

@@ -71,5 +71,6 @@ class Answers:
             prefetch=self.prefetch,
             peer=self.peer,
             seats=self._worker.seats(clock()),
+            finished=dict(self._worker.finished),
             assumes_sac=self._assumes_sac,
         )

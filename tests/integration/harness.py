@@ -218,8 +218,8 @@ class Plain(threading.Thread):
         self.bodies.append(body)
         time.sleep(self.work)
         reply = self.reply(body) if callable(self.reply) else self.reply
-        if reply == "ack" and not self._auto_ack:
-            channel.basic_ack(method.delivery_tag)
+        if reply in ("ack", "ack-all") and not self._auto_ack:
+            channel.basic_ack(method.delivery_tag, multiple=reply == "ack-all")
         elif reply == "nack":
             self._connection.sleep(0.05)
             channel.basic_nack(method.delivery_tag)

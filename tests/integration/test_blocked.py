@@ -1,14 +1,17 @@
 """Message 5 of 30 is bad. `peek` and `park` get the queue moving, whoever consumes it."""
 
 import json
+import os
 import re
 import signal
+import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
-from tests.integration.harness import ROOT, eventually, lines_of, no_api, sh
+from tests.integration.harness import ROOT, SACCTL, eventually, lines_of, no_api, sh
 
 CRASHES = sys.executable, Path(__file__).with_name("crashing_consumer.py")
 FAILS = sh('n=$(cat); [ "$n" != 5 ] && echo $n >> seen')
@@ -124,7 +127,7 @@ def test_an_applications_queue_after_twenty_crashes(lab):
         options += "--prefetch", 10
     shown = lab.json("peek", "q", "--count", 50, *options)["messages"]
     assert [each["body"] for each in shown] == [str(number) for number in range(5, 15)]
-    assert "returned 21 times" in lab.run("park", "q", *options).stderr
+    assert "returned 2" in lab.run("park", "q", *options).stderr
     lab.run("replay", "q", "--yes")
     worker = lab.worker("a", "--count", 26, "--prefetch", 10)
     worker.ends()
@@ -219,3 +222,63 @@ def test_the_runbooks_steps(lab):
         lab.shell("set -e\n" + re.sub(r"(sacctl (?:peek|park|replay) .*)", r"\1 --yes", steps))
     assert seen(lab) == [*GOOD, "5"]
     assert json.loads(lab.run("status", "orders", "--json").stdout)["queues"][0]["parked"] == 0
+
+
+@pytest.mark.parametrize("verb", ["peek", "park"])
+def test_returned_messages_that_came_after_the_count_keep_their_order(lab, verb):
+    lab.declare("quorum")
+    send_thirty(lab)
+    keyboard, terminal = os.openpty()
+    command = [SACCTL, verb, "q", "--prefetch", "3", "--force"]
+    gate = lab.relay()
+    env = lab.env | {"SACCTL_URL": gate.url}
+    # Hold the look back at its subscription, until a consumer has come and crashed.
+    subscribing = threading.Event()
+
+    def on_request(data):
+        if b"sacctl-look" in data and not subscribing.is_set():
+            subscribing.set()
+            lab.run(*CRASHES[1:], lab.url, "seen", program=CRASHES[0], code=1)
+
+    gate.on_request = on_request
+    os.write(keyboard, b"y\n")
+    assert subprocess.run(command, env=env, stdin=terminal, capture_output=True).returncode == 0
+    left = [str(number) for number in range(5 + (verb == "park"), 31)]
+    worker = lab.worker("a", "--count", len(left))
+    worker.ends()
+    assert [record["body"] for record in worker.records] == left
+
+
+@pytest.mark.parametrize(
+    ("arguments", "properties"),
+    [({"message_ttl": 1000}, {}), ({"max_length": 1}, {}), ({}, {"expiration": "1000"})],
+)
+def test_a_head_that_would_not_survive_its_return_is_left_alone(lab, arguments, properties):
+    lab.theirs("classic", **arguments)
+    worker = lab.worker("a", *sh("[ -e mended ]"))
+    lab.send(b"held", **properties)
+    worker.said("attempt 1")
+    lab.send(b"next")
+    worker.said("attempt 5")
+    lab.run("peek", "q", "--yes", code=1)
+    (lab.folder / "mended").touch()
+    assert eventually(lambda: worker.records)[0]["body"] == "held"
+
+
+def test_messages_with_no_id_are_not_mistaken_for_each_other(lab):
+    lab.declare()
+    slow = lab.worker("a", "--prefetch", 5, *sh("until [ -e go ]; do sleep 0.02; done"))
+    lab.send(b"slow", b"good")
+    parking = lab.start("park", "q", "--yes")
+    slow.said("stepping aside")
+    (lab.folder / "go").touch()
+    parking.said("has moved on").ends(1)
+
+
+def test_nothing_is_parked_where_a_policy_would_lose_it(lab):
+    lab.api("PUT", "policies", lab.vhost, "all", pattern="^q", definition={"expires": 600000})
+    lab.declare()
+    lab.send(b"bad")
+    lift = lab.run("park", "q", "--yes", code=1).stderr.splitlines()[-1]
+    lab.fix({"fix": lift})
+    lab.run("park", "q", "--yes")

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 from contextlib import suppress
+from itertools import cycle
 
 import pika
 
@@ -134,3 +135,13 @@ def test_one_that_has_just_hung_is_closed_and_wedges_nothing(lab):
     eventually(lambda: b"hang" in hung.bodies)
     lab.run("handover", "q", "--force", "--yes", "--timeout", 3)
     eventually(lambda: standby.bodies == [b"hang", b"after"])
+
+
+def test_one_that_acks_in_batches_is_closed_and_wedges_nothing(lab):
+    lab.declare("quorum")
+    lab.run("publish", "q", "--count", 20_000)
+    replies = cycle([None] * 9 + ["ack-all"])
+    lab.plain("batches", prefetch=25, work=0.02, reply=lambda _: next(replies))
+    standby = lab.plain("standby", prefetch=25)
+    lab.run("handover", "q", "--force", "--yes", "--timeout", 3)
+    eventually(lambda: standby.bodies)

@@ -82,12 +82,13 @@ def test_choosing_some_leaves_the_others_in_order(lab, kind):
     assert "Nothing is parked" in lab.run("replay", "q", "--yes").stdout
 
 
-def test_a_full_queue_keeps_the_rest_parked(lab):
-    lab.declare("classic", "--arg", "x-max-length=2", "--arg", "x-overflow=reject-publish")
+@pytest.mark.parametrize(("overflow", "code"), [("reject-publish", 3), ("drop-head", 1)])
+def test_a_full_queue_keeps_the_rest_parked(lab, overflow, code):
+    lab.declare("classic", "--arg", "x-max-length=2", "--arg", f"x-overflow={overflow}")
     lab.send(b"1", b"2")
     park_all(lab, 2)
     lab.send(b"0")
-    assert "so far: 1" in lab.run("replay", "q", "--yes", code=3).stderr
+    assert "so far: 1" in lab.run("replay", "q", "--yes", code=code).stderr
     assert (bodies(lab), bodies(lab, "q.parked")) == ([b"0", b"1"], [b"2"])
 
 

@@ -19,6 +19,9 @@ SAVED = {
     "windows": lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "truncated": lambda text: bytes(300) + text.encode(),
     "chatty": lambda text: f'Starting\n{{"msg": "up"}}\n{text}  at Main.java:3\n'.encode(),
+    "wrapped": lambda text: "".join(
+        f'{{trace=1}} {{"cut": [{line[:-1]}, "x": NaN}}\x1b[0m\n' for line in text.splitlines()
+    ).encode(),
     "collected": lambda text: "".join(f"pod-1 | {line}\n" for line in text.splitlines()).encode(),
 }
 
@@ -56,4 +59,10 @@ def test_every_form_gives_the_same_verdicts(tmp_path, time, saved):
 def test_a_time_that_cannot_be_placed_is_named(tmp_path, second, cause):
     (tmp_path / "log").write_text(f'{{"n": 1, "ts": 5}}\n{json.dumps({"n": 2, "ts": second})}')
     with pytest.raises(BadUsage, match=f"log:2.*{cause}"):
+        read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
+
+
+def test_a_log_that_is_newest_first_is_named(tmp_path):
+    (tmp_path / "log").write_text("".join(f'{{"n": {n}, "ts": {n}}}\n' for n in (3, 2, 1)))
+    with pytest.raises(BadUsage, match="newest line first"):
         read_application_history([str(tmp_path / "log")], Fields("n", "ts"))

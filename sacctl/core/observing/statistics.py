@@ -77,6 +77,8 @@ class Statistics:
     consumers: int | None = None
     ready: int | None = None
     unacked: int | None = None
+    size: int | None = None
+    """Of all its messages, in bytes."""
     withheld: int | None = None
     """Neither ready nor unacked: delayed after a return, or waiting to be dead-lettered."""
     counts_are_live: bool = False

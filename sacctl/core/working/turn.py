@@ -139,7 +139,10 @@ class Turn:
         in_hand = None
         if self.in_hand:
             label, age = shorten(self.in_hand[0].label), round(now - self._taken, 3)
-            in_hand = InHand(label, age, self.attempt or 1, self.last_error, self._id_in_hand)
+            expires = "expiration" in self.in_hand[0].properties
+            in_hand = InHand(
+                label, age, self.attempt or 1, self.last_error, self._id_in_hand, expires
+            )
         return Seat(
             queue=self.queue,
             tag=self.tag,

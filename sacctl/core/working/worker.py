@@ -24,6 +24,7 @@ class Worker:
     def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
         self.turns: dict[str, Turn] = {}
         self.stopping = False
+        self.finished: Counter[str] = Counter()
         self._identity, self._rules, self._quota = identity, rules, quota
         self._succession = Succession(identity.id, rules)
         self._fence: Fence | None = None
@@ -238,6 +239,7 @@ class Worker:
 
     def _written(self, event: events.Written) -> None:
         self._last_busy = self._now
+        self.finished[event.turn.queue] += len(event.turn.in_hand)
         self._obey(event.turn, event.turn.written(self._now))
         if self._quota.met:
             self._stop(None, _COUNTED)

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 
 from sacctl.broker.link import Channel, Link
-from sacctl.core.errors import Conflict, Forbidden, Missing
+from sacctl.core.errors import Forbidden, Missing, Refused
 from sacctl.core.migration import REGISTRY, Route, helper_name
 from sacctl.core.queues import Target
 
@@ -27,7 +27,7 @@ async def missing_permissions(
                 await request(channel)
         except Forbidden as error:
             return error.cause
-        except (Conflict, Missing):
+        except (Refused, Missing):
             pass
         return None
 
