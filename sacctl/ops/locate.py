@@ -1,6 +1,7 @@
 """What a name stands for, and the settings of its queues."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -52,8 +53,9 @@ async def count_partitions_by_amqp(link: Link, name: str) -> int:
     if not await _may_be_group(link, name):
         return 0
     found = 0
-    while found < MOST_PARTITIONS and await exists(link, f"{name}.{found}"):
-        found += 1
+    with suppress(Forbidden):  # Then it is no group of this user's.
+        while found < MOST_PARTITIONS and await exists(link, f"{name}.{found}"):
+            found += 1
     return found
 
 

@@ -66,7 +66,7 @@ async def paused(
             raise AnswerIsNo(
                 f"{active.label} has not finished, and closing it now would wedge the queue",
                 "It gets no more messages until it has acked all that it holds.",
-                f"If it does not, stop it, and then free the queue: {restart_queue(evidence.queue)}",
+                f"If it does not, stop it, and free the queue: {restart_queue(evidence.queue)}",
             )
         say(f"{active.label} has not finished after {timeout:g} s")
     yield
