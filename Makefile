@@ -27,7 +27,7 @@ demo: setup
 # TESTS narrows the run: make test TESTS=tests/unit
 test: setup $(AMQPLIB)
 	scripts/install-packages zsh fish logrotate
-	pytest --numprocesses 4 --dist loadfile $(TESTS)
+	pytest --numprocesses 5 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(VENV)/installed
 	ruff check .

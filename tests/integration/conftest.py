@@ -2,6 +2,14 @@ import pytest
 
 from tests.integration.harness import Lab, Sandbox
 
+SLOWEST = "findings", "split", "failover", "status", "handover", "drill", "blocked", "partitions"
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest modules start first, so that none is left to run alone at the end."""
+    ranks = {f"test_{name}.py": rank for rank, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
 
 @pytest.fixture(scope="session")
 def sandbox():

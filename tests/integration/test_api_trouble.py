@@ -10,6 +10,8 @@ import pytest
 
 from tests.integration.harness import no_api
 
+pytestmark = pytest.mark.any_version
+
 
 class Proxy(ThreadingHTTPServer):
     """`meddle` gets a path, and returns the path to pass on, or an answer of its own."""

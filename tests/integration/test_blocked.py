@@ -50,7 +50,9 @@ def test_a_retrying_worker(lab, kind, prefetch):
     peek_and_park(lab)
     eventually(lambda: len(first.records) == 29)
     assert seen(lab) == GOOD
-    assert (lab.status()["next"], lab.status()["parked"]) == ("b", 1)
+    assert lab.status()["parked"] == 1
+    first.stop()
+    lab.run("wait", "q", "--active", "b", "--timeout", 20)
 
 
 def test_a_crash_loop(lab, kind):

@@ -10,6 +10,8 @@ import pytest
 from sacctl.cli.main import VERBS
 from tests.integration.harness import ROOT, eventually, run
 
+pytestmark = pytest.mark.any_version
+
 SCRIPTS = ROOT / "completions"
 SHELLS = {
     "bash": (["bash", "--norc", "-i"], f"source {SCRIPTS}/sacctl.bash"),

@@ -5,6 +5,8 @@ import pytest
 from tests.integration.harness import Relay, eventually
 from tests.integration.test_partitions import settle
 
+pytestmark = pytest.mark.any_version
+
 
 def far(lab, latency):
     api = lab.keep(Relay(lab.sandbox.port + 10000, latency=latency))

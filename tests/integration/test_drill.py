@@ -9,6 +9,8 @@ import pytest
 from benchmarks.mutants import MUTANTS
 from tests.integration.harness import BIN, ROOT, eventually, is_gone
 
+pytestmark = pytest.mark.any_version
+
 
 def example(name):
     return shlex.join([sys.executable, str(ROOT / "examples" / name)])
@@ -61,7 +63,7 @@ def test_a_consumer_that_acks_before_it_handles_loses_messages(lab):
     (lab.folder / "hasty.py").write_text("".join(source))
     worker = f"{sys.executable} hasty.py"
     assert (
-        lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 2, code=1)["lost"] > 0
+        lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 6, code=1)["lost"] > 0
     )
 
 

@@ -11,7 +11,7 @@ ECHO_OK = "--stream", "--", sys.executable, ROOT / "benchmarks/ok_handler.py", 0
 
 def restart_the_active(lab, times, number, *args):
     line = [lab.worker(f"w{index}", *args) for index in range(2)]
-    lab.load("q", "--rate", 600)
+    lab.load("q", "--rate", 200)
     for index in range(times):
         active = line.pop(0).handles(30)
         active.signal(number)

@@ -15,6 +15,8 @@ FAILS_TWICE_ON_3 = {
         *("--stream", "--", sys.executable, "-c"),
         """
 import json, sys
+
+pytestmark = pytest.mark.any_version
 for record in map(json.loads, sys.stdin):
     print(record["seq"], file=open("seen", "a"), flush=True)
     print("retry not yet" if record["seq"] == 3 and record["attempt"] < 3 else "ok", flush=True)

@@ -11,6 +11,8 @@ import pytest
 
 from tests.integration.harness import ROOT, SACCTL, eventually
 
+pytestmark = pytest.mark.any_version
+
 POD = "orders-worker-7d9f8c6b5d-xk2p"
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.integration.harness import eventually, lines_of, stream
 
+pytestmark = pytest.mark.any_version
+
 ANSWERS = "while read -r _; do echo $SACCTL_QUEUE >> seen; echo ok; done"
 
 

@@ -3,7 +3,11 @@
 import json
 import re
 
+import pytest
+
 from tests.integration.harness import eventually, lines_of, sh, stream
+
+pytestmark = pytest.mark.any_version
 
 
 def outcomes(worker):

@@ -5,6 +5,8 @@ import pytest
 
 from tests.integration.harness import SACCTL, eventually, free_port
 
+pytestmark = pytest.mark.any_version
+
 
 def test_the_sequence_is_numbered_persistent_and_padded(lab, kind):
     lab.declare(kind)

@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.integration.harness import lines_of
+
+pytestmark = pytest.mark.any_version
 
 
 def events(versions):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.integration.harness import eventually, lines_of, sh
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.mark.parametrize("how", ["create", "nocreate", "copytruncate"])
 @pytest.mark.parametrize("destination", ["--log a.jsonl >/dev/null", "> a.jsonl"])

@@ -16,6 +16,8 @@ from tests.integration.harness import (
     run,
 )
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.fixture
 def env(tmp_path_factory):

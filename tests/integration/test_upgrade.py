@@ -1,5 +1,9 @@
+import pytest
+
 from tests.integration.harness import ROOT
 from tests.integration.test_partitions import settle
+
+pytestmark = pytest.mark.any_version
 
 RELEASE = "355ca6e"
 

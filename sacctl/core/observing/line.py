@@ -26,6 +26,10 @@ class Candidate:
     seat: Seat | None = None
 
     @property
+    def has_connection(self) -> bool:
+        return self.answer is not None or self.consumer.connection is not None
+
+    @property
     def served(self) -> bool:
         return self.seat is not None and self.seat.delivered_ago is not None
 

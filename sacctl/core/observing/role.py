@@ -128,6 +128,10 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     nobody_counted = evidence.live is not None and not evidence.live.consumers
     rival_at_work = any(each.flows_within(evidence.watched) and each not in agreed for each in line)
     has_ranks = can_preempt and len({candidate.consumer.priority for candidate in line}) > 1
+    why = "the API to show an active consumer"
+    if len(agreed) == 1 and evidence.behaviour.leaves_ghosts and not agreed[0].has_connection:
+        # A new consumer's row gains its connection within seconds, and a ghost's never.
+        return Role("no-active", "statistics", waiting_for=why, hold_for=TAG_LAG)
     if len(agreed) == 1 and not nobody_counted and not rival_at_work:
         if len(flagged) > 1 or has_ranks:
             why = "the answer to hold, as a consumer may have been pre-empted"
@@ -138,5 +142,4 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     holder = flagged[0] if len(flagged) == 1 and has_ranks and nobody_counted else None
     if (flagged and not holder) or tagged or rival_at_work or unlisted(evidence, line):
         return Role(waiting_for="the API to agree with itself on the active consumer")
-    why = "the API to show an active consumer"
     return Role("no-active", "statistics", waiting_for=why, hold_for=TAG_LAG, holder=holder)
