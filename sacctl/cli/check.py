@@ -64,7 +64,7 @@ def _check_file(path: str, selection: Selection, limits: Limits) -> int:
     try:
         checked = check_definitions(read_text(Path(path), "definitions file"), selection, limits)
     except (ValueError, RecursionError) as error:
-        raise BadUsage(f"{path} is no JSON export of definitions: {error}") from None
+        raise BadUsage(f"{path} cannot be read as a definitions export: {error}") from None
     code, lines = definitions_result([(each.queue, each.findings) for each in checked])
     for line in lines:
         show(line)

@@ -1,7 +1,7 @@
 """The hazards of the SAC queues in a RabbitMQ definitions export."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,6 +15,7 @@ from sacctl.core.queues import SAC, TYPE, Queue, Selection, Version, parse_versi
 NEWEST = (4, 3)
 """For a file that names no version, since it has the most hazards."""
 _NUMBERS = "message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"
+_Scope = Literal["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"]
 _Table = dict[str, Any] | tuple[()]
 """Erlang writes an empty table as []."""
 
@@ -34,7 +35,7 @@ class _Policy(msgspec.Struct):
     name: str = ""
     vhost: str | None = None
     priority: int = 0
-    apply_to: str = msgspec.field(name="apply-to", default="all")
+    apply_to: _Scope = msgspec.field(name="apply-to", default="all")
 
 
 class _Parameter(msgspec.Struct):
@@ -82,6 +83,8 @@ def check_definitions(text: str, selection: Selection, limits: Limits) -> list[C
         if not any(SAC in (key, meant_by(key)) and value for key, value in arguments.items()):
             continue
         kind = arguments.get(TYPE) or listed.type or _default_type(export, listed.vhost)
+        if kind not in ("classic", "quorum", "stream"):
+            raise ValueError(f"the queue '{listed.name}' has the type {kind!r}")
         queue = Queue(
             listed.name,
             listed.vhost or "/",

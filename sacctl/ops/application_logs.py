@@ -32,6 +32,8 @@ def read_application_history(paths: list[str], fields: Fields) -> History:
         for number, line in read_lines(path, after_hole=True):
             document = _document(line, fields)
             if (seq := field_of(document, fields.seq)) is None:
+                if document is None and _looks_like_record(line, fields):
+                    raise BadUsage(f"{path}:{number} is not valid JSON", "Mend that line.")
                 history.skipped_lines += 1  # A log has more to say than what it handled.
                 continue
             moment, zoned = _time(field_of(document, fields.time), f"{path}:{number}", fields.time)
@@ -61,6 +63,19 @@ def _document(line: bytes, fields: Fields) -> Any:
             if field_of(document, fields.seq) is not None:
                 return document
     return None
+
+
+def _looks_like_record(line: bytes, fields: Fields) -> bool:
+    """Skipping it could hide a message. A line that a kill cut off does not end like this."""
+    names = (f'"{name.rpartition(".")[2]}"'.encode() for name in (fields.seq, fields.time))
+    is_whole = line.startswith(b"{") and line.rstrip(b", ").endswith(b"}")
+    if not (is_whole and line.count(b"{") == line.count(b"}") and all(n in line for n in names)):
+        return False
+    try:
+        _DECODER.raw_decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _text(value: Any) -> str:

@@ -66,3 +66,9 @@ def test_a_log_that_is_newest_first_is_named(tmp_path):
     (tmp_path / "log").write_text("".join(f'{{"n": {n}, "ts": {n}}}\n' for n in (3, 2, 1)))
     with pytest.raises(BadUsage, match="newest line first"):
         read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
+
+
+def test_a_damaged_record_is_not_skipped(tmp_path):
+    (tmp_path / "log").write_text('{"n": null, "ts": 1}\n{"n": 2, "ts": 2,}')
+    with pytest.raises(BadUsage, match="log:2 is not valid"):
+        read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
