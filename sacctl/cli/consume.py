@@ -149,7 +149,7 @@ def consume(
         drill_mode=drill_mode,
     )
     if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.
-        require_linux("writing records to a file or a pipe", for_children=False)
+        require_linux("writing records to a file or a pipe")
     output = _output(None if log == "-" else log, to_stdout=not command or log == "-")
     journal = Journal(options.identity.name, options.name, events)
     try:

@@ -1,6 +1,7 @@
 """Child processes that cannot outlive this one."""
 
 import asyncio
+import ctypes
 import os
 import secrets
 import signal
@@ -19,6 +20,7 @@ from sacctl.host.loop import on_signal
 Environment = Mapping[Any, Any]
 """Names and values, as text or as bytes."""
 GUARDIAN_SETTLED = 10.0
+_CLOSE_ON_EXEC = 1
 _RESTORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT
 
 
@@ -53,7 +55,8 @@ class Processes:
         self._replacing: asyncio.TimerHandle | None = None
         self._children: dict[int, Child] = {}
         self._guarded: set[int] = set()
-        self._pids_file = os.memfd_create("sacctl-pids")
+        # Not os.memfd_create, which conda's Python lacks.
+        self._pids_file: int = ctypes.CDLL(None).memfd_create(b"sacctl-pids", _CLOSE_ON_EXEC)
         guardian.write_pids(self._pids_file, ())
         self._folder = folder
         self._deadline: float | None = None

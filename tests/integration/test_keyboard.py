@@ -151,7 +151,9 @@ def test_a_log_named_dash_is_stdout(lab, handler):
 
 def test_without_what_only_linux_has(lab):
     (lab.folder / "sitecustomize.py").write_text(
-        "import os, select, time\n"
+        "import os, select, sys, sysconfig, time\n"
+        "sysconfig.get_config_vars()\n"
+        "sys.platform = 'freebsd14'\n"
         "del os.memfd_create, os.pidfd_open, os.O_PATH, os.pipe2, select.epoll, time.CLOCK_BOOTTIME"
     )
     lab.declare()
