@@ -150,7 +150,7 @@ class Processes:
         unmarked = {name: value for name, value in os.environ.items() if name != guardian.MARK}
         try:
             self._guardian = self.spawn(
-                [sys.executable, "-SP", *arguments], unmarked, stdio, setsid=True
+                [sys.executable, "-SP", *arguments], unmarked, stdio, setpgroup=0
             )
             # In the old one's place, so that there is always a descriptor to write to.
             os.dup2(writer, self._orders, inheritable=False)
