@@ -1,0 +1,145 @@
+"""One look at some queues of a vhost: the API's facts, the workers' answers, and the counts."""
+
+import asyncio
+from dataclasses import replace
+from time import monotonic
+
+from sacctl.core.control import Answer
+from sacctl.core.errors import BrokerError, Missing, OtherBroker
+from sacctl.core.observing.evidence import BrokerFacts, Evidence
+from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.queues import PARKED_SUFFIX, SAC
+from sacctl.ops.amqp_source import AmqpSource
+from sacctl.ops.api_source import ApiSource, Unread, VhostFacts
+
+_CHECK = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
+
+
+class Gathering:
+    _facts: VhostFacts
+
+    def __init__(self, api: ApiSource, amqp: AmqpSource, vhost: str) -> None:
+        self.missing: list[Missing] = []
+        self._api, self._amqp, self._vhost = api, amqp, vhost
+        self._queues: dict[str, Statistics] = {}
+        self._no_api: dict[str, BrokerError] = {}
+
+    async def run(
+        self, found: list[Statistics | Unread], began: float, looked: float
+    ) -> list[Evidence]:
+        """`began` is when the question was first asked, and `looked` how much later this look was."""
+        await self._read(found)
+        watched = monotonic() - began
+        answers = await self._ask()
+        counts = await self._count()  # Last, so that it vouches for the workers that answered.
+        return [
+            replace(self._evidence(each, answers, counts), looked=looked, watched=watched)
+            for each in self._queues.values()
+        ]
+
+    async def _read(self, found: list[Statistics | Unread]) -> None:
+        amqp, read = self._amqp, [each for each in found if isinstance(each, Statistics)]
+        await amqp.connect()
+        if read:
+            self._facts, _ = await asyncio.gather(self._api.facts(self._vhost, read), self._match())
+        else:
+            self._facts = VhostFacts([], BrokerFacts(amqp.link.version if amqp.link else ()))
+        self._queues = {each.queue.name: each for each in self._facts.queues}
+        for unread in (each for each in found if isinstance(each, Unread)):
+            try:
+                described = await amqp.describe(unread.name)
+            except Missing as missing:
+                self.missing += [missing] * (unread.name in self._api.selection.names)
+                continue
+            if described is None and not read:
+                raise unread.error
+            for each in described or [unread.blank]:
+                self._queues[each.queue.name], self._no_api[each.queue.name] = each, unread.error
+
+    async def _match(self) -> None:
+        amqp = self._amqp
+        try:
+            if amqp.link and not await self._api.is_of(amqp.link):
+                await amqp.give_up(OtherBroker("--url and --api lead to different brokers", _CHECK))
+        except BrokerError as error:
+            cause = f"--url and --api may lead to different brokers: {error.cause}"
+            await amqp.give_up(OtherBroker(cause, _CHECK))
+
+    async def _ask(self) -> dict[str, Answer] | None:
+        """By the workers' ids."""
+        amqp, facts, listeners = self._amqp, self._facts, self._facts.listeners
+        topics = {topic for each in self._queues.values() for topic in each.queue.topics}
+        # Only the API shows that a queue is a partition.
+        topics |= {name.rpartition(".")[0] for name in self._no_api if "." in name}
+        expected = None
+        if listeners is not None:
+            topics &= listeners.keys()
+            if not (expected := {worker.id for topic in topics for worker in listeners[topic]}):
+                return {}
+            if facts.broker.alarms:
+                amqp.obstacle = "an alarm blocks questions"
+                return None
+        if (answers := await amqp.ask(topics, expected)) is None:
+            return None
+        heard = {answer.report.worker.id: answer for answer in answers}
+        # One that has left since it was listed is not silent.
+        is_anyone_silent = expected is not None and not expected <= heard.keys()
+        if (
+            listeners
+            and is_anyone_silent
+            and (now := await self._api.listeners(self._vhost)) is not None
+        ):
+            there = {worker.id for workers in now.values() for worker in workers} | heard.keys()
+            facts.listeners = {t: [w for w in ws if w.id in there] for t, ws in listeners.items()}
+        return heard
+
+    async def _count(self) -> dict[str, Counts]:
+        wanted = list(self._queues.values())
+        if self._api.is_bulk:
+            wanted = [each for each in wanted if not each.rows]
+        else:
+            lots = self._facts.lots or {}
+            wanted += filter(None, (lots.get(name + PARKED_SUFFIX) for name in self._queues))
+        return await self._amqp.counts({each.queue.name for each in wanted if not each.is_down})
+
+    def _evidence(
+        self, statistics: Statistics, heard: dict[str, Answer] | None, counts: dict[str, Counts]
+    ) -> Evidence:
+        facts, queue, no_api = (
+            self._facts,
+            statistics.queue,
+            self._no_api.get(statistics.queue.name),
+        )
+        listeners = [w for topic in queue.topics for w in (facts.listeners or {}).get(topic, [])]
+        if facts.listeners is None or no_api:
+            answers = [answer for answer in (heard or {}).values() if answer.seat(queue.name)]
+        else:
+            answers = [heard[worker.id] for worker in listeners if heard and worker.id in heard]
+        kind_is_known = not no_api or queue.is_probed
+        if not kind_is_known and any(not answer.report.assumes_sac for answer in answers):
+            checked = replace(queue, arguments=queue.arguments | {SAC: True})  # By that worker.
+            statistics, kind_is_known = replace(statistics, queue=checked), True
+        may_have_workers = bool(listeners) or facts.listeners is None
+        migrations = (each for each in facts.migrations if {each.old, each.new} & {*queue.topics})
+        return Evidence(
+            statistics,
+            facts.broker,
+            counts.get(queue.name),
+            listeners,
+            answers=None if heard is None else answers,
+            not_asked=self._amqp.obstacle if heard is None and may_have_workers else None,
+            no_amqp=self._amqp.failure,
+            no_api=no_api,
+            kind_is_known=kind_is_known,
+            bound=facts.bound.get(queue.group or ""),
+            migration=next(migrations, None),
+            parked=self._parked(queue.name + PARKED_SUFFIX, counts),
+            connection_names=self._api.connection_names,
+            unread=tuple(facts.unread),
+        )
+
+    def _parked(self, lot: str, counts: dict[str, Counts]) -> int | None:
+        lots, live = self._facts.lots, counts.get(lot)
+        if lots is None or lot not in lots:
+            return None if lots is None else 0
+        return live.ready if live and not (live.is_blank and live.came_late) else lots[lot].ready
