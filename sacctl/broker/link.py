@@ -235,8 +235,8 @@ class Channel:
     ) -> None:
         await self._call("exchange_declare", exchange, kind, arguments=arguments, **flags)
 
-    async def delete_exchange(self, exchange: str) -> None:
-        await self._call("exchange_delete", exchange)
+    async def delete_exchange(self, exchange: str, **flags: bool) -> None:
+        await self._call("exchange_delete", exchange, **flags)
 
     async def bind(self, queue: str, exchange: str, key: str, arguments: Table = None) -> None:
         await self._call("queue_bind", queue, exchange, key, arguments)

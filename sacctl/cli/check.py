@@ -65,6 +65,8 @@ def _check_file(path: str, selection: Selection, limits: Limits) -> int:
         checked = check_definitions(read_text(Path(path), "definitions file"), selection, limits)
     except (ValueError, RecursionError) as error:
         raise BadUsage(f"{path} cannot be read as a definitions export: {error}") from None
+    if unknown := set(selection.names) - {name for each in checked for name in each.queue.topics}:
+        raise BadUsage(f"{path} has no SAC queue '{min(unknown)}'")
     code, lines = definitions_result([(each.queue, each.findings) for each in checked])
     for line in lines:
         show(line)

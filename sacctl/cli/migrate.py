@@ -14,7 +14,7 @@ from sacctl.cli.terminal import confirm, console, require_terminal, run, say, sh
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, Forbidden
 from sacctl.core.observing.fixes import command
-from sacctl.core.queues import Queue, check_name
+from sacctl.core.queues import TYPE, Queue, check_name
 
 if TYPE_CHECKING:
     from sacctl.ops.migration.plan import Plan
@@ -58,7 +58,8 @@ def migrate(
     if check_name(old) == check_name(new):
         raise BadUsage("OLD and NEW are the same", f"Choose a new name, such as {old}-v2.")
     require_terminal(yes or dry_run)
-    wanted = Declaration(new, type, dict(map(parse_argument, arg or [])), [], partitions)
+    arguments = dict(map(parse_argument, arg or []))
+    wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
     tell = say if as_json else show
 
     async def go() -> "Plan | None":

@@ -38,6 +38,24 @@ class Route:
     handle: str = field(default="", compare=False)
     """By which the API names it among those between the same two ends."""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the API's JSON has its arguments as they are. It garbles other kinds of value."""
+        values = [
+            v
+            for each in self.arguments.values()
+            for v in (each if isinstance(each, list) else [each])
+        ]
+        return all(
+            isinstance(value, int)
+            or (
+                isinstance(value, str)
+                and value != "undefined"
+                and not value.startswith("Not UTF-8")
+            )
+            for value in values
+        )
+
     def __str__(self) -> str:
         return f"'{self.source}', key '{self.key}'" + f", {self.arguments}" * bool(self.arguments)
 
@@ -69,7 +87,7 @@ class Routes:
     @property
     def have_switched(self) -> bool:
         """The switch gets routes only once it leads to OLD, and NEW only once it has stopped to."""
-        return bool(self.new or (self.switch and not self.switch_leads_to_old))
+        return not self.switch_leads_to_old and bool(self.new or self.switch)
 
     @property
     def moving(self) -> list[Route]:

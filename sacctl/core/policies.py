@@ -31,7 +31,7 @@ def with_policies(
     names: tuple[str | None, str | None] | None,
 ) -> Queue:
     """`lists` and the `names` that the statistics show are of policies and operator policies."""
-    found = []
+    found, is_known = [], lists[1] is not None or (names is not None and names[1] is None)
     for index, listed in enumerate(lists):
         try:
             best = _best(listed or [], queue, version)
@@ -39,10 +39,8 @@ def with_policies(
             best = next(
                 (each for each in listed or [] if names and each["name"] == names[index]), None
             )
-            if best is None and (names is None or names[index]):
-                return replace(queue, policy_is_known=False)
+            is_known &= best is not None or (names is not None and not names[index])
         found.append(Policy(best["name"], best["priority"], best["definition"]) if best else None)
-    is_known = lists[1] is not None or (names is not None and names[1] is None)
     return replace(queue, policy=found[0], operator_policy=found[1], policy_is_known=is_known)
 
 

@@ -105,7 +105,7 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
                 await _declare_hash_exchange(link, target.name, wanted.temporary)
             for queue in target.queues:
                 if queue not in existing:
-                    arguments = await _create(link, queue, asked_type, extra)
+                    arguments = await _create(link, queue, asked_type, extra, target)
             await _bind(link, target, bindings)
     kind = next((actual.type for actual in settings if actual), None) or arguments.get(TYPE)
     if not (kind or (wanted.dry_run and not existing)):
@@ -154,11 +154,15 @@ async def _declare(link: Link, queue: str, arguments: dict[str, Any]) -> dict[st
 
 
 async def _create(
-    link: Link, queue: str, kind: str | None, extra: dict[str, Any]
+    link: Link, queue: str, kind: str | None, extra: dict[str, Any], target: Target
 ) -> dict[str, Any]:
     try:
         return await declare_durable(link, queue, kind, extra)
     except Conflict as conflict:
+        if target.is_group:
+            with suppress(Conflict):  # Unless the group was there before.
+                async with link.borrowed() as channel:
+                    await channel.delete_exchange(target.name, if_unused=True)
         raise BadUsage(f"RabbitMQ refuses: {conflict.cause}", "Check --arg and --type.") from None
 
 

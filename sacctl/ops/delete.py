@@ -3,18 +3,20 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from itertools import compress
 from time import monotonic
 
 from sacctl.broker.link import Link, connected
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, Conflict, Missing, WrongKind
+from sacctl.core.errors import AnswerIsNo, CannotTell, Conflict, WrongKind
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import Say, counted
+from sacctl.ops.locate import exists
 from sacctl.ops.survey import PATIENCE, POLL, Survey, surveying
 
+_LOTS_AT_ONCE = 16
 _OR_FORCE = "Nothing was deleted. --force deletes it all the same."
 
 
@@ -28,17 +30,22 @@ async def delete(
             await _require_empty(survey, observations)
         async with connected(broker, "sacctl delete") as link:
             queues = [each.status.name for each in observations]
-            lots = await _empty_lots(link, queues, say)
+            lots = await _empty_lots(broker, link, queues, say)
             say(f"Plan: delete {_describe(name, observations)}" + "".join(f", '{n}'" for n in lots))
+            for other in (
+                set(observations[0].evidence.bound or ()) - set(queues) if queues != [name] else ()
+            ):
+                say(f"'{other}' loses its binding to the group's exchange")
             await agree()
             for queue in [] if force else queues:  # The user may have taken long.
                 if not (await link.counts(queue)).is_blank:
                     raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
             is_classic = observations[0].status.type == "classic"
             await _remove(link, name, queues, if_empty=is_classic and not force)
-            for lot in await _empty_lots(link, queues, lambda _: None):
-                async with link.borrowed() as channel:
-                    await channel.delete_queue(lot)
+            for lot in lots:
+                if (await link.counts(lot)).is_blank:
+                    async with link.borrowed() as channel:
+                        await channel.delete_queue(lot)
 
 
 def _require_whole(name: str, observations: list[Observation]) -> None:
@@ -62,6 +69,8 @@ async def _require_empty(survey: Survey, observations: list[Observation]) -> Non
             if live and not live.is_blank:
                 what = counted(live.ready, "message") if live.ready else "a consumer"
                 raise AnswerIsNo(f"'{name}' has {what}", _OR_FORCE)
+            if each.evidence.statistics.counts_are_live and each.status.unacked:
+                raise AnswerIsNo(f"'{name}' has {each.status.unacked:,} unacked", _OR_FORCE)
             reason = drains[name].unmet(each) or (None if live else "no live count")
             unmet = unmet or (reason and f"'{name}' has {reason}")
         if not unmet:
@@ -81,16 +90,23 @@ def _describe(name: str, observations: list[Observation]) -> str:
     return f"{what}, with at least {counted(held, 'message')}" if held else what
 
 
-async def _empty_lots(link: Link, queues: list[str], say: Say) -> list[str]:
+async def _empty_lots(broker: Broker, link: Link, queues: list[str], say: Say) -> list[str]:
+    names = (queue + PARKED_SUFFIX for queue in queues)
+    lots = [lot for lot in names if len(lot.encode()) <= 255 and await exists(link, lot)]
+
+    async def is_empty(lot: str) -> bool:
+        try:
+            async with surveying(broker, lot, for_drain=True) as survey:
+                await _require_empty(survey, await survey.look(thorough=False))
+        except (AnswerIsNo, CannotTell) as reason:
+            say(f"'{lot}' stays: {reason.cause}")
+            return False
+        return True
+
     empty = []
-    for lot in (queue + PARKED_SUFFIX for queue in queues):
-        with suppress(Missing):
-            if len(lot.encode()) <= 255:
-                counts = await link.counts(lot)
-                if counts.is_blank and not counts.came_late:
-                    empty.append(lot)
-                else:
-                    say(f"'{lot}' stays, as it has messages or a consumer")
+    for start in range(0, len(lots), _LOTS_AT_ONCE):
+        some = lots[start : start + _LOTS_AT_ONCE]
+        empty += list(compress(some, await asyncio.gather(*map(is_empty, some))))
     return empty
 
 

@@ -27,7 +27,7 @@ class Gathering:
     async def run(
         self, found: list[Statistics | Unread], began: float, looked: float
     ) -> list[Evidence]:
-        """`began` is when the question was first asked, and `looked` how much later this look was."""
+        """`began` is when the question was first asked, and `looked` how much later it is now."""
         await self._read(found)
         watched = monotonic() - began
         answers = await self._ask()

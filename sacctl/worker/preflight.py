@@ -146,19 +146,19 @@ def _make_room_for_files(partitions: int) -> None:
 
 
 async def wait_until_open(
-    broker: Broker, link: Link, queues: Queues, options: Options, say: Say
+    broker: Broker, link: Link, target: Target, is_trusted: bool, say: Say
 ) -> None:
-    """A migration keeps its new queue closed until the old one is drained."""
-    queue = queues.target.queues[0]
+    """A migration keeps its new queue closed. Where that cannot be read, `is_trusted` decides."""
+    queue = target.queues[0]
     try:
         if not await is_closed(broker, link, queue):
             return
     except CannotTell as doubt:
-        if not options.assume_sac:
+        if not is_trusted:
             raise
         say(f"warning: {doubt.cause}")
         return
-    say(f"'{options.name}' is closed until its migration has drained the old queue")
+    say(f"'{target.name}' is closed until its migration has drained the old queue")
     while await has_exchange(link, queue):
         await asyncio.sleep(0.2)
 

@@ -1,6 +1,8 @@
 """`migrate` off its happy path, `delete`, and checks that change nothing."""
 
 import json
+import signal
+from decimal import Decimal
 
 import pytest
 
@@ -96,12 +98,22 @@ def test_refusals_change_nothing(lab):
     lab.declare("classic", "--partitions", 2, queue="g")
     lab.api("PUT", "exchanges", lab.vhost, "hash", type="x-modulus-hash")
     lab.declare("classic", "--bind", "hash", queue="hashed")
+    lab.declare("classic", "--partitions", 2, queue="loose")
+    with lab.channel() as channel:
+        channel.queue_unbind("loose.1", "loose", "")
+        channel.exchange_declare("logs", "topic", durable=True)
+        channel.exchange_bind("logs", "amq.topic", "#")
+        channel.queue_declare("logs.0", durable=True)
     before = topology(lab)
     for words, code, cause in [
         ("unbound q", 4, "no bindings"),
         ("hashed q", 4, "x-modulus-hash"),
         ("g.0 q", 4, "partition"),
         ("missing q", 4, "no queue"),
+        ("missing bound", 4, "no queue"),
+        ("logs q", 4, "neither a queue nor"),
+        ("old loose --key routing-key", 4, "not bound to exactly"),
+        ("old q --partitions 2 --key routing-key --arg x-message-ttl=-5", 2, "RabbitMQ refuses"),
         ("old old", 2, "the same"),
         ("old bound", 4, "bound already"),
         ("old hash", 4, "an exchange has the name"),
@@ -190,3 +202,40 @@ def test_a_real_export_gives_the_findings_of_the_broker(lab, whole):
 def test_a_bad_export_is_unknown(lab, text, cause):
     (lab.folder / "bad.json").write_text(text)
     assert cause in lab.run("check", "--definitions", "bad.json", code=3).stdout
+
+
+@pytest.mark.parametrize("value", [None, b"\xff", Decimal("1.5")])
+def test_a_binding_that_the_api_garbles_is_refused(lab, value):
+    plain_queue(lab, "amq.headers", {"x-match": "all", "a": value})
+    assert "exact arguments" in lab.run(*MIGRATE, code=4).stderr
+
+
+def test_a_migration_whose_new_queue_was_deleted_is_not_called_done(lab):
+    plain_queue(lab)
+    lab.send(b"waiting", queue="old")
+    lab.run(*MIGRATE, "--timeout", 1, code=1)
+    assert "--type is classic" in lab.run(*MIGRATE, "--type", "quorum", code=4).stderr
+    lab.api("DELETE", "queues", lab.vhost, "q")
+    assert "'q' was deleted" in lab.run(*MIGRATE, code=1).stderr
+    assert topology(lab)[0] == {"old"}
+
+
+def test_a_worker_that_was_away_finds_its_queue_closed(lab):
+    plain_queue(lab)
+    lab.send(b"waiting", queue="old")
+    lab.declare()
+    worker = lab.worker("a", "--heartbeat", 1)
+    worker.signal(signal.SIGSTOP)
+    eventually(lambda: "switched" in lab.run(*MIGRATE, "--timeout", 1, code=1).stderr)
+    worker.signal(signal.SIGCONT)
+    worker.said("is closed until")
+
+
+def test_delete_keeps_a_parked_message_that_is_unacked(lab):
+    for queue in "q", "q.parked":
+        lab.declare(queue=queue)
+    lab.send(b"parked", queue="q.parked")
+    with lab.channel() as channel:
+        channel.basic_get("q.parked")
+        assert "'q.parked' stays" in lab.run("delete", "q", "--yes").stderr
+    eventually(lambda: lab.ready("q.parked") == 1)

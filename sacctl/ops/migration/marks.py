@@ -60,13 +60,15 @@ async def open_up(link: Link, new: Target) -> None:
 
 async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
     """For a worker. An application may have an exchange of that name too."""
+    try:
+        if not await has_exchange(link, queue):
+            return False
+    except Forbidden:
+        return False  # Then it may not read the queue either.
     found = await by_api(broker, link, lambda api: [api.exchange(broker.vhost, queue)])
-    if found is not None:
-        return found[0] is not None and MARK in found[0].arguments
-    with suppress(Forbidden):  # Then it may not read the queue either.
-        if await has_exchange(link, queue):
-            raise CannotTell(
-                f"an exchange has the name of '{queue}', so a migration may have closed that queue",
-                "Only the management API can tell. If there is none, give --assume-sac.",
-            )
-    return False
+    if found is None:
+        raise CannotTell(
+            f"an exchange has the name of '{queue}', so a migration may have closed that queue",
+            "Only the management API can tell. If there is none, give --assume-sac.",
+        )
+    return found[0] is not None and MARK in found[0].arguments

@@ -18,7 +18,7 @@ from sacctl.core.policies import with_policies
 from sacctl.core.queues import QUORUM_ARGUMENTS, Queue, Target, not_sac_error, target_of
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import Declaration, declare
-from sacctl.ops.locate import find_target
+from sacctl.ops.locate import find_target, require_bindings
 from sacctl.ops.migration.permissions import missing_permissions
 
 _UNCHANGED = "Nothing was changed."
@@ -76,24 +76,26 @@ async def make_plan(
     vhost, overview = broker.vhost, await in_thread(api.overview)
     if not await in_thread(api.serves, overview, link.cluster, vhost, link.mark):
         raise OtherBroker("--url and --api lead to different brokers", _UNCHANGED)
-    old, new = await _find(broker, link, old_name), await _find(broker, link, wanted.name, True)
-    note = await in_thread(_read_note, api, vhost, old_name, wanted.name)
-    if note:
+    if note := await in_thread(_read_note, api, vhost, old_name, wanted.name):
+        _require_as_asked(wanted, note, "is being made")
+        old = await _find(broker, link, old_name) or target_of(old_name, None)
         new = target_of(wanted.name, note.partitions)
-        old = old or target_of(old_name, None)
         return Plan(old, new, note, await in_thread(read_routes, api, vhost, old, new), True)
-    if new and await _is_done(link, api, old, new):
-        return None
-    old = old or await find_target(broker, link, old_name)
+    old = await find_target(broker, link, old_name)
+    existing = await _find(broker, link, wanted.name, may_be_part=True)
     await in_thread(_require_no_other, api, vhost, old, wanted.name)
-    settings = await in_thread(_settings, api, link, old.queues[0])
+    settings = await in_thread(_settings, api, link, old)
     kind = wanted.type or str(settings.type)
     carried, left = carried_over(settings, kind)
-    note = Note(old_name, kind, carried | wanted.arguments, wanted.partitions, declares=not new)
-    if new:
-        existing = await in_thread(_settings, api, link, new.queues[0])
-        note = _fitting(existing, new, wanted, note)
-        left |= {k: "it is declared already" for k in carried if k not in existing.arguments}
+    note = Note(old_name, kind, carried | wanted.arguments, wanted.partitions, declares=True)
+    if existing:
+        note = _note_of(await in_thread(_settings, api, link, existing), existing, old_name)
+        _require_as_asked(wanted, note, "exists")
+        if await _is_done(link, api, old, existing):
+            return None
+        if existing.is_group:
+            await require_bindings(broker, link, existing)
+        left |= {key: "it is declared already" for key in carried if key not in note.arguments}
     new = target_of(wanted.name, note.partitions)
     plan = Plan(old, new, note, await in_thread(read_routes, api, vhost, old, new), False, left)
     if new.is_group and not (keyed or old.is_group):
@@ -102,7 +104,7 @@ async def make_plan(
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
         )
     await in_thread(_require_switchable, api, vhost, plan, settings)
-    await in_thread(_compare_policies, api, link, plan, settings)
+    await in_thread(_check_settings, api, link, plan, settings)
     if not overview.keeps_rates:
         plan.warnings.append(f"with no rates, a publisher that names '{old_name}' can go unseen")
     plan.missing_permissions = await missing_permissions(link, old, new, plan.routes.old)
@@ -146,12 +148,9 @@ def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
     return None
 
 
-async def _is_done(link: Link, api: Management, old: Target | None, new: Target) -> bool:
-    if not await in_thread(api.routes_to, link.vhost, end_of(new)):
-        return False
-    if old is None:
-        return True
-    if await in_thread(api.routes_to, link.vhost, end_of(old)):
+async def _is_done(link: Link, api: Management, old: Target, new: Target) -> bool:
+    routes = await in_thread(read_routes, api, link.vhost, old, new)
+    if routes.old or not routes.new:
         return False
     return not any([(await link.counts(queue)).ready for queue in old.queues])
 
@@ -163,23 +162,30 @@ def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> Non
             raise AnswerIsNo(cause, f"{_UNCHANGED} Finish that first.")
 
 
-def _settings(api: Management, link: Link, name: str) -> Queue:
-    if (found := api.queue(link.vhost, name)) is None:
-        raise Missing(f"the management API does not show '{name}'", "See `sacctl status`.")
+def _settings(api: Management, link: Link, target: Target) -> Queue:
+    """Those of its first queue."""
+    found = api.queue(link.vhost, target.queues[0])
+    if found is None or (target.is_group and found.queue.group != target.name):
+        raise WrongKind(
+            f"'{target.name}' is neither a queue nor one of sacctl's groups", _UNCHANGED
+        )
     return with_policies(found.queue, link.version, api.policies(link.vhost), found.policy_names)
 
 
-def _fitting(existing: Queue, new: Target, wanted: Declaration, note: Note) -> Note:
+def _note_of(existing: Queue, new: Target, old: str) -> Note:
     if not existing.is_sac:
         raise not_sac_error(existing.name, 0)
     partitions = len(new.queues) if new.is_group else None
+    return Note(old, str(existing.type), existing.arguments, partitions, declares=False)
+
+
+def _require_as_asked(wanted: Declaration, note: Note, state: str) -> None:
     asked = {"--type": wanted.type, "--partitions": wanted.partitions} | wanted.arguments
-    has = {"--type": existing.type, "--partitions": partitions} | existing.arguments
+    has = {"--type": note.type, "--partitions": note.partitions} | note.arguments
     for what, value in asked.items():
         if value is not None and has.get(what) != value:
-            cause = f"'{new.name}' exists, and its {what} is {has.get(what)}, not {value}"
-            raise WrongKind(cause, f"{_UNCHANGED} Choose another name.")
-    return Note(note.old, str(existing.type), existing.arguments, partitions, declares=False)
+            cause = f"'{wanted.name}' {state}, and its {what} is {has.get(what)}, not {value}"
+            raise WrongKind(cause, f"{_UNCHANGED} Leave that out, or choose another name.")
 
 
 def _require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue) -> None:
@@ -196,12 +202,15 @@ def _require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue
         raise WrongKind(
             cause, f"{_UNCHANGED} Declare it with no bindings, or leave that to migrate."
         )
+    if inexact := [route for route in routes.old if not route.is_exact]:
+        cause = f"the API does not show the exact arguments of the binding to {inexact[0]}"
+        raise WrongKind(cause, f"{_UNCHANGED} {_WITH_A_PAUSE}")
     for source in {route.source for route in routes.old}:
         if (found := api.exchange(vhost, source)) and found.type not in SWITCHABLE:
             cause = f"'{source}' is a {found.type} exchange, where a binding changes all the others"
             raise WrongKind(cause, f"{_UNCHANGED} {_WITH_A_PAUSE}")
-    for queue in old.queues if old.is_group else ():
-        if others := [r for r in api.routes_to(vhost, End(queue, False)) if r.source != old.name]:
+    for group, queue in ((g.name, q) for g in (old, new) if g.is_group for q in g.queues):
+        if others := [r for r in api.routes_to(vhost, End(queue, False)) if r.source != group]:
             cause = f"the partition '{queue}' has a binding of its own, to {others[0]}"
             raise WrongKind(cause, f"{_UNCHANGED} Remove it, or bind the group instead.")
     if taken := next((queue for queue in new.queues if api.exchange(vhost, queue)), None):
@@ -216,7 +225,7 @@ def require_all_nodes(api: Management, vhost: str) -> None:
         raise AnswerIsNo(cause, "Traffic is not affected. Run this again when it is back.")
 
 
-def _compare_policies(api: Management, link: Link, plan: Plan, old: Queue) -> None:
+def _check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
     note, name = plan.note, plan.new.queues[0]
     arguments = (
         QUORUM_ARGUMENTS if note.type == "quorum" and note.declares else {}
@@ -231,7 +240,11 @@ def _compare_policies(api: Management, link: Link, plan: Plan, old: Queue) -> No
     plan.policies_that_start = [each for each in after if each not in before]
     if not (old.policy_is_known and new.policy_is_known):
         plan.warnings.append("sacctl cannot tell which policies apply")
-    plan.warnings += [f"on '{name}', {f.message}" for f in hazards(Behaviour(new, link.version))]
+    for finding in hazards(Behaviour(new, link.version)):
+        if finding.code in ("queue-expires", "auto-delete"):
+            cause = f"'{name}' could go while it is closed: {finding.message}"
+            raise WrongKind(cause, f"{_UNCHANGED} To lift that:", finding.fix)
+        plan.warnings.append(f"on '{name}', {finding.message}")
     with suppress(BrokerError, re.error):  # Only an administrator may ask.
         for user, pattern in api.read_permissions(link.vhost).items():
             if pattern and re.search(pattern, old.name) and not re.search(pattern, name):

@@ -21,7 +21,7 @@ from sacctl.ops.declare import declare
 from sacctl.ops.locate import exists
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.plan import Plan, read_routes, require_unconsumed
-from sacctl.ops.migration.switch import Switch
+from sacctl.ops.migration.switch import Switch, remove_helpers
 from sacctl.ops.survey import surveying
 
 POLL = 0.3
@@ -40,14 +40,17 @@ async def migrate(
 ) -> None:
     """`link` holds the locks."""
     deadline = None if timeout is None else monotonic() + timeout
-    if not (plan.is_resumed or plan.note.declares):
+    if plan.is_resumed:
+        await _require_both_ends(link, plan, say)
+    elif not plan.note.declares:
         await require_unconsumed(link, plan.new, must_be_empty=True)
     await marks.close(link, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode())
-    if plan.note.declares and not plan.routes.have_switched:
+    if plan.note.declares or not await exists(link, plan.new.queues[0]):
         try:
             await declare(broker, plan.declaration)
         except SacctlError:
-            if not link.failure and not await exists(link, plan.new.queues[0]):
+            is_untouched = not (link.failure or plan.routes.switch)
+            if is_untouched and not await exists(link, plan.new.queues[0]):
                 await marks.open_up(link, plan.new)  # So that other arguments can be tried.
             raise
     say(f"'{plan.new.name}' is there, and closed: sacctl workers may start on it, and will wait")
@@ -55,6 +58,26 @@ async def migrate(
     await Switch(link, api, plan).run(say)
     await _drain(broker, link, plan, deadline, say, on_progress)
     await marks.open_up(link, plan.new)
+
+
+async def _require_both_ends(link: Link, plan: Plan, say: Say) -> None:
+    """Somebody may have changed them since the last run."""
+    old, new, routes = plan.old, plan.new, plan.routes
+    if routes.new and routes.switch_leads_to_old:
+        raise AnswerIsNo(
+            f"'{new.name}' was bound too early, to {routes.new[0]}, so messages go to both queues",
+            "Remove that binding, purge the new queue, and run this again.",
+        )
+    gone = [each.name for each in (old, new) if not await exists(link, each.queues[0])]
+    if gone and not routes.moving:
+        await remove_helpers(link, old.name)
+        await marks.open_up(link, new)
+        raise AnswerIsNo(
+            f"'{gone[0]}' was deleted during the migration, with its messages and the bindings",
+            "The migration is cleared away. Bind a queue again with `sacctl declare --bind`.",
+        )
+    if new.name in gone and routes.have_switched:
+        say(f"warning: '{new.name}' was deleted during the migration, and its messages are lost")
 
 
 async def _drain(
@@ -73,6 +96,8 @@ async def _drain(
             try:
                 observations = await survey.look(thorough=False)
             except Missing:
+                if any([await exists(link, queue) for queue in plan.old.queues]):
+                    raise
                 return say(f"'{old}' is gone")
             await require_unconsumed(link, plan.new, must_be_empty=False)
             await _require_unbound(survey.management, link, plan, observations)

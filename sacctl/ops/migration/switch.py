@@ -23,6 +23,12 @@ SETTLING = 0.5
 """A message is routed by one look at each exchange. No two steps may fall between its looks."""
 
 
+async def remove_helpers(link: Link, old: str) -> None:
+    async with link.borrowed() as channel:
+        for role in "switch", "ahead":
+            await channel.delete_exchange(helper_name(old, role))
+
+
 class Switch:
     def __init__(self, link: Link, api: Management, plan: Plan) -> None:
         self._link, self._api, self._plan = link, api, plan
@@ -71,8 +77,7 @@ class Switch:
             for route in routes.switch:
                 await self._unbind(channel, self._switch, route)
             await self._settled()
-        for helper in self._switch, self._ahead:
-            await channel.delete_exchange(helper.name)
+        await remove_helpers(self._link, self._old.name)
 
     async def _settled(self) -> Routes:
         await asyncio.sleep(SETTLING)
