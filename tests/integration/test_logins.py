@@ -67,7 +67,8 @@ def test_a_worker_outlasts_its_first_token_without_leaving(lab):
     lab.declare("quorum")
     expiry, file = time.time() + 8, lab.folder / "token"
     file.write_text(token(expiry))
-    worker = lab.worker("a", env={"SACCTL_TOKEN_FILE": "token"})
+    nobody = lab.url.replace("guest:guest@", "nobody:nothing@")
+    worker = lab.worker("a", env={"SACCTL_URL": nobody, "SACCTL_TOKEN_FILE": "token"})
     lab.load("q", "--rate", 20)
     worker.handles()
     file.write_text(token(expiry + 600) + "\r\n")
