@@ -224,11 +224,11 @@ async def _put_first(survey: Survey, look: Look, owner: str) -> None:
     ids = {each.report.worker.id for each in look.workers}
     if not asker or ids <= {owner}:
         return
-    deadline = monotonic() + FORCED_PATIENCE
+    deadline = monotonic() + PATIENCE
     while monotonic() < deadline:  # After a forced close it has to connect again.
         answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
         if any(each.report.worker.id == owner and each.seat(look.queue) for each in answers):
             others = [each for each in answers if each.report.worker.id != owner]
-            await _to_back(survey, look, others, FORCED_PATIENCE)
+            await _to_back(survey, look, others, PATIENCE)
             return
         await asyncio.sleep(0.1)
