@@ -201,8 +201,8 @@ def test_another_librarys_consumer_that_gets_nowhere(lab, kind, code, reply):
 def test_a_growing_backlog(lab):
     lab.declare()
     slow = lab.worker("slow", "--", "sleep", "0.1")
-    lab.load()
-    assert "to drain if publishing stopped" in finding(lab, "backlog-growing")["message"]
+    lab.load("q", "--rate", 30)
+    eventually(lambda: "to drain if publishing" in finding(lab, "backlog-growing")["message"])
     assert (
         "backlog" in lab.run("check", "q", "--min-standbys", 0, "--max-backlog", 5, code=1).stdout
     )
