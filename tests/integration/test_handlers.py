@@ -9,14 +9,14 @@ import pytest
 from tests.integration.harness import ROOT, eventually, is_gone, lines_of, sh, stream
 from tests.integration.test_consume import RawHeaders, nested
 
+pytestmark = pytest.mark.any_version
+
 FAILS_TWICE_ON_3 = {
     "command": sh("echo $SACCTL_SEQ >> seen; [ $SACCTL_SEQ != 3 -o $SACCTL_ATTEMPT = 3 ]"),
     "stream": (
         *("--stream", "--", sys.executable, "-c"),
         """
 import json, sys
-
-pytestmark = pytest.mark.any_version
 for record in map(json.loads, sys.stdin):
     print(record["seq"], file=open("seen", "a"), flush=True)
     print("retry not yet" if record["seq"] == 3 and record["attempt"] < 3 else "ok", flush=True)
