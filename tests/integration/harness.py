@@ -158,7 +158,9 @@ class Process:
 
     def ends(self, code=0):
         assert self.popen.wait(90) == code, self.err.read_text()
-        assert "Traceback" not in self.err.read_text()
+        said = self.err.read_text()
+        # The handler of a killed worker may have a broken pipe to complain of.
+        assert (f'File "{ROOT}/sacctl/' if code < 0 else "Traceback") not in said, said
 
     def stop(self):
         self.signal(signal.SIGTERM)

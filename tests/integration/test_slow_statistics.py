@@ -39,14 +39,15 @@ def test_a_consumer_is_stuck_only_if_its_reports_say_so(lab):
         lab.plain("standby", queue)
         if "busy" in queue:
             counter = busy
-    ever_stuck = set()
+    ever_stuck, hung = set(), {"hung-classic", "hung-quorum"}
 
     def has_outlasted_a_report():
         for status in lab.json("status", "--stuck-after", 5, code=None)["queues"]:
             if "stuck" in [finding["code"] for finding in status["findings"]]:
                 ever_stuck.add(status["name"])
             assert status["ack_rate"] is None or status["ack_rate"] < 11
-        return len(counter.bodies) > 850
+        # A classic queue that is asked too often to fall idle shows it by its second report.
+        return len(counter.bodies) > 850 and hung <= ever_stuck
 
-    eventually(has_outlasted_a_report, 200)
-    assert ever_stuck == {"hung-classic", "hung-quorum"}
+    eventually(has_outlasted_a_report, 240)
+    assert ever_stuck == hung
