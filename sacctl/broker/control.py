@@ -1,7 +1,8 @@
 """The control channel: both ends of a question to workers, over AMQP itself.
 
 Each end has an exclusive queue on one auto-delete exchange, so all of it goes with the last
-connection. Neither end may share a connection with a consumer: an alarm blocks publishers.
+connection, where that is safe. Neither end may share a connection with a consumer: an alarm blocks
+publishers.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ import msgspec
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED
+from sacctl.core.behaviour import breaks_on_late_bindings
 from sacctl.core.control import (
     EXCHANGE,
     LARGEST_MESSAGE,
@@ -39,6 +41,9 @@ from sacctl.core.queues import TYPE
 SLOWEST_ANSWER = 4.0
 """A later one is from a worker that was frozen, and tells nothing of its distance."""
 
+_KEEPS_IT = "sacctl.keep"
+"""The key of a binding that never goes. Workers of 0.1.0 insist on the auto-delete flag."""
+
 Reply = Callable[[Report], None]
 _REQUESTS = msgspec.json.Decoder(Request)
 _NOTICES = msgspec.json.Decoder(Notice)
@@ -58,6 +63,8 @@ async def _bind(link: Link, queue: str, key: str) -> None:
         try:
             async with link.borrowed() as channel:
                 await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
+                if breaks_on_late_bindings(link.version):
+                    await channel.bind_exchange(EXCHANGE, EXCHANGE, _KEEPS_IT)
                 return await channel.bind(queue, EXCHANGE, key)
         except Missing as missing:
             # The exchange may go with its last user, just after we have declared it.

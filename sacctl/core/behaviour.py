@@ -21,6 +21,15 @@ class Unknown(Enum):
 UNKNOWN: Final = Unknown.UNKNOWN
 
 
+def breaks_on_late_bindings(version: Version) -> bool:
+    """Whether a binding that arrives just after its exchange has gone can do lasting harm.
+
+    On 4.3.6 it leaves an entry in Khepri that no client can remove, and with which no node boots.
+    On 4.0 the entry goes with the binding.
+    """
+    return version >= (4, 1)
+
+
 @dataclass(frozen=True)
 class Behaviour:
     """A queue of unknown type counts as a quorum queue wherever that is the more careful guess."""
@@ -110,9 +119,14 @@ class Behaviour:
 
         4.3 returns only the expired messages, and lets later ones overtake the rest.
         """
-        if self.version < (4, 3) or not self.may_be_quorum or prefetch == 1:
+        return None if self.version < (4, 3) or prefetch == 1 else self.consumer_timeout
+
+    @property
+    def consumer_timeout(self) -> float | None:
+        """Unless the broker's configuration sets another, which no client can read."""
+        if self.version >= (4, 3) and not self.may_be_quorum:
             return None
-        milliseconds = self.setting("consumer-timeout")
+        milliseconds = self.setting("consumer-timeout") if self.version >= (3, 12) else None
         return DEFAULT_CONSUMER_TIMEOUT if milliseconds is None else milliseconds / 1000
 
     def may_drop_acks(self, prefetch: int) -> bool:

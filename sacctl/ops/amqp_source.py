@@ -10,12 +10,13 @@ from time import monotonic
 from sacctl.broker.control import Asker
 from sacctl.broker.link import Channel, Link, connect
 from sacctl.broker.probe import probe_queue, probe_type
-from sacctl.core.control import Answer, Ask
+from sacctl.core.behaviour import breaks_on_late_bindings
+from sacctl.core.control import EXCHANGE, Answer, Ask
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, SacctlError, Unreachable
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
-from sacctl.ops.locate import count_partitions_by_amqp
+from sacctl.ops.locate import count_partitions_by_amqp, has_exchange
 
 SILENT_AFTER = 2.5
 """A worker's answer takes three of its round trips, which we cannot measure from here."""
@@ -76,6 +77,10 @@ class AmqpSource:
         try:
             if not self.asker or not self.asker.usable:
                 async with asyncio.timeout(2 * REQUEST_PATIENCE + 12 * link.round_trip):
+                    # There the exchange stays once it is made, so only a worker should make it.
+                    stays = breaks_on_late_bindings(link.version)
+                    if stays and not await has_exchange(link, EXCHANGE):
+                        return []
                     self.asker = await Asker.open(link)
             timeout = self._answer_timeout(self.asker, expected)
             answers = await self.asker.ask(topics, Ask(), expected, timeout)

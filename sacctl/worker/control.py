@@ -76,7 +76,7 @@ class ControlChannel:
                 self._report(ControlChanged(True, has_company))
                 self._tried.set()
                 await mailbox.stay_reachable()
-            except Unreachable:
+            except (Unreachable, Missing):
                 failures += 1
             except SacctlError as refusal:
                 self._say(

@@ -7,7 +7,7 @@ import pika
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.integration.harness import SAC, eventually, free_port, lines_of
+from tests.integration.harness import SAC, eventually, free_port, lines_of, no_api
 
 
 def next_receiver(lab, consumers):
@@ -154,7 +154,23 @@ def test_workers_ignore_malformed_requests_and_leave_nothing_behind(lab):
     assert lab.status()["active"]["answers"] is True
     worker.kill()
     eventually(lambda: [queue["name"] for queue in lab.api("GET", "queues", lab.vhost)] == ["q"])
+    if lab.version < (4, 1):
+        eventually(lambda: "sacctl" not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
+
+
+def test_asking_where_no_worker_has_been_leaves_nothing_behind(lab):
+    lab.declare()
+    lab.plain("it")
+    lab.run("status", "q", env=no_api(), code=None)
     eventually(lambda: "sacctl" not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
+
+
+def test_the_control_exchange_cannot_go_where_a_late_binding_would_break_the_broker(lab):
+    lab.declare()
+    lab.worker("a").stop()
+    eventually(lambda: [queue["name"] for queue in lab.api("GET", "queues", lab.vhost)] == ["q"])
+    stays = lab.version >= (4, 1)
+    eventually(lambda: ("sacctl" in json.dumps(lab.api("GET", "exchanges", lab.vhost))) == stays)
 
 
 def test_under_an_alarm_it_falls_back_and_acks_go_on(lab):

@@ -1,8 +1,8 @@
 """The marks that keep a migration's new queues closed, and the locks that keep a second run out."""
 
 import asyncio
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
 from sacctl.broker.link import Link
@@ -47,15 +47,26 @@ async def close(link: Link, old: str, new: Target, note: str) -> None:
             await channel.declare_exchange(
                 queue, "fanout", {MARK: note}, durable=True, internal=True
             )
-        await channel.declare_exchange(REGISTRY, "direct", durable=True, auto_delete=True)
-        await channel.bind_exchange(new.queues[0], REGISTRY, old, {"to": new.name})
+        async with _registry_to_ourselves(link):
+            await channel.declare_exchange(REGISTRY, "direct", durable=True, auto_delete=True)
+            await channel.bind_exchange(new.queues[0], REGISTRY, old, {"to": new.name})
 
 
 async def open_up(link: Link, new: Target) -> None:
-    async with link.borrowed() as channel:
+    async with _registry_to_ourselves(link), link.borrowed() as channel:
         for queue in reversed(new.queues):
             with suppress(Missing):
                 await channel.delete_exchange(queue)
+
+
+@asynccontextmanager
+async def _registry_to_ourselves(link: Link) -> AsyncIterator[None]:
+    """It goes with its last migration, which no binding may race: `breaks_on_late_bindings`."""
+    while not await _try_lock(link, REGISTRY):
+        await asyncio.sleep(0.1)
+    yield
+    async with link.borrowed() as channel:
+        await channel.delete_queue(helper_name(REGISTRY, "lock"))
 
 
 async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
