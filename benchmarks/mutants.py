@@ -69,7 +69,7 @@ MUTANTS = [
     ),
     Mutant(
         "stop-when-lost", "worker/runner.py",
-        "self._kill(slot, HandlerStopped(turn))", "self._kill(None, HandlerStopped(turn))",
+        "self._kill(slot)\n        self._slots[slot.turn]", "self._slots[slot.turn]",
         "--fault disconnect --rounds 1", "overlaps",
     ),
     Mutant(
@@ -88,10 +88,16 @@ MUTANTS = [
     Mutant(
         "ack-after-handler", "worker/dispatcher.py",
         "        assert self._runner is not None\n",
-        "        acks = self._subscriptions[order.turn].acks\n"
-        "        type(acks).add(acks, order.delivery.tag, 1, False)\n"
+        "        turn, tag = order.handling.turn, order.handling.delivery.tag\n"
+        "        acks = self._subscriptions[turn].acks\n"
+        "        type(acks).add(acks, orders.Ack(turn, tag, 1, True, False))\n"
         "        acks.add = lambda *_: None\n",
         "--fault kill --rounds 1", "lost",
+    ),
+    Mutant(
+        "one-of-a-key", "core/working/window.py",
+        "key_of(delivery, field)", "str(delivery.tag)",
+        "--parallel 8 --work 10ms --fault term --rounds 1", "overlaps",
     ),
 ]  # fmt: skip
 

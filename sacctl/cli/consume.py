@@ -17,6 +17,7 @@ from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
 from sacctl.core.text import counted, printable
 from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.core.working.rules import MOST_PARALLEL
 from sacctl.host.platform import require_linux
 
 if TYPE_CHECKING:
@@ -41,8 +42,21 @@ def consume(
     prefetch: Annotated[
         int | None,
         typer.Option(
-            min=1, max=LARGEST_PREFETCH, help="A quorum queue's order may need more.  [default: 1]"
+            min=1,
+            max=LARGEST_PREFETCH,
+            help="A quorum queue's order may need more.  [default: 1, or 8 times --parallel]",
         ),
+    ] = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option(min=1, max=MOST_PARALLEL, help="Handle so many at once, in order per --key."),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="A header, a JSON field, routing_key or a property."),
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /live, /ready and /metrics.")
     ] = None,
     log: Annotated[
         str | None, typer.Option(metavar="FILE", help="Append records here. - is stdout.")
@@ -100,10 +114,12 @@ def consume(
       sacctl consume orders --name a --log a.jsonl
       sacctl consume orders --standby -- ./handle-order
       sacctl consume orders --park-on-exit 65 --max-parked 3 -- ./handle-order
+      sacctl consume orders --parallel 32 --key order.id --stream -- ./handle-orders
     """
     from sacctl.host.journal import Journal
     from sacctl.host.programs import find_program
     from sacctl.worker import main as worker
+    from sacctl.worker.listener import listen_on
     from sacctl.worker.options import Options
 
     command = tuple(ctx.meta.get("command", ()))
@@ -115,7 +131,13 @@ def consume(
         raise BadUsage(cause, "A stream handler answers `park` and a reason.")
     if max_parked and not (park_on_exit or stream or on_failure == "park"):
         raise BadUsage("--max-parked needs a way to park", "Give --park-on-exit CODE.")
-    if not command and (stream or max_attempts or timeout or park_on_exit or "command" in ctx.meta):
+    if parallel and not key:
+        cause = "--parallel needs --key, to know which messages have to stay in order"
+        raise BadUsage(cause, "Name the field that holds the entity's id: --key order.id")
+    if key is not None and not parallel:
+        raise BadUsage("--key needs --parallel", "Say how many to handle at once: --parallel 8")
+    wants_handler = stream or max_attempts or timeout or park_on_exit or parallel
+    if not command and (wants_handler or "command" in ctx.meta):
         raise BadUsage("a handler is missing", "Name it at the end: -- COMMAND [ARGUMENT]...")
     if on_failure == "park" and max_attempts is None:
         raise BadUsage(
@@ -134,6 +156,8 @@ def consume(
         count=count,
         idle_timeout=idle_timeout,
         prefetch=prefetch,
+        parallel=parallel,
+        key=key,
         drain=drain,
         heartbeat=heartbeat or broker.heartbeat or 5,
         max_attempts=max_attempts,
@@ -146,6 +170,7 @@ def consume(
         takeover_delay=TAKEOVER_DELAY * bool(command) if takeover_delay is None else takeover_delay,
         retry_connect=retry_connect,
         assume_sac=assume_sac,
+        listener=None if listen is None else listen_on(listen),
         drill_mode=drill_mode,
     )
     if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.

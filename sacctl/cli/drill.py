@@ -54,7 +54,13 @@ def drill(
     partitions: Annotated[
         int | None, typer.Option(min=1, max=MOST_PARTITIONS, help="Drill a group.")
     ] = None,
-    prefetch: Annotated[int, typer.Option(min=1, max=10_000, help="Of sacctl's workers.")] = 1,
+    prefetch: Annotated[
+        int | None,
+        typer.Option(min=1, max=10_000, help="Of sacctl's workers.  [default: as theirs]"),
+    ] = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Each handles so many keys at once.")
+    ] = None,
     heartbeat: Annotated[int, typer.Option(min=1, max=60, help="In seconds.")] = 2,
     work: Annotated[float, duration("What sacctl's workers spend on a message.")] = 0.002,
     messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
@@ -88,6 +94,7 @@ def drill(
         workers=workers,
         partitions=partitions,
         prefetch=prefetch,
+        parallel=parallel,
         heartbeat=heartbeat,
         work=work,
         messages=messages,

@@ -96,6 +96,8 @@ class _Role:
     stretch: Stretch
     past_turns: set[int] = field(default_factory=set)
     came_back: bool = False
+    before: tuple[Lane, float] | None = None
+    """The stretch before this one: whose it was, and its end."""
 
 
 def judge(history: History, strict: bool = False, all_numbered: bool = False) -> Judgement:
@@ -153,13 +155,21 @@ class _Checker:
             came_back = bool(turn) and turn in role.past_turns
             role.stretch = self._begin_stretch(lane, row)
             if started < before.finished or (came_back and role.came_back):
-                self._overlap(role, (lane, row))
+                self._overlap(role.lane, (lane, row))
                 role.stretch.overlaps = True
+            role.before = role.lane, before.finished
             role.past_turns.add(before.turn)
             role.came_back = came_back
         elif lane is not role.lane and not turn and started < before.finished:
-            self._overlap(role, (lane, row))
-        role.lane, role.stretch.finished = lane, finished
+            self._overlap(role.lane, (lane, row))
+        elif (
+            turn and started < before.started <= finished
+        ):  # In parallel, the first end is logged first.
+            before.started = started
+            if role.before and started < role.before[1] and not before.overlaps:
+                self._overlap(role.before[0], (lane, row))
+                before.overlaps = True
+        role.lane, role.stretch.finished = lane, max(role.stretch.finished, finished)
 
     def _begin_stretch(self, lane: Lane, row: int) -> Stretch:
         seq = None if lane.sequence[row] == UNNUMBERED else lane.seq[row]
@@ -169,10 +179,10 @@ class _Checker:
             self._stretches.append(stretch)
         return stretch
 
-    def _overlap(self, role: _Role, place: Place) -> None:
+    def _overlap(self, other: Lane, place: Place) -> None:
         self._result.overlaps += 1
-        both = f"{role.lane.consumer} and {place[0].consumer}"
-        self._flag("overlap", f"{both} were at work on '{role.lane.queue}' at once", place)
+        both = f"{other.consumer} and {place[0].consumer}"
+        self._flag("overlap", f"{both} were at work on '{other.queue}' at once", place)
 
     def _follow_sequence(self, place: Place) -> None:
         lane, row = place
@@ -205,13 +215,23 @@ class _Checker:
         progress.last, progress.place = seq, place
 
     def _follow_key(self, before: Place, place: Place) -> None:
-        """Each partition has its own active consumer, so a key on two of them can overlap."""
+        """One key can overlap on two partitions, or within one turn that works in parallel."""
         (other, other_row), (lane, row) = before, place
-        moved = other.queue != lane.queue and before is not _LATE
-        if moved and lane.started[row] < other.finished[other_row]:
-            self._result.overlaps += 1
+        if before is _LATE or before is place or lane.started[row] >= other.finished[other_row]:
+            return
+        if other.queue != lane.queue:
             where = f"on '{lane.queue}' while '{other.queue}' was at work on the one before"
-            self._flag("overlap", f"{self._describe(place)} began {where}", place)
+        # Times that lie wholly before the last ones come from a clock that was set back.
+        elif (
+            lane.turn[row]
+            and _in_one_turn(before, place)
+            and lane.finished[row] >= other.started[other_row]
+        ):
+            where = f"while {lane.consumer} was at work on {other.seq[other_row]}"
+        else:
+            return
+        self._result.overlaps += 1
+        self._flag("overlap", f"{self._describe(place)} began {where}", place)
 
     def _repeat(self, progress: _Progress, place: Place) -> None:
         lane, row = place

@@ -75,12 +75,17 @@ def address_of(worker_id: str) -> str:
 
 
 class InHand(msgspec.Struct):
+    """The message that has been in hand the longest."""
+
     message: str
     age: float
     attempt: int
     last_error: str | None
     message_id: str | None = None
     expires: bool = False
+    count: int = 1
+    """How many are in hand, this one included."""
+    is_head: bool = True
 
 
 class Seat(msgspec.Struct):

@@ -5,9 +5,8 @@ from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import not_sac_error
-from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED
 
-UNLIMITED = 0
 _UNTOUCHED = "The queue was not touched."
 
 

@@ -72,12 +72,3 @@ def numbered(
             if not open_ended:
                 headers[COUNT] = count
         yield Outgoing(index + 1, msgspec.json.encode(body).ljust(size), key, headers)
-
-
-def field_of(document: Any, name: str) -> Any:
-    """A field of a JSON object, by its own name or by a dotted path. None if it is absent."""
-    if isinstance(document, dict) and name in document:
-        return document[name]
-    for part in name.split("."):
-        document = document.get(part) if isinstance(document, dict) else None
-    return document

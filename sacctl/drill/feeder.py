@@ -14,7 +14,7 @@ from sacctl.core.messages import numbered
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 
-KEYS_PER_PARTITION = 8
+KEYS_PER_PARTITION, KEYS_PER_HANDLER = 8, 2
 SMALLEST_BACKLOG, LARGEST_BACKLOG = 300, 10_000
 STANDSTILL = 1.0
 
@@ -24,12 +24,13 @@ class Feeder:
         target, run = testbed.target, testbed.run
         self.confirmed = 0
         self.failure: SacctlError | None = None
-        self.keys = KEYS_PER_PARTITION * len(target.queues) if target.is_group else None
+        for_partitions = KEYS_PER_PARTITION * len(target.queues) * target.is_group
+        self.keys = max(for_partitions, KEYS_PER_HANDLER * (testbed.setup.parallel or 0)) or None
         self.lock = asyncio.Lock()
         """Held while publishing."""
         self._broker, self._target, self._run, self._crew = testbed.broker, target, run, crew
         self._messages = numbered(run, sys.maxsize, self.keys, open_ended=True)
-        self._least = max(SMALLEST_BACKLOG, 3 * testbed.setup.prefetch * len(target.queues))
+        self._least = max(SMALLEST_BACKLOG, 3 * testbed.setup.window * len(target.queues))
         self._link: Link | None = None
 
     async def keep_ahead(self) -> None:

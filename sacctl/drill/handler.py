@@ -1,6 +1,6 @@
 """The stream handler of a drill's workers, which gives its own account of every attempt.
 
-    handler.py SECONDS_OF_WORK TRACE_FILE HOLD_FILE
+    handler.py SECONDS_OF_WORK TRACE_FILE HOLD_FILE FIRST_KEYS_SLOWNESS
 
 It notes the start, a sign of life every few milliseconds, and the end. So an attempt that is
 killed, or that outlives its worker, is on record too. It stays on its message for as long as
@@ -35,5 +35,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     trace_file = os.open(sys.argv[2], os.O_WRONLY | os.O_APPEND)
     for line in sys.stdin.buffer:
-        handle(json.loads(line), float(sys.argv[1]), trace_file, sys.argv[3])
+        record = json.loads(line)
+        slowness = int(sys.argv[4]) if record.get("key", "").endswith("-1") else 1
+        handle(record, float(sys.argv[1]) * slowness, trace_file, sys.argv[3])
         os.write(1, b"ok\n")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
+from sacctl.core.working.rules import usual_prefetch
 
 PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"
@@ -29,12 +30,17 @@ class Setup:
     """The user's own consumer. Without one, sacctl's is drilled."""
     workers: int = 3
     partitions: int | None = None
-    prefetch: int = 1
+    prefetch: int | None = None
+    parallel: int | None = None
     heartbeat: int = 2
     work: float = 0.002
     messages: int = 0
     max_gap: float | None = None
     latency: float = 0.0
+
+    @property
+    def window(self) -> int:
+        return self.prefetch or usual_prefetch(self.parallel)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     Its first time is on a long message and its second on short ones, and so on in turn.
     """
     _check_latency(setup, can_relay)
+    if setup.parallel and (setup.worker or setup.mode != "sac"):
+        cause = "--parallel is for sacctl's own workers on a SAC queue"
+        raise BadUsage(cause, "Leave out --worker, --mode and --compare.")
     if setup.mode != "sac":
         if setup.faults or setup.rounds or setup.worker or setup.partitions:
             raise BadUsage(

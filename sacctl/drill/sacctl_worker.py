@@ -12,6 +12,7 @@ from sacctl.core.control import Answer, Ask, StepAside
 from sacctl.core.durations import backoff
 from sacctl.core.errors import CannotTell
 from sacctl.core.identity import parse_identity
+from sacctl.core.messages import KEY
 from sacctl.core.observing.observation import Observation
 from sacctl.drill import handler
 from sacctl.drill.member import Attempt, Member, Testbed
@@ -20,6 +21,8 @@ from sacctl.ops.survey import PATIENCE
 
 _ATTEMPTS = msgspec.json.Decoder(Attempt)
 _MOST_QUESTIONS = 6
+SLOW_KEY = 4
+"""In parallel, one key takes so many times as long, so that the others overtake it."""
 
 
 class SacctlWorker(Member):
@@ -51,9 +54,10 @@ class SacctlWorker(Member):
         command = [
             *(sys.executable, "-P", "-m", "sacctl", "consume", testbed.target.name),
             *("--name", self.name, "--drill-mode", setup.mode, "--retry-connect"),
-            *("--prefetch", str(setup.prefetch), "--heartbeat", str(setup.heartbeat)),
+            *("--prefetch", str(setup.window), "--heartbeat", str(setup.heartbeat)),
+            *(("--parallel", str(setup.parallel), "--key", KEY) if setup.parallel else ()),
             *("--stream", "--", sys.executable, "-ISP", handler.__file__),
-            *map(str, (setup.work, self._trace, self._hold)),
+            *map(str, (setup.work, self._trace, self._hold, SLOW_KEY if setup.parallel else 1)),
         ]
         self.may_end = False
         self._spawn(command, {"SACCTL_URL": ",".join(self._urls())}, testbed.processes.null)

@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import IO
 
-from sacctl.core.messages import SEQ, Delivery
-from sacctl.core.records import Recorder
+from sacctl.core.messages import SEQ
 from sacctl.core.text import json_line, shorten
 from sacctl.core.working.events import Outcome
+from sacctl.core.working.handling import Handling
 from sacctl.host.guardian import MARK
 from sacctl.host.pipes import unread_bytes
 from sacctl.host.processes import Child, ProcessGroup, describe_exit
@@ -42,27 +42,26 @@ _REFUSALS = {
 
 
 class Handler(ABC):
-    """Serves one turn, one message at a time."""
+    """Serves one message at a time."""
 
     rejecting_codes: tuple[int, ...] = ()
     """The exit codes by which a command calls its message bad."""
 
     def __init__(
-        self, group: ProcessGroup, command: Sequence[str], recorder: Recorder, on_end: OnEnd
+        self, group: ProcessGroup, command: Sequence[str], queue: str, consumer: str, on_end: OnEnd
     ) -> None:
         self._group = group
         self._command = command
-        self._recorder = recorder
         self._on_end = on_end
         self._child: Child | None = None
         self._environment = {
             name: value for name, value in os.environb.items() if name not in _NEVER_INHERITED
         }
-        self._environment[b"SACCTL_QUEUE"] = recorder.queue.encode()
-        self._environment[b"SACCTL_CONSUMER"] = recorder.consumer.encode()
+        self._environment[b"SACCTL_QUEUE"] = queue.encode()
+        self._environment[b"SACCTL_CONSUMER"] = consumer.encode()
 
     @abstractmethod
-    def begin(self, delivery: Delivery, attempt: int, started: float) -> None:
+    def begin(self, handling: Handling) -> None:
         """Raises OSError if this machine cannot start it."""
 
     @abstractmethod
@@ -84,9 +83,11 @@ class Handler(ABC):
 class CommandHandler(Handler):
     _headers_file: IO[bytes] | None = None
 
-    def begin(self, delivery: Delivery, attempt: int, started: float) -> None:
+    def begin(self, handling: Handling) -> None:
+        delivery = handling.delivery
         environment = self._environment | {
-            b"SACCTL_ATTEMPT": b"%d" % attempt,
+            b"SACCTL_QUEUE": handling.turn.queue.encode(),
+            b"SACCTL_ATTEMPT": b"%d" % handling.attempt,
             b"SACCTL_REDELIVERED": b"%d" % delivery.redelivered,
             b"SACCTL_MESSAGE_ID": _variable(delivery.properties.get("message_id", "")),
             b"SACCTL_ROUTING_KEY": _variable(delivery.routing_key),
@@ -144,9 +145,9 @@ class StreamHandler(Handler):
     """Of the record that awaits its answer."""
     _has_answered = False
 
-    def begin(self, delivery: Delivery, attempt: int, started: float) -> None:
-        record = self._recorder.record(delivery, started, None, None)
-        record.attempt = attempt
+    def begin(self, handling: Handling) -> None:
+        record = handling.turn.recorder.record(handling.delivery, handling.started, None, None)
+        record.attempt = handling.attempt
         if self._child is None:
             self._start()
         self._unsent = memoryview(json_line(record))

@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from sacctl.core.errors import BadUsage
+from sacctl.core.fields import field_of
 from sacctl.core.history import Entry, History, whole_number
-from sacctl.core.messages import field_of
 from sacctl.host.textfiles import each_once, read_lines
 
 _DECODER, _MOST_BRACES = json.JSONDecoder(), 50

@@ -16,7 +16,8 @@ from sacctl.broker.outbox import Outbox
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, Forbidden, SacctlError, Silent, Unreachable
-from sacctl.core.messages import Outgoing, field_of
+from sacctl.core.fields import field_of
+from sacctl.core.messages import Outgoing
 from sacctl.core.queues import Target
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, unless

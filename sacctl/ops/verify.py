@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import msgspec
 
 from sacctl.core.errors import BadUsage
+from sacctl.core.fields import key_of, look_up
 from sacctl.core.history import Entry, History, whole_number
-from sacctl.core.messages import COUNT, field_of
+from sacctl.core.messages import COUNT
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.records import VERSION
 from sacctl.host.textfiles import each_once, read_lines
@@ -111,8 +112,8 @@ def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Ent
     if record.queue.endswith(PARKED_SUFFIX):
         entry.set_aside = True
         return entry
-    seq = whole_number(_lookup(record, seq_field) if seq_field else record.seq)
-    key = _lookup(record, key_field) if key_field else record.key
+    seq = whole_number(look_up(record, seq_field) if seq_field else record.seq)
+    key = key_of(record, key_field) if key_field else record.key
     if seq is None or (key_field and key is None):
         return entry
     entry.seq = seq
@@ -123,16 +124,3 @@ def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Ent
             whole_number(record.headers.get(COUNT)),
         )
     return entry
-
-
-def _lookup(record: _Logged, name: str) -> Any:
-    """A header, else a field of the JSON body, else the routing key or an AMQP property."""
-    if (value := field_of(record.headers, name)) is not None:
-        return value
-    try:
-        value = field_of(msgspec.json.decode(record.body or ""), name)
-    except (ValueError, RecursionError):
-        value = None
-    if value is not None:
-        return value
-    return record.routing_key if name == "routing_key" else record.properties.get(name)

@@ -3,6 +3,7 @@
 import asyncio
 
 from sacctl.broker.link import Channel
+from sacctl.core.working.orders import Ack
 
 LONGEST_DELAY = 0.002
 
@@ -15,10 +16,15 @@ class Acks:
         self._tag = self._owed = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, tag: int, count: int, more_at_once: bool) -> None:
-        self._tag = tag
-        self._owed += count
-        if not more_at_once or self._owed >= self._most_owed:
+    def add(self, order: Ack) -> None:
+        if not order.and_earlier:
+            self.flush()
+            self._channel.ack(order.tag)
+            self.any_sent = True
+            return
+        self._tag = order.tag
+        self._owed += order.count
+        if not order.more_at_once or self._owed >= self._most_owed:
             self.flush()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(LONGEST_DELAY, self.flush)

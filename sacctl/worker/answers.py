@@ -71,6 +71,6 @@ class Answers:
             prefetch=self.prefetch,
             peer=self.peer,
             seats=self._worker.seats(clock()),
-            finished=dict(self._worker.finished),
+            finished={q: n.done + n.parked for q, n in self._worker.tally.queues.items()},
             assumes_sac=self._assumes_sac,
         )

@@ -17,6 +17,7 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, SacctlError, Silent
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Event
+from sacctl.core.working.handling import Handling
 from sacctl.core.working.lease import PROOFS_PER_TERM
 from sacctl.core.working.turn import Turn
 from sacctl.core.working.worker import Worker
@@ -53,7 +54,6 @@ class Dispatcher:
         self._subscriptions: dict[Turn, Subscription] = {}
         self._admission = asyncio.Semaphore(JOINS_AT_ONCE)
         self._line_changed = asyncio.Event()
-        self._started: dict[Turn, float] = {}
         self._wall_time = self._last_write = 0.0
         self._was_resumed = False
         output.open(self._on_output_failure)
@@ -124,7 +124,6 @@ class Dispatcher:
         async def serve() -> None:
             await subscription.serve(prepare(), self._admission)
             del self._subscriptions[turn]
-            self._started.pop(turn, None)
             report(events.Left(turn))
 
         def report(event: Event) -> None:
@@ -146,18 +145,19 @@ class Dispatcher:
 
     def _run(self, order: orders.Run) -> None:
         assert self._runner is not None
-        self._started[order.turn] = self._wall_time
-        self._runner.start(order, self._wall_time)
+        order.handling.started = self._wall_time
+        self._runner.start(order.handling)
 
     def _write(self, order: orders.Write) -> Event | None:
-        turn, output, finished = order.turn, self._output, self._wall_time
+        handling, output, finished = order.handling, self._output, self._wall_time
         if not output.sinks:
-            return events.Written(turn)
-        make, started = turn.recorder.record, self._started.get(turn, finished)
-        outcome = "done" if order.parked_for is None else "parked"
-        records = [make(delivery, started, finished, outcome) for delivery in order.deliveries]
+            return events.Written(handling)
+        make, started = handling.turn.recorder.record, handling.started or finished
+        outcome = "parked" if handling.must_park else "done"
+        records = [make(delivery, started, finished, outcome) for delivery in handling.deliveries]
         if runner := self._runner:
-            records[0].attempt, records[0].reason = turn.attempt, order.parked_for
+            records[0].attempt = handling.attempt
+            records[0].reason = handling.last_error if handling.must_park else None
             if self._options.no_body:
                 records[0].body = records[0].body_base64 = None
             # At this pace the thread would halve the rate, and no handler is left waiting.
@@ -168,38 +168,39 @@ class Dispatcher:
         self._last_write = finished
         try:
             if on_loop and output.write_now(records):
-                return events.Written(turn)
-            if output.write(records, only_copy, partial(self._on_written, turn)):
-                return events.Written(turn)
+                return events.Written(handling)
+            if output.write(records, only_copy, partial(self._on_written, handling)):
+                return events.Written(handling)
         except OSError as error:
-            return events.WriteFailed(turn, _write_failure(error))
+            return events.WriteFailed(handling, _write_failure(error))
         return None
 
-    def _on_written(self, turn: Turn, error: OSError | None) -> None:
-        self.report(
-            events.WriteFailed(turn, _write_failure(error)) if error else events.Written(turn)
-        )
+    def _on_written(self, handling: Handling, error: OSError | None) -> None:
+        if error:
+            self.report(events.WriteFailed(handling, _write_failure(error)))
+        else:
+            self.report(events.Written(handling))
 
     def _on_output_failure(self, error: OSError) -> None:
         self.failure = self.failure or _write_failure(error)
         self.report(events.StopRequested())
 
     def _park(self, order: orders.Park) -> None:
-        queue = order.turn.behaviour.queue
-        notes = self._options.identity.name, order.reason, order.attempts
+        handling, turn = order.handling, order.handling.turn
+        notes = self._options.identity.name, handling.last_error or "", handling.attempt
 
         async def copy() -> None:
             try:
-                await copy_to_parked(self._broker, queue, order.delivery, *notes)
+                await copy_to_parked(self._broker, turn.behaviour.queue, handling.delivery, *notes)
             except SacctlError as error:
-                self.report(events.ParkingFailed(order.turn, error.cause))
+                self.report(events.ParkingFailed(handling, error.cause))
             else:
-                self.report(events.Parked(order.turn))
+                self.report(events.Parked(handling))
 
-        start(unless(self._subscriptions[order.turn].leaving, copy()))
+        start(unless(self._subscriptions[turn].leaving, copy()))
 
     def _ack(self, order: orders.Ack) -> None:
-        self._subscriptions[order.turn].acks.add(order.tag, order.count, order.more_at_once)
+        self._subscriptions[order.turn].acks.add(order)
 
     def _wake(self, order: orders.Wake) -> None:
         self._loop.call_later(order.after, self.report, events.Woken(order.turn))

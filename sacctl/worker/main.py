@@ -5,12 +5,13 @@ import signal
 from time import monotonic
 
 from sacctl.broker.link import Link, connect
+from sacctl.core.clock import clock
 from sacctl.core.control import REGULAR
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Unreachable
 from sacctl.core.working.events import Connected, StopRequested
-from sacctl.core.working.turn import Quota, Rules
+from sacctl.core.working.rules import Quota, Rules
 from sacctl.core.working.worker import Worker
 from sacctl.host.journal import Journal
 from sacctl.host.loop import on_stop_signal, start, unless
@@ -19,6 +20,7 @@ from sacctl.worker import preflight
 from sacctl.worker.answers import Answers
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.listener import keep_serving
 from sacctl.worker.options import Options
 from sacctl.worker.prefetch import choose_prefetch
 
@@ -33,13 +35,14 @@ async def consume(broker: Broker, options: Options, output: Output, journal: Jou
         has_handler=bool(options.command),
         takes_any_message=bool(options.command) or options.drain or output.keeps_messages,
         batch=1 if output.has_pipe else LARGEST_BATCH,
+        key=options.key,
         max_attempts=options.max_attempts,
         park=options.park,
         max_parked=options.max_parked,
         takeover_delay=options.takeover_delay,
         idle_timeout=options.idle_timeout,
     )
-    quota = Quota(options.count)
+    quota = Quota(options.count, options.parallel)
     await _Life(Worker(options.identity, rules, quota), broker, options, output, journal).run()
     return quota.finished
 
@@ -64,6 +67,10 @@ class _Life:
         # Not through the loop: this has to run before the message that was about to start.
         signal.signal(signal.SIGCONT, lambda *_: self._dispatcher.note_resumed())
         self._chores.append(start(self._enforce_stop_timeout()))
+        if server := self._options.listener:
+            name, worker = self._options.name, self._worker
+            serving = keep_serving(server, name, lambda: worker.vitals(clock()), self._say)
+            self._chores.append(start(serving))
         try:
             await self._stay_connected()
         finally:

@@ -1,6 +1,7 @@
 """How a worker is set up."""
 
 from dataclasses import dataclass
+from socket import socket
 
 from sacctl.core.identity import Identity
 
@@ -16,6 +17,8 @@ class Options:
     count: int | None = None
     idle_timeout: float | None = None
     prefetch: int | None = None
+    parallel: int | None = None
+    key: str | None = None
     drain: bool = False
     heartbeat: int = 5
     max_attempts: int | None = None
@@ -28,5 +31,6 @@ class Options:
     takeover_delay: float = 0.0
     retry_connect: bool = False
     assume_sac: bool = False
+    listener: socket | None = None
     drill_mode: str = "sac"
     """A drill also runs its workers as `competing` or `exclusive` consumers, to compare."""

@@ -14,24 +14,41 @@ from sacctl.core.control import Ask
 from sacctl.core.endpoints import Broker
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.text import Say, counted
-from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED
+from sacctl.core.working.rules import usual_prefetch
 from sacctl.ops.locate import statistics_of
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
-
-UNLIMITED = 0
 
 
 async def choose_prefetch(
     broker: Broker, link: Link, queues: Queues, options: Options, asker: Asker | None, say: Say
 ) -> int:
+    chosen = await _safe_prefetch(broker, link, queues, options, asker, say)
+    if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
+        is_shared = chosen != options.prefetch
+        whose = "which this quorum queue's consumers share, " * is_shared
+        mend = "Stop them all, and start them with" if is_shared else "Give"
+        say(
+            f"warning: a prefetch of {chosen}, {whose}is too small for --parallel "
+            f"{options.parallel}. {mend} --prefetch {usual_prefetch(options.parallel)}."
+        )
+    return chosen
+
+
+async def _safe_prefetch(
+    broker: Broker, link: Link, queues: Queues, options: Options, asker: Asker | None, say: Say
+) -> int:
     first, own = queues.behaviours[0], options.prefetch
+    chosen = own or usual_prefetch(options.parallel)
     if not first.may_be_quorum:
-        return own or 1
-    chosen = own or 1
+        return chosen
     if (await link.counts(first.queue.name)).consumers:
         theirs = await _prefetch_of_others(broker, link, queues, asker, chosen)
-        chosen = _beside(theirs, own, say)
+        if theirs is not None:
+            chosen = _beside(theirs, own, say)
+        elif own is None:
+            say(f"warning: cannot learn the other consumers' prefetch; using {chosen}")
     returned = await _most_returned(link, queues)
     if chosen != UNLIMITED and returned > chosen:
         say(f"{counted(returned, 'returned message')} wait; prefetching them all keeps their order")
@@ -39,11 +56,7 @@ async def choose_prefetch(
     return chosen
 
 
-def _beside(theirs: int | None, own: int | None, say: Say) -> int:
-    if theirs is None:
-        if own is None:
-            say("warning: cannot learn the other consumers' prefetch; using 1")
-        return own or 1
+def _beside(theirs: int, own: int | None, say: Say) -> int:
     if own is None or own == theirs:
         return theirs
     differs = f"--prefetch {own} differs from the other consumers' {theirs or 'unlimited'}"

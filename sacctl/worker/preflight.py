@@ -20,7 +20,7 @@ from sacctl.ops.migration.marks import is_closed
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
-SPARE_FILES, FILES_PER_PARTITION = 64, 3
+SPARE_FILES, FILES_PER_HANDLER = 64, 3
 """A stream handler's two pipes, and a connection for parking."""
 
 
@@ -107,7 +107,7 @@ def check_safety(queues: Queues, options: Options, say: Say) -> None:
         for name in queues.target.queues:
             parked_name(name)
     if options.command:
-        _make_room_for_files(len(queues.behaviours))
+        _make_room_for_files(options.parallel or len(queues.behaviours))
     _check_delivery_limits(queues, options, say)
 
 
@@ -136,11 +136,11 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
             return
 
 
-def _make_room_for_files(partitions: int) -> None:
-    needed = SPARE_FILES + FILES_PER_PARTITION * partitions
+def _make_room_for_files(handlers: int) -> None:
+    needed = SPARE_FILES + FILES_PER_HANDLER * handlers
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < needed:
-        cause = f"the handlers of {counted(partitions, 'queue')} need {needed:,} open files"
+        cause = f"running {counted(handlers, 'handler')} needs {needed:,} open files"
         raise BadUsage(f"{cause}, and the limit is {hard:,}", "Raise `ulimit -n`, or LimitNOFILE.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 

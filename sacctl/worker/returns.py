@@ -21,7 +21,7 @@ async def rotate_back(
     between, and that ends it. `x-priority` is no way past one: on 4.3, a consumer that closes while
     it is being pre-empted stays in line as a ghost, and wedges the queue.
     """
-    rotation, holder = Rotation(turn.held), own
+    rotation, holder = Rotation(list(turn.window.held.values())), own
     try:
         while 0 < rotation.wanted <= LARGEST_PREFETCH:
             began, leaving = clock(), holder

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from sacctl.core.clock import clock
 from sacctl.core.durations import format_duration
 from sacctl.core.text import Say
 from sacctl.core.working.events import AttemptEnded, DeadlineMissed, Event, HandlerStopped, Outcome
-from sacctl.core.working.orders import Run
+from sacctl.core.working.handling import Handling
 from sacctl.core.working.turn import Turn
 from sacctl.host.handlers import CommandHandler, Handler, StreamHandler
 from sacctl.host.pipes import reader_is_gone
@@ -19,45 +19,53 @@ from sacctl.worker.options import Options
 EXIT_PATIENCE = 5.0
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Slot:
-    handler: Handler
+    turn: Turn
+    """The last that it has served, and with which it ends."""
+    handler: Handler = field(init=False)
+    handling: Handling | None = None
     timer: asyncio.TimerHandle | None = None
 
 
 class Runner:
+    """Each turn has a handler of its own. With `--parallel`, the turns share them."""
+
     def __init__(self, options: Options, report: Callable[[Event], None], say: Say) -> None:
-        self.at_work: set[Turn] = set()
+        self.at_work = 0
         self._options, self._report = options, report
         self._loop = asyncio.get_running_loop()
         self._processes = Processes(say=say)
-        self._slots: dict[Turn, _Slot] = {}
+        self._slots: dict[Turn, set[_Slot]] = {}
+        self._idle: dict[Turn | None, dict[_Slot, None]] = {}
         self._doomed: set[int] = set()
         self._after_kill: list[Event | None] = []
         self._deadline = self._excused = 0.0
 
-    def start(self, order: Run, started: float) -> None:
-        turn, timeout = order.turn, self._options.timeout
-        slot = self._slots.get(turn) or self._add_slot(turn)
-        self.at_work.add(turn)
+    def start(self, handling: Handling) -> None:
+        slot, timeout = self._slot_for(handling.turn), self._options.timeout
+        slot.handling = handling
+        self.at_work += 1
         if not self._processes.is_guarded:
-            self._on_end(turn, Outcome.TROUBLE, "the guardian is not running", True)
+            self._on_end(slot, Outcome.TROUBLE, "the guardian is not running", True)
             return
         try:
-            slot.handler.begin(order.delivery, order.attempt, started)
+            slot.handler.begin(handling)
         except OSError as error:
-            self._on_end(turn, Outcome.TROUBLE, f"cannot start the handler: {error.strerror}", True)
-        if timeout is not None and turn in self.at_work:
-            slot.timer = self._loop.call_later(timeout, self._on_timeout, turn, self._excused)
+            self._on_end(slot, Outcome.TROUBLE, f"cannot start the handler: {error.strerror}", True)
+        if timeout is not None and slot.handling:
+            slot.timer = self._loop.call_later(timeout, self._on_timeout, slot, self._excused)
 
     def stop(self, turn: Turn, at_once: bool) -> None:
-        slot = self._slots.get(turn)
-        if slot and not at_once and slot.handler.finish(partial(self.stop, turn, True)):
-            slot.timer = self._loop.call_later(EXIT_PATIENCE, self.stop, turn, True)
-            return
-        if slot:
-            self._settle(turn, self._slots.pop(turn))
-        self._kill(slot, HandlerStopped(turn))
+        slots = self._slots.setdefault(turn, set())
+        for slot in list(slots):
+            self._idle[self._pool(turn)].pop(slot, None)
+            retire = partial(self._retire, slot)
+            if not at_once and slot.handler.finish(retire):
+                slot.timer = self._loop.call_later(EXIT_PATIENCE, retire)
+            else:
+                retire()
+        self._report_if_stopped(turn)
 
     def set_deadline(self, deadline: float) -> Event | None:
         before, self._deadline = self._deadline, deadline
@@ -70,38 +78,54 @@ class Runner:
     async def close(self) -> None:
         await self._processes.close()
 
-    def _add_slot(self, turn: Turn) -> _Slot:
-        options, on_end = self._options, partial(self._on_end, turn)
-        setup = ProcessGroup(self._processes), options.command, turn.recorder, on_end
-        handler = StreamHandler(*setup) if options.stream else CommandHandler(*setup)
-        handler.rejecting_codes = options.park_on_exit
-        self._slots[turn] = _Slot(handler)
-        return self._slots[turn]
+    def _pool(self, turn: Turn) -> Turn | None:
+        return None if self._options.parallel else turn
 
-    def _on_end(self, turn: Turn, outcome: Outcome, reason: str, kill: bool) -> None:
-        slot = self._slots[turn]
+    def _slot_for(self, turn: Turn) -> _Slot:
+        """The one that was last at work, so that no more processes run than the load needs."""
+        if idle := self._idle.setdefault(self._pool(turn), {}):
+            slot, _ = idle.popitem()
+            if slot.turn is turn:
+                return slot
+            self._slots[slot.turn].remove(slot)
+            slot.turn = turn
+        else:
+            slot, options = _Slot(turn), self._options
+            kind = StreamHandler if options.stream else CommandHandler
+            slot.handler = kind(
+                ProcessGroup(self._processes),
+                options.command,
+                options.name if options.parallel else turn.queue,
+                options.identity.name,
+                partial(self._on_end, slot),
+            )
+            slot.handler.rejecting_codes = options.park_on_exit
+        self._slots.setdefault(turn, set()).add(slot)
+        return slot
+
+    def _on_end(self, slot: _Slot, outcome: Outcome, reason: str, kill: bool) -> None:
         # A handler shares our stderr, and a command our stdout too.
         has_failed = outcome in (Outcome.FAILED, Outcome.REJECTED)
         if has_failed and any(map(reader_is_gone, (1, 2)[self._options.stream :])):
             outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
-        event = AttemptEnded(turn, outcome, reason) if self._settle(turn, slot) else None
+        handling = self._settle(slot)
+        self._idle[self._pool(slot.turn)][slot] = None
         if kill:
             # What a failed attempt started must not run beside the next one.
-            self._kill(slot, event)
-        elif event:
-            self._report(event)
+            self._kill(slot)
+        if handling:
+            event = AttemptEnded(handling, outcome, reason)
+            self._report_after_kill(event) if kill else self._report(event)
 
-    def _settle(self, turn: Turn, slot: _Slot) -> bool:
-        """Returns whether an attempt was under way."""
+    def _settle(self, slot: _Slot) -> Handling | None:
+        """Returns what was under way."""
         if slot.timer:
             slot.timer.cancel()
-            slot.timer = None
-        was_at_work = turn in self.at_work
-        self.at_work.discard(turn)
-        return was_at_work
+        handling, slot.handling, slot.timer = slot.handling, None, None
+        self.at_work -= handling is not None
+        return handling
 
-    def _on_timeout(self, turn: Turn, excused_at_start: float) -> None:
-        slot = self._slots[turn]
+    def _on_timeout(self, slot: _Slot, excused_at_start: float) -> None:
         timer = slot.timer
         # It may have ended in time, while we were not looking.
         self._processes.reap()
@@ -109,18 +133,32 @@ class Runner:
         if slot.timer is not timer:
             return
         if more := self._excused - excused_at_start:
-            slot.timer = self._loop.call_later(more, self._on_timeout, turn, self._excused)
+            slot.timer = self._loop.call_later(more, self._on_timeout, slot, self._excused)
         else:
             reason = f"timed out after {format_duration(self._options.timeout or 0)}"
-            self._on_end(turn, Outcome.FAILED, reason, True)
+            self._on_end(slot, Outcome.FAILED, reason, True)
 
-    def _kill(self, slot: _Slot | None, then: Event | None) -> None:
+    def _retire(self, slot: _Slot) -> None:
+        self._settle(slot)
+        self._kill(slot)
+        self._slots[slot.turn].remove(slot)
+        self._report_if_stopped(slot.turn)
+
+    def _report_if_stopped(self, turn: Turn) -> None:
+        if self._slots.get(turn) == set():
+            del self._slots[turn]
+            self._idle.pop(turn, None)
+            self._report_after_kill(HandlerStopped(turn))
+
+    def _kill(self, slot: _Slot) -> None:
         """Suspend it now. One search for descendants serves all that go together."""
-        if slot:
-            self._doomed |= slot.handler.let_go()
+        self._doomed |= slot.handler.let_go()
+        self._report_after_kill(None)
+
+    def _report_after_kill(self, event: Event | None) -> None:
         if not self._after_kill:
             self._loop.call_soon(self._kill_doomed)
-        self._after_kill.append(then)
+        self._after_kill.append(event)
 
     def _kill_doomed(self) -> None:
         self._processes.kill(self._doomed)

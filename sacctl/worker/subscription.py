@@ -106,7 +106,7 @@ class Subscription:
         # A slow leader counts nothing at all, not even us.
         if not turn.may_hold_part_of_returns or (counts.consumers and not counts.ready):
             return
-        if may_rotate(turn.held, turn.behaviour.delivery_limit):
+        if may_rotate(turn.window.held.values(), turn.behaviour.delivery_limit):
             tag = self._options.identity.proof_tag
             await rotate_back(self._link, channel, turn, tag, self._report)
         else:

@@ -1,7 +1,7 @@
 """Whole workers against a modelled broker, network and runner, on a clock that a seed drives."""
 
 import heapq
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -9,11 +9,11 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.control import Hello, Takeover, address_of
 from sacctl.core.history import Entry
 from sacctl.core.identity import Identity
-from sacctl.core.messages import RUN, SEQ, Delivery
+from sacctl.core.messages import KEY, RUN, SEQ, Delivery
 from sacctl.core.queues import Queue
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Outcome
-from sacctl.core.working.turn import Quota
+from sacctl.core.working.rules import Quota
 from sacctl.core.working.worker import Worker
 
 HEARTBEAT = 2
@@ -46,12 +46,20 @@ class ModelQueue:
 
 
 class World:
-    def __init__(self, chance, rules, prefetch, queues, messages):
-        self.chance, self.rules, self.prefetch = chance, rules, prefetch
+    def __init__(self, chance, rules, prefetch, queues, messages, parallel=None):
+        self.chance, self.rules, self.prefetch, self.parallel = chance, rules, prefetch, parallel
         self.now, self.attempts, self.processes, self.mailboxes = 0.0, [], [], []
-        self.queues = {name: ModelQueue(deque(range(1, messages + 1))) for name in queues}
-        self.taken = set()
+        self.totals = Counter()
+        self.queues = {name: ModelQueue(deque(self._deal(name, messages))) for name in queues}
+        self.taken, self.most_at_once = set(), 0
         self._agenda, self._order = [], count()
+
+    def _deal(self, queue, messages):
+        """Each as its key, and its number within that."""
+        for _ in range(messages):
+            key = self.chance.choice("aaabbcdef") if self.parallel else None
+            self.totals[queue, key] += 1
+            yield key, self.totals[queue, key]
 
     def later(self, delay, action, *args):
         heapq.heappush(self._agenda, (self.now + delay, next(self._order), action, args))
@@ -77,17 +85,17 @@ class World:
         self.queues[subscription.turn.queue].line.append(subscription)
         self._deliver(subscription.turn.queue)
 
-    def ack(self, subscription, tag):
-        for each in [each for each in subscription.unacked if each <= tag]:
-            seq = subscription.unacked.pop(each)
-            assert (subscription.turn.queue, seq) in self.taken, "acked before it was taken"
+    def ack(self, subscription, tag, and_earlier=True):
+        for each in [t for t in subscription.unacked if t == tag or (and_earlier and t < tag)]:
+            message = subscription.unacked.pop(each)
+            assert (subscription.turn.queue, *message) in self.taken, "acked before it was taken"
         self._deliver(subscription.turn.queue)
 
     def unsubscribe(self, subscription, last_ack=None):
         queue = self.queues[subscription.turn.queue]
         if subscription in queue.line:
             queue.line.remove(subscription)
-            kept = [seq for tag, seq in subscription.unacked.items() if tag != last_ack]
+            kept = [message for tag, message in subscription.unacked.items() if tag != last_ack]
             queue.returned.extend(kept)
             self.ack(subscription, last_ack or 0)
             subscription.unacked.clear()
@@ -119,8 +127,8 @@ class World:
         while active and len(active.unacked) < self.prefetch and (queue.returned or queue.fresh):
             again = bool(queue.returned)
             active.tags += 1
-            seq = active.unacked[active.tags] = (queue.returned or queue.fresh).popleft()
-            headers = {RUN: "r", SEQ: seq} | ({"x-delivery-count": 1} if again else {})
+            key, seq = active.unacked[active.tags] = (queue.returned or queue.fresh).popleft()
+            headers = {RUN: "r", SEQ: seq, KEY: key} | ({"x-delivery-count": 1} if again else {})
             delivery = Delivery(active.tags, again, "", name, headers, {}, b"", b"", self.now)
             process = active.connection.process
             process.down(active.connection, process.tell, events.Delivered(active.turn, [delivery]))
@@ -132,11 +140,11 @@ class Process:
     def __init__(self, world, number, latency):
         self.world, self.latency = world, latency
         self.identity = Identity(f"w{number}", "host", number, f"{number:08x}")
-        self.worker = Worker(self.identity, world.rules, Quota())
+        self.worker = Worker(self.identity, world.rules, Quota(parallel=world.parallel))
         self.is_alive, self.inbox = True, None
         self.connection = self.control = None
         self.subscriptions, self.running, self.deadline = {}, {}, None
-        self.failure_rate = 0.1
+        self.failure_rate, self._last_attempts = 0.1, {}
         self._tick()
 
     def tell(self, event):
@@ -211,34 +219,30 @@ class Process:
             case orders.Prove(turn) if connection:
                 proved = events.Proved(turn, world.now, 2 * self.latency)
                 self.up(connection, self.down, connection, self.tell, proved)
-            case orders.Run(turn, delivery):
-                assert turn not in self.running
-                seq, sequence = delivery.headers[SEQ], (turn.queue, "r", None)
+            case orders.Run(handling):
+                turn, delivery = handling.turn, handling.delivery
+                assert len(self.running) < (world.parallel or len(world.queues))
+                seq, sequence = delivery.headers[SEQ], (turn.queue, "r", delivery.headers[KEY])
                 attempt = Entry(turn.queue, self.identity.name, world.now, world.now, sequence, seq)
                 attempt.turn, attempt.redelivered = turn.tag, delivery.redelivered
                 attempt.interrupted = True
-                self.running[turn] = attempt
+                self.running[handling] = self._last_attempts[handling] = attempt
+                world.most_at_once = max(world.most_at_once, len(self.running))
                 world.attempts.append(attempt)
                 seconds = chance.choice([0.001, 0.02, 0.3, 0.3, 8])
-                world.later(seconds, self._end_attempt, turn, attempt)
-            case orders.Park(turn, delivery, attempts):
-                assert attempts == world.rules.max_attempts
-                failed = [
-                    a
-                    for a in world.attempts
-                    if a.turn == turn.tag and a.seq == delivery.headers[SEQ]
-                ]
-                failed[-1].interrupted = False
-                world.taken.add((turn.queue, delivery.headers[SEQ]))
-                self.local(0.05, self.tell, events.Parked(turn))
-            case orders.Write(turn):
-                self.local(chance.choice([0, 0.05]), self.tell, events.Written(turn))
+                world.later(seconds, self._end_attempt, handling, attempt)
+            case orders.Park(handling):
+                assert handling.attempt == world.rules.max_attempts
+                self._take(self._last_attempts[handling])
+                self.local(0.05, self.tell, events.Parked(handling))
+            case orders.Write(handling):
+                self.local(chance.choice([0, 0.05]), self.tell, events.Written(handling))
             case orders.Ack(turn, tag) if connection:
-                self.up(connection, world.ack, self.subscriptions[turn], tag)
+                self.up(connection, world.ack, self.subscriptions[turn], tag, order.and_earlier)
             case orders.Wake(turn, after):
                 self.local(after, self.tell, events.Woken(turn))
             case orders.StopHandler(turn):
-                self._stop_handlers([turn])
+                self._stop_handlers([each for each in self.running if each.turn is turn])
                 self.local(0.002, self.tell, events.HandlerStopped(turn))
             case orders.Leave(turn):
                 if connection and turn in self.subscriptions:
@@ -262,29 +266,32 @@ class Process:
             for event in proved, events.Subscribed(turn):
                 self.up(connection, self.down, connection, self.tell, event)
 
-    def _end_attempt(self, turn, attempt):
-        if self.running.get(turn) is attempt:
-            self._stop_handlers([turn])
+    def _end_attempt(self, handling, attempt):
+        if self.running.get(handling) is attempt:
+            self._stop_handlers([handling])
             outcome = Outcome.DONE
             if self.world.chance.random() < self.failure_rate:
                 outcome = self.world.chance.choice(
                     [Outcome.FAILED, Outcome.TROUBLE, Outcome.UNREAD]
                 )
             else:
-                attempt.interrupted = False
-                self.world.taken.add((turn.queue, attempt.seq))
-            self.local(0, self.tell, events.AttemptEnded(turn, outcome, "no"))
+                self._take(attempt)
+            self.local(0, self.tell, events.AttemptEnded(handling, outcome, "no"))
 
-    def _stop_handlers(self, turns):
-        for turn in turns:
-            if attempt := self.running.pop(turn, None):
+    def _take(self, attempt):
+        attempt.interrupted = False
+        self.world.taken.add((attempt.queue, attempt.sequence[2], attempt.seq))
+
+    def _stop_handlers(self, handlings):
+        for handling in handlings:
+            if attempt := self.running.pop(handling, None):
                 attempt.finished = self.world.now
 
     def _guard(self, deadline):
         if deadline == self.deadline:
-            for turn in list(self.running):
-                self._stop_handlers([turn])
-                self.local(0, self.tell, events.AttemptEnded(turn, Outcome.FAILED, "killed"))
+            for handling in list(self.running):
+                self._stop_handlers([handling])
+                self.local(0, self.tell, events.AttemptEnded(handling, Outcome.FAILED, "killed"))
 
     # Faults
 

@@ -186,3 +186,23 @@ def test_a_stale_attempt_is_out_of_order_though_it_never_finished():
     entries = story("a1 b2* b3 b4 a2 b5")
     entries[4].interrupted = True
     assert judged(entries).reordered == 1
+
+
+def in_parallel(*attempts):
+    """Each is a consumer, a key, its number, a start and an end, in the order of their ends."""
+    return judged(
+        Entry("q", consumer, started, finished, ("q", "r", key), seq, turn=consumer)
+        for consumer, key, seq, started, finished in attempts
+    )
+
+
+def test_keys_may_overlap_within_a_turn_but_one_key_may_not():
+    assert (
+        in_parallel(("a", "x", 1, 1, 2), ("a", "y", 1, 0, 3), ("a", "x", 2, 2, 4)).verdict == "ok"
+    )
+    assert in_parallel(("a", "x", 1, 0, 2), ("a", "x", 2, 1, 3)).first_violation.kind == "overlap"
+    assert in_parallel(("a", "x", 1, 50, 51), ("a", "x", 2, 1, 2)).verdict == "ok"  # A clock step.
+
+
+def test_a_long_message_that_began_under_the_predecessor_is_an_overlap():
+    assert in_parallel(("a", "x", 1, 0, 2), ("b", "y", 1, 3, 4), ("b", "z", 1, 1, 5)).overlaps == 1

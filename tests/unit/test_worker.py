@@ -1,6 +1,7 @@
 """The worker's state machine: whole, through seeded faults, and in single steps."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,11 +10,11 @@ from sacctl.core.checker import judge
 from sacctl.core.control import Stopped, Takeover, Working
 from sacctl.core.history import History
 from sacctl.core.identity import Identity
-from sacctl.core.messages import Delivery
+from sacctl.core.messages import KEY, Delivery
 from sacctl.core.queues import Queue
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Outcome
-from sacctl.core.working.turn import Quota, Rules
+from sacctl.core.working.rules import Quota, Rules
 from sacctl.core.working.worker import Worker
 from tests.unit.simulation import Process, World
 
@@ -22,12 +23,15 @@ HARSH = [Process.kill, Process.force_close, Process.freeze, Process.cut, Process
 MESSAGES = 40
 
 
-def simulate(seed, faults, strict=False):
+def simulate(seed, faults, parallel, strict=False):
     chance = random.Random(seed)
     park = chance.random() < 0.5
     rules = Rules("g", True, max_attempts=2 if park else None, park=park, takeover_delay=0.1)
+    rules = replace(rules, key=parallel and KEY)
     queues = ["g.0", "g.1"][: chance.randint(1, 2)]
-    world = World(chance, rules, chance.choice([1, 4]), queues, MESSAGES)
+    world = World(
+        chance, rules, chance.choice([4, 12] if parallel else [1, 4]), queues, MESSAGES, parallel
+    )
     for _ in range(25):
         while sum(each.is_alive for each in world.processes) < 3:
             world.start_worker(latency=chance.choice([0.0005, 0.0005, 0.25]))
@@ -37,33 +41,37 @@ def simulate(seed, faults, strict=False):
             chance.choice(faults)(chance.choice(victims))
     world.start_worker(latency=0.0005)
     world.run(world.now + 600, lambda: world.is_drained)
-    assert world.is_drained
+    assert world.is_drained and world.most_at_once >= (2 if parallel else 1)
     history = History()
     for line, attempt in enumerate(world.attempts):
-        attempt.total = MESSAGES
+        attempt.total = world.totals[attempt.queue, attempt.sequence[2]]
         if not (strict and attempt.interrupted):
             history.add(attempt.consumer, line, attempt)
     return judge(history, strict), len(queues)
 
 
+@pytest.mark.parametrize("parallel", [None, 3])
 @pytest.mark.parametrize("seed", range(150))
-def test_no_interleaving_of_faults_loses_reorders_or_overlaps(seed):
-    judgement, queues = simulate(seed, POLITE + HARSH)
+def test_no_interleaving_of_faults_loses_reorders_or_overlaps(seed, parallel):
+    judgement, queues = simulate(seed, POLITE + HARSH, parallel)
     assert (judgement.first_violation, judgement.messages) == (None, queues * MESSAGES)
 
 
+@pytest.mark.parametrize("parallel", [None, 3])
 @pytest.mark.parametrize("seed", range(30))
-def test_polite_exits_repeat_nothing(seed):
-    judgement, _ = simulate(seed, POLITE, strict=True)
+def test_polite_exits_repeat_nothing(seed, parallel):
+    judgement, _ = simulate(seed, POLITE, parallel, strict=True)
     assert judgement.verdict == "ok" and judgement.failovers
 
 
 class Steps:
     """One worker that is in line on its queues, and is told of one event at a time."""
 
-    def __init__(self, queues="q", limit=None, prefetch=5, **rules):
+    def __init__(self, queues="q", limit=None, prefetch=5, parallel=None, **rules):
         self.now, self._tags = 100.0, iter(range(1, 10**6))
-        self.worker = Worker(Identity("me", "host", 1, "0" * 8), Rules("q", **rules), Quota(limit))
+        self.worker = Worker(
+            Identity("me", "host", 1, "0" * 8), Rules("q", **rules), Quota(limit, parallel)
+        )
         behaviours = [Behaviour(Queue(name, "/", "quorum"), (4, 3)) for name in queues]
         self.tell(events.Connected(behaviours, prefetch, 3.0))
         self.turns = list(self.worker.turns.values())
@@ -76,8 +84,12 @@ class Steps:
     def tell(self, event, kind=object):
         return [each for each in self.worker.handle(event, self.now) if isinstance(each, kind)]
 
-    def deliver(self, count=1, again=False, turn=None, kind=object):
-        headers = {"x-delivery-count": 1} if again else {}
+    @property
+    def handling(self):
+        return next(iter(self.turn.in_hand))
+
+    def deliver(self, count=1, again=False, turn=None, kind=object, key=None):
+        headers = {"key": key} | ({"x-delivery-count": 1} if again else {})
         deliveries = [
             Delivery(next(self._tags), again, "", "q", headers, {}, b"", b"", self.now)
             for _ in range(count)
@@ -104,7 +116,7 @@ def test_retries_back_off_up_to_a_cap():
     steps, pauses = Steps(has_handler=True), []
     steps.deliver()
     for _ in range(11):
-        (wake,) = steps.tell(events.AttemptEnded(steps.turn, Outcome.FAILED, "no"), orders.Wake)
+        (wake,) = steps.tell(events.AttemptEnded(steps.handling, Outcome.FAILED, "no"), orders.Wake)
         pauses.append(wake.after)
         assert steps.wait(31, orders.Run, proving=steps.turns)
     assert pauses[:3] == [0.1, 0.2, 0.4] and pauses[-2:] == [30, 30]
@@ -114,15 +126,15 @@ def test_the_workers_own_trouble_uses_up_no_attempt():
     steps = Steps(has_handler=True, max_attempts=1, park=True)
     steps.deliver()
     for _ in range(3):
-        steps.tell(events.AttemptEnded(steps.turn, Outcome.TROUBLE, "too many open files"))
+        steps.tell(events.AttemptEnded(steps.handling, Outcome.TROUBLE, "too many open files"))
         (again,) = steps.wait(1, orders.Run | orders.Park, proving=steps.turns)
-        assert isinstance(again, orders.Run) and again.attempt == 1
+        assert isinstance(again, orders.Run) and again.handling.attempt == 1
 
 
 def test_turns_share_one_count():
     steps = Steps("ab", limit=3, batch=9)
     writes = [steps.deliver(2, turn=turn, kind=orders.Write)[0] for turn in steps.turns]
-    assert [len(write.deliveries) for write in writes] == [2, 1]
+    assert [len(write.handling.deliveries) for write in writes] == [2, 1]
 
 
 def test_a_proof_that_comes_after_the_lapse_revives_nothing():
@@ -140,7 +152,7 @@ def test_a_handler_that_the_guardian_killed_has_not_failed():
             steps.tell(news)
         else:
             steps.now += 3.1
-        killed = events.AttemptEnded(steps.turn, Outcome.FAILED, "killed by signal 9")
+        killed = events.AttemptEnded(steps.handling, Outcome.FAILED, "killed by signal 9")
         assert not steps.tell(killed, orders.Park)
 
 
@@ -193,3 +205,12 @@ def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():
     worker.handle(events.Proved(turn, 0, 0), 0)
     again = Delivery(1, True, "", "q", {}, {}, b"", b"", 0)
     assert isinstance(worker.handle(events.Delivered(turn, [again]), 0)[-1], orders.Run)
+
+
+def test_with_no_echo_it_starts_only_on_a_proof_from_after_its_word():
+    steps = Steps(has_handler=True)
+    steps.tell(events.ControlChanged(is_open=True))
+    steps.wait(0.1)
+    assert steps.deliver(kind=orders.Send)
+    assert not steps.wait(1, orders.Run)
+    assert steps.wait(1, orders.Run, proving=steps.turns)

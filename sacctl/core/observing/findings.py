@@ -222,7 +222,11 @@ def _backlog(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fin
         yield Finding("parked", "note", message, fix)
     if (ready := status.ready) is None:
         return
-    more = "add workers, unless a hot key is the cause" if status.group else "use partitions"
+    more = (
+        "add workers, unless a hot key is the cause"
+        if status.group
+        else "use --parallel or partitions"
+    )
     fix = advice(f"make the handler faster, or {more}: docs/partitions.md")
     if status.state == "active" and is_growing(evidence, ready):
         forecast = drain_forecast(status)

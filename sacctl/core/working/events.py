@@ -10,6 +10,7 @@ from sacctl.core.errors import SacctlError
 from sacctl.core.messages import Delivery
 
 if TYPE_CHECKING:
+    from sacctl.core.working.handling import Handling
     from sacctl.core.working.turn import Turn
 
 
@@ -77,30 +78,30 @@ class Delivered:
 
 @dataclass(slots=True)
 class AttemptEnded:
-    turn: "Turn"
+    handling: "Handling"
     outcome: Outcome
     reason: str = ""
 
 
 @dataclass(slots=True)
 class Parked:
-    turn: "Turn"
+    handling: "Handling"
 
 
 @dataclass(slots=True)
 class ParkingFailed:
-    turn: "Turn"
+    handling: "Handling"
     cause: str
 
 
 @dataclass(slots=True)
 class Written:
-    turn: "Turn"
+    handling: "Handling"
 
 
 @dataclass(slots=True)
 class WriteFailed:
-    turn: "Turn"
+    handling: "Handling"
     failure: SacctlError | None
     """None if the reader has merely had enough."""
 

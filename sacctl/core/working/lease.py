@@ -59,6 +59,9 @@ class Lease:
             and now - self._proven < SPLIT_HORIZON
         )
 
+    def is_proven_since(self, moment: float) -> bool:
+        return self._proven >= moment
+
     def is_overdue(self, asked: float, now: float) -> bool:
         """Whether one queue has owed a proof for too long, whatever the others say."""
         return now >= max(asked + self.term, self._excused_until)

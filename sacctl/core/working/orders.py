@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from sacctl.core.control import Notice
 from sacctl.core.errors import SacctlError
-from sacctl.core.messages import Delivery
 
 if TYPE_CHECKING:
+    from sacctl.core.working.handling import Handling
     from sacctl.core.working.turn import Turn
 
 
@@ -33,28 +33,21 @@ class Prove:
 class Run:
     """AttemptEnded."""
 
-    turn: "Turn"
-    delivery: Delivery
-    attempt: int
+    handling: "Handling"
 
 
 @dataclass(slots=True)
 class Write:
     """Written or WriteFailed. With no handler, a record is all the handling that a message gets."""
 
-    turn: "Turn"
-    deliveries: list[Delivery]
-    parked_for: str | None = None
+    handling: "Handling"
 
 
 @dataclass(slots=True)
 class Park:
     """Parked or ParkingFailed."""
 
-    turn: "Turn"
-    delivery: Delivery
-    attempts: int
-    reason: str
+    handling: "Handling"
 
 
 @dataclass(slots=True)
@@ -64,6 +57,7 @@ class Ack:
     turn: "Turn"
     tag: int
     count: int
+    and_earlier: bool
     more_at_once: bool
 
 
@@ -77,7 +71,7 @@ class Wake:
 
 @dataclass(slots=True)
 class StopHandler:
-    """HandlerStopped. An idle one is given time to end by itself, unless `at_once`."""
+    """HandlerStopped. Idle ones are given time to end by themselves, unless `at_once`."""
 
     turn: "Turn"
     at_once: bool

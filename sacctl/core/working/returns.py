@@ -4,10 +4,12 @@ It is served first, and a return goes to its back. So a consumer that leaves wit
 the list in hand rotates it. Taking and returning the rest rotates it back.
 """
 
+from collections.abc import Iterable
+
 from sacctl.core.behaviour import UNKNOWN, Unknown
 from sacctl.core.messages import Delivery
 
-LARGEST_PREFETCH = 65535
+LARGEST_PREFETCH, UNLIMITED = 65535, 0
 FURTHER_RETURNS = 3
 """The most that leaving and rotating add to a message's count."""
 
@@ -19,7 +21,7 @@ def times_returned(delivery: Delivery) -> int | None:
     return count if delivery.redelivered and type(count) is int else None
 
 
-def may_rotate(held: list[Delivery], delivery_limit: int | Unknown | None) -> bool:
+def may_rotate(held: Iterable[Delivery], delivery_limit: int | Unknown | None) -> bool:
     """Losing a message would be worse than its being out of order."""
     if delivery_limit is UNKNOWN:
         return False

@@ -8,7 +8,8 @@ from sacctl.core.control import Stopped, Takeover, Working, address_of
 from sacctl.core.identity import parse_identity
 from sacctl.core.working.fence import Fence
 from sacctl.core.working.orders import Send
-from sacctl.core.working.turn import Orders, Rules, Turn
+from sacctl.core.working.rules import Rules
+from sacctl.core.working.turn import Orders, Turn
 
 WORD_LASTS = 2.0
 """After that, another library's consumer may have come and gone."""
@@ -50,14 +51,15 @@ class Succession:
         if turn.queue not in self._up_to_date:
             wait = max(wait, self._greeted_until - now)
         # A predecessor that returned nothing was at work on nothing.
-        if wait <= 0 or not turn.waiting[0].redelivered:
+        if wait <= 0 or not turn.window.oldest.redelivered:
             self._forget(turn.queue)
             self._up_to_date.add(turn.queue)
             turn.is_cleared = True
             # Our own successor has to know of us before we start. The echo shows that it does.
             word = self.announce(turn, fence)
+            turn.unheard_since = now if word else None
             patience = ECHO_PATIENCE + 2 * fence.round_trip
-            if turn.waiting[0].redelivered:
+            if turn.window.oldest.redelivered:
                 # With no echo we may be deaf, and only a lease has surely stopped the predecessor.
                 patience = max(patience, turn.promoted + fence.lease.term - now)
             return (*word, turn.pause(patience, now)) if word else ()

@@ -4,13 +4,12 @@ A turn starts when a worker subscribes and ends when it leaves or loses the queu
 belong to their turn, so nothing starts after its end.
 """
 
-from collections import deque
-from dataclasses import dataclass
 from enum import Enum, auto
+from heapq import heappop, heappush
+from itertools import islice, takewhile
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.control import InHand, Seat
-from sacctl.core.durations import backoff, format_duration
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.core.identity import Identity
 from sacctl.core.messages import Delivery
@@ -18,56 +17,23 @@ from sacctl.core.queues import parked_name
 from sacctl.core.records import Recorder
 from sacctl.core.text import counted, shorten
 from sacctl.core.working.events import Outcome
+from sacctl.core.working.handling import Handling, Step, retry_after
 from sacctl.core.working.orders import Ack, Order, Park, Run, StopHandler, Tell, Wake, Write
 from sacctl.core.working.returns import times_returned
+from sacctl.core.working.rules import Quota, Rules
+from sacctl.core.working.window import Window
 
-FIRST_RETRY, LONGEST_RETRY = 0.1, 30.0
 QUICK = 0.001
 """After a message that took less, the next ack will follow at once."""
 Orders = tuple[Order, ...]
+_AT_WORK = Step.RUNNING, Step.PARKING
 
 
 class Phase(Enum):
-    IDLE = auto()
-    RUNNING = auto()
-    PARKING = auto()
-    WRITING = auto()
+    OPEN = auto()
     ENDING = auto()
-    """Nothing more starts, and the handler is being stopped."""
+    """Nothing more starts, and its handlers are being stopped."""
     LEAVING = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Rules:
-    name: str = ""
-    """The queue or group."""
-    has_handler: bool = False
-    takes_any_message: bool = True
-    """If not, only test messages are taken."""
-    batch: int = 1
-    """How many messages one write may take when there is no handler."""
-    max_attempts: int | None = None
-    park: bool = False
-    max_parked: int | None = None
-    takeover_delay: float = 0.0
-    idle_timeout: float | None = None
-
-
-class Quota:
-    """What a worker's turns count together, for `--count` and `--max-parked`."""
-
-    def __init__(self, limit: int | None = None) -> None:
-        self.limit = limit
-        self.started = 0
-        self.finished = 0
-        self.parked_in_a_row = 0
-
-    def room(self, wanted: int) -> int:
-        return wanted if self.limit is None else min(wanted, self.limit - self.started)
-
-    @property
-    def met(self) -> bool:
-        return self.limit is not None and self.finished >= self.limit
 
 
 class Turn:
@@ -85,12 +51,11 @@ class Turn:
         self.group = rules.name if rules.name != queue else behaviour.queue.group
         self._name, self._comebacks = f"{worker.id}.{number}", 0
         self.recorder = Recorder(queue, self.group, worker.name, self._name)
-        self.phase = Phase.IDLE
+        self.phase = Phase.OPEN
         self.has_started = self.is_over = self.stopping = False
-        self.waiting: deque[Delivery] = deque()
-        self.in_hand: list[Delivery] = []
-        self.attempt = 0
-        self.last_error: str | None = None
+        self.window = Window(rules.key)
+        self.in_hand: dict[Handling, None] = {}
+        """In the order in which they were taken."""
         self.last_ack: int | None = None
         """A tag that is to be acked on the way out, after a cancel."""
         self.failure: SacctlError | None = None
@@ -105,13 +70,14 @@ class Turn:
         self.owes_proof_since: float | None = None
         self.is_cleared = self.is_announced = False
         """Whether its predecessor has stopped, and whether its successor has been told of it."""
+        self.unheard_since: float | None = None
+        """When it announced itself, until the echo has come."""
         self.paused_until = 0.0
         self.among_returns = True
         """Whether all its messages so far have come from a quorum queue's list of returns."""
         self._rules, self._quota = rules, quota
-        self._taken = 0.0
-        self._setbacks = 0
-        self._must_park = False
+        self._retries: list[tuple[float, int, Handling]] = []
+        """A heap of those in hand that are waiting, by when they are due."""
 
     @property
     def topics(self) -> list[str]:
@@ -119,29 +85,32 @@ class Turn:
         return [self.queue, self.group] if self.group else [self.queue]
 
     @property
-    def held(self) -> list[Delivery]:
-        return [*self.in_hand, *self.waiting]
+    def may_hold_part_of_returns(self) -> bool:
+        return self.among_returns and 0 < self.prefetch <= len(self.window.held)
 
     @property
-    def may_hold_part_of_returns(self) -> bool:
-        return self.among_returns and 0 < self.prefetch <= len(self.in_hand) + len(self.waiting)
+    def is_running(self) -> bool:
+        return any(handling.step is Step.RUNNING for handling in self.in_hand)
 
     def has_work(self, now: float) -> bool:
-        return (
-            bool(self.waiting or self.in_hand)
-            and self.phase is Phase.IDLE
-            and now >= self.paused_until
-        )
+        if self.stopping or self.is_over or now < self.paused_until:
+            return False
+        return (self.window.can_start and self._quota.room(1) > 0) or self._is_retry_due(now)
 
     def seat(self, now: float) -> Seat | None:
         if self.requested is None or self.confirmed is None or self.is_over:
             return None
         in_hand = None
-        if self.in_hand:
-            label, age = shorten(self.in_hand[0].label), round(now - self._taken, 3)
-            expires = "expiration" in self.in_hand[0].properties
+        if oldest := next(iter(self.in_hand), None):
             in_hand = InHand(
-                label, age, self.attempt or 1, self.last_error, self._id_in_hand, expires
+                message=shorten(oldest.delivery.label),
+                age=round(now - oldest.taken, 3),
+                attempt=oldest.attempt or 1,
+                last_error=oldest.last_error,
+                message_id=oldest.message_id,
+                expires=any("expiration" in each.delivery.properties for each in self.in_hand),
+                count=len(self.in_hand),
+                is_head=oldest.delivery is self.window.oldest,
             )
         return Seat(
             queue=self.queue,
@@ -149,24 +118,24 @@ class Turn:
             requested_ago=now - self.requested,
             confirmed_ago=now - self.confirmed,
             delivered_ago=None if self.last_delivery is None else now - self.last_delivery,
-            held=len(self.in_hand) + len(self.waiting),
+            held=len(self.window.held),
             leaving=self.stopping,
             in_hand=in_hand,
         )
 
     def delivered(self, deliveries: list[Delivery], now: float) -> bool:
         """False if they show that the queue has taken back messages that we hold."""
-        unbroken = True
+        unbroken, held = True, self.window.held
         for delivery in deliveries:
             if not delivery.redelivered or times_returned(delivery) is None:
                 self.among_returns = False
             elif not self.among_returns and self.behaviour.may_be_quorum:
-                unbroken = unbroken and not (self.in_hand or self.waiting)
+                unbroken = unbroken and not held and delivery is deliveries[0]
                 if unbroken:
                     self._come_back()
-            self.waiting.append(delivery)
+        self.window.add(deliveries)
         self.last_delivery = now
-        return unbroken and not 0 < self.prefetch < len(self.in_hand) + len(self.waiting)
+        return unbroken and not 0 < self.prefetch < len(held)
 
     def _come_back(self) -> None:
         """Another consumer has had the queue in between, as after a pre-emption."""
@@ -176,101 +145,106 @@ class Turn:
         self.is_cleared = self.is_announced = self.has_started = False
 
     def start(self, now: float) -> Orders:
-        """Go on with what is in hand, or take the next. For a turn that `has_work`."""
-        rules, self.has_started = self._rules, True
-        if not self.in_hand:
-            room = self._quota.room(1 if rules.has_handler else min(rules.batch, len(self.waiting)))
-            if not room:
-                return ()
-            for _ in range(room):
-                if not (rules.takes_any_message or self.waiting[0].is_test):
-                    break
-                self.in_hand.append(self.waiting.popleft())
-            if not self.in_hand:
-                self.failure = _nowhere_to_go(self.queue, self.waiting[0])
-                return self._end()
-            self._quota.started += len(self.in_hand)
-            self._taken = now
-            if not rules.has_handler:
-                self.phase = Phase.WRITING
-                return (Write(self, self.in_hand),)
-        if self._must_park:
-            self.phase = Phase.PARKING
-            return (Park(self, self.in_hand[0], self.attempt, self.last_error or ""),)
-        self.phase = Phase.RUNNING
-        self.attempt += 1
-        return (Run(self, self.in_hand[0], self.attempt),)
+        """Try one that is in hand again, or take the next. For a turn that `has_work`."""
+        self.has_started = True
+        if not self._rules.has_handler:
+            return self._write_next(now)
+        handling = heappop(self._retries)[2] if self._is_retry_due(now) else self._take(1, now)
+        self._quota.at_work += 1
+        if handling.must_park:
+            handling.step = Step.PARKING
+            return (Park(handling),)
+        handling.step, handling.attempted = Step.RUNNING, now
+        handling.attempt += 1
+        return (Run(handling),)
 
-    def attempt_ended(self, outcome: Outcome, reason: str, now: float) -> Orders:
-        if self.phase is not Phase.RUNNING:
-            return ()
+    def _write_next(self, now: float) -> Orders:
+        count = self._quota.room(min(self._rules.batch, len(self.window.held)))
+        if not self._rules.takes_any_message:
+            upcoming = islice(self.window.upcoming(), count)
+            count = len(list(takewhile(lambda delivery: delivery.is_test, upcoming)))
+        if not count:
+            return self._fail(_nowhere_to_go(self.queue, self.window.oldest))
+        handling = self._take(count, now)
+        handling.step = Step.WRITING
+        return (Write(handling),)
+
+    def _take(self, count: int, now: float) -> Handling:
+        handling = Handling(self, *self.window.take(count), now)
+        self.in_hand[handling] = None
+        self._quota.started += count
+        return handling
+
+    def attempt_ended(
+        self, handling: Handling, outcome: Outcome, reason: str, now: float
+    ) -> Orders:
+        """For one that is running."""
+        self._quota.at_work -= 1
         if outcome is Outcome.DONE:
             self._quota.parked_in_a_row = 0
-            self.phase = Phase.WRITING
-            return (Write(self, self.in_hand),)
+            handling.step = Step.WRITING
+            return (Write(handling),)
         # The signal that stops us may have hit the handler too, so it is no ground to park.
         if self.stopping:
-            return self._of_attempt("interrupted", "", reason), *self._end()
-        self.phase = Phase.IDLE
+            return handling.tell("interrupted", "", reason), *self._put_off(handling, 0, now)
         if outcome is Outcome.UNREAD:
-            self.attempt -= 1
-            return ()
-        self.last_error = reason
+            handling.attempt -= 1
+            return self._put_off(handling, 0, now)
+        handling.last_error = reason
         if outcome is Outcome.TROUBLE:
-            self.attempt -= 1
-            return self._set_back(f"no attempt is counted for {self._subject}: {reason}", now)
-        return self._after_failure(outcome is Outcome.REJECTED, now)
+            handling.attempt -= 1
+            problem = f"no attempt is counted for {handling.subject}: {reason}"
+            return self._set_back(handling, problem, now)
+        return self._after_failure(handling, outcome is Outcome.REJECTED, now)
 
-    def _after_failure(self, is_rejected: bool, now: float) -> Orders:
-        rules, quota, failed = self._rules, self._quota, self._failed
-        is_last = rules.max_attempts is not None and self.attempt >= rules.max_attempts
+    def _after_failure(self, handling: Handling, is_rejected: bool, now: float) -> Orders:
+        rules, quota, failed = self._rules, self._quota, handling.failure
+        quietly = handling.tell("failed", "", handling.last_error)
+        is_last = rules.max_attempts is not None and handling.attempt >= rules.max_attempts
         if is_rejected or (is_last and rules.park):
             if rules.max_parked is None or quota.parked_in_a_row < rules.max_parked:
                 quota.parked_in_a_row += 1
-                self._must_park = True
-                return (self._of_attempt("failed", "", self.last_error),)
+                handling.must_park = True
+                return quietly, *self._put_off(handling, 0, now)
             failed += f"; not parked, after {quota.parked_in_a_row} in a row"
         elif is_last:
-            advice = "It is still at the head of the queue. Mend the handler, or `sacctl park` it."
-            self.failure = AnswerIsNo(f"gave up: {failed}", advice)
-            return self._of_attempt("failed", "", self.last_error), *self._end()
-        seconds = backoff(self.attempt, FIRST_RETRY, LONGEST_RETRY)
-        text = f"{failed}; again in {format_duration(seconds)}"
-        return self._of_attempt("failed", text, self.last_error), self.pause(seconds, now)
+            self._put_off(handling, 0, now)
+            where = "at the head of the queue" if handling.key is None else "queued"
+            advice = f"It is still {where}. Mend the handler, or `sacctl park` it."
+            return quietly, *self._fail(AnswerIsNo(f"gave up: {failed}", advice))
+        seconds, text = retry_after(handling.attempt, failed)
+        told = handling.tell("failed", text, handling.last_error)
+        return told, *self._put_off(handling, seconds, now)
 
-    def parked(self) -> Orders:
-        if self.phase is not Phase.PARKING:
-            return ()
-        self.phase = Phase.WRITING
-        text = f"{self._failed}; parked in '{parked_name(self.queue)}'"
-        return self._of_attempt("parked", text, self.last_error), Write(
-            self, self.in_hand, self.last_error
-        )
+    def parked(self, handling: Handling) -> Orders:
+        self._quota.at_work -= 1
+        handling.step = Step.WRITING
+        text = f"{handling.failure}; parked in '{parked_name(self.queue)}'"
+        return handling.tell("parked", text, handling.last_error), Write(handling)
 
-    def parking_failed(self, cause: str, now: float) -> Orders:
-        if self.phase is not Phase.PARKING:
-            return ()
-        self.phase, problem = Phase.IDLE, f"cannot park {self._subject}: {cause}"
-        return (
-            (self.tell("warning", problem), *self._end())
-            if self.stopping
-            else self._set_back(problem, now)
-        )
+    def parking_failed(self, handling: Handling, cause: str, now: float) -> Orders:
+        self._quota.at_work -= 1
+        problem = f"cannot park {handling.subject}: {cause}"
+        if self.stopping:
+            return self.tell("warning", problem), *self._put_off(handling, 0, now)
+        return self._set_back(handling, problem, now)
 
-    def written(self, now: float) -> Orders:
-        if self.phase is not Phase.WRITING:
-            return ()
-        tag, count = self.in_hand[-1].tag, len(self.in_hand)
+    def written(self, handling: Handling, now: float) -> Orders:
+        tag, count = handling.deliveries[-1].tag, len(handling.deliveries)
+        handling.step = Step.OVER
+        del self.in_hand[handling]
+        self.window.finish(handling.key, handling.deliveries)
         self._quota.finished += count
-        self.in_hand, self.attempt, self.last_error = [], 0, None
-        self.phase, self._setbacks, self._must_park = Phase.IDLE, 0, False
+        # Messages of other keys may be unfinished, and they come in between.
+        and_earlier = handling.key is None
         if not (self.stopping or self._quota.met):
-            return (Ack(self, tag, count, bool(self.waiting) and now - self._taken < QUICK),)
+            more_at_once = bool(self.window.held) and now - handling.taken < QUICK
+            return (Ack(self, tag, count, and_earlier, more_at_once),)
         if self.among_returns and self.prefetch == 1 and self.behaviour.may_be_quorum:
             # An ack now would bring the next returned message, which would then go to the back.
             self.last_ack = tag
             return self._end()
-        return Ack(self, tag, count, False), *self._end()
+        return Ack(self, tag, count, and_earlier, False), *self._end_if_idle()
 
     def pause(self, seconds: float, now: float) -> Wake:
         self.paused_until = now + seconds
@@ -283,42 +257,45 @@ class Turn:
         """Finish what is running, then leave."""
         self.farewell = self.farewell or ("left", cause)
         self.stopping = True
-        return self._end() if self.phase is Phase.IDLE else ()
+        return self._end_if_idle()
 
     def abandon(self, event: str, cause: str) -> Orders:
         """Leave now: the queue is lost, or the user will not wait."""
         if self.is_over:
             return (StopHandler(self, True),) if self.phase is Phase.ENDING else ()
         self.farewell = event, cause
-        cut = [self._of_attempt("interrupted", "", cause)] if self.phase is Phase.RUNNING else []
+        cut = [h.tell("interrupted", "", cause) for h in self.in_hand if h.step is Step.RUNNING]
         return *cut, *self._end(at_once=True)
 
+    def _fail(self, failure: SacctlError) -> Orders:
+        self.failure = self.failure or failure
+        return self.stop(failure.cause)
+
+    def _end_if_idle(self) -> Orders:
+        return () if self.is_over or len(self.in_hand) > len(self._retries) else self._end()
+
     def _end(self, at_once: bool = False) -> Orders:
-        self._quota.started -= len(self.in_hand)
+        for handling in self.in_hand:
+            self._quota.started -= len(handling.deliveries)
+            self._quota.at_work -= handling.step in _AT_WORK
+            handling.step = Step.OVER
         self.phase, self.is_over = Phase.ENDING, True
         return (StopHandler(self, at_once),)
 
-    def _set_back(self, problem: str, now: float) -> Orders:
-        self._setbacks += 1
-        seconds = backoff(self._setbacks, FIRST_RETRY, LONGEST_RETRY)
-        text = f"{problem}; again in {format_duration(seconds)}"
-        return self.tell("warning", text), self.pause(seconds, now)
+    def _is_retry_due(self, now: float) -> bool:
+        return bool(self._retries) and self._retries[0][0] <= now
 
-    def _of_attempt(self, event: str, text: str, cause: str | None) -> Tell:
-        about = {"message": self.in_hand[0].label, "message_id": self._id_in_hand}
-        return self.tell(event, text, attempt=self.attempt, cause=cause, **about)
+    def _put_off(self, handling: Handling, seconds: float, now: float) -> Orders:
+        handling.step = Step.WAITING
+        heappush(self._retries, (now + seconds, handling.delivery.tag, handling))
+        if self.stopping:
+            return self._end_if_idle()
+        return (Wake(self, seconds),) if seconds else ()
 
-    @property
-    def _id_in_hand(self) -> str | None:
-        return self.in_hand[0].properties.get("message_id")
-
-    @property
-    def _subject(self) -> str:
-        return self.in_hand[0].label + (f" on '{self.queue}'" if self.group else "")
-
-    @property
-    def _failed(self) -> str:
-        return f"attempt {self.attempt} of {self._subject} failed: {self.last_error}"
+    def _set_back(self, handling: Handling, problem: str, now: float) -> Orders:
+        handling.setbacks += 1
+        seconds, text = retry_after(handling.setbacks, problem)
+        return self.tell("warning", text), *self._put_off(handling, seconds, now)
 
 
 def _nowhere_to_go(queue: str, delivery: Delivery) -> BadUsage:

@@ -1,6 +1,6 @@
 """A whole worker as a state machine: its turns, its lease, and its place in the succession."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -11,11 +11,15 @@ from sacctl.core.durations import format_duration
 from sacctl.core.errors import Conflict, Missing, SacctlError, Unreachable
 from sacctl.core.identity import Identity
 from sacctl.core.working import events, orders
+from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.events import Event
 from sacctl.core.working.fence import Fence
+from sacctl.core.working.handling import Step
 from sacctl.core.working.orders import Order, Send, Tell, Wake
+from sacctl.core.working.rules import Quota, Rules
 from sacctl.core.working.succession import Succession
-from sacctl.core.working.turn import Orders, Phase, Quota, Rules, Turn
+from sacctl.core.working.tally import Tally, Vitals
+from sacctl.core.working.turn import Orders, Phase, Turn
 
 _COUNTED = "it had handled its --count"
 
@@ -24,10 +28,12 @@ class Worker:
     def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
         self.turns: dict[str, Turn] = {}
         self.stopping = False
-        self.finished: Counter[str] = Counter()
+        self.tally = Tally()
         self._identity, self._rules, self._quota = identity, rules, quota
         self._succession = Succession(identity.id, rules)
+        self._crowding = Crowding(rules, quota)
         self._fence: Fence | None = None
+        self._awaiting_handler: deque[Turn] = deque()
         self._numbers = count(1)
         self._failed_joins: Counter[str] = Counter()
         self._now = self._last_busy = 0.0
@@ -45,6 +51,10 @@ class Worker:
     def seats(self, now: float) -> list[Seat]:
         return [seat for turn in self.turns.values() if (seat := turn.seat(now))]
 
+    def vitals(self, now: float) -> Vitals:
+        is_leased = self._fence is not None and now < self._fence.lease.expires
+        return self.tally.vitals(self.turns, is_leased and not self.stopping, now)
+
     def has_rejoined(self, queues: list[str], old_tags: frozenset[str]) -> bool:
         """Also true where it no longer will."""
         turns = filter(None, map(self.turns.get, queues))
@@ -56,6 +66,7 @@ class Worker:
         self._fence = Fence(event.term, self._now)
         self._prefetch, self._yet_to_join = event.prefetch, len(event.queues)
         self._last_busy = self._now
+        self.tally.connected(behaviour.queue.name for behaviour in event.queues)
         for queue, tag in event.listed_active.items():
             self._succession.note_listed(queue, tag, event.term)
         for behaviour in event.queues:
@@ -79,7 +90,7 @@ class Worker:
         if stood_still := fence.lease.tick(now):
             self._orders.append(orders.Excuse(stood_still))
         if event.receiving:
-            fence.lease.excuse(now, at_work=any(turn.phase is Phase.RUNNING for turn in turns))
+            fence.lease.excuse(now, at_work=any(turn.is_running for turn in turns))
             self._orders.append(orders.SetDeadline(fence.lease.expires))
         for turn in turns:
             if not turn.is_over:
@@ -89,12 +100,13 @@ class Worker:
 
     def _watch(self, turn: Turn, fence: Fence) -> None:
         limit = turn.behaviour.own_timeout(turn.prefetch)
-        held = turn.in_hand or turn.waiting
+        age = self._now - turn.window.oldest.received if turn.window.held else 0
         if fence.is_overdue(turn, self._now):
             self._lose(turn, f"no word from the queue for {fence.lease.term:g} s")
-        elif held and limit is not None and self._now - held[0].received > limit:
+        elif limit is not None and age > limit:
             self._lose(turn, f"a message passed the consumer timeout of {format_duration(limit)}")
         else:
+            self._orders += self._crowding.watch(turn, age, self._now)
             if not turn.is_announced:
                 self._announce(turn)
             if turn.has_work(self._now):
@@ -105,7 +117,7 @@ class Worker:
         timeout = self._rules.idle_timeout
         if timeout is None or self.stopping:
             return
-        if any(t.in_hand or t.waiting for t in turns) or all(t.confirmed is None for t in turns):
+        if any(t.window.held for t in turns) or all(t.confirmed is None for t in turns):
             self._last_busy = self._now
         elif self._now - self._last_busy >= timeout:
             self._orders.append(Tell(f"no message for {format_duration(timeout)}"))
@@ -152,6 +164,7 @@ class Worker:
         if turn.lost_to or not self._fence:
             return
         turn.lost_to = failure
+        self._crowding.note_loss(failure)
         self._obey(turn, turn.abandon("lost", failure.cause))
         if isinstance(failure, Missing):
             cause = f"the queue '{turn.queue}' was deleted"
@@ -186,6 +199,8 @@ class Worker:
 
     def _left(self, event: events.Left) -> None:
         turn = self.turns.pop(event.turn.queue)
+        if turn in self._awaiting_handler:
+            self._awaiting_handler.remove(turn)
         if self._fence:
             self._join(turn.behaviour, after_loss=turn.lost_to is not None)
 
@@ -222,6 +237,7 @@ class Worker:
             self._lose(turn, "the queue has taken its messages back")
         elif turn.promoted is None and not turn.is_over:
             turn.promoted = self._now
+            self.tally.queues[turn.queue].takeovers += 1
             self._orders.append(turn.tell("active", f"active on '{turn.queue}'"))
         self._go_on(turn)
 
@@ -229,24 +245,33 @@ class Worker:
         self._go_on(event.turn)
 
     def _attempt_ended(self, event: events.AttemptEnded) -> None:
-        self._obey(event.turn, event.turn.attempt_ended(event.outcome, event.reason, self._now))
+        handling, turn = event.handling, event.handling.turn
+        if handling.step is Step.RUNNING:
+            self.tally.attempted(turn.queue, event.outcome, self._now - handling.attempted)
+            self._obey(turn, turn.attempt_ended(handling, event.outcome, event.reason, self._now))
 
     def _parked(self, event: events.Parked) -> None:
-        self._obey(event.turn, event.turn.parked())
+        handling, turn = event.handling, event.handling.turn
+        if handling.step is Step.PARKING:
+            self._obey(turn, turn.parked(handling))
 
     def _parking_failed(self, event: events.ParkingFailed) -> None:
-        self._obey(event.turn, event.turn.parking_failed(event.cause, self._now))
+        handling, turn = event.handling, event.handling.turn
+        if handling.step is Step.PARKING:
+            self._obey(turn, turn.parking_failed(handling, event.cause, self._now))
 
     def _written(self, event: events.Written) -> None:
-        self._last_busy = self._now
-        self.finished[event.turn.queue] += len(event.turn.in_hand)
-        self._obey(event.turn, event.turn.written(self._now))
-        if self._quota.met:
-            self._stop(None, _COUNTED)
+        handling, turn = event.handling, event.handling.turn
+        if handling.step is Step.WRITING:
+            self._last_busy = self._now
+            self.tally.finished(handling)
+            self._obey(turn, turn.written(handling, self._now))
+            if self._quota.met:
+                self._stop(None, _COUNTED)
 
     def _write_failed(self, event: events.WriteFailed) -> None:
         cause = event.failure.cause if event.failure else "its reader had had enough"
-        self._orders += event.turn.abandon("left", cause)
+        self._orders += event.handling.turn.abandon("left", cause)
         self._stop(event.failure, cause)
 
     def _obey(self, turn: Turn, wanted: Orders) -> None:
@@ -257,16 +282,36 @@ class Worker:
             self._go_on(turn)
 
     def _go_on(self, turn: Turn) -> None:
+        """Turns share the handlers, and get them in the order in which they asked."""
+        waiting, quota = self._awaiting_handler, self._quota
+        if quota.parallel is None:
+            self._start(turn)
+            return
+        if turn not in waiting:
+            waiting.append(turn)
+        while waiting and not quota.is_full:
+            if self._start(turn := waiting.popleft()):
+                waiting.append(turn)
+                if not quota.is_full and any(each.has_work(self._now) for each in waiting):
+                    self._orders.append(Wake(turn, 0))  # Each start has its own look at the clock.
+                return
+
+    def _start(self, turn: Turn) -> bool:
         """Every start passes here."""
         fence, now = self._fence, self._now
         if not (fence and turn.has_work(now) and fence.lease.may_start(now)):
-            return
+            return False
         if not turn.is_cleared:
             self._orders += self._succession.take_over(turn, fence, now)
-        if now >= turn.paused_until and not fence.is_overdue(turn, now):
-            self._orders += turn.start(now)
-            if turn.failure:
-                self._stop(turn.failure)
+        if now < turn.paused_until or fence.is_overdue(turn, now):
+            return False
+        # With no echo we may be cut off, and then a successor cannot know of us.
+        if turn.unheard_since is not None and not fence.lease.is_proven_since(turn.unheard_since):
+            return False
+        self._orders += turn.start(now)
+        if turn.failure:
+            self._stop(turn.failure)
+        return True
 
     # The succession
 
@@ -292,7 +337,7 @@ class Worker:
                 turn.is_cleared = turn.is_announced = False  # It spoke before our echo came.
                 self._reconsider(turn)
         elif turn and turn.tag == notice.tag and turn.is_cleared and not turn.has_started:
-            turn.paused_until = 0.0
+            turn.paused_until, turn.unheard_since = 0.0, None
             self._go_on(turn)
 
     def _heard_stopped(self, notice: Stopped) -> None:

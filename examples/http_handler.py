@@ -1,0 +1,43 @@
+#!/usr/bin/env python3
+"""A stream handler that posts each message's body to an HTTP service.
+
+    sacctl consume orders --parallel 16 --key order --max-parked 10 \\
+        --stream -- examples/http_handler.py http://localhost:8080/events
+
+Only an answer about the message itself parks it. A refused login, a wrong path, a redirect, a rate
+limit and a server error would hit every message alike, so they are retried.
+"""
+
+import base64
+import json
+import sys
+from urllib.parse import quote
+
+import requests
+
+BAD_MESSAGE = 400, 413, 415, 422
+PATIENCE = 30
+
+
+def answer(session, url, record):
+    body = record["body"].encode() if "body" in record else base64.b64decode(record["body_base64"])
+    properties = record.get("properties", {})
+    content_type = properties.get("content_type", "application/json")
+    headers = {"Content-Type": quote(content_type, safe='/+;= "')}
+    if "message_id" in properties:  # A message can come twice.
+        headers["Idempotency-Key"] = quote(properties["message_id"])
+    try:
+        reply = session.post(url, body, headers=headers, timeout=PATIENCE, allow_redirects=False)
+    except requests.exceptions.InvalidHeader:
+        return "park its content_type cannot be sent as a header"
+    except requests.RequestException as error:
+        return f"retry {type(error).__name__}"  # Its text may hold the URL's password.
+    if 200 <= reply.status_code < 300:
+        return "ok"
+    return f"{'park' if reply.status_code in BAD_MESSAGE else 'retry'} HTTP {reply.status_code}"
+
+
+if __name__ == "__main__":
+    with requests.Session() as session:
+        for line in sys.stdin.buffer:
+            print(answer(session, sys.argv[1], json.loads(line)), flush=True)

@@ -1,0 +1,66 @@
+"""A message in hand, from its first attempt to its ack."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from sacctl.core.durations import backoff, format_duration
+from sacctl.core.messages import Delivery
+from sacctl.core.working.orders import Tell
+
+if TYPE_CHECKING:
+    from sacctl.core.working.turn import Turn
+
+FIRST_RETRY, LONGEST_RETRY = 0.1, 30.0
+
+
+class Step(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PARKING = auto()
+    WRITING = auto()
+    OVER = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Handling:
+    turn: "Turn"
+    key: str | None
+    deliveries: list[Delivery]
+    """Several only with no handler, when one write takes them all."""
+    taken: float
+    step: Step = Step.WAITING
+    attempt: int = 0
+    attempted: float = 0.0
+    """When the last attempt began."""
+    started: float = 0.0
+    """The same in Unix time, for its record."""
+    last_error: str | None = None
+    setbacks: int = 0
+    must_park: bool = False
+
+    @property
+    def delivery(self) -> Delivery:
+        return self.deliveries[0]
+
+    @property
+    def message_id(self) -> str | None:
+        return self.delivery.properties.get("message_id")
+
+    @property
+    def subject(self) -> str:
+        return self.delivery.label + (f" on '{self.turn.queue}'" if self.turn.group else "")
+
+    @property
+    def failure(self) -> str:
+        return f"attempt {self.attempt} of {self.subject} failed: {self.last_error}"
+
+    def tell(self, event: str, text: str, cause: str | None) -> Tell:
+        about = {"message": self.delivery.label, "message_id": self.message_id}
+        return self.turn.tell(event, text, attempt=self.attempt, cause=cause, **about)
+
+
+def retry_after(tries: int, problem: str) -> tuple[float, str]:
+    """The pause, and the line that tells of it."""
+    seconds = backoff(tries, FIRST_RETRY, LONGEST_RETRY)
+    return seconds, f"{problem}; again in {format_duration(seconds)}"

@@ -1,0 +1,50 @@
+"""What a worker's turns have in common: its settings, and what they count together."""
+
+from dataclasses import dataclass
+
+PREFETCH_PER_HANDLER = 8
+"""Keys come in bursts, and a failing one takes up room for as long as it fails."""
+MOST_PARALLEL = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    name: str = ""
+    """The queue or group."""
+    has_handler: bool = False
+    takes_any_message: bool = True
+    """If not, only test messages are taken."""
+    batch: int = 1
+    """How many messages one write may take when there is no handler."""
+    key: str | None = None
+    """With one, messages of different keys may be handled at once."""
+    max_attempts: int | None = None
+    park: bool = False
+    max_parked: int | None = None
+    takeover_delay: float = 0.0
+    idle_timeout: float | None = None
+
+
+class Quota:
+    """For `--count`, `--parallel` and `--max-parked`."""
+
+    def __init__(self, limit: int | None = None, parallel: int | None = None) -> None:
+        self.limit, self.parallel = limit, parallel
+        self.started = self.finished = self.parked_in_a_row = 0
+        self.at_work = 0
+        """Messages that are being handled or parked."""
+
+    def room(self, wanted: int) -> int:
+        return wanted if self.limit is None else min(wanted, self.limit - self.started)
+
+    @property
+    def is_full(self) -> bool:
+        return self.parallel is not None and self.at_work >= self.parallel
+
+    @property
+    def met(self) -> bool:
+        return self.limit is not None and self.finished >= self.limit
+
+
+def usual_prefetch(parallel: int | None) -> int:
+    return PREFETCH_PER_HANDLER * parallel if parallel else 1

@@ -1,0 +1,69 @@
+"""A worker's end of `--listen`. Clients talk to a process of their own, and never to the worker."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from sacctl.core.errors import BadUsage
+from sacctl.core.text import Say, json_line
+from sacctl.core.working.tally import Vitals
+
+BETWEEN_ANSWERS = 0.1
+
+
+def listen_on(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
+        raise BadUsage(f"--listen has no port in '{address}'", "Write 9419, or 0.0.0.0:9419.")
+    try:
+        where = host.strip("[]") or "127.0.0.1", int(port)
+        family, *_, found = socket.getaddrinfo(*where, type=socket.SOCK_STREAM)[0]
+        both = family == socket.AF_INET6
+        return socket.create_server(found, family=family, backlog=1024, dualstack_ipv6=both)
+    except (socket.gaierror, ValueError):
+        reason = "no such host"
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+    advice = "Give --listen a free port, and an address of this machine."
+    raise BadUsage(f"cannot listen on {address}: {reason}", advice)
+
+
+async def keep_serving(
+    server: socket.socket, name: str, vitals: Callable[[], Vitals], say: Say
+) -> None:
+    while True:
+        try:
+            await _answer_server(server, name, vitals)
+        except OSError as error:
+            say(f"warning: --listen is not served: {error.strerror}; trying again")
+        else:
+            say("warning: the server of --listen has ended; starting another")
+        await asyncio.sleep(1)
+
+
+async def _answer_server(server: socket.socket, name: str, vitals: Callable[[], Vitals]) -> None:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-Pm", "sacctl.worker.probes", str(server.fileno()), name],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                pass_fds=[server.fileno()],
+                env={k: v for k, v in os.environ.items() if not k.startswith("SACCTL_")},
+                start_new_session=True,
+            )
+        ours.setblocking(False)
+        loop = asyncio.get_running_loop()
+        try:
+            with suppress(ConnectionError):
+                while await loop.sock_recv(ours, 1):
+                    await loop.sock_sendall(ours, json_line(vitals()))
+                    await asyncio.sleep(BETWEEN_ANSWERS)
+        finally:
+            process.kill()
+            process.wait()

@@ -1,0 +1,58 @@
+"""A worker's vitals as Prometheus metrics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from sacctl.core.working.tally import BUCKETS, Role, Vitals
+
+_BY_QUEUE = [
+    ("failed_attempts", CounterMetricFamily, "sacctl_failed_attempts", "Attempts that failed."),
+    ("takeovers", CounterMetricFamily, "sacctl_takeovers", "Times that it has become active."),
+    ("in_hand", GaugeMetricFamily, "sacctl_messages_in_hand", "Begun, and not yet finished."),
+    ("oldest", GaugeMetricFamily, "sacctl_oldest_in_hand_seconds", "Since the oldest was begun."),
+]
+
+
+@dataclass
+class _Families(Collector):
+    vitals: Vitals
+    name: str
+
+    def collect(self) -> Iterator[Metric]:
+        vitals = self.vitals
+        messages = CounterMetricFamily(
+            "sacctl_messages", "Messages that it has finished.", labels=["queue", "outcome"]
+        )
+        roles = GaugeMetricFamily("sacctl_role", "1 for its role.", labels=["queue", "role"])
+        for queue, each in vitals.queues.items():
+            messages.add_metric([queue, "done"], each.done)
+            messages.add_metric([queue, "parked"], each.parked)
+            for role in get_args(Role):
+                roles.add_metric([queue, role], each.role == role)
+        yield from (messages, roles)
+        for field, kind, name, text in _BY_QUEUE:
+            family = kind(name, text, labels=["queue"])
+            for queue, each in vitals.queues.items():
+                family.add_metric([queue], getattr(each, field))
+            yield family
+        times = HistogramMetricFamily("sacctl_handler_seconds", "Of an attempt.", labels=["queue"])
+        bounds = [*map(floatToGoString, BUCKETS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(vitals.attempts), strict=True))
+        times.add_metric([self.name], buckets, vitals.handler_seconds)
+        reconnects = CounterMetricFamily(
+            "sacctl_reconnects", "Connections after its first.", labels=["queue"]
+        )
+        reconnects.add_metric([self.name], vitals.reconnects)
+        yield from (times, reconnects)
+
+
+def exposition(vitals: Vitals, name: str) -> bytes:
+    """`name` is the queue or group."""
+    return generate_latest(_Families(vitals, name))
