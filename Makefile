@@ -4,7 +4,7 @@ SEEDS ?= 3
 AMQPLIB := $(VENV)/node/node_modules/amqplib
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test lint completions bench soak mutants migrations picture
+.PHONY: setup demo test lint lint-examples completions bench soak mutants migrations picture
 
 setup: $(VENV)/installed
 	scripts/install-packages rabbitmq-server
@@ -34,6 +34,10 @@ lint: $(VENV)/installed
 	ruff format --check .
 	mypy
 	lint-imports
+
+lint-examples: $(VENV)/installed
+	scripts/install-packages systemd
+	scripts/lint-examples
 
 completions: $(VENV)/installed
 	scripts/completions completions

@@ -5,6 +5,7 @@ metadata:
   name: orders-worker
 spec:
   replicas: 3
+  minReadySeconds: 10
   selector:
     matchLabels: {app: orders-worker}
   strategy:
@@ -24,7 +25,19 @@ spec:
       containers:
         - name: worker
           image: registry.example.com/orders-worker:1
-          command: [sacctl, consume, orders, --name, "$(POD_NAME)", --retry-connect, --, /app/handle-order]
+          command: [sacctl, consume, orders, --name, "$(POD_NAME)", --retry-connect]
+          args: [--listen, "0.0.0.0:9419", --, /app/handle-order]
+          ports:
+            - {name: http, containerPort: 9419}
+          # A pod is ready once it is in line, so a rollout with a wrong URL keeps the old ones.
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
