@@ -29,6 +29,7 @@ from rig import (
 REPEATS = 5
 KILL_PHASES = cycle([0.5, 0.5, 1.5, 1.5, 2.5, 2.5, 3.5, 3.5, 4.5, 4.5])
 STREAM = "--stream", "--", sys.executable, "-ISP", Path(__file__).with_name("ok_handler.py"), 0
+SLOW_STREAM = *STREAM[:-1], 0.02
 
 
 def publish_rate(kind, *peer):
@@ -48,6 +49,23 @@ def our_rate(kind, count, prefetch, *handler):
 def pika_rate(kind, count, prefetch):
     with queue(kind, count) as name:
         return output_rate(count, *PEER, "consume_pika", name, count, prefetch)
+
+
+def keyed_rate(kind, count, parallel, *handler):
+    with queue(kind, count, keys=1000) as name:
+        log = ["--log", "/dev/stdout"] if "--stream" in handler else []
+        by_key = ["--parallel", parallel, "--key", "key"] if parallel else []
+        options = "--count", count, *by_key, *log
+        return output_rate(count, "sacctl", "consume", name, *options, *handler)
+
+
+def by_32_keys(kind):
+    return keyed_rate(kind, 12_000, 32, *SLOW_STREAM)
+
+
+def threads_rate(kind):
+    with queue(kind, 12_000, keys=1000, is_plain=True) as name:
+        return output_rate(12_000, *PEER, "consume_threads", name, 12_000, 32)
 
 
 def amqp_consume_rate(kind, prefetch):
@@ -117,7 +135,7 @@ def slow_handler_rate(kind, partitions):
     count = 150 * (partitions or 1)
     with queue(kind, 4 * count, partitions) as name:
         options = "--count", count, "--log", "/dev/stdout"
-        return output_rate(count, "sacctl", "consume", name, *options, *STREAM[:-1], 0.02)
+        return output_rate(count, "sacctl", "consume", name, *options, *SLOW_STREAM)
 
 
 def timing(measure):
@@ -147,6 +165,12 @@ ROWS = [
      timing(partial(after_kill, named_by_us)), timing(partial(after_kill, named_by_api))),
     ("8 partitions, 20 ms handler", "one queue", "/s", 6.5,
      partial(slow_handler_rate, partitions=8), partial(slow_handler_rate, partitions=None)),
+    ("`--parallel 32 --stream`, 20 ms handler, 1,000 keys", "the same, one at a time", "/s", 25,
+     by_32_keys, lambda kind: keyed_rate(kind, 150, None, *SLOW_STREAM)),
+    ("`--parallel 32 --stream`, the same", "32 unordered pika threads on a plain queue", "/s", 0.85,
+     by_32_keys, threads_rate),
+    ("`--parallel 4 -- cat`", "`amqp-consume -p 1 cat`", "/s", 1.2,
+     lambda kind: keyed_rate(kind, 3000, 4, "--", "cat"), lambda kind: amqp_consume_rate(kind, 1)),
 ]  # fmt: skip
 
 

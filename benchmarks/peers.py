@@ -4,9 +4,11 @@ python peers.py NAME QUEUE COUNT [PREFETCH]
 """
 
 import asyncio
+import itertools
 import json
 import os
 import sys
+import threading
 import time
 
 import pika
@@ -74,31 +76,35 @@ def publish_pika(queue, count):
     connect(on_channel)
 
 
+def write_record(queue, method, properties, body):
+    now, headers = time.time(), properties.headers
+    record = {
+        "v": 1,
+        "queue": queue,
+        "consumer": "peer",
+        "started": now,
+        "finished": now,
+        "outcome": "done",
+        "redelivered": method.redelivered,
+        "routing_key": method.routing_key,
+        "headers": headers,
+        "turn": "peer.1",
+        "properties": {"delivery_mode": 2, "message_id": properties.message_id},
+        "run": headers["sacctl-run"],
+        "seq": headers["sacctl-seq"],
+        "total": headers["sacctl-total"],
+        "body": body.decode(),
+    }
+    os.write(1, json.dumps(record).encode() + b"\n")
+
+
 def consume_pika(queue, count, prefetch):
     """Writes each message's record to stdout, and acks it."""
     handled = 0
 
     def on_message(channel, method, properties, body):
         nonlocal handled
-        now, headers = time.time(), properties.headers
-        record = {
-            "v": 1,
-            "queue": queue,
-            "consumer": "peer",
-            "started": now,
-            "finished": now,
-            "outcome": "done",
-            "redelivered": method.redelivered,
-            "routing_key": method.routing_key,
-            "headers": headers,
-            "turn": "peer.1",
-            "properties": {"delivery_mode": 2, "message_id": properties.message_id},
-            "run": headers["sacctl-run"],
-            "seq": headers["sacctl-seq"],
-            "total": headers["sacctl-total"],
-            "body": body.decode(),
-        }
-        os.write(1, json.dumps(record).encode() + b"\n")
+        write_record(queue, method, properties, body)
         channel.basic_ack(method.delivery_tag)
         handled += 1
         if handled == count:
@@ -109,6 +115,26 @@ def consume_pika(queue, count, prefetch):
         channel.basic_consume(queue, on_message, callback=lambda _: os.write(2, b"waiting on\n"))
 
     connect(on_channel)
+
+
+def consume_threads(queue, count, threads):
+    """Each has a connection of its own and spends 20 ms on a message, with no order among them."""
+    numbers, done = itertools.count(1), threading.Event()
+
+    def on_message(channel, method, properties, body):
+        time.sleep(0.02)
+        write_record(queue, method, properties, body)
+        channel.basic_ack(method.delivery_tag)
+        if next(numbers) == count:
+            done.set()
+
+    def on_channel(channel):
+        channel.basic_qos(prefetch_count=8)
+        channel.basic_consume(queue, on_message)
+
+    for _ in range(threads):
+        threading.Thread(target=connect, args=[on_channel], daemon=True).start()
+    done.wait()
 
 
 def hold_queues(prefix, count):

@@ -64,13 +64,17 @@ def peak_megabytes(*command):
 
 
 @contextmanager
-def queue(kind, messages=0, partitions=None):
+def queue(kind, messages=0, partitions=None, keys=None, is_plain=False):
     name = f"bench-{next(_numbers)}"
     group = ["--partitions", partitions] if partitions else []
-    declared = json.loads(run("sacctl", "declare", name, "--type", kind, "--json", *group))
+    if is_plain:
+        api("PUT", f"queues/%2F/{name}", durable=True, arguments={"x-queue-type": kind})
+        declared = {"queues": [name]}
+    else:
+        declared = json.loads(run("sacctl", "declare", name, "--type", kind, "--json", *group))
     if messages:
-        keys = ["--keys", messages] if partitions else []
-        run("sacctl", "publish", name, "--count", messages, *keys)
+        dealt = ["--keys", keys or messages] if keys or partitions else []
+        run("sacctl", "publish", name, "--count", messages, *dealt)
     try:
         yield name
     finally:

@@ -1,4 +1,4 @@
-"""A long drill on each broker, queue type and cluster size: python soak.py [FOLDER]...
+"""Long drills on each broker, queue type and cluster size: python soak.py [FOLDER]...
 
 Each folder holds a rabbitmq-server. With none, the one that `sacctl sandbox` finds is used.
 """
@@ -13,26 +13,27 @@ from itertools import product
 
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PROCESS_FAULTS
 
-FAULTS, MESSAGES = 1000, 1_000_000
-AT_ONCE = 4
-PREFETCHES = 100, 20, 1, 300, 50
+FAULTS = 2000
+AT_ONCE = 8
+SHAPES = [
+    "--prefetch 100",
+    "--parallel 4",
+    "--prefetch 1 --latency 50ms",
+    "--partitions 3 --prefetch 20",
+    "--partitions 2 --parallel 4 --latency 20ms",
+]
+DRILLS_OF_A_SETTING = 2
 
 
 def soak(seed, setting, share):
     folder, kind, nodes = setting
-    prefetch = PREFETCHES[seed % len(PREFETCHES)]
-    options = {
-        "type": kind,
-        "seed": seed,
-        "rounds": -(-FAULTS // share),
-        "messages": -(-MESSAGES // share),
-        "prefetch": prefetch,
-        "heartbeat": 1,
-        "work": 0,
-    }
+    shape = SHAPES[seed % len(SHAPES)]
+    rounds = -(-FAULTS // share)
+    options = {"type": kind, "seed": seed, "rounds": rounds, "heartbeat": 2, "work": 0.01}
     drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
+    drill += shape.split()
     # A node takes long to come back, so its faults come less often.
-    faults = [*PROCESS_FAULTS * 3, *NODE_FAULTS[: 2 if nodes > 1 else 1]]
+    faults = [*PROCESS_FAULTS * 5, *NODE_FAULTS[: 2 if nodes > 1 else 1]]
     faults += ISOLATING_FAULTS if nodes > 1 and kind == "quorum" else ()
     drill += [f"--fault={fault}" for fault in faults]
     path = os.pathsep.join(filter(None, [folder, os.environ["PATH"]]))
@@ -53,7 +54,7 @@ def soak(seed, setting, share):
     version = re.search(r"RabbitMQ (\S+) is up", done.stderr)[1]
     figures = [sum(each["hit"] for each in report["rounds"])]
     figures += [report[key] for key in ("messages", "lost", "reordered", "overlaps", "repeated")]
-    print_row([version, kind, nodes, prefetch], figures, report["verdict"])
+    print_row([version, kind, nodes, f"`{shape}`"], figures, report["verdict"])
     return figures, report["verdict"]
 
 
@@ -63,9 +64,10 @@ def print_row(labels, figures, verdict):
 
 
 def main(folders):
-    settings = [(f, kind, n) for n, f, kind in product((3, 1), folders, ("classic", "quorum"))]
+    kinds = ("classic", "quorum") * DRILLS_OF_A_SETTING
+    settings = [(f, kind, n) for n, f, kind in product((3, 1), folders, kinds)]
     headings = (
-        "RabbitMQ,Type,Nodes,Prefetch,Faults,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
+        "RabbitMQ,Type,Nodes,Options,Faults,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
     )
     print(f"| {headings.replace(',', ' | ')} |\n{'|---' * 11}|", flush=True)
     with ThreadPoolExecutor(AT_ONCE) as pool:
