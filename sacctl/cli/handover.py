@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import QueueArgument, Yes, at_most_one, complete_workers, queue_name
+from sacctl.cli.options import DryRun, QueueArgument, Yes, at_most_one, complete_workers, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import confirm, console, run, say, show
 from sacctl.core.endpoints import Broker
@@ -36,7 +36,7 @@ def handover(
         bool, typer.Option("--force", help="Close the connection of one that will not step aside.")
     ] = False,
     yes: Yes = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
+    dry_run: DryRun = False,
     timeout: Annotated[
         float | None,
         duration(

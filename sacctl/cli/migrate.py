@@ -8,7 +8,7 @@ import typer
 
 from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import Arguments, Partitions, parse_argument
-from sacctl.cli.options import Json, Yes, complete_queues
+from sacctl.cli.options import DryRun, Json, Yes, complete_queues
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import confirm, console, require_terminal, run, say, show, show_json
 from sacctl.core.endpoints import Broker
@@ -37,7 +37,7 @@ def migrate(
         typer.Option(help="For a group: confirm what names the entity."),
     ] = None,
     timeout: Annotated[float | None, duration("Exit 1 after this long, resumably.", True)] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
+    dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:

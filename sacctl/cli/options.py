@@ -71,6 +71,7 @@ Ignore = Annotated[
     list[str] | None, typer.Option(metavar="CODE", help="Leave out a finding that you accept.")
 ]
 AllVhosts = Annotated[bool, typer.Option("--all-vhosts", help="With no QUEUE: every vhost.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 

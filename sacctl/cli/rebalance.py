@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import QueueArgument, complete_workers, queue_name
+from sacctl.cli.options import DryRun, QueueArgument, complete_workers, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
 from sacctl.core.balance import takers
@@ -27,7 +27,7 @@ def rebalance(
             help="Bring back a worker that `handover --from` has emptied.",
         ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
+    dry_run: DryRun = False,
     timeout: Annotated[float, duration("Exit 1 after this long.", True)] = 60,
 ) -> None:
     """Spread a group's partitions evenly over its workers.

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
+from sacctl.cli.options import DryRun, Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
@@ -21,7 +21,7 @@ def replay(
     message_id: Annotated[
         str | None, typer.Option("--id", metavar="MESSAGE_ID", help="Only the first with this id.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
+    dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:

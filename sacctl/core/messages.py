@@ -34,6 +34,11 @@ class Delivery:
         return type(self.headers.get(SEQ)) is int and type(self.headers.get(RUN)) is str
 
     @property
+    def fingerprint(self) -> int:
+        """Without the headers, in which a quorum queue counts its returns."""
+        return hash((self.body, repr(self.properties)))
+
+    @property
     def label(self) -> str:
         if self.is_test:
             key = self.headers.get(KEY)

@@ -1,5 +1,6 @@
 """Queue names, arguments and settings, and what they mean for order."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable
@@ -177,3 +178,8 @@ def missing_error(name: str, vhost: str, known: Iterable[str] = ()) -> Missing:
         suggestion(name, known)
         or "Check the name and the vhost, or make the queue with `sacctl declare`.",
     )
+
+
+def as_option(key: str, value: Any) -> list[str]:
+    """A queue argument, as `declare` takes it."""
+    return ["--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]

@@ -30,6 +30,7 @@ from sacctl.core.queues import (
     TYPE,
     Queue,
     Target,
+    as_option,
     check_name,
     migration_advice,
     not_sac_error,
@@ -56,7 +57,7 @@ class Declaration:
         """As `migrate` takes them."""
         words = ["--type", self.type] if self.type else []
         for key, value in self.arguments.items():
-            words += "--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+            words += as_option(key, value)
         return words + (["--partitions", str(self.partitions)] if self.partitions else [])
 
 

@@ -142,4 +142,4 @@ class Gathering:
         lots, live = self._facts.lots, counts.get(lot)
         if lots is None or lot not in lots:
             return None if lots is None else 0
-        return live.ready if live and not (live.is_blank and live.came_late) else lots[lot].ready
+        return live.ready if live and not live.tells_nothing else lots[lot].ready

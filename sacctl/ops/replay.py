@@ -45,7 +45,7 @@ async def find_lots(broker: Broker, name: str) -> list[Lot]:
             except Missing:
                 continue
             (settings,) = await settings_of(broker, link, (lot,))
-            if settings is None or (counts.is_blank and counts.came_late):
+            if settings is None or counts.tells_nothing:
                 cause = f"cannot tell what kind of queue '{lot}' is, or what it holds"
                 raise CannotTell(cause, "Nothing was replayed. See `sacctl status`.")
             if counts.consumers:

@@ -20,7 +20,7 @@ async def turn_until_the_end_is_held(channel: Channel, batch: Batch, held: list[
 
     async def step() -> Delivery | None:
         oldest = hand.popleft()
-        given_back.add((_content(oldest), times_returned(oldest) or 0))
+        given_back.add((oldest.fingerprint, times_returned(oldest) or 0))
         batch.deliveries.clear()
         channel.give_back(oldest.tag)
         if not await batch.reaches(1, PATIENCE) or times_returned(batch.deliveries[0]) is None:
@@ -31,13 +31,9 @@ async def turn_until_the_end_is_held(channel: Channel, batch: Batch, held: list[
     length = len(held)
     while came := await step():
         # No later message can pass for the first to come round, as none was returned more often.
-        if (_content(came), (times_returned(came) or 0) - 1) in given_back:
+        if (came.fingerprint, (times_returned(came) or 0) - 1) in given_back:
             for _ in range(length - 1):
                 if not await step():
                     break
             return
         length += 1
-
-
-def _content(message: Delivery) -> int:
-    return hash((message.body, repr(message.properties)))

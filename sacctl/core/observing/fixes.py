@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue
+from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
 
 LEAST_PRIORITY = 1000
 SET_POLICY = "rabbitmqctl set_policy"
@@ -38,7 +38,7 @@ def replacement(queue: Queue, without: Collection[str]) -> str:
         words += "--partitions", str(queue.arguments[PARTITIONS])
     for key, value in sorted(queue.arguments.items()):
         if key not in (SAC, TYPE, PARTITIONS, *without) and value != QUORUM_ARGUMENTS.get(key):
-            words += "--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+            words += as_option(key, value)
     declare = command("declare", queue, *words, name=f"{queue.group or queue.name}-v2")
     policy = (
         f"see what of the policy {queue.policy.name!r} it should have, " if queue.policy else ""

@@ -116,3 +116,7 @@ class Counts:
     def is_blank(self) -> bool:
         """Which is also the answer for a quorum queue whose leader is slow or missing."""
         return not self.ready and not self.consumers
+
+    @property
+    def tells_nothing(self) -> bool:
+        return self.is_blank and self.came_late

@@ -51,7 +51,7 @@ class Rotation:
                 return  # All before it have expired.
             # The first to come round is the front, also if some before it have expired. No later
             # message can pass for it, as none has been returned more often.
-            content = hash((delivery.body, repr(delivery.properties)))
+            content = delivery.fingerprint
             if (before := self._positions.get((content, count - 1))) is not None:
                 self.wanted = (position - self._passed) % (position - before)
                 self._is_closing = True
