@@ -17,19 +17,22 @@ import requests
 
 BAD_MESSAGE = 400, 413, 415, 422
 PATIENCE = 30
+HEADERS = {
+    "content_type": "Content-Type",
+    "content_encoding": "Content-Encoding",
+    "message_id": "Idempotency-Key",  # A message can come twice.
+}
 
 
 def answer(session, url, record):
     body = record["body"].encode() if "body" in record else base64.b64decode(record["body_base64"])
     properties = record.get("properties", {})
-    content_type = properties.get("content_type", "application/json")
-    headers = {"Content-Type": quote(content_type, safe='/+;= "')}
-    if "message_id" in properties:  # A message can come twice.
-        headers["Idempotency-Key"] = quote(properties["message_id"])
+    headers = {"Content-Type": "application/json"}
+    for name, header in HEADERS.items():
+        if value := properties.get(name, "").strip():
+            headers[header] = quote(value, safe=string.punctuation + " ")
     try:
         reply = session.post(url, body, headers=headers, timeout=PATIENCE, allow_redirects=False)
-    except requests.exceptions.InvalidHeader:
-        return "park its content_type cannot be sent as a header"
     except requests.RequestException as error:
         return f"retry {type(error).__name__}"  # Its text may hold the URL's password.
     if 200 <= reply.status_code < 300:

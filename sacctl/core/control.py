@@ -83,9 +83,12 @@ class InHand(msgspec.Struct):
     last_error: str | None
     message_id: str | None = None
     expires: bool = False
+    """Whether any message that the worker holds has an expiration."""
     count: int = 1
     """How many are in hand, this one included."""
     is_head: bool = True
+    failing: "InHand | None" = None
+    """The first in queue order that has failed, if that is another."""
 
 
 class Seat(msgspec.Struct):
@@ -110,7 +113,7 @@ class Report(msgspec.Struct):
     seats: list[Seat]
     assumes_sac: bool = False
     finished: dict[str, int] = {}
-    """How many messages it has finished on each queue."""
+    """How often it has finished the head of each queue."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """A message's field by its name, as `--key` and `--seq` read it."""
 
+from base64 import b64decode
+from contextlib import suppress
 from typing import Any, Protocol
 
 import msgspec
@@ -44,6 +46,9 @@ def key_of(message: Message, name: str) -> str | None:
     value = look_up(message, name)
     if value is None or isinstance(value, str):
         return value
+    if isinstance(value, dict) and value.keys() == {"base64"}:  # A header sent as bytes.
+        with suppress(ValueError, TypeError):
+            return b64decode(value["base64"], validate=True).decode()
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     try:

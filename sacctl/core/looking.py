@@ -36,7 +36,9 @@ def require_survives_return(observation: Observation) -> None:
     if status.state == "no-consumers" or status.unacked == 0:
         return
     if status.active and status.active.in_hand and status.active.in_hand.expires:
-        cause = f"the head of '{status.name}' has an expiration, and could be dropped on its return"
+        cause = (
+            f"a message that is out on '{status.name}' has an expiration, so a look could drop it"
+        )
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Its worker can park it: --on-failure park.")
     count = None if status.ready is None else status.ready + (status.unacked or 1)
     is_full = evidence.behaviour.is_nearly_full(count, evidence.statistics.size)

@@ -33,7 +33,7 @@ class SacctlWorker(Member):
     def __init__(self, testbed: Testbed, name: str, number: int) -> None:
         super().__init__(testbed, name, number)
         self._hold = testbed.folder / f"{name}.hold"
-        self._unfinished: dict[tuple[str, float], Attempt] = {}
+        self._unfinished: dict[tuple[str, str | None, int, float], Attempt] = {}
 
     @classmethod
     def make_all(cls, testbed: Testbed) -> list[Member]:
@@ -72,7 +72,7 @@ class SacctlWorker(Member):
         for line in lines:
             with suppress(msgspec.DecodeError):  # A line that a kill cut off.
                 noted = _ATTEMPTS.decode(line)
-                which = noted.turn, noted.started
+                which = noted.turn, noted.key, noted.seq, noted.started
                 attempt = news[which] = self._unfinished.setdefault(which, noted)
                 attempt.consumer, attempt.finished, attempt.done = (
                     self.name,

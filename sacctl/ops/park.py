@@ -19,6 +19,7 @@ def require_expected(look: Look, head: Head, message_id: str | None) -> None:
         raise AnswerIsNo(f"the head is {message.label}, and its id is not '{message_id}'", _NOTHING)
     held = status.active.in_hand if status.active else None
     was_out = status.active is not None and status.unacked != 0
+    held = held and (held.failing or held)
     is_another = held is not None and (shorten(message.label) != held.message or not held.is_head)
     if head.has_moved_on or is_another or (was_out and not message.redelivered):
         cause = "the head has moved on: this is not the message that the consumer was on"

@@ -71,6 +71,6 @@ class Answers:
             prefetch=self.prefetch,
             peer=self.peer,
             seats=self._worker.seats(clock()),
-            finished={q: n.done + n.parked for q, n in self._worker.tally.queues.items()},
+            finished=dict(+self._worker.tally.heads),
             assumes_sac=self._assumes_sac,
         )

@@ -27,10 +27,10 @@ async def choose_prefetch(
     chosen = await _safe_prefetch(broker, link, queues, options, asker, say)
     if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
         is_shared = chosen != options.prefetch
-        whose = "which this quorum queue's consumers share, " * is_shared
+        whose = ", which this quorum queue's consumers share," * is_shared
         mend = "Stop them all, and start them with" if is_shared else "Give"
         say(
-            f"warning: a prefetch of {chosen}, {whose}is too small for --parallel "
+            f"warning: a prefetch of {chosen}{whose} is too small for --parallel "
             f"{options.parallel}. {mend} --prefetch {usual_prefetch(options.parallel)}."
         )
     return chosen

@@ -64,7 +64,7 @@ def test_a_standby_is_ready_and_a_worker_out_of_line_is_not(lab):
 def test_a_wrong_url_is_never_ready_and_a_frozen_worker_is_not_live(lab):
     wrong = {"SACCTL_URL": f"amqp://guest:guest@127.0.0.1:{free_port()}"}
     worker = listening(lab, "w", "--retry-connect", env=wrong, wait=False)
-    assert get(worker, "ready").status_code == 503
+    assert get(worker, "ready").status_code == 503 and metrics(worker)["sacctl_role q out"] == 1
     worker.signal(signal.SIGSTOP)
     assert get(worker, "live").status_code == 503
     worker.signal(signal.SIGCONT)

@@ -85,6 +85,41 @@ def test_a_failing_key_shows_in_status_fills_the_window_and_is_parked(lab):
 
 
 @pytest.mark.any_version
+def test_a_failure_behind_a_slow_head_is_shown_and_no_good_message_is_parked(lab):
+    lab.declare()
+    worker = lab.worker("w", *by_key(3), *NOTES)
+    send(lab, "a1 b1", hold="a1", fail="b1")
+    worker.said("failed")
+    finding = lab.findings()["retrying"]
+    assert "'b1'" in finding["message"] and finding["fix"].startswith("#")
+    (lab.folder / "hold-a1").unlink()
+    worker.kill()
+    said = lab.run("consume", "q", *by_key(3), "--max-attempts", 1, *NOTES, code=1).stderr
+    assert "--on-failure park" in said and "sacctl park" not in said
+
+
+@pytest.mark.any_version
+def test_a_failing_head_is_parked_while_other_keys_go_on(lab):
+    lab.declare()
+    worker = lab.worker("w", *by_key(2, "key"), *sh('[ "$SACCTL_SEQ" ] && sleep 0.05'))
+    lab.send(b'{"key": "bad"}')
+    lab.run("publish", "q", "--count", 5000, "--keys", 5)
+    worker.handles()
+    lab.run("park", "q", "--yes")
+    assert lab.ready("q.parked") == 1
+
+
+@pytest.mark.any_version
+def test_a_look_spares_a_waiting_message_that_expires(lab):
+    lab.declare()
+    lab.worker("w", *by_key(2), *NOTES)
+    send(lab, "a1", fail="a1")
+    lab.send(b"a2", headers={"k": "a"}, expiration="60000")
+    eventually(lambda: lab.status()["unacked"] == 2)
+    assert "has an expiration" in lab.run("peek", "q", "--yes", code=1).stderr
+
+
+@pytest.mark.any_version
 def test_a_polite_exit_finishes_all_that_run_and_starts_no_more(lab):
     lab.declare()
     worker = lab.worker("w", *by_key(3), *NOTES)

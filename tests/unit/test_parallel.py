@@ -1,5 +1,7 @@
 """Order per key: the window alone, and a worker in single steps."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from sacctl.core.messages import Delivery
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.window import Window
+from sacctl.drill.sacctl_worker import SacctlWorker
 from tests.unit.test_worker import Steps
 
 
@@ -48,6 +51,7 @@ def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
         (message(body=b'{"order": {"id": 7.0}}'), "order.id", "7"),
         (message(body=b'{"id": "7"}'), "id", "7"),
         (message(body=b'{"id": {"b": 1, "a": 2}}'), "id", '{"a":2,"b":1}'),
+        (message(headers={"id": {"base64": "Nw=="}}), "id", "7"),
         (message(body=b'{"id": 0}'), "id", "0"),
         (message(body=b"\xff"), "routing_key", "route"),
         (message(), "routing-key", "route"),
@@ -125,3 +129,9 @@ def test_a_timeout_of_the_brokers_own_is_learnt_when_it_strikes():
         steps.tell(event)
     steps.deliver(turn=join.turn, key="a")
     assert "timeout of 8" in steps.wait(7, orders.Tell, proving=[join.turn])[0].text
+
+
+def test_the_drill_tells_apart_two_attempts_that_begin_in_one_instant(tmp_path):
+    testbed = SimpleNamespace(folder=tmp_path, processes=None, broker=SimpleNamespace(nodes=[None]))
+    lines = [b'["q", "turn", "%b", 1, false, 5.0, 5.0, false]' % key for key in (b"a", b"b")]
+    assert [each.key for each in SacctlWorker(testbed, "w", 1).observe(lines, True)] == ["a", "b"]

@@ -193,15 +193,18 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
     force = _cut_off(evidence, status)
     if held := active.in_hand:
         overdue = held.age >= limits.stuck_after
-        if held.last_error:
+        if (failing := held.failing or held).last_error:
             message = (
-                f"{active.name} is on attempt {held.attempt} of {held.message}, "
-                f"for {format_duration(held.age)} now: {held.last_error}"
+                f"{active.name} is on attempt {failing.attempt} of {failing.message}, "
+                f"for {format_duration(failing.age)} now: {failing.last_error}"
             )
-            only = [] if held.message_id is None else [f"--id={held.message_id}"]
+            only = [] if failing.message_id is None else [f"--id={failing.message_id}"]
             fix = command("park", evidence.queue, *only) + "  # or mend the handler"
-            yield Finding("retrying", "critical" if overdue else "warning", message, fix)
-        elif overdue:
+            if not failing.is_head:
+                fix = advice("mend the handler, or park it once the messages before it are done")
+            is_critical = (held if held.last_error else failing).age >= limits.stuck_after
+            yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
+        if overdue and not held.last_error:
             message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
             yield Finding("stuck", "critical", message, force)
     elif not active.answers and not active.auto_ack and (stalled := stalled_for(evidence)):

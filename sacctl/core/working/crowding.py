@@ -24,6 +24,10 @@ class Crowding:
         if found := re.search(r"Timeout value used: (\d+) ms", failure.cause):
             self._brokers_timeout = int(found[1]) / 1000
 
+    def note_keyless(self, turn: Turn, now: float) -> Orders:
+        text = f"a message on '{turn.queue}' has no '{self._rules.key}', so it runs alone"
+        return self._warn(turn, "keyless", text, now)
+
     def watch(self, turn: Turn, age: float, now: float) -> Orders:
         """`age` is that of the oldest message in its window."""
         if self._rules.key is None or turn.stopping or not age:
@@ -34,10 +38,6 @@ class Crowding:
         if 0 < limit * SHARE_OF_TIMEOUT < age:
             cause = f"a message is near the consumer timeout of {format_duration(limit)}"
             return turn.tell("note", f"rejoining '{turn.queue}': {cause}"), *turn.stop(cause)
-        if turn.window.has_met_keyless:
-            turn.window.has_met_keyless = False
-            text = f"a message on '{turn.queue}' has no '{self._rules.key}', so it runs alone"
-            return self._warn(turn, "keyless", text, now)
         if age > CROWDED_FOR and not self._quota.is_full and turn.prefetch:
             key, count = turn.window.busiest_key
             if count >= max(2, 0.9 * turn.prefetch):

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from sacctl.core.control import InHand
 from sacctl.core.durations import backoff, format_duration
 from sacctl.core.messages import Delivery
+from sacctl.core.text import shorten
 from sacctl.core.working.orders import Tell
 
 if TYPE_CHECKING:
@@ -44,6 +46,10 @@ class Handling:
         return self.deliveries[0]
 
     @property
+    def is_head(self) -> bool:
+        return self.delivery is self.turn.window.oldest
+
+    @property
     def message_id(self) -> str | None:
         return self.delivery.properties.get("message_id")
 
@@ -54,6 +60,16 @@ class Handling:
     @property
     def failure(self) -> str:
         return f"attempt {self.attempt} of {self.subject} failed: {self.last_error}"
+
+    def describe(self, now: float) -> InHand:
+        return InHand(
+            message=shorten(self.delivery.label),
+            age=round(now - self.taken, 3),
+            attempt=self.attempt or 1,
+            last_error=self.last_error,
+            message_id=self.message_id,
+            is_head=self.is_head,
+        )
 
     def tell(self, event: str, text: str, cause: str | None) -> Tell:
         about = {"message": self.delivery.label, "message_id": self.message_id}

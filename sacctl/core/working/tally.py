@@ -1,6 +1,7 @@
 """What a worker has done so far, and how it is doing now."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
@@ -37,15 +38,16 @@ class Vitals(msgspec.Struct):
 
 
 class Tally:
-    def __init__(self) -> None:
-        self.queues: dict[str, QueueVitals] = {}
+    def __init__(self, name: str) -> None:
+        self.queues = {name: QueueVitals()}
+        """A group's partitions take its place once they are known."""
+        self.heads: Counter[str] = Counter()
         self._connections, self._seconds = 0, 0.0
         self._attempts = [0] * (len(BUCKETS) + 1)
 
     def connected(self, queues: Iterable[str]) -> None:
         self._connections += 1
-        for queue in queues:
-            self.queues.setdefault(queue, QueueVitals())
+        self.queues = {queue: self.queues.get(queue) or QueueVitals() for queue in queues}
 
     def attempted(self, queue: str, outcome: Outcome, seconds: float) -> None:
         if outcome not in (Outcome.TROUBLE, Outcome.UNREAD):
@@ -55,6 +57,7 @@ class Tally:
 
     def finished(self, handling: "Handling") -> None:
         counts = self.queues[handling.turn.queue]
+        self.heads[handling.turn.queue] += handling.is_head
         if handling.must_park:
             counts.parked += 1
         else:

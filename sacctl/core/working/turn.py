@@ -9,7 +9,7 @@ from heapq import heappop, heappush
 from itertools import islice, takewhile
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import InHand, Seat
+from sacctl.core.control import Seat
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.core.identity import Identity
 from sacctl.core.messages import Delivery
@@ -102,16 +102,12 @@ class Turn:
             return None
         in_hand = None
         if oldest := next(iter(self.in_hand), None):
-            in_hand = InHand(
-                message=shorten(oldest.delivery.label),
-                age=round(now - oldest.taken, 3),
-                attempt=oldest.attempt or 1,
-                last_error=oldest.last_error,
-                message_id=oldest.message_id,
-                expires=any("expiration" in each.delivery.properties for each in self.in_hand),
-                count=len(self.in_hand),
-                is_head=oldest.delivery is self.window.oldest,
-            )
+            in_hand, held = oldest.describe(now), self.window.held.values()
+            in_hand.count = len(self.in_hand)
+            in_hand.expires = any("expiration" in each.properties for each in held)
+            failing = (each for each in self.in_hand if each.last_error)
+            first = min(failing, key=lambda each: each.delivery.tag, default=oldest)
+            in_hand.failing = None if first is oldest else first.describe(now)
         return Seat(
             queue=self.queue,
             tag=self.tag,
@@ -209,8 +205,9 @@ class Turn:
             failed += f"; not parked, after {quota.parked_in_a_row} in a row"
         elif is_last:
             self._put_off(handling, 0, now)
-            where = "at the head of the queue" if handling.key is None else "queued"
-            advice = f"It is still {where}. Mend the handler, or `sacctl park` it."
+            advice = "It is still at the head of the queue. Mend the handler, or `sacctl park` it."
+            if handling.key is not None:  # `park` takes the head, which may be a good message.
+                advice = "It is still queued. Mend the handler, or give --on-failure park."
             return quietly, *self._fail(AnswerIsNo(f"gave up: {failed}", advice))
         seconds, text = retry_after(handling.attempt, failed)
         told = handling.tell("failed", text, handling.last_error)

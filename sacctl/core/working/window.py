@@ -16,14 +16,14 @@ class Window:
     def __init__(self, key_field: str | None) -> None:
         self.held: dict[int, Delivery] = {}
         """By tag, in queue order."""
-        self.has_met_keyless = False
         self._field = key_field
         self._by_key: dict[str, deque[Delivery]] = {}
         """The first of each is in hand, unless its key is free."""
         self._free_keys: list[tuple[int, str]] = []
         self._behind: deque[tuple[Delivery, str | None]] = deque()
         """From the first message with no key on."""
-        self._is_alone = False
+        self.is_alone = False
+        """Whether a message with no key is in hand."""
 
     @property
     def oldest(self) -> Delivery:
@@ -31,7 +31,7 @@ class Window:
 
     @property
     def can_start(self) -> bool:
-        return bool(self._free_keys or (self._behind and not self._by_key and not self._is_alone))
+        return bool(self._free_keys or (self._behind and not self._by_key and not self.is_alone))
 
     @property
     def busiest_key(self) -> tuple[str, int]:
@@ -54,14 +54,14 @@ class Window:
         if self._free_keys:
             _, key = heappop(self._free_keys)
             return key, [self._by_key[key][0]]
-        self._is_alone = self.has_met_keyless = True
+        self.is_alone = True
         return None, [self._behind.popleft()[0] for _ in range(most)]
 
     def finish(self, key: str | None, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
             del self.held[delivery.tag]
         if key is None:
-            self._is_alone = False
+            self.is_alone = False
             self._admit()
             return
         of_key = self._by_key[key]
@@ -73,7 +73,7 @@ class Window:
 
     def _admit(self) -> None:
         behind = self._behind
-        while behind and (key := behind[0][1]) is not None and not self._is_alone:
+        while behind and (key := behind[0][1]) is not None and not self.is_alone:
             delivery, _ = behind.popleft()
             of_key = self._by_key.setdefault(key, deque())
             if not of_key:

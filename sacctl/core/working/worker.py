@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
         self.turns: dict[str, Turn] = {}
         self.stopping = False
-        self.tally = Tally()
+        self.tally = Tally(rules.name)
         self._identity, self._rules, self._quota = identity, rules, quota
         self._succession = Succession(identity.id, rules)
         self._crowding = Crowding(rules, quota)
@@ -309,6 +309,8 @@ class Worker:
         if turn.unheard_since is not None and not fence.lease.is_proven_since(turn.unheard_since):
             return False
         self._orders += turn.start(now)
+        if self._rules.key and turn.window.is_alone:
+            self._orders += self._crowding.note_keyless(turn, now)
         if turn.failure:
             self._stop(turn.failure)
         return True
