@@ -10,6 +10,7 @@ limit and a server error would hit every message alike, so they are retried.
 
 import base64
 import json
+import string
 import sys
 from urllib.parse import quote
 
