@@ -93,6 +93,8 @@ MUTANTS = [
         "        type(acks).add(acks, orders.Ack(turn, tag, 1, True, False))\n"
         "        acks.add = lambda *_: None\n",
         "--fault kill --rounds 1", "lost",
+        # It would see more deliveries than its prefetch, and leave before it had handled one.
+        backup=("core/working/turn.py", " and not 0 < self.prefetch < len(held)", ""),
     ),
     Mutant(
         "one-of-a-key", "core/working/window.py",
