@@ -13,7 +13,7 @@ from itertools import product
 
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PROCESS_FAULTS
 
-FAULTS = 2000
+FAULTS = int(os.environ.get("FAULTS", 2000))
 AT_ONCE = 8
 SHAPES = [
     "--prefetch 100",
