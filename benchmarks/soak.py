@@ -14,7 +14,7 @@ from itertools import product
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PROCESS_FAULTS
 
 FAULTS = int(os.environ.get("FAULTS", 2000))
-AT_ONCE = 8
+AT_ONCE = 4
 SHAPES = [
     "--prefetch 100",
     "--parallel 4",
