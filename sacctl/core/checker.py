@@ -162,9 +162,8 @@ class _Checker:
             role.came_back = came_back
         elif lane is not role.lane and not turn and started < before.finished:
             self._overlap(role.lane, (lane, row))
-        elif (
-            turn and started < before.started <= finished
-        ):  # In parallel, the first end is logged first.
+        elif turn and started < before.started <= finished:
+            # In parallel, the first to end is logged first, and need not be the first to start.
             before.started = started
             if role.before and started < role.before[1] and not before.overlaps:
                 self._overlap(role.before[0], (lane, row))

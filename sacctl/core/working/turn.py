@@ -52,7 +52,7 @@ class Turn:
         self._name, self._comebacks = f"{worker.id}.{number}", 0
         self.recorder = Recorder(queue, self.group, worker.name, self._name)
         self.phase = Phase.OPEN
-        self.has_started = self.is_over = self.stopping = False
+        self.has_started = self.stopping = False
         self.window = Window(rules.key)
         self.in_hand: dict[Handling, None] = {}
         """In the order in which they were taken."""
@@ -87,6 +87,10 @@ class Turn:
     @property
     def may_hold_part_of_returns(self) -> bool:
         return self.among_returns and 0 < self.prefetch <= len(self.window.held)
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase is not Phase.OPEN
 
     @property
     def is_running(self) -> bool:
@@ -276,7 +280,7 @@ class Turn:
             self._quota.started -= len(handling.deliveries)
             self._quota.at_work -= handling.step in _AT_WORK
             handling.step = Step.OVER
-        self.phase, self.is_over = Phase.ENDING, True
+        self.phase = Phase.ENDING
         return (StopHandler(self, at_once),)
 
     def _is_retry_due(self, now: float) -> bool:
