@@ -11,7 +11,6 @@ from sacctl.broker.link import connected
 from sacctl.core.control import Answer, Ask, StepAside
 from sacctl.core.durations import backoff
 from sacctl.core.errors import CannotTell
-from sacctl.core.identity import parse_identity
 from sacctl.core.messages import KEY
 from sacctl.core.observing.observation import Observation
 from sacctl.drill import handler
@@ -86,10 +85,8 @@ class SacctlWorker(Member):
         self._log(sorted(self._unfinished.values(), key=lambda a: a.started), "interrupted.jsonl")
 
     def connection_in(self, seen: Observation) -> str | None:
-        for row in seen.evidence.statistics.rows or []:
-            if (worker := parse_identity(row.tag)) and self.child and worker.pid == self.child.pid:
-                return row.connection
-        return None
+        ours = (each for each in seen.status.consumers if self.child and each.pid == self.child.pid)
+        return next((each.connection for each in ours if each.connection), None)
 
     def expect_fault(self, on_long_message: bool) -> None:
         if on_long_message:

@@ -42,11 +42,8 @@ class UserConsumer(Member):
     @classmethod
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
         testbed.survey.try_again()
-        evidence = [seen.evidence for seen in await testbed.survey.look(thorough=False)]
-        return min(
-            max(len(each.statistics.rows or []), each.live.consumers if each.live else 0)
-            for each in evidence
-        )
+        statuses = [seen.status for seen in await testbed.survey.look(thorough=False)]
+        return min(len(each.consumers) + (each.unlisted or 0) for each in statuses)
 
     @classmethod
     def needed_in_line(cls, setup: Setup) -> int:

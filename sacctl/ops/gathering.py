@@ -96,7 +96,7 @@ class Gathering:
     async def _count(self) -> dict[str, Counts]:
         wanted = list(self._queues.values())
         if self._api.is_bulk:
-            wanted = [each for each in wanted if not each.rows]
+            wanted = [s for s in wanted if not (s.rows and all(row.connection for row in s.rows))]
         else:
             lots = self._facts.lots or {}
             wanted += filter(None, (lots.get(name + PARKED_SUFFIX) for name in self._queues))

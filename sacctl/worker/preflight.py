@@ -41,8 +41,11 @@ class Queues:
 
     @property
     def listed_active(self) -> dict[str, str]:
+        """One that has gone can keep its flag, but not its connection."""
         return {
-            s.queue.name: row.tag for s in self.statistics for row in s.rows or [] if row.flagged
+            each.queue.name: max(flagged, key=lambda row: bool(row.connection)).tag
+            for each in self.statistics
+            if (flagged := [row for row in each.rows or [] if row.flagged])
         }
 
     def lease_term(self, heartbeat: int) -> float:

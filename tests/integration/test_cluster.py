@@ -79,3 +79,30 @@ def test_a_partitioned_drill_with_kills_and_a_node_loss(lab):
     report = lab.json("drill", "--type", "quorum", "--partitions", 4, *faults)
     assert {each["fault"] for each in report["rounds"] if each["hit"]} == {"kill", "node-kill"}
     assert (report["lost"], report["reordered"], report["sequences"]) == (0, 0, 32)
+
+
+def test_a_consumer_that_has_gone_from_another_node_is_not_in_line(lab):
+    lab.theirs("classic")
+    elsewhere = lab.sandbox.urls[1].replace("%2F", lab.vhost)
+    first, second, third = (lab.keep(Plain(elsewhere, "q", tag)) for tag in "abc")
+
+    def line():
+        status = lab.status()
+        return [each and each["name"] for each in [status["active"], *status["standbys"]]]
+
+    eventually(lambda: line() == ["a", "b", "c"])
+    first.kill()
+    assert line() == ["b", "c"]
+    # The queue counts as many as before, so the count does not give the dead one away.
+    second.kill()
+    fourth = lab.keep(Plain(elsewhere, "q", "d"))
+    assert line() == ["c", "d"]
+    fourth.kill()
+    assert "no-standby" in lab.findings()
+    third.kill()
+    assert lab.status()["state"] == "no-consumers"
+
+
+def test_a_drill_disconnects_the_same_workers_again_and_again(lab):
+    report = lab.json("drill", "--workers", 2, "--fault", "disconnect", "--rounds", 8)
+    assert [each["hit"] for each in report["rounds"]] == [True] * 8

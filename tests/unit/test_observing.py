@@ -67,6 +67,25 @@ def test_only_a_classic_queues_live_count_stands_in_for_its_tag():
     assert likely(rows, "dead", "quorum", counts=Counts(0, 1)).active is None
 
 
+def test_a_classic_queues_count_shows_which_rows_have_outlived_their_consumers():
+    gone, here = Row("gone", flagged=True), Row("here", flagged=True, connection="c")
+    for source in {"counts": Counts(0, 1)}, {"statistics": {"consumers": 1}}:
+        status = observe(evidence([gone, here, Row("also gone")], "here", **source)).status
+        assert (status.active.name, status.standbys, status.unlisted) == ("here", [], 0)
+    assert likely([gone], "gone", counts=Counts(0, 0)).state == "no-consumers"
+    # One of these two is there, over a protocol that has no channels.
+    status = likely([here, Row("x"), Row("y")], "here", counts=Counts(0, 2))
+    assert (status.standbys, status.unlisted) == ([], 1)
+
+
+def test_a_row_with_no_connection_has_to_outlast_any_newcomers_listing():
+    bare = evidence([Row("bare", flagged=True)], "bare", counts=Counts(0, 1))
+    assert confirmed_after(bare) == ROW_LAG
+    assert Observer(Limits()).observe([bare], thorough=False)[0].status.active is None
+    rows = [Row("here", flagged=True, connection="c"), Row("bare")]
+    assert confirmed_after(evidence(rows, "here", counts=Counts(0, 2))) == ROW_LAG
+
+
 def test_a_workers_word_replaces_its_stale_row():
     rows = [Row(A.tag(1), flagged=True), Row(B.tag(1))]
     answers = [answer(A, 0.1, turn=2), answer(B, 9, delivered_ago=0.01)]

@@ -65,7 +65,19 @@ def line_of(evidence: Evidence) -> list[Candidate]:
                 standing=_STANDINGS.get(answer.report.rank),
             )
             line.append(Candidate(consumer, row.flagged, answer, seat))
+    counted = evidence.live.consumers if evidence.live else evidence.statistics.consumers
+    if counted is not None and len(line) > counted:
+        line = [each for each in line if not may_have_gone(each, evidence)]
     return sorted(line, key=lambda candidate: candidate.consumer.name)
+
+
+def may_have_gone(candidate: Candidate, evidence: Evidence) -> bool:
+    """A classic queue's consumer on another node is listed for two minutes after it has gone.
+
+    Its row then has no connection. But nor has a very new one, or one of another protocol.
+    """
+    is_listed = evidence.statistics.rows is not None
+    return is_listed and evidence.queue.type == "classic" and not candidate.has_connection
 
 
 def surely_first(line: list[Candidate]) -> Candidate | None:
