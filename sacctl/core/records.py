@@ -47,17 +47,10 @@ class Recorder:
     group: str | None
     consumer: str
     turn: str | None
-    _latest: tuple[Delivery, Record] | None = None
 
     def record(
         self, delivery: Delivery, started: float, finished: float | None, outcome: str | None
     ) -> Record:
-        # A stream handler's input becomes the log's record, so it is made only once.
-        if self._latest and self._latest[0] is delivery:
-            record = self._latest[1]
-            self._latest = self._latest if outcome is None else None
-            record.started, record.finished, record.outcome = started, finished, outcome
-            return record
         headers = delivery.headers
         record = Record(
             v=VERSION,
@@ -83,5 +76,4 @@ class Recorder:
             record.body = delivery.body.decode()
         except UnicodeDecodeError:
             record.body_base64 = base64.b64encode(delivery.body).decode()
-        self._latest = (delivery, record) if outcome is None else None
         return record

@@ -146,7 +146,7 @@ class StreamHandler(Handler):
     _has_answered = False
 
     def begin(self, handling: Handling) -> None:
-        record = handling.turn.recorder.record(handling.delivery, handling.started, None, None)
+        (record,) = handling.records(handling.started, None, None)
         record.attempt = handling.attempt
         if self._child is None:
             self._start()

@@ -152,9 +152,8 @@ class Dispatcher:
         handling, output, finished = order.handling, self._output, self._wall_time
         if not output.sinks:
             return events.Written(handling)
-        make, started = handling.turn.recorder.record, handling.started or finished
         outcome = "parked" if handling.must_park else "done"
-        records = [make(delivery, started, finished, outcome) for delivery in handling.deliveries]
+        records = handling.records(handling.started or finished, finished, outcome)
         if runner := self._runner:
             records[0].attempt = handling.attempt
             records[0].reason = handling.last_error if handling.must_park else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from sacctl.core.control import InHand
 from sacctl.core.durations import backoff, format_duration
 from sacctl.core.messages import Delivery
+from sacctl.core.records import Record
 from sacctl.core.text import shorten
 from sacctl.core.working.orders import Tell
 
@@ -40,6 +41,7 @@ class Handling:
     last_error: str | None = None
     setbacks: int = 0
     must_park: bool = False
+    _records: list[Record] | None = None
 
     @property
     def delivery(self) -> Delivery:
@@ -60,6 +62,16 @@ class Handling:
     @property
     def failure(self) -> str:
         return f"attempt {self.attempt} of {self.subject} failed: {self.last_error}"
+
+    def records(self, started: float, finished: float | None, outcome: str | None) -> list[Record]:
+        """A stream handler's input becomes the log's record, so an attempt makes it once."""
+        if finished is None or self._records is None:
+            make = self.turn.recorder.record
+            self._records = [make(each, started, finished, outcome) for each in self.deliveries]
+        else:
+            for record in self._records:
+                record.started, record.finished, record.outcome = started, finished, outcome
+        return self._records
 
     def describe(self, now: float) -> InHand:
         return InHand(
