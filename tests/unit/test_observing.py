@@ -61,7 +61,7 @@ def test_evidence_that_does_not_agree_names_nobody(rows, tag):
 
 
 def test_only_a_classic_queues_live_count_stands_in_for_its_tag():
-    rows = [Row("b", flagged=True)]
+    rows = [Row("b", flagged=True, connection="c")]
     assert likely(rows, "dead", counts=Counts(0, 1)).active.name == "b"
     assert likely(rows, "dead", counts=Counts(0, 2)).active is None
     assert likely(rows, "dead", "quorum", counts=Counts(0, 1)).active is None
@@ -81,9 +81,23 @@ def test_a_classic_queues_count_shows_which_rows_have_outlived_their_consumers()
 def test_a_row_with_no_connection_has_to_outlast_any_newcomers_listing():
     bare = evidence([Row("bare", flagged=True)], "bare", counts=Counts(0, 1))
     assert confirmed_after(bare) == ROW_LAG
-    assert Observer(Limits()).observe([bare], thorough=False)[0].status.active is None
     rows = [Row("here", flagged=True, connection="c"), Row("bare")]
-    assert confirmed_after(evidence(rows, "here", counts=Counts(0, 2))) == ROW_LAG
+    with_only_the_api = evidence(rows, "here", statistics={"consumers": 2})
+    assert confirmed_after(with_only_the_api) == ROW_LAG
+    for seen in bare, with_only_the_api:
+        assert Observer(Limits()).observe([seen], thorough=False)[0].status.active is None
+
+
+@pytest.mark.parametrize(
+    ("gone", "line"), [("a", (None, ["b"], 1)), ("b", ("a", [], 1)), (None, ("a", ["b"], 0))]
+)
+def test_a_long_watch_notices_that_a_row_has_lost_its_connection(gone, line):
+    observer = Observer(Limits())
+    for looked, without in (0, None), (60, gone):
+        rows = [Row(tag, tag == "a", connection=None if tag == without else tag) for tag in "ab"]
+        status = observe(evidence(rows, "a", counts=Counts(0, 2), looked=looked), observer).status
+    names = [each.name for each in status.standbys]
+    assert (status.active and status.active.name, names, status.unlisted) == line
 
 
 def test_a_workers_word_replaces_its_stale_row():

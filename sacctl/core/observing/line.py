@@ -65,9 +65,6 @@ def line_of(evidence: Evidence) -> list[Candidate]:
                 standing=_STANDINGS.get(answer.report.rank),
             )
             line.append(Candidate(consumer, row.flagged, answer, seat))
-    counted = evidence.live.consumers if evidence.live else evidence.statistics.consumers
-    if counted is not None and len(line) > counted:
-        line = [each for each in line if not may_have_gone(each, evidence)]
     return sorted(line, key=lambda candidate: candidate.consumer.name)
 
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.findings import Limits, diagnose, ranked
 from sacctl.core.observing.groups import by_group, group_findings
-from sacctl.core.observing.line import Candidate, line_of, surely_first
+from sacctl.core.observing.line import ROW_LAG, Candidate, line_of, may_have_gone, surely_first
 from sacctl.core.observing.role import TAG_LAG, Role, role_of, unlisted
 from sacctl.core.observing.status import Status
 
@@ -33,7 +33,7 @@ class Observer:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._answers: dict[tuple[str, str], tuple[object, float]] = {}
+        self._seen: dict[tuple[str, str, str], tuple[object, float]] = {}
 
     def observe(self, looks: list[Evidence], thorough: bool) -> list[Observation]:
         """Unless `thorough`, do not allow for consumers that are not listed yet."""
@@ -48,20 +48,16 @@ class Observer:
         return observations
 
     def _observe(self, evidence: Evidence, thorough: bool) -> Observation:
-        line, now = line_of(evidence), evidence.looked
-        role = role_of(evidence, line)
+        line, role = self._line_and_role(evidence)
         answer = (
             role.state,
             role.active and role.active.consumer.tag,
             role.preempted_by is not None,
             [(each.consumer.tag, each.consumer.priority) for each in line],
         )
-        where = evidence.queue.vhost, evidence.queue.name
-        if where not in self._answers or self._answers[where][0] != answer:
-            self._answers[where] = answer, now
+        has_stood = self._unchanged_for(evidence, "answer", answer)
         likely = status = self._status(evidence, line, role)
-        has_stood = now - self._answers[where][1]
-        if has_stood < role.hold_for or (thorough and now < role.watch_for):
+        if has_stood < role.hold_for or (thorough and evidence.looked < role.watch_for):
             role = role.withheld()
             status = self._status(evidence, line, role)
         waiting_for = None if role.is_final else status.waiting_for
@@ -73,6 +69,26 @@ class Observer:
             unknown = [*status.unknown, "whether the active consumer is stuck: it is too early"]
             likely = status = structs.replace(status, findings=others, unknown=unknown)
         return Observation(evidence, role, status, likely, waiting_for)
+
+    def _line_and_role(self, evidence: Evidence) -> tuple[list[Candidate], Role]:
+        """The count gives away a row that has outlived its consumer, once newcomers are listed."""
+        line, live = line_of(evidence), evidence.live
+        counted = live.consumers if live else evidence.statistics.consumers
+        doubted = [each.consumer for each in line if may_have_gone(each, evidence)]
+        waited = self._unchanged_for(evidence, "doubts", ([each.tag for each in doubted], counted))
+        is_too_long = counted is not None and len(line) > counted
+        if doubted and (is_too_long or waited < ROW_LAG):
+            line = [each for each in line if not may_have_gone(each, evidence)]
+            if not (is_too_long or live):
+                why = f"the API to show whether {doubted[0].label} is still connected"
+                return line, Role(waiting_for=why)
+        return line, role_of(evidence, line)
+
+    def _unchanged_for(self, evidence: Evidence, what: str, value: object) -> float:
+        key = evidence.queue.vhost, evidence.queue.name, what
+        if key not in self._seen or self._seen[key][0] != value:
+            self._seen[key] = value, evidence.looked
+        return evidence.looked - self._seen[key][1]
 
     def _status(self, evidence: Evidence, line: list[Candidate], role: Role) -> Status:
         queue, statistics = evidence.queue, evidence.statistics

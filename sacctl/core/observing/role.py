@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sacctl.core.observing.evidence import Evidence
-from sacctl.core.observing.line import ROW_LAG, Candidate, may_have_gone, surely_first
+from sacctl.core.observing.line import ROW_LAG, Candidate, surely_first
 from sacctl.core.observing.status import State
 
 TAG_LAG = 10.5
@@ -84,11 +84,6 @@ def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
         return Role(
             waiting_for=why, hold_for=TAG_LAG, is_final=True, preempted_by=rival, holder=active
         )
-    # The count gives such a row away only once any newcomer is listed too.
-    if doubted := [each for each in line if may_have_gone(each, evidence)]:
-        why = f"the API to show whether {doubted[0].consumer.label} is still connected"
-        hold_for = max(role.hold_for, ROW_LAG if active in doubted else 0)
-        return replace(role, waiting_for=why, watch_for=ROW_LAG, hold_for=hold_for)
     listed = {candidate.consumer.worker_id for candidate in line}
     unheard = evidence.answers is None and any(w.id not in listed for w in evidence.listeners)
     if (
