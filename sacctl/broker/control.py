@@ -34,7 +34,7 @@ from sacctl.core.control import (
     Takeover,
 )
 from sacctl.core.durations import backoff
-from sacctl.core.errors import Missing, Unreachable
+from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import TYPE
 
@@ -43,19 +43,15 @@ SLOWEST_ANSWER = 4.0
 
 _KEEPS_IT = "sacctl.keep"
 """The key of a binding that never goes. Workers of 0.1.0 insist on the auto-delete flag."""
+_ARGUMENTS = {TYPE: "classic", "x-max-length": 5000}
+_DURABLE_ADDRESS = _ARGUMENTS | {"x-queue-leader-locator": "client-local", "x-expires": 30_000}
+"""It goes with its consumer, or soon after its node has come back without one."""
 
 Reply = Callable[[Report], None]
 _REQUESTS = msgspec.json.Decoder(Request)
 _NOTICES = msgspec.json.Decoder(Notice)
 _REPORTS = msgspec.json.Decoder(Report)
 _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
-
-
-async def _open_mailbox(link: Link, queue: str, key: str) -> Channel:
-    channel = await link.channel()
-    await channel.declare_queue(queue, {TYPE: "classic", "x-max-length": 5000}, exclusive=True)
-    await _bind(link, queue, key)
-    return channel
 
 
 async def _bind(link: Link, queue: str, key: str) -> None:
@@ -87,12 +83,20 @@ class Mailbox:
         on_returned: Callable[[Takeover], None],
     ) -> None:
         self._queue, self._address, self._topic = WORKER_PREFIX + label, address, topic
+        self._addressed_queue = self._queue
         self._unheard_greetings = 0
         self._on_request, self._on_notice, self._on_returned = on_request, on_notice, on_returned
 
-    async def open(self, link: Link, others: list[str]) -> bool:
+    async def open(self, link: Link, others: list[str], durable_address: bool) -> bool:
         """Returns whether anyone listens on those topics already."""
-        self.channel = await _open_mailbox(link, self._queue, self._address)
+        self.channel = await self._open_channel(link)
+        await self.channel.declare_queue(self._queue, _ARGUMENTS, exclusive=True)
+        if durable_address:
+            self._addressed_queue = queue = f"{self._address}.{secrets.token_hex(4)}"
+            channel = await self._open_channel(link)
+            await channel.declare_queue(queue, _DURABLE_ADDRESS, durable=True, auto_delete=True)
+            await channel.consume(queue, self._receive, auto_ack=True)
+        await _bind(link, self._addressed_queue, self._address)
         self.send(Hello(), others)
         await self.channel.consume(self._queue, self._receive, auto_ack=True)
         await _bind(link, self._queue, self._topic)
@@ -106,14 +110,24 @@ class Mailbox:
             with suppress(TimeoutError):
                 async with asyncio.timeout(backoff(renewals, 1, 30)):
                     await link.ended.wait()
-            for topic in self._topic, self._address:
+            for queue, key in (self._queue, self._topic), (self._addressed_queue, self._address):
                 if link.failure or not link.blocked:
-                    await _bind(link, self._queue, topic)
+                    await _bind(link, queue, key)
 
     def send(self, notice: Notice, topics: Iterable[str]) -> None:
         """A question that nobody listens to comes back."""
         for topic in topics:
             self._publish(topic, notice, properties.encode(), isinstance(notice, Takeover | Hello))
+
+    @staticmethod
+    async def _open_channel(link: Link) -> Channel:
+        def start_again(failure: SacctlError) -> None:
+            """A new connection mends a lost queue or exchange, but not a refusal."""
+            link.abort(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)
+
+        channel = await link.channel()
+        channel.on_lost = start_again
+        return channel
 
     def _publish(self, topic: str, message: object, props: bytes, mandatory: bool) -> None:
         channel = self.channel
@@ -160,7 +174,9 @@ class Asker:
     @classmethod
     async def open(cls, link: Link) -> "Asker":
         asker = cls()
-        asker._channel = await _open_mailbox(link, asker._queue, asker._queue)
+        asker._channel = await link.channel()
+        await asker._channel.declare_queue(asker._queue, _ARGUMENTS, exclusive=True)
+        await _bind(link, asker._queue, asker._queue)
         await asker._channel.consume(asker._queue, asker._receive, auto_ack=True)
         return asker
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import count
 
 from sacctl.broker.control import Asker, Mailbox, Reply
@@ -16,6 +15,7 @@ from sacctl.core.text import Say
 from sacctl.core.working.events import ControlChanged, Event, Vanished
 from sacctl.host.loop import start
 from sacctl.worker.options import Options
+from sacctl.worker.preflight import Queues
 
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 24
 
@@ -33,14 +33,14 @@ class ControlChannel:
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    async def open(self, node: int, topics: list[str], round_trip: float) -> None:
+    async def open(self, node: int, queues: Queues, round_trip: float) -> None:
         """Start afresh on `node`. Whatever ended the worker's connection may have hit this one."""
         if self._task is None or not self._task.done():
             if self._link:
                 self._link.abort(Unreachable("the worker has reconnected"))
             await self.close()
             self._tried.clear()
-            self._task = start(self._stay_open(node, topics))
+            self._task = start(self._stay_open(node, queues))
         with suppress(TimeoutError):
             patience = OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip
             async with asyncio.timeout(patience):
@@ -55,8 +55,9 @@ class ControlChannel:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _stay_open(self, node: int, topics: list[str]) -> None:
-        identity, failures = self._options.identity, 0
+    async def _stay_open(self, node: int, queues: Queues) -> None:
+        identity, topics, failures = self._options.identity, queues.topics, 0
+        durable_address = any(each.needs_durable_address for each in queues.behaviours)
         while True:
             try:
                 name = f"{identity.label} control"
@@ -69,8 +70,7 @@ class ControlChannel:
                     self._report,
                     lambda question: self._report(Vanished(question)),
                 )
-                has_company = await mailbox.open(link, topics)
-                mailbox.channel.on_lost = partial(_start_again, link)
+                has_company = await mailbox.open(link, topics, durable_address)
                 self.asker, self._mailbox, failures = await Asker.open(link), mailbox, 0
                 mailbox.send(Hello(), topics)
                 self._report(ControlChanged(True, has_company))
@@ -92,11 +92,6 @@ class ControlChannel:
                     await self._link.close()
             node += 1
             await asyncio.sleep(reconnect_pause(failures + 1))
-
-
-def _start_again(link: Link, failure: SacctlError) -> None:
-    """A new connection mends a lost queue or exchange, but not a refusal."""
-    link.abort(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)
 
 
 _connections = count(1)

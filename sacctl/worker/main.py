@@ -116,7 +116,7 @@ class _Life:
         control, target = self._dispatcher.control, queues.target
         is_trusted = options.assume_sac or answers.prefetch is not None
         await preflight.wait_until_open(broker, link, target, is_trusted, say)
-        await control.open(link.index, queues.topics, link.round_trip)
+        await control.open(link.index, queues, link.round_trip)
         if answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
             say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")
         if answers.prefetch is None:

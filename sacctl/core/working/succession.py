@@ -66,7 +66,8 @@ class Succession:
         holder = self._holders.get(turn.queue)
         if holder is None or turn.queue in self._vanished_at:
             return (turn.pause(wait, now),)
-        again = min(wait, LAST_QUESTION, max(FIRST_QUESTION, (now - turn.promoted) / 2))
+        # Often again near the end, when a link that returns could still renew the holder's lease.
+        again = min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.promoted, wait) / 2))
         question = Send(Takeover(turn.queue, holder.tag), [address_of(holder.worker)])
         return question, turn.pause(again, now)
 
