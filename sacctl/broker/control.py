@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -32,11 +33,13 @@ from sacctl.core.control import (
     Request,
     StepAside,
     Takeover,
+    durable_topic,
 )
 from sacctl.core.durations import backoff
 from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import TYPE
+from sacctl.core.working.events import ControlChanged
 
 SLOWEST_ANSWER = 4.0
 """A later one is from a worker that was frozen, and tells nothing of its distance."""
@@ -68,6 +71,31 @@ async def _bind(link: Link, queue: str, key: str) -> None:
                 raise Unreachable(missing.cause) from None
 
 
+class DurableAddress:
+    """A queue for each connection, which is kept when the other nodes lose the worker's."""
+
+    def __init__(self, address: str, topic: str) -> None:
+        self._address, self._keys = address, (address, durable_topic(topic))
+        self._queues: list[str] = []
+
+    @property
+    def bindings(self) -> list[tuple[str, str]]:
+        return [(self._queues[-1], key) for key in self._keys]
+
+    async def open(self, channel: Channel, receive: Callable[[list[Delivery]], None]) -> None:
+        queue = f"{self._address}.{secrets.token_hex(4)}"
+        await channel.declare_queue(queue, _DURABLE_ADDRESS, durable=True, auto_delete=True)
+        self._queues.append(queue)
+        await channel.consume(queue, receive, auto_ack=True)
+        await _bind(channel.link, queue, self._address)
+        # One that is left on a dead node would hide it when this worker vanishes.
+        for former, key in product(self._queues[:-1], self._keys):
+            with suppress(Missing):
+                async with channel.link.borrowed() as borrowed:
+                    await borrowed.unbind(former, EXCHANGE, key)
+        del self._queues[:-1]
+
+
 class Mailbox:
     """A worker's end. `label` must be new for each connection."""
 
@@ -82,25 +110,35 @@ class Mailbox:
         on_notice: Callable[[Notice], None],
         on_returned: Callable[[Takeover], None],
     ) -> None:
-        self._queue, self._address, self._topic = WORKER_PREFIX + label, address, topic
-        self._addressed_queue = self._queue
+        self._queue, self._address = WORKER_PREFIX + label, address
+        self._bindings = [(self._queue, topic)]
         self._unheard_greetings = 0
         self._on_request, self._on_notice, self._on_returned = on_request, on_notice, on_returned
 
-    async def open(self, link: Link, others: list[str], durable_address: bool) -> bool:
-        """Returns whether anyone listens on those topics already."""
+    async def open(
+        self, link: Link, others: list[str], durable: DurableAddress | None
+    ) -> ControlChanged:
         self.channel = await self._open_channel(link)
         await self.channel.declare_queue(self._queue, _ARGUMENTS, exclusive=True)
-        if durable_address:
-            self._addressed_queue = queue = f"{self._address}.{secrets.token_hex(4)}"
-            channel = await self._open_channel(link)
-            await channel.declare_queue(queue, _DURABLE_ADDRESS, durable=True, auto_delete=True)
-            await channel.consume(queue, self._receive, auto_ack=True)
-        await _bind(link, self._addressed_queue, self._address)
-        self.send(Hello(), others)
         await self.channel.consume(self._queue, self._receive, auto_ack=True)
-        await _bind(link, self._queue, self._topic)
-        return self._unheard_greetings < len(others)
+        if durable:
+            await durable.open(await self._open_channel(link), self._receive)
+        else:
+            await _bind(link, self._queue, self._address)
+        has_company, has_absentees = await self._is_heard_on(others), False
+        if durable and not has_company:
+            has_absentees = await self._is_heard_on([*map(durable_topic, others)])
+        self._bindings += durable.bindings if durable else [(self._queue, self._address)]
+        for queue, key in self._bindings:
+            if key != self._address:
+                await _bind(link, queue, key)
+        return ControlChanged(True, has_company, has_absentees)
+
+    async def _is_heard_on(self, topics: list[str]) -> bool:
+        self._unheard_greetings = 0
+        self.send(Hello(), topics)
+        await self.channel.set_prefetch(0)  # Answered after what comes back.
+        return self._unheard_greetings < len(topics)
 
     async def stay_reachable(self) -> NoReturn:
         """Nothing tells a listener that its binding is gone, so renew it until the link fails."""
@@ -110,7 +148,7 @@ class Mailbox:
             with suppress(TimeoutError):
                 async with asyncio.timeout(backoff(renewals, 1, 30)):
                     await link.ended.wait()
-            for queue, key in (self._queue, self._topic), (self._addressed_queue, self._address):
+            for queue, key in self._bindings:
                 if link.failure or not link.blocked:
                     await _bind(link, queue, key)
 

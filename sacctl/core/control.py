@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 from typing import Annotated
 
 import msgspec
@@ -65,13 +66,25 @@ class Takeover(msgspec.Struct, tag="takeover"):
     tag: str
 
 
+class Promoted(msgspec.Struct, tag="promoted"):
+    """The same from one that does not know its predecessor. Whoever else is at work stops."""
+
+    queue: str
+    successor: str
+
+
 Request = Ask | StepAside
-Notice = Hello | Working | Stopped | Takeover
+Notice = Hello | Working | Stopped | Takeover | Promoted
 
 
 def address_of(worker_id: str) -> str:
     """The topic on which one worker alone listens."""
     return WORKER_PREFIX + worker_id
+
+
+def durable_topic(topic: str) -> str:
+    """Where that topic's workers are reached when their exclusive queues have been deleted."""
+    return WORKER_PREFIX + sha256(topic.encode()).hexdigest()
 
 
 class InHand(msgspec.Struct):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
-from sacctl.broker.control import Asker, Mailbox, Reply
+from sacctl.broker.control import Asker, DurableAddress, Mailbox, Reply
 from sacctl.broker.link import Link, connect
 from sacctl.core.control import Hello, Notice, Request, address_of
 from sacctl.core.durations import reconnect_pause
@@ -17,7 +17,7 @@ from sacctl.host.loop import start
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
 
-OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 24
+OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
 
 
 class ControlChannel:
@@ -30,6 +30,7 @@ class ControlChannel:
         self._broker, self._options, self._report, self._say = broker, options, report, say
         self._link: Link | None = None
         self._mailbox: Mailbox | None = None
+        self._durable = DurableAddress(address_of(options.identity.id), options.name)
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -57,7 +58,7 @@ class ControlChannel:
 
     async def _stay_open(self, node: int, queues: Queues) -> None:
         identity, topics, failures = self._options.identity, queues.topics, 0
-        durable_address = any(each.needs_durable_address for each in queues.behaviours)
+        durable = self._durable if any(b.needs_durable_address for b in queues.behaviours) else None
         while True:
             try:
                 name = f"{identity.label} control"
@@ -70,10 +71,10 @@ class ControlChannel:
                     self._report,
                     lambda question: self._report(Vanished(question)),
                 )
-                has_company = await mailbox.open(link, topics, durable_address)
+                opened = await mailbox.open(link, topics, durable)
                 self.asker, self._mailbox, failures = await Asker.open(link), mailbox, 0
                 mailbox.send(Hello(), topics)
-                self._report(ControlChanged(True, has_company))
+                self._report(opened)
                 self._tried.set()
                 await mailbox.stay_reachable()
             except (Unreachable, Missing):

@@ -29,3 +29,12 @@ def lab(sandbox, tmp_path):
 @pytest.fixture(params=["classic", "quorum"])
 def kind(request):
     return request.param
+
+
+@pytest.fixture
+def isolated(lab):
+    """The nodes to restore. With Mnesia, one that was given up rejoins only by a restart."""
+    nodes = []
+    yield nodes
+    for action in ("mend", "kill", "start") if nodes else ():
+        lab.run("node", action, *nodes)

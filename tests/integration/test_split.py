@@ -13,15 +13,6 @@ def sandbox():
     sandbox.close()
 
 
-@pytest.fixture
-def isolated(lab):
-    """The nodes to restore. With Mnesia, one that was given up rejoins only by a restart."""
-    nodes = []
-    yield nodes
-    for action in ("mend", "kill", "start") if nodes else ():
-        lab.run("node", action, *nodes)
-
-
 def on_node(lab, number):
     return {"SACCTL_URL": lab.sandbox.urls[number - 1], "SACCTL_API": lab.sandbox.apis[number - 1]}
 
@@ -97,31 +88,3 @@ def test_the_drill_splits_and_freezes_on_both_sides_of_the_leader(lab):
     rounds = lab.json("drill", "--type", "quorum", *faults, "--seed", 1)["rounds"]
     assert [each["hit"] for each in rounds] == [True] * 3
     assert {each["leader_hit"] for each in rounds if each["fault"] == "split"} == {True, False}
-
-
-def reset_links_of_node_2(lab, seconds):
-    """The Mnesia store resets a link too, when a split heals just as one node has noticed it."""
-    lab.evaluate(f"""
-        [One, Two, Three] = lists:sort([node() | nodes()]),
-        Later = [{seconds * 1000}, erlang, set_cookie, [Two, erlang:get_cookie()]],
-        rpc:multicall([One, Three], timer, apply_after, Later),
-        rpc:multicall([One, Three], erlang, set_cookie, [Two, wrong]),
-        rpc:multicall([One, Three], erlang, disconnect_node, [Two]).""")
-
-
-@pytest.mark.parametrize("seconds", [2, 12], ids=["within-the-lease", "beyond-the-lease"])
-def test_links_that_are_reset(lab, isolated, seconds):
-    declare_on(lab, 1, "quorum")
-    lab.worker("old", *TICKS, env=on_node(lab, 2))
-    lab.worker("new", *TICKS, env=on_node(lab, 1))
-    lab.run("publish", "q", "--count", 3)
-    eventually(lambda: lines_of(lab.folder / "ticks"))
-    isolated.append(2)
-    reset_links_of_node_2(lab, seconds)
-    if lab.version < (3, 11):  # No word can reach the old worker, as the guarantee says.
-        eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
-    elif lab.version >= (4, 3) and seconds == 2:  # The queue waits for its consumer.
-        eventually(lambda: len(lines_of(lab.folder / "ticks")) > 1200)
-        assert set(lines_of(lab.folder / "ticks")) == {"old"}
-    else:
-        assert_no_overlap(lab)

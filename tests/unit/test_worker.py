@@ -7,7 +7,7 @@ import pytest
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.checker import judge
-from sacctl.core.control import Stopped, Takeover, Working
+from sacctl.core.control import Promoted, Stopped, Takeover, Working
 from sacctl.core.history import History
 from sacctl.core.identity import Identity
 from sacctl.core.messages import KEY, Delivery
@@ -195,6 +195,23 @@ def test_a_successor_waits_for_word_the_delay_or_the_lease(word, wait):
     assert not steps.deliver(again=True, kind=orders.Run)
     assert (word and steps.tell(word, orders.Run)) or steps.wait(9, orders.Run, proving=steps.turns)
     assert steps.now - 100 == pytest.approx(wait, abs=0.11)
+
+
+def test_a_newcomer_that_can_reach_none_of_the_others_waits_for_a_lease():
+    steps = Steps(has_handler=True, takeover_delay=0.1)
+    steps.tell(events.ControlChanged(is_open=True, has_absentees=True))
+    (question,) = steps.deliver(again=True, kind=orders.Send)
+    assert question.notice == Promoted("q", steps.turns[0].tag)
+    assert not steps.wait(2.8, orders.Run, proving=steps.turns)
+    assert steps.wait(9, orders.Run, proving=steps.turns)
+
+
+def test_word_of_a_promotion_ends_any_turn_at_work_but_the_promoted_one():
+    steps = Steps(has_handler=True)
+    assert not steps.tell(Promoted("q", "other"), orders.StopHandler)
+    steps.deliver()
+    assert not steps.tell(Promoted("q", steps.turns[0].tag), orders.StopHandler)
+    assert steps.tell(Promoted("q", "other"), orders.StopHandler)
 
 
 def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():

@@ -132,6 +132,8 @@ class ControlChanged:
     is_open: bool
     has_company: bool = False
     """Whether other workers of these queues were listening before."""
+    has_absentees: bool = False
+    """Whether there are some, but all on nodes that ours has lost."""
 
 
 @dataclass(slots=True)

@@ -4,8 +4,9 @@ RabbitMQ promotes a standby before the old consumer can have heard of it. So a w
 starts on a queue and when it has stopped, and its successor waits for that word.
 """
 
-from sacctl.core.control import Stopped, Takeover, Working, address_of
+from sacctl.core.control import Promoted, Stopped, Takeover, Working, address_of, durable_topic
 from sacctl.core.identity import parse_identity
+from sacctl.core.working.events import ControlChanged
 from sacctl.core.working.fence import Fence
 from sacctl.core.working.orders import Send
 from sacctl.core.working.rules import Rules
@@ -30,11 +31,14 @@ class Succession:
         self._stopped_at: dict[str, float] = {}
         self._up_to_date: set[str] = set()
         self._greeted_until = 0.0
+        self._absentees_since: float | None = None
 
-    def begin_listening(self, has_company: bool, now: float) -> None:
+    def begin_listening(self, opened: ControlChanged, now: float) -> None:
         self._up_to_date.clear()
         self._stopped_at.clear()
-        self._greeted_until = now + GREETING if has_company and self._rules.takeover_delay else 0.0
+        is_careful = self._rules.takeover_delay > 0
+        self._greeted_until = now + GREETING if opened.has_company and is_careful else 0.0
+        self._absentees_since = now if opened.has_absentees and is_careful else None
 
     def note_listed(self, queue: str, tag: str, term: float) -> None:
         """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
@@ -48,8 +52,11 @@ class Succession:
         """Clear a turn that has had its first delivery, or pause it."""
         assert turn.promoted is not None
         wait = self._free_at(turn.queue, turn.promoted) - now
+        absentees_may_work = 0.0
         if turn.queue not in self._up_to_date:
-            wait = max(wait, self._greeted_until - now)
+            if self._absentees_since is not None:
+                absentees_may_work = self._absentees_since + fence.lease.term - now
+            wait = max(wait, self._greeted_until - now, absentees_may_work)
         # A predecessor that returned nothing was at work on nothing.
         if wait <= 0 or not turn.window.oldest.redelivered:
             self._forget(turn.queue)
@@ -64,11 +71,14 @@ class Succession:
                 patience = max(patience, turn.promoted + fence.lease.term - now)
             return (*word, turn.pause(patience, now)) if word else ()
         holder = self._holders.get(turn.queue)
-        if holder is None or turn.queue in self._vanished_at:
+        if absentees_may_work > 0:
+            question = Send(Promoted(turn.queue, turn.tag), [*map(durable_topic, turn.topics)])
+        elif holder and turn.queue not in self._vanished_at:
+            question = Send(Takeover(turn.queue, holder.tag), [address_of(holder.worker)])
+        else:
             return (turn.pause(wait, now),)
         # Often again near the end, when a link that returns could still renew the holder's lease.
         again = min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.promoted, wait) / 2))
-        question = Send(Takeover(turn.queue, holder.tag), [address_of(holder.worker)])
         return question, turn.pause(again, now)
 
     def announce(self, turn: Turn, fence: Fence) -> Orders:

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import Hello, Seat, Stopped, Takeover, Working
+from sacctl.core.control import Hello, Promoted, Seat, Stopped, Takeover, Working
 from sacctl.core.durations import format_duration
 from sacctl.core.errors import Conflict, Missing, SacctlError, Unreachable
 from sacctl.core.identity import Identity
@@ -22,6 +22,7 @@ from sacctl.core.working.tally import Tally, Vitals
 from sacctl.core.working.turn import Orders, Phase, Turn
 
 _COUNTED = "it had handled its --count"
+_REPLACED = "another worker has been given its messages"
 
 
 class Worker:
@@ -328,7 +329,7 @@ class Worker:
     def _control_changed(self, event: events.ControlChanged) -> None:
         self._succession.can_speak = event.is_open
         if event.is_open:
-            self._succession.begin_listening(event.has_company, self._now)
+            self._succession.begin_listening(event, self._now)
             self._announce_again(event)
 
     def _heard_working(self, notice: Working) -> None:
@@ -353,10 +354,15 @@ class Worker:
     def _heard_takeover(self, notice: Takeover) -> None:
         turn = self.turns.get(notice.queue)
         if turn and turn.tag == notice.tag and turn.phase is not Phase.LEAVING:
-            self._lose(turn, "another worker has been given its messages")
+            self._lose(turn, _REPLACED)
         else:
             topics = turn.topics if turn else sorted({notice.queue, self._rules.name})
             self._orders.append(Send(Stopped(notice.queue, notice.tag), topics))
+
+    def _heard_promoted(self, notice: Promoted) -> None:
+        turn = self.turns.get(notice.queue)
+        if turn and turn.is_cleared and turn.tag != notice.successor:
+            self._lose(turn, _REPLACED)
 
     def _vanished(self, event: events.Vanished) -> None:
         self._succession.note_vanished(event.question, self._now)
@@ -392,6 +398,7 @@ _REACTIONS: dict[type, Callable[[Worker, Any], None]] = {
     Working: Worker._heard_working,
     Stopped: Worker._heard_stopped,
     Takeover: Worker._heard_takeover,
+    Promoted: Worker._heard_promoted,
     events.Vanished: Worker._vanished,
     events.AskedAside: Worker._asked_aside,
     events.StopRequested: Worker._stop_requested,

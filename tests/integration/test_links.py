@@ -1,0 +1,72 @@
+"""A cluster whose links are reset, so that it notices at once."""
+
+import pytest
+
+from tests.integration.harness import Sandbox, eventually, lines_of
+from tests.integration.test_fencing import TICKS, assert_no_overlap
+from tests.integration.test_split import declare_on, on_node
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    sandbox = Sandbox("--nodes", 3)
+    yield sandbox
+    sandbox.close()
+
+
+def reset_links_of_node_2(lab, seconds):
+    """The Mnesia store resets a link too, when a split heals just as one node has noticed it."""
+    lab.evaluate(f"""
+        [One, Two, Three] = lists:sort([node() | nodes()]),
+        Later = [{seconds * 1000}, erlang, set_cookie, [Two, erlang:get_cookie()]],
+        rpc:multicall([One, Three], timer, apply_after, Later),
+        rpc:multicall([One, Three], erlang, set_cookie, [Two, wrong]),
+        rpc:multicall([One, Three], erlang, disconnect_node, [Two]).""")
+
+
+@pytest.mark.parametrize("seconds", [2, 12], ids=["within-the-lease", "beyond-the-lease"])
+def test_links_that_are_reset(lab, isolated, seconds):
+    declare_on(lab, 1, "quorum")
+    lab.worker("old", *TICKS, env=on_node(lab, 2))
+    lab.worker("new", *TICKS, env=on_node(lab, 1))
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: lines_of(lab.folder / "ticks"))
+    isolated.append(2)
+    reset_links_of_node_2(lab, seconds)
+    if lab.version < (3, 11):  # No word can reach the old worker, as the guarantee says.
+        eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
+    elif lab.version >= (4, 3) and seconds == 2:  # The queue waits for its consumer.
+        eventually(lambda: len(lines_of(lab.folder / "ticks")) > 1200)
+        assert set(lines_of(lab.folder / "ticks")) == {"old"}
+    else:
+        assert_no_overlap(lab)
+
+
+def test_a_worker_that_starts_while_links_are_down_waits_for_the_old_one(lab, isolated):
+    declare_on(lab, 1, "quorum")
+    lab.worker("old", *TICKS, env=on_node(lab, 2))
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: lines_of(lab.folder / "ticks"))
+    isolated.append(2)
+    reset_links_of_node_2(lab, 4)
+    lab.worker("new", *TICKS, env=on_node(lab, 1))
+    if lab.version < (3, 11):
+        eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
+    else:
+        ticks = eventually(lambda: len(seen := lines_of(lab.folder / "ticks")) > 1200 and seen)
+        assert ticks == sorted(ticks, key=["old", "new"].index)
+
+
+def test_a_worker_that_has_left_a_dead_node_is_seen_to_vanish(lab, isolated):
+    lab.theirs("quorum")
+    # Were it taken for unreachable, its successor would wait for a lease of 30 s.
+    urls = {"SACCTL_URL": ",".join(lab.sandbox.urls[1:])}
+    old = lab.worker("old", "--heartbeat", 20, *TICKS, env=urls)
+    isolated.append(2)
+    lab.run("node", "kill", 2)
+    old.said("waiting on", times=2)
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: lines_of(lab.folder / "ticks"))
+    lab.worker("new", *TICKS, env=on_node(lab, 1))
+    old.kill()
+    eventually(lambda: "new" in lines_of(lab.folder / "ticks"), 20)
