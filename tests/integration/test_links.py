@@ -14,25 +14,34 @@ def sandbox():
     sandbox.close()
 
 
-def reset_links_of_node_2(lab, seconds):
+@pytest.fixture
+def reset_node_2(lab, isolated):
     """The Mnesia store resets a link too, when a split heals just as one node has noticed it."""
-    lab.evaluate(f"""
-        [One, Two, Three] = lists:sort([node() | nodes()]),
-        Later = [{seconds * 1000}, erlang, set_cookie, [Two, erlang:get_cookie()]],
-        rpc:multicall([One, Three], timer, apply_after, Later),
-        rpc:multicall([One, Three], erlang, set_cookie, [Two, wrong]),
-        rpc:multicall([One, Three], erlang, disconnect_node, [Two]).""")
+
+    def reset(seconds):
+        isolated.append(2)
+        lab.evaluate(f"""
+            [One, Two, Three] = lists:sort([node() | nodes()]),
+            Mend = [Two, erlang:get_cookie()],
+            persistent_term:put(mend, [[One, Three], erlang, set_cookie, Mend]),
+            Later = [{seconds * 1000}, erlang, set_cookie, Mend],
+            rpc:multicall([One, Three], timer, apply_after, Later),
+            rpc:multicall([One, Three], erlang, set_cookie, [Two, wrong]),
+            rpc:multicall([One, Three], erlang, disconnect_node, [Two]).""")
+
+    yield reset
+    # Restarted while it is still shut out, node 2 would go on alone.
+    lab.evaluate("apply(rpc, multicall, persistent_term:get(mend)).")
 
 
 @pytest.mark.parametrize("seconds", [2, 12], ids=["within-the-lease", "beyond-the-lease"])
-def test_links_that_are_reset(lab, isolated, seconds):
+def test_links_that_are_reset(lab, reset_node_2, seconds):
     declare_on(lab, 1, "quorum")
     lab.worker("old", *TICKS, env=on_node(lab, 2))
     lab.worker("new", *TICKS, env=on_node(lab, 1))
     lab.run("publish", "q", "--count", 3)
     eventually(lambda: lines_of(lab.folder / "ticks"))
-    isolated.append(2)
-    reset_links_of_node_2(lab, seconds)
+    reset_node_2(seconds)
     if lab.version < (3, 11):  # No word can reach the old worker, as the guarantee says.
         eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
     elif lab.version >= (4, 3) and seconds == 2:  # The queue waits for its consumer.
@@ -42,13 +51,12 @@ def test_links_that_are_reset(lab, isolated, seconds):
         assert_no_overlap(lab)
 
 
-def test_a_worker_that_starts_while_links_are_down_waits_for_the_old_one(lab, isolated):
+def test_a_worker_that_starts_while_links_are_down_waits_for_the_old_one(lab, reset_node_2):
     declare_on(lab, 1, "quorum")
     lab.worker("old", *TICKS, env=on_node(lab, 2))
     lab.run("publish", "q", "--count", 3)
     eventually(lambda: lines_of(lab.folder / "ticks"))
-    isolated.append(2)
-    reset_links_of_node_2(lab, 4)
+    reset_node_2(4)
     lab.worker("new", *TICKS, env=on_node(lab, 1))
     if lab.version < (3, 11):
         eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
@@ -58,8 +66,10 @@ def test_a_worker_that_starts_while_links_are_down_waits_for_the_old_one(lab, is
 
 
 def test_a_worker_that_has_left_a_dead_node_is_seen_to_vanish(lab, isolated):
-    lab.theirs("quorum")
-    # Were it taken for unreachable, its successor would wait for a lease of 30 s.
+    # Were it taken for unreachable, its successor would wait for a lease of 30 s. On 4.3 it is,
+    # as the dead node's exclusive queues stay, so the timeout keeps the lease short there.
+    timeout = {"consumer_disconnected_timeout": 10_000} if lab.version >= (4, 3) else {}
+    lab.theirs("quorum", **timeout)
     urls = {"SACCTL_URL": ",".join(lab.sandbox.urls[1:])}
     old = lab.worker("old", "--heartbeat", 20, *TICKS, env=urls)
     isolated.append(2)
