@@ -18,7 +18,7 @@ import msgspec
 
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
-from sacctl.broker.wire import RETURNED
+from sacctl.broker.wire import RETURNED, Receiver
 from sacctl.core.behaviour import breaks_on_late_bindings
 from sacctl.core.control import (
     EXCHANGE,
@@ -82,7 +82,7 @@ class DurableAddress:
     def bindings(self) -> list[tuple[str, str]]:
         return [(self._queues[-1], key) for key in self._keys]
 
-    async def open(self, channel: Channel, receive: Callable[[list[Delivery]], None]) -> None:
+    async def open(self, channel: Channel, receive: Receiver) -> None:
         queue = f"{self._address}.{secrets.token_hex(4)}"
         await channel.declare_queue(queue, _DURABLE_ADDRESS, durable=True, auto_delete=True)
         self._queues.append(queue)
