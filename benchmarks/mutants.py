@@ -55,7 +55,7 @@ MUTANTS = [
         "if not turn.behaviour.may_be_quorum:", "if True:",
         "--fault split --type quorum --rounds 1", "overlaps",
         # The control channel moves to a healthy node, where the successor's word reaches it.
-        backup=("worker/control.py", "node += 1", "pass"),
+        backup=("worker/control_channel.py", "node += 1", "pass"),
     ),
     Mutant(
         "guardian", "host/guardian.py",

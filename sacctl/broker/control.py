@@ -20,7 +20,10 @@ from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED, Receiver
 from sacctl.core.behaviour import breaks_on_late_bindings
-from sacctl.core.control import (
+from sacctl.core.durations import backoff
+from sacctl.core.errors import Missing, SacctlError, Unreachable
+from sacctl.core.messages import Delivery
+from sacctl.core.protocol import (
     EXCHANGE,
     LARGEST_MESSAGE,
     REPLY_PREFIX,
@@ -35,9 +38,6 @@ from sacctl.core.control import (
     Takeover,
     durable_topic,
 )
-from sacctl.core.durations import backoff
-from sacctl.core.errors import Missing, SacctlError, Unreachable
-from sacctl.core.messages import Delivery
 from sacctl.core.queues import TYPE
 from sacctl.core.working.events import ControlChanged
 

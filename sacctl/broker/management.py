@@ -9,7 +9,7 @@ from typing import Any
 
 from sacctl.broker.http import Http
 from sacctl.broker.statistics import LIST_COLUMNS, parse_rows, parse_statistics
-from sacctl.core import control
+from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Refused
@@ -179,8 +179,8 @@ class Management:
     def listeners(self, vhost: str) -> dict[str, list[Identity]]:
         """The workers that listen for questions, by the queue or group that they serve."""
         workers: dict[str, list[Identity]] = {}
-        for queue, topic in self.bindings_from(vhost, control.EXCHANGE):
-            label = queue.removeprefix(control.WORKER_PREFIX)
+        for queue, topic in self.bindings_from(vhost, protocol.EXCHANGE):
+            label = queue.removeprefix(protocol.WORKER_PREFIX)
             if label != queue and (worker := parse_identity(label)):
                 workers.setdefault(topic, []).append(worker)
         return workers

@@ -42,7 +42,7 @@ def check(
 
     if definitions is not None:
         return _check_file(definitions, selection, limits)
-    from sacctl.ops.survey import surveying
+    from sacctl.ops.survey.survey import surveying
 
     async def look() -> tuple[int, str]:
         async with surveying(broker, selection, limits) as survey:

@@ -119,7 +119,7 @@ def consume(
     from sacctl.host.journal import Journal
     from sacctl.host.programs import find_program
     from sacctl.worker import main as worker
-    from sacctl.worker.listener import listen_on
+    from sacctl.worker.health import listen_on
     from sacctl.worker.options import Options
 
     command = tuple(ctx.meta.get("command", ()))

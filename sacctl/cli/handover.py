@@ -12,7 +12,7 @@ from sacctl.core.errors import AnswerIsNo, BadUsage
 from sacctl.core.observing.status import Status
 
 if TYPE_CHECKING:
-    from sacctl.ops.survey import Survey
+    from sacctl.ops.survey.survey import Survey
 
 
 @with_broker
@@ -53,7 +53,7 @@ def handover(
       sacctl handover accounts --from worker-a --yes
     """
     from sacctl.ops import handover as operation
-    from sacctl.ops.survey import surveying
+    from sacctl.ops.survey.survey import surveying
 
     name, patience = queue_name(queue), timeout or operation.MESSAGE_TIMEOUT
     if not (yes or dry_run or sys.stdin.isatty()):

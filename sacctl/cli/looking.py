@@ -14,7 +14,7 @@ from sacctl.core.records import Record, Recorder
 from sacctl.core.working.returns import LARGEST_PREFETCH
 
 if TYPE_CHECKING:
-    from sacctl.ops.head import Head, Look
+    from sacctl.ops.blocked.head import Head, Look
 
 Prefetch = Annotated[
     int | None,
@@ -30,9 +30,9 @@ async def looking(
     broker: Broker, name: str, count: int, prefetch: int | None, force: bool, ask: bool, yes: bool
 ) -> AsyncIterator["tuple[Look, Head | None]"]:
     """With `ask`, also a look that closes nothing needs the user's word."""
+    from sacctl.ops.blocked.head import blocked_partition, holding_head, plan_look
     from sacctl.ops.handover import casualties
-    from sacctl.ops.head import blocked_partition, holding_head, plan_look
-    from sacctl.ops.survey import surveying
+    from sacctl.ops.survey.survey import surveying
 
     async def consent(consumers: list[Consumer]) -> None:
         say("This closes:")

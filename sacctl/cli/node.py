@@ -29,7 +29,7 @@ def node(
       sacctl node cut 1
     """
     require_linux("a sandbox")
-    from sacctl.ops.sandbox import order_nodes
+    from sacctl.sandbox.run import order_nodes
 
     size = len(run(order_nodes("describe")).nodes)
     if not all(1 <= number <= size for number in numbers or []):

@@ -38,7 +38,7 @@ def park(
       sacctl park orders
       sacctl park orders --id 4711 --reason 'bad currency' --yes
     """
-    from sacctl.ops.park import park_head, require_expected
+    from sacctl.ops.blocked.park_head import park_head, require_expected
 
     name = queue_name(queue)
     parked_name(name)

@@ -14,7 +14,7 @@ from sacctl.core.observing.observation import Observation
 if TYPE_CHECKING:
     from rich.live import Live
 
-    from sacctl.ops.survey import OnLook, Survey
+    from sacctl.ops.survey.survey import OnLook, Survey
 
 GLIMPSE_AFTER = 0.1
 """A look that ends sooner is not worth two drawings."""

@@ -7,8 +7,8 @@ from sacctl.cli.options import DryRun, QueueArgument, complete_workers, queue_na
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
 from sacctl.core.balance import takers
-from sacctl.core.control import ASIDE, REGULAR
 from sacctl.core.endpoints import Broker
+from sacctl.core.protocol import ASIDE, REGULAR
 from sacctl.core.text import counted
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def rebalance(
     """
     from sacctl.ops import rebalance as operation
     from sacctl.ops.moves import plan
-    from sacctl.ops.survey import surveying
+    from sacctl.ops.survey.survey import surveying
 
     name = queue_name(queue)
 

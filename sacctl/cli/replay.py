@@ -32,7 +32,7 @@ def replay(
       sacctl replay orders
       sacctl replay orders --id 4711 --yes
     """
-    from sacctl.ops import replay as operation
+    from sacctl.ops.blocked import replay as operation
 
     name = queue_name(queue)
     at_most_one(count=count, id=message_id is not None)

@@ -25,7 +25,7 @@ def sandbox(
       sacctl sandbox --nodes 3 -- sacctl drill --type quorum
     """
     require_linux("a sandbox")
-    from sacctl.ops import sandbox as operation
+    from sacctl.sandbox import run as operation
 
     if nodes not in (1, 3):
         raise BadUsage(f"a sandbox cannot have {nodes} nodes", "Give --nodes 1 or --nodes 3.")

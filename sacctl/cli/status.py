@@ -53,7 +53,7 @@ def status(
       sacctl status --match 'billing.*' --ignore one-host
     """
     from sacctl.cli.preview import previewing, telling
-    from sacctl.ops.survey import PATIENCE, surveying
+    from sacctl.ops.survey.survey import PATIENCE, surveying
 
     at_most_one(json=as_json, active=active, prometheus=prometheus)
     at_most_one(watch=watch, active=active, prometheus=prometheus)

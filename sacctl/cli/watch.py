@@ -17,7 +17,7 @@ from sacctl.core.errors import SacctlError
 from sacctl.core.observing.groups import document_of, total
 from sacctl.core.observing.status import Status
 from sacctl.host.loop import on_stop_signal, unless
-from sacctl.ops.survey import Survey
+from sacctl.ops.survey.survey import Survey
 
 INTERVAL = 1.0
 _BARS = "▁▂▃▄▅▆▇█"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from sacctl.core.control import Answer, first_in_line
+from sacctl.core.protocol import Answer, first_in_line
 
 
 def owner_of(queue: str, answers: Sequence[Answer]) -> str | None:

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 _LABEL = re.compile(r"sacctl:(.+)@([^@:]*):([0-9]{1,10}):([0-9a-f]{8})(?:\.[0-9]+)?", re.DOTALL)
-LOOK_TAG = "sacctl-look"
+VISITOR_TAG = "sacctl-look"
 """Of the brief subscriptions of `peek`, `park`, `replay` and `handover`."""
 LONGEST_NAME = 120
 LONGEST_HOST = 64

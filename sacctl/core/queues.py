@@ -51,7 +51,7 @@ class Queue:
     durable: bool = True
     auto_delete: bool = False
     policy_is_known: bool = True
-    is_probed: bool = False
+    is_read_over_amqp: bool = False
     """Read over AMQP, which shows at most those arguments that the broker knows."""
 
     @property

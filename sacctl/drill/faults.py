@@ -13,8 +13,8 @@ from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed
 from sacctl.host.loop import in_thread
-from sacctl.ops.sandbox import Action, order_nodes
-from sacctl.ops.survey import PATIENCE, POLL
+from sacctl.ops.survey.survey import PATIENCE, POLL
+from sacctl.sandbox.run import Action, order_nodes
 
 LONG_MESSAGE = 0.5
 """How long a message goes on after a request to leave politely."""

@@ -21,8 +21,8 @@ from sacctl.core.records import VERSION, Record
 from sacctl.core.text import json_line
 from sacctl.drill.plan import Setup
 from sacctl.host.processes import Child, Processes, ProcessGroup
-from sacctl.host.relay import Relay
-from sacctl.ops.survey import Survey
+from sacctl.ops.survey.survey import Survey
+from sacctl.sandbox.relay import Relay
 
 STOP_PATIENCE = 30.0
 

@@ -16,8 +16,8 @@ from sacctl.drill.plan import ISOLATING_FAULTS, Step
 from sacctl.drill.report import Progress, Round
 from sacctl.host.loop import in_thread, start
 from sacctl.host.processes import describe_exit
-from sacctl.ops.sandbox import order_nodes
-from sacctl.ops.survey import POLL
+from sacctl.ops.survey.survey import POLL
+from sacctl.sandbox.run import order_nodes
 
 STEP_TIMEOUT = 60.0
 NODE_LOSS_TIMEOUT = 120.0

@@ -27,9 +27,9 @@ from sacctl.host.loop import start
 from sacctl.host.processes import Processes
 from sacctl.host.programs import find_program
 from sacctl.ops.declare import Declaration, declare, declare_durable
-from sacctl.ops.sandbox import order_nodes
-from sacctl.ops.survey import Survey, surveying
+from sacctl.ops.survey.survey import Survey, surveying
 from sacctl.ops.verify import read_history
+from sacctl.sandbox.run import order_nodes
 
 EXPIRES_MS = 120_000
 

@@ -8,15 +8,15 @@ import msgspec
 
 from sacctl.broker.control import Asker
 from sacctl.broker.link import connected
-from sacctl.core.control import Answer, Ask, StepAside
 from sacctl.core.durations import backoff
 from sacctl.core.errors import CannotTell
 from sacctl.core.messages import KEY
 from sacctl.core.observing.observation import Observation
+from sacctl.core.protocol import Answer, Ask, StepAside
 from sacctl.drill import handler
 from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.plan import Setup
-from sacctl.ops.survey import PATIENCE
+from sacctl.ops.survey.survey import PATIENCE
 
 _ATTEMPTS = msgspec.json.Decoder(Attempt)
 _MOST_QUESTIONS = 6

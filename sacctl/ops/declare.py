@@ -197,7 +197,7 @@ async def _compare(
         if not actual:
             return arguments
         has = actual.arguments | {TYPE: actual.type}
-        unseen = extra if actual.is_probed else {}
+        unseen = extra if actual.is_read_over_amqp else {}
         # With relaxed checks, a quorum queue accepts a classic declare without comparing it.
         asked = extra | ({TYPE: kind} if kind else {})
         if all((unseen | has).get(key) == value for key, value in asked.items()):

@@ -14,7 +14,7 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import Say, counted
 from sacctl.ops.locate import exists
-from sacctl.ops.survey import PATIENCE, POLL, Survey, surveying
+from sacctl.ops.survey.survey import PATIENCE, POLL, Survey, surveying
 
 _LOTS_AT_ONCE = 16
 _OR_FORCE = "Nothing was deleted. --force deletes it all the same."

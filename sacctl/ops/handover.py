@@ -5,19 +5,19 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from time import monotonic
 
-from sacctl.core.control import Answer
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused
-from sacctl.core.identity import LOOK_TAG
+from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer, Status
+from sacctl.core.protocol import Answer
 from sacctl.core.queues import not_sac_error
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.preemption import can_pause, paused
-from sacctl.ops.survey import PATIENCE, POLL, Survey
+from sacctl.ops.survey.survey import PATIENCE, POLL, Survey
 
 REJOIN_TIMEOUT = PAUSE_TIMEOUT = 10.0
 MESSAGE_TIMEOUT = 60.0
@@ -201,7 +201,7 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
         # Other libraries' consumers may share a tag.
         if (
             new
-            and new.tag != LOOK_TAG
+            and new.tag != VISITOR_TAG
             and (new.tag != old.tag or (not new.worker_id and new.peer != old.peer))
         ):
             came_back = new.worker_id is not None and new.worker_id == old.worker_id

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from sacctl.broker.link import Link
-from sacctl.broker.probe import probe_queue
+from sacctl.broker.redeclare import settings_by_redeclaring
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, WrongKind
 from sacctl.core.observing.statistics import Statistics
@@ -115,7 +115,7 @@ async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> lis
     """By the API or, failing that, over AMQP. None where neither can tell."""
     if statistics := await statistics_of(broker, link, names):
         return [each.queue for each in statistics]
-    return [await probe_queue(link, name) for name in names]
+    return [await settings_by_redeclaring(link, name) for name in names]
 
 
 async def by_api(broker: Broker, link: Link, ask: "Callable[[Management], T]") -> T | None:

@@ -13,7 +13,7 @@ from sacctl.core.balance import (
     takers,
     time_in_hand,
 )
-from sacctl.core.control import Answer, StepAside
+from sacctl.core.protocol import Answer, StepAside
 from sacctl.core.queues import Target
 
 

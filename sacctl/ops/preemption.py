@@ -11,17 +11,17 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from time import monotonic
 
-from sacctl.broker.batch import Batch
+from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import connected
 from sacctl.core.errors import AnswerIsNo
-from sacctl.core.identity import LOOK_TAG
+from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.progress import is_redelivering
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
-from sacctl.ops.survey import POLL, Survey
+from sacctl.ops.survey.survey import POLL, Survey
 
 TWO_REPORTS = 12.0
 
@@ -52,10 +52,10 @@ async def paused(
         return
     say(f"letting {active.label} finish what it holds")
     async with connected(survey.broker, "sacctl handover") as link:
-        channel, batch = await link.channel(), Batch(link)
+        channel, batch = await link.channel(), Arrivals(link)
         await channel.set_prefetch(max(1, evidence.statistics.returned or 0))
         above = {"x-priority": max(each.priority for each in status.consumers) + 1}
-        await channel.consume(status.name, batch.add, consumer_tag=LOOK_TAG, arguments=above)
+        await channel.consume(status.name, batch.add, consumer_tag=VISITOR_TAG, arguments=above)
         if evidence.behaviour.leaves_ghosts:
             deadline = monotonic() + max(timeout, TWO_REPORTS)
         if await _has_role(survey, batch, deadline):
@@ -98,11 +98,13 @@ async def _falls(survey: Survey, queue: str) -> list[int]:
     return [before - after for before, after in pairwise(counts) if after < before]
 
 
-async def _has_role(survey: Survey, batch: Batch, deadline: float) -> bool:
+async def _has_role(survey: Survey, batch: Arrivals, deadline: float) -> bool:
     """A delivery shows it or, on an empty queue, the API."""
     while not await batch.reaches(1, POLL):
         (now,) = await survey.look(thorough=False)
-        if any(row.tag == LOOK_TAG and row.flagged for row in now.evidence.statistics.rows or []):
+        if any(
+            row.tag == VISITOR_TAG and row.flagged for row in now.evidence.statistics.rows or []
+        ):
             return True
         if monotonic() > deadline:
             return bool(batch.deliveries)

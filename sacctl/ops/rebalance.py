@@ -7,12 +7,12 @@ from time import monotonic
 import msgspec
 
 from sacctl.broker.control import Asker
-from sacctl.core.control import ASIDE, Answer, StepAside
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused, WrongKind
 from sacctl.core.observing.status import Status
+from sacctl.core.protocol import ASIDE, Answer, StepAside
 from sacctl.core.queues import Target
 from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
-from sacctl.ops.survey import POLL, Survey
+from sacctl.ops.survey.survey import POLL, Survey
 
 
 async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Asker]:

@@ -11,7 +11,7 @@ from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import not_sac_error
 from sacctl.core.text import counted
-from sacctl.ops.survey import POLL, surveying
+from sacctl.ops.survey.survey import POLL, surveying
 
 
 @dataclass(frozen=True)

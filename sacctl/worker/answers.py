@@ -5,7 +5,7 @@ from collections import deque
 
 from sacctl.broker.control import Reply
 from sacctl.core.clock import clock
-from sacctl.core.control import ASIDE, REGULAR, STANDBY, Ask, Report, Request, StepAside
+from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, Ask, Report, Request, StepAside
 from sacctl.core.text import Say
 from sacctl.core.working.events import AskedAside
 from sacctl.core.working.worker import Worker

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from sacctl.broker.control import Asker
-from sacctl.core.control import Ask
+from sacctl.core.protocol import Ask
 from sacctl.core.queues import Target
 from sacctl.core.text import Say, counted
 from sacctl.ops.moves import carry_out, is_steady, keep_standbys_last, members_of, plan

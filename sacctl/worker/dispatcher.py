@@ -24,9 +24,9 @@ from sacctl.core.working.worker import Worker
 from sacctl.host.journal import Journal
 from sacctl.host.loop import start, unless
 from sacctl.host.output import Output
-from sacctl.ops.parking import copy_to_parked
+from sacctl.ops.blocked.parked_queue import copy_to_parked
 from sacctl.worker import preflight
-from sacctl.worker.control import ControlChannel
+from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.options import Options
 from sacctl.worker.runner import Runner
 from sacctl.worker.subscription import Subscription

@@ -6,10 +6,10 @@ from time import monotonic
 
 from sacctl.broker.link import Link, connect
 from sacctl.core.clock import clock
-from sacctl.core.control import REGULAR
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Unreachable
+from sacctl.core.protocol import REGULAR
 from sacctl.core.working.events import Connected, StopRequested
 from sacctl.core.working.rules import Quota, Rules
 from sacctl.core.working.worker import Worker
@@ -20,7 +20,7 @@ from sacctl.worker import preflight
 from sacctl.worker.answers import Answers
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.dispatcher import Dispatcher
-from sacctl.worker.listener import keep_serving
+from sacctl.worker.health import keep_serving
 from sacctl.worker.options import Options
 from sacctl.worker.prefetch import choose_prefetch
 

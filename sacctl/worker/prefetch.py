@@ -10,9 +10,9 @@ from time import monotonic
 
 from sacctl.broker.control import Asker
 from sacctl.broker.link import Link
-from sacctl.core.control import Ask
 from sacctl.core.endpoints import Broker
 from sacctl.core.observing.line import ROW_LAG
+from sacctl.core.protocol import Ask
 from sacctl.core.text import Say, counted
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED
 from sacctl.core.working.rules import usual_prefetch

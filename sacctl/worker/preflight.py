@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from sacctl.broker.link import Link
-from sacctl.broker.probe import probe_queue, probe_type
+from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, CannotTell, WrongKind
@@ -85,7 +85,7 @@ async def recheck(broker: Broker, link: Link, options: Options, queue: Queue) ->
 async def _behaviour(
     link: Link, options: Options, name: str, listed: Queue | None, before: Queue | None
 ) -> Behaviour:
-    queue = listed or await probe_queue(link, name)
+    queue = listed or await settings_by_redeclaring(link, name)
     await _require_sac(link, queue, options)
     if not (queue or before or options.assume_sac):
         raise CannotTell(
@@ -95,7 +95,9 @@ async def _behaviour(
         )
     if before and (not queue or (queue.type == before.type and not queue.policy_is_known)):
         queue = before
-    queue = queue or Queue(name, link.vhost, await probe_type(link, name), policy_is_known=False)
+    queue = queue or Queue(
+        name, link.vhost, await type_by_subscribing(link, name), policy_is_known=False
+    )
     return Behaviour(queue, link.version)
 
 

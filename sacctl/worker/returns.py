@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from sacctl.broker.batch import Batch
+from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
 from sacctl.core.working.events import Proved
@@ -26,7 +26,7 @@ async def rotate_back(
         while 0 < rotation.wanted <= LARGEST_PREFETCH:
             began, leaving = clock(), holder
             holder = await link.channel()
-            asked, batch = clock(), Batch(link)
+            asked, batch = clock(), Arrivals(link)
             holder.receive(batch.add)
             try:
                 await holder.commit_subscription(turn.queue, tag, rotation.wanted)

@@ -43,7 +43,7 @@ def metrics(worker):
 
 def server_of(worker):
     children = psutil.Process(worker.pid).children()
-    return next(child for child in children if "sacctl.worker.probes" in child.cmdline())
+    return next(child for child in children if "sacctl.worker.health_server" in child.cmdline())
 
 
 def test_a_standby_is_ready_and_a_worker_out_of_line_is_not(lab):

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import Hello, Takeover, address_of
 from sacctl.core.history import Entry
 from sacctl.core.identity import Identity
 from sacctl.core.messages import KEY, RUN, SEQ, Delivery
+from sacctl.core.protocol import Hello, Takeover, address_of
 from sacctl.core.queues import Queue
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Outcome

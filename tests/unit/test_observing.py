@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.control import Answer, Report, Seat
 from sacctl.core.identity import Identity
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
@@ -14,6 +13,7 @@ from sacctl.core.observing.observation import Observer
 from sacctl.core.observing.progress import stalled_for
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.observing.statistics import Counts, Row, Series, Statistics, Trends
+from sacctl.core.protocol import Answer, Report, Seat
 from sacctl.core.queues import SAC, Policy, Queue
 
 A, B = Identity("a", "h", 1, "0000000a"), Identity("b", "h", 2, "0000000b")

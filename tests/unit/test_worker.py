@@ -7,10 +7,10 @@ import pytest
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.checker import judge
-from sacctl.core.control import Promoted, Stopped, Takeover, Working
 from sacctl.core.history import History
 from sacctl.core.identity import Identity
 from sacctl.core.messages import KEY, Delivery
+from sacctl.core.protocol import Promoted, Stopped, Takeover, Working
 from sacctl.core.queues import Queue
 from sacctl.core.working import events, orders
 from sacctl.core.working.events import Outcome

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import Answer
 from sacctl.core.errors import BrokerError
 from sacctl.core.identity import Identity
 from sacctl.core.migration import Unfinished
 from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.protocol import Answer
 from sacctl.core.queues import Queue, Version
 
 

@@ -30,7 +30,7 @@ CODES = (
     *("auto-ack", "mixed-prefetch", "message-priority", "message-ttl", "length-limit"),
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
-    *("crash-loop", "parked", "delayed-retry", "migrating"),
+    *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
 )
 
 

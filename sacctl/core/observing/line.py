@@ -5,11 +5,11 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from sacctl.core.control import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in_line
 from sacctl.core.identity import parse_identity
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.statistics import Row
 from sacctl.core.observing.status import Consumer
+from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in_line
 
 ROW_LAG = 5.5
 """A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from sacctl.core.control import InHand
+from sacctl.core.protocol import InHand
 
 State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
 Severity = Literal["note", "warning", "critical"]

@@ -5,9 +5,9 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import Notice, Takeover
 from sacctl.core.errors import SacctlError
 from sacctl.core.messages import Delivery
+from sacctl.core.protocol import Notice, Takeover
 
 if TYPE_CHECKING:
     from sacctl.core.working.handling import Handling

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from sacctl.core.control import InHand
 from sacctl.core.durations import backoff, format_duration
 from sacctl.core.messages import Delivery
+from sacctl.core.protocol import InHand
 from sacctl.core.records import Record
 from sacctl.core.text import shorten
 from sacctl.core.working.orders import Tell

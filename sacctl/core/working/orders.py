@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from sacctl.core.control import Notice
 from sacctl.core.errors import SacctlError
+from sacctl.core.protocol import Notice
 
 if TYPE_CHECKING:
     from sacctl.core.working.handling import Handling

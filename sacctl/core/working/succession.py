@@ -4,8 +4,8 @@ RabbitMQ promotes a standby before the old consumer can have heard of it. So a w
 starts on a queue and when it has stopped, and its successor waits for that word.
 """
 
-from sacctl.core.control import Promoted, Stopped, Takeover, Working, address_of, durable_topic
 from sacctl.core.identity import parse_identity
+from sacctl.core.protocol import Promoted, Stopped, Takeover, Working, address_of, durable_topic
 from sacctl.core.working.events import ControlChanged
 from sacctl.core.working.fence import Fence
 from sacctl.core.working.orders import Send

@@ -9,10 +9,10 @@ from heapq import heappop, heappush
 from itertools import islice, takewhile
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import Seat
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.core.identity import Identity
 from sacctl.core.messages import Delivery
+from sacctl.core.protocol import Seat
 from sacctl.core.queues import parked_name
 from sacctl.core.records import Recorder
 from sacctl.core.text import counted, shorten

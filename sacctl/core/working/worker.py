@@ -6,10 +6,10 @@ from itertools import count
 from typing import Any
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.control import Hello, Promoted, Seat, Stopped, Takeover, Working
 from sacctl.core.durations import format_duration
 from sacctl.core.errors import Conflict, Missing, SacctlError, Unreachable
 from sacctl.core.identity import Identity
+from sacctl.core.protocol import Hello, Promoted, Seat, Stopped, Takeover, Working
 from sacctl.core.working import events, orders
 from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.events import Event

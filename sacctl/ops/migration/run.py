@@ -22,7 +22,7 @@ from sacctl.ops.locate import exists
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.plan import Plan, read_routes, require_unconsumed
 from sacctl.ops.migration.switch import Switch, remove_helpers
-from sacctl.ops.survey import surveying
+from sacctl.ops.survey.survey import surveying
 
 POLL = 0.3
 OnProgress = Callable[[int | None], None]

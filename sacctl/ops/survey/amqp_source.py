@@ -9,12 +9,12 @@ from time import monotonic
 
 from sacctl.broker.control import Asker
 from sacctl.broker.link import Channel, Link, connect
-from sacctl.broker.probe import probe_queue, probe_type
+from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import breaks_on_late_bindings
-from sacctl.core.control import EXCHANGE, Answer, Ask
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, SacctlError, Unreachable
 from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.protocol import EXCHANGE, Answer, Ask
 from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
 from sacctl.ops.locate import count_partitions_by_amqp, has_exchange
 
@@ -154,10 +154,12 @@ class AmqpSource:
                     if not (node := _HOME_NODE_DOWN.search(failure.cause)):
                         raise
                     return Statistics(replace(unknown, type="classic"), down_nodes=(node[1],))
-                if queue := await probe_queue(link, queue_name):
+                if queue := await settings_by_redeclaring(link, queue_name):
                     return Statistics(replace(queue, arguments=queue.arguments | marks))
                 with suppress(Forbidden):
-                    return Statistics(replace(unknown, type=await probe_type(link, queue_name)))
+                    return Statistics(
+                        replace(unknown, type=await type_by_subscribing(link, queue_name))
+                    )
                 return Statistics(unknown)
 
         with suppress(Missing):

@@ -15,9 +15,9 @@ from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observation, Observer
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import Selection, missing_error
-from sacctl.ops.amqp_source import AmqpSource
-from sacctl.ops.api_source import ApiSource, Unread, where
-from sacctl.ops.gathering import Gathering
+from sacctl.ops.survey.amqp_source import AmqpSource
+from sacctl.ops.survey.api_source import ApiSource, Unread, where
+from sacctl.ops.survey.gathering import Gathering
 
 PATIENCE = 15.0
 POLL = 0.15

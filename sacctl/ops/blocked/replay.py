@@ -6,19 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sacctl.broker import properties
-from sacctl.broker.batch import Batch
+from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, Link, connected
 from sacctl.broker.outbox import Outbox
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
-from sacctl.core.identity import LOOK_TAG
+from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.looking import require_harmless, require_keeps
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import Queue, parked_name, target_of
+from sacctl.ops.blocked.parked_queue import CONFIRM_TIMEOUT
 from sacctl.ops.locate import find_target, settings_of, statistics_of
-from sacctl.ops.parking import CONFIRM_TIMEOUT
 
 WINDOW = 2000
 """Always the same, so that it covers whatever an earlier run has returned to a quorum queue."""
@@ -66,9 +66,9 @@ async def replay(
         connected(broker, "sacctl replay") as link,
         connected(broker, "sacctl replay") as out,
     ):
-        channel, batch = await link.channel(), Batch(link)
+        channel, batch = await link.channel(), Arrivals(link)
         await channel.set_prefetch(WINDOW)
-        await channel.consume(name, batch.add, consumer_tag=LOOK_TAG)
+        await channel.consume(name, batch.add, consumer_tag=VISITOR_TAG)
         if not await batch.reaches(1, PATIENCE):
             raise channel.failure or _taken(name)
         # Only now that we are the lot's active consumer is its exchange ours alone.
@@ -112,7 +112,7 @@ async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:
     await channel.counts(queue.name)
     if queue.type != "classic":
         async with channel.link.borrowed() as behind:
-            await behind.commit_subscription(queue.name, LOOK_TAG, prefetch)
+            await behind.commit_subscription(queue.name, VISITOR_TAG, prefetch)
 
 
 async def _open_way(link: Link, queue: str) -> str:

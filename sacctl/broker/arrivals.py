@@ -7,7 +7,7 @@ from sacctl.broker.link import Link
 from sacctl.core.messages import Delivery
 
 
-class Batch:
+class Arrivals:
     def __init__(self, link: Link) -> None:
         self.deliveries: list[Delivery] = []
         self._link = link

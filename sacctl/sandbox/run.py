@@ -24,7 +24,7 @@ from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, on_stop_signal
 from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program
-from sacctl.host.rabbitmq import Cluster, SandboxNode, find_rabbitmq
+from sacctl.sandbox.nodes import Cluster, SandboxNode, find_rabbitmq
 
 FOLDER_VARIABLE = "SACCTL_SANDBOX"
 BOOT_TIMEOUT = 120.0

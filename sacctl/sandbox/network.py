@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import permutations
 
-from sacctl.host.relay import Relay
+from sacctl.sandbox.relay import Relay
 
 _PORT_FOUND = b"w\0"
 """How epmd's PORT2_RESP starts. The port follows, in two bytes."""

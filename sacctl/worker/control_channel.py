@@ -7,10 +7,10 @@ from itertools import count
 
 from sacctl.broker.control import Asker, DurableAddress, Mailbox, Reply
 from sacctl.broker.link import Link, connect
-from sacctl.core.control import Hello, Notice, Request, address_of
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Missing, SacctlError, Unreachable
+from sacctl.core.protocol import Hello, Notice, Request, address_of
 from sacctl.core.text import Say
 from sacctl.core.working.events import ControlChanged, Event, Vanished
 from sacctl.host.loop import start

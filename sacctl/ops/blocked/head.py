@@ -6,12 +6,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
 
-from sacctl.broker.batch import Batch
+from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, connected
 from sacctl.core.balance import owner_of
-from sacctl.core.control import Answer, Ask
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell
-from sacctl.core.identity import LOOK_TAG
+from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.looking import (
     covers_returns,
     knows_returns,
@@ -22,12 +21,13 @@ from sacctl.core.looking import (
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer
+from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
 from sacctl.core.working.returns import times_returned
 from sacctl.host.loop import in_thread
+from sacctl.ops.blocked.rotation import turn_until_the_end_is_held
 from sacctl.ops.moves import send_to_back
-from sacctl.ops.rotation import turn_until_the_end_is_held
-from sacctl.ops.survey import Survey
+from sacctl.ops.survey.survey import Survey
 
 PATIENCE = 10.0
 """For a worker to finish its attempt, or for a consumer that crashes to do so."""
@@ -122,12 +122,12 @@ async def holding_head(survey: Survey, look: Look, consent: Consent) -> AsyncIte
     if look.force and look.in_the_way:
         await consent(look.in_the_way)
     async with connected(survey.broker, "sacctl look") as link:
-        channel, batch = await link.channel(), Batch(link)
+        channel, batch = await link.channel(), Arrivals(link)
         await channel.set_prefetch(look.prefetch)
         # The same as the active one's: a lower one would never be next, and a higher one pre-empts.
         priority = status.active.priority if status.active else 0
         arguments = {"x-priority": priority} if priority else {}
-        await channel.consume(look.queue, batch.add, consumer_tag=LOOK_TAG, arguments=arguments)
+        await channel.consume(look.queue, batch.add, consumer_tag=VISITOR_TAG, arguments=arguments)
         await channel.counts(look.queue)  # Answered once the subscription is committed.
         head = Head([], channel, look.prefetch)
         try:
@@ -155,7 +155,7 @@ async def _has_finished_more(survey: Survey, look: Look, owner: str | None) -> b
     return any(each.finished.get(look.queue) != before[0].finished.get(look.queue) for each in now)
 
 
-async def _keep_returns_in_order(look: Look, head: Head, batch: Batch) -> None:
+async def _keep_returns_in_order(look: Look, head: Head, batch: Arrivals) -> None:
     """The list may have grown since it was counted."""
     if not (batch.deliveries and look.prefetch):
         return
@@ -169,7 +169,12 @@ async def _keep_returns_in_order(look: Look, head: Head, batch: Batch) -> None:
 
 
 async def _take_role(
-    survey: Survey, look: Look, owner: str | None, channel: Channel, batch: Batch, consent: Consent
+    survey: Survey,
+    look: Look,
+    owner: str | None,
+    channel: Channel,
+    batch: Arrivals,
+    consent: Consent,
 ) -> bool:
     """False if there turns out to be no message."""
     standbys = [each for each in look.workers if each.report.worker.id != owner]
@@ -189,7 +194,7 @@ async def _take_role(
             raise channel.failure
         (now,) = await survey.look(thorough=False)
         ahead = now.role.active and now.role.active.consumer
-        if ahead and ahead.tag == LOOK_TAG:
+        if ahead and ahead.tag == VISITOR_TAG:
             ahead = None
         if now.status.ready == 0 and now.status.unacked == 0 and not batch.deliveries and not ahead:
             return False

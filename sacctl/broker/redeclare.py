@@ -19,7 +19,7 @@ _DIFFERENCE = re.compile(
 _MOST_ARGUMENTS = 30
 
 
-async def probe_queue(link: Link, name: str) -> Queue | None:
+async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
     """None where that cannot be learnt. The queue must exist, or this would declare it."""
     flags: dict[str, Any] = {"durable": True, "auto_delete": False}
     # Never as classic first: with relaxed checks, a quorum queue accepts that without comparing.
@@ -51,12 +51,12 @@ async def probe_queue(link: Link, name: str) -> Queue | None:
                 arguments,
                 **flags,
                 policy_is_known=False,
-                is_probed=True,
+                is_read_over_amqp=True,
             )
     return None
 
 
-async def probe_type(link: Link, name: str) -> str | None:
+async def type_by_subscribing(link: Link, name: str) -> str | None:
     """With only the read permission. A stream's consumer argument is refused by naming the type."""
     if link.version >= (3, 10):
         try:

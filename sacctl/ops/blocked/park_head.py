@@ -4,9 +4,9 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.text import shorten
 from sacctl.core.working.returns import times_returned
-from sacctl.ops.head import Head, Look
-from sacctl.ops.parking import copy_to_parked
-from sacctl.ops.replay import confirm_acks
+from sacctl.ops.blocked.head import Head, Look
+from sacctl.ops.blocked.parked_queue import copy_to_parked
+from sacctl.ops.blocked.replay import confirm_acks
 
 _NOTHING = "Nothing was parked."
 

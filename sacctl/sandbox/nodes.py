@@ -15,8 +15,8 @@ import psutil
 
 from sacctl.core.endpoints import API_PORT_OFFSET
 from sacctl.core.errors import Unreachable
-from sacctl.host.network import Network
 from sacctl.host.processes import Child, Processes, ProcessGroup
+from sacctl.sandbox.network import Network
 
 _SYSTEM_FOLDER = Path("/usr/lib/rabbitmq/bin")
 _TOOLS = "rabbitmqctl", "rabbitmq-diagnostics", "rabbitmq-plugins", "rabbitmq-queues"

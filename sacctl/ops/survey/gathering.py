@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import replace
 from time import monotonic
 
-from sacctl.core.control import Answer
 from sacctl.core.errors import BrokerError, Missing, OtherBroker
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.protocol import Answer
 from sacctl.core.queues import PARKED_SUFFIX, SAC
-from sacctl.ops.amqp_source import AmqpSource
-from sacctl.ops.api_source import ApiSource, Unread, VhostFacts
+from sacctl.ops.survey.amqp_source import AmqpSource
+from sacctl.ops.survey.api_source import ApiSource, Unread, VhostFacts
 
 _CHECK = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
 
@@ -115,7 +115,7 @@ class Gathering:
             answers = [answer for answer in (heard or {}).values() if answer.seat(queue.name)]
         else:
             answers = [heard[worker.id] for worker in listeners if heard and worker.id in heard]
-        kind_is_known = not no_api or queue.is_probed
+        kind_is_known = not no_api or queue.is_read_over_amqp
         if not kind_is_known and any(not answer.report.assumes_sac for answer in answers):
             checked = replace(queue, arguments=queue.arguments | {SAC: True})  # By that worker.
             statistics, kind_is_known = replace(statistics, queue=checked), True

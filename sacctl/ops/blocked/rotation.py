@@ -6,7 +6,7 @@ length, and the role stays ours throughout, so no standby can get in between.
 
 from collections import deque
 
-from sacctl.broker.batch import Batch
+from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel
 from sacctl.core.messages import Delivery
 from sacctl.core.working.returns import times_returned
@@ -14,7 +14,9 @@ from sacctl.core.working.returns import times_returned
 PATIENCE = 2.0
 
 
-async def turn_until_the_end_is_held(channel: Channel, batch: Batch, held: list[Delivery]) -> None:
+async def turn_until_the_end_is_held(
+    channel: Channel, batch: Arrivals, held: list[Delivery]
+) -> None:
     """Closing the channel then puts the list's end behind its front again."""
     hand, given_back = deque(held), set[tuple[int, int]]()
 

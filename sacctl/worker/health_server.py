@@ -1,6 +1,6 @@
 """The HTTP server of `--listen`. Its stdin is a socket to the worker, and it ends when that does.
 
-probes.py LISTENING_DESCRIPTOR QUEUE
+health_server.py LISTENING_DESCRIPTOR QUEUE
 """
 
 import os

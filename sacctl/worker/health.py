@@ -50,7 +50,7 @@ async def _answer_server(server: socket.socket, name: str, vitals: Callable[[], 
     with ours:
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-Pm", "sacctl.worker.probes", str(server.fileno()), name],
+                [sys.executable, "-Pm", "sacctl.worker.health_server", str(server.fileno()), name],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[server.fileno()],

@@ -1,0 +1,1 @@
+"""Getting a blocked queue moving: `peek`, `park` and `replay`."""

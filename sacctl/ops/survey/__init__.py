@@ -1,0 +1,1 @@
+"""Gathering evidence about queues, from the management API and over AMQP."""
