@@ -1,10 +1,12 @@
 VENV ?= .venv
 PYTHON ?= python3
 SEEDS ?= 3
+# The tests mostly wait, so there are more of these than cores.
+PROCESSES ?= 6
 AMQPLIB := $(VENV)/node/node_modules/amqplib
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test lint lint-examples completions bench soak mutants migrations picture
+.PHONY: setup demo test test-long lint lint-examples completions bench soak mutants migrations picture
 
 setup: $(VENV)/installed
 	scripts/install-packages rabbitmq-server
@@ -25,9 +27,12 @@ demo: setup
 	sacctl sandbox -- sh -c 'examples/failover.sh && sacctl drill'
 
 # TESTS narrows the run: make test TESTS=tests/unit
-test: setup $(AMQPLIB)
+test: MARKED ?= not long
+test-long: MARKED ?= long
+test test-long: setup $(AMQPLIB)
 	scripts/install-packages zsh fish logrotate
-	pytest --numprocesses 5 --dist loadfile --no-loadscope-reorder $(TESTS)
+	python -m compileall -q sacctl
+	pytest --numprocesses $(PROCESSES) --dist loadgroup --no-loadscope-reorder -m '$(MARKED)' $(TESTS)
 
 lint: $(VENV)/installed
 	ruff check .

@@ -1,29 +1,60 @@
+from contextlib import closing, suppress
+
 import pytest
 
-from tests.integration.harness import Lab, Sandbox
+from sacctl.core.errors import Unreachable
+from tests.integration.harness import Lab, Sandbox, installed_version, parse_version
 
-SLOWEST = "findings", "split", "failover", "status", "handover", "drill", "blocked", "partitions"
+SLOWEST = "failover", "drill", "handover", "findings", "status", "blocked", "partitions"
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest modules start first, so that none is left to run alone at the end."""
+def pytest_collection_modifyitems(config, items):
+    # With no RabbitMQ nothing is left out, and each test that needs one fails.
+    with suppress(Unreachable):
+        config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+        items[:] = filter(applies, items)
+    for item in items:
+        if any(mark.name == "broker" for mark in item.own_markers):
+            raise pytest.UsageError(f"{item.nodeid}: put `broker` in the module's pytestmark")
+        if has_own_broker(item):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # What takes longest starts first, so that nothing is left to run alone at the end.
     ranks = {f"test_{name}.py": rank for rank, name in enumerate(SLOWEST)}
-    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+    items.sort(key=lambda item: (not has_own_broker(item), ranks.get(item.path.name, len(ranks))))
+
+
+def applies(item):
+    def is_within(since="0", before="999"):
+        return parse_version(since) <= installed_version() < parse_version(before)
+
+    return all(is_within(*mark.args, **mark.kwargs) for mark in item.iter_markers("rabbitmq"))
+
+
+def has_own_broker(item):
+    """Such a module stays in one process. Other tests go to whichever process is free."""
+    return bool(item.get_closest_marker("broker")) or hasattr(item.module, "sandbox")
 
 
 @pytest.fixture(scope="session")
-def sandbox():
-    """Each test process has its own, so a test may restart it. A module may override this."""
-    sandbox = Sandbox()
-    yield sandbox
-    sandbox.close()
+def shared_sandbox():
+    """Each test process has its own, so a test may restart it."""
+    with closing(Sandbox()) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def sandbox(request):
+    if mark := request.node.get_closest_marker("broker"):
+        with closing(Sandbox.set_up(*mark.args, **mark.kwargs)) as sandbox:
+            yield sandbox
+    else:
+        yield request.getfixturevalue("shared_sandbox")
 
 
 @pytest.fixture
 def lab(sandbox, tmp_path):
-    lab = Lab(sandbox, tmp_path)
-    yield lab
-    lab.close()
+    with closing(Lab(sandbox, tmp_path)) as lab:
+        yield lab
 
 
 @pytest.fixture(params=["classic", "quorum"])

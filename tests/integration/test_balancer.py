@@ -5,14 +5,9 @@ from urllib.parse import urlsplit
 import pika
 import pytest
 
-from tests.integration.harness import SAC, Plain, Relay, Sandbox, eventually, no_api
+from tests.integration.harness import SAC, Plain, Relay, eventually, no_api
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox("--nodes", 3)
-    yield sandbox
-    sandbox.close()
+pytestmark = pytest.mark.broker(nodes=3)
 
 
 @pytest.fixture

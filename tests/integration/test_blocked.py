@@ -40,7 +40,7 @@ def peek_and_park(lab, *options):
 def retrying(lab, *options):
     workers = [lab.worker(name, *options, *FAILS) for name in "abc"]
     send_thirty(lab)
-    return workers[0].said("attempt 2")
+    return workers[0].wait_for("failed", attempt=2)
 
 
 @pytest.mark.parametrize("prefetch", [1, 10])
@@ -144,7 +144,7 @@ def test_park_takes_no_other_message(lab):
     slow = lab.worker("a", *sh("until [ -e go ]; do sleep 0.02; done"))
     send_thirty(lab)
     parking = lab.start("park", "q", "--yes")
-    slow.said("stepping aside")
+    slow.begins_to_step_aside()
     (lab.folder / "go").touch()
     parking.said("has moved on").ends(1)
     eventually(lambda: len(slow.records) == 30)
@@ -185,7 +185,7 @@ def test_a_groups_one_blocked_partition_is_found(lab):
     worker = lab.worker("a", *sh('[ "$SACCTL_QUEUE" != q.2 ] || [ "$SACCTL_MESSAGE_ID" != id-5 ]'))
     assert "none is blocked" in lab.run("peek", "q", "--yes", code=2).stderr
     send_thirty(lab, "q.2")
-    worker.said("attempt 2")
+    worker.wait_for("failed", attempt=2)
     assert lab.json("park", "q", "--yes")["queue"] == "q.2.parked"
     eventually(lambda: len(worker.records) == 29)
     worker.stop()
@@ -216,7 +216,7 @@ def test_the_runbooks_steps(lab):
     for name in "worker-a", "worker-b":
         lab.worker(name, "--", "./handle-order", queue="orders")
     send_thirty(lab, "orders")
-    lab.workers[0].said("attempt 2")
+    lab.workers[0].wait_for("failed", attempt=2)
     page = (ROOT / "docs/runbook.md").read_text()
     section = page[page.index("## One message") : page.index("## Nobody")]
     diagnose, mend, replay = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
@@ -259,9 +259,9 @@ def test_a_head_that_would_not_survive_its_return_is_left_alone(lab, arguments, 
     lab.theirs("classic", **arguments)
     worker = lab.worker("a", *sh("[ -e mended ]"))
     lab.send(b"held", **properties)
-    worker.said("attempt 1")
+    worker.wait_for("failed", attempt=1)
     lab.send(b"next")
-    worker.said("attempt 5")
+    worker.wait_for("failed", attempt=5)
     lab.run("peek", "q", "--yes", code=1)
     (lab.folder / "mended").touch()
     assert eventually(lambda: worker.records)[0]["body"] == "held"
@@ -272,7 +272,7 @@ def test_messages_with_no_id_are_not_mistaken_for_each_other(lab):
     slow = lab.worker("a", "--prefetch", 5, *sh("until [ -e go ]; do sleep 0.02; done"))
     lab.send(b"slow", b"good")
     parking = lab.start("park", "q", "--yes")
-    slow.said("stepping aside")
+    slow.begins_to_step_aside()
     (lab.folder / "go").touch()
     parking.said("has moved on").ends(1)
 

@@ -2,14 +2,9 @@ from itertools import pairwise
 
 import pytest
 
-from tests.integration.harness import SAC, Plain, Sandbox, eventually, lines_of
+from tests.integration.harness import SAC, Plain, eventually, lines_of
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox("--nodes", 3)
-    yield sandbox
-    sandbox.close()
+pytestmark = [pytest.mark.long, pytest.mark.broker(nodes=3)]
 
 
 @pytest.fixture(autouse=True)

@@ -2,13 +2,11 @@
 
 import os
 import select
-import socket
 import subprocess
 
 import pytest
 
-from sacctl.cli.main import VERBS
-from tests.integration.harness import ROOT, eventually, run
+from tests.integration.harness import ROOT, eventually
 
 pytestmark = pytest.mark.any_version
 
@@ -66,33 +64,3 @@ def test_offers_queues_profiles_and_workers(lab, shell):
         eventually(lambda typed=typed, word=word: complete(lab, shell, typed)[-1] == word)
     complete(lab, shell, "sacctl status ev")
     assert not (lab.folder / "owned").exists()
-
-
-def test_gives_up_silently(lab):
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        env = {
-            "SACCTL_API": f"http://127.0.0.1:{mute.getsockname()[1]}",
-            "_SACCTL_COMPLETE": "complete_bash",
-            "COMP_WORDS": "sacctl status o",
-            "COMP_CWORD": "2",
-        }
-        done = lab.run(env=env)
-    assert (done.stdout.strip(), done.stderr) == ("", "")
-
-
-def test_the_scripts_are_not_stale(tmp_path):
-    run(tmp_path, program=ROOT / "scripts/completions")
-    fresh, kept = (
-        {f.name: f.read_text() for f in where.iterdir()} for where in (tmp_path, SCRIPTS)
-    )
-    assert fresh == kept, "run: make completions"
-
-
-@pytest.mark.parametrize("verb", VERBS)
-def test_help_has_examples_and_no_password(lab, verb):
-    shown = lab.run(verb, "--help", env={"SACCTL_URL": "amqp://u:s3cr3t@h"}).stdout
-    assert f"    sacctl {verb}" in shown and "s3cr3t" not in shown
-
-
-def test_version():
-    assert run("--version").stdout.startswith("sacctl 0.")

@@ -19,7 +19,7 @@ def test_a_standby_that_starts_first_still_lets_the_primary_win(lab, kind):
     lab.run("publish", "q", "--count", 20)
     standby = lab.worker("standby", "--standby", wait=False)
     primary = lab.worker("primary")
-    standby.said("waiting on")
+    standby.wait_for("joined")
     eventually(lambda: len(primary.records) == 20)
     assert standby.records == []
 
@@ -47,9 +47,9 @@ def test_count_and_idle_timeout_leave_in_order(lab, kind, prefetch):
 def test_prefetch_follows_the_others_on_a_quorum_queue(lab):
     lab.declare("quorum")
     plain = lab.plain("theirs", prefetch=7)
-    lab.worker("a").said("(prefetch 7)")
+    lab.worker("a").wait_for("joined", prefetch=7)
     plain.kill()
-    lab.worker("b").said("(prefetch 7)")
+    lab.worker("b").wait_for("joined", prefetch=7)
     lab.worker("c", "--prefetch", 3).said("--prefetch 3 differs")
 
 
@@ -84,7 +84,7 @@ def test_head_takes_one_message_however_late_it_starts(lab, kind):
     lab.declare(kind)
     lab.run("publish", "q", "--count", 50)
     reader, writer = os.pipe()
-    worker = lab.start("consume", "q", "--prefetch", 20, stdout=writer).said("active on")
+    worker = lab.start("consume", "q", "--prefetch", 20, stdout=writer).wait_for("active")
     os.close(writer)
     assert lab.status()["unacked"] == 20
     head = subprocess.Popen(["head", "-1"], stdin=reader, stdout=subprocess.PIPE)

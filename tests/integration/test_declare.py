@@ -21,16 +21,14 @@ def test_printed_arguments_let_an_application_declare_it(lab, kind):
     assert lab.api("GET", "queues", lab.vhost, "q")["type"] == declared["type"] == kind
 
 
+@pytest.mark.rabbitmq(since="3.11")
 def test_the_vhosts_default_type_gets_its_delivery_limit(lab):
     lab.api("PUT", "vhosts", lab.vhost, default_queue_type="quorum")
     for _ in range(2):
         declared = lab.json("declare", "q")
     queue = lab.api("GET", "queues", lab.vhost, "q")
-    # A vhost has had a default type since 3.11.
-    assert declared["type"] == queue["type"] == ("quorum" if lab.version >= (4,) else "classic")
-    assert queue["arguments"].get("x-delivery-limit") == (
-        2**31 - 1 if lab.version >= (4,) else None
-    )
+    assert declared["type"] == queue["type"] == "quorum"
+    assert queue["arguments"].get("x-delivery-limit") == 2**31 - 1
 
 
 def test_says_what_differs_and_changes_nothing(lab):

@@ -67,7 +67,7 @@ def test_a_broker_restart_loses_nothing_and_everyone_returns(lab, kind):
     lab.run("node", "stop")
     watcher.said("still watching")
     changes = len(lines_of(watcher.out))
-    late = lab.worker("late", "--retry-connect", *handler, wait=False).said("reconnecting")
+    late = lab.worker("late", "--retry-connect", *handler, wait=False).begins_to_reconnect()
     lab.run("node", "start")
     lab.run("wait", "q", "--standbys", 3, "--drained")
     assert lab.verify()["messages"] == 400

@@ -63,7 +63,7 @@ def test_a_forced_close_stops_the_handler_and_the_worker_rejoins(lab, kind):
     old = two_workers(lab, kind, "--prefetch", 3)
     lab.disconnect("old")
     assert_no_overlap(lab)
-    old.said("reconnecting")
+    old.wait_for("lost")
     eventually(lambda: [each["name"] for each in lab.status()["standbys"]] == ["old"])
 
 
@@ -80,7 +80,7 @@ def test_a_frozen_workers_handler_is_stopped_for_it(lab, kind):
     old.signal(signal.SIGSTOP)
     assert_no_overlap(lab)
     old.signal(signal.SIGCONT)
-    old.said("reconnecting")
+    old.wait_for("lost")
     assert old.records == []
     assert_no_overlap(lab)
 
@@ -97,7 +97,7 @@ def test_a_woken_worker_starts_nothing_that_it_had_prefetched(lab, kind):
     lab.disconnect("old")
     eventually(lambda: len(new.records) == 10)
     old.signal(signal.SIGCONT)
-    old.said("reconnecting")
+    old.wait_for("lost")
     assert lines_of(lab.folder / "ran").count("old") == 1
     assert lab.verify()["messages"] == 10
 
@@ -164,7 +164,7 @@ def test_a_large_message_over_a_slow_link_is_handled(lab, kind, prefetch, megaby
     slow = {"SACCTL_URL": lab.relay(bytes_per_second=10**7 / 8).url}
     options = "--count", count, "--prefetch", prefetch, "--heartbeat", 2
     worker = lab.worker("a", *options, *sh("wc -c >> sizes; sleep 3"), env=slow)
-    eventually(lambda: len(worker.records) == count or "reconnecting" in worker.err.read_text())
+    eventually(lambda: len(worker.records) == count or worker.events("lost"))
     assert lines_of(lab.folder / "sizes") == [f"{megabytes}000000"] * count
     worker.ends()
 

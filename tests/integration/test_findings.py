@@ -13,7 +13,7 @@ def finding(lab, code, *args):
 
 def start_the_fix(lab, found, env=None):
     words = shlex.split(found["fix"].replace("YOUR-HANDLER", "true"), comments=True)
-    return lab.start(*words[1:], env=env).said("waiting on", "active on")
+    return lab.start(*words[1:], env=env).wait_for("joined")
 
 
 def test_from_nobody_to_healthy(lab, kind):
@@ -135,19 +135,27 @@ def test_a_policy_that_does_not_suit_the_queue_is_skipped_as_the_broker_does(lab
     assert policy_in_force(lab, "for-all") == {"expires": 600000}
 
 
-def test_the_default_limit_of_4_x_is_found_and_really_lifted(lab):
-    with lab.channel() as channel:
-        channel.queue_declare("q", durable=True, arguments=SAC | {"x-queue-type": "quorum"})
-    found = lab.findings().get("delivery-limit")
-    assert bool(found) == (lab.version >= (4,))
-    if found:
-        lab.fix(found)
-        eventually(lambda: "delivery-limit" not in lab.findings())
+def assert_a_message_survives_25_returns(lab):
     lab.send(b"precious")
     for _ in range(25):
         holder = lab.plain("holder", reply=None)
         eventually(lambda holder=holder: holder.bodies)
         holder.kill()
+
+
+@pytest.mark.rabbitmq(since="4.0")
+def test_the_default_limit_of_4_x_is_found_and_really_lifted(lab):
+    lab.theirs("quorum")
+    lab.fix(lab.findings()["delivery-limit"])
+    eventually(lambda: "delivery-limit" not in lab.findings())
+    assert_a_message_survives_25_returns(lab)
+
+
+@pytest.mark.rabbitmq(before="4.0")
+def test_no_limit_is_reported_where_there_is_none_by_default(lab):
+    lab.theirs("quorum")
+    assert "delivery-limit" not in lab.findings()
+    assert_a_message_survives_25_returns(lab)
 
 
 def test_auto_ack_and_mixed_prefetch(lab):
@@ -211,38 +219,50 @@ def test_a_growing_backlog(lab):
     eventually(lambda: "backlog-growing" not in lab.findings())
 
 
-def test_a_pre_emption_that_waits_on_acks(lab):
+def outrank(lab, reply):
+    """A consumer that never acks, and then one with a higher priority."""
     lab.declare("quorum")
-    low = lab.plain("low", reply=None)
+    low = lab.plain("low", reply=reply)
     lab.send(b"held", b"next")
     eventually(lambda: low.bodies)
-    high = lab.plain("high", priority=9)
+    return lab.plain("high", priority=9)
+
+
+def first_verdict(lab):
     status = eventually(lambda: ((s := lab.status(code=None))["active"] or s["findings"]) and s)
-    found = {each["code"]: each for each in status["findings"]}.get("preemption-pending")
-    # Before 4.0 a quorum queue ignores priorities.
-    assert (status["active"] is None) == bool(found) == (lab.version >= (4,))
-    if found:
-        lab.fix(found, "--yes")
-        assert high.bodies == [b"held", b"next"]
-        standby = lab.plain("standby")
-        high.kill()
-        if lab.version >= (4, 3):  # The one that was closed is still in line, as a ghost.
-            lab.fix(finding(lab, "no-active"))
-        lab.send(b"later")
-        eventually(lambda: standby.bodies)
+    return status["active"], {each["code"]: each for each in status["findings"]}
 
 
+@pytest.mark.rabbitmq(since="4.0")
+def test_a_pre_emption_that_waits_on_acks(lab):
+    high = outrank(lab, reply=None)
+    active, found = first_verdict(lab)
+    assert active is None
+    lab.fix(found["preemption-pending"], "--yes")
+    assert high.bodies == [b"held", b"next"]
+    standby = lab.plain("standby")
+    high.kill()
+    if lab.version >= (4, 3):  # The one that was closed is still in line, as a ghost.
+        lab.fix(finding(lab, "no-active"))
+    lab.send(b"later")
+    eventually(lambda: standby.bodies)
+
+
+@pytest.mark.rabbitmq(since="4.0")
 def test_a_pre_emption_of_a_consumer_that_nacks(lab):
-    lab.declare("quorum")
-    low = lab.plain("low", reply="nack")
-    lab.send(b"first", b"second")
-    eventually(lambda: low.bodies)
-    high = lab.plain("high", priority=9)
+    high = outrank(lab, reply="nack")
     if lab.version == (4, 0):  # It halts.
         lab.fix(finding(lab, "no-active"), "--yes")
-    expected = "high" if lab.version >= (4,) else "low"
-    lab.run("wait", "q", "--active", expected)
-    assert len(high.bodies) == 2 * (expected == "high")
+    lab.run("wait", "q", "--active", "high")
+    assert len(high.bodies) == 2
+
+
+@pytest.mark.rabbitmq(before="4.0")
+@pytest.mark.parametrize("reply", [None, "nack"])
+def test_no_pre_emption_is_reported_where_priorities_are_ignored(lab, reply):
+    high = outrank(lab, reply)
+    active, found = first_verdict(lab)
+    assert active["name"] == "low" and "preemption-pending" not in found and high.bodies == []
 
 
 def test_a_successor_is_not_as_stuck_as_the_one_before(lab, kind):
@@ -263,13 +283,19 @@ def test_a_stream_is_only_not_sac(lab):
     assert lab.findings("q-v2").keys() == {"no-consumer"}
 
 
+DELAYED = {"delayed_retry_type": "all", "delayed_retry_min": 60000, "delivery_limit": 2**31 - 1}
+
+
+@pytest.mark.rabbitmq(since="4.3")
 def test_delayed_retries(lab):
-    lab.theirs(
-        "quorum", delayed_retry_type="all", delayed_retry_min=60000, delivery_limit=2**31 - 1
-    )
-    found = lab.findings().get("delayed-retry")
-    assert bool(found) == (lab.version >= (4, 3))
-    if found:
-        assert "delays" in lab.run("peek", "q", "--yes", code=1).stderr
-        lab.fix(found)
-        assert lab.findings().keys() == {"no-consumer"}
+    lab.theirs("quorum", **DELAYED)
+    found = lab.findings()["delayed-retry"]
+    assert "delays" in lab.run("peek", "q", "--yes", code=1).stderr
+    lab.fix(found)
+    assert lab.findings().keys() == {"no-consumer"}
+
+
+@pytest.mark.rabbitmq(before="4.3")
+def test_no_delay_is_reported_where_its_arguments_are_ignored(lab):
+    lab.theirs("quorum", **DELAYED)
+    assert "delayed-retry" not in lab.findings()

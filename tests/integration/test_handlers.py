@@ -30,7 +30,7 @@ def test_a_failure_is_retried_in_place(lab, kind, style):
     lab.declare(kind)
     lab.run("publish", "q", "--count", 4)
     worker = lab.worker("a", "--prefetch", 10, "--count", 4, *FAILS_TWICE_ON_3[style])
-    worker.said("of message 3 failed", times=2).ends()
+    worker.wait_for("failed", message="message 3", times=2).ends()
     assert lines_of(lab.folder / "seen") == ["1", "2", "3", "3", "3", "4"]
     assert lab.verify("--strict")["messages"] == 4
 
@@ -104,23 +104,6 @@ def test_a_timeout_ends_the_handler_and_its_children(lab, wrapper):
 
 
 @pytest.mark.parametrize(
-    ("content", "mode", "cause"),
-    [
-        (None, 0, "no such program"),
-        (b"#!/bin/sh\n", 0o644, "not executable"),
-        (b"#!/bin/sh\r\ntrue\r\n", 0o755, "CRLF"),
-        (b"#!/usr/bin/env no-such-language\n", 0o755, "interpreter"),
-        (b"true\n", 0o755, "does not start with #!"),
-    ],
-)
-def test_a_command_that_cannot_start_is_a_usage_error(lab, content, mode, cause):
-    if content:
-        (lab.folder / "handler").write_bytes(content)
-        (lab.folder / "handler").chmod(mode)
-    assert cause in lab.run("consume", "q", "--", "./handler", code=2).stderr
-
-
-@pytest.mark.parametrize(
     "script",
     [
         "yes ok",
@@ -165,7 +148,7 @@ def test_the_first_signal_lets_the_message_finish(lab):
     worker = lab.worker("a", "--prefetch", 3, *WAITS_FOR_GO)
     eventually(lambda: lines_of(lab.folder / "began"))
     worker.signal(signal.SIGINT)
-    worker.said("stopping after")
+    worker.begins_to_stop()
     (lab.folder / "go").touch()
     worker.ends()
     assert len(worker.records) == 1
@@ -180,7 +163,7 @@ def test_a_second_signal_or_the_stop_timeout_leaves_it_queued(lab, stop_timeout)
     eventually(lambda: lines_of(lab.folder / "began"))
     worker.signal(signal.SIGTERM)
     if stop_timeout == "1h":
-        worker.said("stopping after").signal(signal.SIGTERM)
+        worker.begins_to_stop().signal(signal.SIGTERM)
     worker.ends()
     assert worker.records == []
     eventually(lambda: lab.ready() == 3)
@@ -257,8 +240,8 @@ def test_a_message_with_no_room_for_notes_is_parked(lab, kind, size):
     eventually(lambda: holder.bodies)
     holder.kill()
     worker = lab.worker("a", "--count", 1, *PARK_AT_ONCE, "--", "false")
-    worker.said("parked in", "cannot park")
-    assert "cannot park" not in worker.err.read_text()
+    worker.wait_for("parked", "warning")
+    assert worker.events("warning") == []
     reader = lab.worker("reader", "--count", 1, queue="q.parked")
     reader.ends()
     headers = reader.records[0]["headers"]

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import cycle
 
 import pika
+import pytest
 
 from tests.integration.harness import SACCTL, eventually
 
@@ -103,6 +104,7 @@ def test_looks_again_after_the_question(lab):
         assert b"no live standby" in asking.communicate()[1]
 
 
+@pytest.mark.rabbitmq(since="4.0")
 def test_ten_forced_handovers_between_pika_consumers_repeat_nothing_on_4_x(lab):
     lab.declare("quorum")
     lab.run("publish", "q", "--count", 20_000)
@@ -116,14 +118,22 @@ def test_ten_forced_handovers_between_pika_consumers_repeat_nothing_on_4_x(lab):
         return lab.plain(f"c{number}", prefetch=10, work=0.02, reply=reply)
 
     consumer(0)
-    rounds = 10 if lab.version >= (4,) else 1
-    for number in range(1, rounds + 1):
+    for number in range(1, 11):
         successor = consumer(number)
         said = lab.run("handover", "q", "--force", "--yes").stderr
-        assert ("finish what it holds" in said) == (lab.version >= (4,))
+        assert "finish what it holds" in said
         eventually(lambda successor=successor: successor.bodies)
     so_far = list(handled)
-    assert lab.version < (4,) or so_far == list(range(1, len(so_far) + 1))
+    assert so_far == list(range(1, len(so_far) + 1))
+
+
+@pytest.mark.rabbitmq(before="4.0")
+def test_a_forced_handover_promises_no_pause_where_priorities_are_ignored(lab):
+    lab.declare("quorum")
+    lab.run("publish", "q", "--count", 5000)
+    _, successor = (lab.plain(tag, prefetch=10, work=0.02) for tag in "ab")
+    assert "finish what it holds" not in lab.run("handover", "q", "--force", "--yes").stderr
+    eventually(lambda: successor.bodies)
 
 
 def test_one_that_has_just_hung_is_closed_and_wedges_nothing(lab):

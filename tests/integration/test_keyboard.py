@@ -127,18 +127,10 @@ def test_test_messages_go_to_a_queue_in_use_only_when_the_user_agrees(lab):
     eventually(lambda: len(application.bodies) == 3 and not lab.ready())
 
 
-@pytest.mark.parametrize(
-    ("args", "code", "hint"),
-    [
-        (["consume", "orders", "./handle"], 2, "-- ./handle"),
-        (["--url", "amqp://u:secret@h", "status"], 2, "sacctl status --url ..."),
-        (["status", "ordres"], 4, "Did you mean 'orders'?"),
-        (["consume", "ordres"], 4, "Did you mean 'orders'?"),
-    ],
-)
-def test_a_slip_gets_a_hint(lab, args, code, hint):
+@pytest.mark.parametrize("verb", ["status", "consume"])
+def test_a_misspelt_queue_gets_a_hint(lab, verb):
     lab.declare(queue="orders")
-    assert hint in lab.run(*args, code=code).stderr
+    assert "Did you mean 'orders'?" in lab.run(verb, "ordres", code=4).stderr
 
 
 @pytest.mark.parametrize("handler", [[], ["--", "true"]])

@@ -31,13 +31,13 @@ def test_long_messages_finish_while_508_partitions_move(lab, event):
     if event == "sigterm":
         first.signal(signal.SIGTERM)
     else:
-        first.said("stepping aside", times=256)
+        first.begins_to_step_aside(times=256)
     lab.run("publish", "q", "--keys", 5000, "--count", 5000)
-    second.said("active on", times=500 if event == "sigterm" else 250)
+    second.wait_for("active", times=500 if event == "sigterm" else 250)
     (lab.folder / "go").touch()
     eventually(lambda: len(first.records) + len(second.records) >= 10_000, 120)
     assert lines_of(lab.folder / "ended")[:4] == lines_of(lab.folder / "began")[:4] == ["a"] * 4
-    assert "reconnecting" not in first.err.read_text()
+    assert first.events("lost") == []
     assert lab.verify("--strict")["messages"] == 10_000
 
 

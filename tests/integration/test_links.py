@@ -2,16 +2,11 @@
 
 import pytest
 
-from tests.integration.harness import Sandbox, eventually, lines_of
+from tests.integration.harness import eventually, lines_of
 from tests.integration.test_fencing import TICKS, assert_no_overlap
 from tests.integration.test_split import declare_on, on_node
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox("--nodes", 3)
-    yield sandbox
-    sandbox.close()
+pytestmark = [pytest.mark.long, pytest.mark.broker(nodes=3)]
 
 
 @pytest.fixture
@@ -35,6 +30,7 @@ def reset_node_2(lab, isolated):
 
 
 @pytest.mark.parametrize("seconds", [2, 12], ids=["within-the-lease", "beyond-the-lease"])
+@pytest.mark.rabbitmq(since="3.11")
 def test_links_that_are_reset(lab, reset_node_2, seconds):
     declare_on(lab, 1, "quorum")
     lab.worker("old", *TICKS, env=on_node(lab, 2))
@@ -42,15 +38,14 @@ def test_links_that_are_reset(lab, reset_node_2, seconds):
     lab.run("publish", "q", "--count", 3)
     eventually(lambda: lines_of(lab.folder / "ticks"))
     reset_node_2(seconds)
-    if lab.version < (3, 11):  # No word can reach the old worker, as the guarantee says.
-        eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
-    elif lab.version >= (4, 3) and seconds == 2:  # The queue waits for its consumer.
+    if lab.version >= (4, 3) and seconds == 2:  # The queue waits for its consumer.
         eventually(lambda: len(lines_of(lab.folder / "ticks")) > 1200)
         assert set(lines_of(lab.folder / "ticks")) == {"old"}
     else:
         assert_no_overlap(lab)
 
 
+@pytest.mark.rabbitmq(since="3.11")
 def test_a_worker_that_starts_while_links_are_down_waits_for_the_old_one(lab, reset_node_2):
     declare_on(lab, 1, "quorum")
     lab.worker("old", *TICKS, env=on_node(lab, 2))
@@ -58,11 +53,23 @@ def test_a_worker_that_starts_while_links_are_down_waits_for_the_old_one(lab, re
     eventually(lambda: lines_of(lab.folder / "ticks"))
     reset_node_2(4)
     lab.worker("new", *TICKS, env=on_node(lab, 1))
-    if lab.version < (3, 11):
-        eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
-    else:
-        ticks = eventually(lambda: len(seen := lines_of(lab.folder / "ticks")) > 1200 and seen)
-        assert ticks == sorted(ticks, key=["old", "new"].index)
+    ticks = eventually(lambda: len(seen := lines_of(lab.folder / "ticks")) > 1200 and seen)
+    assert ticks == sorted(ticks, key=["old", "new"].index)
+
+
+@pytest.mark.rabbitmq(before="3.11")
+@pytest.mark.parametrize("successor_is_new", [False, True])
+def test_work_goes_on_where_no_word_can_reach_the_old_worker(lab, reset_node_2, successor_is_new):
+    declare_on(lab, 1, "quorum")
+    lab.worker("old", *TICKS, env=on_node(lab, 2))
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: lines_of(lab.folder / "ticks"))
+    if successor_is_new:
+        reset_node_2(4)
+    lab.worker("new", *TICKS, env=on_node(lab, 1))
+    if not successor_is_new:
+        reset_node_2(2)
+    eventually(lambda: "new" in lines_of(lab.folder / "ticks"))
 
 
 def test_a_worker_that_has_left_a_dead_node_is_seen_to_vanish(lab, isolated):
@@ -74,7 +81,7 @@ def test_a_worker_that_has_left_a_dead_node_is_seen_to_vanish(lab, isolated):
     old = lab.worker("old", "--heartbeat", 20, *TICKS, env=urls)
     isolated.append(2)
     lab.run("node", "kill", 2)
-    old.said("waiting on", times=2)
+    old.wait_for("joined", times=2)
     lab.run("publish", "q", "--count", 3)
     eventually(lambda: lines_of(lab.folder / "ticks"))
     lab.worker("new", *TICKS, env=on_node(lab, 1))

@@ -54,7 +54,7 @@ def test_a_standby_is_ready_and_a_worker_out_of_line_is_not(lab):
     eventually(lambda: get(standby, "ready"))
     assert metrics(standby)["sacctl_role q waiting"] == 1
     relay.flowing.clear()
-    standby.said("reconnecting")
+    standby.begins_to_reconnect()
     assert [get(standby, path).status_code for path in ("live", "ready", "x")] == [200, 503, 404]
     relay.flowing.set()
     eventually(lambda: get(standby, "ready"))
@@ -121,9 +121,3 @@ def test_its_server_is_replaced_and_ends_with_the_worker(lab):
     assert {each.laddr.ip for each in server.net_connections()} == {"127.0.0.1"}
     worker.kill()
     eventually(lambda: is_gone(server.pid))
-
-
-def test_an_address_that_cannot_be_had_is_refused(lab):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        for address, cause in (taken.getsockname()[1], "in use"), ("localhost", "no port"):
-            assert cause in lab.run("consume", "q", "--listen", address, code=2).stderr

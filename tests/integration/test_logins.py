@@ -5,7 +5,7 @@ import time
 import jwt
 import pytest
 
-from tests.integration.harness import Sandbox, eventually, run
+from tests.integration.harness import eventually
 
 KEY = "k" * 32
 WITH_OAUTH = f"""
@@ -18,14 +18,7 @@ WITH_OAUTH = f"""
     [application:set_env(rabbitmq_management, On, true) || On <- [oauth_enabled, enable_uaa]].
 """
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox()
-    run("enable", "rabbitmq_auth_backend_oauth2", program="rabbitmq-plugins", env=sandbox.env)
-    run("eval", WITH_OAUTH, program="rabbitmqctl", env=sandbox.env)
-    yield sandbox
-    sandbox.close()
+pytestmark = pytest.mark.broker(plugins=["rabbitmq_auth_backend_oauth2"], evaluate=WITH_OAUTH)
 
 
 def token(expiry, key=KEY):
@@ -43,7 +36,7 @@ def test_a_worker_reads_its_password_again_when_it_reconnects(lab):
     lab.api("PUT", "users", login["SACCTL_USERNAME"], password="another", tags="management")
     (lab.folder / "password").write_text("another\n")
     lab.disconnect("a")
-    worker.said("reconnecting")
+    worker.wait_for("lost")
     lab.send(b"after")
     eventually(lambda: worker.records)
 

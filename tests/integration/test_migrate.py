@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from tests.integration.harness import ROOT, SAC, eventually, no_api
+from tests.integration.harness import ROOT, eventually, no_api
 from tests.integration.traffic import Traffic, topology
 
 MIGRATE = "migrate", "old", "q", "--yes"
@@ -30,7 +30,7 @@ def test_new_stays_closed_while_migrate_is_dead_and_old_is_not_drained(lab):
     assert lab.findings()["migrating"]["severity"] == "note"
     first.kill()
     least = lab.user("management", read="^q$")
-    worker = lab.worker("a", env=least, wait=False).said("is closed until")
+    worker = lab.worker("a", env=least, wait=False).waits_for_a_migration()
     blind = lab.run("consume", "q", env=no_api(), code=5).stderr
     assert "migration" in blind and "closed" in lab.run("peek", "q", "--yes", code=1).stderr
     assert "being migrated" in lab.run("delete", "old", "--yes", "--force", code=1).stderr
@@ -188,22 +188,6 @@ def test_a_real_export_gives_the_findings_of_the_broker(lab, whole):
     assert lab.run("check", "safe", "--definitions", "saved.json").stdout.startswith("SAC OK")
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ('{"queues": [],}', "byte"),
-        ("[]", "object"),
-        (
-            json.dumps({"queues": [{"name": "q", "arguments": SAC | {"x-expires": "5"}}]}),
-            "x-expires",
-        ),
-    ],
-)
-def test_a_bad_export_is_unknown(lab, text, cause):
-    (lab.folder / "bad.json").write_text(text)
-    assert cause in lab.run("check", "--definitions", "bad.json", code=3).stdout
-
-
 @pytest.mark.parametrize("value", [None, b"\xff", Decimal("1.5")])
 def test_a_binding_that_the_api_garbles_is_refused(lab, value):
     plain_queue(lab, "amq.headers", {"x-match": "all", "a": value})
@@ -228,7 +212,7 @@ def test_a_worker_that_was_away_finds_its_queue_closed(lab):
     worker.signal(signal.SIGSTOP)
     eventually(lambda: "switched" in lab.run(*MIGRATE, "--timeout", 1, code=1).stderr)
     worker.signal(signal.SIGCONT)
-    worker.said("is closed until")
+    worker.waits_for_a_migration()
 
 
 def test_delete_keeps_a_parked_message_that_is_unacked(lab):

@@ -7,18 +7,13 @@ from itertools import cycle, islice
 
 import pytest
 
-from tests.integration.harness import Relay, Sandbox
+from tests.integration.harness import Relay
 from tests.integration.traffic import migrate_in_a_row
 
 SHAPES = "", "--type quorum", "--partitions 8 --key routing-key --type classic", "--partitions 16"
 IN_A_ROW, NODES = int(os.environ.get("MIGRATIONS", len(SHAPES))), os.environ.get("NODES", 3)
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox("--nodes", NODES)
-    yield sandbox
-    sandbox.close()
+pytestmark = pytest.mark.broker(nodes=NODES)
 
 
 @pytest.mark.timeout(100 * IN_A_ROW)

@@ -89,7 +89,7 @@ def test_a_failure_behind_a_slow_head_is_shown_and_no_good_message_is_parked(lab
     lab.declare()
     worker = lab.worker("w", *by_key(3), *NOTES)
     send(lab, "a1 b1", hold="a1", fail="b1")
-    worker.said("failed")
+    worker.wait_for("failed")
     finding = lab.findings()["retrying"]
     assert "'b1'" in finding["message"] and finding["fix"].startswith("#")
     (lab.folder / "hold-a1").unlink()
@@ -129,7 +129,7 @@ def test_a_polite_exit_finishes_all_that_run_and_starts_no_more(lab):
     assert (held["count"], held["message_id"]) == (3, "a1")
     assert "3 in hand, oldest message 'a1'" in lab.run("status", "q").stdout
     worker.signal(signal.SIGTERM)
-    worker.said("stopping after")
+    worker.begins_to_stop()
     for name in "b1", "a1", "c1":
         (lab.folder / f"hold-{name}").unlink()
         seen(lab, f"-{name}")
@@ -173,35 +173,23 @@ def test_a_groups_partitions_share_the_handlers(lab):
     assert lab.verify("--strict")["messages"] == 300
 
 
+@pytest.mark.rabbitmq(since="3.12")
 def test_it_rejoins_before_the_consumer_timeout(lab):
     lab.declare("quorum", "--arg", "x-consumer-timeout=8000")
     worker = lab.worker("w", *by_key(2), *NOTES)
     send(lab, "a1 a2 b1", fail="a1")
-    if lab.version >= (4,):  # 3.10 has a timeout only for the whole broker.
-        worker.said("near the consumer timeout")
+    worker.wait_for("left")
     seen(lab, "-b1")
     (lab.folder / "fail-a1").unlink()
     assert [line for line in seen(lab, "-a2") if line[0] == "-"] == ["-b1", "-a1", "-a2"]
-    assert "lost" not in worker.err.read_text()
+    assert worker.events("lost") == []
 
 
 def test_a_shared_prefetch_that_is_too_small_is_named(lab):
     lab.declare("quorum")
     lab.worker("serial")
-    lab.worker("w", *by_key(8), *NOTES).said("too small for --parallel 8").said("(prefetch 1)")
-
-
-@pytest.mark.any_version
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (["--parallel", 2, "--", "cat"], "needs --key"),
-        (["--key", "k", "--", "cat"], "needs --parallel"),
-        (by_key(2), "a handler is missing"),
-    ],
-)
-def test_half_of_it_is_refused(lab, options, cause):
-    assert cause in lab.run("consume", "q", *options, code=2).stderr
+    worker = lab.worker("w", *by_key(8), *NOTES)
+    worker.said("too small for --parallel 8").wait_for("joined", prefetch=1)
 
 
 def test_the_drill_covers_it(lab, kind):

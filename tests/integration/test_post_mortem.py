@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.integration.harness import eventually, lines_of, sh, stream
+from tests.integration.harness import eventually, sh, stream
 
 pytestmark = pytest.mark.any_version
 
@@ -18,7 +18,8 @@ def test_a_bad_message_is_parked_at_once_and_an_outage_is_sat_out(lab):
     lab.declare()
     lab.send(b"bad", b"good")
     handler = sh('[ "$(cat)" != bad ] || exit 65; [ -e up ]')
-    worker = lab.worker("a", "--count", 2, "--park-on-exit", 65, *handler).said("attempt 4")
+    worker = lab.worker("a", "--count", 2, "--park-on-exit", 65, *handler)
+    worker.wait_for("failed", attempt=4)
     (lab.folder / "up").touch()
     worker.ends()
     assert outcomes(worker) == [("bad", "parked"), ("good", "done")]
@@ -44,21 +45,21 @@ def test_verify_lists_each_failover_with_its_time_and_cause(lab):
     lab.declare()
     hangs, fails = sh("touch began-$SACCTL_CONSUMER; sleep 999"), sh("exit 3")
     handlers = {"a": sh('[ "$SACCTL_SEQ" = 1 ] || exit 3'), "b": hangs, "c": hangs, "d": fails}
-    a, b, c, d = (lab.worker(n, "--events", f"{n}.events", *h) for n, h in handlers.items())
+    a, b, c, d = (lab.worker(n, *h) for n, h in handlers.items())
     last = lab.worker("e", "--count", 2, "--", "true")
     lab.run("publish", "q", "--count", 3)
-    a.said("attempt 1").stop()
+    a.wait_for("failed", attempt=1).stop()
     eventually((lab.folder / "began-b").exists)
     b.kill()
     eventually((lab.folder / "began-c").exists)
     lab.disconnect("c")
-    d.said("attempt 1")
+    d.wait_for("failed", attempt=1)
     lab.run("handover", "q", "--yes", code=None)
     last.ends()
-    told = [json.loads(line) for line in lines_of(lab.folder / "c.events") if '"turn"' in line]
+    told = [event for event in c.events() if "turn" in event]
     assert [each["event"] for each in told[:4]] == ["joined", "active", "interrupted", "lost"]
     assert all({"v", "time", "queue", "consumer"} <= each.keys() for each in told)
-    events = sorted(lab.folder.glob("*.events"))
+    events = [worker.events_file for worker in (a, b, c, d)]
     failovers = lab.verify(*events)["failovers"]
     assert [each["from"] + each["to"] for each in failovers] == ["ab", "bc", "cd", "de"]
     causes = "told to stop", "killed", "closed the connection", "step aside"

@@ -113,7 +113,7 @@ def test_a_kill_at_any_step_loses_nothing(lab, kind, verb):
     if verb == "replay":
         park_all(lab, 3)
     else:  # With a worker in sight, no look has to wait for the statistics.
-        worker = lab.worker("a", "--", "false").said("attempt 1")
+        worker = lab.worker("a", "--", "false").wait_for("failed", attempt=1)
     for nth in count(4, 3 if verb != "replay" else 1):
         killer = lab.keep(Killer(lab.sandbox.port, nth))
         killer.victim = lab.start(verb, "q", "--yes", env={"SACCTL_URL": killer.url})

@@ -124,6 +124,7 @@ def test_a_head_that_expires_on_its_return_takes_no_other_along(lab):
     assert list(map(int, reader.bodies))[-29:] == NUMBERS[1:]
 
 
+@pytest.mark.rabbitmq(since="4.0")
 def test_a_worker_goes_on_in_order_after_one_that_preempted_it_has_died(lab):
     lab.declare("quorum")
     worker = lab.worker("a", *sh("cat >> seen"))

@@ -2,14 +2,9 @@
 
 import pytest
 
-from tests.integration.harness import Sandbox, eventually
+from tests.integration.harness import eventually
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox(config="collect_statistics_interval = 60000")
-    yield sandbox
-    sandbox.close()
+pytestmark = pytest.mark.broker(config="collect_statistics_interval = 60000")
 
 
 def test_what_a_busy_consumer_holds_is_not_drained(lab, kind):

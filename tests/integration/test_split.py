@@ -2,15 +2,10 @@
 
 import pytest
 
-from tests.integration.harness import Sandbox, eventually, lines_of, sh
+from tests.integration.harness import eventually, lines_of, sh
 from tests.integration.test_fencing import TICKS, assert_no_overlap
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox("--nodes", 3, config="net_ticktime = 8")
-    yield sandbox
-    sandbox.close()
+pytestmark = [pytest.mark.long, pytest.mark.broker(nodes=3, config="net_ticktime = 8")]
 
 
 def on_node(lab, number):
@@ -48,7 +43,7 @@ def test_a_delivery_that_arrives_with_the_heal_is_not_started(lab, isolated):
     publisher.ends()
     eventually(lambda: new.records and new.records[-1]["seq"] == 30)
     lab.run("node", "mend")
-    old.said("reconnecting", "will rejoin")
+    old.wait_for("lost")
     assert lines_of(lab.folder / "seen")[-1] == "new 30"
     assert lab.verify()["messages"] == 30
 

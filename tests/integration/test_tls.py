@@ -9,6 +9,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from tests.integration.harness import Sandbox, free_port, run
 
+# The broker of `site` starts once, so these tests stay in one process.
+pytestmark = pytest.mark.xdist_group("test_tls")
+
 
 def lax_authority():
     """Its basic constraints are not marked critical, which Python 3.13 refuses by default."""

@@ -4,23 +4,20 @@ from itertools import pairwise
 
 import pytest
 
-from tests.integration.harness import SAC, Sandbox, eventually, lines_of, no_api, run, sh
+from tests.integration.harness import SAC, eventually, installed_version, lines_of, no_api, sh
 
 RELAXED = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration = true"
 NO_RATES = "management.rates_mode = none"
 # It hangs once, on message 2.
 HANGS = sh("[ $SACCTL_SEQ = 2 ] && mkdir hung 2>/dev/null && sleep 6; echo $SACCTL_SEQ >> seen")
 
-
-@pytest.fixture(scope="module")
-def sandbox(sandbox):
-    # 3.10 has no such setting.
-    lines = "consumer_timeout = 3000", NO_RATES, RELAXED * (sandbox.version >= (4,))
-    tuned = Sandbox(config="\n".join(lines))
-    notice_soon = "application:set_env(rabbit, channel_tick_interval, 1000)."
-    run("eval", notice_soon, program="rabbitmqctl", env=tuned.env)
-    yield tuned
-    tuned.close()
+pytestmark = pytest.mark.broker(
+    # An older broker would not boot with the setting for redeclares.
+    config="\n".join(
+        ["consumer_timeout = 3000", NO_RATES, RELAXED * (installed_version() >= (3, 12))]
+    ),
+    evaluate="application:set_env(rabbit, channel_tick_interval, 1000).",
+)
 
 
 def assert_order_through_a_hang(lab):
@@ -37,14 +34,14 @@ def test_a_consumer_timeout_is_survived_in_order(lab, prefetch):
     lab.declare("quorum", "--arg", "x-consumer-timeout=3000")
     first, _ = (lab.worker(name, "--prefetch", prefetch, *HANGS) for name in "ab")
     assert_order_through_a_hang(lab)
-    first.said("will rejoin")
+    first.wait_for("lost")
 
 
 def test_the_same_with_an_adopted_unlimited_prefetch(lab):
     lab.declare("quorum", "--arg", "x-consumer-timeout=3000")
     theirs = lab.plain("theirs", prefetch=0)
     for name in "ab":
-        lab.worker(name, *HANGS).said("(prefetch 0)")
+        lab.worker(name, *HANGS).wait_for("joined", prefetch=0)
     theirs.kill()
     assert_order_through_a_hang(lab)
 

@@ -1,13 +1,8 @@
 import pytest
 
-from tests.integration.harness import Sandbox, eventually
+from tests.integration.harness import eventually
 
-
-@pytest.fixture(scope="module")
-def sandbox():
-    sandbox = Sandbox(config="management_agent.disable_metrics_collector = true")
-    yield sandbox
-    sandbox.close()
+pytestmark = pytest.mark.broker(config="management_agent.disable_metrics_collector = true")
 
 
 def test_workers_are_evidence_enough(lab, kind):

@@ -101,9 +101,9 @@ def migrate_in_a_row(lab, shapes, before_each=lambda *_: None):
         command = "migrate", old, new, "--yes", *shape.split()
         before_each(command)
         migration = lab.start(*command).said("will wait")
-        successor = lab.worker(new, "--prefetch", 50, queue=new, wait=False).said("is closed until")
+        successor = lab.worker(new, "--prefetch", 50, queue=new, wait=False).waits_for_a_migration()
         migration.ends()
-        successor.said("active on")
+        successor.wait_for("active")
         consumer.kill()
         names, bindings = topology(lab)
         assert {name.partition(".")[0] for name in names} == {old, new}

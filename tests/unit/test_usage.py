@@ -1,0 +1,121 @@
+"""What the installed command says before it needs a broker: help, and mistakes in its use."""
+
+import json
+import socket
+
+import pytest
+
+from sacctl.cli.main import VERBS
+from tests.integration.harness import ROOT, SAC, clean_environment, run
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """Runs sacctl against a port that is ours and refuses, so that a try to connect would show."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*closed.getsockname())
+        nowhere = {"SACCTL_URL": f"amqp://{address}", "SACCTL_API": f"http://{address}"}
+        base = clean_environment() | nowhere | {"XDG_CONFIG_HOME": str(tmp_path)}
+
+        def run_offline(*args, env=None, **options):
+            return run(*args, env=base | (env or {}), cwd=tmp_path, **options)
+
+        yield run_offline
+
+
+def test_version():
+    assert run("--version").stdout.startswith("sacctl 0.")
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_has_examples_and_no_password(offline, verb):
+    shown = offline(verb, "--help", env={"SACCTL_URL": "amqp://u:s3cr3t@h"}).stdout
+    assert f"    sacctl {verb}" in shown and "s3cr3t" not in shown
+
+
+def test_the_scripts_are_not_stale(tmp_path):
+    run(tmp_path, program=ROOT / "scripts/completions")
+    folders = tmp_path, ROOT / "completions"
+    fresh, kept = ({f.name: f.read_text() for f in where.iterdir()} for where in folders)
+    assert fresh == kept, "run: make completions"
+
+
+def test_gives_up_silently(offline):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        env = {
+            "SACCTL_API": f"http://127.0.0.1:{mute.getsockname()[1]}",
+            "_SACCTL_COMPLETE": "complete_bash",
+            "COMP_WORDS": "sacctl status o",
+            "COMP_CWORD": "2",
+        }
+        done = offline(env=env)
+    assert (done.stdout.strip(), done.stderr) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "cause"),
+    [
+        (None, 0, "no such program"),
+        (b"#!/bin/sh\n", 0o644, "not executable"),
+        (b"#!/bin/sh\r\ntrue\r\n", 0o755, "CRLF"),
+        (b"#!/usr/bin/env no-such-language\n", 0o755, "interpreter"),
+        (b"true\n", 0o755, "does not start with #!"),
+    ],
+)
+def test_a_command_that_cannot_start_is_a_usage_error(offline, tmp_path, content, mode, cause):
+    if content:
+        (tmp_path / "handler").write_bytes(content)
+        (tmp_path / "handler").chmod(mode)
+    assert cause in offline("consume", "q", "--", "./handler", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--parallel", 2, "--", "cat"], "needs --key"),
+        (["--key", "k", "--", "cat"], "needs --parallel"),
+        (["--parallel", 2, "--key", "k"], "a handler is missing"),
+    ],
+)
+def test_half_of_it_is_refused(offline, options, cause):
+    assert cause in offline("consume", "q", *options, code=2).stderr
+
+
+def test_an_address_that_cannot_be_had_is_refused(offline):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for address, cause in (taken.getsockname()[1], "in use"), ("localhost", "no port"):
+            assert cause in offline("consume", "q", "--listen", address, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"queues": [],}', "byte"),
+        ("[]", "object"),
+        (
+            json.dumps({"queues": [{"name": "q", "arguments": SAC | {"x-expires": "5"}}]}),
+            "x-expires",
+        ),
+    ],
+)
+def test_a_bad_export_is_unknown(offline, tmp_path, text, cause):
+    (tmp_path / "bad.json").write_text(text)
+    assert cause in offline("check", "--definitions", "bad.json", code=3).stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "hint"),
+    [
+        (["consume", "orders", "./handle"], "-- ./handle"),
+        (["--url", "amqp://u:secret@h", "status"], "sacctl status --url ..."),
+    ],
+)
+def test_a_slip_gets_a_hint(offline, args, hint):
+    assert hint in offline(*args, code=2).stderr
+
+
+@pytest.mark.parametrize("args", [["--no-such-flag"], ["--stuck-after", "inf"]])
+def test_check_is_unknown_after_a_mistake_in_its_options(offline, args):
+    line = offline("check", *args, code=3).stdout
+    assert line.startswith("SAC UNKNOWN - ") and args[0] in line
