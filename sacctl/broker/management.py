@@ -176,8 +176,8 @@ class Management:
                 return int(found.queue.arguments[PARTITIONS])
         return None
 
-    def listeners(self, vhost: str) -> dict[str, list[Identity]]:
-        """The workers that listen for questions, by the queue or group that they serve."""
+    def askable_workers(self, vhost: str) -> dict[str, list[Identity]]:
+        """The workers that can be asked, by the queue or group that they serve."""
         workers: dict[str, list[Identity]] = {}
         for queue, topic in self.bindings_from(vhost, protocol.EXCHANGE):
             label = queue.removeprefix(protocol.WORKER_PREFIX)

@@ -31,8 +31,8 @@ def complete_workers(ctx: typer.Context, incomplete: str) -> list[str]:
         broker = _broker(ctx)
         # While an option lacks its value, the parser leaves the queue among the loose arguments.
         queue = next(iter(ctx.args), None) or ctx.params.get("queue") or DEFAULT_QUEUE
-        listeners = Management(broker, PATIENCE).listeners(broker.vhost)
-        workers = listeners.get(queue) or listeners.get(queue.rpartition(".")[0], [])
+        askable = Management(broker, PATIENCE).askable_workers(broker.vhost)
+        workers = askable.get(queue) or askable.get(queue.rpartition(".")[0], [])
         return {worker.name for worker in workers}
 
     return offer(names)

@@ -33,18 +33,19 @@ async def keep_watching(survey: Survey, name: str | None, as_json: bool) -> NoRe
 
 async def _looks(survey: Survey) -> AsyncIterator[list[Status] | str]:
     """The statuses, or why there are none just now. Only the first look may fail for good."""
-    seen = await survey.look()
+    has_seen = False
     while True:
-        yield [each.status for each in seen]
-        while True:
+        try:
+            async for seen in survey.looks(pause=INTERVAL):
+                has_seen = True
+                yield [each.status for each in seen]
+                survey.try_again()
+        except SacctlError as failure:
+            if not has_seen:
+                raise
+            survey.start_over()
+            yield failure.cause
             await asyncio.sleep(INTERVAL)
-            survey.try_again()
-            try:
-                seen = await survey.look()
-                break
-            except SacctlError as failure:
-                survey.start_over()
-                yield failure.cause
 
 
 class _Roles:

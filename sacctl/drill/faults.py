@@ -6,14 +6,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic
 
 from sacctl.core.errors import CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed
 from sacctl.host.loop import in_thread
-from sacctl.ops.survey.survey import PATIENCE, POLL
+from sacctl.ops.survey.survey import PATIENCE
 from sacctl.sandbox.run import Action, order_nodes
 
 LONG_MESSAGE = 0.5
@@ -83,15 +82,13 @@ async def _cut(strike: Strike) -> AsyncIterator[None]:
 @asynccontextmanager
 async def _disconnect(strike: Strike) -> AsyncIterator[None]:
     """Only a connection that consumes from the drill's own queue is ever closed."""
-    survey, deadline = strike.testbed.survey, monotonic() + 2 * PATIENCE
+    survey = strike.testbed.survey
     close = survey.management.close_connection
-    while monotonic() < deadline:
-        listed = map(strike.victim.connection_in, await survey.look(thorough=False))
-        for connection in set(listed):
+    async for seen in survey.looks(2 * PATIENCE, thorough=False):
+        for connection in set(map(strike.victim.connection_in, seen)):
             if connection is not None and await in_thread(close, connection):
                 yield
                 return
-        await asyncio.sleep(POLL)
     raise CannotTell(f"the API did not show the connection of {strike.victim.name}")
 
 

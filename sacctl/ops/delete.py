@@ -4,7 +4,6 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from itertools import compress
-from time import monotonic
 
 from sacctl.broker.link import Link, connected
 from sacctl.core.endpoints import Broker
@@ -14,7 +13,7 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import Say, counted
 from sacctl.ops.locate import exists
-from sacctl.ops.survey.survey import PATIENCE, POLL, Survey, surveying
+from sacctl.ops.survey.survey import PATIENCE, Survey, surveying
 
 _LOTS_AT_ONCE = 16
 _OR_FORCE = "Nothing was deleted. --force deletes it all the same."
@@ -27,7 +26,7 @@ async def delete(
         observations = await survey.look(thorough=False)
         _require_whole(name, observations)
         if not force:
-            await _require_empty(survey, observations)
+            await _require_empty(survey)
         async with connected(broker, "sacctl delete") as link:
             queues = [each.status.name for each in observations]
             lots = await _empty_lots(broker, link, queues, say)
@@ -60,9 +59,9 @@ def _require_whole(name: str, observations: list[Observation]) -> None:
         raise AnswerIsNo(cause, "Nothing was deleted. Finish that first: see `sacctl status`.")
 
 
-async def _require_empty(survey: Survey, observations: list[Observation]) -> None:
-    deadline, drains = monotonic() + 2 * PATIENCE, defaultdict[str, Drain](Drain)
-    while True:
+async def _require_empty(survey: Survey) -> None:
+    drains = defaultdict[str, Drain](Drain)
+    async for observations in survey.looks(2 * PATIENCE, thorough=False):
         unmet = None
         for each in observations:
             name, live = each.status.name, each.evidence.live
@@ -75,10 +74,8 @@ async def _require_empty(survey: Survey, observations: list[Observation]) -> Non
             unmet = unmet or (reason and f"'{name}' has {reason}")
         if not unmet:
             return
-        if monotonic() > deadline:
-            raise CannotTell(unmet, _OR_FORCE)
-        await asyncio.sleep(POLL)
-        observations = await survey.look(thorough=False)
+        failure = CannotTell(unmet, _OR_FORCE)
+    raise failure
 
 
 def _describe(name: str, observations: list[Observation]) -> str:
@@ -97,7 +94,7 @@ async def _empty_lots(broker: Broker, link: Link, queues: list[str], say: Say) -
     async def is_empty(lot: str) -> bool:
         try:
             async with surveying(broker, lot, for_drain=True) as survey:
-                await _require_empty(survey, await survey.look(thorough=False))
+                await _require_empty(survey)
         except (AnswerIsNo, CannotTell) as reason:
             say(f"'{lot}' stays: {reason.cause}")
             return False

@@ -1,9 +1,7 @@
 """Move the active role of one queue to a standby, and confirm who took it."""
 
-import asyncio
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from time import monotonic
 
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused
 from sacctl.core.identity import VISITOR_TAG
@@ -17,7 +15,7 @@ from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.preemption import can_pause, paused
-from sacctl.ops.survey.survey import PATIENCE, POLL, Survey
+from sacctl.ops.survey.survey import PATIENCE, Survey
 
 REJOIN_TIMEOUT = PAUSE_TIMEOUT = 10.0
 MESSAGE_TIMEOUT = 60.0
@@ -48,10 +46,12 @@ async def plan_handover(
     survey: Survey, seen: Observation, to: str | None, force: bool
 ) -> Plan | None:
     """Check that a handover is safe. None if `to` is active already."""
-    deadline = monotonic() + ROW_LAG + 1
-    while _may_have_unlisted(seen, to, force) and monotonic() < deadline:
-        await asyncio.sleep(POLL)
-        (seen,) = await survey.settle()
+    if _may_have_unlisted(seen, to, force):
+        async for (seen,) in survey.looks(ROW_LAG + 1):
+            if seen.settled and not _may_have_unlisted(seen, to, force):
+                break
+        if not seen.settled:
+            (seen,) = await survey.settle()
     status = seen.status
     active = _active(seen, force)
     if to and active.is_called(to) and not any(other.is_called(to) for other in status.standbys):
@@ -191,10 +191,8 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
 
 async def _confirm(survey: Survey, plan: Plan) -> Status:
     old, wanted = plan.active, plan.successor
-    deadline = monotonic() + 2 * PATIENCE
     survey.start_over()
-    while monotonic() < deadline:
-        (seen,) = await survey.look()
+    async for (seen,) in survey.looks(2 * PATIENCE):
         new = seen.status.active
         for halt in (each for each in seen.status.findings if each.code == "no-active"):
             raise AnswerIsNo(f"{old.label} has left, but {halt.message}", f"To mend it: {halt.fix}")
@@ -209,5 +207,4 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
                 cause = f"{new.label} is active {'again' if came_back else 'instead'}"
                 raise AnswerIsNo(cause, "The expected successor has gone. See `sacctl status`.")
             return seen.status
-        await asyncio.sleep(POLL)
     raise CannotTell(f"{old.label} has left, but no successor is confirmed", "See `sacctl status`.")

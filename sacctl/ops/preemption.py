@@ -74,10 +74,8 @@ async def paused(
 
 async def _will_finish(survey: Survey, active: Consumer, patience: float) -> bool:
     """Whether it acks from now on, and one by one: one that acks in batches would wait for more."""
-    deadline, drain = monotonic() + min(patience, TWO_REPORTS), Drain()
-    totals, falls = set[int](), list[int]()
-    while monotonic() < deadline:
-        (now,) = await survey.look(thorough=False)
+    drain, totals, falls = Drain(), set[int](), list[int]()
+    async for (now,) in survey.looks(min(patience, TWO_REPORTS), thorough=False):
         trends = now.evidence.statistics.trends
         totals.update(total for _, total in trends.acks.samples[-1:])
         falls += await _falls(survey, now.status.name)
@@ -100,22 +98,17 @@ async def _falls(survey: Survey, queue: str) -> list[int]:
 
 async def _has_role(survey: Survey, batch: Arrivals, deadline: float) -> bool:
     """A delivery shows it or, on an empty queue, the API."""
-    while not await batch.reaches(1, POLL):
-        (now,) = await survey.look(thorough=False)
-        if any(
-            row.tag == VISITOR_TAG and row.flagged for row in now.evidence.statistics.rows or []
-        ):
+    async for (now,) in survey.looks(deadline - monotonic(), thorough=False):
+        rows = now.evidence.statistics.rows or []
+        is_flagged = any(row.tag == VISITOR_TAG and row.flagged for row in rows)
+        if is_flagged or await batch.reaches(1, POLL):
             return True
-        if monotonic() > deadline:
-            return bool(batch.deliveries)
-    return True
+    return False
 
 
 async def _until_gone(survey: Survey, consumer: Consumer) -> None:
     """It would be given the role again if we left first."""
-    deadline = monotonic() + 5
-    while monotonic() < deadline:
-        await asyncio.sleep(POLL)
-        (now,) = await survey.look(thorough=False)
+    await asyncio.sleep(POLL)
+    async for (now,) in survey.looks(5, thorough=False):
         if all(each.connection != consumer.connection for each in now.status.consumers):
             return

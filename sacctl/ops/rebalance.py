@@ -1,6 +1,5 @@
 """Spread a group's partitions on demand, or take them all off one worker."""
 
-import asyncio
 from dataclasses import replace
 from time import monotonic
 
@@ -8,15 +7,21 @@ import msgspec
 
 from sacctl.broker.control import Asker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused, WrongKind
+from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Status
 from sacctl.core.protocol import ASIDE, Answer, StepAside
 from sacctl.core.queues import Target
 from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
-from sacctl.ops.survey.survey import POLL, Survey
+from sacctl.ops.survey.survey import Survey
 
 
 async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Asker]:
-    seen = await survey.look(thorough=False)
+    return _group_in(await survey.look(thorough=False), survey, name)
+
+
+def _group_in(
+    seen: list[Observation], survey: Survey, name: str
+) -> tuple[Target, list[Answer], Asker]:
     target = Target(name, tuple(each.status.name for each in seen))
     if not target.is_group:
         cause = f"'{name}' is a single queue, so it has no partitions to move"
@@ -36,16 +41,15 @@ async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Ask
 async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
     """Move partitions until the plan is empty, and return the moves that were made."""
     deadline, made = monotonic() + timeout, list[Move]()
-    while monotonic() < deadline:
-        target, members, asker = await group_of(survey, name)
+    async for seen in survey.looks(timeout, thorough=False):
+        target, members, asker = _group_in(seen, survey, name)
         leaving = any(seat.leaving for member in members for seat in member.report.seats)
         steady = is_steady(target, members)
         moves = plan(target, members) if steady else []
-        if not moves:
-            if steady and not leaving:
-                return made
-            await asyncio.sleep(POLL)
-        elif await carry_out(asker, target, members, moves, deadline - monotonic()):
+        if steady and not (moves or leaving):
+            return made
+        left = deadline - monotonic()
+        if moves and left > 0 and await carry_out(asker, target, members, moves, left):
             made += moves
     raise AnswerIsNo(
         f"'{name}' is not balanced after {timeout:g} s",

@@ -26,34 +26,35 @@ async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float
     deadline, drains = monotonic() + timeout, defaultdict[str, Drain](Drain)
     unmet: list[str] | None = None
     async with surveying(broker, name, for_drain=conditions.drained) as survey:
-        while True:
-            began, unknown = monotonic(), []
+        while unmet is None or monotonic() < deadline:
             try:
-                observations = await survey.look()
+                async for observations in survey.looks(deadline - monotonic()):
+                    _require_sources(observations, needs_api=conditions.drained and unmet is None)
+                    unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
+                    unmet = [
+                        f"'{each.status.name}' {reason}"
+                        for each in observations
+                        for reason in _unmet(each, conditions, drains[each.status.name])
+                    ]
+                    if not unmet:
+                        return
+                    survey.try_again()
             except Unreachable as failure:
                 if unmet is None:
                     raise
-                unmet = [failure.cause]
+                unmet, unknown = [failure.cause], []
                 drains.clear()
                 survey.start_over()
-            else:
-                if isinstance(other := observations[0].evidence.no_amqp, OtherBroker):
-                    raise other
-                no_api = next(filter(None, (each.evidence.no_api for each in observations)), None)
-                if no_api and unmet is None and conditions.drained:
-                    raise no_api  # Nothing else counts what is unacked.
-                unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
-                unmet = [
-                    f"'{each.status.name}' {reason}"
-                    for each in observations
-                    for reason in _unmet(each, conditions, drains[each.status.name])
-                ]
-            if not unmet:
-                return
-            if monotonic() >= deadline:
-                raise AnswerIsNo(f"timed out after {timeout:g} s", *unmet[:5], *unknown)
-            await asyncio.sleep(max(POLL, min(monotonic() - began, 1)))
-            survey.try_again()
+                await asyncio.sleep(POLL)
+    raise AnswerIsNo(f"timed out after {timeout:g} s", *unmet[:5], *unknown)
+
+
+def _require_sources(observations: list[Observation], needs_api: bool) -> None:
+    if isinstance(other := observations[0].evidence.no_amqp, OtherBroker):
+        raise other
+    no_api = next(filter(None, (each.evidence.no_api for each in observations)), None)
+    if no_api and needs_api:
+        raise no_api  # Nothing else counts what is unacked.
 
 
 def _unmet(observation: Observation, conditions: Conditions, drain: Drain) -> list[str]:

@@ -27,8 +27,8 @@ class Evidence:
     statistics: Statistics
     broker: BrokerFacts
     counts: Counts | None = None
-    listeners: list[Identity] = field(default_factory=list)
-    """The workers that are known to listen for questions about this queue."""
+    askable: list[Identity] = field(default_factory=list)
+    """The workers that the API shows can be asked about this queue."""
     answers: list[Answer] | None = None
     """None if they could not be asked."""
     not_asked: str | None = None

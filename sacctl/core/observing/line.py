@@ -43,7 +43,7 @@ class Candidate:
 def line_of(evidence: Evidence) -> list[Candidate]:
     """By name, as no source shows the order."""
     answers = {answer.report.worker.id: answer for answer in evidence.answers or []}
-    asked = evidence.listeners if evidence.answers is not None else []
+    asked = evidence.askable if evidence.answers is not None else []
     silent = {worker.id: worker for worker in asked if worker.id not in answers}
     rows = evidence.statistics.rows
     line = []

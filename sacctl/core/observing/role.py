@@ -56,7 +56,7 @@ def unlisted(evidence: Evidence, line: list[Candidate]) -> int:
 def _of_empty(evidence: Evidence) -> Role:
     statistics, live = evidence.statistics, evidence.live
     if live and not live.consumers:
-        if evidence.listeners:
+        if evidence.askable:
             why = "a worker that is about to subscribe"
             return Role("no-consumers", "live count", waiting_for=why, hold_for=ROW_LAG)
         return Role("no-consumers", "live count")
@@ -85,7 +85,7 @@ def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
             waiting_for=why, hold_for=TAG_LAG, is_final=True, preempted_by=rival, holder=active
         )
     listed = {candidate.consumer.worker_id for candidate in line}
-    unheard = evidence.answers is None and any(w.id not in listed for w in evidence.listeners)
+    unheard = evidence.answers is None and any(w.id not in listed for w in evidence.askable)
     if (
         evidence.statistics.rows is not None
         and not active.flows_within(evidence.watched)

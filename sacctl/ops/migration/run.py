@@ -1,8 +1,8 @@
 """A migration from its plan to the opening of NEW."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 
 import msgspec
@@ -39,7 +39,7 @@ async def migrate(
     on_progress: OnProgress,
 ) -> None:
     """`link` holds the locks."""
-    deadline = None if timeout is None else monotonic() + timeout
+    deadline = inf if timeout is None else monotonic() + timeout
     if plan.is_resumed:
         await _require_both_ends(link, plan, say)
     elif not plan.note.declares:
@@ -56,7 +56,12 @@ async def migrate(
     say(f"'{plan.new.name}' is there, and closed: sacctl workers may start on it, and will wait")
     await require_unconsumed(link, plan.new, must_be_empty=False)
     await Switch(link, api, plan).run(say)
-    await _drain(broker, link, plan, deadline, say, on_progress)
+    try:
+        await _drain(broker, link, plan, deadline, say, on_progress)
+    except Missing:
+        if any([await exists(link, queue) for queue in plan.old.queues]):
+            raise
+        say(f"'{plan.old.name}' is gone")
     await marks.open_up(link, plan.new)
 
 
@@ -84,21 +89,14 @@ async def _drain(
     broker: Broker,
     link: Link,
     plan: Plan,
-    deadline: float | None,
+    deadline: float,
     say: Say,
     on_progress: OnProgress,
 ) -> None:
     old, inflow, drains = plan.old.name, _Inflow(), defaultdict[str, Drain](Drain)
     told: set[str] = set()
     async with surveying(broker, old, for_drain=True) as survey:
-        while True:
-            began = monotonic()
-            try:
-                observations = await survey.look(thorough=False)
-            except Missing:
-                if any([await exists(link, queue) for queue in plan.old.queues]):
-                    raise
-                return say(f"'{old}' is gone")
+        async for observations in survey.looks(deadline - monotonic(), thorough=False, pause=POLL):
             await require_unconsumed(link, plan.new, must_be_empty=False)
             await _require_unbound(survey.management, link, plan, observations)
             on_progress(
@@ -111,22 +109,18 @@ async def _drain(
             ]
             is_quiet = inflow.is_quiet(observations)
             if not unmet and is_quiet:
-                return None
+                return
             for problem in _problems(plan, observations, inflow):
                 unmet.insert(0, problem)
                 if problem not in told:
                     told.add(problem)
                     say(problem)
-            if deadline is not None and monotonic() > deadline:
-                why = (
-                    unmet[0] if unmet else f"'{old}' has not been seen to be quiet for long enough"
-                )
-                raise AnswerIsNo(
-                    f"timed out: {why}",
-                    f"New messages wait in '{plan.new.name}'. Run the same command to go on.",
-                )
-            await asyncio.sleep(max(POLL, min(monotonic() - began, 2)))
             survey.try_again()
+    why = unmet[0] if unmet else f"'{old}' has not been seen to be quiet for long enough"
+    raise AnswerIsNo(
+        f"timed out: {why}",
+        f"New messages wait in '{plan.new.name}'. Run the same command to go on.",
+    )
 
 
 def _problems(plan: Plan, observations: list[Observation], inflow: "_Inflow") -> list[str]:

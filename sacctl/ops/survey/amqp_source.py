@@ -21,7 +21,7 @@ from sacctl.ops.locate import count_partitions_by_amqp, has_exchange
 SILENT_AFTER = 2.5
 """A worker's answer takes three of its round trips, which we cannot measure from here."""
 UNEXPECTED_ANSWERS = 1.0
-"""How long to listen when no list says who should answer."""
+"""How long to wait when no list says who should answer."""
 REQUEST_PATIENCE = 1.5
 _PARALLEL_CHANNELS = 8
 _HOME_NODE_DOWN = re.compile(r"home node '(.+?)' of")

@@ -44,7 +44,7 @@ class Unread:
 class VhostFacts:
     queues: list[Statistics]
     broker: BrokerFacts
-    listeners: dict[str, list[Identity]] | None = None
+    askable: dict[str, list[Identity]] | None = None
     bound: dict[str, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
     migrations: list[Unfinished] = field(default_factory=list)
@@ -102,10 +102,10 @@ class ApiSource:
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
         migrations = asyncio.ensure_future(optional("migrations", api.migrations, vhost))
         lots = asyncio.ensure_future(self._lots(vhost, queues))
-        alarms, policies, listeners, khepri, queues, bindings = await asyncio.gather(
+        alarms, policies, askable, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
             optional("policies", api.policies, vhost),
-            self.listeners(vhost),
+            self.askable_workers(vhost),
             optional("the metadata store", api.uses_khepri) if at_risk else asyncio.sleep(0),
             self._with_details(vhost, queues),
             asyncio.gather(*(optional("bindings", api.bindings_from, vhost, g) for g in groups)),
@@ -124,11 +124,11 @@ class ApiSource:
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
         unfinished = await migrations or []
         return VhostFacts(
-            queues, broker, listeners, bound, sorted(set(unread)), unfinished, await lots
+            queues, broker, askable, bound, sorted(set(unread)), unfinished, await lots
         )
 
-    async def listeners(self, vhost: str) -> dict[str, list[Identity]] | None:
-        return await self._try(self.management.listeners, vhost)
+    async def askable_workers(self, vhost: str) -> dict[str, list[Identity]] | None:
+        return await self._try(self.management.askable_workers, vhost)
 
     async def _find_named(self, name: str) -> list[Statistics | Unread] | Missing:
         api, vhost = self.management, self._vhost

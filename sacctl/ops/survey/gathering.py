@@ -67,14 +67,14 @@ class Gathering:
 
     async def _ask(self) -> dict[str, Answer] | None:
         """By the workers' ids."""
-        amqp, facts, listeners = self._amqp, self._facts, self._facts.listeners
+        amqp, facts, askable = self._amqp, self._facts, self._facts.askable
         topics = {topic for each in self._queues.values() for topic in each.queue.topics}
         # Only the API shows that a queue is a partition.
         topics |= {name.rpartition(".")[0] for name in self._no_api if "." in name}
         expected = None
-        if listeners is not None:
-            topics &= listeners.keys()
-            if not (expected := {worker.id for topic in topics for worker in listeners[topic]}):
+        if askable is not None:
+            topics &= askable.keys()
+            if not (expected := {worker.id for topic in topics for worker in askable[topic]}):
                 return {}
             if facts.broker.alarms:
                 amqp.obstacle = "an alarm blocks questions"
@@ -85,12 +85,12 @@ class Gathering:
         # One that has left since it was listed is not silent.
         is_anyone_silent = expected is not None and not expected <= heard.keys()
         if (
-            listeners
+            askable
             and is_anyone_silent
-            and (now := await self._api.listeners(self._vhost)) is not None
+            and (now := await self._api.askable_workers(self._vhost)) is not None
         ):
             there = {worker.id for workers in now.values() for worker in workers} | heard.keys()
-            facts.listeners = {t: [w for w in ws if w.id in there] for t, ws in listeners.items()}
+            facts.askable = {t: [w for w in ws if w.id in there] for t, ws in askable.items()}
         return heard
 
     async def _count(self) -> dict[str, Counts]:
@@ -110,22 +110,22 @@ class Gathering:
             statistics.queue,
             self._no_api.get(statistics.queue.name),
         )
-        listeners = [w for topic in queue.topics for w in (facts.listeners or {}).get(topic, [])]
-        if facts.listeners is None or no_api:
+        askable = [w for topic in queue.topics for w in (facts.askable or {}).get(topic, [])]
+        if facts.askable is None or no_api:
             answers = [answer for answer in (heard or {}).values() if answer.seat(queue.name)]
         else:
-            answers = [heard[worker.id] for worker in listeners if heard and worker.id in heard]
+            answers = [heard[worker.id] for worker in askable if heard and worker.id in heard]
         kind_is_known = not no_api or queue.is_read_over_amqp
         if not kind_is_known and any(not answer.report.assumes_sac for answer in answers):
             checked = replace(queue, arguments=queue.arguments | {SAC: True})  # By that worker.
             statistics, kind_is_known = replace(statistics, queue=checked), True
-        may_have_workers = bool(listeners) or facts.listeners is None
+        may_have_workers = bool(askable) or facts.askable is None
         migrations = (each for each in facts.migrations if {each.old, each.new} & {*queue.topics})
         return Evidence(
             statistics,
             facts.broker,
             counts.get(queue.name),
-            listeners,
+            askable,
             answers=None if heard is None else answers,
             not_asked=self._amqp.obstacle if heard is None and may_have_workers else None,
             no_amqp=self._amqp.failure,

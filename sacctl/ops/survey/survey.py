@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from math import inf
 from time import monotonic
 
 from sacctl.core.endpoints import Broker
@@ -21,6 +22,7 @@ from sacctl.ops.survey.gathering import Gathering
 
 PATIENCE = 15.0
 POLL = 0.15
+_LONGEST_REST = 2.0
 
 OnLook = Callable[[list[Observation]], None]
 
@@ -64,41 +66,51 @@ class Survey:
         for source in self._sources.values():
             source.try_again()
 
+    async def looks(
+        self, patience: float = inf, thorough: bool = True, pause: float = POLL
+    ) -> AsyncIterator[list[Observation]]:
+        """Look at once, and again until time is up. Code after the loop is for a timeout.
+
+        The time that the caller spends on a look counts towards the pause before the next.
+        """
+        deadline = monotonic() + patience
+        while True:
+            began = monotonic()
+            observations = await self.look(thorough)
+            # Leave the broker as much time as we took from it.
+            due = monotonic() + max(pause, min(monotonic() - began, _LONGEST_REST))
+            yield observations
+            if monotonic() >= deadline:
+                return
+            await asyncio.sleep(min(due, deadline) - monotonic())
+
     async def settle(
         self, patience: float = PATIENCE, thorough: bool = True, on_wait: OnLook = lambda _: None
     ) -> list[Observation]:
         """Look until every queue's answer can be trusted, or time is up."""
         deadline = monotonic() + patience
-        while True:
-            looked = monotonic()
-            observations = await self.look(thorough)
+        async for observations in self.looks(patience, thorough):
             if all(each.settled for each in observations) or monotonic() >= deadline:
-                return observations
+                break
             on_wait(observations)
-            # Leave the broker as much time as we took from it.
-            await asyncio.sleep(min(max(POLL, monotonic() - looked), 2, deadline - monotonic()))
+        return observations
 
     async def next_report(self) -> Observation:
         """Of one quorum queue, once its statistics are from after this call."""
-        deadline, revisions = monotonic() + 2 * PATIENCE, set[int | None]()
-        while monotonic() < deadline:
-            (observation,) = await self.look(thorough=False)
+        revisions = set[int | None]()
+        async for (observation,) in self.looks(2 * PATIENCE, thorough=False, pause=2 * POLL):
             revisions |= {observation.evidence.statistics.revision} - {None}
             if len(revisions) >= FRESH_REVISION:
                 return observation
-            await asyncio.sleep(2 * POLL)
         raise CannotTell("the queue does not report its counts", "See `sacctl status`.")
 
     async def once_listed(self) -> Observation:
         """Of one queue, once the API has had time to list its consumers and their connections."""
-        deadline = monotonic() + ROW_LAG + 1
-        while True:
-            (observation,) = await self.look(thorough=False)
+        async for (observation,) in self.looks(ROW_LAG + 1, thorough=False):
             status = observation.status
-            is_whole = not status.unlisted and all(each.connection for each in status.consumers)
-            if is_whole or monotonic() > deadline:
-                return observation
-            await asyncio.sleep(POLL)
+            if not status.unlisted and all(each.connection for each in status.consumers):
+                break
+        return observation
 
     def narrow_to(self, queue: str) -> None:
         self._api.selection = Selection((queue,))
