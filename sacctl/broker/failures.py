@@ -7,6 +7,7 @@ import ssl
 from pika import exceptions
 
 from sacctl.broker.tls import tls_failure
+from sacctl.core.behaviour import passive_declare_needs_configure
 from sacctl.core.endpoints import Node
 from sacctl.core.errors import (
     Conflict,
@@ -17,9 +18,14 @@ from sacctl.core.errors import (
     Silent,
     Unreachable,
 )
+from sacctl.core.queues import Version
 
 _WHICH_PORT = "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps."
 _CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."
+_STRICT_RELEASES = (
+    "RabbitMQ 4.2.6 and 4.3.0 want that permission even to look at a queue or an exchange. "
+    "On those, grant it, or upgrade to 4.2.7 or 4.3.1."
+)
 
 
 def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError:
@@ -78,10 +84,12 @@ def link_failure(node: Node, error: BaseException) -> SacctlError:
     return Unreachable(f"the connection to {node} was lost")
 
 
-def channel_failure(code: int, reply: str | bytes) -> SacctlError:
+def channel_failure(code: int, reply: str | bytes, version: Version | None = None) -> SacctlError:
     text = _reply(reply)
     if code == 403 and "exclusive use" not in text:
-        return Forbidden(text, "The permissions that each command needs: docs/permissions.md")
+        is_strict = version is None or passive_declare_needs_configure(version)
+        why = [_STRICT_RELEASES] if is_strict and text.startswith("configure access") else []
+        return Forbidden(text, *why, "The permissions that each command needs: docs/permissions.md")
     if code == 404:
         # A queue whose node is down is also a 404, and comes back.
         return Missing(text) if text.startswith(("no queue", "no exchange")) else Unreachable(text)

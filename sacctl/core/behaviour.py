@@ -12,6 +12,7 @@ SPLIT_HORIZON = 30.0
 """A cluster keeps a silent node's consumers for 45 s at least, at the default `net_ticktime`."""
 UNCONFIRMED_ACKS = 16
 """A channel holds back its acks to a quorum queue beyond 32 in flight, and drops them on close."""
+_ONLY_CLASSIC = "x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 
 
 class Unknown(Enum):
@@ -25,9 +26,14 @@ def breaks_on_late_bindings(version: Version) -> bool:
     """Whether a binding that arrives just after its exchange has gone can do lasting harm.
 
     On 4.3.6 it leaves an entry in Khepri that no client can remove, and with which no node boots.
-    On 4.0 the entry goes with the binding.
+    Before 4.3 the entry goes with the binding.
     """
-    return version >= (4, 1)
+    return version >= (4, 3)
+
+
+def passive_declare_needs_configure(version: Version) -> bool:
+    """Earlier releases check no permission for it, and later ones take any of the three."""
+    return version in ((4, 2, 6), (4, 3, 0))
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,16 @@ class Behaviour:
 
     @property
     def leaves_ghosts(self) -> bool:
-        """Whether a consumer that is pre-empted, and goes with a message unacked, stays in line.
-
-        4.0 does not, and 4.3 does.
-        """
-        return self.has_priorities and self.version >= (4, 1)
+        """Whether a consumer that is pre-empted, and goes with a message unacked, stays in line."""
+        return self.has_priorities and self.version >= (4, 3)
 
     @property
     def needs_durable_address(self) -> bool:
         """Whether a worker can be replaced unawares, and then be reached only by a durable queue.
 
         Before 4.3 the role moves as soon as the link to its node breaks, even for a moment, and
-        that node's exclusive queues are deleted. Before 3.11 its durable ones are as well.
+        that node's exclusive queues are deleted, except on 4.2 with Khepri. Before 3.11 its
+        durable ones are as well.
         """
         return self.may_be_quorum and (3, 11) <= self.version < (4, 3)
 
@@ -68,8 +72,39 @@ class Behaviour:
         """Before 4.3 a group's exchange trusts the order of its bindings, which Khepri loses."""
         return (3, 13) <= self.version < (4, 3)
 
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether a policy gives a classic queue more than one copy. 4.0 removed mirroring."""
+        if self.queue.type != "classic" or self.version >= (4,):
+            return False
+        # `ha-params` is a number of copies or a list of nodes.
+        sizes = [len(n) if isinstance(n, list) else n for n in self.queue.by_policies("ha-params")]
+        return "all" in self.queue.by_policies("ha-mode") or any(size != 1 for size in sizes)
+
+    @property
+    def delays_returns(self) -> bool:
+        """Whether a returned message waits while later ones go on. That needs a delay, too."""
+        is_on = self.setting("delayed-retry-type") not in (None, "disabled")
+        return is_on and (bool(self.setting("delayed-retry-min")) or not self.queue.policy_is_known)
+
+    def refuses(self, argument: str) -> bool:
+        """Whether a new queue of this type cannot have it, though an older or other queue can."""
+        if self.may_be_quorum:
+            return argument in _ONLY_CLASSIC
+        if argument in ("x-consumer-timeout", "x-queue-master-locator"):
+            return self.version >= (4, 3)
+        return argument == "x-queue-leader-locator" and self.version < (4,)
+
+    def refuses_in_policy(self, key: str) -> bool:
+        """Whether a new policy cannot have it, though one from before an upgrade can."""
+        if key.startswith("ha-"):
+            return self.version >= (4,)
+        return key == "queue-master-locator" and self.version >= (4, 3)
+
     def setting(self, name: str) -> Any:
         """Among argument, policy and operator policy, as the queue's own source resolves it."""
+        if self._ignores(name):
+            return None
         argument, policies = self.queue.arguments.get(f"x-{name}"), self.queue.by_policies(name)
         if name in ("overflow", "delayed-retry-type") and self.may_be_quorum:
             return next(iter(policies), argument)
@@ -78,6 +113,11 @@ class Behaviour:
         if name == "expires" and policies and self.may_be_quorum and self.version < (4,):
             return min(policies)
         return min(self.queue.values_of(name), default=None)
+
+    def _ignores(self, name: str) -> bool:
+        if name.startswith("delayed-retry-"):
+            return not self.may_be_quorum or self.version < (4, 3)
+        return name == "consumer-timeout" and self.version < (3, 12)
 
     @property
     def drops_head(self) -> bool | Unknown:
@@ -113,7 +153,9 @@ class Behaviour:
     @property
     def nacks_keep_their_place(self) -> bool:
         """With no delivery limit at all, a quorum queue may put them behind all other messages."""
-        return any(limit > 0 for limit in self.queue.values_of("delivery-limit"))
+        if limits := self.queue.values_of("delivery-limit"):
+            return any(limit > 0 for limit in limits)
+        return self.delivery_limit == DEFAULT_DELIVERY_LIMIT
 
     def is_nearly_full(self, ready: int | None, size: int | None) -> bool:
         """Whether one more message may push the oldest out. The size in bytes may be old."""
@@ -135,7 +177,7 @@ class Behaviour:
         """Unless the broker's configuration sets another, which no client can read."""
         if self.version >= (4, 3) and not self.may_be_quorum:
             return None
-        milliseconds = self.setting("consumer-timeout") if self.version >= (3, 12) else None
+        milliseconds = self.setting("consumer-timeout")
         return DEFAULT_CONSUMER_TIMEOUT if milliseconds is None else milliseconds / 1000
 
     def may_drop_acks(self, prefetch: int) -> bool:

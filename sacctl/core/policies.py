@@ -18,6 +18,7 @@ _NOT_FOR_QUORUM = {
     *("ha-sync-mode", "ha-promote-on-shutdown", "ha-promote-on-failure"),
 }
 _NOT_FOR_CLASSIC = {"delivery-limit", "dead-letter-strategy"}
+_NOT_FOR_CLASSIC_SINCE_3_12_7 = {"max-in-memory-length", "max-in-memory-bytes", "target-group-size"}
 
 
 class _Undecided(Exception):
@@ -66,7 +67,5 @@ def _unsuitable(queue: Queue, version: Version) -> set[str]:
     if queue.type == "quorum":
         return _FOR_STREAMS | _NOT_FOR_QUORUM
     before_4 = {"queue-leader-locator"} if version < (4,) else set()
-    since_3_12 = {"max-in-memory-length", "max-in-memory-bytes", "target-group-size"}
-    return (
-        _FOR_STREAMS | _NOT_FOR_CLASSIC | before_4 | (since_3_12 if version >= (3, 12) else set())
-    )
+    newer = _NOT_FOR_CLASSIC_SINCE_3_12_7 if version >= (3, 12, 7) else set()
+    return _FOR_STREAMS | _NOT_FOR_CLASSIC | before_4 | newer

@@ -63,8 +63,11 @@ def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
     if not queue.policy_is_known:
         return advice(f"change {setting} in the queue's policy, which could not be read")
     definition = (present.definition if present else {}) | {setting: value}
-    if value is None:
-        del definition[setting]
+    definition = {
+        key: each
+        for key, each in definition.items()
+        if each is not None and not behaviour.refuses_in_policy(key)
+    }
     # A policy cannot be empty. This is a setting that every queue takes, at the value it has.
     definition = definition or {"overflow": behaviour.setting("overflow") or "drop-head"}
     name, priority = f"sacctl-{queue.name}", LEAST_PRIORITY

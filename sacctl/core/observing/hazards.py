@@ -32,7 +32,7 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
     queue = behaviour.queue
 
     def warning(code: str, message: str, fix: str | None = None) -> Finding:
-        return Finding(code, "warning", message, fix or safe_replacement(queue))
+        return Finding(code, "warning", message, fix or _new_queue(behaviour))
 
     for argument in queue.arguments:
         if meant := meant_by(argument):
@@ -41,8 +41,13 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
         yield finding
     if queue.arguments.get("x-max-priority"):
         yield warning("message-priority", "a message with a higher priority overtakes the others")
-    delays = behaviour.may_be_quorum and behaviour.version >= (4, 3)
-    if delays and behaviour.setting("delayed-retry-type") not in (None, "disabled"):
+    if behaviour.is_mirrored:
+        message = "a policy's ha-mode mirrors this queue, so when the cluster splits, each side can"
+        message += " have an active consumer, and one side's messages are lost when it heals"
+        # A quorum queue, since merely lifting the policy would leave a single copy.
+        as_quorum = replace(behaviour, queue=replace(queue, type="quorum"))
+        yield warning("mirrored", message, _new_queue(as_quorum))
+    if behaviour.delays_returns:
         fix = set_policy(behaviour, "delayed-retry-type", "disabled")
         yield warning("delayed-retry", "later messages overtake one that is returned", fix)
     if (ttl := behaviour.setting("message-ttl")) is not None:
@@ -79,6 +84,12 @@ def delivery_limit(behaviour: Behaviour) -> Finding | None:
     else:
         fix = set_policy(behaviour, "delivery-limit", NEVER_REACHED)
     return Finding("delivery-limit", "warning", message, fix)
+
+
+def _new_queue(behaviour: Behaviour) -> str:
+    queue = behaviour.queue
+    accepted = {key: value for key, value in queue.arguments.items() if not behaviour.refuses(key)}
+    return safe_replacement(replace(queue, arguments=accepted))
 
 
 def safe_replacement(queue: Queue) -> str:

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
 from sacctl.broker.link import Link
+from sacctl.core.behaviour import passive_declare_needs_configure
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Forbidden, Missing, Refused
 from sacctl.core.migration import MARK, REGISTRY, helper_name
@@ -75,6 +76,8 @@ async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
         if not await has_exchange(link, queue):
             return False
     except Forbidden:
+        if passive_declare_needs_configure(link.version):
+            raise
         return False  # Then it may not read the queue either.
     found = await by_api(broker, link, lambda api: [api.exchange(broker.vhost, queue)])
     if found is None:

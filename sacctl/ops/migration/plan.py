@@ -15,7 +15,7 @@ from sacctl.core.errors import AnswerIsNo, BadUsage, BrokerError, Missing, Other
 from sacctl.core.migration import MARK, SWITCHABLE, End, Routes, carried_over, helper_name
 from sacctl.core.observing.hazards import hazards
 from sacctl.core.policies import with_policies
-from sacctl.core.queues import QUORUM_ARGUMENTS, Queue, Target, not_sac_error, target_of
+from sacctl.core.queues import QUORUM_ARGUMENTS, Queue, Target, Version, not_sac_error, target_of
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import Declaration, declare
 from sacctl.ops.locate import find_target, require_bindings
@@ -86,7 +86,7 @@ async def make_plan(
     await in_thread(_require_no_other, api, vhost, old, wanted.name)
     settings = await in_thread(_settings, api, link, old)
     kind = wanted.type or str(settings.type)
-    carried, left = carried_over(settings, kind)
+    carried, left = _arguments_for(kind, settings, link.version)
     note = Note(old_name, kind, carried | wanted.arguments, wanted.partitions, declares=True)
     if existing:
         note = _note_of(await in_thread(_settings, api, link, existing), existing, old_name)
@@ -102,6 +102,7 @@ async def make_plan(
         raise BadUsage(
             "a group keeps order only for each routing key",
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
+            "Its publishers must set no CC or BCC header, as a group hashes those with the key.",
         )
     await in_thread(_require_switchable, api, vhost, plan, settings)
     await in_thread(_check_settings, api, link, plan, settings)
@@ -111,6 +112,19 @@ async def make_plan(
     if note.declares and not plan.missing_permissions:
         await declare(broker, replace(plan.declaration, dry_run=True))
     return plan
+
+
+def _arguments_for(
+    kind: str, old: Queue, version: Version
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """What `carried_over` gives, as far as this version of RabbitMQ agrees."""
+    carried, left = carried_over(old, kind)
+    if left.pop("x-consumer-timeout", None):
+        carried["x-consumer-timeout"] = old.arguments["x-consumer-timeout"]
+    for key in filter(Behaviour(replace(old, type=kind), version).refuses, list(carried)):
+        del carried[key]
+        left[key] = f"it is not for a {kind} queue on this version of RabbitMQ"
+    return carried, left
 
 
 async def require_unconsumed(link: Link, new: Target, must_be_empty: bool) -> None:
