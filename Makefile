@@ -4,12 +4,22 @@ SEEDS ?= 3
 # The tests mostly wait, so there are more of these than cores.
 PROCESSES ?= 6
 AMQPLIB := $(VENV)/node/node_modules/amqplib
+
+# RABBITMQ=4.3 uses that version, from Debian, in place of the system's.
+ifdef RABBITMQ
+BROKER := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sacctl/rabbitmq-$(RABBITMQ)
+PATH := $(BROKER)/bin:$(PATH)
+endif
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: setup demo test test-long lint lint-examples completions bench soak mutants migrations picture
 
 setup: $(VENV)/installed
+ifdef RABBITMQ
+	scripts/fetch-rabbitmq '$(RABBITMQ)' '$(BROKER)'
+else
 	scripts/install-packages rabbitmq-server
+endif
 
 $(VENV)/installed: pyproject.toml
 	scripts/install-packages python3-venv
