@@ -1,3 +1,4 @@
+from collections import defaultdict
 from contextlib import closing, suppress
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from sacctl.core.errors import Unreachable
 from tests.integration.harness import Lab, Sandbox, installed_version, parse_version
 
-SLOWEST = "failover", "drill", "handover", "findings", "status", "blocked", "partitions"
+SLOW = "test_drill", "test_failover", "test_findings", "test_large_groups", "test_sandbox"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -18,9 +19,25 @@ def pytest_collection_modifyitems(config, items):
             raise pytest.UsageError(f"{item.nodeid}: put `broker` in the module's pytestmark")
         if has_own_broker(item):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
-    # What takes longest starts first, so that nothing is left to run alone at the end.
-    ranks = {f"test_{name}.py": rank for rank, name in enumerate(SLOWEST)}
-    items.sort(key=lambda item: (not has_own_broker(item), ranks.get(item.path.name, len(ranks))))
+    items[:] = in_running_order(items)
+
+
+def in_running_order(items):
+    """What takes long starts early, so that nothing is left to run alone at the end.
+
+    The modules are mixed, so that those which need much CPU overlap with those which wait.
+    """
+    modules = defaultdict(list)
+    for item in items:
+        modules[item.path].append(item)
+
+    def start(item):
+        if item.get_closest_marker("xdist_group"):
+            return -1
+        siblings = modules[item.path]
+        return siblings.index(item) / len(siblings) * (0.7 if item.path.stem in SLOW else 1)
+
+    return sorted(items, key=start)
 
 
 def applies(item):
@@ -64,8 +81,8 @@ def kind(request):
 
 @pytest.fixture
 def isolated(lab):
-    """The nodes to restore. With Mnesia, one that was given up rejoins only by a restart."""
+    """The nodes that a test has cut off, to be restored after it."""
     nodes = []
     yield nodes
-    for action in ("mend", "kill", "start") if nodes else ():
-        lab.run("node", action, *nodes)
+    if nodes:
+        lab.restore(*nodes)

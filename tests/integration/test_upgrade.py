@@ -13,7 +13,9 @@ def test_released_and_new_workers_share_a_group_through_a_rolling_upgrade(lab, k
     released = {"PYTHONPATH": str(lab.folder / "old")}
     assert "freeze" not in lab.run("node", "--help", env=released).stdout
     lab.declare(kind, "--partitions", 6)
-    old = [lab.worker(f"old{index}", "--", "true", env=released) for index in range(2)]
+    old = [
+        lab.worker(f"old{index}", "--", "true", env=released, events=False) for index in range(2)
+    ]
     lab.load("q", "--rate", 100, "--keys", 60)
     for index, worker in enumerate(old):
         new = lab.worker(f"new{index}", "--", "true")

@@ -119,3 +119,13 @@ def test_a_slip_gets_a_hint(offline, args, hint):
 def test_check_is_unknown_after_a_mistake_in_its_options(offline, args):
     line = offline("check", *args, code=3).stdout
     assert line.startswith("SAC UNKNOWN - ") and args[0] in line
+
+
+@pytest.mark.parametrize("verb", sorted({*VERBS} - {"sandbox", "node", "verify"}))
+def test_each_command_loads_by_itself_and_says_that_the_broker_is_away(offline, monkeypatch, verb):
+    # Most tests fork from a process that has imported everything, which hides an import circle.
+    monkeypatch.setenv("COLD_START", "1")
+    words = {"drill": [], "migrate": ["old", "new"]}.get(verb, ["q"])
+    asks = verb in ("handover", "peek", "park", "replay", "migrate", "delete")
+    done = offline(verb, *words, *["--yes"] * asks, code=3)
+    assert "127.0.0.1:" in done.stdout + done.stderr

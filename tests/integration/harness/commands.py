@@ -4,13 +4,16 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.integration.harness.forked import Forked, can_fork
 from tests.integration.harness.waiting import eventually
 
 ROOT = Path(__file__).parents[3]
 BIN = Path(sys.executable).parent
 SACCTL = str(BIN / "sacctl")
+TIMEOUT = 280
 
 
 def sh(script):
@@ -27,20 +30,39 @@ def clean_environment():
 
 
 def run(*args, code=0, env=None, program=SACCTL, **options):
-    if "input" not in options:
-        options.setdefault("stdin", subprocess.DEVNULL)
-    options.setdefault("stdout", subprocess.PIPE)
-    done = subprocess.run(
-        [program, *map(str, args)],
-        env=env or clean_environment(),
-        stderr=subprocess.PIPE,
-        text=True,
-        timeout=280,
-        **options,
-    )
+    command, env = [program, *map(str, args)], env or clean_environment()
+    if program == SACCTL and options.keys() <= {"cwd"} and can_fork(command[1:], env):
+        done = _run_forked(command, env, options.get("cwd", os.getcwd()))
+    else:
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        options.setdefault("stdout", subprocess.PIPE)
+        done = subprocess.run(
+            command, env=env, stderr=subprocess.PIPE, text=True, timeout=TIMEOUT, **options
+        )
     assert "Traceback" not in done.stderr, done.stderr
     assert code is None or done.returncode == code, f"{done.returncode}\n{done.stdout}{done.stderr}"
     return done
+
+
+def _run_forked(command, env, folder):
+    def read(descriptor):
+        with open(descriptor) as pipe:
+            return pipe.read()
+
+    (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+    with ThreadPoolExecutor() as readers:
+        outputs = [readers.submit(read, descriptor) for descriptor in (out, err)]
+        try:
+            process = Forked(command, env, folder, subprocess.DEVNULL, their_out, their_err)
+        finally:
+            os.close(their_out)
+            os.close(their_err)
+        try:
+            code = process.wait(TIMEOUT)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, code, *(output.result() for output in outputs))
 
 
 class Process:
@@ -48,9 +70,11 @@ class Process:
 
     def __init__(self, command, env, stem, stdout=None):
         self.out, self.err = Path(f"{stem}.out"), Path(f"{stem}.err")
+        command = list(map(str, command))
+        start = Forked if command[0] == SACCTL and can_fork(command[1:], env) else subprocess.Popen
         with self.out.open("ab") as out, self.err.open("wb") as err:
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
+            self.popen = start(
+                command,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout or out,

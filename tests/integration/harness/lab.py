@@ -16,6 +16,7 @@ from tests.integration.harness.waiting import eventually
 from tests.integration.harness.worker import Worker
 
 SAC = {"x-single-active-consumer": True}
+KHEPRI_BY_DEFAULT = 4, 2
 _numbers = count(1)
 
 
@@ -97,15 +98,17 @@ class Lab:
         kind = Worker if command[:2] == [SACCTL, "consume"] else Process
         return self.keep(kind(command, self.env | (env or {}), stem, stdout))
 
-    def worker(self, name, *args, queue="q", env=None, wait=True):
+    def worker(self, name, *args, queue="q", env=None, wait=True, events=True):
         log = self.folder / f"{unique(name.replace('/', '-'))}.jsonl"
         log.touch()
         command = [SACCTL, "consume", queue, "--name", name, "--log", log, *args]
         env = self.env | (env or {})
-        worker = self.keep(Worker(command, env, log.with_suffix(""), subprocess.DEVNULL))
+        worker = self.keep(Worker(command, env, log.with_suffix(""), subprocess.DEVNULL, events))
         worker.name, worker.log = name, log
         self.workers.append(worker)
-        return self._in_line(worker, queue) if wait else worker
+        if not wait:
+            return worker
+        return self._in_line(worker, queue) if events else worker.said("waiting on", "active on")
 
     def _in_line(self, worker, name):
         """Wait until it has joined the queue or every partition of the group, or has a message."""
@@ -182,6 +185,19 @@ class Lab:
             yield
         finally:
             self.run("set_vm_memory_high_watermark", "0.6", program="rabbitmqctl")
+
+    def restore(self, *isolated):
+        """Make a cluster whole again after a split.
+
+        With Mnesia, a node that was given up rejoins only by a restart. And if the split heals
+        when one of the other two has noticed it, RabbitMQ parts those two as well. Their tables
+        then differ for good, so every node but one restarts, and copies the tables of that one.
+        """
+        others = [node for node in range(1, len(self.sandbox.urls) + 1) if node not in isolated]
+        may_differ = others[1:] if self.version < KHEPRI_BY_DEFAULT else []
+        self.run("node", "kill", *isolated, *may_differ)
+        self.run("node", "mend")
+        self.run("node", "start")
 
     def close(self):
         for thing in reversed(self._started):

@@ -12,15 +12,14 @@ class Worker(Process):
     name: str
     log: Path
 
-    def __init__(self, command, env, stem, stdout=None):
+    def __init__(self, command, env, stem, stdout=None, events=True):
         """`command` may name an `--events` file of its own."""
         options = list(takewhile(lambda word: word != "--", command))
-        events = dict(pairwise(options)).get("--events")
-        if events is None:
-            events = f"{stem}.events"
-            command = *command[:2], "--events", events, *command[2:]
+        file = dict(pairwise(options)).get("--events", f"{stem}.events")
+        if events and "--events" not in options:
+            command = *command[:2], "--events", file, *command[2:]
         super().__init__(command, env, stem, stdout)
-        self.events_file = self.err if events == "-" else self.out.parent / events
+        self.events_file = self.err if file == "-" else self.out.parent / file
 
     @property
     def records(self):
