@@ -78,8 +78,23 @@ def test_through_a_longer_one_a_worker_stops_and_rejoins_in_order(lab, isolated)
     assert lab.verify()["messages"] == 200
 
 
-def test_the_drill_splits_and_freezes_on_both_sides_of_the_leader(lab):
+def test_the_drill_splits_and_freezes_on_both_sides_of_the_leader(lab, isolated):
+    isolated.append(2)
     faults = "--fault", "split", "--fault", "split", "--fault", "node-freeze", "--rounds", 3
     rounds = lab.json("drill", "--type", "quorum", *faults, "--seed", 1)["rounds"]
     assert [each["hit"] for each in rounds] == [True] * 3
     assert {each["leader_hit"] for each in rounds if each["fault"] == "split"} == {True, False}
+
+
+@pytest.mark.rabbitmq(before="4.2")
+def test_a_restored_cluster_agrees_even_if_the_split_had_parted_the_other_nodes(lab):
+    def queues(node):
+        return {queue["name"] for queue in lab.api("GET", "queues", lab.vhost, node=node)}
+
+    lab.evaluate("[erlang:disconnect_node(Node) || Node <- nodes()].")
+    declare_on(lab, 1, "classic")
+    try:
+        assert queues(0) != queues(2)
+    finally:
+        lab.restore(2)
+    assert queues(0) == queues(1) == queues(2) == {"q"}
