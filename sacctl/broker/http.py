@@ -49,7 +49,7 @@ class Http:
             return self._user
 
     def request(
-        self, method: str, *path: str, tolerate: int = 200, **query: object
+        self, method: str, *path: str, tolerate: int = 200, body: object = None, **query: object
     ) -> tuple[int, Any]:
         """The status and the JSON body, for a success, a 404, or the status to `tolerate`."""
         may_try_another = len(self._nodes) > 1
@@ -59,7 +59,7 @@ class Http:
             try:
                 if not self._paths_are_intact and "/" in "".join(path):
                     self._require_intact_paths(timeout)
-                return _read(node, self._send(node, method, path, query, timeout), tolerate)
+                return _read(node, self._send(node, method, path, query, timeout, body), tolerate)
             except Silent:
                 self._user = None
                 raise Silent(
@@ -98,7 +98,13 @@ class Http:
         self._paths_are_intact = response.status_code in (400, 404, 405)
 
     def _send(
-        self, node: Node, method: str, path: tuple[str, ...], query: dict[str, Any], timeout: float
+        self,
+        node: Node,
+        method: str,
+        path: tuple[str, ...],
+        query: dict[str, Any],
+        timeout: float,
+        body: object = None,
     ) -> requests.Response:
         if (login := node.login) is None:
             cause = f"{_where(node)} needs a password"
@@ -109,6 +115,7 @@ class Http:
                 method,
                 "/".join([node.api_url, *(quote(part, safe="") for part in path)]),
                 params=query,
+                json=body,
                 auth=None if login.is_token else HTTPBasicAuth(login.username.encode(), secret),
                 headers={"Authorization": b"Bearer " + secret} if login.is_token else None,
                 timeout=timeout,

@@ -4,7 +4,8 @@ import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from math import inf
 from typing import Any
 
 from sacctl.broker.http import Http
@@ -12,15 +13,16 @@ from sacctl.broker.statistics import LIST_COLUMNS, parse_rows, parse_statistics
 from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, Refused
+from sacctl.core.errors import Forbidden, OtherBroker, Refused
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.migration import REGISTRY, End, Route, Unfinished, helper_name
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL, Row, Statistics
 from sacctl.core.policies import Listed
-from sacctl.core.queues import PARTITIONS, Version, parse_version
+from sacctl.core.queues import PARTITIONS, Policy, Version, parse_version
 
 PATIENCE = 5.0
+NAME_THE_CLUSTER = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
 _NEEDS_ADMINISTRATOR = "closing another user's connection needs the administrator tag"
 _WITH_TRENDS = {
     f"{kind}_{part}": value
@@ -29,7 +31,18 @@ _WITH_TRENDS = {
 }
 _FROM_THE_QUEUE = {"disable_stats": "true", "enable_queue_totals": "true"}
 _FEW_CONNECTIONS = 12
-_same_cluster: dict[tuple[str, str], bool] = {}
+_LISTING_PATIENCE, _LISTING_REST = ROW_LAG + 1, 30.0
+_one_cluster: set[tuple[str, str]] = set()
+"""The names that AMQP and the API give, where they have been shown to mean one cluster."""
+_waited_in_vain: dict[tuple[str, str], float] = {}
+"""For such names, when a wait for the API to list our connection last ran out."""
+
+
+class MaybeOtherBroker(OtherBroker):
+    """Nothing shows yet that it is the same cluster, so it is worth asking again."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"--url and --api may lead to different brokers: {why}", NAME_THE_CLUSTER)
 
 
 @dataclass(frozen=True)
@@ -58,14 +71,21 @@ class Management:
         return Overview(version, str(body.get("cluster_name")), mode and mode != "none")
 
     def serves(self, overview: Overview, cluster: str, vhost: str, mark: str) -> bool:
-        """Whether our AMQP connection, with that mark and cluster name, is to this cluster."""
+        """Whether our AMQP connection, with that mark and cluster name, is to this cluster.
+
+        Raises where that cannot be told: a connection that is not listed may only be listed late.
+        """
         names = cluster, overview.cluster
         if cluster == overview.cluster or not all(map(is_default_name, names)):
             return cluster == overview.cluster
-        if names not in _same_cluster:
-            known = is_member(*names, list(self.node_states(vhost)))
-            _same_cluster[names] = self._lists_connection(vhost, mark) if known is None else known
-        return _same_cluster[names]
+        if names not in _one_cluster:
+            by_names = is_member(*names, list(self.node_states(vhost)))
+            if by_names is False:
+                return False
+            if by_names is None:
+                self._require_listed(names, vhost, mark)
+            _one_cluster.add(names)
+        return True
 
     @property
     def sees_everyone(self) -> bool:
@@ -122,6 +142,20 @@ class Management:
             if isinstance(found := self._http.request("GET", "operator-policies", vhost)[1], list):
                 return own, found
         return own, None
+
+    def set_policy(self, vhost: str, pattern: str, policy: Policy) -> None:
+        body = {"pattern": pattern, "apply-to": "queues", **asdict(policy)}
+        try:
+            status, _ = self._http.request(
+                "PUT", "policies", vhost, policy.name, tolerate=201, body=body
+            )
+        except Refused:
+            raise Forbidden("setting a policy needs the policymaker tag") from None
+        if status == 404:
+            raise Forbidden(f"there is no vhost '{vhost}', or this user has no access to it")
+
+    def delete_policy(self, vhost: str, name: str) -> None:
+        self._http.request("DELETE", "policies", vhost, name)
 
     def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
         """Destinations and keys. Bindings are no statistics, so these are live."""
@@ -235,14 +269,22 @@ class Management:
         except Forbidden:
             raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was closed.") from None
 
-    def _lists_connection(self, vhost: str, mark: str) -> bool:
-        deadline = time.monotonic() + ROW_LAG + 1
-        while time.monotonic() < deadline:
-            listed = self._list("vhosts", vhost, "connections", columns="client_properties.mark")
-            if {"client_properties": {"mark": mark}} in listed:
-                return True
+    def _require_listed(self, names: tuple[str, str], vhost: str, mark: str) -> None:
+        """Soon after a wait that ran out, it asks once and does not wait again."""
+        began = time.monotonic()
+        may_wait = began > _waited_in_vain.get(names, -inf) + _LISTING_REST
+        while mark not in self._marks(vhost):
+            if not may_wait or time.monotonic() > began + _LISTING_PATIENCE:
+                if may_wait:
+                    _waited_in_vain[names] = time.monotonic()
+                raise MaybeOtherBroker("the API has not listed sacctl's own connection")
             time.sleep(0.5)
-        return False
+
+    def _marks(self, vhost: str) -> list[object]:
+        """4.3 gives all of a client's properties, whichever of them is asked for."""
+        listed = self._list("vhosts", vhost, "connections", columns="client_properties.mark")
+        properties = (each.get("client_properties") for each in listed)
+        return [each.get("mark") for each in properties if isinstance(each, dict)]
 
     def _parse(self, body: Any) -> Statistics:
         if not isinstance(body, dict) or not {"name", "vhost"} <= body.keys():

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from time import monotonic
 
+from sacctl.broker.management import MaybeOtherBroker
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, OtherBroker, Unreachable
 from sacctl.core.observing.drain import Drain
@@ -29,6 +30,10 @@ async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float
         while unmet is None or monotonic() < deadline:
             try:
                 async for observations in survey.looks(deadline - monotonic()):
+                    other = observations[0].evidence.no_amqp
+                    if isinstance(other, MaybeOtherBroker) and monotonic() < deadline:
+                        drains.clear()
+                        continue
                     _require_sources(observations, needs_api=conditions.drained and unmet is None)
                     unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
                     unmet = [

@@ -35,7 +35,8 @@ class Drain:
         if self._since is None:
             self._since = evidence.looked
         if statistics.revision is not None:
-            self._revisions.add(statistics.revision)
+            if len(self._revisions) < FRESH_REVISION:
+                self._revisions.add(statistics.revision)
             return None if len(self._revisions) >= FRESH_REVISION else _TOO_OLD
         # With statistics off, a quorum queue whose leader answers still counts every 5 s.
         is_counting = status.type == "quorum" and evidence.live is not None

@@ -37,6 +37,8 @@ class Observer:
 
     def observe(self, looks: list[Evidence], thorough: bool) -> list[Observation]:
         """Unless `thorough`, do not allow for consumers that are not listed yet."""
+        there = {(each.queue.vhost, each.queue.name) for each in looks}
+        self._seen = {key: since for key, since in self._seen.items() if key[:2] in there}
         observations = [self._observe(evidence, thorough) for evidence in looks]
         places = {(each.status.vhost, each.status.name): n for n, each in enumerate(observations)}
         for partitions in by_group([each.status for each in observations if each.status.group]):

@@ -37,6 +37,7 @@ class AmqpSource:
         self.failure: BrokerError | None = None
         """Why there is no link."""
         self._broker = broker
+        self._doubted: Link | None = None
         self._may_connect = self._may_ask = True
         self._is_clogged = False
         self._left_alone: dict[str | None, float] = {}
@@ -45,6 +46,8 @@ class AmqpSource:
         self._described: dict[str, list[Statistics]] = {}
 
     async def connect(self) -> None:
+        if self._doubted:
+            self.link, self._doubted, self.failure = self._doubted, None, None
         if self._is_clogged:
             await self.close()
         if self._may_connect and (self.link is None or self.link.failure):
@@ -62,7 +65,19 @@ class AmqpSource:
         self.link = self.asker = None
         self._may_connect, self.failure, self.obstacle = False, failure, failure.cause
 
+    def set_aside(self, doubt: BrokerError) -> None:
+        """Use no link until the next `connect`. It stays open, so that the API can list it."""
+        self._doubted, self.link, self.asker = self.link, None, None
+        self.failure, self.obstacle = doubt, doubt.cause
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Forget all other queues and groups."""
+        now = monotonic()
+        self._described = {name: what for name, what in self._described.items() if name in names}
+        self._left_alone = {name: until for name, until in self._left_alone.items() if until > now}
+
     async def close(self) -> None:
+        self.link, self._doubted = self.link or self._doubted, None
         if self.link and self._is_clogged:
             self.link.abort(Unreachable("a request is not answered"))
         self._is_clogged = False

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from sacctl.broker.link import Link
-from sacctl.broker.management import PATIENCE, Management, Overview
+from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Overview
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Missing, Refused
@@ -86,6 +86,11 @@ class ApiSource:
         return await self._ask(
             self.management.serves, overview, link.cluster, link.vhost, link.mark
         )
+
+    def keep_only(self, queues: list[Statistics]) -> None:
+        """Forget the connections that no longer consume from any of these."""
+        there = {row.connection for each in queues for row in each.rows or []}
+        self.connection_names = {c: name for c, name in self.connection_names.items() if c in there}
 
     async def facts(self, vhost: str, queues: list[Statistics]) -> VhostFacts:
         assert self.overview is not None
@@ -239,12 +244,14 @@ class ApiSource:
         """What was slow to fail is left alone for a while, so that it holds up no later look."""
         async with self._slots:
             began, question = monotonic(), (function, args)
+            self._failures = {k: v for k, v in self._failures.items() if v[1] > began}
             for key in question, "everything":
-                error, until = self._failures.get(key, (None, 0.0))
-                if error and began < until:
-                    raise error
+                if key in self._failures:
+                    raise self._failures[key][0]
             try:
                 return await in_thread(function, *args)
+            except MaybeOtherBroker:
+                raise  # The API has answered, and asking again is quick.
             except BrokerError as failure:
                 now = monotonic()
                 self._failures = {k: v for k, v in self._failures.items() if v[1] > now}

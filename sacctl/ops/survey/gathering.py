@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from time import monotonic
 
+from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.core.errors import BrokerError, Missing, OtherBroker
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.statistics import Counts, Statistics
@@ -11,8 +12,6 @@ from sacctl.core.protocol import Answer
 from sacctl.core.queues import PARKED_SUFFIX, SAC
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, VhostFacts
-
-_CHECK = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
 
 
 class Gathering:
@@ -60,10 +59,12 @@ class Gathering:
         amqp = self._amqp
         try:
             if amqp.link and not await self._api.is_of(amqp.link):
-                await amqp.give_up(OtherBroker("--url and --api lead to different brokers", _CHECK))
+                cause = "--url and --api lead to different brokers"
+                await amqp.give_up(OtherBroker(cause, NAME_THE_CLUSTER))
+        except MaybeOtherBroker as doubt:
+            amqp.set_aside(doubt)
         except BrokerError as error:
-            cause = f"--url and --api may lead to different brokers: {error.cause}"
-            await amqp.give_up(OtherBroker(cause, _CHECK))
+            amqp.set_aside(MaybeOtherBroker(error.cause))
 
     async def _ask(self) -> dict[str, Answer] | None:
         """By the workers' ids."""

@@ -131,6 +131,7 @@ class Survey:
         by_vhost: dict[str, list[Statistics | Unread]] = {}
         for each in found:
             by_vhost.setdefault(where(each)[0], []).append(each)
+        await self._keep_only(by_vhost)
         evidence = []
         for vhost, queues in by_vhost.items():
             gathering = Gathering(self._api, self.amqp(vhost), vhost)
@@ -139,6 +140,15 @@ class Survey:
         if not evidence and (names := self._api.selection.names):
             raise self.missing[0] if self.missing else missing_error(names[0], self.broker.vhost)
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)
+
+    async def _keep_only(self, by_vhost: dict[str, list[Statistics | Unread]]) -> None:
+        """A survey may go on for days, while queues, connections and vhosts come and go."""
+        found = [each for queues in by_vhost.values() for each in queues]
+        self._api.keep_only([each for each in found if isinstance(each, Statistics)])
+        for vhost in self._sources.keys() - by_vhost.keys() - {self.broker.vhost}:
+            await self._sources.pop(vhost).close()
+        for vhost, source in self._sources.items():
+            source.keep_only({where(each)[1] for each in by_vhost.get(vhost, [])})
 
     async def close(self) -> None:
         await asyncio.gather(*(source.close() for source in self._sources.values()))
