@@ -5,13 +5,16 @@ Each folder holds a rabbitmq-server. With none, the one that `sacctl sandbox` fi
 
 import json
 import os
-import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
 
-from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PROCESS_FAULTS
+from sacctl.core.queues import parse_version
+from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PEEK, PROCESS_FAULTS
+from sacctl.sandbox.nodes import find_rabbitmq
 
 FAULTS = int(os.environ.get("FAULTS", 2000))
 AT_ONCE = 4
@@ -22,24 +25,52 @@ SHAPES = [
     "--partitions 3 --prefetch 20",
     "--partitions 2 --parallel 4 --latency 20ms",
 ]
-DRILLS_OF_A_SETTING = 2
+CONSUMER_TIMEOUT = 2
+"""In seconds."""
+# rabbitmq.conf cannot say how often a broker before 4.3 looks for timeouts.
+CHECK_OFTEN = "rpc:multicall(application, set_env, [rabbit, channel_tick_interval, 500])."
+
+
+def version_in(folder):
+    program = Path(folder or find_rabbitmq(), "rabbitmqctl")
+    with tempfile.TemporaryDirectory() as home:  # Erlang writes a cookie there.
+        said = subprocess.check_output([program, "version"], env=os.environ | {"HOME": home})
+    return said.split()[-1].decode()
+
+
+def as_an_application_has_it(version, kind, shape):
+    """Options and broker config for a queue's defaults, and a failure that outlasts its timeout."""
+    options = f" --fail-for {CONSUMER_TIMEOUT + 1}s"
+    if "--partitions" not in shape:
+        options += " --app-defaults"
+    if version < (3, 12):
+        return options, f"consumer_timeout = {1000 * CONSUMER_TIMEOUT}\n"
+    if kind == "quorum" or version < (4, 3):
+        options += f" --consumer-timeout {CONSUMER_TIMEOUT}s"
+    return options, ""
 
 
 def soak(seed, setting, share):
-    folder, kind, nodes = setting
-    shape = SHAPES[seed % len(SHAPES)]
+    nodes, folder, is_applications, kind = setting
+    version, shape = version_in(folder), SHAPES[seed % len(SHAPES)]
+    # Only the other drill of a setting is sure to have peeks, as they refuse a delivery limit.
+    conditions, config = " --fail-for 200ms", ""
+    if is_applications:
+        conditions, config = as_an_application_has_it(parse_version(version), kind, shape)
+    shape += conditions
     rounds = -(-FAULTS // share)
     options = {"type": kind, "seed": seed, "rounds": rounds, "heartbeat": 2, "work": 0.01}
     drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
     drill += shape.split()
     # A node takes long to come back, so its faults come less often.
-    faults = [*PROCESS_FAULTS * 5, *NODE_FAULTS[: 2 if nodes > 1 else 1]]
+    faults = [*(*PROCESS_FAULTS, PEEK) * 5, *NODE_FAULTS[: 2 if nodes > 1 else 1]]
     faults += ISOLATING_FAULTS if nodes > 1 and kind == "quorum" else ()
     drill += [f"--fault={fault}" for fault in faults]
     path = os.pathsep.join(filter(None, [folder, os.environ["PATH"]]))
+    drill = ["sh", "-c", 'rabbitmqctl eval "$0" >&2 && exec "$@"', CHECK_OFTEN, *drill]
     done = subprocess.run(
         ["sacctl", "sandbox", "--nodes", str(nodes), "--broker-config", "/dev/stdin", "--", *drill],
-        input="net_ticktime = 8\n",
+        input=f"net_ticktime = 8\n{config}",
         env=os.environ | {"PATH": path},
         capture_output=True,
         text=True,
@@ -51,8 +82,7 @@ def soak(seed, setting, share):
     report = json.loads(done.stdout)
     if done.returncode:
         print(report["first_violation"] or report["reason"], file=sys.stderr)
-    version = re.search(r"RabbitMQ (\S+) is up", done.stderr)[1]
-    figures = [sum(each["hit"] for each in report["rounds"])]
+    figures = [sum(each["hit"] for each in report["rounds"]), report["peeks_run"]]
     figures += [report[key] for key in ("messages", "lost", "reordered", "overlaps", "repeated")]
     print_row([version, kind, nodes, f"`{shape}`"], figures, report["verdict"])
     return figures, report["verdict"]
@@ -64,12 +94,11 @@ def print_row(labels, figures, verdict):
 
 
 def main(folders):
-    kinds = ("classic", "quorum") * DRILLS_OF_A_SETTING
-    settings = [(f, kind, n) for n, f, kind in product((3, 1), folders, kinds)]
+    settings = list(product((3, 1), folders, (False, True), ("classic", "quorum")))
     headings = (
-        "RabbitMQ,Type,Nodes,Options,Faults,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
+        "RabbitMQ,Type,Nodes,Options,Faults,Peeks,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
     )
-    print(f"| {headings.replace(',', ' | ')} |\n{'|---' * 11}|", flush=True)
+    print(f"| {headings.replace(',', ' | ')} |\n{'|---' * 12}|", flush=True)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         results = list(pool.map(lambda job: soak(*job, len(settings)), enumerate(settings)))
     passed = all(result and result[1] == "ok" for result in results)

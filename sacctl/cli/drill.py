@@ -2,6 +2,7 @@ import secrets
 import shlex
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ import typer
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json
 from sacctl.cli.parsing import duration
-from sacctl.cli.terminal import console, run, say, show_json, text
+from sacctl.cli.terminal import console, run, say, show, show_json, text
 from sacctl.cli.verify import EXIT_CODES
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
@@ -21,7 +22,7 @@ from sacctl.drill.plan import FAULTS, MODES, Setup
 from sacctl.host.platform import require_linux
 
 if TYPE_CHECKING:
-    from sacctl.drill.report import Outcome, Progress
+    from sacctl.drill.report import DrillReport, Outcome, Progress
 
 
 @with_broker
@@ -32,7 +33,7 @@ def drill(
         typer.Option(
             metavar="NAME",
             autocompletion=lambda: list(FAULTS),
-            help=f"Repeatable: {', '.join(FAULTS)}.  [default: all that apply, but the last two]",
+            help=f"Repeatable: {', '.join(FAULTS)}.  [default: all that apply, but the last three]",
         ),
     ] = None,
     rounds: Annotated[
@@ -66,6 +67,16 @@ def drill(
     messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
     max_gap: Annotated[float | None, duration("Fail a slower failover.")] = None,
     latency: Annotated[float, duration("Put the workers this far from the broker, each way.")] = 0,
+    app_defaults: Annotated[
+        bool,
+        typer.Option("--app-defaults", help="Declare only SAC and the type, as applications do."),
+    ] = False,
+    consumer_timeout: Annotated[
+        float | None, duration("The queue's consumer timeout.", True)
+    ] = None,
+    fail_for: Annotated[
+        float | None, duration("A message fails before each fault, and for so long after.", True)
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Repeat an earlier plan.")] = None,
     as_json: Json = False,
 ) -> int:
@@ -75,6 +86,7 @@ def drill(
     Examples:
       sacctl sandbox -- sacctl drill
       sacctl drill --type quorum --fault kill --fault cut --rounds 10
+      sacctl drill --type quorum --fault peek --fail-for 1s --prefetch 5
       sacctl drill --worker 'python my_consumer.py'
       sacctl drill --compare
     """
@@ -100,6 +112,9 @@ def drill(
         messages=messages,
         max_gap=max_gap,
         latency=latency,
+        app_defaults=app_defaults,
+        consumer_timeout=consumer_timeout,
+        fail_for=fail_for,
     )
     if compare:
         return _compare(broker, setup, as_json)
@@ -108,10 +123,29 @@ def drill(
         show_json(outcome.report)
     else:
         console().print(drill_view(outcome), crop=False)
+        for line in _conditions(outcome.report):
+            show(line)
     if outcome.report.logs:
         say(f"The logs are kept in {outcome.report.logs}")
         say(f"To repeat this drill: {_command_line(setup)}")
     return EXIT_CODES[outcome.report.verdict]
+
+
+def _conditions(report: "DrillReport") -> Iterator[str]:
+    """What the workers were really up against, which a plan alone does not settle."""
+    if report.peeks_started:
+        numbers = [str(n) for n, each in enumerate(report.rounds, 1) if each.peeked]
+        which = f", in round{'s' * (len(numbers) > 1)} {', '.join(numbers)}" * bool(numbers)
+        yield f"Peeks that ran: {report.peeks_run:,} of {report.peeks_started:,}{which}."
+        refusals = Counter(filter(None, (each.peek_refusal for each in report.rounds)))
+        for refusal, times in refusals.most_common(3):
+            yield f"  {times:,} refused or gave up: {refusal}"
+    if report.failed_attempts:
+        yield f"Attempts that were made to fail: {report.failed_attempts:,}."
+    if report.most_returns > 1:
+        yield f"The most returns of one message: {report.most_returns:,}."
+    if report.limit_lifted:
+        yield "The workers stopped short of the delivery limit, and the drill lifted it."
 
 
 def _words(command: str | None) -> tuple[str, ...]:
@@ -160,10 +194,9 @@ def _command_line(setup: Setup) -> str:
         if name == "faults":
             words += [word for fault in value for word in ("--fault", fault)]
         elif value != defaults[name]:
-            words += [
-                f"--{name.replace('_', '-')}",
-                shlex.join(value) if name == "worker" else str(value),
-            ]
+            words.append(f"--{name.replace('_', '-')}")
+            if value is not True:
+                words.append(shlex.join(value) if name == "worker" else str(value))
     return shlex.join(words)
 
 

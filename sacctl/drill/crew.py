@@ -22,7 +22,11 @@ class Crew:
         """The newest attempt on each queue."""
         self.changes: list[tuple[Attempt, Attempt]] = []
         """The attempts on both sides of each change of turn."""
+        self.failed: Attempt | None = None
+        """The newest attempt that the drill has made fail."""
         self.handled = self.repeats = 0
+        self.most_returns = self.recent_returns = 0
+        """Of any message, in the whole drill and in this round."""
         self.skipped: set[tuple[str | None, int]] = set()
         self._busy_within = BUSY_WITHIN + 3 * testbed.setup.latency
         self._highest: Counter[str | None] = Counter()
@@ -39,6 +43,9 @@ class Crew:
                     raise CannotTell(f"{member.name} ended by itself: {member.last_words()}")
                 self.sweep()
                 member.start()
+
+    def named(self, name: str) -> Member:
+        return next(member for member in self.members if member.name == name)
 
     def at_work(self, member: Member) -> list[Attempt]:
         """Its newest attempt on each queue that it is busy on."""
@@ -64,8 +71,20 @@ class Crew:
                 self.latest[attempt.queue] = attempt
                 if before and before.turn != attempt.turn:
                     self.changes.append((before, attempt))
-            if attempt.done:
+            self.recent_returns = max(self.recent_returns, attempt.returns)
+            self.most_returns = max(self.most_returns, attempt.returns)
+            if attempt.fails:
+                self.failed = attempt
+            elif attempt.done:
                 self._count(attempt.key, attempt.seq)
+
+    def has_handled(self, attempt: Attempt) -> bool:
+        """Whether that attempt's message is done by now, or has been passed."""
+        return self._highest[attempt.key] >= attempt.seq
+
+    def handled_in_a_row(self, keys: int) -> int:
+        """How many of the first messages are all done, where they are dealt to so many keys."""
+        return keys * min(self._highest.values()) if len(self._highest) >= keys else 0
 
     def _count(self, key: str | None, seq: int) -> None:
         highest = self._highest[key]

@@ -37,6 +37,10 @@ class Attempt(msgspec.Struct, array_like=True, gc=False):
     finished: float
     """Its last sign of life, unless it is done."""
     done: bool
+    fails: bool = False
+    """Whether the drill makes it fail, so that its message is not handled even once it is done."""
+    returns: int = 0
+    """How often a quorum queue has got its message back."""
     consumer: str = ""
 
 
@@ -51,6 +55,33 @@ class Testbed:
     folder: Path
     processes: Processes
     survey: Survey
+
+    @property
+    def fail_file(self) -> Path:
+        """Asks the handlers to fail on a message."""
+        return self.folder / "fail"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a process that is to use the same broker. It still needs SACCTL_URL."""
+        broker = self.broker
+        ours = {
+            "SACCTL_API": ",".join(map(Node.api_url_with_login, broker.apis)),
+            "SACCTL_CA_FILE": broker.ca_file,
+            "SACCTL_CERT_FILE": broker.cert_file,
+            "SACCTL_KEY_FILE": broker.key_file,
+            "SACCTL_TLS_SERVER_NAME": broker.tls_server_name,
+            "SACCTL_API_TIMEOUT": broker.api_timeout and str(broker.api_timeout),
+            "SACCTL_EXTERNAL": None if broker.nodes[0].login else "1",
+        }
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SACCTL_")}
+        return inherited | {name: value for name, value in ours.items() if value}
+
+
+def last_words(stderr: Path) -> str:
+    lines = stderr.read_text(errors="replace").strip().splitlines()
+    causes = [line for line in lines if line.startswith("sacctl:")]
+    return (causes or lines or ["it printed no error"])[-1]
 
 
 class Member(ABC):
@@ -153,9 +184,7 @@ class Member(ABC):
         self.may_end = True
 
     def last_words(self) -> str:
-        lines = self._stderr.read_text(errors="replace").strip().splitlines()
-        causes = [line for line in lines if line.startswith("sacctl:")]
-        return (causes or lines or ["it printed no error"])[-1]
+        return last_words(self._stderr)
 
     def read_lines(self) -> list[bytes]:
         if self._trace.stat().st_size == self._read:
@@ -167,18 +196,7 @@ class Member(ABC):
         return lines
 
     def _spawn(self, command: Iterable[str], variables: dict[str, str], stdout: int) -> None:
-        broker = self._testbed.broker
-        ours = {
-            "SACCTL_API": ",".join(map(Node.api_url_with_login, broker.apis)),
-            "SACCTL_CA_FILE": broker.ca_file,
-            "SACCTL_CERT_FILE": broker.cert_file,
-            "SACCTL_KEY_FILE": broker.key_file,
-            "SACCTL_TLS_SERVER_NAME": broker.tls_server_name,
-            "SACCTL_API_TIMEOUT": broker.api_timeout and str(broker.api_timeout),
-            "SACCTL_EXTERNAL": None if broker.nodes[0].login else "1",
-        }
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("SACCTL_")}
-        environment |= {name: value for name, value in ours.items() if value} | variables
+        environment = self._testbed.environment | variables
         self.group.kill()
         with self._stderr.open("ab") as stderr:
             stdio = {0: self._testbed.processes.null, 1: stdout, 2: stderr.fileno()}
@@ -200,9 +218,13 @@ class Member(ABC):
 
     def _record(self, attempt: Attempt) -> Record:
         target, fields = self._testbed.target, msgspec.structs.asdict(attempt)
+        del fields["done"], fields["fails"], fields["returns"]
+        if attempt.fails:
+            # It can overlap another, but must not count as its message's place in the order.
+            fields["seq"] = None
         return Record(
             v=VERSION,
-            outcome="done" if fields.pop("done") else "interrupted",
+            outcome="done" if attempt.done and not attempt.fails else "interrupted",
             group=target.name if target.is_group else None,
             routing_key=attempt.key or attempt.queue,
             headers={},

@@ -12,11 +12,16 @@ PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"
 ISOLATING_FAULTS = "split", "node-freeze"
 """Only on request: RabbitMQ takes a minute to give up a silent node."""
-FAULTS = PROCESS_FAULTS + NODE_FAULTS + ISOLATING_FAULTS
+PEEK = "peek"
+"""Only on request. Its round is that of another fault, which it overlaps."""
+FAULTS = *PROCESS_FAULTS, *NODE_FAULTS, *ISOLATING_FAULTS, PEEK
 MODES = "sac", "competing", "exclusive"
 _FOR_ANY_WORKER = "kill", "term", "disconnect"
+_POLITE_FAULTS = "handover", "term"
 MOST_PROCESSES = 128
 MOST_LATENCY = 0.3
+_PEEKS_LEAD = -0.4, 0.1
+"""A peek on a nearby broker has taken the role a tenth of a second after it begins to act."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,9 @@ class Setup:
     messages: int = 0
     max_gap: float | None = None
     latency: float = 0.0
+    app_defaults: bool = False
+    consumer_timeout: float | None = None
+    fail_for: float | None = None
 
     @property
     def window(self) -> int:
@@ -54,6 +62,8 @@ class Step:
     """Whether it lands on a message that takes long."""
     hit_leader: bool | None
     """For a fault that isolates the worker's node: whether the queue's leader is to be there."""
+    peeks_lead: float | None = None
+    """How long before the fault a peek begins to act. Below 0, the fault comes first."""
 
 
 def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
@@ -62,6 +72,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     Its first time is on a long message and its second on short ones, and so on in turn.
     """
     _check_latency(setup, can_relay)
+    _check_conditions(setup)
     if setup.parallel and (setup.worker or setup.mode != "sac"):
         cause = "--parallel is for sacctl's own workers on a SAC queue"
         raise BadUsage(cause, "Leave out --worker, --mode and --compare.")
@@ -82,7 +93,9 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     no_cluster = sandbox_nodes < 3 and "it needs `sacctl sandbox --nodes 3 -- sacctl drill`"
     no_failover = setup.type != "quorum" and "only --type quorum outlives a silent node"
     obstacles = {
-        "handover": setup.worker and "only a sacctl worker can be asked to step aside",
+        **dict.fromkeys(
+            ("handover", PEEK), setup.worker and "only a sacctl worker can be asked to step aside"
+        ),
         "cut": not can_relay and "the relay cannot pass on an EXTERNAL login",
         "broker-restart": not sandbox_nodes and "it needs `sacctl sandbox -- sacctl drill`",
         "node-kill": no_cluster,
@@ -96,15 +109,28 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     enough = max(len(faults), 6) if setup.worker else max(2 * len(faults), 3)
     rounds = enough if setup.rounds is None else setup.rounds
     chance, steps, times = random.Random(setup.seed), list[Step](), Counter[str]()
+    overlapped = [fault for fault in faults if fault in PROCESS_FAULTS] or _POLITE_FAULTS
     while len(steps) < rounds:
         for fault in chance.sample(faults, len(faults)):
-            before = times[fault]
+            before, lead = times[fault], None
             times[fault] += 1
             long = not setup.worker and before % 2 == 0
+            if fault == PEEK:
+                fault, lead = chance.choice(overlapped), chance.uniform(*_PEEKS_LEAD)
+                long = before % 4 == 3  # A peek waits for a long message, and so overlaps less.
             # Four rounds cover both sides on both kinds of message.
             side = bool((setup.seed + (before + 1) // 2) % 2) if fault in ISOLATING_FAULTS else None
-            steps.append(Step(fault, chance.uniform(0.2, 0.6), chance.random(), long, side))
+            steps.append(Step(fault, chance.uniform(0.2, 0.6), chance.random(), long, side, lead))
     return steps[:rounds]
+
+
+def _check_conditions(setup: Setup) -> None:
+    if setup.app_defaults and (setup.partitions or setup.mode != "sac"):
+        cause = "--app-defaults is for a single SAC queue"
+        raise BadUsage(cause, "Leave out --partitions, --mode and --compare.")
+    if setup.fail_for and (setup.worker or setup.mode != "sac" or setup.rounds == 0):
+        cause = "--fail-for makes sacctl's own workers fail on a message in each round"
+        raise BadUsage(cause, "Leave out --worker, --mode, --compare and --rounds 0.")
 
 
 def _check_latency(setup: Setup, can_relay: bool) -> None:

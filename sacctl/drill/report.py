@@ -21,6 +21,9 @@ class Round(msgspec.Struct):
     gap: float | None = None
     repeats: int = 0
     took_over: str | None = None
+    peeked: bool | None = None
+    """Where a peek overlapped the fault: whether it took the role and showed a message."""
+    peek_refusal: str | None = None
 
 
 class DrillReport(Judgement, kw_only=True):
@@ -33,6 +36,14 @@ class DrillReport(Judgement, kw_only=True):
     admitted: int
     """How many consumers the broker let subscribe."""
     refused: int
+    peeks_started: int
+    peeks_run: int
+    """Those that took the role and showed a message."""
+    failed_attempts: int
+    most_returns: int
+    """The highest count of returns that a handler of sacctl's saw. A classic queue has none."""
+    limit_lifted: bool
+    """Whether the workers stopped short of the delivery limit, and the drill lifted it."""
     logs: str | None = None
     """The folder that a drill leaves behind unless it passes."""
 

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 from time import monotonic
 
 from sacctl.core.errors import BrokerError, CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.faults import INJECTORS, Strike
 from sacctl.drill.feeder import Feeder
-from sacctl.drill.member import Member, Testbed
+from sacctl.drill.limit import DeliveryLimit
+from sacctl.drill.member import Attempt, Member, Testbed
+from sacctl.drill.peek import Peek
 from sacctl.drill.plan import ISOLATING_FAULTS, Step
 from sacctl.drill.report import Progress, Round
 from sacctl.host.loop import in_thread, start
@@ -33,13 +36,20 @@ class _Stalled(CannotTell):
 
 class Rounds:
     def __init__(
-        self, testbed: Testbed, crew: Crew, feeder: Feeder, on_progress: Callable[[Progress], None]
+        self,
+        testbed: Testbed,
+        crew: Crew,
+        feeder: Feeder,
+        limit: DeliveryLimit,
+        on_progress: Callable[[Progress], None],
     ) -> None:
         self.played: list[Round] = []
         self.admitted = self.refused = 0
         self._testbed, self._setup, self._crew, self._feeder = testbed, testbed.setup, crew, feeder
-        self._on_progress = on_progress
+        self._limit, self._on_progress = limit, on_progress
         self._progress = Progress()
+        self._was_passed = False
+        """Whether a message was handled while an earlier one still failed."""
 
     async def play(self, steps: list[Step]) -> None:
         self._progress.rounds = len(steps)
@@ -60,7 +70,8 @@ class Rounds:
                 due = self._setup.messages * number // len(steps)
                 await self._until_handled("working", due)
                 await self._play(step)
-                if self._crew.skipped:
+                await self._work_off_returns()
+                if self._crew.skipped or self._was_passed:
                     self._crew.start_missing()
                     return  # No further round could mend the verdict.
                 await self._line_up(first=False)
@@ -71,8 +82,14 @@ class Rounds:
     async def _play(self, step: Step) -> None:
         crew, setup = self._crew, self._setup
         victim, leader_hit = await self._choose_victim(step)
+        # A handover would undo the choice of a side.
+        failing = await self._block(step.hit_leader is None) if setup.fail_for else None
         seen, repeats = len(crew.changes), crew.repeats
-        held = {attempt.queue for attempt in crew.at_work(victim)}
+        if failing:
+            victim, held = crew.named(crew.latest[failing.queue].consumer), {failing.queue}
+            leader_hit = None if step.hit_leader is None else await self._is_with_leader(victim)
+        else:
+            held = {attempt.queue for attempt in crew.at_work(victim)}
         victim.expect_fault(step.long)
         if step.long:
             held = await self._await_long_messages(victim, held) or held
@@ -80,18 +97,22 @@ class Rounds:
         self.played.append(this)
 
         def moves() -> dict[str, tuple[float, str]]:
+            # A worker that a peek gives the role back to has not been replaced.
+            may_return = step.peeks_lead is None or step.fault in ("handover", "disconnect")
             return {
                 new.queue: (new.started - old.finished, new.consumer)
                 for old, new in reversed(crew.changes[seen:])
-                if old.consumer == victim.name
+                if old.consumer == victim.name and (may_return or new.consumer != victim.name)
             }
 
-        stage = f"{step.fault} {victim.name}"
+        stage = f"{step.fault} {victim.name}" + ", with a peek" * (step.peeks_lead is not None)
         self._show(stage)
         patience = victim.TAKEOVER_PATIENCE + 3 * setup.heartbeat
         # The worst case: the successor hears of the fault long before its predecessor does.
         crew.set_latency(0)
         victim.set_latency(setup.latency)
+        peek = await self._start_peek(step, held)
+        this.peeked = False if peek else None
         async with INJECTORS[step.fault](Strike(self._testbed, crew, self._feeder, victim)):
             if step.fault in ISOLATING_FAULTS:
                 # Nothing is published meanwhile, so some partitions may have no next message.
@@ -104,8 +125,57 @@ class Rounds:
         this.gap = round(max(gap for gap, _ in moves().values()), 4)
         this.took_over = ", ".join(sorted({name for _, name in moves().values()}))
         crew.set_latency(setup.latency)
+        if peek:
+            this.peek_refusal = await peek.refusal()
+            this.peeked = this.peek_refusal is None
+        if failing:
+            await self._unblock(failing)
         await self._until_handled("recovering", crew.handled + 1)
         this.repeats = crew.repeats - repeats
+
+    async def _block(self, and_return: bool) -> Attempt:
+        """Have the next message fail, and have it returned once. Gives its first attempt."""
+        crew = self._crew
+        crew.failed = None
+        self._testbed.fail_file.touch()
+        await self._until("working", lambda: crew.failed)
+        first = crew.failed
+        assert first is not None
+        if and_return:
+            await crew.named(first.consumer).step_aside()
+            await self._until("working", lambda: crew.latest[first.queue].turn != first.turn)
+        return first
+
+    async def _unblock(self, failing: Attempt) -> None:
+        """Let it go on failing for as long as was asked, and then succeed."""
+        crew, seconds = self._crew, self._setup.fail_for or 0
+        crew.start_missing()
+        until = monotonic() + seconds
+        stage = "a message keeps failing"
+        await self._until(stage, lambda: crew.skipped or monotonic() > until, inf)
+        self._was_passed, fail_file = bool(crew.skipped), self._testbed.fail_file
+        for mark in fail_file.parent.glob(f"{fail_file.name}.*"):
+            mark.unlink()
+        await self._until("recovering", lambda: crew.has_handled(failing))
+
+    async def _start_peek(self, step: Step, queues: set[str]) -> Peek | None:
+        if step.peeks_lead is None:
+            return None
+        queue = min(queues or self._testbed.target.queues)
+        peek = Peek(self._testbed, queue, self._progress.round)
+        await peek.get_ahead_by(step.peeks_lead)
+        return peek
+
+    async def _work_off_returns(self) -> None:
+        """Crashes rightly count towards a delivery limit, so no message may meet two rounds."""
+        crew, keys = self._crew, self._feeder.keys or 1
+        # The user's consumer may have prefetched all that there is.
+        delivered = (
+            self._feeder.confirmed if self._setup.worker else crew.handled + self._setup.window
+        )
+        while self._limit.returns and not crew.skipped and crew.handled_in_a_row(keys) < delivered:
+            await self._until_handled("recovering", crew.handled + 1)
+        crew.recent_returns = 0
 
     async def _choose_victim(self, step: Step) -> tuple[Member, bool | None]:
         """A busy worker. For a fault of its node, one that is on the planned side of the leader."""
@@ -196,6 +266,8 @@ class Rounds:
             self._show(stage)
             if self._feeder.failure:
                 raise CannotTell(f"publishing failed: {self._feeder.failure.cause}")
+            if self._limit.failure:
+                raise self._limit.failure
             if not self._crew.latest and monotonic() > began + 15:
                 raise _Stalled("no worker printed a message's body; does it flush each line?")
             if monotonic() > began + patience:

@@ -17,21 +17,21 @@ from sacctl.core.errors import BadUsage, BrokerError, CannotTell, SacctlError
 from sacctl.core.history import History
 from sacctl.core.messages import new_run
 from sacctl.core.queues import DRILL_PREFIX, target_of
+from sacctl.core.text import counted
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
+from sacctl.drill.limit import DeliveryLimit
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import Setup, Step, plan
+from sacctl.drill.queues import declare_for_drill
 from sacctl.drill.report import DrillReport, Outcome, Progress
 from sacctl.drill.rounds import Rounds
 from sacctl.host.loop import start
 from sacctl.host.processes import Processes
 from sacctl.host.programs import find_program
-from sacctl.ops.declare import Declaration, declare, declare_durable
 from sacctl.ops.survey.survey import Survey, surveying
 from sacctl.ops.verify import read_history
 from sacctl.sandbox.run import order_nodes
-
-EXPIRES_MS = 120_000
 
 
 async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], None]) -> Outcome:
@@ -43,7 +43,7 @@ async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], 
     folder = Path(tempfile.mkdtemp(prefix="sacctl-drill-"))
     processes, keep_logs = Processes(str(folder)), False
     try:
-        await _declare(broker, setup, target.name)
+        await declare_for_drill(broker, setup, target.name)
         async with surveying(broker, target.name) as survey:
             testbed = Testbed(broker, setup, target, run, folder, processes, survey)
             outcome = await _play_and_judge(testbed, steps, on_progress)
@@ -54,7 +54,7 @@ async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], 
         await processes.close()
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
-        with suppress(SacctlError):  # Then they expire by themselves.
+        with suppress(SacctlError):  # Then they expire, unless they have --app-defaults.
             async with connected(broker, "sacctl drill") as link, link.borrowed() as channel:
                 for queue in target.queues:
                     await channel.delete_queue(queue)
@@ -70,23 +70,14 @@ async def _sandbox_nodes(broker: Broker) -> int:
     return len(ports) if is_here and ports == [node.port for node in broker.nodes] else 0
 
 
-async def _declare(broker: Broker, setup: Setup, name: str) -> None:
-    expiry = {"x-expires": EXPIRES_MS}
-    if setup.mode == "sac":
-        await declare(broker, Declaration(name, setup.type, expiry, [], setup.partitions, True))
-    else:
-        async with connected(broker, "sacctl drill") as link:
-            await declare_durable(link, name, setup.type, expiry)
-
-
 async def _play_and_judge(
     testbed: Testbed, steps: list[Step], on_progress: Callable[[Progress], None]
 ) -> Outcome:
-    await testbed.survey.look(thorough=False)
+    seen, *_ = await testbed.survey.look(thorough=False)
     crew = Crew(testbed)
-    feeder = Feeder(testbed, crew)
-    rounds = Rounds(testbed, crew, feeder, on_progress)
-    watching, doubt = start(crew.watch()), None
+    feeder, limit = Feeder(testbed, crew), DeliveryLimit(testbed, crew, seen.evidence)
+    rounds = Rounds(testbed, crew, feeder, limit, on_progress)
+    watching, doubt = [start(crew.watch()), start(limit.lift_when_workers_stop())], None
     try:
         for member in crew.members:
             await member.open_relays()
@@ -94,31 +85,64 @@ async def _play_and_judge(
     except (CannotTell, BrokerError) as failure:
         doubt = failure.cause
     finally:
-        watching.cancel()
+        for task in watching:
+            task.cancel()
         await crew.dismiss()
         await feeder.close()
-    return _judge(testbed, rounds, feeder, doubt or await _still_queued(testbed.survey))
+        await limit.remove_policy()
+    queued = None
+    if not doubt or limit.failure:
+        try:
+            queued = await _still_queued(testbed.survey)
+        except (CannotTell, BrokerError) as failure:
+            doubt = doubt or failure.cause
+    if limit.failure:
+        doubt = limit.failure.cause
+    elif queued:
+        doubt = f"{queued:,} messages were still queued after the drain"
+    outcome = _judge(testbed, crew, rounds, feeder, limit, doubt)
+    if limit.failure and queued:  # A queue that is slow to answer counts 0.
+        _account_for(outcome.report, queued)
+    return outcome
 
 
-async def _still_queued(survey: Survey) -> str | None:
+async def _still_queued(survey: Survey) -> int:
     await asyncio.sleep(0.2)
     survey.start_over()
-    try:
-        live = [seen.evidence.counts for seen in await survey.look(thorough=False)]
-    except BrokerError as failure:
-        return failure.cause
+    live = [seen.evidence.counts for seen in await survey.look(thorough=False)]
     if not all(live):
-        return "the queue could not be counted after the drain"
-    left = sum(counts.ready for counts in live if counts)
-    return f"{left:,} messages were still queued after the drain" if left else None
+        raise CannotTell("the queue could not be counted after the drain")
+    return sum(counts.ready for counts in live if counts)
 
 
-def _judge(testbed: Testbed, rounds: Rounds, feeder: Feeder, doubt: str | None) -> Outcome:
+def _account_for(report: DrillReport, queued: int) -> None:
+    """Where the workers have stopped for good, what is neither handled nor queued is lost."""
+    missing = report.published - report.messages - queued
+    if report.verdict == "broken":
+        return
+    if missing > 0:
+        report.verdict, report.reason, report.lost = "broken", None, missing
+        what = f"the queue lacks {counted(missing, 'message')} that nobody handled"
+        report.first_violation = Violation("lost", what)
+    else:
+        report.reason = f"{report.reason}; the other {queued:,} messages were still queued"
+
+
+def _judge(
+    testbed: Testbed,
+    crew: Crew,
+    rounds: Rounds,
+    feeder: Feeder,
+    limit: DeliveryLimit,
+    doubt: str | None,
+) -> Outcome:
     setup, published = testbed.setup, feeder.confirmed
     history = read_history(sorted(map(str, testbed.folder.glob("*.jsonl"))), None, None)
     if doubt is None and history.sequences:
         _expect(history, published, feeder.keys or 1)
     judgement = judge(history)
+    failed_attempts, judgement.unnumbered = judgement.unnumbered, 0
+    peeked = [each.peeked for each in rounds.played if each.peeked is not None]
     lanes = history.lanes
     span = lanes and max(max(x.finished) for x in lanes) - min(min(x.started) for x in lanes)
     report = DrillReport(
@@ -131,6 +155,11 @@ def _judge(testbed: Testbed, rounds: Rounds, feeder: Feeder, doubt: str | None) 
         rounds=rounds.played,
         admitted=rounds.admitted,
         refused=rounds.refused,
+        peeks_started=len(peeked),
+        peeks_run=sum(peeked),
+        failed_attempts=failed_attempts,
+        most_returns=crew.most_returns,
+        limit_lifted=limit.is_lifted,
     )
     slowest = max(rounds.played, key=lambda each: each.gap or 0, default=None)
     too_slow = slowest and setup.max_gap is not None and (slowest.gap or 0) > setup.max_gap

@@ -56,7 +56,8 @@ class SacctlWorker(Member):
             *("--prefetch", str(setup.window), "--heartbeat", str(setup.heartbeat)),
             *(("--parallel", str(setup.parallel), "--key", KEY) if setup.parallel else ()),
             *("--stream", "--", sys.executable, "-ISP", handler.__file__),
-            *map(str, (setup.work, self._trace, self._hold, SLOW_KEY if setup.parallel else 1)),
+            *map(str, (setup.work, self._trace, self._hold, testbed.fail_file)),
+            str(SLOW_KEY if setup.parallel else 1),
         ]
         self.may_end = False
         self._spawn(command, {"SACCTL_URL": ",".join(self._urls())}, testbed.processes.null)

@@ -77,7 +77,7 @@ class UserConsumer(Member):
                     self._new_turn()
             turn = f"{self.name}.{self._turn}"
             attempt = Attempt(
-                self._queue, turn, body.key, body.seq, False, now, now, True, self.name
+                self._queue, turn, body.key, body.seq, False, now, now, True, consumer=self.name
             )
             self._last, self._highest[body.key] = None if late else attempt, body.seq
             logged.append(attempt)

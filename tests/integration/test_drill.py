@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks.mutants import MUTANTS
-from tests.integration.harness import BIN, ROOT, eventually, is_gone
+from tests.integration.harness import BIN, ROOT, SAC, eventually, is_gone
 
 pytestmark = pytest.mark.any_version
 
@@ -20,6 +20,11 @@ def example(name):
 def private_temporary_folder(lab):
     (lab.folder / "tmp").mkdir()
     lab.env["TMPDIR"] = str(lab.folder / "tmp")
+
+
+def limit_all_queues(lab, limit):
+    definition = {"delivery-limit": limit}
+    lab.api("PUT", "policies", lab.vhost, "theirs", pattern=".", definition=definition)
 
 
 def leftovers(lab):
@@ -109,6 +114,44 @@ def test_the_three_modes(lab):
         ("ok", 1, 2),
         ("ok", 3, 0),
     ]
+
+
+def test_an_applications_queue_has_only_its_own_arguments(lab):
+    options = "--app-defaults", "--type", "quorum", "--fault", "freeze", "--rounds", 50
+    drill = lab.start("drill", *options).said("round 1 of 50")
+    (queue,) = (q for q in lab.api("GET", "queues", lab.vhost) if "sacctl.drill." in q["name"])
+    assert queue["arguments"] == SAC | {"x-queue-type": "quorum"}
+    drill.signal(signal.SIGINT)
+    drill.ends(130)
+    eventually(lambda: leftovers(lab) == [])
+
+
+def test_the_drills_own_crashes_do_not_use_up_a_delivery_limit(lab):
+    limit_all_queues(lab, 10)
+    # Left to itself, the second round would come before this window is done.
+    slow = "--prefetch", 1000, "--work", "3ms", "--workers", 2
+    options = "--app-defaults", "--type", "quorum", "--fault", "kill", "--rounds", 2
+    report = lab.json("drill", *options, *slow)
+    assert report["most_returns"] == 1
+
+
+def test_a_limit_that_one_round_could_use_up_is_refused(lab):
+    limit_all_queues(lab, 3)
+    said = lab.run("drill", "--app-defaults", "--type", "quorum", code=2).stderr
+    assert "a delivery limit of 3" in said and leftovers(lab) == []
+
+
+def test_a_failing_head_keeps_its_place_through_a_peek_and_a_handover(lab):
+    faults = "--fault", "peek", "--rounds", 1, "--seed", 36  # The peek comes 90 ms before.
+    report = lab.json("drill", *faults, "--fail-for", "200ms", "--prefetch", 5, "--workers", 2)
+    assert (report["peeks_started"], report["peeks_run"]) == (1, 1)
+    assert report["failed_attempts"] >= 3 and report["messages"] == report["published"]
+
+
+def test_a_peek_that_refuses_is_not_counted_as_run(lab):
+    limit_all_queues(lab, 20)
+    done = lab.run("drill", "--type", "quorum", "--fault", "peek", "--rounds", 1, "--workers", 2)
+    assert "Peeks that ran: 0 of 1." in done.stdout and "more than 20 times" in done.stdout
 
 
 def test_max_gap_fails_a_slow_failover(lab):

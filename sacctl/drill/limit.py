@@ -1,0 +1,85 @@
+"""The operator's part in a drill on a queue with a delivery limit.
+
+Workers stay out of the line when a failing message nears that limit, until a policy lifts it.
+"""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from sacctl.broker.link import connected
+from sacctl.core.behaviour import UNKNOWN
+from sacctl.core.errors import BadUsage, BrokerError, CannotTell
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.fixes import LEAST_PRIORITY
+from sacctl.core.queues import NEVER_REACHED, Policy
+from sacctl.drill.crew import Crew
+from sacctl.drill.member import Testbed
+from sacctl.host.loop import in_thread
+
+RETURNS_IN_A_ROUND = 10
+"""More than one round's fault, peek and handovers add to a message's count."""
+_COUNTS, _BETWEEN_COUNTS = 6, 0.5
+"""Workers that only rejoin are not away for so long."""
+
+
+class NotLifted(CannotTell):
+    """The workers are out of the line for good, so all that they have not handled is queued."""
+
+
+class DeliveryLimit:
+    def __init__(self, testbed: Testbed, crew: Crew, evidence: Evidence) -> None:
+        limit = evidence.behaviour.delivery_limit if testbed.setup.app_defaults else None
+        if limit is UNKNOWN:
+            raise BadUsage(
+                "--app-defaults needs the queue's delivery limit, and its policy cannot be read",
+                "Check --api, and that the user has the management tag.",
+            )
+        if limit is not None and limit < RETURNS_IN_A_ROUND:
+            raise BadUsage(
+                f"a policy sets a delivery limit of {limit}, which the drill's faults could use up",
+                f"Drill in a vhost where it is {RETURNS_IN_A_ROUND} or more.",
+            )
+        self.returns = limit
+        """How many a message survives. None if there is no limit, or no longer."""
+        self.is_lifted = self._may_have_policy = False
+        self.failure: NotLifted | None = None
+        self._testbed, self._crew, self._queue = testbed, crew, evidence.queue
+
+    async def lift_when_workers_stop(self) -> None:
+        while self.returns is not None and not self.failure:
+            await asyncio.sleep(_BETWEEN_COUNTS)
+            if self._crew.recent_returns >= self.returns / 2 and await self._is_line_empty():
+                await self._lift()
+
+    async def remove_policy(self) -> None:
+        if self._may_have_policy:
+            delete = self._testbed.survey.management.delete_policy
+            with suppress(BrokerError):  # It matches no other queue.
+                await in_thread(delete, self._queue.vhost, self._queue.name)
+
+    async def _is_line_empty(self) -> bool:
+        with suppress(BrokerError):
+            async with connected(self._testbed.broker, "sacctl drill") as link:
+                for _ in range(_COUNTS):
+                    await asyncio.sleep(_BETWEEN_COUNTS)
+                    counts = await link.counts(self._queue.name)
+                    if counts.consumers or not counts.ready:
+                        return False
+                return True
+        return False
+
+    async def _lift(self) -> None:
+        """Only one policy applies to a queue, so this one outranks and repeats the present one."""
+        queue, present = self._queue, self._queue.policy or Policy("", 0, {})
+        definition = present.definition | {"delivery-limit": NEVER_REACHED}
+        policy = Policy(queue.name, max(LEAST_PRIORITY, present.priority + 1), definition)
+        put = self._testbed.survey.management.set_policy
+        self._may_have_policy = True
+        try:
+            await in_thread(put, queue.vhost, f"^{re.escape(queue.name)}$", policy)
+        except BrokerError as error:
+            cause = "the workers stopped short of the delivery limit, and no policy could lift it"
+            self.failure = NotLifted(f"{cause} ({error.cause})")
+        else:
+            self.returns, self.is_lifted = None, True

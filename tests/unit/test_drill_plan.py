@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sacctl.core.errors import BadUsage
+from sacctl.drill.plan import NODE_FAULTS, PROCESS_FAULTS, Setup, plan
+
+
+def steps_of(seed=1, **options):
+    return plan(Setup(seed, **options), sandbox_nodes=3, can_relay=True)
+
+
+@given(st.integers(), st.lists(st.sampled_from(PROCESS_FAULTS + NODE_FAULTS), unique=True))
+def test_a_peek_overlaps_one_of_the_chosen_faults_of_a_worker(seed, others):
+    steps = steps_of(seed, faults=("peek", *others), rounds=4 * (len(others) + 1))
+    peeks = [step for step in steps if step.peeks_lead is not None]
+    assert [step.long for step in peeks] == [False, False, False, True]
+    allowed = set(others) & set(PROCESS_FAULTS) or {"handover", "term"}
+    assert all(step.fault in allowed and abs(step.peeks_lead) <= 0.5 for step in peeks)
+
+
+def test_peeks_come_only_on_request():
+    assert all(step.peeks_lead is None for step in steps_of())
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"app_defaults": True, "partitions": 2}, "--app-defaults"),
+        ({"app_defaults": True, "mode": "competing"}, "--app-defaults"),
+        ({"fail_for": 1, "worker": ("true",)}, "--fail-for"),
+        ({"fail_for": 1, "rounds": 0}, "--fail-for"),
+        ({"faults": ("peek",), "worker": ("true",)}, "peek"),
+    ],
+)
+def test_what_could_not_happen_is_refused(options, named):
+    with pytest.raises(BadUsage, match=named):
+        steps_of(**options)
