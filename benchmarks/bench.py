@@ -12,6 +12,8 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 
+from distance import round_trips
+from idle import CONSUMERS_OF_A_QUEUE, QUEUES, idle_cost
 from rig import (
     PEER,
     api,
@@ -138,6 +140,20 @@ def slow_handler_rate(kind, partitions):
         return output_rate(count, "sacctl", "consume", name, *options, *SLOW_STREAM)
 
 
+def first_message(kind, ours):
+    with queue(kind, 2) as name:
+        peer = *PEER, "consume_pika", name, 1, 1
+        return round_trips(*(("sacctl", "consume", name, "--count", 1) if ours else peer))
+
+
+def parking_rate(kind):
+    with queue(kind, 1000) as name:
+        options = "--count", 1000, "--log", "/dev/stdout"
+        rate = output_rate(1000, "sacctl", "consume", name, *options, *STREAM, "park")
+        api("DELETE", f"queues/%2F/{name}.parked")
+        return rate
+
+
 def timing(measure):
     return partial(with_flowing_queue, measure=measure)
 
@@ -171,17 +187,39 @@ ROWS = [
      by_32_keys, threads_rate),
     ("`--parallel 4 -- cat`", "`amqp-consume -p 1 cat`", "/s", 1.2,
      lambda kind: keyed_rate(kind, 3000, 4, "--", "cat"), lambda kind: amqp_consume_rate(kind, 1)),
+    ("from the start to the first message", "a pika consumer", " round trips", 0.3,
+     partial(first_message, ours=True), partial(first_message, ours=False)),
+    ("`consume --stream`, parking 1,000", "the same, answering `ok`", "/s", 0.5,
+     parking_rate, lambda kind: our_rate(kind, 1000, 1, *STREAM)),
 ]  # fmt: skip
+IDLE = f"the broker's CPU, with {QUEUES * CONSUMERS_OF_A_QUEUE} idle workers on {QUEUES} queues"
 
 
 def cell(kind, unit, ours, theirs):
-    pairs = [(ours(kind), theirs(kind)) for _ in range(REPEATS)]
+    return compared([(ours(kind), theirs(kind)) for _ in range(REPEATS)], unit)
+
+
+def compared(pairs, unit):
     ratios = [our / their if unit == "/s" else their / our for our, their in pairs]
     our, their = (statistics.median(figures) for figures in zip(*pairs, strict=True))
     digits = 1 if min(our, their) < 100 else 0
     spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
     medians = f"{our:,.{digits}f} to {their:,.{digits}f}{unit}"
     return f"**{statistics.median(ratios):.2f}** ({spread}): {medians}"
+
+
+def idle():
+    """Each side starts once, as that takes longer than measuring it five times."""
+    cells = []
+    for kind in "classic", "quorum":
+        costs = [idle_cost(kind, partial(consumer, ours=ours), REPEATS) for ours in (True, False)]
+        pairs = zip(*(cost.percent_of_a_core for cost in costs), strict=True)
+        cells.append(compared(list(pairs), "% of a core"))
+    print(f"| {IDLE} | pika consumers | none | {' | '.join(cells)} |")
+    print("\n| An idle quorum queue's Raft log, in a day | Entries | Size |\n|---|---|---|")
+    for who, cost in zip(("two workers", "two pika consumers"), costs, strict=True):
+        size = "unknown" if cost.megabytes_a_day is None else f"{cost.megabytes_a_day:,.1f} MB"
+        print(f"| with {who} | {cost.entries_a_day:,.0f} | {size} |", flush=True)
 
 
 def scale():
@@ -253,6 +291,8 @@ def main(words):
         if not words or any(word in title for word in words):
             cells = (cell(kind, unit, ours, theirs) for kind in ("classic", "quorum"))
             print(f"| {title} | {peer} | {target} | {' | '.join(cells)} |", flush=True)
+    if not words or any(word in IDLE for word in words):
+        idle()
     if not words or "million" in words:
         scale()
     if not words or "handover" in words:
