@@ -36,11 +36,13 @@ def test_count_and_idle_timeout_leave_in_order(lab, kind, prefetch):
     lab.declare(kind)
     first = lab.worker("a", "--prefetch", prefetch, "--count", 703)
     second = lab.worker("b", "--prefetch", prefetch, "--count", 1)
-    third = lab.worker("c", "--prefetch", prefetch, "--idle-timeout", "12s")
+    third = lab.worker("c", "--prefetch", prefetch, "--count", 700)
     lab.run("publish", "q", "--count", 1500)
     for worker in first, second, third:
         worker.ends()
-    assert [len(worker.records) for worker in lab.workers] == [703, 1, 796]
+    # It starts last, as a standby is idle for as long as the others take.
+    lab.worker("d", "--prefetch", prefetch, "--idle-timeout", "3s").ends()
+    assert [len(worker.records) for worker in lab.workers] == [703, 1, 700, 96]
     assert lab.verify("--strict")["verdict"] == "ok"
 
 
@@ -86,7 +88,7 @@ def test_head_takes_one_message_however_late_it_starts(lab, kind):
     reader, writer = os.pipe()
     worker = lab.start("consume", "q", "--prefetch", 20, stdout=writer).wait_for("active")
     os.close(writer)
-    assert lab.status()["unacked"] == 20
+    eventually(lambda: lab.status()["unacked"] == 20)
     head = subprocess.Popen(["head", "-1"], stdin=reader, stdout=subprocess.PIPE)
     os.close(reader)
     assert json.loads(head.communicate()[0])["seq"] == 1
@@ -218,14 +220,15 @@ def test_a_log_that_a_kill_cut_off_is_continued_on_a_new_line(lab):
 @pytest.mark.parametrize("queue", ["a/b %41 #?+", "orders[eu] zürich 注文"])
 def test_odd_names_work_in_every_command(lab, kind, queue):
     lab.declare(kind, queue=queue)
-    lab.worker("a [1]", queue=queue)
-    lab.worker("b/é", queue=queue)
+    first, second = lab.worker("a [1]", queue=queue), lab.worker("b/é", queue=queue)
     lab.load(queue)
+    first.handles()
     assert queue in lab.run("status", queue).stdout
     assert [each["name"] for each in lab.json("status")["queues"]] == [queue]
     assert queue in lab.run("check", queue).stdout
     lab.run("handover", queue, "--yes")
     lab.run("wait", queue, "--active", "b/é")
+    second.handles()
     assert lab.verify_load("--strict", queue=queue)["failovers"][0]["queue"] == queue
 
 

@@ -6,14 +6,17 @@ import pytest
 
 from tests.integration.harness import ROOT, eventually, lines_of
 
-ECHO_OK = "--stream", "--", sys.executable, ROOT / "benchmarks/ok_handler.py", 0.001
+OK_AFTER = "--stream", "--", sys.executable, "-ISP", ROOT / "benchmarks/ok_handler.py"
+# By prefetch. With 1, a worker on a busy machine falls ever further behind 200 a second.
+RATES = {1: 50, 100: 200}
 
 
-def restart_the_active(lab, times, number, *args):
+def restart_the_active(lab, times, number, prefetch, *handler):
+    args = "--prefetch", prefetch, *handler
     line = [lab.worker(f"w{index}", *args) for index in range(2)]
-    lab.load("q", "--rate", 200)
+    lab.load("q", "--rate", RATES[prefetch])
     for index in range(times):
-        active = line.pop(0).handles(30)
+        active = line.pop(0).handles(RATES[prefetch] // 6)
         active.signal(number)
         active.ends(0 if number != signal.SIGKILL else -number)
         line.append(lab.worker(f"w{index + 2}", *args))
@@ -23,14 +26,14 @@ def restart_the_active(lab, times, number, *args):
 @pytest.mark.parametrize("prefetch", [1, 100])
 def test_ten_polite_restarts_repeat_nothing(lab, kind, prefetch):
     lab.declare(kind)
-    restart_the_active(lab, 10, signal.SIGTERM, "--prefetch", prefetch)
+    restart_the_active(lab, 10, signal.SIGTERM, prefetch)
     assert len(lab.verify_load("--strict")["failovers"]) == 10
 
 
 @pytest.mark.parametrize("prefetch", [1, 100])
 def test_ten_kills_lose_and_reorder_nothing(lab, kind, prefetch):
     lab.declare(kind)
-    restart_the_active(lab, 10, signal.SIGKILL, "--prefetch", prefetch, *ECHO_OK)
+    restart_the_active(lab, 10, signal.SIGKILL, prefetch, *OK_AFTER, 0.2 / RATES[prefetch])
     assert len(lab.verify_load()["failovers"]) == 10
 
 
@@ -38,7 +41,7 @@ def test_leaving_at_full_speed_loses_no_ack(lab, kind):
     lab.declare(kind)
     lab.run("publish", "q", "--count", 30_000)
     for index in range(6):
-        lab.worker(f"w{index}", "--prefetch", 1000, "--count", 5000, *ECHO_OK[:-1], 0).ends()
+        lab.worker(f"w{index}", "--prefetch", 1000, "--count", 5000, *OK_AFTER, 0).ends()
     assert lab.verify("--strict")["messages"] == 30_000
 
 

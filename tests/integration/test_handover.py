@@ -14,7 +14,7 @@ def test_twenty_handovers_under_load(lab, kind):
     lab.declare(kind)
     for name in "abc":
         lab.worker(name, "--prefetch", 20)
-    lab.load()
+    lab.load("q", "--rate", 200)
     lab.workers[0].handles()
     for turn in range(1, 21):
         lab.run("handover", "q", "--yes")

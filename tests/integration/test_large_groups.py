@@ -18,6 +18,7 @@ def test_a_forced_close_of_32_busy_partitions_overlaps_nowhere(lab):
 
 
 @pytest.mark.parametrize("event", ["sigterm", "newcomer"])
+@pytest.mark.long
 def test_long_messages_finish_while_508_partitions_move(lab, event):
     lab.declare("classic", "--partitions", 512)
     lab.run("publish", "q", "--keys", 5000, "--count", 5000)
@@ -26,7 +27,9 @@ def test_long_messages_finish_while_508_partitions_move(lab, event):
     script = f"read -r _; if {slow}; then {hold}; echo $SACCTL_CONSUMER >> ended; fi; echo ok"
     options = "--stop-timeout", "5m", *stream(f"{script}; {ANSWERS}")
     first = lab.worker("a", *options)
-    eventually(lambda: len(lines_of(lab.folder / "began")) == 4 and len(first.records) > 4800, 120)
+    eventually(
+        lambda: len(lines_of(lab.folder / "began")) == 4 and len(lines_of(first.log)) > 4800, 120
+    )
     second = lab.worker("b", *["--standby"] * (event == "sigterm"), *options)
     if event == "sigterm":
         first.signal(signal.SIGTERM)
@@ -35,7 +38,7 @@ def test_long_messages_finish_while_508_partitions_move(lab, event):
     lab.run("publish", "q", "--keys", 5000, "--count", 5000)
     second.wait_for("active", times=500 if event == "sigterm" else 250)
     (lab.folder / "go").touch()
-    eventually(lambda: len(first.records) + len(second.records) >= 10_000, 120)
+    eventually(lambda: len(lines_of(first.log) + lines_of(second.log)) >= 10_000, 120)
     assert lines_of(lab.folder / "ended")[:4] == lines_of(lab.folder / "began")[:4] == ["a"] * 4
     assert first.events("lost") == []
     assert lab.verify("--strict")["messages"] == 10_000

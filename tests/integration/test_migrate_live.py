@@ -13,7 +13,7 @@ from tests.integration.traffic import migrate_in_a_row
 SHAPES = "", "--type quorum", "--partitions 8 --key routing-key --type classic", "--partitions 16"
 IN_A_ROW, NODES = int(os.environ.get("MIGRATIONS", len(SHAPES))), os.environ.get("NODES", 3)
 
-pytestmark = pytest.mark.broker(nodes=NODES)
+pytestmark = [pytest.mark.long, pytest.mark.broker(nodes=NODES)]
 
 
 @pytest.mark.timeout(100 * IN_A_ROW)

@@ -1,7 +1,9 @@
 """A forked sacctl has to act as the installed command does."""
 
+import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -33,3 +35,12 @@ def test_it_has_its_own_variables_and_takes_signals(tmp_path, number, code):
             process.signal(number)
             process.ends(code)
     eventually(lambda: is_gone(process.pid))
+
+
+def test_one_thread_may_kill_it_while_another_waits(tmp_path):
+    os.mkfifo(tmp_path / "log")
+    process = Process([SACCTL, "verify", "log"], clean_environment(), tmp_path / "verify")
+    with ThreadPoolExecutor() as threads, open(tmp_path / "log", "w"):
+        waits = [threads.submit(process.popen.wait, 30) for _ in range(3)]
+        process.kill()
+    assert [wait.result() for wait in waits] == [-signal.SIGKILL] * 3

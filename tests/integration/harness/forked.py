@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from functools import cache
 from multiprocessing import connection
 from pathlib import Path
@@ -48,6 +49,7 @@ class Forked:
         """Each stream is a file, a descriptor or DEVNULL."""
         self.args, self.returncode, self._lock = args, None, threading.Lock()
         self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        weakref.finalize(self, self._news.close)
         with theirs, open(os.devnull, "r+b") as null:
             streams = [
                 null if each == subprocess.DEVNULL else each for each in (stdin, stdout, stderr)
@@ -67,8 +69,9 @@ class Forked:
     def poll(self, timeout=0):
         if self.returncode is None and connection.wait([self._news], timeout):
             with self._lock:
-                self.returncode = self._next_number()
-                self._news.close()
+                if self.returncode is None:  # Another thread may have been waiting too.
+                    self.returncode = self._next_number()
+                    self._news.shutdown(socket.SHUT_RDWR)
         return self.returncode
 
     def wait(self, timeout=None):

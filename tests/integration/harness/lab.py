@@ -130,9 +130,13 @@ class Lab:
         return self.keep(Relay(self.sandbox.port, **network))
 
     def load(self, queue="q", *args):
-        """A steady flow of test messages, until `verify` ends it."""
+        """A steady flow of test messages, until `verify_load` ends it.
+
+        It does not slow down for the workers. So the default is a rate that they keep up with
+        on a busy machine too, even with a prefetch of 1.
+        """
         self._load = self.start(
-            "publish", queue, "--count", 10**6, "--json", *(args or ("--rate", 200))
+            "publish", queue, "--count", 10**6, "--json", *(args or ("--rate", 50))
         )
 
     def verify_load(self, *args, queue="q"):
