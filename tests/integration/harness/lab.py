@@ -201,6 +201,8 @@ class Lab:
         may_differ = others[1:] if self.version < KHEPRI_BY_DEFAULT else []
         self.run("node", "kill", *isolated, *may_differ)
         self.run("node", "mend")
+        # Nodes of 4.0 that boot together can start each other's Mnesia too early.
+        self.run("node", "start", *isolated)
         self.run("node", "start")
 
     def close(self):

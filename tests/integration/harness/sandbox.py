@@ -30,14 +30,15 @@ def installed_version():
 class Sandbox:
     def __init__(self, *options, config=""):
         script = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); input()"
-        self._config = tempfile.NamedTemporaryFile("w", buffering=1)  # noqa: SIM115
-        self._config.write(config + "\n")
-        options = *options, "--broker-config", self._config.name
+        self._folder = tempfile.TemporaryDirectory()
+        Path(self._folder.name, "more.conf").write_text(config + "\n")
+        options = *options, "--broker-config", "more.conf"
         self._process = subprocess.Popen(
             [SACCTL, "sandbox", *map(str, options), "--", sys.executable, "-c", script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=clean_environment(),
+            cwd=self._folder.name,  # A booting node may leave a Mnesia folder there.
         )
         line = self._process.stdout.readline()
         assert line, "these tests need a real RabbitMQ, and the sandbox did not start"
@@ -78,4 +79,4 @@ class Sandbox:
 
     def close(self):
         self._process.communicate(b"\n", timeout=60)
-        self._config.close()
+        self._folder.cleanup()
