@@ -126,13 +126,12 @@ def test_an_applications_queue_has_only_its_own_arguments(lab):
     eventually(lambda: leftovers(lab) == [])
 
 
-def test_the_drills_own_crashes_do_not_use_up_a_delivery_limit(lab):
+def test_no_message_is_returned_by_two_rounds_under_a_delivery_limit(lab):
     limit_all_queues(lab, 10)
     # Left to itself, the second round would come before this window is done.
-    slow = "--prefetch", 1000, "--work", "3ms", "--workers", 2
-    options = "--app-defaults", "--type", "quorum", "--fault", "kill", "--rounds", 2
-    report = lab.json("drill", *options, *slow)
-    assert report["most_returns"] == 1
+    slow = "--prefetch", 300, "--work", "12ms", "--workers", 2
+    options = "--app-defaults", "--type", "quorum", "--fault", "handover", "--rounds", 2
+    assert lab.json("drill", *options, *slow)["most_returns"] == 1
 
 
 def test_a_limit_that_one_round_could_use_up_is_refused(lab):
