@@ -51,11 +51,11 @@ MUTANTS = [
         "--fault cut --heartbeat 1 --rounds 1", "overlaps",
     ),
     Mutant(
-        "majority", "worker/proofs.py",
-        "if not turn.behaviour.may_be_quorum:", "if True:",
+        "majority", "worker/consumer.py",
+        "if not self._wanted.behaviour.may_be_quorum:", "if True:",
         "--fault split --type quorum --rounds 1", "overlaps",
         # The control channel moves to a healthy node, where the successor's word reaches it.
-        backup=("worker/control_channel.py", "node += 1", "pass"),
+        backup=("worker/control_channel.py", "in count(first_node):", "in count(first_node, 0):"),
     ),
     Mutant(
         "guardian", "host/guardian.py",
@@ -63,38 +63,38 @@ MUTANTS = [
         "--fault kill --rounds 1", "overlaps",
     ),
     Mutant(
-        "deadline", "worker/runner.py",
+        "deadline", "worker/destinations/handlers.py",
         "self._processes.kill_at(deadline)", "pass",
         "--fault freeze --rounds 1", "overlaps",
     ),
     Mutant(
-        "stop-when-lost", "worker/runner.py",
-        "self._kill(slot)\n        self._slots[slot.turn]", "self._slots[slot.turn]",
+        "stop-when-lost", "worker/destinations/handlers.py",
+        "self._kill(slot)\n        self._slots[slot.tag]", "self._slots[slot.tag]",
         "--fault disconnect --rounds 1", "overlaps",
     ),
     Mutant(
         "predecessor", "core/working/succession.py",
-        "self._holders[notice.queue] = notice", "pass",
+        "self._holders[word.queue] = word", "pass",
         "--fault disconnect --latency 250ms --rounds 1", "overlaps",
     ),
     Mutant(
-        "no-cancel", "worker/subscription.py",
+        "no-cancel", "worker/consumer.py",
         "        if self._proofs:",
         "        from pika.spec import Basic\n"
-        "        channel._send_methods(Basic.Cancel(turn.tag, nowait=True))\n"
+        "        self._channel._send_methods(Basic.Cancel(self._tag, nowait=True))\n"
         "        if self._proofs:",
         "--fault term --type quorum --prefetch 10 --rounds 1", "reordered",
     ),
     Mutant(
         "ack-after-handler", "worker/dispatcher.py",
-        "        assert self._runner is not None\n",
-        "        turn, tag = order.handling.turn, order.handling.delivery.tag\n"
-        "        acks = self._subscriptions[turn].acks\n"
-        "        type(acks).add(acks, orders.Ack(turn, tag, 1, True, False))\n"
-        "        acks.add = lambda *_: None\n",
+        "        return self._destination.take(work)\n",
+        "        acks = self._consumers[action.origin.tag].acks\n"
+        "        type(acks).add(acks, actions.Ack(action.origin.tag, action.job, 1, True, False))\n"
+        "        acks.add = lambda *_: None\n"
+        "        return self._destination.take(work)\n",
         "--fault kill --rounds 1", "lost",
         # It would see more deliveries than its prefetch, and leave before it had handled one.
-        backup=("core/working/turn.py", " and not 0 < self.prefetch < len(held)", ""),
+        backup=("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
     ),
     Mutant(
         "one-of-a-key", "core/working/window.py",

@@ -1,6 +1,7 @@
 """pika's and the socket's errors, as sacctl's own."""
 
 import os
+import re
 import socket
 import ssl
 
@@ -22,6 +23,8 @@ from sacctl.core.queues import Version
 
 _WHICH_PORT = "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps."
 _CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."
+_LIMIT = re.compile(r"(limit .*is reached|maximum allowed (user )?limit of \(?\d+\)?)$")
+"""On channels, queues or exchanges. It passes when somebody else has made room."""
 _STRICT_RELEASES = (
     "RabbitMQ 4.2.6 and 4.3.0 want that permission even to look at a queue or an exchange. "
     "On those, grant it, or upgrade to 4.2.7 or 4.3.1."
@@ -76,7 +79,8 @@ def link_failure(node: Node, error: BaseException) -> SacctlError:
     if isinstance(error, exceptions.ConnectionClosedByBroker):
         # 320 is a shutdown or an operator, 541 a fault in the broker. The rest are our doing.
         # Only that a token has run out, or was not renewed, is mended by a new login too.
-        passes = error.reply_code in (320, 541) or (node.login and node.login.is_token)
+        has_token = node.login and node.login.is_token
+        passes = error.reply_code in (320, 541) or has_token or _LIMIT.search(str(error.reply_text))
         kind = Unreachable if passes else Refused
         return kind(f"{node} closed the connection: {_reply(error.reply_text)}")
     if isinstance(error, exceptions.AMQPHeartbeatTimeout | TimeoutError):
@@ -93,6 +97,8 @@ def channel_failure(code: int, reply: str | bytes, version: Version | None = Non
     if code == 404:
         # A queue whose node is down is also a 404, and comes back.
         return Missing(text) if text.startswith(("no queue", "no exchange")) else Unreachable(text)
+    if _LIMIT.search(text):
+        return Unreachable(text, "Raise that limit, or wait until others have made room.")
     return Conflict(text) if code == 406 else Refused(text)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any
@@ -15,7 +15,7 @@ from pika.credentials import ExternalCredentials, PlainCredentials
 
 from sacctl.broker.failures import channel_failure, connect_failure, link_failure
 from sacctl.broker.tls import tls_context
-from sacctl.broker.wire import Receiver, Wire
+from sacctl.broker.wire import Receiver, Wire, ack_frame, method_frames
 from sacctl.core.endpoints import Broker, Login, Node, join_address
 from sacctl.core.errors import Refused, SacctlError, Silent, Unreachable
 from sacctl.core.observing.statistics import Counts
@@ -33,6 +33,11 @@ LEADER_TIMEOUT = 0.24
 # pika logs the errors that it also raises, and we word those ourselves.
 logging.getLogger("pika").disabled = True
 logging.getLogger("pika").propagate = False
+
+_TX: Any = spec.Tx
+_TX_SELECT, _TX_ROLLBACK, _TX_COMMIT = _TX.Select(), _TX.Rollback(), _TX.Commit()
+_ALL_DELIVERED = 0
+"""As the tag of an ack that covers the earlier ones."""
 
 Table = dict[str, Any] | None
 OnLost = Callable[[SacctlError], None]
@@ -90,7 +95,7 @@ class Link:
             heartbeat=heartbeat,
             client_properties={"connection_name": name, "product": "sacctl", "mark": self.mark},
         )
-        self.wire = Wire(parameters, lambda _: _settle(self._handshake, None), self._on_end)
+        self.wire = Wire(parameters, lambda _: _resolve(self._handshake, None), self._on_end)
 
     async def open(self, timeout: float) -> None:
         node, loop = self.node, asyncio.get_running_loop()
@@ -193,7 +198,7 @@ class Link:
         self._channels.discard(channel)
 
     def _on_end(self, _: object, error: BaseException) -> None:
-        _settle(self._handshake, error)
+        _resolve(self._handshake, error)
         self.abort(link_failure(self.node, error))
 
     def _on_block(self, _: object, frame: Any) -> None:
@@ -209,6 +214,7 @@ class Channel:
         self.is_cancelled = False
         self._requests: set[asyncio.Future[Any]] = set()
         self._pika: pika.channel.Channel
+        self._is_pipelined = self._is_transactional = self._is_timeout_paused = False
 
     async def open(self) -> None:
         def start(callback: Callable[[Any], None]) -> None:
@@ -217,6 +223,20 @@ class Channel:
             self._number = self._pika.channel_number
 
         await self._request(start)
+
+    @asynccontextmanager
+    async def pipelined(self) -> AsyncIterator[None]:
+        """Declares and binds inside do not wait, so all of them together take one round trip.
+
+        A subscription may come last. The first failure is raised at the end.
+        """
+        self._is_pipelined = True
+        try:
+            yield
+        finally:
+            is_unanswered, self._is_pipelined = self._is_pipelined, False
+        if is_unanswered:
+            await self.set_prefetch(0)
 
     async def counts(self, queue: str) -> Counts:
         began = monotonic()
@@ -255,8 +275,13 @@ class Channel:
     async def set_prefetch(self, count: int) -> None:
         await self._call("basic_qos", prefetch_count=count)
 
-    async def consume(self, queue: str, receiver: Receiver, **options: Any) -> None:
+    async def consume(
+        self, queue: str, receiver: Receiver, prefetch: int | None = None, **options: Any
+    ) -> None:
         """A channel has one consumer, so that closing it leaves that queue and no other."""
+        self._is_pipelined = False
+        if prefetch is not None:
+            self._send_methods(spec.Basic.Qos(prefetch_count=prefetch))
         self.receive(receiver)
         self._pika.add_on_cancel_callback(self._on_cancel)
         await self._call("basic_consume", queue, lambda *_: None, **options)
@@ -276,7 +301,8 @@ class Channel:
 
     def cancel_and_ack(self, consumer_tag: str, tag: int) -> None:
         """Safe only if this leaves nothing unacked, which the standby would overtake."""
-        self._send_methods(spec.Basic.Cancel(consumer_tag, nowait=True), spec.Basic.Ack(tag, True))
+        cancel = spec.Basic.Cancel(consumer_tag, nowait=True)
+        self._settle(method_frames(self._number, cancel, spec.Basic.Ack(tag, True)))
 
     async def confirm(
         self, on_answer: Callable[[int, bool, bool], None], on_return: Receiver
@@ -297,12 +323,41 @@ class Channel:
         if self._usable:
             self.link.wire.send(frames)
 
-    def ack(self, tag: int, and_earlier: bool = False) -> None:
-        if self._usable:
-            self.link.wire.ack(self._number, tag, and_earlier)
+    def ack(self, tag: int) -> None:
+        self.ack_many([(tag, False)])
 
-    def give_back(self, tag: int) -> None:
-        self._send_methods(spec.Basic.Nack(tag, requeue=True))
+    def ack_many(self, acks: Iterable[tuple[int, bool]]) -> None:
+        """Each is a delivery tag, and whether it covers the earlier ones."""
+        self._settle(b"".join([ack_frame(self._number, *each) for each in acks]))
+
+    def give_back(self, last_tag: int) -> None:
+        """Return that message and all that we hold before it, in one step."""
+        self._settle(method_frames(self._number, spec.Basic.Nack(last_tag, True, requeue=True)))
+
+    def pause_timeout(self) -> None:
+        """Keep all that has been delivered so far from the consumer timeout, before RabbitMQ 4.3.
+
+        There the channel keeps that timeout, and overlooks messages that are acked in a transaction
+        which is still open. Such an ack takes nothing from the queue, and is never committed: it
+        ends with the channel, or is rolled back before each real ack.
+        """
+        if not self._is_transactional:
+            self._send_methods(_TX_SELECT)
+        self._is_transactional = self._is_timeout_paused = True
+        self.send(ack_frame(self._number, _ALL_DELIVERED, True))
+
+    def resume_timeout(self) -> None:
+        self._is_timeout_paused = False
+        self._send_methods(_TX_ROLLBACK)
+
+    def _settle(self, frames: bytes) -> None:
+        """Every ack and nack goes this way."""
+        if self._is_transactional:
+            number = self._number
+            rollback, commit = (method_frames(number, m) for m in (_TX_ROLLBACK, _TX_COMMIT))
+            pause = ack_frame(number, _ALL_DELIVERED, True) if self._is_timeout_paused else b""
+            frames = rollback + frames + commit + pause
+        self.send(frames)
 
     async def close(self) -> None:
         """Close without a cancel, so that the broker returns what we hold before it moves on."""
@@ -319,7 +374,7 @@ class Channel:
         self.link.forget(self)
         self.link.wire.receivers.pop(self._number, None)
         for request in self._requests:
-            _settle(request, failure)
+            _resolve(request, failure)
         if self.on_lost:
             self.on_lost(failure)
 
@@ -328,20 +383,21 @@ class Channel:
         return not self.failure and self._pika.is_open
 
     def _send_methods(self, *methods: Any) -> None:
-        if self._usable:
-            self.link.wire.send_methods(self._number, *methods)
+        self.send(method_frames(self._number, *methods))
 
     async def _call(self, method: str, *args: Any, **options: Any) -> Any:
         if not self._usable:
             raise self.failure or Unreachable(f"the connection to {self.link.node} is closing")
         send = getattr(self._pika, method)
+        if self._is_pipelined:
+            return send(*args, **options)  # With no callback, pika asks for no answer.
         return await self._request(lambda done: send(*args, callback=done, **options))
 
     async def _request(self, start: Callable[[Callable[[Any], None]], object]) -> Any:
         reply, timeout = _future(), self.link.request_timeout
         self._requests.add(reply)
         try:
-            start(lambda value: _settle(reply, value))
+            start(lambda value: _resolve(reply, value))
             async with asyncio.timeout(timeout):
                 result = await reply
         except TimeoutError:
@@ -361,7 +417,7 @@ class Channel:
 
     def _on_close(self, _: object, error: BaseException) -> None:
         if isinstance(error, exceptions.ChannelClosedByBroker):
-            self.fail(channel_failure(error.reply_code, error.reply_text))
+            self.fail(channel_failure(error.reply_code, error.reply_text, self.link.version))
         elif isinstance(error, exceptions.ChannelClosedByClient):
             self.fail(Unreachable("the channel is closed"))
         else:
@@ -372,6 +428,6 @@ def _future() -> "asyncio.Future[Any]":
     return asyncio.get_running_loop().create_future()
 
 
-def _settle(future: "asyncio.Future[Any]", value: object) -> None:
+def _resolve(future: "asyncio.Future[Any]", value: object) -> None:
     if not future.done():
         future.set_result(value)

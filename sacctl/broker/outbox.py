@@ -10,6 +10,7 @@ from sacctl.core.confirms import Ledger
 from sacctl.core.errors import Missing, Refused, SacctlError, Silent
 from sacctl.core.messages import Delivery, Outgoing
 from sacctl.core.queues import Target
+from sacctl.core.text import Say
 
 
 class Outbox:
@@ -17,7 +18,11 @@ class Outbox:
 
     _channel: Channel
 
-    def __init__(self, target: Target, id_prefix: str, patience: float) -> None:
+    def __init__(
+        self, target: Target, id_prefix: str, patience: float, on_alarm: Say | None = None
+    ) -> None:
+        """With `on_alarm`, an alarm is told of and waited out, however long it takes."""
+        self._on_alarm = on_alarm
         self.ledger = Ledger()
         self.failure: SacctlError | None = None
         self.failed = asyncio.Event()
@@ -55,10 +60,21 @@ class Outbox:
             self.ledger.add(message.position)
         self._channel.send(b"".join(frames))
 
-    def send_copy(self, exchange: str, key: str, wire_properties: bytes, body: bytes) -> None:
+    def send_copy(self, exchange: str, key: str, wire_properties: bytes, body: bytes) -> int:
+        """Returns its number, to `wait_for`."""
         self._start_watching()
         self.ledger.add(self.ledger.sent + 1)
         self._channel.send(self._channel.frames(exchange, key, wire_properties, body, True))
+        return self.ledger.sent
+
+    async def wait_for(self, number: int) -> None:
+        """Wait until that message is confirmed, with all before it."""
+        await self._until(lambda: bool(self.failure) or self.ledger.confirmed >= number)
+        if self.ledger.confirmed < number:
+            raise self.failure or AssertionError("a channel that has ended has a failure")
+
+    async def close(self) -> None:
+        await self._channel.close()
 
     async def wait_for_room(self, most_pending: int) -> None:
         """Wait until so few are unconfirmed. After a failure, collect all answers and raise it."""
@@ -81,10 +97,14 @@ class Outbox:
     def _watch(self) -> None:
         link, left = self._channel.link, self._waiting_since + self._patience - monotonic()
         self._watchdog = None
-        if not self.ledger.unanswered:
+        if not self.ledger.unanswered or self._channel.failure:
             return
         if left > 0:
             self._watchdog = asyncio.get_running_loop().call_later(left, self._watch)
+        elif link.blocked and self._on_alarm:
+            self._on_alarm(f"the broker blocks publishers: {link.blocked}")
+            self._waiting_since = monotonic()
+            self._start_watching()
         elif link.blocked:
             cause = f"the broker blocks publishers: {link.blocked}"
             link.abort(Refused(cause, "Clear the alarm first: `sacctl status` shows it."))

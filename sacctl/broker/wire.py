@@ -133,13 +133,6 @@ class Wire(asyncio.Protocol):
     def send(self, frames: bytes) -> None:
         self.connection._adapter_emit_data(frames)
 
-    def ack(self, channel: int, tag: int, and_earlier: bool) -> None:
-        self.send(_ACK_FRAME.pack(_METHOD, channel, 13, 60, 80, tag, and_earlier, _FRAME_END[0]))
-
-    def send_methods(self, channel: int, *methods: Any) -> None:
-        """At once, where pika would wait for each answer in turn."""
-        self.send(b"".join(pika.frame.Method(channel, method).marshal() for method in methods))
-
     @property
     def room_for_properties(self) -> int:
         """A message's properties have to fit into one frame."""
@@ -162,6 +155,15 @@ class Wire(asyncio.Protocol):
             part = body[start : start + room]
             frames += _FRAME.pack(_BODY, channel, len(part)), part, _FRAME_END
         return b"".join(frames)
+
+
+def ack_frame(channel: int, tag: int, and_earlier: bool) -> bytes:
+    return _ACK_FRAME.pack(_METHOD, channel, 13, 60, 80, tag, and_earlier, _FRAME_END[0])
+
+
+def method_frames(channel: int, *methods: Any) -> bytes:
+    """To be sent at once, where pika would wait for each answer in turn."""
+    return b"".join(pika.frame.Method(channel, method).marshal() for method in methods)
 
 
 class _Arriving:

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.looking import Force, Prefetch, looking, record_of
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
+from sacctl.cli.visiting import Force, Prefetch, record_of, visiting
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo
 from sacctl.core.queues import parked_name
@@ -45,21 +45,21 @@ def park(
     require_terminal(yes)
 
     async def go() -> None:
-        async with looking(broker, name, 1, prefetch, force, False, yes) as (look, head):
+        async with visiting(broker, name, 1, prefetch, force, False, yes) as (visit, head):
             if head is None:
-                raise AnswerIsNo(f"'{look.queue}' is empty", "Nothing was parked.")
-            (message,), lot = head.messages, parked_name(look.queue)
+                raise AnswerIsNo(f"'{visit.queue}' is empty", "Nothing was parked.")
+            (message,), lot = head.messages, parked_name(visit.queue)
             for line in message_lines(message):
                 say(line)
-            require_expected(look, head, message_id)
+            require_expected(visit, head, message_id)
             try:
                 async with asyncio.timeout(ANSWER_PATIENCE):
                     await (asyncio.sleep(0) if yes else confirm(f"Move it to '{lot}'?"))
             except TimeoutError:
                 raise AnswerIsNo("there was no answer", "Nothing was parked.") from None
-            await park_head(broker, look, head, _operator(), reason)
+            await park_head(broker, visit, head, _operator(), reason)
         if as_json:
-            show_json({"queue": lot, "parked": record_of(look, message, "park")})
+            show_json({"queue": lot, "parked": record_of(visit, message, "park")})
         else:
             show(f"Parked {message.label} in '{lot}'. `sacctl replay` sends it back.")
 

@@ -3,10 +3,10 @@ from typing import Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.looking import Force, Prefetch, looking, record_of
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
 from sacctl.cli.terminal import require_terminal, run, say, show, show_json
+from sacctl.cli.visiting import Force, Prefetch, record_of, visiting
 from sacctl.core.endpoints import Broker
 
 
@@ -30,17 +30,17 @@ def peek(
     require_terminal(yes)
 
     async def go() -> None:
-        async with looking(broker, queue_name(queue), count, prefetch, force, True, yes) as taken:
-            look, head = taken
+        async with visiting(broker, queue_name(queue), count, prefetch, force, True, yes) as taken:
+            visit, head = taken
         # Only now, so that a slow reader does not keep the role.
         messages = head.messages if head else []
-        if len(messages) == look.prefetch < count:
-            say(f"only {look.prefetch} can be taken without a risk to this quorum queue's order")
+        if len(messages) == visit.prefetch < count:
+            say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
         if as_json:
-            return show_json({"messages": [record_of(look, each, "peek") for each in messages]})
+            return show_json({"messages": [record_of(visit, each, "peek") for each in messages]})
         for index, message in enumerate(messages):
             for line in [""] * bool(index) + list(message_lines(message)):
                 show(line)
-        return None if messages else show(f"'{look.queue}' is empty.")
+        return None if messages else show(f"'{visit.queue}' is empty.")
 
     run(go())

@@ -12,6 +12,8 @@ SPLIT_HORIZON = 30.0
 """A cluster keeps a silent node's consumers for 45 s at least, at the default `net_ticktime`."""
 UNCONFIRMED_ACKS = 16
 """A channel holds back its acks to a quorum queue beyond 32 in flight, and drops them on close."""
+MOST_ORDERED_NACKS = 32
+"""3.x keeps the messages of one nack in a map, which is in order only while it is this small."""
 _ONLY_CLASSIC = "x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 
 
@@ -150,12 +152,17 @@ class Behaviour:
         limit = min(limits, default=NEVER_REACHED)
         return max(limit, 0) if limit < NEVER_REACHED // 2 else None
 
-    @property
-    def nacks_keep_their_place(self) -> bool:
-        """With no delivery limit at all, a quorum queue may put them behind all other messages."""
+    def nacks_keep_order(self, count: int) -> bool:
+        """Whether a nack of so many messages at once puts them on the list of returns, in order.
+
+        With no delivery limit at all, a quorum queue puts them behind all other messages. Before
+        4.0.5, a queue from 3.x may not have been given the default limit yet.
+        """
+        if self.delays_returns or (self.version < (4,) and count > MOST_ORDERED_NACKS):
+            return False
         if limits := self.queue.values_of("delivery-limit"):
             return any(limit > 0 for limit in limits)
-        return self.delivery_limit == DEFAULT_DELIVERY_LIMIT
+        return self.delivery_limit == DEFAULT_DELIVERY_LIMIT and self.version >= (4, 0, 5)
 
     def is_nearly_full(self, ready: int | None, size: int | None) -> bool:
         """Whether one more message may push the oldest out. The size in bytes may be old."""
@@ -165,12 +172,18 @@ class Behaviour:
             or (largest is not None and (size is None or 2 * size >= largest))
         )
 
-    def own_timeout(self, prefetch: int) -> float | None:
-        """The consumer timeout, where a worker has to apply it in the broker's place.
+    @property
+    def queue_keeps_timeout(self) -> bool:
+        """Whether the queue applies the consumer timeout, and lets a subscription choose its own.
 
-        4.3 returns only the expired messages, and lets later ones overtake the rest.
+        It then returns only the expired messages, and lets later ones overtake the rest. Before
+        4.3, the consumer's channel applies it, and closes.
         """
-        return None if self.version < (4, 3) or prefetch == 1 else self.consumer_timeout
+        return self.may_be_quorum and self.version >= (4, 3)
+
+    @property
+    def sets_consumer_timeout(self) -> bool:
+        return self.setting("consumer-timeout") is not None
 
     @property
     def consumer_timeout(self) -> float | None:

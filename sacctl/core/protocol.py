@@ -27,7 +27,7 @@ class Ask(msgspec.Struct, tag="ask"):
 class StepAside(msgspec.Struct, tag="step-aside"):
     """Finish the message in hand and rejoin at the back.
 
-    It names subscriptions by tag, so an order that comes twice or late does nothing.
+    It names subscriptions by tag, so a request that comes twice or late does nothing.
     """
 
     worker: str
@@ -40,7 +40,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
 
 
 class Hello(msgspec.Struct, tag="hello"):
-    """A worker has begun to listen, and has missed who is at work."""
+    """A worker has opened its control channel, and has missed who is at work."""
 
 
 class Working(msgspec.Struct, tag="working"):
@@ -48,7 +48,7 @@ class Working(msgspec.Struct, tag="working"):
     tag: str
     worker: Annotated[str, msgspec.Meta(max_length=8)]
     term: _Seconds
-    """Of its lease."""
+    """How long after its last proof it may still be at work."""
     round_trip: _Seconds
 
 
@@ -73,18 +73,48 @@ class Promoted(msgspec.Struct, tag="promoted"):
     successor: str
 
 
+_Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+
+
+class Holding(msgspec.Struct, tag="holding"):
+    """So many messages may be returned at once, which a standby's prefetch has to cover."""
+
+    queue: str
+    prefetch: _Prefetch
+
+
+class Lower(msgspec.Struct, tag="lower"):
+    """No consumer needs a larger prefetch than this any more. Rejoin with it, in this order."""
+
+    prefetch: _Prefetch
+    line: list[str]
+
+
+class AtLimit(msgspec.Struct, tag="at-limit"):
+    """A message has few returns left, so standbys are to leave the line."""
+
+    queue: str
+    worker: str
+    limit: int
+
+
 Request = Ask | StepAside
-Notice = Hello | Working | Stopped | Takeover | Promoted
+Notice = Hello | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
 
 
 def address_of(worker_id: str) -> str:
-    """The topic on which one worker alone listens."""
+    """The topic that reaches one worker alone."""
     return WORKER_PREFIX + worker_id
 
 
 def durable_topic(topic: str) -> str:
     """Where that topic's workers are reached when their exclusive queues have been deleted."""
     return WORKER_PREFIX + sha256(topic.encode()).hexdigest()
+
+
+def limit_mark_name(queue: str) -> str:
+    """The exchange whose existence says that this queue is close to its delivery limit."""
+    return f"sacctl.limit.{sha256(queue.encode()).hexdigest()[:16]}"
 
 
 class InHand(msgspec.Struct):
@@ -118,6 +148,8 @@ class Seat(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
+    """A worker of an earlier release leaves out the last fields, which are then not known."""
+
     worker: Identity
     rank: int
     group: str | None
@@ -127,6 +159,12 @@ class Report(msgspec.Struct):
     assumes_sac: bool = False
     finished: dict[str, int] = {}
     """How often it has finished the head of each queue."""
+    own_prefetch: int | None = None
+    """What it would take if no other consumer called for more."""
+    key: str | None = None
+    """Its `--key`, which is empty if it has none."""
+    at_limit: list[str] = []
+    """The queues that it keeps out of, for their delivery limit."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from sacctl.broker.control import Asker
+from sacctl.broker.asker import Asker
 from sacctl.broker.link import connected
 from sacctl.core.durations import backoff
 from sacctl.core.errors import CannotTell
@@ -103,7 +103,7 @@ class SacctlWorker(Member):
                 for answer in await _ask(self._testbed, asker, tries):
                     if (report := answer.report).worker.name == self.name:
                         order = StepAside(report.worker.id, [seat.tag for seat in report.seats])
-                        await asker.order([self._testbed.target.name], order, PATIENCE)
+                        await asker.step_aside([self._testbed.target.name], order, PATIENCE)
                         return True
         raise CannotTell(f"{self.name} does not answer")
 

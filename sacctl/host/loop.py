@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _background: set["asyncio.Task[Any]"] = set()
 
@@ -83,6 +84,16 @@ async def unless(event: asyncio.Event, work: Awaitable[T]) -> T | None:
         if task.cancel():
             await asyncio.wait([task])
     return None if task.cancelled() else task.result()
+
+
+async def together(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:
+    """Both results. Unlike asyncio.gather, a failure of one cancels the other."""
+    tasks = asyncio.ensure_future(first), asyncio.ensure_future(second)
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:

@@ -1,7 +1,6 @@
 """Child processes that cannot outlive this one."""
 
 import asyncio
-import ctypes
 import os
 import secrets
 import signal
@@ -16,11 +15,11 @@ from sacctl.core.durations import backoff, format_duration
 from sacctl.core.text import Say
 from sacctl.host import guardian
 from sacctl.host.loop import on_signal
+from sacctl.host.memory_files import memory_file
 
 Environment = Mapping[Any, Any]
 """Names and values, as text or as bytes."""
 GUARDIAN_SETTLED = 10.0
-_CLOSE_ON_EXEC = 1
 _RESTORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT
 
 
@@ -55,8 +54,7 @@ class Processes:
         self._replacing: asyncio.TimerHandle | None = None
         self._children: dict[int, Child] = {}
         self._guarded: set[int] = set()
-        # Not os.memfd_create, which conda's Python lacks.
-        self._pids_file: int = ctypes.CDLL(None).memfd_create(b"sacctl-pids", _CLOSE_ON_EXEC)
+        self._pids_file = memory_file()
         guardian.write_pids(self._pids_file, ())
         self._folder = folder
         self._deadline: float | None = None

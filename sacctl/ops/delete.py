@@ -12,6 +12,7 @@ from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import Say, counted
+from sacctl.ops.limit_marks import remove_mark
 from sacctl.ops.locate import exists
 from sacctl.ops.survey.survey import PATIENCE, Survey, surveying
 
@@ -119,3 +120,4 @@ async def _remove(link: Link, name: str, queues: list[str], if_empty: bool) -> N
                 raise AnswerIsNo(
                     f"'{queue}' is in use again, and stays", "See `sacctl status`."
                 ) from None
+            await remove_mark(link, queue)

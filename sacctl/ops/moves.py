@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sacctl.broker.control import Asker
+from sacctl.broker.asker import Asker
 from sacctl.core.balance import (
     is_changing_hands,
     owner_of,
@@ -75,10 +75,12 @@ async def send_to_back(
     asker: Asker, topics: list[str], workers: Mapping[str, Sequence[Answer]], timeout: float
 ) -> bool:
     """Have these workers of each queue step aside. True if all did so in time."""
-    orders: dict[str, StepAside] = {}
+    requests: dict[str, StepAside] = {}
     for queue, answers in workers.items():
         for answer in answers:
             worker = answer.report.worker.id
             if seat := answer.seat(queue):
-                orders.setdefault(worker, StepAside(worker, [])).tags.append(seat.tag)
-    return all(await asyncio.gather(*(asker.order(topics, o, timeout) for o in orders.values())))
+                requests.setdefault(worker, StepAside(worker, [])).tags.append(seat.tag)
+    return all(
+        await asyncio.gather(*(asker.step_aside(topics, r, timeout) for r in requests.values()))
+    )

@@ -5,7 +5,7 @@ from time import monotonic
 
 import msgspec
 
-from sacctl.broker.control import Asker
+from sacctl.broker.asker import Asker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused, WrongKind
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Status
@@ -82,7 +82,7 @@ async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> li
     """The worker stays in line as the last resort, until it is restarted or included."""
     _, _, asker = await group_of(survey, name)
     order = StepAside(leaver.report.worker.id, [], stay_aside=True)
-    if not await asker.order([name], order, timeout):
+    if not await asker.step_aside([name], order, timeout):
         raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")
     return await rebalance(survey, name, timeout)
 

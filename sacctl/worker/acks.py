@@ -3,36 +3,48 @@
 import asyncio
 
 from sacctl.broker.link import Channel
-from sacctl.core.working.orders import Ack
+from sacctl.core.working.actions import Ack
 
 LONGEST_DELAY = 0.002
+DELAY_PER_HELD = 0.00002
+"""While the timeout is paused, each ack costs the broker time for every message that we hold."""
 
 
 class Acks:
     def __init__(self, channel: Channel, prefetch: int) -> None:
-        self.any_sent = False
         self._channel = channel
         self._most_owed = prefetch // 4 if prefetch else 100
-        self._tag = self._owed = 0
+        self._delay_when_paused = max(LONGEST_DELAY, min(0.25, prefetch * DELAY_PER_HELD))
+        self._owed: list[tuple[int, bool]] = []
+        """Delivery tags, each with whether it covers the earlier ones."""
+        self._count = 0
+        self._is_paused = False
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, order: Ack) -> None:
-        if not order.and_earlier:
-            self.flush()
-            self._channel.ack(order.tag)
-            self.any_sent = True
-            return
-        self._tag = order.tag
-        self._owed += order.count
-        if not order.more_at_once or self._owed >= self._most_owed:
+    def add(self, ack: Ack) -> None:
+        if ack.and_earlier:
+            self._owed.clear()
+        self._owed.append((ack.delivery_tag, ack.and_earlier))
+        self._count += ack.count
+        may_wait = ack.more_at_once if ack.and_earlier else self._is_paused
+        if not may_wait or self._count >= self._most_owed:
             self.flush()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(LONGEST_DELAY, self.flush)
+            delay = self._delay_when_paused if self._is_paused else LONGEST_DELAY
+            self._timer = asyncio.get_running_loop().call_later(delay, self.flush)
 
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
         if self._owed:
-            self._channel.ack(self._tag, and_earlier=True)
-            self._owed, self.any_sent = 0, True
+            self._channel.ack_many(self._owed)
+            self._owed, self._count = [], 0
+
+    def pause_timeout(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        self._channel.pause_timeout() if is_paused else self._channel.resume_timeout()
+
+    def note_deliveries(self) -> None:
+        if self._is_paused:
+            self._channel.pause_timeout()

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from sacctl.broker.control import Reply
+from sacctl.broker.mailbox import Reply
 from sacctl.core.clock import clock
 from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, Ask, Report, Request, StepAside
 from sacctl.core.text import Say
@@ -23,7 +23,6 @@ class Answers:
     ) -> None:
         self.rank = self._usual_rank = STANDBY if options.standby else REGULAR
         self.group: str | None = None
-        self.prefetch: int | None = None
         self.peer: str | None = None
         self._worker, self._dispatcher, self._balancer = worker, dispatcher, balancer
         self._identity, self._assumes_sac, self._say = options.identity, options.assume_sac, say
@@ -39,38 +38,41 @@ class Answers:
             return
         self._open.append(task)
         task.add_done_callback(self._open.remove)
-        # Whoever asked first has given up by now. An order is still carried out, only not answered.
+        # Whoever asked first has given up by now. A request is still carried out, unanswered.
         if len(self._open) > MOST_OPEN_REQUESTS:
             self._open[-MOST_OPEN_REQUESTS - 1].cancel()
 
     async def _describe(self, reply: Reply) -> None:
-        if self._worker.turns:
+        if self._worker.subscriptions:
             # What we say of our role has to be newer than the question.
             await self._dispatcher.ping()
-        reply(self._report())
+        reply(self.report())
 
-    async def _step_aside(self, order: StepAside, reply: Reply) -> None:
+    async def _step_aside(self, request: StepAside, reply: Reply) -> None:
         """Answers once those subscriptions have left and new ones stand at the back."""
-        if order.stay_aside:
+        if request.stay_aside:
             self.rank = ASIDE
             self._say("standing aside until restarted or included again")
-        elif order.come_back:
+        elif request.come_back:
             self.rank = self._usual_rank
             self._say("no longer standing aside")
-        worker, tags = self._worker, frozenset(order.tags)
-        queues = [turn.queue for turn in worker.turns.values() if turn.tag in tags]
+        worker, tags = self._worker, frozenset(request.tags)
+        queues = [each.queue for each in worker.subscriptions.values() if each.tag in tags]
         self._dispatcher.report(AskedAside(tags))
         await self._dispatcher.until(lambda: worker.has_rejoined(queues, tags))
-        reply(self._report())
+        reply(self.report())
 
-    def _report(self) -> Report:
+    def report(self) -> Report:
         return Report(
             worker=self._identity,
             rank=self.rank,
             group=None if self._worker.stopping else self.group,
-            prefetch=self.prefetch,
+            prefetch=self._worker.prefetch.current,
             peer=self.peer,
             seats=self._worker.seats(clock()),
             finished=dict(+self._worker.tally.heads),
             assumes_sac=self._assumes_sac,
+            own_prefetch=self._worker.rules.prefetch,
+            key=self._worker.rules.key or "",
+            at_limit=self._worker.at_limit,
         )

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from sacctl.broker.control import Asker
+from sacctl.broker.asker import Asker
 from sacctl.core.protocol import Ask
 from sacctl.core.queues import Target
 from sacctl.core.text import Say, counted

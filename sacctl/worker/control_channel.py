@@ -4,20 +4,25 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from typing import NoReturn
 
-from sacctl.broker.control import Asker, DurableAddress, Mailbox, Reply
+from sacctl.broker.asker import Asker
 from sacctl.broker.link import Link, connect
-from sacctl.core.durations import reconnect_pause
+from sacctl.broker.mailbox import DurableAddress, Mailbox, Reply
+from sacctl.core.durations import backoff, reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.protocol import Hello, Notice, Request, address_of
 from sacctl.core.text import Say
 from sacctl.core.working.events import ControlChanged, Event, Vanished
-from sacctl.host.loop import start
+from sacctl.host.loop import start, together
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
 
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
+QUIET_FAILURES = 4
+LONGEST_PAUSE = 300.0
+"""Each refusal is a line in the broker's log, and some users never get the permission."""
 
 
 class ControlChannel:
@@ -31,20 +36,26 @@ class ControlChannel:
         self._link: Link | None = None
         self._mailbox: Mailbox | None = None
         self._durable = DurableAddress(address_of(options.identity.id), options.name)
+        self._queues: asyncio.Future[Queues] = asyncio.get_running_loop().create_future()
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+        self._failures = 0
+        self._has_complained = False
 
-    async def open(self, node: int, queues: Queues, round_trip: float) -> None:
+    async def connect(self, node: int) -> None:
         """Start afresh on `node`. Whatever ended the worker's connection may have hit this one."""
-        if self._task is None or not self._task.done():
-            if self._link:
-                self._link.abort(Unreachable("the worker has reconnected"))
-            await self.close()
-            self._tried.clear()
-            self._task = start(self._stay_open(node, queues))
+        if self._link:
+            self._link.abort(Unreachable("the worker has reconnected"))
+        await self.close()
+        self._tried.clear()
+        self._queues, self._failures = asyncio.get_running_loop().create_future(), 0
+        self._task = start(self._stay_open(node))
+
+    async def open(self, queues: Queues, round_trip: float) -> None:
+        """Begin to hear and answer. The worker goes on without, if that takes too long."""
+        self._queues.set_result(queues)
         with suppress(TimeoutError):
-            patience = OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip):
                 await self._tried.wait()
 
     def send(self, notice: Notice, topics: list[str]) -> None:
@@ -56,43 +67,60 @@ class ControlChannel:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _stay_open(self, node: int, queues: Queues) -> None:
-        identity, topics, failures = self._options.identity, queues.topics, 0
-        durable = self._durable if any(b.needs_durable_address for b in queues.behaviours) else None
-        while True:
+    async def _stay_open(self, first_node: int) -> None:
+        for node in count(first_node):
             try:
-                name = f"{identity.label} control"
-                self._link = link = await connect(self._broker, name, self._options.heartbeat, node)
-                mailbox = Mailbox(
-                    identity.tag(next(_connections)),
-                    address_of(identity.id),
-                    self._options.name,
-                    self.on_request,
-                    self._report,
-                    lambda question: self._report(Vanished(question)),
-                )
-                opened = await mailbox.open(link, topics, durable)
-                self.asker, self._mailbox, failures = await Asker.open(link), mailbox, 0
-                mailbox.send(Hello(), topics)
-                self._report(opened)
-                self._tried.set()
-                await mailbox.stay_reachable()
-            except (Unreachable, Missing):
-                failures += 1
-            except SacctlError as refusal:
-                self._say(
-                    "note: this worker cannot answer status or handover, or hear from its "
-                    f"predecessor: {refusal.cause}"
-                )
-                return
+                await self._serve(node)
+            except SacctlError as failure:
+                pause = self._note_failure(failure)
             finally:
                 self.asker = self._mailbox = None
                 self._report(ControlChanged(is_open=False))
                 self._tried.set()
                 if self._link:
                     await self._link.close()
-            node += 1
-            await asyncio.sleep(reconnect_pause(failures + 1))
+            await asyncio.sleep(pause)
+
+    async def _serve(self, node: int) -> NoReturn:
+        identity, options = self._options.identity, self._options
+        name = f"{identity.label} control"
+        self._link = link = await connect(self._broker, name, options.heartbeat, node)
+        mailbox = Mailbox(
+            identity.tag(next(_connections)),
+            address_of(identity.id),
+            options.name,
+            self.on_request,
+            self._report,
+            lambda question: self._report(Vanished(question)),
+        )
+        await mailbox.prepare(link)
+        queues = await asyncio.shield(self._queues)
+        needs_durable = any(each.needs_durable_address for each in queues.behaviours)
+        opening = mailbox.open(queues.topics, self._durable if needs_durable else None)
+        opened, self.asker = await together(opening, Asker.open(link))
+        self._mailbox, self._failures = mailbox, 0
+        if self._has_complained:
+            self._has_complained = False
+            self._say("this worker answers status and handover again")
+        mailbox.send(Hello(), queues.topics)
+        self._report(opened)
+        self._tried.set()
+        await mailbox.stay_reachable()
+
+    def _note_failure(self, failure: SacctlError) -> float:
+        """Returns the pause before the next try. A permission may be granted at any time, too."""
+        self._failures += 1
+        may_pass_soon = isinstance(failure, Unreachable | Missing)
+        is_lasting = self._failures >= QUIET_FAILURES or not may_pass_soon
+        if is_lasting and not self._has_complained:
+            self._has_complained = True
+            self._say(
+                "note: this worker cannot answer status or handover, or hear from its "
+                f"predecessor: {failure.cause}"
+            )
+        if may_pass_soon:
+            return reconnect_pause(self._failures + 1)
+        return backoff(self._failures, 1, LONGEST_PAUSE)
 
 
 _connections = count(1)

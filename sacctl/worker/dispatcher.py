@@ -1,35 +1,34 @@
-"""Joins the worker's state machine to the world: events go in, and its orders are carried out.
+"""Joins the worker's state machine to the world: events go in, and its actions are carried out.
 
-No order calls back before it has returned. One that is done at once returns its event.
+No action calls back before it has returned. One that is done at once returns its event.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
-from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, SacctlError, Silent
-from sacctl.core.working import events, orders
+from sacctl.core.errors import SacctlError, Silent
+from sacctl.core.working import actions, events
 from sacctl.core.working.events import Event
-from sacctl.core.working.handling import Handling
 from sacctl.core.working.lease import PROOFS_PER_TERM
-from sacctl.core.working.turn import Turn
 from sacctl.core.working.worker import Worker
 from sacctl.host.journal import Journal
 from sacctl.host.loop import start, unless
 from sacctl.host.output import Output
-from sacctl.ops.blocked.parked_queue import copy_to_parked
+from sacctl.ops.blocked.parked_queue import Parking
+from sacctl.ops.limit_marks import remove_mark, set_mark
 from sacctl.worker import preflight
+from sacctl.worker.consumer import Consumer
 from sacctl.worker.control_channel import ControlChannel
+from sacctl.worker.destinations.choice import open_destination
+from sacctl.worker.destinations.destination import Work
 from sacctl.worker.options import Options
-from sacctl.worker.runner import Runner
-from sacctl.worker.subscription import Subscription
+from sacctl.worker.records import RecordWriter, write_failure
 
 TICK = 0.1
 JOINS_AT_ONCE = 32
@@ -50,11 +49,19 @@ class Dispatcher:
         self._worker, self._broker, self._options = worker, broker, options
         self._output, self._journal = output, journal
         self._loop = asyncio.get_running_loop()
-        self._runner = Runner(options, self.report, say) if options.command else None
-        self._subscriptions: dict[Turn, Subscription] = {}
-        self._admission = asyncio.Semaphore(JOINS_AT_ONCE)
+        self._writer = RecordWriter(output, self.report)
+        self._destination = open_destination(options, self._writer, self.report, say)
+        self._parking = Parking(
+            broker, options.identity.name, lambda why: say(f"warning: cannot park yet: {why}")
+        )
+        self._consumers: dict[str, Consumer] = {}
+        self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
+        """What is under way for each subscription, and ends with it."""
+        self._unrecorded: dict[str, dict[int, Work]] = {}
+        """Each job's last attempt, by subscription, where there is a log for it."""
+        self._admission, self._marking = asyncio.Semaphore(JOINS_AT_ONCE), asyncio.Lock()
         self._line_changed = asyncio.Event()
-        self._wall_time = self._last_write = 0.0
+        self._wall_time = self._last_record = 0.0
         self._was_resumed = False
         output.open(self._on_output_failure)
 
@@ -66,29 +73,30 @@ class Dispatcher:
         for each in news:
             # Read before the lease is, so that no record can claim a moment after that check.
             self._wall_time = time.time()
-            for order in self._worker.handle(each, clock()):
-                if outcome := _ACTIONS[type(order)](self, order):
+            for action in self._worker.handle(each, clock()):
+                if outcome := _ACTIONS[type(action)](self, action):
                     news.append(outcome)
 
     def note_resumed(self) -> None:
         """From a signal handler, which may interrupt anything."""
         self._was_resumed = True
 
-    async def serve(self, link: Link, connected: events.Connected) -> None:
+    async def serve(self, link: Link, pings: Channel, connected: events.Connected) -> None:
         """Until the worker has stopped and left, or the connection is lost."""
-        self._link, self._pings = link, await link.channel()
+        self._link, self._pings = link, pings
         link.request_timeout = None
         ticking = start(self._keep_ticking(min(TICK, connected.term / PROOFS_PER_TERM)))
         try:
             self.report(connected)
-            await unless(link.ended, self.until(lambda: not self._worker.turns))
+            await unless(link.ended, self.until(lambda: not self._worker.subscriptions))
             self.report(events.Disconnected(*[link.failure.cause] if link.failure else []))
-            await self.until(lambda: not self._worker.turns)
+            await self.until(lambda: not self._worker.subscriptions)
         finally:
             ticking.cancel()
+            await self._parking.close()  # Whatever ended this connection may have hit that one.
 
     async def until(self, reached: Callable[[], bool]) -> None:
-        """Looks again whenever a turn has joined or left."""
+        """Looks again whenever a subscription has joined or left."""
         while not reached():
             await self._line_changed.wait()
 
@@ -96,12 +104,10 @@ class Dispatcher:
         with suppress(SacctlError):  # The link has told everyone.
             asked = clock()
             await self._pings.set_prefetch(1)
-            if all(turn.requested is None for turn in self._worker.turns.values()):
-                self.report(events.Proved(None, asked, clock() - asked))
+            self.report(events.Pinged(asked, clock() - asked))
 
     async def close(self) -> None:
-        if self._runner:
-            await self._runner.close()
+        await self._destination.close()
         await self.control.close()
         await self._output.close()
 
@@ -112,150 +118,171 @@ class Dispatcher:
             await asyncio.sleep(interval)
             self.report(events.Tick(receiving=wire.partial_reads > before))
 
-    def _join(self, order: orders.Join) -> None:
-        async def prepare() -> None:
-            if order.failures:
-                await asyncio.sleep(reconnect_pause(order.failures))
-            if order.after_loss:
-                await preflight.recheck(
-                    self._broker, self._link, self._options, turn.behaviour.queue
-                )
+    def _start_chore(self, tag: str, name: object, chore: Coroutine[Any, Any, None]) -> None:
+        """In place of an earlier one of that name."""
+        chores = self._chores.setdefault(tag, {})
+        if name in chores:
+            chores[name].cancel()
+        chores[name] = task = start(chore)
+        task.add_done_callback(lambda _: chores.get(name) is task and chores.pop(name))
 
-        async def serve() -> None:
-            await subscription.serve(prepare(), self._admission)
-            del self._subscriptions[turn]
-            report(events.Left(turn))
+    # The queue
 
-        def report(event: Event) -> None:
-            self.report(event)
-            if type(event) in (events.Subscribed, events.Left):
-                self._line_changed.set()
-                self._line_changed = asyncio.Event()
-
-        turn = order.turn
-        subscription = Subscription(self._link, turn, self._options, report, self._journal.say)
-        self._subscriptions[turn] = subscription
-        start(serve())
-
-    def _prove(self, order: orders.Prove) -> None:
-        if order.turn:
-            self._subscriptions[order.turn].ask_for_proof(order.urgent)
-        else:
-            start(self.ping())
-
-    def _run(self, order: orders.Run) -> None:
-        assert self._runner is not None
-        order.handling.started = self._wall_time
-        self._runner.start(order.handling)
-
-    def _write(self, order: orders.Write) -> Event | None:
-        handling, output, finished = order.handling, self._output, self._wall_time
-        if not output.sinks:
-            return events.Written(handling)
-        outcome = "parked" if handling.must_park else "done"
-        records = handling.records(handling.started or finished, finished, outcome)
-        if runner := self._runner:
-            records[0].attempt = handling.attempt
-            records[0].reason = handling.last_error if handling.must_park else None
-            if self._options.no_body:
-                records[0].body = records[0].body_base64 = None
-            # At this pace the thread would halve the rate, and no handler is left waiting.
-            only_copy, on_loop = False, finished - self._last_write < RAPID and not runner.at_work
-        else:
-            only_copy = any(record.run is None for record in records)
-            on_loop = not only_copy
-        self._last_write = finished
-        try:
-            if on_loop and output.write_now(records):
-                return events.Written(handling)
-            if output.write(records, only_copy, partial(self._on_written, handling)):
-                return events.Written(handling)
-        except OSError as error:
-            return events.WriteFailed(handling, _write_failure(error))
-        return None
-
-    def _on_written(self, handling: Handling, error: OSError | None) -> None:
-        if error:
-            self.report(events.WriteFailed(handling, _write_failure(error)))
-        else:
-            self.report(events.Written(handling))
-
-    def _on_output_failure(self, error: OSError) -> None:
-        self.failure = self.failure or _write_failure(error)
-        self.report(events.StopRequested())
-
-    def _park(self, order: orders.Park) -> None:
-        handling, turn = order.handling, order.handling.turn
-        notes = self._options.identity.name, handling.last_error or "", handling.attempt
-
-        async def copy() -> None:
+    def _inspect(self, action: actions.Inspect) -> None:
+        async def inspect() -> None:
+            await asyncio.sleep(action.after)
+            found: events.Inspection | SacctlError
             try:
-                await copy_to_parked(self._broker, turn.behaviour.queue, handling.delivery, *notes)
-            except SacctlError as error:
-                self.report(events.ParkingFailed(handling, error.cause))
-            else:
-                self.report(events.Parked(handling))
+                found = await preflight.inspect_again(
+                    self._broker, self._link, self._options, action.behaviour
+                )
+            except SacctlError as failure:
+                found = failure
+            if not self._link.failure:
+                self.report(events.Inspected(action.tag, found))
 
-        start(unless(self._subscriptions[turn].leaving, copy()))
+        self._start_chore(action.tag, actions.Inspect, inspect())
 
-    def _ack(self, order: orders.Ack) -> None:
-        self._subscriptions[order.turn].acks.add(order)
+    def _subscribe(self, action: actions.Subscribe) -> None:
+        async def subscribe() -> None:
+            await consumer.subscribe(self._admission)
+            self._note_line_changed()
 
-    def _wake(self, order: orders.Wake) -> None:
-        self._loop.call_later(order.after, self.report, events.Woken(order.turn))
+        consumer = Consumer(self._link, action, self._options, self.report)
+        self._consumers[action.tag] = consumer
+        start(subscribe())
 
-    def _stop_handler(self, order: orders.StopHandler) -> Event | None:
-        if not self._runner:
-            return events.HandlerStopped(order.turn)
-        self._runner.stop(order.turn, order.at_once)
-        return None
+    def _prove(self, action: actions.Prove) -> None:
+        self._consumers[action.tag].ask_for_proof(action.urgent)
 
-    def _leave(self, order: orders.Leave) -> None:
-        self._subscriptions[order.turn].leaving.set()
+    def _ping(self, _: actions.Ping) -> None:
+        start(self.ping())
 
-    def _set_deadline(self, order: orders.SetDeadline) -> Event | None:
-        return self._runner.set_deadline(order.at) if self._runner else None
+    def _ack(self, action: actions.Ack) -> None:
+        self._consumers[action.tag].acks.add(action)
 
-    def _excuse(self, order: orders.Excuse) -> None:
-        if self._runner:
-            self._runner.excuse(order.seconds)
+    def _pause_timeout(self, action: actions.PauseTimeout) -> None:
+        self._consumers[action.tag].acks.pause_timeout(action.is_paused)
 
-    def _send(self, order: orders.Send) -> None:
-        self.control.send(order.notice, order.topics)
+    def _settle(self, action: actions.Settle) -> None:
+        start(self._consumers[action.tag].settle(action.by_commit))
 
-    def _tell(self, order: orders.Tell) -> None:
-        self._journal.tell(order.event, order.text, **order.details)
+    def _leave(self, action: actions.Leave) -> None:
+        async def leave() -> None:
+            async with self._marking:
+                pass  # A mark has to stand before the messages that it protects are returned.
+            if consumer := self._consumers.get(action.tag):
+                await consumer.leave(action)
+                del self._consumers[action.tag]
+            self.report(events.Left(action.tag))
+            self._note_line_changed()
 
-    def _disconnect(self, order: orders.Disconnect) -> None:
-        silence = Silent(f"no word from {self._link.node} for {order.term:g} s")
+        for chore in self._chores.pop(action.tag, {}).values():
+            chore.cancel()
+        self._unrecorded.pop(action.tag, None)
+        start(leave())
+
+    def _note_line_changed(self) -> None:
+        self._line_changed.set()
+        self._line_changed = asyncio.Event()
+
+    def _mark_limit(self, action: actions.MarkLimit) -> None:
+        async def mark(link: Link) -> None:
+            async with self._marking:
+                with suppress(SacctlError):  # The next inspection shows it, and a reserve is kept.
+                    if action.limit is None:
+                        await remove_mark(link, action.queue)
+                    else:
+                        await set_mark(link, action.queue, action.limit)
+
+        start(mark(self._link))
+
+    def _disconnect(self, action: actions.Disconnect) -> None:
+        silence = Silent(f"no word from {self._link.node} for {action.term:g} s")
         self._loop.call_soon(self._link.abort, silence)
 
-    def _shut_down(self, order: orders.ShutDown) -> None:
-        self.failure = self.failure or order.failure
+    # Messages
+
+    def _attempt(self, action: actions.Attempt) -> Event | None:
+        work = Work(action, self._options.identity.name, self._wall_time)
+        if self._worker.rules.logs_attempts:
+            self._unrecorded.setdefault(action.origin.tag, {})[action.job] = work
+        return self._destination.take(work)
+
+    def _interrupt(self, action: actions.Interrupt) -> Event | None:
+        return self._destination.interrupt(action.tag, action.job, action.reason)
+
+    def _stop_destination(self, action: actions.StopDestination) -> Event | None:
+        return self._destination.stop(action.tag, action.at_once)
+
+    def _set_deadline(self, action: actions.SetDeadline) -> Event | None:
+        return self._destination.set_deadline(action.at)
+
+    def _record(self, action: actions.Record) -> Event | None:
+        work, now = self._unrecorded[action.tag].pop(action.job), self._wall_time
+        records = work.records(now, "done" if action.parked_for is None else "parked")
+        for record in records:
+            record.attempt, record.reason = work.attempt.number, action.parked_for
+            if self._options.no_body:
+                record.body = record.body_base64 = None
+        # At this pace the thread would halve the rate, and no handler is left waiting.
+        may_block = now - self._last_record < RAPID and not self._destination.is_at_work
+        self._last_record = now
+        done = events.Recorded(action.tag, action.job)
+        return self._writer.write(records, done, False, may_block)
+
+    def _on_output_failure(self, error: OSError) -> None:
+        self.failure = self.failure or write_failure(error)
+        self.report(events.StopRequested())
+
+    def _park(self, action: actions.Park) -> None:
+        async def park() -> None:
+            try:
+                await self._parking.copy(
+                    action.queue, action.delivery, action.reason, action.attempts, self._link.index
+                )
+            except SacctlError as error:
+                self.report(events.ParkingFailed(action.tag, action.job, error.cause))
+            else:
+                self.report(events.Parked(action.tag, action.job))
+
+        self._start_chore(action.tag, action.job, park())
+
+    # All else
+
+    def _wake(self, action: actions.Wake) -> None:
+        self._loop.call_later(action.after, self.report, events.Woken(action.tag))
+
+    def _send(self, action: actions.Send) -> None:
+        self.control.send(action.notice, action.topics)
+
+    def _tell(self, action: actions.Tell) -> None:
+        self._journal.tell(action.event, action.text, **action.details)
+
+    def _shut_down(self, action: actions.ShutDown) -> None:
+        self.failure = self.failure or action.failure
         self.stopping.set()
 
 
-def _write_failure(error: OSError) -> SacctlError | None:
-    if isinstance(error, BrokenPipeError):
-        return None
-    cause = f"cannot write to {error.filename or 'the log'}: {error.strerror}"
-    return BadUsage(cause, "The message is still queued.")
-
-
 _ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
-    orders.Join: Dispatcher._join,
-    orders.Prove: Dispatcher._prove,
-    orders.Run: Dispatcher._run,
-    orders.Write: Dispatcher._write,
-    orders.Park: Dispatcher._park,
-    orders.Ack: Dispatcher._ack,
-    orders.Wake: Dispatcher._wake,
-    orders.StopHandler: Dispatcher._stop_handler,
-    orders.Leave: Dispatcher._leave,
-    orders.SetDeadline: Dispatcher._set_deadline,
-    orders.Excuse: Dispatcher._excuse,
-    orders.Send: Dispatcher._send,
-    orders.Tell: Dispatcher._tell,
-    orders.Disconnect: Dispatcher._disconnect,
-    orders.ShutDown: Dispatcher._shut_down,
+    actions.Inspect: Dispatcher._inspect,
+    actions.Subscribe: Dispatcher._subscribe,
+    actions.Prove: Dispatcher._prove,
+    actions.Ping: Dispatcher._ping,
+    actions.Ack: Dispatcher._ack,
+    actions.PauseTimeout: Dispatcher._pause_timeout,
+    actions.Settle: Dispatcher._settle,
+    actions.Leave: Dispatcher._leave,
+    actions.MarkLimit: Dispatcher._mark_limit,
+    actions.Disconnect: Dispatcher._disconnect,
+    actions.Attempt: Dispatcher._attempt,
+    actions.Interrupt: Dispatcher._interrupt,
+    actions.StopDestination: Dispatcher._stop_destination,
+    actions.SetDeadline: Dispatcher._set_deadline,
+    actions.Record: Dispatcher._record,
+    actions.Park: Dispatcher._park,
+    actions.Wake: Dispatcher._wake,
+    actions.Send: Dispatcher._send,
+    actions.Tell: Dispatcher._tell,
+    actions.ShutDown: Dispatcher._shut_down,
 }

@@ -84,7 +84,8 @@ class _Request(BaseHTTPRequestHandler):
         elif path == "/metrics":
             self._reply(200, exposition(vitals, self.server.queue), CONTENT_TYPE_PLAIN_0_0_4)
         elif path == "/ready" and not vitals.is_ready:
-            self._reply(503, b"not in line\n")
+            is_at_limit = any(each.is_at_limit for each in vitals.queues.values())
+            self._reply(503, b"at the delivery limit\n" if is_at_limit else b"not in line\n")
         else:
             self._reply(200, b"ok\n")
 

@@ -4,44 +4,36 @@ import asyncio
 import signal
 from time import monotonic
 
-from sacctl.broker.link import Link, connect
+from sacctl.broker.link import Channel, Link, connect
 from sacctl.core.clock import clock
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Unreachable
+from sacctl.core.errors import Forbidden, Unreachable
+from sacctl.core.observing.statistics import Counts
 from sacctl.core.protocol import REGULAR
 from sacctl.core.working.events import Connected, StopRequested
-from sacctl.core.working.rules import Quota, Rules
+from sacctl.core.working.returns import covers
+from sacctl.core.working.rules import Quota
 from sacctl.core.working.worker import Worker
 from sacctl.host.journal import Journal
-from sacctl.host.loop import on_stop_signal, start, unless
+from sacctl.host.loop import on_stop_signal, start, together, unless
 from sacctl.host.output import Output
 from sacctl.worker import preflight
 from sacctl.worker.answers import Answers
 from sacctl.worker.balancer import Balancer
+from sacctl.worker.destinations.choice import rules_for
 from sacctl.worker.dispatcher import Dispatcher
 from sacctl.worker.health import keep_serving
 from sacctl.worker.options import Options
-from sacctl.worker.prefetch import choose_prefetch
+from sacctl.worker.prefetch import choose_prefetch, plan_lowering
 
-LARGEST_BATCH = 500
+LOWERING_ROUND = 5.0
 STEADY_AFTER = 5.0
 
 
 async def consume(broker: Broker, options: Options, output: Output, journal: Journal) -> int:
     """Work until told to stop, and return how many messages were finished."""
-    rules = Rules(
-        name=options.name,
-        has_handler=bool(options.command),
-        takes_any_message=bool(options.command) or options.drain or output.keeps_messages,
-        batch=1 if output.has_pipe else LARGEST_BATCH,
-        key=options.key,
-        max_attempts=options.max_attempts,
-        park=options.park,
-        max_parked=options.max_parked,
-        takeover_delay=options.takeover_delay,
-        idle_timeout=options.idle_timeout,
-    )
+    rules = rules_for(options, output)
     quota = Quota(options.count, options.parallel)
     await _Life(Worker(options.identity, rules, quota), broker, options, output, journal).run()
     return quota.finished
@@ -87,15 +79,17 @@ class _Life:
             try:
                 opening = connect(self._broker, options.identity.label, options.heartbeat, node)
                 link = await unless(stopping, opening)
-                connected = await unless(stopping, self._prepare(link)) if link else None
-                if link and connected and not stopping.is_set():
+                prepared = await unless(stopping, self._prepare(link)) if link else None
+                if link and prepared and not stopping.is_set():
                     self._link, self._answers.peer = link, link.address
-                    await self._dispatcher.serve(link, connected)
+                    await self._dispatcher.serve(link, *prepared)
                     if not stopping.is_set():
                         await link.ended.wait()
                         raise link.failure or AssertionError("an ended link has a failure")
-            except Unreachable as failure:
-                if self._queues is None and not options.retry_connect:
+            except (Unreachable, Forbidden) as failure:
+                # A permission that it has had may only be missing while somebody sets it anew.
+                may_pass = isinstance(failure, Unreachable) or self._worker.has_been_in_line
+                if not may_pass or (self._queues is None and not options.retry_connect):
                     raise
                 served = self._link and monotonic() - began > STEADY_AFTER
                 failures = 1 if served else failures + 1
@@ -107,27 +101,58 @@ class _Life:
                     await link.close()
             await unless(stopping, asyncio.sleep(reconnect_pause(failures)))
 
-    async def _prepare(self, link: Link) -> Connected:
-        broker, options, say, answers = self._broker, self._options, self._say, self._answers
-        queues = await preflight.inspect(broker, link, options, self._queues)
+    async def _prepare(self, link: Link) -> tuple[Channel, Connected]:
+        """All that can is done side by side, as each step costs a distant worker a round trip."""
+        broker, options, say = self._broker, self._options, self._say
+        control, prefetch = self._dispatcher.control, self._worker.prefetch.current
+        await control.connect(link.index)
+        inspecting = preflight.inspect(broker, link, options, self._queues)
+        queues, pings = await together(inspecting, link.channel())
         if self._queues is None:
             preflight.check_safety(queues, options, say)
         self._queues = queues
-        control, target = self._dispatcher.control, queues.target
-        is_trusted = options.assume_sac or answers.prefetch is not None
-        await preflight.wait_until_open(broker, link, target, is_trusted, say)
-        await control.open(link.index, queues, link.round_trip)
-        if answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
-            say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")
-        if answers.prefetch is None:
-            answers.prefetch = await choose_prefetch(
-                broker, link, queues, options, control.asker, say
+        if queues.may_be_closed:
+            is_trusted = options.assume_sac or prefetch is not None
+            await preflight.wait_until_open(broker, link, queues.target, is_trusted, say)
+        _, (live, inspections) = await together(
+            control.open(queues, link.round_trip),
+            together(self._wait_to_join(link, queues), preflight.with_marks(broker, link, queues)),
+        )
+        if prefetch is None:
+            prefetch = await choose_prefetch(
+                broker, link, queues, live, options, control.asker, say
             )
-            if target.is_group:
-                answers.group = target.name
-                self._chores.append(start(self._balancer.run(target)))
+            self._start_chores(queues)
         term = queues.lease_term(options.heartbeat)
-        return Connected(queues.behaviours, answers.prefetch, term, queues.listed_active)
+        return pings, Connected(inspections, prefetch, term, queues.listed_active)
+
+    async def _wait_to_join(self, link: Link, queues: preflight.Queues) -> Counts:
+        target = queues.target
+        if self._answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
+            self._say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")
+        return await link.counts(target.queues[0])
+
+    def _start_chores(self, queues: preflight.Queues) -> None:
+        if queues.target.is_group:
+            self._answers.group = queues.target.name
+            self._chores.append(start(self._balancer.run(queues.target)))
+        self._chores.append(start(self._keep_prefetch_down()))
+
+    async def _keep_prefetch_down(self) -> None:
+        worker, control = self._worker, self._dispatcher.control
+        while True:
+            await asyncio.sleep(LOWERING_ROUND)
+            link, queues, prefetch = self._link, self._queues, worker.prefetch.current
+            if (
+                link
+                and queues
+                and prefetch is not None
+                and not covers(worker.rules.prefetch, prefetch)
+            ):
+                me = self._answers.report()
+                if notice := await plan_lowering(self._broker, link, queues, me, control.asker):
+                    control.send(notice, [queues.target.name])
+                    self._dispatcher.report(notice)
 
     async def _enforce_stop_timeout(self) -> None:
         await self._dispatcher.stopping.wait()
@@ -146,6 +171,6 @@ class _Life:
             self._abandon()
             return
         self._signalled = True
-        if any(turn.in_hand and not turn.is_over for turn in self._worker.turns.values()):
+        if any(each.turn and each.turn.jobs for each in self._worker.subscriptions.values()):
             self._say("stopping after the current message; signal again to stop now")
         self._dispatcher.report(StopRequested())

@@ -17,6 +17,7 @@ _BY_QUEUE = [
     ("takeovers", CounterMetricFamily, "sacctl_takeovers", "Times that it has become active."),
     ("in_hand", GaugeMetricFamily, "sacctl_messages_in_hand", "Begun, and not yet finished."),
     ("oldest", GaugeMetricFamily, "sacctl_oldest_in_hand_seconds", "Since the oldest was begun."),
+    ("is_at_limit", GaugeMetricFamily, "sacctl_at_delivery_limit", "1 while few returns are left."),
 ]
 
 
@@ -50,7 +51,11 @@ class _Families(Collector):
             "sacctl_reconnects", "Connections after its first.", labels=["queue"]
         )
         reconnects.add_metric([self.name], vitals.reconnects)
-        yield from (times, reconnects)
+        control = GaugeMetricFamily(
+            "sacctl_control_channel", "1 while it can be asked, and hear others.", labels=["queue"]
+        )
+        control.add_metric([self.name], vitals.has_control_channel)
+        yield from (times, reconnects, control)
 
 
 def exposition(vitals: Vitals, name: str) -> bytes:

@@ -5,16 +5,18 @@ than those that wait, or than the other consumers could return.
 """
 
 import asyncio
-from collections import Counter
+from collections.abc import Iterable
 from time import monotonic
 
-from sacctl.broker.control import Asker
+from sacctl.broker.asker import Asker
 from sacctl.broker.link import Link
 from sacctl.core.endpoints import Broker
+from sacctl.core.identity import parse_identity
 from sacctl.core.observing.line import ROW_LAG
-from sacctl.core.protocol import Ask
+from sacctl.core.observing.statistics import Counts
+from sacctl.core.protocol import Ask, Lower, Report
 from sacctl.core.text import Say, counted
-from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED
+from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED, covers
 from sacctl.core.working.rules import usual_prefetch
 from sacctl.ops.locate import statistics_of
 from sacctl.worker.options import Options
@@ -22,13 +24,19 @@ from sacctl.worker.preflight import Queues
 
 
 async def choose_prefetch(
-    broker: Broker, link: Link, queues: Queues, options: Options, asker: Asker | None, say: Say
+    broker: Broker,
+    link: Link,
+    queues: Queues,
+    live: Counts,
+    options: Options,
+    asker: Asker | None,
+    say: Say,
 ) -> int:
-    chosen = await _safe_prefetch(broker, link, queues, options, asker, say)
+    chosen = await _safe_prefetch(broker, link, queues, live, options, asker, say)
     if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
         is_shared = chosen != options.prefetch
         whose = ", which this quorum queue's consumers share," * is_shared
-        mend = "Stop them all, and start them with" if is_shared else "Give"
+        mend = "Give each of them" if is_shared else "Give"
         say(
             f"warning: a prefetch of {chosen}{whose} is too small for --parallel "
             f"{options.parallel}. {mend} --prefetch {usual_prefetch(options.parallel)}."
@@ -37,13 +45,19 @@ async def choose_prefetch(
 
 
 async def _safe_prefetch(
-    broker: Broker, link: Link, queues: Queues, options: Options, asker: Asker | None, say: Say
+    broker: Broker,
+    link: Link,
+    queues: Queues,
+    live: Counts,
+    options: Options,
+    asker: Asker | None,
+    say: Say,
 ) -> int:
     first, own = queues.behaviours[0], options.prefetch
     chosen = own or usual_prefetch(options.parallel)
     if not first.may_be_quorum:
         return chosen
-    if (await link.counts(first.queue.name)).consumers:
+    if live.consumers:
         theirs = await _prefetch_of_others(broker, link, queues, asker, chosen)
         if theirs is not None:
             chosen = _beside(theirs, own, say)
@@ -85,8 +99,8 @@ async def _prefetch_of_others(
     if asker:
         topics = {queues.target.name, *queue.topics}
         answers = await asker.ask(topics, Ask(), None, asker.patience(0.15))
-        if found := Counter(a.report.prefetch for a in answers if a.seat(queue.name)):
-            return found.most_common(1)[0][0]
+        if found := [a.report.prefetch for a in answers if a.seat(queue.name)]:
+            return _largest(found)
     deadline = monotonic() + ROW_LAG
     while True:
         listed = await statistics_of(broker, link, (queue.name,))
@@ -98,3 +112,34 @@ async def _prefetch_of_others(
         if not (await link.counts(queue.name)).consumers:
             return alone
         await asyncio.sleep(0.25)
+
+
+async def plan_lowering(
+    broker: Broker, link: Link, queues: Queues, me: Report, asker: Asker | None
+) -> Lower | None:
+    """None unless the line is idle, nobody in it needs this much, and it is for us to say so."""
+    queue = queues.behaviours[0].queue.name
+    answers = await asker.ask(queues.topics, Ask(), None, asker.patience(0.3)) if asker else []
+    seated = sorted(
+        (a.joined(seat), a.report.worker.id) for a in answers if (seat := a.seat(queue))
+    )
+    line = [worker for _, worker in seated]
+    reports = [me, *(answer.report for answer in answers if answer.report.worker.id in line)]
+    # A worker of an earlier release does not say what it needs, and would keep what it has.
+    needed = _largest(each.own_prefetch or each.prefetch for each in reports)
+    takes_more = [r.worker.id for r in reports if not covers(needed, r.prefetch or UNLIMITED)]
+    is_busy = any(seat.held or seat.leaving for each in reports for seat in each.seats)
+    if is_busy or me.worker.id != min(takes_more, default=None):
+        return None
+    listed = await statistics_of(broker, link, (queue,))
+    if not listed or listed[0].rows is None:
+        return None
+    heard = {each.worker.id for each in reports}
+    others = (r for r in listed[0].rows if not (w := parse_identity(r.tag)) or w.id not in heard)
+    needed = _largest([needed, *(row.prefetch for row in others)])
+    return None if covers(needed, me.prefetch or UNLIMITED) else Lower(needed, line)
+
+
+def _largest(prefetches: Iterable[int | None]) -> int:
+    """One that is not known may be unlimited."""
+    return max((each or UNLIMITED for each in prefetches), key=lambda n: n or LARGEST_PREFETCH + 1)

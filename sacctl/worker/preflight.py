@@ -2,26 +2,29 @@
 
 import asyncio
 import resource
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 
 from sacctl.broker.link import Link
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, CannotTell, WrongKind
+from sacctl.core.errors import BadUsage, CannotTell, Forbidden, Unreachable, WrongKind
 from sacctl.core.observing.hazards import delivery_limit
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
 from sacctl.core.text import Say, counted
+from sacctl.core.working.events import Inspection
 from sacctl.core.working.lease import SHORTEST_TERM
-from sacctl.ops.locate import find_target, has_exchange, settings_of, statistics_of
+from sacctl.host.loop import together
+from sacctl.ops.limit_marks import read_mark
+from sacctl.ops.locate import find_target, has_exchange, statistics_of
 from sacctl.ops.migration.marks import is_closed
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
 SPARE_FILES, FILES_PER_HANDLER = 64, 3
-"""A stream handler's two pipes, and a connection for parking."""
+"""A stream handler's two pipes, or a command's body and headers, and one to spare."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,12 @@ class Queues:
     behaviours: list[Behaviour]
     statistics: list[Statistics]
     """Of all of them, or of none."""
+    may_be_closed: bool
+    """Whether it has an exchange of its name, as a migration's new queue does."""
 
     @property
     def topics(self) -> list[str]:
-        """The names under which other workers of these queues may listen."""
+        """The names under which other workers of these queues may be reached."""
         names = (topic for each in self.behaviours for topic in each.queue.topics)
         return sorted({self.target.name, *names})
 
@@ -60,8 +65,21 @@ class Queues:
 
 async def inspect(broker: Broker, link: Link, options: Options, known: Queues | None) -> Queues:
     """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
-    target = known.target if known else await find_target(broker, link, options.name)
-    statistics = await statistics_of(broker, link, target.queues)
+
+    async def locate() -> tuple[Target, bool]:
+        target = known.target if known else await find_target(broker, link, options.name)
+        try:
+            return target, await has_exchange(link, target.queues[0])
+        except Forbidden:
+            return target, False  # Then it may not read the queue either.
+
+    # Most names are those of one queue, so the API need not wait to hear that.
+    guess = known.target.queues if known else (options.name,)
+    (target, may_be_closed), statistics = await together(
+        locate(), statistics_of(broker, link, guess)
+    )
+    if target.queues != guess:
+        statistics = await statistics_of(broker, link, target.queues)
     behaviours = [
         await _behaviour(
             link,
@@ -72,14 +90,37 @@ async def inspect(broker: Broker, link: Link, options: Options, known: Queues | 
         )
         for index, name in enumerate(target.queues)
     ]
-    return Queues(target, behaviours, statistics)
+    return Queues(target, behaviours, statistics, may_be_closed)
 
 
-async def recheck(broker: Broker, link: Link, options: Options, queue: Queue) -> None:
-    """After a loss: it may have been deleted, or declared again as another kind."""
-    await link.counts(queue.name)
-    (now,) = await settings_of(broker, link, (queue.name,))
-    await _require_sac(link, now, options)
+async def with_marks(broker: Broker, link: Link, queues: Queues) -> list[Inspection]:
+    return [await _with_mark(broker, link, behaviour) for behaviour in queues.behaviours]
+
+
+async def inspect_again(
+    broker: Broker, link: Link, options: Options, before: Behaviour
+) -> Inspection:
+    """It may have been deleted, declared again as another kind, or given other policies."""
+    name = before.queue.name
+    live = await link.counts(name)
+    listed = next(iter(await statistics_of(broker, link, (name,))), None)
+    settings = listed.queue if listed else None
+    behaviour = await _behaviour(link, options, name, settings, before.queue)
+    if before.queue.type not in (None, behaviour.queue.type):
+        # Its lease, its prefetch and its control channel all depend on that.
+        link.abort(Unreachable(f"'{name}' is a {behaviour.queue.type} queue now"))
+    has_no_returns = live.is_blank and not live.came_late
+    if listed and listed.unacked is not None:
+        has_no_returns = listed.unacked == 0 and 0 in (listed.returned, live.ready)
+    found = await _with_mark(broker, link, behaviour)
+    is_old = behaviour.queue is before.queue
+    return replace(found, has_no_returns=has_no_returns, policy_is_old=is_old)
+
+
+async def _with_mark(broker: Broker, link: Link, behaviour: Behaviour) -> Inspection:
+    if behaviour.visible_delivery_limit is None:
+        return Inspection(behaviour)
+    return Inspection(behaviour, await read_mark(broker, link, behaviour.queue.name))
 
 
 async def _behaviour(
@@ -93,11 +134,10 @@ async def _behaviour(
             "That needs the management API, or the configure permission on the queue.",
             "If you are sure that it is, give --assume-sac.",
         )
-    if before and (not queue or (queue.type == before.type and not queue.policy_is_known)):
+    kind = queue.type if queue else await type_by_subscribing(link, name)
+    if before and kind in (None, before.type) and not (queue and queue.policy_is_known):
         queue = before
-    queue = queue or Queue(
-        name, link.vhost, await type_by_subscribing(link, name), policy_is_known=False
-    )
+    queue = queue or Queue(name, link.vhost, kind, policy_is_known=False)
     return Behaviour(queue, link.version)
 
 

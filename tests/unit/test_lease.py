@@ -26,6 +26,14 @@ def test_it_runs_from_when_the_proof_was_asked_for():
     assert lease.may_start(1.09) and not lease.may_start(1.1)
 
 
+def test_neither_a_ping_nor_an_excuse_lets_anything_start():
+    for prolong in lambda lease: lease.keep_alive(0.5, 0.5), lambda lease: lease.excuse(0.55, None):
+        lease = Lease(1.0, now=0)
+        lease.renew(asked=0, now=0)
+        prolong(lease)
+        assert lease.expires > 1 and not lease.may_start(0.55)
+
+
 def test_after_standing_still_an_older_proof_proves_nothing():
     lease = Lease(30, now=0)
     lease.renew(asked=0, now=0)

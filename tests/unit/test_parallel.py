@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.errors import Conflict
 from sacctl.core.fields import key_of
 from sacctl.core.messages import Delivery
-from sacctl.core.working import events, orders
+from sacctl.core.working import actions, events
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.window import Window
 from sacctl.drill.sacctl_worker import SacctlWorker
@@ -68,67 +67,56 @@ def parallel(handlers, queues="q", **more):
     return Steps(queues, parallel=handlers, has_handler=True, key="key", **more)
 
 
-def finish(steps, run):
-    given = steps.tell(events.AttemptEnded(run.handling, Outcome.DONE))
-    return given + steps.tell(events.Written(run.handling))
-
-
-def runs(given):
-    return [order for order in given if isinstance(order, orders.Run)]
-
-
 def test_a_failing_key_takes_no_handler_while_it_backs_off():
     steps = parallel(1)
-    (first,) = steps.deliver(2, key="bad", kind=orders.Run)
-    assert not steps.deliver(key="good", kind=orders.Run)
-    (other,) = runs(steps.tell(events.AttemptEnded(first.handling, Outcome.FAILED, "no")))
-    assert other.handling.key == "good"
-    (ack,) = [order for order in finish(steps, other) if isinstance(order, orders.Ack)]
-    assert (ack.tag, ack.and_earlier) == (3, False)
-    (again,) = steps.wait(1, orders.Run, proving=steps.turns)
-    assert (again.handling.delivery.tag, again.handling.attempt) == (1, 2)
+    (first,) = steps.deliver(2, key="bad", kind=actions.Attempt)
+    assert not steps.deliver(key="good", kind=actions.Attempt)
+    (other,) = steps.end(first, Outcome.FAILED, actions.Attempt)
+    (ack,) = steps.end(other, kind=actions.Ack)
+    assert (other.job, ack.delivery_tag, ack.and_earlier) == (3, 3, False)
+    (again,) = steps.wait(1, actions.Attempt, proving=steps.tags)
+    assert (again.job, again.number) == (1, 2)
 
 
 def test_partitions_take_turns_at_the_handlers():
-    steps, served = parallel(1, "abc"), []
-    started = [run for turn in steps.turns for run in runs(steps.deliver(3, turn=turn, key="k"))]
+    steps, served, started = parallel(1, "abc", logs_attempts=True), [], []
+    for tag in steps.tags:
+        started += steps.deliver(3, tag=tag, key="k", kind=actions.Attempt)
     for _ in range(9):
-        (run,) = started
-        served.append(run.handling.turn.queue)
-        started = runs(finish(steps, run))
+        (attempt,) = started
+        served.append(attempt.origin.queue)
+        started = steps.end(attempt, kind=actions.Attempt)
+        started += steps.tell(events.Recorded(attempt.origin.tag, attempt.job), actions.Attempt)
     assert set(served[:3]) == set(served[3:6]) == set("abc")
 
 
 def test_giving_up_on_one_key_lets_the_others_finish():
-    steps = parallel(2, max_attempts=1)
-    bad, good = (steps.deliver(2, key=key, kind=orders.Run)[0] for key in "ab")
-    given = steps.tell(events.AttemptEnded(bad.handling, Outcome.FAILED, "no"))
-    assert [type(order) for order in given] == [orders.Tell, orders.ShutDown]
-    kinds = [type(order) for order in finish(steps, good)]
-    assert [k for k in kinds if k is not orders.ShutDown] == [
-        orders.Write,
-        orders.Ack,
-        orders.StopHandler,
+    steps = parallel(2, max_attempts=1, logs_attempts=True)
+    bad, good = (steps.deliver(2, key=key, kind=actions.Attempt)[0] for key in "ab")
+    given = steps.end(bad, Outcome.FAILED)
+    assert [type(action) for action in given] == [actions.Tell, actions.ShutDown]
+    kinds = map(type, steps.end(good) + steps.tell(events.Recorded(steps.tag, good.job)))
+    assert [kind for kind in kinds if kind is not actions.ShutDown] == [
+        actions.Record,
+        actions.Ack,
+        actions.StopDestination,
     ]
 
 
-def test_before_the_consumer_timeout_it_finishes_what_runs_and_leaves():
+def test_a_key_that_fails_for_the_consumer_timeout_lets_what_runs_finish_and_leaves():
     steps = parallel(2)
-    (run,) = steps.deliver(2, key="a", kind=orders.Run)
-    assert "consumer timeout" in steps.wait(1799, orders.Tell, proving=steps.turns)[0].text
-    assert steps.now - 100 == pytest.approx(1350, abs=0.2)
-    assert orders.StopHandler(steps.turn, at_once=False) in finish(steps, run)
-
-
-def test_a_timeout_of_the_brokers_own_is_learnt_when_it_strikes():
-    steps = parallel(2)
-    steps.tell(events.Lost(steps.turn, Conflict("timed out. Timeout value used: 8000 ms. This")))
-    steps.tell(events.HandlerStopped(steps.turn))
-    (join,) = steps.tell(events.Left(steps.turn), orders.Join)
-    for event in events.Subscribing(join.turn), events.Subscribed(join.turn):
-        steps.tell(event)
-    steps.deliver(turn=join.turn, key="a")
-    assert "timeout of 8" in steps.wait(7, orders.Tell, proving=[join.turn])[0].text
+    (bad,) = steps.deliver(key="bad", kind=actions.Attempt)
+    while steps.now < 1800:
+        steps.end(bad, Outcome.FAILED)
+        steps.wait(31, actions.Attempt, proving=steps.tags)
+    steps.end(bad, Outcome.FAILED)
+    (good,) = steps.deliver(key="good", kind=actions.Attempt)
+    while steps.now < 1901:
+        steps.wait(1, actions.Attempt, proving=steps.tags)
+        assert not steps.end(bad, Outcome.FAILED, actions.StopDestination | actions.Interrupt)
+    assert steps.end(good, kind=actions.StopDestination) == [
+        actions.StopDestination(steps.tag, at_once=False)
+    ]
 
 
 def test_the_drill_tells_apart_two_attempts_that_begin_in_one_instant(tmp_path):

@@ -34,6 +34,10 @@ def finds(kind, code, **settings):
     return lambda release: code in findings(kind, release, **settings)
 
 
+def nacks(count, **settings):
+    return lambda release: behaviour("quorum", release, **settings).nacks_keep_order(count)
+
+
 def takes(kind, argument):
     return lambda release: not behaviour(kind, release).refuses(argument)
 
@@ -67,13 +71,18 @@ RULES = {
         ),
         {"3.10": 0, "4.0": 7},
     ),
-    "nacks by default": (rule("quorum", "nacks_keep_their_place"), {"3.10": False, "4.0": True}),
+    "nacks by default": (nacks(1), {"3.10": False, "4.0": True}),
+    "many nacks at once": (nacks(33, policy={"delivery-limit": 9}), {"3.10": False, "4.0": True}),
+    "the queue keeps the timeout": (
+        rule("quorum", "queue_keeps_timeout"),
+        {"3.10": False, "4.3": True},
+    ),
     "nacks with no limit": (
-        rule("quorum", "nacks_keep_their_place", policy={"delivery-limit": -1}),
+        nacks(1, policy={"delivery-limit": -1}),
         {"3.10": False},
     ),
     "nacks with an unread policy": (
-        rule("quorum", "nacks_keep_their_place", policy_is_known=False),
+        nacks(1, policy_is_known=False),
         {"3.10": False},
     ),
     "consumer timeout": (

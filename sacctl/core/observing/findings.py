@@ -9,7 +9,7 @@ from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
-from sacctl.core.observing.hazards import hazards, safe_replacement
+from sacctl.core.observing.hazards import hazards, lift_delivery_limit, safe_replacement
 from sacctl.core.observing.progress import (
     drain_forecast,
     is_growing,
@@ -20,6 +20,7 @@ from sacctl.core.observing.progress import (
 from sacctl.core.observing.role import Role
 from sacctl.core.observing.statistics import SAMPLE_INTERVAL
 from sacctl.core.observing.status import Consumer, Finding, Severity, Status
+from sacctl.core.protocol import limit_mark_name
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted, suggestion
 
@@ -31,6 +32,7 @@ CODES = (
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
     *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
+    *("at-delivery-limit", "mixed-key", "no-control-channel"),
 )
 
 
@@ -57,10 +59,13 @@ def diagnose(evidence: Evidence, role: Role, status: Status, limits: Limits) -> 
         fix = safe_replacement(evidence.queue) if status.type == "stream" else fix
         findings.append(Finding("not-sac", "critical", message, fix))
     elif not evidence.statistics.is_down:
-        if evidence.needs_consumer:
+        if kept_out := _kept_out(evidence):  # More workers would only stay out too.
+            findings.append(kept_out)
+        elif evidence.needs_consumer:
             findings += _role(evidence, role, status)
             findings += _standbys(evidence, status, limits)
         findings += _consumers(evidence, status)
+        findings += _workers(evidence, status)
         findings += _progress(evidence, status, limits)
         findings += _backlog(evidence, status, limits)
     return ranked(findings, limits)
@@ -116,6 +121,18 @@ def _migration(evidence: Evidence) -> Iterator[Finding]:
         message = f"{what} has stopped, so the new one's workers wait"
         fix = command("migrate", evidence.queue, unfinished.new, name=unfinished.old)
         yield Finding("migrating", "warning", message, fix)
+
+
+def _kept_out(evidence: Evidence) -> Finding | None:
+    reports = (answer.report for answer in evidence.answers or [])
+    if not any(evidence.queue.name in report.at_limit for report in reports):
+        return None
+    message = "no worker subscribes, as a message would be dropped after a few more returns"
+    behaviour = evidence.behaviour
+    fix = lift_delivery_limit(behaviour)
+    if behaviour.delivery_limit is None:
+        fix = advice(f"delete the exchange {limit_mark_name(evidence.queue.name)}")
+    return Finding("at-delivery-limit", "critical", message, fix)
 
 
 def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
@@ -185,6 +202,29 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
         common = (status.active and status.active.prefetch) or min(filter(None, prefetches))
         fix = advice(f"restart the others with a prefetch of {common}")
         yield Finding("mixed-prefetch", "warning", message, fix)
+
+
+def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
+    seated = (answer.report for answer in evidence.answers or [] if answer.seat(status.name))
+    keys = {report.key: report.worker.name for report in seated if report.key is not None}
+    if len(keys) > 1:
+        listed = ", ".join(
+            f"{name} has {key!r}" if key else f"{name} has none"
+            for key, name in sorted(keys.items())
+        )
+        message = f"workers differ in --key ({listed}), so a failover changes what is kept in order"
+        yield Finding("mixed-key", "warning", message, advice("restart them with the same --key"))
+    if evidence.answers is None or evidence.no_api or evidence.unread:
+        return
+    askable = {worker.id for worker in evidence.askable}
+    for consumer in status.consumers:
+        if consumer.worker_id and consumer.connection and consumer.worker_id not in askable:
+            message = (
+                f"{consumer.name} has no control channel, so it cannot be asked or handed over, "
+                "and a successor does not wait for it"
+            )
+            fix = advice("its stderr says why; it needs all three permissions on ^sacctl\\.")
+            yield Finding("no-control-channel", "note", message, fix)
 
 
 def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:

@@ -74,16 +74,18 @@ def delivery_limit(behaviour: Behaviour) -> Finding | None:
         return None
     message = f"a message that is returned more than {limit} times {_fate(behaviour)}"
     message += "; every failover or restart of a consumer can return it"
+    return Finding("delivery-limit", "warning", message, lift_delivery_limit(behaviour))
+
+
+def lift_delivery_limit(behaviour: Behaviour) -> str:
+    """A policy, or a new queue where an argument sets the limit."""
     for source in "operator_policy", "arguments":
         lifted = Policy("", 0, {"delivery-limit": NEVER_REACHED})
         alone = Queue("", "", "quorum", policy=lifted, **{source: getattr(behaviour.queue, source)})
         if replace(behaviour, queue=alone).delivery_limit is not None:
             is_own = source == "arguments"
-            fix = safe_replacement(behaviour.queue) if is_own else _ask_operator(behaviour.queue)
-            break
-    else:
-        fix = set_policy(behaviour, "delivery-limit", NEVER_REACHED)
-    return Finding("delivery-limit", "warning", message, fix)
+            return safe_replacement(behaviour.queue) if is_own else _ask_operator(behaviour.queue)
+    return set_policy(behaviour, "delivery-limit", NEVER_REACHED)
 
 
 def _new_queue(behaviour: Behaviour) -> str:

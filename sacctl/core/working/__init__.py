@@ -1,1 +1,1 @@
-"""A worker's decisions: events in, orders out, and no I/O."""
+"""A worker's decisions: events in, actions out, and no I/O."""

@@ -1,17 +1,12 @@
-"""What can happen to a worker."""
+"""What can happen to a worker. A subscription is named by its consumer tag."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import Notice, Takeover
-
-if TYPE_CHECKING:
-    from sacctl.core.working.handling import Handling
-    from sacctl.core.working.turn import Turn
 
 
 class Outcome(Enum):
@@ -25,9 +20,29 @@ class Outcome(Enum):
     """A stream handler went between two messages, and has failed neither."""
 
 
+@dataclass(frozen=True, slots=True)
+class LimitMark:
+    """Left on the broker by a worker whose messages had come close to the delivery limit."""
+
+    limit: int | None
+    """The limit at that time, if the management API can show it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """What the broker says of a queue now."""
+
+    behaviour: Behaviour
+    mark: LimitMark | None = None
+    has_no_returns: bool = False
+    """Whether the queue seems to have no message that has been delivered before."""
+    policy_is_old: bool = False
+    """Whether its policies could not be read this time, and are those of an earlier look."""
+
+
 @dataclass(slots=True)
 class Connected:
-    queues: list[Behaviour]
+    queues: list[Inspection]
     prefetch: int
     term: float
     listed_active: dict[str, str] = field(default_factory=dict)
@@ -54,91 +69,23 @@ class DeadlineMissed:
 
 
 @dataclass(slots=True)
-class Proved:
-    turn: "Turn | None"
+class Pinged:
     asked: float
     round_trip: float
-
-
-@dataclass(slots=True)
-class Subscribing:
-    turn: "Turn"
-
-
-@dataclass(slots=True)
-class Subscribed:
-    turn: "Turn"
-
-
-@dataclass(slots=True)
-class Delivered:
-    turn: "Turn"
-    deliveries: list[Delivery]
-
-
-@dataclass(slots=True)
-class AttemptEnded:
-    handling: "Handling"
-    outcome: Outcome
-    reason: str = ""
-
-
-@dataclass(slots=True)
-class Parked:
-    handling: "Handling"
-
-
-@dataclass(slots=True)
-class ParkingFailed:
-    handling: "Handling"
-    cause: str
-
-
-@dataclass(slots=True)
-class Written:
-    handling: "Handling"
-
-
-@dataclass(slots=True)
-class WriteFailed:
-    handling: "Handling"
-    failure: SacctlError | None
-    """None if the reader has merely had enough."""
-
-
-@dataclass(slots=True)
-class Woken:
-    turn: "Turn"
-
-
-@dataclass(slots=True)
-class Lost:
-    turn: "Turn"
-    failure: SacctlError
-
-
-@dataclass(slots=True)
-class HandlerStopped:
-    turn: "Turn"
-
-
-@dataclass(slots=True)
-class Left:
-    turn: "Turn"
 
 
 @dataclass(slots=True)
 class ControlChanged:
     is_open: bool
     has_company: bool = False
-    """Whether other workers of these queues were listening before."""
+    """Whether other workers of these queues had a control channel before this one."""
     has_absentees: bool = False
     """Whether there are some, but all on nodes that ours has lost."""
 
 
 @dataclass(slots=True)
 class Vanished:
-    """This question came back, as its worker no longer listens."""
+    """This question came back, as its worker's control channel has gone."""
 
     question: Takeover
 
@@ -153,9 +100,103 @@ class StopRequested:
     at_once: bool = False
 
 
+@dataclass(slots=True)
+class OfSubscription:
+    """It is ignored once that subscription is gone."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class Inspected(OfSubscription):
+    found: Inspection | SacctlError
+
+
+@dataclass(slots=True)
+class Subscribing(OfSubscription):
+    """The request is on its way to the broker."""
+
+
+@dataclass(slots=True)
+class Subscribed(OfSubscription):
+    pass
+
+
+@dataclass(slots=True)
+class Proved(OfSubscription):
+    asked: float
+    round_trip: float
+
+
+@dataclass(slots=True)
+class Delivered(OfSubscription):
+    deliveries: list[Delivery]
+
+
+@dataclass(slots=True)
+class AttemptEnded(OfSubscription):
+    job: int
+    outcome: Outcome
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class Parked(OfSubscription):
+    job: int
+
+
+@dataclass(slots=True)
+class ParkingFailed(OfSubscription):
+    job: int
+    cause: str
+
+
+@dataclass(slots=True)
+class Recorded(OfSubscription):
+    job: int
+
+
+@dataclass(slots=True)
+class OutputFailed(OfSubscription):
+    failure: SacctlError | None
+    """None if the reader has merely had enough."""
+
+
+@dataclass(slots=True)
+class Woken(OfSubscription):
+    pass
+
+
+@dataclass(slots=True)
+class Lost(OfSubscription):
+    failure: SacctlError
+
+
+@dataclass(slots=True)
+class DestinationStopped(OfSubscription):
+    pass
+
+
+@dataclass(slots=True)
+class Settled(OfSubscription):
+    """The queue has our acks, and we have the messages that they made room for."""
+
+    more_may_wait: bool
+
+
+@dataclass(slots=True)
+class MoreWereReturned(OfSubscription):
+    """Going round the queue's returned messages has shown more than this worker prefetches."""
+
+    count: int
+
+
+@dataclass(slots=True)
+class Left(OfSubscription):
+    pass
+
+
 Event = (
-    Connected | Disconnected | Tick | Resumed | DeadlineMissed | Proved
-    | Subscribing | Subscribed | Delivered | Lost | Left | Woken
-    | AttemptEnded | HandlerStopped | Parked | ParkingFailed | Written | WriteFailed
-    | ControlChanged | Notice | Vanished | AskedAside | StopRequested
+    Connected | Disconnected | Tick | Resumed | DeadlineMissed | Pinged
+    | ControlChanged | Notice | Vanished | AskedAside | StopRequested | OfSubscription
 )  # fmt: skip

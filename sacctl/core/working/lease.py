@@ -14,12 +14,8 @@ class Lease:
     def __init__(self, term: float, now: float) -> None:
         self.term = term
         self.expires = now + term
-        self._proven = self._last_tick = self._excused_until = now
+        self._proven = self._renewed = self._last_tick = self._excused_until = now
         self._doubted_at: float | None = now
-
-    @property
-    def in_doubt(self) -> bool:
-        return self._doubted_at is not None
 
     def tick(self, now: float) -> float:
         """Returns for how long the process has stood still."""
@@ -36,27 +32,34 @@ class Lease:
     def renew(self, asked: float, now: float) -> None:
         if now < self.expires:
             self._proven = max(self._proven, asked)
-            self.expires = max(self.expires, asked + self.term)
+            self._extend(asked)
             if self._doubted_at is not None and asked >= self._doubted_at:
                 self._doubted_at = None
 
-    def excuse(self, now: float, at_work: bool) -> None:
+    def keep_alive(self, asked: float, now: float) -> None:
+        """A mere round trip keeps an idle worker's connection, but gives no right to work."""
+        if now < self.expires:
+            self._extend(asked)
+
+    def excuse(self, now: float, successors_patience: float | None) -> None:
         """A message is arriving, and proofs wait behind it.
 
-        That shows a live connection, but no majority. So for work it counts only as long as no
-        split could have moved the role.
+        That shows a live connection, but not the role. So work that is under way may go on only for
+        as long as a successor would wait for it. With none under way, give no patience.
         """
         if now < self.expires:
             until = now + self.term / 2
-            self._excused_until = min(until, self._proven + SPLIT_HORIZON) if at_work else until
-            self.expires = max(self.expires, self._excused_until)
+            if successors_patience is not None:
+                until = min(until, self._proven + min(successors_patience, SPLIT_HORIZON))
+            self._excused_until = until
+            self.expires = max(self.expires, until)
 
     def may_start(self, now: float) -> bool:
+        # A ping or an excuse can have moved the expiry beyond the time that a successor waits for.
         return (
-            now < self.expires
+            now < self.expires <= self._proven + self.term
             and self._doubted_at is None
             and now - self._last_tick <= STALL
-            and now - self._proven < SPLIT_HORIZON
         )
 
     def is_proven_since(self, moment: float) -> bool:
@@ -67,4 +70,8 @@ class Lease:
         return now >= max(asked + self.term, self._excused_until)
 
     def is_running_out(self, asked: float, now: float) -> bool:
-        return now - min(asked, self._proven) > self.term * 2 / 3
+        return now - min(asked, self._renewed) > self.term * 2 / 3
+
+    def _extend(self, asked: float) -> None:
+        self._renewed = max(self._renewed, asked)
+        self.expires = max(self.expires, asked + self.term)

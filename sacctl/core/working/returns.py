@@ -1,17 +1,19 @@
 """A quorum queue's list of returned messages.
 
-It is served first, and a return goes to its back. So a consumer that leaves with only the front of
-the list in hand rotates it. Taking and returning the rest rotates it back.
+The queue serves that list first, and a return goes to its back. So a consumer that leaves with only
+the front of the list in hand puts the front behind the rest. Taking and returning the rest as well
+puts it in front again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from sacctl.core.behaviour import UNKNOWN, Unknown
+from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.messages import Delivery
 
 LARGEST_PREFETCH, UNLIMITED = 65535, 0
-FURTHER_RETURNS = 3
-"""The most that leaving and rotating add to a message's count."""
+RETURNS_OF_A_CIRCUIT = 3
+"""The most that going round the list, and then leaving, add to a message's count."""
 
 
 def times_returned(delivery: Delivery) -> int | None:
@@ -21,41 +23,65 @@ def times_returned(delivery: Delivery) -> int | None:
     return count if delivery.redelivered and type(count) is int else None
 
 
-def may_rotate(held: Iterable[Delivery], delivery_limit: int | Unknown | None) -> bool:
-    """Losing a message would be worse than its being out of order."""
-    if delivery_limit is UNKNOWN:
-        return False
-    most = max(times_returned(delivery) or 0 for delivery in held)
-    return delivery_limit is None or most + FURTHER_RETURNS <= delivery_limit
+def counted_returns(delivery: Delivery) -> int:
+    """Those that count towards the delivery limit, which on 4.3 are not all."""
+    count = delivery.headers.get("x-delivery-count")
+    return count if delivery.redelivered and type(count) is int else 0
 
 
-class Rotation:
-    """Learns the list's length by going round it, as no broker tells it in time."""
+def covers(prefetch: int, other: int) -> bool:
+    """Whether a consumer with this prefetch takes all that one with the other can return."""
+    return prefetch == UNLIMITED or UNLIMITED != other <= prefetch
 
-    def __init__(self, held: list[Delivery]) -> None:
-        self.wanted = 0
-        """How many to take and return next. 0 when there is no more to do."""
-        self._positions: dict[tuple[int, int], int] = {}
+
+@dataclass(frozen=True, slots=True)
+class Circuit:
+    """How a consumer that may hold only the front of the list is to go round it."""
+
+    held: tuple[Delivery, ...]
+    by_nack: bool
+    """Nacks keep the role, so nobody gets in between. Without them, each step subscribes anew."""
+
+
+def plan_circuit(held: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
+    """None where it could cost a message, which is worse than that message being out of order."""
+    limit = behaviour.delivery_limit
+    most = max(map(counted_returns, held))
+    if limit is UNKNOWN or (limit is not None and most + RETURNS_OF_A_CIRCUIT > limit):
+        return None
+    return Circuit(tuple(held), behaviour.nacks_keep_order(len(held)))
+
+
+class Lap:
+    """Learns the list's length by going round it, as no broker tells it in time.
+
+    Each step returns messages and takes as many, never more than were held at first. So a list that
+    was held whole keeps its length and order, whichever consumers get the role in between.
+    """
+
+    def __init__(self, held: Sequence[Delivery]) -> None:
+        self.wanted = self._size = len(held)
+        """How many to return and take next. 0 when there is no more to do."""
+        self.length: int | None = None
+        self._first_seen: dict[int, tuple[int, int]] = {}
+        """The position and the count of returns, by fingerprint."""
         self._passed = 0
-        self._is_closing = False
         self.take(held)
 
-    def take(self, batch: list[Delivery]) -> None:
-        start, self.wanted = self._passed, 0
-        self._passed += len(batch)
-        if self._is_closing:
-            return
-        for position, delivery in enumerate(batch, start):
+    def take(self, deliveries: Iterable[Delivery]) -> None:
+        for delivery in deliveries:
             count = times_returned(delivery)
-            if count is None:
-                return  # All before it have expired.
-            # The first to come round is the front, also if some before it have expired. No later
-            # message can pass for it, as none has been returned more often.
-            content = delivery.fingerprint
-            if (before := self._positions.get((content, count - 1))) is not None:
-                self.wanted = (position - self._passed) % (position - before)
-                self._is_closing = True
+            if count is None:  # All before it have expired.
+                self.wanted = 0
                 return
-            self._positions.setdefault((content, count), position)
-        # The list is at least this long, so this many add nothing to it.
-        self.wanted = min(self._passed, LARGEST_PREFETCH)
+            if self.length is None:
+                fingerprint = delivery.fingerprint
+                position, before = self._first_seen.setdefault(fingerprint, (self._passed, count))
+                # The first to come round is the front, also if some before it have expired. No
+                # later message can pass for it, as none has been returned more often.
+                if count > before:
+                    self.length, self._passed = self._passed - position, self._passed - position
+            self._passed += 1
+        if self.length is not None:
+            is_whole = self.length <= self._size
+            self.wanted = 0 if is_whole else min(self._size, -self._passed % self.length)

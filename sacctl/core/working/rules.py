@@ -1,4 +1,4 @@
-"""What a worker's turns have in common: its settings, and what they count together."""
+"""A worker's settings, and what it counts over all its queues."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,18 @@ class Rules:
     name: str = ""
     """The queue or group."""
     has_handler: bool = False
+    """Whether the user's code does the work, which has to be over before a successor's begins."""
+    logs_attempts: bool = False
+    """Whether a handler's finished messages are recorded before they are acked."""
     takes_any_message: bool = True
     """If not, only test messages are taken."""
     batch: int = 1
-    """How many messages one write may take when there is no handler."""
+    """How many messages one attempt may take."""
+    prefetch: int = 1
+    """What the worker takes when no other consumer calls for more."""
     key: str | None = None
     """With one, messages of different keys may be handled at once."""
+    timeout: float | None = None
     max_attempts: int | None = None
     park: bool = False
     max_parked: int | None = None

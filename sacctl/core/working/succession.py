@@ -4,13 +4,15 @@ RabbitMQ promotes a standby before the old consumer can have heard of it. So a w
 starts on a queue and when it has stopped, and its successor waits for that word.
 """
 
+from sacctl.core.behaviour import SPLIT_HORIZON
 from sacctl.core.identity import parse_identity
 from sacctl.core.protocol import Promoted, Stopped, Takeover, Working, address_of, durable_topic
-from sacctl.core.working.events import ControlChanged
-from sacctl.core.working.fence import Fence
-from sacctl.core.working.orders import Send
-from sacctl.core.working.rules import Rules
-from sacctl.core.working.turn import Orders, Turn
+from sacctl.core.working.actions import Origin, Send
+from sacctl.core.working.context import Context
+from sacctl.core.working.events import ControlChanged, Vanished
+from sacctl.core.working.proofs import Proofs
+from sacctl.core.working.subscription import Subscription
+from sacctl.core.working.turn import Stage, Turn
 
 WORD_LASTS = 2.0
 """After that, another library's consumer may have come and gone."""
@@ -20,87 +22,118 @@ NEAR = 0.01
 """With a shorter round trip and no handler, a worker stops before its successor could ask."""
 ECHO_PATIENCE = 0.25
 FIRST_QUESTION, LAST_QUESTION = 0.01, 1.0
+Word = Working | Stopped | Takeover | Promoted | Vanished
 
 
 class Succession:
-    def __init__(self, worker_id: str, rules: Rules) -> None:
+    def __init__(self, context: Context) -> None:
         self.can_speak = False
-        self._id, self._rules = worker_id, rules
+        self._context = context
         self._holders: dict[str, Working] = {}
         self._vanished_at: dict[str, float] = {}
         self._stopped_at: dict[str, float] = {}
         self._up_to_date: set[str] = set()
         self._greeted_until = 0.0
         self._absentees_since: float | None = None
+        self._announced: dict[str, tuple[Origin, float]] = {}
+        """Our own last word on each queue: of which turn, and how long to wait for it."""
+        self._echoed: dict[str, tuple[Origin, float]] = {}
 
-    def begin_listening(self, opened: ControlChanged, now: float) -> None:
-        self._up_to_date.clear()
-        self._stopped_at.clear()
-        is_careful = self._rules.takeover_delay > 0
-        self._greeted_until = now + GREETING if opened.has_company and is_careful else 0.0
-        self._absentees_since = now if opened.has_absentees and is_careful else None
+    def control_changed(self, change: ControlChanged) -> None:
+        self.can_speak = change.is_open
+        if change.is_open:
+            self._up_to_date.clear()
+            self._stopped_at.clear()
+            now, is_careful = self._context.now, self._context.rules.takeover_delay > 0
+            self._greeted_until = now + GREETING if change.has_company and is_careful else 0.0
+            self._absentees_since = now if change.has_absentees and is_careful else None
+
+    # What we wait for
 
     def note_listed(self, queue: str, tag: str, term: float) -> None:
         """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
-        worker = parse_identity(tag)
-        may_ask = self.can_speak and self._rules.has_handler
-        if worker and worker.id != self._id and may_ask and queue not in self._up_to_date:
+        worker, me = parse_identity(tag), self._context.identity
+        may_ask = self.can_speak and self._context.rules.has_handler
+        if worker and worker.id != me.id and may_ask and queue not in self._up_to_date:
             self._forget(queue)
             self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
 
-    def take_over(self, turn: Turn, fence: Fence, now: float) -> Orders:
-        """Clear a turn that has had its first delivery, or pause it."""
-        assert turn.promoted is not None
-        wait = self._free_at(turn.queue, turn.promoted) - now
-        absentees_may_work = 0.0
-        if turn.queue not in self._up_to_date:
-            if self._absentees_since is not None:
-                absentees_may_work = self._absentees_since + fence.lease.term - now
-            wait = max(wait, self._greeted_until - now, absentees_may_work)
-        # A predecessor that returned nothing was at work on nothing.
-        if wait <= 0 or not turn.window.oldest.redelivered:
-            self._forget(turn.queue)
-            self._up_to_date.add(turn.queue)
-            turn.is_cleared = True
-            # Our own successor has to know of us before we start. The echo shows that it does.
-            word = self.announce(turn, fence)
-            turn.unheard_since = now if word else None
-            patience = ECHO_PATIENCE + 2 * fence.round_trip
-            if turn.window.oldest.redelivered:
-                # With no echo we may be deaf, and only a lease has surely stopped the predecessor.
-                patience = max(patience, turn.promoted + fence.lease.term - now)
-            return (*word, turn.pause(patience, now)) if word else ()
-        holder = self._holders.get(turn.queue)
-        if absentees_may_work > 0:
-            question = Send(Promoted(turn.queue, turn.tag), [*map(durable_topic, turn.topics)])
-        elif holder and turn.queue not in self._vanished_at:
-            question = Send(Takeover(turn.queue, holder.tag), [address_of(holder.worker)])
-        else:
-            return (turn.pause(wait, now),)
-        # Often again near the end, when a link that returns could still renew the holder's lease.
-        again = min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.promoted, wait) / 2))
-        return question, turn.pause(again, now)
+    def hear(self, word: Word, ours: Subscription | None, proofs: Proofs | None) -> bool:
+        """`ours` is this worker's subscription to that queue. True if it has been replaced."""
+        turn, me = ours.turn if ours else None, self._context.identity
+        match word:
+            case Working() if word.worker != me.id:
+                self._forget(word.queue)
+                self._holders[word.queue] = word
+                self._up_to_date.add(word.queue)
+                # It may have spoken before our echo came.
+                _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
+            case Working() if turn and word.tag == turn.origin.tag:
+                self._echoed[word.queue] = turn.origin, word.term
+                if turn.stage is Stage.ANNOUNCED:
+                    turn.hear_echo()
+            case Stopped() if not word.tag.startswith(me.label):
+                self._note_stopped(word)
+                _reconsider(turn, Stage.WAITING)
+                if ours and turn and turn.stage is Stage.WORKING:
+                    self.announce(ours, proofs)  # Such late word has said that nobody works.
+            case Vanished(question):
+                if (holder := self._holders.get(question.queue)) and holder.tag == question.tag:
+                    self._vanished_at.setdefault(question.queue, self._context.now)
+                _reconsider(turn, Stage.WAITING)
+            case Takeover() if ours and ours.tag == word.tag and not ours.has_stopped:
+                return True
+            case Takeover():
+                topics = ours.topics if ours else sorted({word.queue, self._context.rules.name})
+                self._context.do(Send(Stopped(word.queue, word.tag), topics))
+            case Promoted() if turn and turn.origin.tag != word.successor:
+                return turn.claimed is not None
+        return False
 
-    def announce(self, turn: Turn, fence: Fence) -> Orders:
-        if not (self.can_speak and (self._rules.has_handler or fence.round_trip > NEAR)):
-            return ()
-        turn.is_announced = True
-        word = Working(turn.queue, turn.tag, self._id, fence.lease.term, fence.round_trip)
-        return (Send(word, turn.topics),)
-
-    def note_working(self, notice: Working) -> None:
-        self._forget(notice.queue)
-        self._holders[notice.queue] = notice
-        self._up_to_date.add(notice.queue)
-
-    def note_stopped(self, notice: Stopped, now: float) -> None:
+    def _note_stopped(self, notice: Stopped) -> None:
         if self._holders.get(notice.queue, notice).tag == notice.tag:
             self._forget(notice.queue)
-            self._stopped_at[notice.queue] = now
+            self._stopped_at[notice.queue] = self._context.now
 
-    def note_vanished(self, question: Takeover, now: float) -> None:
-        if (holder := self._holders.get(question.queue)) and holder.tag == question.tag:
-            self._vanished_at.setdefault(question.queue, now)
+    def take_over(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> bool:
+        """Whether a turn that has not begun its work may do so now."""
+        if turn.stage is Stage.WAITING:
+            self._claim_or_pause(subscription, turn, proofs)
+        if turn.claimed is None or not turn.has_work:
+            return False
+        # With no echo we may be cut off, and then a successor cannot know of us.
+        return turn.stage is Stage.CLEARED or proofs.lease.is_proven_since(turn.claimed)
+
+    def _claim_or_pause(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
+        queue, now, term = subscription.queue, self._context.now, proofs.lease.term
+        wait, absentees_may_work = self._free_at(queue, turn.began) - now, 0.0
+        if queue not in self._up_to_date:
+            if self._absentees_since is not None:
+                absentees_may_work = self._absentees_since + term - now
+            wait = max(wait, self._greeted_until - now, absentees_may_work)
+        # A predecessor that returned nothing was at work on nothing.
+        is_redelivered = subscription.window.oldest.redelivered
+        if wait <= 0 or not is_redelivered:
+            self._forget(queue)
+            self._up_to_date.add(queue)
+            patience = ECHO_PATIENCE + 2 * proofs.round_trip
+            if is_redelivered:
+                # With no echo we may be deaf, and only a lease has surely stopped the predecessor.
+                patience = max(patience, turn.began + term - now)
+            # Our own successor has to know of us before we start. The echo shows that it does.
+            turn.claim(patience if self._say_working(subscription, turn, proofs) else None)
+            return
+        holder = self._holders.get(queue)
+        if absentees_may_work > 0:
+            topics = [*map(durable_topic, subscription.topics)]
+            self._context.do(Send(Promoted(queue, subscription.tag), topics))
+        elif holder and queue not in self._vanished_at:
+            self._context.do(Send(Takeover(queue, holder.tag), [address_of(holder.worker)]))
+        else:
+            turn.pause(wait)
+            return
+        # Often again near the end, when a link that returns could still renew the holder's lease.
+        turn.pause(min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.began, wait) / 2)))
 
     def _forget(self, queue: str) -> None:
         for table in self._holders, self._vanished_at, self._stopped_at:
@@ -108,7 +141,7 @@ class Succession:
 
     def _free_at(self, queue: str, promoted: float) -> float:
         """When the predecessor can be taken to have stopped, unless more is heard before."""
-        delay = self._rules.takeover_delay
+        delay = self._context.rules.takeover_delay
         if holder := self._holders.get(queue):
             if queue not in self._vanished_at:
                 return promoted + holder.term
@@ -116,3 +149,52 @@ class Succession:
         if queue in self._stopped_at and self._stopped_at[queue] > promoted - WORD_LASTS:
             return promoted
         return promoted + delay
+
+    # What we say
+
+    def announce(self, subscription: Subscription, proofs: Proofs | None) -> None:
+        """Say again that it is at work, if it is."""
+        turn = subscription.turn
+        if proofs and turn and turn.claimed is not None and not subscription.has_stopped:
+            self._say_working(subscription, turn, proofs)
+
+    def _say_working(
+        self, subscription: Subscription, turn: Turn, proofs: Proofs, patience: float = 0.0
+    ) -> bool:
+        """False if there is nobody to tell, or no need."""
+        context, queue = self._context, subscription.queue
+        if not (self.can_speak and (context.rules.has_handler or proofs.round_trip > NEAR)):
+            return False
+        patience = max(patience, proofs.lease.term, _of_turn(self._announced, turn))
+        self._announced[queue] = turn.origin, patience
+        word = Working(queue, subscription.tag, context.identity.id, patience, proofs.round_trip)
+        context.do(Send(word, subscription.topics))
+        return True
+
+    def has_announced(self, turn: Turn) -> bool:
+        return _of_turn(self._announced, turn) > 0
+
+    def ask_for_patience(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> float:
+        """Proofs are late behind a large message. Returns how long a successor would wait now."""
+        if _of_turn(self._announced, turn) < SPLIT_HORIZON:
+            self._say_working(subscription, turn, proofs, SPLIT_HORIZON)
+        # A worker that has never had a control channel is not waited for in any case.
+        return _of_turn(self._echoed, turn) if self.has_announced(turn) else SPLIT_HORIZON
+
+    def say_stopped(self, subscription: Subscription) -> None:
+        turn = subscription.turn
+        if turn and (turn.claimed is not None or self.has_announced(turn)):
+            word = Stopped(subscription.queue, subscription.tag)
+            self._note_stopped(word)
+            self._context.do(Send(word, subscription.topics))
+
+
+def _reconsider(turn: Turn | None, *stages: Stage) -> None:
+    if turn and turn.stage in stages:
+        turn.wait_for_predecessor()
+
+
+def _of_turn(words: dict[str, tuple[Origin, float]], turn: Turn) -> float:
+    """The patience that was asked for this very turn, or 0."""
+    origin, patience = words.get(turn.origin.queue, (None, 0.0))
+    return patience if origin is turn.origin else 0.0

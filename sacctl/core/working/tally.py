@@ -2,16 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Collection, Iterable
+from typing import Literal
 
 import msgspec
 
 from sacctl.core.working.events import Outcome
-
-if TYPE_CHECKING:
-    from sacctl.core.working.handling import Handling
-    from sacctl.core.working.turn import Turn
+from sacctl.core.working.job import Job
+from sacctl.core.working.subscription import Subscription
 
 BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800
 """Upper bounds of a handler's time, in seconds."""
@@ -26,10 +24,12 @@ class QueueVitals(msgspec.Struct):
     role: Role = "out"
     in_hand: int = 0
     oldest: float = 0.0
+    is_at_limit: bool = False
 
 
 class Vitals(msgspec.Struct):
     is_ready: bool
+    has_control_channel: bool
     reconnects: int
     queues: dict[str, QueueVitals]
     attempts: list[int]
@@ -55,25 +55,37 @@ class Tally:
             self._seconds += seconds
             self.queues[queue].failed_attempts += outcome is not Outcome.DONE
 
-    def finished(self, handling: "Handling") -> None:
-        counts = self.queues[handling.turn.queue]
-        self.heads[handling.turn.queue] += handling.is_head
-        if handling.must_park:
+    def finished(self, queue: str, job: Job, is_head: bool) -> None:
+        counts = self.queues[queue]
+        self.heads[queue] += is_head
+        if job.must_park:
             counts.parked += 1
         else:
-            counts.done += len(handling.deliveries)
+            counts.done += len(job.deliveries)
 
-    def vitals(self, turns: Mapping[str, "Turn"], may_be_ready: bool, now: float) -> Vitals:
-        queues = {queue: msgspec.structs.replace(each) for queue, each in self.queues.items()}
-        for queue, turn in turns.items():
-            if seat := turn.seat(now):
-                queues[queue].role = "waiting" if turn.promoted is None else "active"
-                if seat.in_hand:
-                    queues[queue].in_hand, queues[queue].oldest = (
-                        seat.in_hand.count,
-                        seat.in_hand.age,
-                    )
-        is_ready = may_be_ready and all(each.role != "out" for each in queues.values())
+    def vitals(
+        self,
+        subscriptions: Iterable[Subscription],
+        at_limit: Collection[str],
+        may_be_ready: bool,
+        has_control_channel: bool,
+        now: float,
+    ) -> Vitals:
+        queues = {
+            queue: msgspec.structs.replace(counts, is_at_limit=queue in at_limit)
+            for queue, counts in self.queues.items()
+        }
+        for each in subscriptions:
+            if each.confirmed is not None and each.is_open:
+                vitals, jobs = queues[each.queue], each.turn.jobs if each.turn else {}
+                vitals.role, vitals.in_hand = "active" if each.turn else "waiting", len(jobs)
+                vitals.oldest = round(now - next(iter(jobs.values())).taken, 3) if jobs else 0.0
+        is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(
-            is_ready, max(0, self._connections - 1), queues, self._attempts, self._seconds
+            is_ready=may_be_ready and is_in_line and not at_limit,
+            has_control_channel=has_control_channel,
+            reconnects=max(0, self._connections - 1),
+            queues=queues,
+            attempts=self._attempts,
+            handler_seconds=self._seconds,
         )

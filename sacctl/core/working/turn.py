@@ -1,302 +1,269 @@
-"""One subscription's messages, from their delivery to their ack.
-
-A turn starts when a worker subscribes and ends when it leaves or loses the queue. Deliveries
-belong to their turn, so nothing starts after its end.
-"""
+"""One unbroken stretch as a queue's active consumer, and the jobs that it has in hand."""
 
 from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import islice, takewhile
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
-from sacctl.core.identity import Identity
+from sacctl.core.errors import BadUsage, SacctlError
 from sacctl.core.messages import Delivery
-from sacctl.core.protocol import Seat
-from sacctl.core.queues import parked_name
-from sacctl.core.records import Recorder
+from sacctl.core.protocol import InHand
+from sacctl.core.queues import Queue, parked_name
 from sacctl.core.text import counted, shorten
+from sacctl.core.working import failures
+from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record, Tell, Wake
+from sacctl.core.working.context import Context
 from sacctl.core.working.events import Outcome
-from sacctl.core.working.handling import Handling, Step, retry_after
-from sacctl.core.working.orders import Ack, Order, Park, Run, StopHandler, Tell, Wake, Write
-from sacctl.core.working.returns import times_returned
-from sacctl.core.working.rules import Quota, Rules
+from sacctl.core.working.job import Job, Step
 from sacctl.core.working.window import Window
 
-QUICK = 0.001
-"""After a message that took less, the next ack will follow at once."""
-Orders = tuple[Order, ...]
-_AT_WORK = Step.RUNNING, Step.PARKING
+
+class Stage(Enum):
+    RESETTING = auto()
+    """The handlers of this subscription's last turn are being stopped."""
+    WAITING = auto()
+    """The predecessor may still be at work."""
+    ANNOUNCED = auto()
+    """The other workers have been told of this turn, and the echo of that has not come."""
+    CLEARED = auto()
+    WORKING = auto()
+    OVER = auto()
 
 
-class Phase(Enum):
-    OPEN = auto()
-    ENDING = auto()
-    """Nothing more starts, and its handlers are being stopped."""
-    LEAVING = auto()
+NEXT_STAGES = {
+    Stage.RESETTING: {Stage.WAITING, Stage.OVER},
+    Stage.WAITING: {Stage.ANNOUNCED, Stage.CLEARED, Stage.OVER},
+    Stage.ANNOUNCED: {Stage.WAITING, Stage.CLEARED, Stage.WORKING, Stage.OVER},
+    Stage.CLEARED: {Stage.WAITING, Stage.WORKING, Stage.OVER},
+    Stage.WORKING: {Stage.OVER},
+    Stage.OVER: set[Stage](),
+}
 
 
 class Turn:
     def __init__(
-        self,
-        worker: Identity,
-        number: int,
-        behaviour: Behaviour,
-        prefetch: int,
-        rules: Rules,
-        quota: Quota,
+        self, context: Context, origin: Origin, queue: Queue, window: Window, stage: Stage
     ) -> None:
-        self.tag, self.behaviour, self.prefetch = worker.tag(number), behaviour, prefetch
-        self.queue = queue = behaviour.queue.name
-        self.group = rules.name if rules.name != queue else behaviour.queue.group
-        self._name, self._comebacks = f"{worker.id}.{number}", 0
-        self.recorder = Recorder(queue, self.group, worker.name, self._name)
-        self.phase = Phase.OPEN
-        self.has_started = self.stopping = False
-        self.window = Window(rules.key)
-        self.in_hand: dict[Handling, None] = {}
-        """In the order in which they were taken."""
-        self.last_ack: int | None = None
-        """A tag that is to be acked on the way out, after a cancel."""
+        self.origin, self.stage, self.began = origin, stage, context.now
+        self.jobs: dict[int, Job] = {}
+        """By id, in the order in which they were taken."""
         self.failure: SacctlError | None = None
         """Why the worker cannot go on."""
-        self.lost_to: SacctlError | None = None
-        self.farewell: tuple[str, str] | None = None
-        """Whether it has `left` or `lost` the queue, and why."""
-        self.requested: float | None = None
-        self.confirmed: float | None = None
-        self.promoted: float | None = None
-        self.last_delivery: float | None = None
-        self.owes_proof_since: float | None = None
-        self.is_cleared = self.is_announced = False
-        """Whether its predecessor has stopped, and whether its successor has been told of it."""
-        self.unheard_since: float | None = None
-        """When it announced itself, until the echo has come."""
-        self.paused_until = 0.0
-        self.among_returns = True
-        """Whether all its messages so far have come from a quorum queue's list of returns."""
-        self._rules, self._quota = rules, quota
-        self._retries: list[tuple[float, int, Handling]] = []
-        """A heap of those in hand that are waiting, by when they are due."""
-
-    @property
-    def topics(self) -> list[str]:
-        """A partition's workers listen under its own name or under the group's."""
-        return [self.queue, self.group] if self.group else [self.queue]
-
-    @property
-    def may_hold_part_of_returns(self) -> bool:
-        return self.among_returns and 0 < self.prefetch <= len(self.window.held)
-
-    @property
-    def is_over(self) -> bool:
-        return self.phase is not Phase.OPEN
+        self.claimed: float | None = None
+        """When it found its predecessor gone, and so became the one that a successor waits for."""
+        self._context, self._queue, self._window = context, queue, window
+        self._paused_until = 0.0
+        self._retries: list[tuple[float, int]] = []
+        """A heap of the jobs that are waiting, by when they are due."""
 
     @property
     def is_running(self) -> bool:
-        return any(handling.step is Step.RUNNING for handling in self.in_hand)
+        return any(job.step is Step.RUNNING for job in self.jobs.values())
 
-    def has_work(self, now: float) -> bool:
-        if self.stopping or self.is_over or now < self.paused_until:
+    @property
+    def is_busy(self) -> bool:
+        """Whether a job is under way, rather than waiting for its next attempt."""
+        return len(self.jobs) > len(self._retries)
+
+    @property
+    def is_failing(self) -> bool:
+        jobs = self.jobs.values()
+        return any(job.setbacks or (job.last_error and not job.must_park) for job in jobs)
+
+    @property
+    def has_work(self) -> bool:
+        context = self._context
+        if context.now < self._paused_until or self.stage is Stage.RESETTING:
             return False
-        return (self.window.can_start and self._quota.room(1) > 0) or self._is_retry_due(now)
+        return (self._window.can_start and context.quota.room(1) > 0) or self._is_retry_due
 
-    def seat(self, now: float) -> Seat | None:
-        if self.requested is None or self.confirmed is None or self.is_over:
+    def job_at(self, step: Step, job_id: int) -> Job | None:
+        """None for news that has come too late."""
+        job = self.jobs.get(job_id)
+        return job if job and job.step is step else None
+
+    def in_hand(self, now: float) -> InHand | None:
+        if not self.jobs:
             return None
-        in_hand = None
-        if oldest := next(iter(self.in_hand), None):
-            in_hand, held = oldest.describe(now), self.window.held.values()
-            in_hand.count = len(self.in_hand)
-            in_hand.expires = any("expiration" in each.properties for each in held)
-            failing = (each for each in self.in_hand if each.last_error)
-            first = min(failing, key=lambda each: each.delivery.tag, default=oldest)
-            in_hand.failing = None if first is oldest else first.describe(now)
-        return Seat(
-            queue=self.queue,
-            tag=self.tag,
-            requested_ago=now - self.requested,
-            confirmed_ago=now - self.confirmed,
-            delivered_ago=None if self.last_delivery is None else now - self.last_delivery,
-            held=len(self.window.held),
-            leaving=self.stopping,
-            in_hand=in_hand,
-        )
+        jobs, head = self.jobs.values(), self._window.oldest
+        oldest = next(iter(jobs))
+        in_hand = oldest.describe(now, oldest.delivery is head)
+        in_hand.count = len(jobs)
+        in_hand.expires = any("expiration" in d.properties for d in self._window.held.values())
+        first = min((job for job in jobs if job.last_error), key=lambda j: j.id, default=oldest)
+        in_hand.failing = None if first is oldest else first.describe(now, first.delivery is head)
+        return in_hand
 
-    def delivered(self, deliveries: list[Delivery], now: float) -> bool:
-        """False if they show that the queue has taken back messages that we hold."""
-        unbroken, held = True, self.window.held
-        for delivery in deliveries:
-            if not delivery.redelivered or times_returned(delivery) is None:
-                self.among_returns = False
-            elif not self.among_returns and self.behaviour.may_be_quorum:
-                unbroken = unbroken and not held and delivery is deliveries[0]
-                if unbroken:
-                    self._come_back()
-        self.window.add(deliveries)
-        self.last_delivery = now
-        return unbroken and not 0 < self.prefetch < len(held)
+    # Taking over
 
-    def _come_back(self) -> None:
-        """Another consumer has had the queue in between, as after a pre-emption."""
-        self._comebacks += 1
-        self.among_returns = True
-        self.recorder.turn, self.promoted = f"{self._name}.{self._comebacks}", None
-        self.is_cleared = self.is_announced = self.has_started = False
+    def wait_for_predecessor(self) -> None:
+        if self.stage is not Stage.WAITING:
+            self._move(Stage.WAITING)
+        self.claimed, self._paused_until = None, 0.0
 
-    def start(self, now: float) -> Orders:
-        """Try one that is in hand again, or take the next. For a turn that `has_work`."""
-        self.has_started = True
-        if not self._rules.has_handler:
-            return self._write_next(now)
-        handling = heappop(self._retries)[2] if self._is_retry_due(now) else self._take(1, now)
-        self._quota.at_work += 1
-        if handling.must_park:
-            handling.step = Step.PARKING
-            return (Park(handling),)
-        handling.step, handling.attempted = Step.RUNNING, now
-        handling.attempt += 1
-        return (Run(handling),)
+    def claim(self, patience_for_echo: float | None) -> None:
+        self.claimed = self._context.now
+        self._move(Stage.CLEARED if patience_for_echo is None else Stage.ANNOUNCED)
+        if patience_for_echo is not None:
+            self.pause(patience_for_echo)
 
-    def _write_next(self, now: float) -> Orders:
-        count = self._quota.room(min(self._rules.batch, len(self.window.held)))
-        if not self._rules.takes_any_message:
-            upcoming = islice(self.window.upcoming(), count)
+    def hear_echo(self) -> None:
+        self._move(Stage.CLEARED)
+        self._paused_until = 0.0
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = self._context.now + seconds
+        self._context.do(Wake(self.origin.tag, seconds))
+
+    # Working
+
+    def start(self) -> None:
+        """Try a job again, or take the next. Only for a turn that `has_work`."""
+        if self.stage is not Stage.WORKING:
+            self._move(Stage.WORKING)
+        context = self._context
+        job = self.jobs[heappop(self._retries)[1]] if self._is_retry_due else self._take()
+        if job is None:
+            return
+        context.quota.at_work += 1
+        if job.must_park:
+            job.step, reason = Step.PARKING, job.last_error or ""
+            context.do(
+                Park(self.origin.tag, job.id, self._queue, job.delivery, reason, job.attempt)
+            )
+        else:
+            job.step, job.attempted, job.is_interrupted = Step.RUNNING, context.now, False
+            job.attempt += 1
+            context.do(Attempt(self.origin, job.id, job.deliveries, job.attempt))
+
+    def _take(self) -> Job | None:
+        context, window, count = self._context, self._window, 1
+        if context.rules.batch > 1:
+            count = context.quota.room(min(context.rules.batch, len(window.held)))
+        if not context.rules.takes_any_message:
+            upcoming = islice(window.upcoming(), count)
             count = len(list(takewhile(lambda delivery: delivery.is_test, upcoming)))
-        if not count:
-            return self._fail(_nowhere_to_go(self.queue, self.window.oldest))
-        handling = self._take(count, now)
-        handling.step = Step.WRITING
-        return (Write(handling),)
+            if not count:
+                self.failure = _nowhere_to_go(self.origin.queue, window.oldest)
+                return None
+        job = Job(*window.take(count), context.now)
+        self.jobs[job.id] = job
+        context.quota.started += count
+        return job
 
-    def _take(self, count: int, now: float) -> Handling:
-        handling = Handling(self, *self.window.take(count), now)
-        self.in_hand[handling] = None
-        self._quota.started += count
-        return handling
+    def interrupt(self, job: Job, reason: str) -> None:
+        job.is_interrupted = True
+        self._context.do(Interrupt(self.origin.tag, job.id, reason))
 
-    def attempt_ended(
-        self, handling: Handling, outcome: Outcome, reason: str, now: float
-    ) -> Orders:
-        """For one that is running."""
-        self._quota.at_work -= 1
+    def excuse(self, seconds: float) -> None:
+        """The worker stood still, which is not to count as the time of any attempt."""
+        for job in self.jobs.values():
+            job.attempted = min(job.attempted + seconds, self._context.now)
+
+    def attempt_ended(self, job: Job, outcome: Outcome, reason: str, is_leaving: bool) -> bool:
+        """True if the job can be acked now."""
+        quota = self._context.quota
+        quota.at_work -= 1
         if outcome is Outcome.DONE:
-            self._quota.parked_in_a_row = 0
-            handling.step = Step.WRITING
-            return (Write(handling),)
-        # The signal that stops us may have hit the handler too, so it is no ground to park.
-        if self.stopping:
-            return handling.tell("interrupted", "", reason), *self._put_off(handling, 0, now)
-        if outcome is Outcome.UNREAD:
-            handling.attempt -= 1
-            return self._put_off(handling, 0, now)
-        handling.last_error = reason
-        if outcome is Outcome.TROUBLE:
-            handling.attempt -= 1
-            problem = f"no attempt is counted for {handling.subject}: {reason}"
-            return self._set_back(handling, problem, now)
-        return self._after_failure(handling, outcome is Outcome.REJECTED, now)
+            quota.parked_in_a_row = 0
+            return self._record(job)
+        if is_leaving:
+            # The signal that stops us may have hit the handler too, so it is no ground to park.
+            job.last_error = reason
+            self._tell(job, "interrupted", "", reason)
+            self._put_off(job, 0)
+        elif outcome is Outcome.UNREAD:
+            job.attempt -= 1
+            self._put_off(job, 0)
+        elif outcome is Outcome.TROUBLE:
+            job.attempt, job.last_error = job.attempt - 1, reason
+            self._set_back(job, f"no attempt is counted for {self._subject(job)}: {reason}")
+        else:
+            job.last_error = reason
+            self._apply_policy(job, outcome is Outcome.REJECTED)
+        return False
 
-    def _after_failure(self, handling: Handling, is_rejected: bool, now: float) -> Orders:
-        rules, quota, failed = self._rules, self._quota, handling.failure
-        quietly = handling.tell("failed", "", handling.last_error)
-        is_last = rules.max_attempts is not None and handling.attempt >= rules.max_attempts
-        if is_rejected or (is_last and rules.park):
-            if rules.max_parked is None or quota.parked_in_a_row < rules.max_parked:
+    def _apply_policy(self, job: Job, is_rejected: bool) -> None:
+        rules, quota = self._context.rules, self._context.quota
+        pause, text = 0.0, ""
+        match failures.after_failure(job, self._problem(job), is_rejected, rules, quota):
+            case failures.Retry() as retry:
+                pause, text = retry.after, retry.text
+            case failures.ParkIt():
                 quota.parked_in_a_row += 1
-                handling.must_park = True
-                return quietly, *self._put_off(handling, 0, now)
-            failed += f"; not parked, after {quota.parked_in_a_row} in a row"
-        elif is_last:
-            self._put_off(handling, 0, now)
-            advice = "It is still at the head of the queue. Mend the handler, or `sacctl park` it."
-            if handling.key is not None:  # `park` takes the head, which may be a good message.
-                advice = "It is still queued. Mend the handler, or give --on-failure park."
-            return quietly, *self._fail(AnswerIsNo(f"gave up: {failed}", advice))
-        seconds, text = retry_after(handling.attempt, failed)
-        told = handling.tell("failed", text, handling.last_error)
-        return told, *self._put_off(handling, seconds, now)
+                job.must_park = True
+            case failures.GiveUp(failure):
+                self.failure = self.failure or failure
+        self._tell(job, "failed", text, job.last_error)
+        self._put_off(job, pause)
 
-    def parked(self, handling: Handling) -> Orders:
-        self._quota.at_work -= 1
-        handling.step = Step.WRITING
-        text = f"{handling.failure}; parked in '{parked_name(self.queue)}'"
-        return handling.tell("parked", text, handling.last_error), Write(handling)
+    def parked(self, job: Job) -> bool:
+        """True if the job can be acked now."""
+        self._context.quota.at_work -= 1
+        text = f"{self._problem(job)}; parked in '{parked_name(self.origin.queue)}'"
+        self._tell(job, "parked", text, job.last_error)
+        return self._record(job)
 
-    def parking_failed(self, handling: Handling, cause: str, now: float) -> Orders:
-        self._quota.at_work -= 1
-        problem = f"cannot park {handling.subject}: {cause}"
-        if self.stopping:
-            return self.tell("warning", problem), *self._put_off(handling, 0, now)
-        return self._set_back(handling, problem, now)
+    def parking_failed(self, job: Job, cause: str) -> None:
+        self._context.quota.at_work -= 1
+        self._set_back(job, f"cannot park {self._subject(job)}: {cause}")
 
-    def written(self, handling: Handling, now: float) -> Orders:
-        tag, count = handling.deliveries[-1].tag, len(handling.deliveries)
-        handling.step = Step.OVER
-        del self.in_hand[handling]
-        self.window.finish(handling.key, handling.deliveries)
-        self._quota.finished += count
-        # Messages of other keys may be unfinished, and they come in between.
-        and_earlier = handling.key is None
-        if not (self.stopping or self._quota.met):
-            more_at_once = bool(self.window.held) and now - handling.taken < QUICK
-            return (Ack(self, tag, count, and_earlier, more_at_once),)
-        if self.among_returns and self.prefetch == 1 and self.behaviour.may_be_quorum:
-            # An ack now would bring the next returned message, which would then go to the back.
-            self.last_ack = tag
-            return self._end()
-        return Ack(self, tag, count, and_earlier, False), *self._end_if_idle()
+    def finish(self, job: Job) -> None:
+        del self.jobs[job.id]
+        self._window.finish(job.key, job.deliveries)
+        self._context.quota.finished += len(job.deliveries)
 
-    def pause(self, seconds: float, now: float) -> Wake:
-        self.paused_until = now + seconds
-        return Wake(self, seconds)
+    def end(self, cause: str) -> None:
+        """What is still in hand goes back to the queue."""
+        self._move(Stage.OVER)
+        quota = self._context.quota
+        for job in self.jobs.values():
+            quota.started -= len(job.deliveries)
+            quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
+            if job.step is Step.RUNNING and self._context.rules.has_handler:
+                self._tell(job, "interrupted", "", cause)
+        self.jobs, self._retries = {}, []
 
-    def tell(self, event: str, text: str = "", **details: object) -> Tell:
-        return Tell(text, event, {"queue": self.queue, "turn": self.recorder.turn} | details)
+    def _move(self, stage: Stage) -> None:
+        assert stage in NEXT_STAGES[self.stage], (self.stage, stage)
+        self.stage = stage
 
-    def stop(self, cause: str) -> Orders:
-        """Finish what is running, then leave."""
-        self.farewell = self.farewell or ("left", cause)
-        self.stopping = True
-        return self._end_if_idle()
+    def _record(self, job: Job) -> bool:
+        if not self._context.rules.logs_attempts:
+            return True
+        job.step = Step.RECORDING
+        self._context.do(Record(self.origin.tag, job.id, job.last_error if job.must_park else None))
+        return False
 
-    def abandon(self, event: str, cause: str) -> Orders:
-        """Leave now: the queue is lost, or the user will not wait."""
-        if self.is_over:
-            return (StopHandler(self, True),) if self.phase is Phase.ENDING else ()
-        self.farewell = event, cause
-        cut = [h.tell("interrupted", "", cause) for h in self.in_hand if h.step is Step.RUNNING]
-        return *cut, *self._end(at_once=True)
+    @property
+    def _is_retry_due(self) -> bool:
+        return bool(self._retries) and self._retries[0][0] <= self._context.now
 
-    def _fail(self, failure: SacctlError) -> Orders:
-        self.failure = self.failure or failure
-        return self.stop(failure.cause)
+    def _put_off(self, job: Job, seconds: float) -> None:
+        job.step = Step.WAITING
+        heappush(self._retries, (self._context.now + seconds, job.id))
+        if seconds:
+            self._context.do(Wake(self.origin.tag, seconds))
 
-    def _end_if_idle(self) -> Orders:
-        return () if self.is_over or len(self.in_hand) > len(self._retries) else self._end()
+    def _set_back(self, job: Job, problem: str) -> None:
+        job.setbacks += 1
+        retry = failures.retry(job.setbacks, problem)
+        self._context.do(Tell(retry.text, "warning", self._about))
+        self._put_off(job, retry.after)
 
-    def _end(self, at_once: bool = False) -> Orders:
-        for handling in self.in_hand:
-            self._quota.started -= len(handling.deliveries)
-            self._quota.at_work -= handling.step in _AT_WORK
-            handling.step = Step.OVER
-        self.phase = Phase.ENDING
-        return (StopHandler(self, at_once),)
+    @property
+    def _about(self) -> dict[str, object]:
+        return {"queue": self.origin.queue, "turn": self.origin.turn}
 
-    def _is_retry_due(self, now: float) -> bool:
-        return bool(self._retries) and self._retries[0][0] <= now
+    def _subject(self, job: Job) -> str:
+        return job.delivery.label + (f" on '{self.origin.queue}'" if self.origin.group else "")
 
-    def _put_off(self, handling: Handling, seconds: float, now: float) -> Orders:
-        handling.step = Step.WAITING
-        heappush(self._retries, (now + seconds, handling.delivery.tag, handling))
-        if self.stopping:
-            return self._end_if_idle()
-        return (Wake(self, seconds),) if seconds else ()
+    def _problem(self, job: Job) -> str:
+        return f"attempt {job.attempt} of {self._subject(job)} failed: {job.last_error}"
 
-    def _set_back(self, handling: Handling, problem: str, now: float) -> Orders:
-        handling.setbacks += 1
-        seconds, text = retry_after(handling.setbacks, problem)
-        return self.tell("warning", text), *self._put_off(handling, seconds, now)
+    def _tell(self, job: Job, event: str, text: str, cause: str | None) -> None:
+        details: dict[str, object] = {"attempt": job.attempt, "cause": cause}
+        details |= {"message": job.delivery.label, "message_id": job.message_id}
+        self._context.do(Tell(text, event, self._about | details))
 
 
 def _nowhere_to_go(queue: str, delivery: Delivery) -> BadUsage:

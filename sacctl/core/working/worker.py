@@ -1,216 +1,293 @@
-"""A whole worker as a state machine: its turns, its lease, and its place in the succession."""
+"""A whole worker as a state machine. It hands each event to the part whose business that is."""
 
 from collections import Counter, deque
 from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from sacctl.core import protocol
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.durations import format_duration
-from sacctl.core.errors import Conflict, Missing, SacctlError, Unreachable
+from sacctl.core.durations import format_duration, reconnect_pause
+from sacctl.core.errors import Conflict, Forbidden, Missing, SacctlError, Unreachable
 from sacctl.core.identity import Identity
-from sacctl.core.protocol import Hello, Promoted, Seat, Stopped, Takeover, Working
-from sacctl.core.working import events, orders
+from sacctl.core.working import actions, events
+from sacctl.core.working.actions import Action, Tell, Wake
+from sacctl.core.working.context import Context
 from sacctl.core.working.crowding import Crowding
+from sacctl.core.working.delivery_limit import POLL, DeliveryLimit
 from sacctl.core.working.events import Event
-from sacctl.core.working.fence import Fence
-from sacctl.core.working.handling import Step
-from sacctl.core.working.orders import Order, Send, Tell, Wake
+from sacctl.core.working.job import Job, Step
+from sacctl.core.working.prefetch import SharedPrefetch
+from sacctl.core.working.proofs import Proofs
 from sacctl.core.working.rules import Quota, Rules
-from sacctl.core.working.succession import Succession
+from sacctl.core.working.subscription import COUNTED, State, Subscription
+from sacctl.core.working.succession import Succession, Word
 from sacctl.core.working.tally import Tally, Vitals
-from sacctl.core.working.turn import Orders, Phase, Turn
-
-_COUNTED = "it had handled its --count"
-_REPLACED = "another worker has been given its messages"
+from sacctl.core.working.timeouts import Timeouts
+from sacctl.core.working.turn import Stage, Turn
 
 
 class Worker:
     def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
-        self.turns: dict[str, Turn] = {}
-        self.stopping = False
+        self._context = context = Context(identity, rules, quota)
+        self.subscriptions: dict[str, Subscription] = {}
+        """By queue. While it is connected and not stopping, every queue has one."""
+        self.rules, self.stopping = rules, False
         self.tally = Tally(rules.name)
-        self._identity, self._rules, self._quota = identity, rules, quota
-        self._succession = Succession(identity.id, rules)
-        self._crowding = Crowding(rules, quota)
-        self._fence: Fence | None = None
-        self._awaiting_handler: deque[Turn] = deque()
+        self.prefetch = SharedPrefetch(context)
+        self._by_tag: dict[str, Subscription] = {}
+        self._succession, self._timeouts = Succession(context), Timeouts(context)
+        self._crowding = Crowding(context)
+        self._limits: dict[str, DeliveryLimit] = {}
+        self._proofs: Proofs | None = None
+        """None while it is not connected."""
+        self._awaiting_handler: deque[Subscription] = deque()
         self._numbers = count(1)
         self._failed_joins: Counter[str] = Counter()
-        self._now = self._last_busy = 0.0
-        self._prefetch = self._yet_to_join = 0
-        self._orders: list[Order] = []
+        self._last_busy = 0.0
+        self._yet_to_join: set[str] = set()
+        self.has_been_in_line = False
 
-    def handle(self, event: Event, now: float) -> list[Order]:
-        self._now, self._orders = now, []
+    def handle(self, event: Event, now: float) -> list[Action]:
+        context = self._context
+        context.now, context.actions = now, []
         # First, so that nothing is renewed, started or counted as a failure after a lapse.
-        if self._fence and now >= self._fence.lease.expires:
+        if self._proofs and now >= self._proofs.lease.expires:
             self._lapse(event)
-        _REACTIONS[type(event)](self, event)
-        return self._orders
+        if not isinstance(event, events.OfSubscription):
+            _REACTIONS[type(event)](self, event)
+        elif subscription := self._by_tag.get(event.tag):
+            _REACTIONS[type(event)](self, subscription, event)
+        return context.actions
 
-    def seats(self, now: float) -> list[Seat]:
-        return [seat for turn in self.turns.values() if (seat := turn.seat(now))]
+    @property
+    def at_limit(self) -> list[str]:
+        """The queues that it keeps out of, for their delivery limit."""
+        return [queue for queue, limit in self._limits.items() if limit.reached is not None]
+
+    def seats(self, now: float) -> list[protocol.Seat]:
+        return [seat for each in self.subscriptions.values() if (seat := each.seat(now))]
 
     def vitals(self, now: float) -> Vitals:
-        is_leased = self._fence is not None and now < self._fence.lease.expires
-        return self.tally.vitals(self.turns, is_leased and not self.stopping, now)
+        is_leased = self._proofs is not None and now < self._proofs.lease.expires
+        may_be_ready, can_speak = is_leased and not self.stopping, self._succession.can_speak
+        subscriptions = self.subscriptions.values()
+        return self.tally.vitals(subscriptions, self.at_limit, may_be_ready, can_speak, now)
 
     def has_rejoined(self, queues: list[str], old_tags: frozenset[str]) -> bool:
-        """Also true where it no longer will."""
-        turns = filter(None, map(self.turns.get, queues))
-        return all(turn.tag not in old_tags and turn.confirmed is not None for turn in turns)
+        """Whether the worker is back in line on these queues, or has left them for good."""
+        at_limit = self.at_limit
+        return all(
+            each.tag not in old_tags and (each.confirmed is not None or each.queue in at_limit)
+            for each in filter(None, map(self.subscriptions.get, queues))
+        )
 
     # The connection and its lease
 
     def _connected(self, event: events.Connected) -> None:
-        self._fence = Fence(event.term, self._now)
-        self._prefetch, self._yet_to_join = event.prefetch, len(event.queues)
-        self._last_busy = self._now
-        self.tally.connected(behaviour.queue.name for behaviour in event.queues)
+        self._proofs = Proofs(self._context, event.term)
+        self._last_busy = self._context.now
+        self._yet_to_join = {each.behaviour.queue.name for each in event.queues}
+        self.prefetch.begin(event.prefetch)
+        self.tally.connected(each.behaviour.queue.name for each in event.queues)
         for queue, tag in event.listed_active.items():
             self._succession.note_listed(queue, tag, event.term)
-        for behaviour in event.queues:
-            self._join(behaviour)
+        for found in event.queues if not self.stopping else ():
+            subscription = self._add_subscription(found.behaviour)
+            self._inspected(subscription, events.Inspected(subscription.tag, found))
 
     def _disconnected(self, event: events.Disconnected) -> None:
-        if self._fence:
-            self._fence = None
+        if self._proofs:
+            self._proofs = None
             self._abandon_all("lost", event.cause)
 
     def _lapse(self, _: object) -> None:
-        if self._fence:
-            term = self._fence.lease.term
-            self._orders.append(orders.Disconnect(term))
+        if self._proofs:
+            term = self._proofs.lease.term
+            self._context.do(actions.Disconnect(term))
             self._disconnected(events.Disconnected(f"its lease of {term:g} s ran out"))
 
     def _tick(self, event: events.Tick) -> None:
-        fence, now, turns = self._fence, self._now, list(self.turns.values())
-        if not fence:
+        proofs, subscriptions = self._proofs, list(self.subscriptions.values())
+        if not proofs:
             return
-        if stood_still := fence.lease.tick(now):
-            self._orders.append(orders.Excuse(stood_still))
+        stood_still = proofs.lease.tick(self._context.now)
         if event.receiving:
-            fence.lease.excuse(now, at_work=any(turn.is_running for turn in turns))
-            self._orders.append(orders.SetDeadline(fence.lease.expires))
-        for turn in turns:
-            if not turn.is_over:
-                self._watch(turn, fence)
-        self._orders += fence.ask(turns, now, at_once=bool(stood_still))
-        self._stop_if_idle(turns)
+            self._excuse_late_proofs(subscriptions, proofs)
+        for subscription in subscriptions:
+            if subscription.is_open and proofs.is_overdue(subscription.tag):
+                self._lose(subscription, f"no word from the queue for {proofs.lease.term:g} s")
+            elif subscription.is_open and (turn := subscription.turn):
+                if stood_still:
+                    turn.excuse(stood_still)
+                self._watch(subscription, turn, proofs)
+        proofs.ask(subscriptions, at_once=bool(stood_still))
+        self._stop_if_idle(subscriptions)
 
-    def _watch(self, turn: Turn, fence: Fence) -> None:
-        limit = turn.behaviour.own_timeout(turn.prefetch)
-        age = self._now - turn.window.oldest.received if turn.window.held else 0
-        if fence.is_overdue(turn, self._now):
-            self._lose(turn, f"no word from the queue for {fence.lease.term:g} s")
-        elif limit is not None and age > limit:
-            self._lose(turn, f"a message passed the consumer timeout of {format_duration(limit)}")
-        else:
-            self._orders += self._crowding.watch(turn, age, self._now)
-            if not turn.is_announced:
-                self._announce(turn)
-            if turn.has_work(self._now):
-                self._orders.append(Wake(turn, 0))
+    def _excuse_late_proofs(self, subscriptions: list[Subscription], proofs: Proofs) -> None:
+        context, lease = self._context, proofs.lease
+        if lease.is_proven_since(context.now - lease.term / 3):
+            return
+        patiences = [
+            self._succession.ask_for_patience(each, each.turn, proofs)
+            for each in subscriptions
+            if context.rules.has_handler and each.turn and each.turn.is_running
+        ]
+        lease.excuse(context.now, min(patiences, default=None))
+        context.do(actions.SetDeadline(lease.expires))
 
-    def _stop_if_idle(self, turns: list[Turn]) -> None:
+    def _watch(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
+        self._limits[subscription.queue].watch(subscription)
+        self._crowding.watch(subscription)
+        if not self._succession.has_announced(turn):
+            self._succession.announce(subscription, proofs)
+        self._timeouts.watch(subscription, turn)
+        if subscription.has_work:
+            self._context.do(Wake(subscription.tag, 0))
+
+    def _stop_if_idle(self, subscriptions: list[Subscription]) -> None:
         """Time out of line is not idleness: messages may be waiting."""
-        timeout = self._rules.idle_timeout
+        timeout, now = self._context.rules.idle_timeout, self._context.now
         if timeout is None or self.stopping:
             return
-        if any(t.window.held for t in turns) or all(t.confirmed is None for t in turns):
-            self._last_busy = self._now
-        elif self._now - self._last_busy >= timeout:
-            self._orders.append(Tell(f"no message for {format_duration(timeout)}"))
+        is_out = all(each.confirmed is None for each in subscriptions) or self.at_limit
+        if is_out or any(each.window.held for each in subscriptions):
+            self._last_busy = now
+        elif now - self._last_busy >= timeout:
+            self._context.do(Tell(f"no message for {format_duration(timeout)}"))
             self._stop(None, "it was idle")
 
     def _resumed(self, _: object) -> None:
-        if self._fence:
-            self._fence.lease.doubt(self._now)
-            self._orders += self._fence.ask(self.turns.values(), self._now, at_once=True)
+        if self._proofs:
+            self._proofs.lease.doubt(self._context.now)
+            self._proofs.ask(self.subscriptions.values(), at_once=True)
 
-    def _proved(self, event: events.Proved) -> None:
-        if fence := self._fence:
-            was_in_doubt = fence.lease.in_doubt
-            fence.proved(event.turn, event.asked, event.round_trip, self._now)
-            self._orders.append(orders.SetDeadline(fence.lease.expires))
-            if was_in_doubt:
-                # Each in an event of its own, so that each start has its own look at the clock.
-                self._orders += [Wake(t, 0) for t in self.turns.values() if t.has_work(self._now)]
+    def _pinged(self, event: events.Pinged) -> None:
+        if self._proofs:
+            self._proofs.pinged(event.asked, event.round_trip)
+            self._context.do(actions.SetDeadline(self._proofs.lease.expires))
 
-    # Joining and leaving
+    def _proved(self, subscription: Subscription, event: events.Proved) -> None:
+        if proofs := self._proofs:
+            could_start = proofs.lease.may_start(self._context.now)
+            proofs.proved(subscription.tag, event.asked, event.round_trip)
+            self._context.do(actions.SetDeadline(proofs.lease.expires))
+            # Each in an event of its own, so that each start has its own look at the clock.
+            for each in () if could_start else self.subscriptions.values():
+                if each.has_work:
+                    self._context.do(Wake(each.tag, 0))
 
-    def _join(self, behaviour: Behaviour, after_loss: bool = False) -> None:
-        if not self.stopping:
-            number = next(self._numbers)
-            turn = Turn(self._identity, number, behaviour, self._prefetch, self._rules, self._quota)
-            self.turns[turn.queue] = turn
-            self._orders.append(orders.Join(turn, self._failed_joins[turn.queue], after_loss))
+    # Joining
 
-    def _subscribing(self, event: events.Subscribing) -> None:
-        event.turn.requested = event.turn.owes_proof_since = self._now
+    def _add_subscription(self, behaviour: Behaviour) -> Subscription:
+        new = Subscription(self._context, next(self._numbers), behaviour, self._before_return)
+        self.subscriptions[new.queue] = self._by_tag[new.tag] = new
+        self._limits.setdefault(new.queue, DeliveryLimit(self._context))
+        return new
 
-    def _subscribed(self, event: events.Subscribed) -> None:
-        event.turn.confirmed = self._now
-        self._failed_joins.pop(event.turn.queue, None)
-        self._yet_to_join -= 1
-        self._orders.append(event.turn.tell("joined", prefetch=self._prefetch))
-        if not self._yet_to_join and all(turn.promoted is None for turn in self.turns.values()):
-            self._orders.append(
-                Tell(f"waiting on '{self._rules.name}' (prefetch {self._prefetch})")
-            )
-
-    def _lost(self, event: events.Lost) -> None:
-        turn, failure = event.turn, event.failure
-        if turn.lost_to or not self._fence:
+    def _inspected(self, subscription: Subscription, event: events.Inspected) -> None:
+        found, is_joining = event.found, subscription.state is State.CHECKING
+        if isinstance(found, SacctlError):
+            subscription.inspected(None)
+            if is_joining:
+                self._lost(subscription, events.Lost(subscription.tag, found))
             return
-        turn.lost_to = failure
-        self._crowding.note_loss(failure)
-        self._obey(turn, turn.abandon("lost", failure.cause))
+        subscription.inspected(found)
+        if is_joining or (subscription.is_open and subscription.turn):
+            self._limits[subscription.queue].inspected(subscription, found)
+        if is_joining:
+            self._subscribe(subscription)
+
+    def _subscribe(self, subscription: Subscription) -> None:
+        prefetch = self.prefetch.current
+        assert prefetch is not None
+        if self._limits[subscription.queue].reached is None:
+            subscription.subscribe(prefetch, self._timeouts.lifts(subscription.behaviour, prefetch))
+        else:
+            subscription.inspect(POLL)
+
+    def _subscribing(self, subscription: Subscription, _: object) -> None:
+        subscription.subscribing()
+        if self._proofs:
+            self._proofs.expect(subscription.tag)
+
+    def _subscribed(self, subscription: Subscription, _: object) -> None:
+        subscription.subscribed()
+        self.has_been_in_line = True
+        self._failed_joins.pop(subscription.queue, None)
+        is_last = self._yet_to_join == {subscription.queue}
+        self._yet_to_join.discard(subscription.queue)
+        if is_last and not any(each.turn for each in self.subscriptions.values()):
+            name = self._context.rules.name
+            self._context.do(Tell(f"waiting on '{name}' (prefetch {subscription.prefetch})"))
+
+    # Leaving
+
+    def _lost(self, subscription: Subscription, event: events.Lost) -> None:
+        failure, queue = event.failure, subscription.queue
+        if subscription.loss or not self._proofs:
+            return
+        self._timeouts.note_loss(subscription, failure)
+        subscription.abandon("lost", failure.cause, failure)
+        self._go_on(subscription)
+        may_pass = isinstance(failure, Unreachable) or (
+            isinstance(failure, Forbidden) and self.has_been_in_line
+        )
         if isinstance(failure, Missing):
-            cause = f"the queue '{turn.queue}' was deleted"
+            cause = f"the queue '{queue}' was deleted"
             self._stop(Missing(cause, "Make it again with `sacctl declare`."))
-        elif turn.confirmed is None and isinstance(failure, Unreachable):
-            self._failed_joins[turn.queue] += 1
-            self._orders.append(Tell(f"cannot subscribe yet: {failure.cause}"))
+        elif subscription.confirmed is None and may_pass:
+            self._failed_joins[queue] += 1
+            self._context.do(Tell(f"cannot subscribe yet: {failure.cause}"))
         # A consumer timeout is a 406 before 4.3, and a cancel since.
-        elif turn.confirmed is not None and isinstance(failure, Unreachable | Conflict):
-            self._orders.append(Tell(f"lost '{turn.queue}', and will rejoin: {failure.cause}"))
+        elif subscription.confirmed is not None and (may_pass or isinstance(failure, Conflict)):
+            self._context.do(Tell(f"lost '{queue}', and will rejoin: {failure.cause}"))
         else:
             self._stop(failure)
 
-    def _lose(self, turn: Turn, cause: str) -> None:
-        if turn.phase is not Phase.LEAVING:
-            self._lost(events.Lost(turn, Unreachable(cause)))
+    def _lose(self, subscription: Subscription, cause: str) -> None:
+        if not subscription.has_stopped:
+            self._lost(subscription, events.Lost(subscription.tag, Unreachable(cause)))
 
-    def _handler_stopped(self, event: events.HandlerStopped) -> None:
-        turn = event.turn
-        if turn.phase is Phase.ENDING:
-            turn.phase = Phase.LEAVING
-            if turn.confirmed is not None:
-                how, cause = turn.farewell or ("left", _COUNTED)
-                self._orders.append(
-                    turn.tell(how, cause=turn.failure.cause if turn.failure else cause)
-                )
-            if turn.is_cleared:
-                word = Stopped(turn.queue, turn.tag)
-                self._succession.note_stopped(word, self._now)
-                self._orders.append(Send(word, turn.topics))
-            self._orders.append(orders.Leave(turn))
+    def _destination_stopped(self, subscription: Subscription, _: object) -> None:
+        turn = subscription.turn
+        if subscription.state is State.STOPPING:
+            subscription.say_farewell()
+            self._succession.say_stopped(subscription)
+            subscription.settle(has_connection=self._proofs is not None)
+        elif turn and turn.stage is Stage.RESETTING:
+            turn.wait_for_predecessor()
+            self._go_on(subscription)
 
-    def _left(self, event: events.Left) -> None:
-        turn = self.turns.pop(event.turn.queue)
-        if turn in self._awaiting_handler:
-            self._awaiting_handler.remove(turn)
-        if self._fence:
-            self._join(turn.behaviour, after_loss=turn.lost_to is not None)
+    def _settled(self, subscription: Subscription, event: events.Settled) -> None:
+        subscription.settled(event.more_may_wait)
+
+    def _before_return(self, subscription: Subscription) -> None:
+        self._limits[subscription.queue].review(subscription)
+        self.prefetch.note_returned(subscription, len(subscription.window.held))
+
+    def _more_returned(self, subscription: Subscription, event: events.MoreWereReturned) -> None:
+        self.prefetch.note_returned(subscription, event.count)
+
+    def _left(self, old: Subscription, _: object) -> None:
+        del self.subscriptions[old.queue], self._by_tag[old.tag]
+        if old in self._awaiting_handler:
+            self._awaiting_handler.remove(old)
+        if self._proofs:
+            self._proofs.forget(old.tag)
+        if self._proofs and not self.stopping:
+            new, pause = self._add_subscription(old.behaviour), self.prefetch.time_until_rejoin
+            if failures := self._failed_joins[old.queue]:
+                pause = reconnect_pause(failures)
+            # After a loss it may have been deleted, or declared again as another kind.
+            new.inspect(pause) if old.loss or pause else self._subscribe(new)
 
     def _asked_aside(self, event: events.AskedAside) -> None:
-        for turn in list(self.turns.values()):
-            if turn.tag in event.tags and not turn.stopping:
-                if turn.promoted is not None:
-                    self._orders.append(Tell(f"stepping aside on '{turn.queue}'"))
-                self._obey(turn, turn.stop("it was asked to step aside"))
+        for subscription in self.subscriptions.values():
+            if subscription.tag in event.tags and not subscription.is_leaving:
+                if subscription.turn:
+                    self._context.do(Tell(f"stepping aside on '{subscription.queue}'"))
+                subscription.stop("it was asked to step aside")
 
     def _stop_requested(self, event: events.StopRequested) -> None:
         self._stop(None, "it was told to stop")
@@ -219,187 +296,177 @@ class Worker:
 
     def _stop(self, failure: SacctlError | None, cause: str = "") -> None:
         if failure or not self.stopping:
-            self._orders.append(orders.ShutDown(failure))
-        if not self.stopping:
-            self.stopping = True
-            for turn in self.turns.values():
-                self._orders += turn.stop(failure.cause if failure else cause)
+            self._context.do(actions.ShutDown(failure))
+        self.stopping = True
+        for subscription in self.subscriptions.values():
+            subscription.stop(failure.cause if failure else cause)
 
     def _abandon_all(self, how: str, cause: str) -> None:
-        for turn in self.turns.values():
-            self._orders += turn.abandon(how, cause)
+        for subscription in self.subscriptions.values():
+            subscription.abandon(how, cause)
 
     # Messages
 
-    def _delivered(self, event: events.Delivered) -> None:
-        turn = event.turn
-        self._last_busy = self._now
-        if not turn.delivered(event.deliveries, self._now):
-            self._lose(turn, "the queue has taken its messages back")
-        elif turn.promoted is None and not turn.is_over:
-            turn.promoted = self._now
-            self.tally.queues[turn.queue].takeovers += 1
-            self._orders.append(turn.tell("active", f"active on '{turn.queue}'"))
-        self._go_on(turn)
+    def _delivered(self, subscription: Subscription, event: events.Delivered) -> None:
+        proofs, before = self._proofs, subscription.turn
+        self._last_busy = self._context.now
+        if not subscription.delivered(event.deliveries, proofs.round_trip if proofs else 0.0):
+            self._lose(subscription, "the queue has taken its messages back")
+        elif subscription.turn is not before:
+            self.tally.queues[subscription.queue].takeovers += 1
+            self.prefetch.announce(subscription)
+        if proofs:
+            proofs.note_work(self.subscriptions.values())
+        self._go_on(subscription)
 
-    def _woken(self, event: events.Woken) -> None:
-        self._go_on(event.turn)
+    def _woken(self, subscription: Subscription, _: object) -> None:
+        self._go_on(subscription)
 
-    def _attempt_ended(self, event: events.AttemptEnded) -> None:
-        handling, turn = event.handling, event.handling.turn
-        if handling.step is Step.RUNNING:
-            self.tally.attempted(turn.queue, event.outcome, self._now - handling.attempted)
-            self._obey(turn, turn.attempt_ended(handling, event.outcome, event.reason, self._now))
+    def _attempt_ended(self, subscription: Subscription, event: events.AttemptEnded) -> None:
+        context, turn = self._context, subscription.turn
+        if turn and (job := turn.job_at(Step.RUNNING, event.job)):
+            if context.rules.has_handler:
+                self.tally.attempted(subscription.queue, event.outcome, context.now - job.attempted)
+            is_done = turn.attempt_ended(job, event.outcome, event.reason, subscription.is_leaving)
+            self._after_step(subscription, turn, job if is_done else None)
 
-    def _parked(self, event: events.Parked) -> None:
-        handling, turn = event.handling, event.handling.turn
-        if handling.step is Step.PARKING:
-            self._obey(turn, turn.parked(handling))
+    def _parked(self, subscription: Subscription, event: events.Parked) -> None:
+        if (turn := subscription.turn) and (job := turn.job_at(Step.PARKING, event.job)):
+            self._after_step(subscription, turn, job if turn.parked(job) else None)
 
-    def _parking_failed(self, event: events.ParkingFailed) -> None:
-        handling, turn = event.handling, event.handling.turn
-        if handling.step is Step.PARKING:
-            self._obey(turn, turn.parking_failed(handling, event.cause, self._now))
+    def _parking_failed(self, subscription: Subscription, event: events.ParkingFailed) -> None:
+        if (turn := subscription.turn) and (job := turn.job_at(Step.PARKING, event.job)):
+            turn.parking_failed(job, event.cause)
+            self._after_step(subscription, turn, None)
 
-    def _written(self, event: events.Written) -> None:
-        handling, turn = event.handling, event.handling.turn
-        if handling.step is Step.WRITING:
-            self._last_busy = self._now
-            self.tally.finished(handling)
-            self._obey(turn, turn.written(handling, self._now))
-            if self._quota.met:
-                self._stop(None, _COUNTED)
+    def _recorded(self, subscription: Subscription, event: events.Recorded) -> None:
+        if (turn := subscription.turn) and (job := turn.job_at(Step.RECORDING, event.job)):
+            self._after_step(subscription, turn, job)
 
-    def _write_failed(self, event: events.WriteFailed) -> None:
+    def _output_failed(self, subscription: Subscription, event: events.OutputFailed) -> None:
         cause = event.failure.cause if event.failure else "its reader had had enough"
-        self._orders += event.handling.turn.abandon("left", cause)
+        subscription.abandon("left", cause)
         self._stop(event.failure, cause)
 
-    def _obey(self, turn: Turn, wanted: Orders) -> None:
-        self._orders += wanted
+    def _after_step(self, subscription: Subscription, turn: Turn, finished: Job | None) -> None:
+        if finished:
+            self._last_busy = self._context.now
+            is_head = finished.delivery is subscription.window.oldest
+            self.tally.finished(subscription.queue, finished, is_head)
+            subscription.finish(turn, finished)
         if turn.failure:
             self._stop(turn.failure)
-        else:
-            self._go_on(turn)
+        elif self._context.quota.met:
+            self._stop(None, COUNTED)
+        elif subscription.state is not State.IN_LINE:
+            subscription.go_on_leaving()
+        self._go_on(subscription)
 
-    def _go_on(self, turn: Turn) -> None:
-        """Turns share the handlers, and get them in the order in which they asked."""
-        waiting, quota = self._awaiting_handler, self._quota
+    def _go_on(self, subscription: Subscription) -> None:
+        """Queues share the handlers, and get them in the order in which they asked."""
+        waiting, quota = self._awaiting_handler, self._context.quota
         if quota.parallel is None:
-            self._start(turn)
+            self._start(subscription)
             return
-        if turn not in waiting:
-            waiting.append(turn)
+        if subscription not in waiting:
+            waiting.append(subscription)
         while waiting and not quota.is_full:
-            if self._start(turn := waiting.popleft()):
-                waiting.append(turn)
-                if not quota.is_full and any(each.has_work(self._now) for each in waiting):
-                    self._orders.append(Wake(turn, 0))  # Each start has its own look at the clock.
+            if self._start(subscription := waiting.popleft()):
+                waiting.append(subscription)
+                if not quota.is_full and any(each.has_work for each in waiting):
+                    # Each start has its own look at the clock.
+                    self._context.do(Wake(subscription.tag, 0))
                 return
 
-    def _start(self, turn: Turn) -> bool:
-        """Every start passes here."""
-        fence, now = self._fence, self._now
-        if not (fence and turn.has_work(now) and fence.lease.may_start(now)):
+    def _start(self, subscription: Subscription) -> bool:
+        """Every attempt passes here."""
+        proofs, turn = self._proofs, subscription.turn
+        if not (proofs and turn and subscription.has_work):
             return False
-        if not turn.is_cleared:
-            self._orders += self._succession.take_over(turn, fence, now)
-        if now < turn.paused_until or fence.is_overdue(turn, now):
+        if not proofs.lease.may_start(self._context.now) or proofs.is_overdue(subscription.tag):
             return False
-        # With no echo we may be cut off, and then a successor cannot know of us.
-        if turn.unheard_since is not None and not fence.lease.is_proven_since(turn.unheard_since):
+        is_ours = turn.stage is Stage.WORKING
+        if not (is_ours or self._succession.take_over(subscription, turn, proofs)):
             return False
-        self._orders += turn.start(now)
-        if self._rules.key and turn.window.is_alone:
-            self._orders += self._crowding.note_keyless(turn, now)
+        turn.start()
         if turn.failure:
             self._stop(turn.failure)
+        elif self._context.rules.key and subscription.window.is_alone:
+            self._crowding.note_keyless(subscription)
         return True
 
-    # The succession
+    # The other workers
 
-    def _announce_again(self, _: object) -> None:
-        for turn in self.turns.values():
-            self._announce(turn)
-
-    def _announce(self, turn: Turn) -> None:
-        if self._fence and turn.is_cleared and turn.phase is not Phase.LEAVING:
-            self._orders += self._succession.announce(turn, self._fence)
+    def _greeted(self, _: object) -> None:
+        for subscription in self.subscriptions.values():
+            self._succession.announce(subscription, self._proofs)
+            if subscription.turn and subscription.is_open:
+                self.prefetch.announce(subscription)
 
     def _control_changed(self, event: events.ControlChanged) -> None:
-        self._succession.can_speak = event.is_open
+        self._succession.control_changed(event)
         if event.is_open:
-            self._succession.begin_listening(event, self._now)
-            self._announce_again(event)
+            self._greeted(event)
 
-    def _heard_working(self, notice: Working) -> None:
-        turn = self.turns.get(notice.queue)
-        if notice.worker != self._identity.id:
-            self._succession.note_working(notice)
-            if turn and turn.is_cleared and not turn.has_started:
-                turn.is_cleared = turn.is_announced = False  # It spoke before our echo came.
-                self._reconsider(turn)
-        elif turn and turn.tag == notice.tag and turn.is_cleared and not turn.has_started:
-            turn.paused_until, turn.unheard_since = 0.0, None
-            self._go_on(turn)
+    def _heard_of_role(self, word: Word) -> None:
+        queue = word.question.queue if isinstance(word, events.Vanished) else word.queue
+        subscription = self.subscriptions.get(queue)
+        is_replaced = self._succession.hear(word, subscription, self._proofs)
+        if subscription and is_replaced:
+            self._lose(subscription, "another worker has been given its messages")
+        elif subscription and subscription.turn:
+            self._go_on(subscription)
+        elif self._proofs and isinstance(word, protocol.Stopped):
+            self._proofs.note_work(self.subscriptions.values())  # It may be our turn next.
 
-    def _heard_stopped(self, notice: Stopped) -> None:
-        if not notice.tag.startswith(self._identity.label):
-            self._succession.note_stopped(notice, self._now)
-            turn = self.turns.get(notice.queue)
-            if turn and turn.has_started:
-                self._announce(turn)  # Such late word has told the others that nobody works.
-            self._reconsider(turn)
+    def _heard_holding(self, notice: protocol.Holding) -> None:
+        if subscription := self.subscriptions.get(notice.queue):
+            self.prefetch.follow(subscription, notice.prefetch)
 
-    def _heard_takeover(self, notice: Takeover) -> None:
-        turn = self.turns.get(notice.queue)
-        if turn and turn.tag == notice.tag and turn.phase is not Phase.LEAVING:
-            self._lose(turn, _REPLACED)
-        else:
-            topics = turn.topics if turn else sorted({notice.queue, self._rules.name})
-            self._orders.append(Send(Stopped(notice.queue, notice.tag), topics))
+    def _heard_lower(self, notice: protocol.Lower) -> None:
+        self.prefetch.lower(self.subscriptions.values(), notice)
 
-    def _heard_promoted(self, notice: Promoted) -> None:
-        turn = self.turns.get(notice.queue)
-        if turn and turn.is_cleared and turn.tag != notice.successor:
-            self._lose(turn, _REPLACED)
-
-    def _vanished(self, event: events.Vanished) -> None:
-        self._succession.note_vanished(event.question, self._now)
-        self._reconsider(self.turns.get(event.question.queue))
-
-    def _reconsider(self, turn: Turn | None) -> None:
-        if turn and not turn.is_cleared:
-            turn.paused_until = 0.0
-            self._go_on(turn)
+    def _heard_at_limit(self, notice: protocol.AtLimit) -> None:
+        subscription = self.subscriptions.get(notice.queue)
+        if subscription and notice.worker != self._context.identity.id:
+            self._limits[notice.queue].hear(subscription, notice.limit)
+            if subscription.state is State.IN_LINE and not subscription.window.held:
+                subscription.stop("a message was near the delivery limit")
 
 
-_REACTIONS: dict[type, Callable[[Worker, Any], None]] = {
+_REACTIONS: dict[type, Callable[..., Any]] = {
     events.Connected: Worker._connected,
     events.Disconnected: Worker._disconnected,
     events.Tick: Worker._tick,
     events.Resumed: Worker._resumed,
     events.DeadlineMissed: Worker._lapse,
+    events.Pinged: Worker._pinged,
     events.Proved: Worker._proved,
+    events.Inspected: Worker._inspected,
     events.Subscribing: Worker._subscribing,
     events.Subscribed: Worker._subscribed,
     events.Delivered: Worker._delivered,
-    events.Lost: Worker._lost,
-    events.Left: Worker._left,
     events.Woken: Worker._woken,
     events.AttemptEnded: Worker._attempt_ended,
-    events.HandlerStopped: Worker._handler_stopped,
     events.Parked: Worker._parked,
     events.ParkingFailed: Worker._parking_failed,
-    events.Written: Worker._written,
-    events.WriteFailed: Worker._write_failed,
-    events.ControlChanged: Worker._control_changed,
-    Hello: Worker._announce_again,
-    Working: Worker._heard_working,
-    Stopped: Worker._heard_stopped,
-    Takeover: Worker._heard_takeover,
-    Promoted: Worker._heard_promoted,
-    events.Vanished: Worker._vanished,
+    events.Recorded: Worker._recorded,
+    events.OutputFailed: Worker._output_failed,
+    events.Lost: Worker._lost,
+    events.DestinationStopped: Worker._destination_stopped,
+    events.Settled: Worker._settled,
+    events.MoreWereReturned: Worker._more_returned,
+    events.Left: Worker._left,
     events.AskedAside: Worker._asked_aside,
     events.StopRequested: Worker._stop_requested,
+    events.ControlChanged: Worker._control_changed,
+    events.Vanished: Worker._heard_of_role,
+    protocol.Hello: Worker._greeted,
+    protocol.Working: Worker._heard_of_role,
+    protocol.Stopped: Worker._heard_of_role,
+    protocol.Takeover: Worker._heard_of_role,
+    protocol.Promoted: Worker._heard_of_role,
+    protocol.Holding: Worker._heard_holding,
+    protocol.Lower: Worker._heard_lower,
+    protocol.AtLimit: Worker._heard_at_limit,
 }

@@ -11,22 +11,21 @@ from sacctl.broker.link import Channel, connected
 from sacctl.core.balance import owner_of
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell
 from sacctl.core.identity import VISITOR_TAG
-from sacctl.core.looking import (
-    covers_returns,
-    knows_returns,
-    require_harmless,
-    require_survives_return,
-    safe_prefetch,
-)
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer
 from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
-from sacctl.core.working.returns import times_returned
+from sacctl.core.visits import (
+    knows_returns,
+    require_harmless,
+    require_survives_return,
+    safe_prefetch,
+)
+from sacctl.core.working.returns import plan_circuit, times_returned
 from sacctl.host.loop import in_thread
-from sacctl.ops.blocked.rotation import turn_until_the_end_is_held
 from sacctl.ops.moves import send_to_back
+from sacctl.ops.returns import go_round
 from sacctl.ops.survey.survey import Survey
 
 PATIENCE = 10.0
@@ -40,7 +39,7 @@ Consent = Callable[[list[Consumer]], Awaitable[None]]
 
 
 @dataclass(frozen=True)
-class Look:
+class Visit:
     observation: Observation
     prefetch: int
     count: int
@@ -90,7 +89,7 @@ async def blocked_partition(survey: Survey, name: str) -> str:
     return blocked[0]
 
 
-async def plan_look(survey: Survey, count: int, given: int | None, force: bool, say: Say) -> Look:
+async def plan_visit(survey: Survey, count: int, given: int | None, force: bool, say: Say) -> Visit:
     (observation,) = await survey.look(thorough=False)
     evidence, status = observation.evidence, observation.status
     if evidence.statistics.is_down or not evidence.kind_is_known:
@@ -104,105 +103,116 @@ async def plan_look(survey: Survey, count: int, given: int | None, force: bool, 
     elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
         observation = await survey.once_listed()
     require_survives_return(observation)
-    look = Look(observation, safe_prefetch(observation, count, given), count, force)
+    visit = Visit(observation, safe_prefetch(observation, count, given), count, force)
     active = observation.status.active
-    if not force and active and active.worker_id and (others := look.in_the_way):
+    if not force and active and active.worker_id and (others := visit.in_the_way):
         raise AnswerIsNo(
             f"{others[-1].label} is ahead in line, and cannot be asked to step aside",
             f"{_UNTOUCHED} --force closes its connection.",
         )
-    return look
+    return visit
 
 
 @asynccontextmanager
-async def holding_head(survey: Survey, look: Look, consent: Consent) -> AsyncIterator[Head]:
+async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncIterator[Head]:
     """Its messages are none if the queue is empty. What is not acked goes back in order."""
-    status = look.observation.status
-    owner = status.active.worker_id if status.active else owner_of(look.queue, look.workers)
-    if look.force and look.in_the_way:
-        await consent(look.in_the_way)
+    status = visit.observation.status
+    owner = status.active.worker_id if status.active else owner_of(visit.queue, visit.workers)
+    if visit.force and visit.in_the_way:
+        await consent(visit.in_the_way)
     async with connected(survey.broker, "sacctl look") as link:
-        channel, batch = await link.channel(), Arrivals(link)
-        await channel.set_prefetch(look.prefetch)
+        channel, arrivals = await link.channel(), Arrivals(link)
+        await channel.set_prefetch(visit.prefetch)
         # The same as the active one's: a lower one would never be next, and a higher one pre-empts.
         priority = status.active.priority if status.active else 0
         arguments = {"x-priority": priority} if priority else {}
-        await channel.consume(look.queue, batch.add, consumer_tag=VISITOR_TAG, arguments=arguments)
-        await channel.counts(look.queue)  # Answered once the subscription is committed.
-        head = Head([], channel, look.prefetch)
+        await channel.consume(
+            visit.queue, arrivals.add, consumer_tag=VISITOR_TAG, arguments=arguments
+        )
+        await channel.counts(visit.queue)  # Answered once the subscription is committed.
+        head = Head([], channel, visit.prefetch)
         try:
-            if await _take_role(survey, look, owner, channel, batch, consent):
-                wanted = min(look.count, look.prefetch or look.count)
-                await batch.reaches(wanted, 0.2 + 2 * link.round_trip)
-                head.messages = batch.deliveries[: look.count]
-                head.has_moved_on = await _has_finished_more(survey, look, owner)
+            if await _take_role(survey, visit, owner, channel, arrivals, consent):
+                wanted = min(visit.count, visit.prefetch or visit.count)
+                await arrivals.reaches(wanted, 0.2 + 2 * link.round_trip)
+                head.messages = arrivals.deliveries[: visit.count]
+                head.has_moved_on = await _has_finished_more(survey, visit, owner)
             yield head
         finally:
-            if not channel.failure and not covers_returns(look.observation):
-                await _keep_returns_in_order(look, head, batch)
             if owner and not link.failure:
-                await _put_first(survey, look, owner)
+                await _put_first(survey, visit, owner)
+            if not channel.failure:
+                await _keep_returns_in_order(visit, head, arrivals)
             await channel.close()
 
 
-async def _has_finished_more(survey: Survey, look: Look, owner: str | None) -> bool:
-    asker, topics = survey.amqp().asker, look.observation.evidence.queue.topics
-    before = [each.report for each in look.workers if each.report.worker.id == owner]
+async def _has_finished_more(survey: Survey, visit: Visit, owner: str | None) -> bool:
+    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    before = [each.report for each in visit.workers if each.report.worker.id == owner]
     if not (asker and owner and before):
         return False
     answers = await asker.ask(topics, Ask(), [owner], asker.patience(1))
     now = [each.report for each in answers if each.report.worker.id == owner]
-    return any(each.finished.get(look.queue) != before[0].finished.get(look.queue) for each in now)
+    return any(
+        each.finished.get(visit.queue) != before[0].finished.get(visit.queue) for each in now
+    )
 
 
-async def _keep_returns_in_order(look: Look, head: Head, batch: Arrivals) -> None:
-    """The list may have grown since it was counted."""
-    if not (batch.deliveries and look.prefetch):
+async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -> None:
+    """The list may be longer than any count or prefetch has shown."""
+    behaviour, channel = visit.observation.evidence.behaviour, head.channel
+    if not (arrivals.deliveries and visit.prefetch and behaviour.may_be_quorum):
         return
-    patience = 0.3 + 2 * head.channel.link.round_trip
-    is_full = await batch.reaches(look.prefetch + head.is_acked, patience)
-    held = batch.deliveries[head.is_acked :]
+    is_full = await arrivals.reaches(
+        visit.prefetch + head.is_acked, 0.3 + 2 * channel.link.round_trip
+    )
+    held = arrivals.deliveries[head.is_acked :]
     may_be_more = is_full and times_returned(held[-1]) is not None
-    can_turn = look.observation.evidence.behaviour.nacks_keep_their_place
-    if may_be_more and can_turn and (await head.channel.counts(look.queue)).ready:
-        await turn_until_the_end_is_held(head.channel, batch, held)
+    circuit = plan_circuit(held, behaviour) if may_be_more else None
+    if circuit and (await channel.counts(visit.queue)).ready:
+        await go_round(channel, visit.queue, VISITOR_TAG, circuit)
 
 
 async def _take_role(
     survey: Survey,
-    look: Look,
+    visit: Visit,
     owner: str | None,
     channel: Channel,
-    batch: Arrivals,
+    arrivals: Arrivals,
     consent: Consent,
 ) -> bool:
     """False if there turns out to be no message."""
-    standbys = [each for each in look.workers if each.report.worker.id != owner]
-    await _to_back(survey, look, standbys, PATIENCE)
-    if look.force:
-        await _close(survey, look.in_the_way)
-    active = [each for each in look.workers if each.report.worker.id == owner]
-    patience = FORCED_PATIENCE if look.force else PATIENCE
-    if not await _to_back(survey, look, active, patience) and not look.force:
+    standbys = [each for each in visit.workers if each.report.worker.id != owner]
+    await _to_back(survey, visit, standbys, PATIENCE)
+    if visit.force:
+        await _close(survey, visit.in_the_way)
+    active = [each for each in visit.workers if each.report.worker.id == owner]
+    patience = FORCED_PATIENCE if visit.force else PATIENCE
+    if not await _to_back(survey, visit, active, patience) and not visit.force:
         raise AnswerIsNo(
             f"{active[0].report.worker.name} has not finished its attempt after {patience:g} s",
             "It will still step aside when it has. --force closes its connection instead.",
         )
     deadline = monotonic() + PATIENCE
-    while not await batch.reaches(1, 0.5):
+    while not await arrivals.reaches(1, 0.5):
         if channel.failure:
             raise channel.failure
         (now,) = await survey.look(thorough=False)
         ahead = now.role.active and now.role.active.consumer
         if ahead and ahead.tag == VISITOR_TAG:
             ahead = None
-        if now.status.ready == 0 and now.status.unacked == 0 and not batch.deliveries and not ahead:
+        if (
+            now.status.ready == 0
+            and now.status.unacked == 0
+            and not arrivals.deliveries
+            and not ahead
+        ):
             return False
-        if monotonic() > deadline and not batch.deliveries:
+        if monotonic() > deadline and not arrivals.deliveries:
             who = ahead.label if ahead else "another consumer"
-            way = "See `sacctl status`." if look.force else "--force closes its connection."
-            raise AnswerIsNo(f"{who} keeps the role on '{look.queue}'", f"{_UNTOUCHED} {way}")
-        if look.force and ahead and ahead.connection and not batch.deliveries:
+            way = "See `sacctl status`." if visit.force else "--force closes its connection."
+            raise AnswerIsNo(f"{who} keeps the role on '{visit.queue}'", f"{_UNTOUCHED} {way}")
+        if visit.force and ahead and ahead.connection and not arrivals.deliveries:
             await consent([ahead])
             await _close(survey, [ahead])
     return True
@@ -214,26 +224,26 @@ async def _close(survey: Survey, consumers: list[Consumer]) -> None:
             await in_thread(survey.management.close_connection, connection)
 
 
-async def _to_back(survey: Survey, look: Look, workers: list[Answer], patience: float) -> bool:
+async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience: float) -> bool:
     """One by one, so that they keep their order."""
-    asker, topics = survey.amqp().asker, look.observation.evidence.queue.topics
-    seated = [(each, seat) for each in workers if (seat := each.seat(look.queue))]
+    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    seated = [(each, seat) for each in workers if (seat := each.seat(visit.queue))]
     for worker, _ in sorted(seated, key=lambda pair: pair[0].joined(pair[1])):
-        if not (asker and await send_to_back(asker, topics, {look.queue: [worker]}, patience)):
+        if not (asker and await send_to_back(asker, topics, {visit.queue: [worker]}, patience)):
             return False
     return True
 
 
-async def _put_first(survey: Survey, look: Look, owner: str) -> None:
-    asker, topics = survey.amqp().asker, look.observation.evidence.queue.topics
-    ids = {each.report.worker.id for each in look.workers}
+async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
+    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    ids = {each.report.worker.id for each in visit.workers}
     if not asker or ids <= {owner}:
         return
     deadline = monotonic() + PATIENCE
     while monotonic() < deadline:  # After a forced close it has to connect again.
         answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
-        if any(each.report.worker.id == owner and each.seat(look.queue) for each in answers):
+        if any(each.report.worker.id == owner and each.seat(visit.queue) for each in answers):
             others = [each for each in answers if each.report.worker.id != owner]
-            await _to_back(survey, look, others, PATIENCE)
+            await _to_back(survey, visit, others, PATIENCE)
             return
         await asyncio.sleep(0.1)

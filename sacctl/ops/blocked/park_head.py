@@ -1,18 +1,18 @@
-"""Park the head that a look holds."""
+"""Park the head that a visit holds."""
 
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.text import shorten
 from sacctl.core.working.returns import times_returned
-from sacctl.ops.blocked.head import Head, Look
-from sacctl.ops.blocked.parked_queue import copy_to_parked
+from sacctl.ops.blocked.head import Head, Visit
+from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.blocked.replay import confirm_acks
 
 _NOTHING = "Nothing was parked."
 
 
-def require_expected(look: Look, head: Head, message_id: str | None) -> None:
-    message, status = head.messages[0], look.observation.status
+def require_expected(visit: Visit, head: Head, message_id: str | None) -> None:
+    message, status = head.messages[0], visit.observation.status
     if message_id is not None:
         if message.properties.get("message_id") == message_id:
             return
@@ -26,15 +26,19 @@ def require_expected(look: Look, head: Head, message_id: str | None) -> None:
         raise AnswerIsNo(cause, f"{_NOTHING} To park this one all the same, give its --id.")
 
 
-async def park_head(broker: Broker, look: Look, head: Head, by: str, reason: str) -> None:
-    queue, message, channel = look.observation.evidence.queue, head.messages[0], head.channel
+async def park_head(broker: Broker, visit: Visit, head: Head, by: str, reason: str) -> None:
+    queue, message, channel = visit.observation.evidence.queue, head.messages[0], head.channel
     try:
         await channel.counts(queue.name)
         if channel.is_cancelled:
             raise AnswerIsNo("the broker has taken it back")
     except SacctlError as error:
         raise AnswerIsNo(f"the head may have moved on: {error.cause}", _NOTHING) from None
-    await copy_to_parked(broker, queue, message, by, shorten(reason, 1000), times_returned(message))
+    parking = Parking(broker, by)
+    try:
+        await parking.copy(queue, message, shorten(reason, 1000), times_returned(message))
+    finally:
+        await parking.close()
     try:
         channel.ack(message.tag)
         head.is_acked = True

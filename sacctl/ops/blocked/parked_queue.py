@@ -1,48 +1,105 @@
-"""Copying a message to `QUEUE.parked`."""
+"""Copying messages to `QUEUE.parked`."""
 
+import asyncio
 import time
+from dataclasses import dataclass
 
 from sacctl.broker import properties
-from sacctl.broker.link import connected
+from sacctl.broker.link import Link, connect
 from sacctl.broker.outbox import Outbox
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.looking import require_keeps
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import SAC, Queue, parked_name, target_of
+from sacctl.core.text import Say
+from sacctl.core.visits import require_keeps
 from sacctl.ops.declare import declare_durable
 from sacctl.ops.locate import exists, statistics_of
 
 CONFIRM_TIMEOUT = 30.0
+SETTINGS_LAST = 5.0
+"""The statistics are no newer than this either."""
 
 
-async def copy_to_parked(
-    broker: Broker, queue: Queue, delivery: Delivery, by: str, reason: str, attempts: int | None
-) -> None:
-    """Returns once the copy is confirmed. It has its own connection, which an alarm may block."""
-    lot = parked_name(queue.name)
-    # Those that say where it belongs come first, in case there is no room for all.
-    notes = {
-        "routing-key": delivery.routing_key,
-        "from": queue.name,
-        "exchange": delivery.exchange,
-        "reason": reason,
-        "attempts": attempts,
-        "by": by,
-        "at": int(time.time()),
-    }
-    async with connected(broker, f"sacctl parking for {by}") as link:
-        if not await exists(link, lot):
-            await declare_durable(link, lot, queue.type, {SAC: True})
-        for statistics in await statistics_of(broker, link, (lot,)):  # A policy may match it too.
-            ready = (await link.counts(lot)).ready
-            size = (statistics.size or 0) + len(delivery.body)
-            require_keeps(Behaviour(statistics.queue, link.version), ready, size, for_long=True)
-        outbox = Outbox(target_of(lot, None), "", CONFIRM_TIMEOUT)
-        await outbox.open(link)
-        known = {name: note for name, note in notes.items() if note is not None}
-        copy = properties.for_parking(
-            delivery.wire_properties, known, link.wire.room_for_properties
-        )
-        outbox.send_copy("", lot, copy, delivery.body)
-        await outbox.wait_for_room(0)
+@dataclass
+class _ParkedQueue:
+    outbox: Outbox
+    behaviour: Behaviour | None = None
+    """None if the API does not show it."""
+    size: int = 0
+    read_at: float | None = None
+
+
+class Parking:
+    """It keeps one connection for all copies, which is its own since an alarm may block it."""
+
+    def __init__(self, broker: Broker, by: str, on_alarm: Say | None = None) -> None:
+        """With `on_alarm`, an alarm is waited out. A copy that was given up could still arrive."""
+        self._broker, self._by, self._on_alarm = broker, by, on_alarm
+        self._link: Link | None = None
+        self._queues: dict[str, _ParkedQueue] = {}
+        self._preparing = asyncio.Lock()
+
+    async def copy(
+        self, queue: Queue, delivery: Delivery, reason: str, attempts: int | None, node: int = 0
+    ) -> None:
+        """Returns once the copy is confirmed."""
+        name = parked_name(queue.name)
+        # Those that say where it belongs come first, in case there is no room for all.
+        notes = {
+            "routing-key": delivery.routing_key,
+            "from": queue.name,
+            "exchange": delivery.exchange,
+            "reason": reason,
+            "attempts": attempts,
+            "by": self._by,
+            "at": int(time.time()),
+        }
+        known = {note: value for note, value in notes.items() if value is not None}
+        async with self._preparing:
+            link = await self._unblocked_link(node)
+            parked = await self._with_room(link, name, queue.type, len(delivery.body))
+            room = link.wire.room_for_properties
+            copy = properties.for_parking(delivery.wire_properties, known, room)
+            number = parked.outbox.send_copy("", name, copy, delivery.body)
+        await parked.outbox.wait_for(number)
+
+    async def close(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            await link.close()
+
+    async def _unblocked_link(self, node: int) -> Link:
+        """A request on a blocked one would time out, and take the unconfirmed copies along."""
+        while self._link and self._link.blocked and not self._link.failure:
+            await asyncio.sleep(0.1)
+        if self._link is None or self._link.failure:
+            self._queues.clear()
+            self._link = await connect(self._broker, f"sacctl parking for {self._by}", first=node)
+        return self._link
+
+    async def _with_room(self, link: Link, name: str, kind: str | None, size: int) -> _ParkedQueue:
+        parked = self._queues.get(name)
+        if parked is None or parked.outbox.failure:
+            if parked:
+                await self._queues.pop(name).outbox.close()
+            if not await exists(link, name):
+                await declare_durable(link, name, kind, {SAC: True})
+            outbox = Outbox(target_of(name, None), "", CONFIRM_TIMEOUT, self._on_alarm)
+            await outbox.open(link)
+            parked = self._queues[name] = _ParkedQueue(outbox)
+        if parked.read_at is None or time.monotonic() - parked.read_at > SETTINGS_LAST:
+            for found in await statistics_of(self._broker, link, (name,)):  # A policy may match it.
+                parked.behaviour = Behaviour(found.queue, link.version)
+                parked.size = found.size or 0
+            parked.read_at = time.monotonic()
+        if behaviour := parked.behaviour:
+            ready = None
+            if behaviour.drops_head is True:
+                await parked.outbox.wait_for_room(0)  # So that the count has all earlier copies.
+                ready = (await link.counts(name)).ready
+            read_at, parked.read_at = parked.read_at, None  # After a refusal, read them afresh.
+            require_keeps(behaviour, ready, parked.size + size, for_long=True)
+            parked.read_at = read_at
+        parked.size += size
+        return parked

@@ -13,10 +13,10 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
 from sacctl.core.identity import VISITOR_TAG
-from sacctl.core.looking import require_harmless, require_keeps
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import Queue, parked_name, target_of
+from sacctl.core.visits import require_harmless, require_keeps
 from sacctl.ops.blocked.parked_queue import CONFIRM_TIMEOUT
 from sacctl.ops.locate import find_target, settings_of, statistics_of
 
@@ -66,10 +66,10 @@ async def replay(
         connected(broker, "sacctl replay") as link,
         connected(broker, "sacctl replay") as out,
     ):
-        channel, batch = await link.channel(), Arrivals(link)
+        channel, arrivals = await link.channel(), Arrivals(link)
         await channel.set_prefetch(WINDOW)
-        await channel.consume(name, batch.add, consumer_tag=VISITOR_TAG)
-        if not await batch.reaches(1, PATIENCE):
+        await channel.consume(name, arrivals.add, consumer_tag=VISITOR_TAG)
+        if not await arrivals.reaches(1, PATIENCE):
             raise channel.failure or _taken(name)
         # Only now that we are the lot's active consumer is its exchange ours alone.
         exchange = await _open_way(out, lot.queue)
@@ -79,9 +79,9 @@ async def replay(
             goals, sent = await statistics_of(broker, out, (lot.queue,)), 0
             # No more than were there, since a worker may park them again at once.
             for _ in range(min(lot.waiting, WINDOW) if message_id is not None else lot.waiting):
-                if not most or not await batch.reaches(1, PATIENCE):
+                if not most or not await arrivals.reaches(1, PATIENCE):
                     break
-                message = batch.deliveries.pop(0)
+                message = arrivals.deliveries.pop(0)
                 if channel.failure:
                     raise channel.failure
                 if message_id in (None, message.properties.get("message_id")):

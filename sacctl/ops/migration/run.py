@@ -18,6 +18,7 @@ from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.text import Say
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import declare
+from sacctl.ops.limit_marks import remove_mark
 from sacctl.ops.locate import exists
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.plan import Plan, read_routes, require_unconsumed
@@ -56,6 +57,8 @@ async def migrate(
     say(f"'{plan.new.name}' is there, and closed: sacctl workers may start on it, and will wait")
     await require_unconsumed(link, plan.new, must_be_empty=False)
     await Switch(link, api, plan).run(say)
+    for queue in plan.old.queues:  # Workers that keep off it for its delivery limit must drain it.
+        await remove_mark(link, queue)
     try:
         await _drain(broker, link, plan, deadline, say, on_progress)
     except Missing:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
 
-from sacctl.broker.control import Asker
+from sacctl.broker.asker import Asker
 from sacctl.broker.link import Channel, Link, connect
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import breaks_on_late_bindings

@@ -14,7 +14,7 @@ from sacctl.core.records import Record, Recorder
 from sacctl.core.working.returns import LARGEST_PREFETCH
 
 if TYPE_CHECKING:
-    from sacctl.ops.blocked.head import Head, Look
+    from sacctl.ops.blocked.head import Head, Visit
 
 Prefetch = Annotated[
     int | None,
@@ -26,18 +26,18 @@ Force = Annotated[
 
 
 @asynccontextmanager
-async def looking(
+async def visiting(
     broker: Broker, name: str, count: int, prefetch: int | None, force: bool, ask: bool, yes: bool
-) -> AsyncIterator["tuple[Look, Head | None]"]:
-    """With `ask`, also a look that closes nothing needs the user's word."""
-    from sacctl.ops.blocked.head import blocked_partition, holding_head, plan_look
+) -> AsyncIterator["tuple[Visit, Head | None]"]:
+    """With `ask`, also a visit that closes nothing needs the user's word."""
+    from sacctl.ops.blocked.head import blocked_partition, holding_head, plan_visit
     from sacctl.ops.handover import casualties
     from sacctl.ops.survey.survey import surveying
 
     async def consent(consumers: list[Consumer]) -> None:
         say("This closes:")
         for consumer in consumers:
-            for line in await casualties(survey, look.observation, consumer):
+            for line in await casualties(survey, visit.observation, consumer):
                 say(f"  {line}")
         if not yes:
             await confirm("Go on?")
@@ -45,22 +45,22 @@ async def looking(
     async with surveying(broker, name, for_drain=True) as survey:
         queue = await blocked_partition(survey, name)
         survey.narrow_to(queue)
-        look = await plan_look(survey, count, prefetch, force, say)
-        if look.is_empty:
-            yield look, None
+        visit = await plan_visit(survey, count, prefetch, force, say)
+        if visit.is_empty:
+            yield visit, None
             return
-        aside = ", ".join(each.report.worker.name for each in look.workers)
-        say(f"Plan: take the role on '{queue}' for a moment, with a prefetch of {look.prefetch}.")
+        aside = ", ".join(each.report.worker.name for each in visit.workers)
+        say(f"Plan: take the role on '{queue}' for a moment, with a prefetch of {visit.prefetch}.")
         if aside:
             say(f"These workers step aside, and come back in their order: {aside}")
-        if ask and not yes and not (force and look.in_the_way):
+        if ask and not yes and not (force and visit.in_the_way):
             await confirm("Go on?")
-        async with holding_head(survey, look, consent) as head:
-            yield look, head if head.messages else None
+        async with holding_head(survey, visit, consent) as head:
+            yield visit, head if head.messages else None
 
 
-def record_of(look: "Look", message: Delivery, verb: str) -> Record:
+def record_of(visit: "Visit", message: Delivery, verb: str) -> Record:
     import time
 
-    recorder = Recorder(look.queue, look.observation.status.group, f"sacctl {verb}", None)
+    recorder = Recorder(visit.queue, visit.observation.status.group, f"sacctl {verb}", None)
     return recorder.record(message, time.time(), None, None)

@@ -66,16 +66,6 @@ def _refuse(behaviour: Behaviour, codes: list[str], danger: str) -> None:
             raise AnswerIsNo(cause, "To lift that:", finding.fix)
 
 
-def covers_returns(observation: Observation) -> bool:
-    """Whether `safe_prefetch` surely covers the returned messages, also by the time it is used.
-
-    With no consumer in sight, only a list that stopped short of the queue's end shows its prefetch.
-    """
-    statistics = observation.evidence.statistics
-    is_bounded = bool(statistics.returned) and (statistics.ready or 0) > (statistics.returned or 0)
-    return knows_returns(observation) or is_bounded or observation.status.active is not None
-
-
 def knows_returns(observation: Observation) -> bool:
     """Whether the statistics are not needed: a worker's prefetch covers what is returned."""
     status = observation.status

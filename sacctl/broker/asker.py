@@ -1,0 +1,93 @@
+"""The asking end of the control channel: questions and requests to workers, and their answers."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from time import monotonic
+
+import msgspec
+
+from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, Binder, decode, publish
+from sacctl.broker.link import Channel, Link
+from sacctl.core.messages import Delivery
+from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside
+
+SLOWEST_ANSWER = 4.0
+"""A later one is from a worker that was frozen, and tells nothing of its distance."""
+_REPORTS = msgspec.json.Decoder(Report)
+
+
+class Asker:
+    _channel: Channel
+
+    def __init__(self) -> None:
+        self._queue = REPLY_PREFIX + secrets.token_hex(8)
+        self._open: dict[str, Callable[[Report], None]] = {}
+        self._recent: dict[str, list[float]] = {}
+        """When each recent question was asked, and how long its slowest answer took."""
+
+    @classmethod
+    async def open(cls, link: Link) -> "Asker":
+        asker = cls()
+        asker._channel, binder = await asyncio.gather(link.channel(), Binder.open(link))
+        async with asker._channel.pipelined():
+            await asker._channel.declare_queue(asker._queue, QUEUE_ARGUMENTS, exclusive=True)
+            await asker._channel.consume(asker._queue, asker._receive, auto_ack=True)
+        await binder.bind([(asker._queue, asker._queue)])
+        await binder.close()
+        return asker
+
+    @property
+    def usable(self) -> bool:
+        return not self._channel.failure and not self._channel.link.blocked
+
+    def patience(self, least: float) -> float:
+        """Time for every worker to answer, by our distance and by their recent answers."""
+        slowest = max((delay for _, delay in self._recent.values()), default=0.0)
+        return max(least + 4 * self._channel.link.round_trip, 1.5 * slowest)
+
+    async def ask(
+        self,
+        topics: Iterable[str],
+        request: Request,
+        expected: Collection[str] | None,
+        timeout: float,
+    ) -> list[Answer]:
+        """Collect answers until the `expected` worker ids have all answered, or time is up."""
+        question, asked = secrets.token_hex(8), monotonic()
+        answers: dict[str, Answer] = {}
+        awaited = set(expected or ())
+        complete = asyncio.Event()
+
+        def note(report: Report) -> None:
+            answers[report.worker.id] = Answer(report, asked, monotonic())
+            awaited.discard(report.worker.id)
+            if expected is not None and not awaited:
+                complete.set()
+
+        self._open[question] = note
+        if isinstance(request, Ask):
+            self._recent = {q: times for q, times in self._recent.items() if times[0] > asked - 20}
+            self._recent[question] = [asked, 0.0]
+        publish(self._channel, topics, request, reply_to=self._queue, correlation_id=question)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await complete.wait()
+        finally:
+            del self._open[question]
+        return list(answers.values())
+
+    async def step_aside(self, topics: Iterable[str], request: StepAside, timeout: float) -> bool:
+        """True once the worker has left those subscriptions and rejoined."""
+        return bool(await self.ask(topics, request, [request.worker], timeout))
+
+    def _receive(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            question = delivery.properties.get("correlation_id", "")
+            if (times := self._recent.get(question)) and monotonic() - times[0] < SLOWEST_ANSWER:
+                times[1] = monotonic() - times[0]
+            note = self._open.get(question)
+            if note and (report := decode(_REPORTS, delivery)):
+                note(report)

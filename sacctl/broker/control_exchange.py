@@ -1,0 +1,97 @@
+"""The exchange of the control channel, over which workers are asked things and talk to each other.
+
+Each end has an exclusive queue on it, so all of it goes with the last connection, where that is
+safe. No end may share a connection with a consumer: an alarm blocks publishers.
+
+A vhost's policies match these queues and exchanges too. Arguments outrank policies, so each setting
+that could refuse our messages, or send them to a user's queue, has an argument against it.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Final
+
+import msgspec
+
+from sacctl.broker import properties
+from sacctl.broker.link import Channel, Link
+from sacctl.core.behaviour import breaks_on_late_bindings
+from sacctl.core.errors import Missing, Unreachable
+from sacctl.core.messages import Delivery
+from sacctl.core.protocol import EXCHANGE, LARGEST_MESSAGE
+from sacctl.core.queues import TYPE
+
+QUEUE_ARGUMENTS: Final[dict[str, Any]] = {
+    TYPE: "classic",
+    "x-max-length": 5000,
+    "x-overflow": "drop-head",
+    "x-dead-letter-exchange": f"{EXCHANGE}.nowhere",
+}
+_SINK = f"{EXCHANGE}.sink"
+_DEAD_END = "sacctl.keep"
+"""The key of a binding that leads to no queue.
+
+Every message has this key too, so none is ever unroutable and given to an alternate exchange. The
+exchange itself can have no argument against that, as earlier releases declare it with none.
+"""
+_MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+
+
+class Binder:
+    """Binds queues on a channel of its own, since a binding that fails closes its channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    @classmethod
+    async def open(cls, link: Link) -> "Binder":
+        return cls(await link.channel())
+
+    async def bind(self, bindings: list[tuple[str, str]]) -> None:
+        """Each is a queue and a key."""
+        while True:
+            try:
+                return await self._bind(self._channel, bindings)
+            except Missing as missing:
+                # An exchange may go with its last user, just after we have declared it.
+                if not missing.cause.startswith("no exchange"):
+                    raise Unreachable(missing.cause) from None
+                self._channel = await self._channel.link.channel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    @staticmethod
+    async def _bind(channel: Channel, bindings: list[tuple[str, str]]) -> None:
+        async with channel.pipelined():
+            await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
+            if breaks_on_late_bindings(channel.link.version):
+                # Being bound to itself also keeps the exchange from ever going.
+                await channel.bind_exchange(EXCHANGE, EXCHANGE, _DEAD_END)
+            else:
+                # The sink goes with the last queue, and the exchange with the sink.
+                own_alternate = {"alternate-exchange": _SINK}
+                await channel.declare_exchange(_SINK, "direct", own_alternate, auto_delete=True)
+                await channel.bind(bindings[0][0], _SINK, bindings[0][0])
+                await channel.bind_exchange(_SINK, EXCHANGE, _DEAD_END)
+            for queue, key in bindings:
+                await channel.bind(queue, EXCHANGE, key)
+
+
+def publish(
+    channel: Channel, topics: Iterable[str], message: object, mandatory: bool = False, **props: str
+) -> None:
+    """A mandatory one comes back if nobody is there to hear it."""
+    wire = properties.encode(headers={"BCC": [_DEAD_END]}, **props)
+    body = msgspec.json.encode(message)
+    for topic in topics:
+        channel.send(channel.frames(EXCHANGE, topic, wire, body, mandatory))
+
+
+def decode(decoder: "msgspec.json.Decoder[Any]", delivery: Delivery) -> Any:
+    """None for what is not ours. Federation can bring the messages of another broker's workers."""
+    if len(delivery.body) > LARGEST_MESSAGE or "x-received-from" in delivery.headers:
+        return None
+    try:
+        return decoder.decode(delivery.body)
+    except _MALFORMED:
+        return None

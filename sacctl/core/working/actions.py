@@ -1,0 +1,194 @@
+"""What a worker decides to do. Each action that takes time ends in the event that it names."""
+
+from dataclasses import dataclass, field
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.errors import SacctlError
+from sacctl.core.messages import Delivery
+from sacctl.core.protocol import Notice
+from sacctl.core.queues import Queue
+from sacctl.core.working.returns import Circuit
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a message has come from."""
+
+    tag: str
+    queue: str
+    group: str | None
+    turn: str
+
+
+@dataclass(slots=True)
+class Inspect:
+    """Inspected. It takes the place of an earlier one that has not ended."""
+
+    tag: str
+    behaviour: Behaviour
+    after: float = 0.0
+
+
+@dataclass(slots=True)
+class Subscribe:
+    """Subscribing and Subscribed, or Lost."""
+
+    tag: str
+    behaviour: Behaviour
+    prefetch: int
+    lifts_timeout: bool
+
+
+@dataclass(slots=True)
+class Prove:
+    """Proved, if the queue still takes commands from our node."""
+
+    tag: str
+    urgent: bool = False
+
+
+class Ping:
+    """Pinged. It shows a live connection, and nothing about any queue."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """AttemptEnded, or OutputFailed."""
+
+    origin: Origin
+    job: int
+    deliveries: list[Delivery]
+    number: int
+
+
+@dataclass(slots=True)
+class Interrupt:
+    """AttemptEnded, as a failure unless it had ended already."""
+
+    tag: str
+    job: int
+    reason: str
+
+
+@dataclass(slots=True)
+class Park:
+    """Parked or ParkingFailed."""
+
+    tag: str
+    job: int
+    queue: Queue
+    delivery: Delivery
+    reason: str
+    attempts: int
+
+
+@dataclass(slots=True)
+class Record:
+    """Recorded or OutputFailed. It puts the job's last attempt into the log."""
+
+    tag: str
+    job: int
+    parked_for: str | None
+
+
+@dataclass(slots=True)
+class Ack:
+    """Ack `count` messages, which end with `delivery_tag`."""
+
+    tag: str
+    delivery_tag: int
+    count: int
+    and_earlier: bool
+    more_at_once: bool
+
+
+@dataclass(slots=True)
+class PauseTimeout:
+    """Keep what is unacked out of the sight of the broker's consumer timeout, or stop doing so."""
+
+    tag: str
+    is_paused: bool
+
+
+@dataclass(slots=True)
+class Wake:
+    """Woken."""
+
+    tag: str
+    after: float
+
+
+@dataclass(slots=True)
+class StopDestination:
+    """DestinationStopped. An idle handler is given time to end by itself, unless `at_once`."""
+
+    tag: str
+    at_once: bool
+
+
+@dataclass(slots=True)
+class Settle:
+    """Settled, or Lost. With `by_commit`, a majority has to show that it has applied our acks."""
+
+    tag: str
+    by_commit: bool
+
+
+@dataclass(slots=True)
+class Leave:
+    """Left. The channel is closed with no cancel, so that what is unacked goes back first."""
+
+    tag: str
+    last_ack: int | None = None
+    """A delivery tag to ack after a cancel, which then leaves nothing unacked."""
+    circuit: Circuit | None = None
+    """To be gone round first."""
+
+
+@dataclass(slots=True)
+class MarkLimit:
+    """Tell later workers that this queue is close to its delivery limit. None removes the mark."""
+
+    queue: str
+    limit: int | None
+
+
+@dataclass(slots=True)
+class SetDeadline:
+    """When the guardian is to kill all handlers."""
+
+    at: float
+
+
+@dataclass(slots=True)
+class Send:
+    notice: Notice
+    topics: list[str]
+
+
+@dataclass(slots=True)
+class Tell:
+    """A line for the user, or with no text only an event for `--events`."""
+
+    text: str
+    event: str = "note"
+    details: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Disconnect:
+    """The lease has lapsed."""
+
+    term: float
+
+
+@dataclass(slots=True)
+class ShutDown:
+    failure: SacctlError | None
+
+
+Action = (
+    Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
+    | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
+    | Disconnect | ShutDown
+)  # fmt: skip

@@ -1,0 +1,21 @@
+"""What all parts of one worker share."""
+
+from dataclasses import dataclass, field
+
+from sacctl.core.identity import Identity
+from sacctl.core.working.actions import Action
+from sacctl.core.working.rules import Quota, Rules
+
+
+@dataclass(slots=True)
+class Context:
+    identity: Identity
+    rules: Rules
+    quota: Quota
+    now: float = 0.0
+    """The time of the event that is being handled."""
+    actions: list[Action] = field(default_factory=list)
+    """What has been decided for that event so far."""
+
+    def do(self, action: Action) -> None:
+        self.actions.append(action)

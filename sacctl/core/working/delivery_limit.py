@@ -1,0 +1,121 @@
+"""Keeping a queue's workers from using up its delivery limit.
+
+Holding a message costs nothing, and each subscription that has had it costs one return. So close to
+the limit, the worker that holds it stays and goes on trying, and all others keep out of the line.
+They hear of that from the holder, or read the mark that it leaves on the broker.
+"""
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.observing.hazards import lift_delivery_limit
+from sacctl.core.protocol import AtLimit, limit_mark_name
+from sacctl.core.working.actions import MarkLimit, Send
+from sacctl.core.working.context import Context
+from sacctl.core.working.events import Inspection
+from sacctl.core.working.returns import counted_returns
+from sacctl.core.working.subscription import Subscription
+
+POLL = 2.0
+"""How often a worker at the limit looks whether it has been lifted."""
+POLL_WHILE_FAILING = 30.0
+"""A policy may also bring a limit, while a message is being retried."""
+TWO_REPORTS = 12.0
+"""The statistics lag, so one look at them does not show that a mark has lost its reason."""
+
+
+class DeliveryLimit:
+    """For one queue, over all of a worker's subscriptions and connections."""
+
+    def __init__(self, context: Context) -> None:
+        self.reached: int | None = None
+        """The limit, for as long as this worker must not subscribe."""
+        self._context = context
+        self._reached_at = 0.0
+        self._is_marked = False
+        """Whether the mark has been on the broker, so that its absence means its removal."""
+        self._unfounded_since: float | None = None
+
+    def watch(self, subscription: Subscription) -> None:
+        turn = subscription.turn
+        if turn and turn.is_failing:
+            self.review(subscription)
+        else:
+            self._lift_if_worked_off(subscription)
+        if self.reached is not None:
+            subscription.inspect(POLL)
+        elif turn and turn.is_failing and subscription.behaviour.may_be_quorum:
+            subscription.inspect(POLL_WHILE_FAILING)
+
+    def review(self, subscription: Subscription) -> None:
+        """For a subscription whose messages fail, or are about to be returned."""
+        self._lift_if_worked_off(subscription)
+        limit = subscription.behaviour.visible_delivery_limit
+        if self.reached is None and limit is not None and subscription.is_near_limit:
+            oldest = subscription.window.oldest
+            returns = counted_returns(oldest)
+            self._reach(subscription, limit, f"{oldest.label} has been returned {returns} times")
+            self._context.do(MarkLimit(subscription.queue, limit))
+            notice = AtLimit(subscription.queue, self._context.identity.id, limit)
+            self._context.do(Send(notice, subscription.topics))
+
+    def hear(self, subscription: Subscription, limit: int) -> None:
+        if self.reached is None:
+            self._reach(subscription, limit, "a message has few returns left")
+            self._is_marked = True
+
+    def inspected(self, subscription: Subscription, found: Inspection) -> None:
+        limit, mark, now = found.behaviour.visible_delivery_limit, found.mark, self._context.now
+        if limit == 0:
+            if self.reached is None:
+                self._reach(subscription, 0, "even a polite exit can return a message")
+            return
+        if mark is None and self.reached is None:
+            return
+        before = mark.limit if mark and mark.limit is not None else self.reached
+        if not found.has_no_returns or subscription.window.held:
+            self._unfounded_since = None
+        elif self._unfounded_since is None:
+            self._unfounded_since = now
+        if limit is None or (before is not None and limit > before):
+            self._lift(subscription, "its delivery limit has been lifted")
+        elif self._unfounded_since is not None and now - self._unfounded_since >= TWO_REPORTS:
+            self._lift(subscription, "the messages that were near its delivery limit have gone")
+        elif mark:
+            self.hear(subscription, limit)
+            self._is_marked = True
+        elif self._is_marked:
+            self._lift(subscription, "its mark has been removed", has_mark=False)
+        else:
+            self._context.do(MarkLimit(subscription.queue, limit))
+
+    def _lift_if_worked_off(self, subscription: Subscription) -> None:
+        has_worked = subscription.turn and subscription.last_finish > self._reached_at
+        if self.reached is not None and has_worked and not subscription.is_near_limit:
+            self._lift(subscription, "no message is near its delivery limit any more")
+
+    def _reach(self, subscription: Subscription, limit: int, cause: str) -> None:
+        self.reached, self._is_marked, self._unfounded_since = limit, False, None
+        self._reached_at, behaviour = self._context.now, subscription.behaviour
+        subscription.tell(
+            "warning",
+            f"warning: '{subscription.queue}' drops a message that is returned more than {limit} "
+            f"times, and {cause}. No worker subscribes to it until that limit is lifted. "
+            f"{_remedy(behaviour, limit)}",
+        )
+
+    def _lift(self, subscription: Subscription, cause: str, has_mark: bool = True) -> None:
+        if self.reached is not None:
+            subscription.tell("note", f"'{subscription.queue}' is open to workers again: {cause}")
+        self.reached, self._is_marked, self._unfounded_since = None, False, None
+        if has_mark:
+            self._context.do(MarkLimit(subscription.queue, None))
+
+
+def _remedy(behaviour: Behaviour, limit: int) -> str:
+    fix = f"To lift it: {lift_delivery_limit(behaviour)}"
+    if behaviour.queue.policy_is_known or not limit:
+        return fix
+    return (
+        "This worker cannot read policies, so it assumes that limit and will not see it lifted: "
+        f"afterwards, delete the exchange '{limit_mark_name(behaviour.queue.name)}', or restart "
+        f"the worker with the management API. {fix}"
+    )

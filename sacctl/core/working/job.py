@@ -1,0 +1,55 @@
+"""What a destination is given at one time, from its first attempt to its ack."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from sacctl.core.messages import Delivery
+from sacctl.core.protocol import InHand
+from sacctl.core.text import shorten
+
+
+class Step(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PARKING = auto()
+    RECORDING = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    key: str | None
+    deliveries: list[Delivery]
+    taken: float
+    step: Step = Step.WAITING
+    attempt: int = 0
+    attempted: float = 0.0
+    """When the last attempt began, leaving out any time for which the worker stood still."""
+    is_interrupted: bool = False
+    """Whether the attempt that is running has been told to end."""
+    last_error: str | None = None
+    setbacks: int = 0
+    """Tries that went wrong through no fault of the message."""
+    must_park: bool = False
+
+    @property
+    def id(self) -> int:
+        """Its first delivery tag, which also gives its place in the queue."""
+        return self.deliveries[0].tag
+
+    @property
+    def delivery(self) -> Delivery:
+        return self.deliveries[0]
+
+    @property
+    def message_id(self) -> str | None:
+        return self.delivery.properties.get("message_id")
+
+    def describe(self, now: float, is_head: bool) -> InHand:
+        return InHand(
+            message=shorten(self.delivery.label),
+            age=round(now - self.taken, 3),
+            attempt=self.attempt or 1,
+            last_error=self.last_error,
+            message_id=self.message_id,
+            is_head=is_head,
+        )

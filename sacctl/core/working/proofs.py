@@ -1,0 +1,97 @@
+"""Keeps one connection's lease: which queue is asked for a proof, and when."""
+
+from collections import deque
+from collections.abc import Collection
+from math import ceil
+
+from sacctl.core.behaviour import SPLIT_HORIZON
+from sacctl.core.working.actions import Ping, Prove
+from sacctl.core.working.context import Context
+from sacctl.core.working.lease import PROOFS_PER_TERM, Lease
+from sacctl.core.working.subscription import Subscription
+
+ROUND_OF_ALL = SPLIT_HORIZON / 2
+TERMS_BETWEEN_IDLE_PROOFS = 2
+
+
+class Proofs:
+    """Any queue's proof renews the lease, since a node that is cut off can get none.
+
+    A split may also part our node from only some of a group's queues. So the proofs go round them
+    all within the time that a cluster takes to notice, and each queue has to answer for itself.
+
+    A worker that has had no message for a term has no work to stop. It asks far less often, and
+    gets a new proof before it starts anything.
+    """
+
+    def __init__(self, context: Context, term: float) -> None:
+        self.lease = Lease(term, context.now)
+        self._context = context
+        self._interval = term / PROOFS_PER_TERM
+        self._last_round = self._last_busy = context.now
+        self._is_idle = False
+        self._position, self._due_while_idle = 0, 0.0
+        self._owed_since: dict[str, float] = {}
+        """By consumer tag."""
+        self._round_trips: deque[float] = deque(maxlen=3)
+
+    @property
+    def round_trip(self) -> float:
+        return min(self._round_trips, default=0.0)
+
+    def expect(self, tag: str) -> None:
+        """A subscription is its own first proof."""
+        self._owed_since[tag] = self._context.now
+
+    def forget(self, tag: str) -> None:
+        self._owed_since.pop(tag, None)
+
+    def note_work(self, subscriptions: Collection[Subscription]) -> None:
+        self._last_busy = self._context.now
+        if self._is_idle:
+            self.ask(subscriptions, at_once=True)
+
+    def ask(self, subscriptions: Collection[Subscription], at_once: bool) -> None:
+        now, owed_since = self._context.now, self._owed_since
+        if not at_once and now - self._last_round < self._interval:
+            return
+        self._last_round = now
+        if any(each.window.held for each in subscriptions):
+            self._last_busy = now
+        joined = [each for each in subscriptions if each.requested is not None]
+        in_line = [each.tag for each in joined if each.takes_proofs]
+        has_rested = now - self._last_busy >= self.lease.term and len(in_line) == len(joined)
+        self._is_idle = not joined or (has_rested and not owed_since)
+        for _ in range(self._how_many(len(in_line))):
+            self._position += 1
+            owed_since.setdefault(in_line[self._position % len(in_line)], now)
+        if self._is_idle and not owed_since:
+            self._context.do(Ping())
+        # An earlier question may be stuck with a leader that has since been replaced.
+        for tag in in_line:
+            if tag in owed_since:
+                self._context.do(Prove(tag, self.lease.is_running_out(owed_since[tag], now)))
+
+    def _how_many(self, queues: int) -> int:
+        if not self._is_idle:
+            return ceil(queues * self._interval / ROUND_OF_ALL)
+        period = min(TERMS_BETWEEN_IDLE_PROOFS * self.lease.term, ROUND_OF_ALL)
+        due, self._due_while_idle = divmod(
+            self._due_while_idle + queues * self._interval / period, 1
+        )
+        return int(due)
+
+    def proved(self, tag: str, asked: float, round_trip: float) -> None:
+        self._round_trips.append(min(round_trip, self.lease.term))
+        self.lease.renew(asked, self._context.now)
+        if asked >= self._owed_since.get(tag, asked):
+            self.forget(tag)
+
+    def pinged(self, asked: float, round_trip: float) -> None:
+        if self._is_idle and not self._owed_since:
+            self._round_trips.append(min(round_trip, self.lease.term))
+            self.lease.keep_alive(asked, self._context.now)
+
+    def is_overdue(self, tag: str) -> bool:
+        since = self._owed_since.get(tag)
+        return since is not None and self.lease.is_overdue(since, self._context.now)

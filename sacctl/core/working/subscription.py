@@ -1,0 +1,333 @@
+"""One place in a queue's line, from the look before joining to the close of its channel.
+
+Deliveries belong to their subscription, so nothing starts after its end.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from math import inf
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.errors import SacctlError
+from sacctl.core.messages import Delivery
+from sacctl.core.protocol import Seat
+from sacctl.core.working import actions
+from sacctl.core.working.actions import Origin, Tell
+from sacctl.core.working.context import Context
+from sacctl.core.working.events import Inspection
+from sacctl.core.working.headroom import is_near_limit
+from sacctl.core.working.job import Job
+from sacctl.core.working.returns import Circuit, counted_returns, plan_circuit, times_returned
+from sacctl.core.working.turn import Stage, Turn
+from sacctl.core.working.window import Window
+
+QUICK = 0.001
+"""After a message that took less, the next ack will follow at once."""
+GAP_IN_RETURNS = 0.5
+"""The next of a list of returned messages follows our ack sooner than this."""
+COUNTED = "it had handled its --count"
+
+
+class State(Enum):
+    CHECKING = auto()
+    """The queue is being inspected, or is too close to its delivery limit to be joined."""
+    IN_LINE = auto()
+    """Active or standby: only a delivery shows which."""
+    CLEARING = auto()
+    """Asked to leave. First it works off the messages that cannot afford another return."""
+    FINISHING = auto()
+    """Nothing more starts, and what is under way may finish."""
+    STOPPING = auto()
+    """Its handlers are being stopped."""
+    SETTLING = auto()
+    """Its last acks are on their way."""
+    REREADING = auto()
+    """It may hold only some of the returned messages, and reads the settings that bear on that."""
+    CLOSING = auto()
+
+
+NEXT_STATES = {
+    State.CHECKING: {State.IN_LINE, State.STOPPING},
+    State.IN_LINE: {State.CLEARING, State.FINISHING, State.STOPPING},
+    State.CLEARING: {State.FINISHING, State.STOPPING},
+    State.FINISHING: {State.STOPPING},
+    State.STOPPING: {State.SETTLING, State.CLOSING},
+    State.SETTLING: {State.REREADING, State.CLOSING},
+    State.REREADING: {State.CLOSING},
+    State.CLOSING: set[State](),
+}
+_STARTING = State.IN_LINE, State.CLEARING
+_OPEN = State.CHECKING, *_STARTING, State.FINISHING
+
+
+class Subscription:
+    def __init__(
+        self,
+        context: Context,
+        number: int,
+        behaviour: Behaviour,
+        before_return: Callable[["Subscription"], None],
+    ) -> None:
+        """`before_return` is called when its window is about to go back to the queue."""
+        rules, queue = context.rules, behaviour.queue
+        self.tag, self.queue, self.behaviour = context.identity.tag(number), queue.name, behaviour
+        self.group = rules.name if rules.name != queue.name else queue.group
+        self.state = State.CHECKING
+        self.prefetch = 0
+        self.window = Window(rules.key)
+        self.turn: Turn | None = None
+        self.requested: float | None = None
+        self.confirmed: float | None = None
+        self.loss: SacctlError | None = None
+        """What took the queue from it."""
+        self.lifts_timeout = False
+        self._inspection_due = inf
+        self._context, self._before_return = context, before_return
+        self._name, self._turns = f"{context.identity.id}.{number}", 0
+        self._farewell = "left", COUNTED
+        self._last_delivery: float | None = None
+        self.last_finish = context.now
+        self._among_returns = True
+        """Whether all of this turn's messages have come from a quorum queue's list of returns."""
+        self._has_acked = self._is_timeout_paused = False
+        self._last_ack: int | None = None
+
+    @property
+    def topics(self) -> list[str]:
+        """A partition's workers are reached under its own name or under the group's."""
+        return [self.queue, self.group] if self.group else [self.queue]
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it may still have work under way."""
+        return self.state in _OPEN
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.state not in (State.CHECKING, State.IN_LINE)
+
+    @property
+    def has_stopped(self) -> bool:
+        return not (self.is_open or self.state is State.STOPPING)
+
+    @property
+    def takes_proofs(self) -> bool:
+        """A proof is a subscription too, which must not be in line when this one leaves."""
+        return self.confirmed is not None and not self.has_stopped
+
+    @property
+    def has_work(self) -> bool:
+        return self.state in _STARTING and self.turn is not None and self.turn.has_work
+
+    @property
+    def is_near_limit(self) -> bool:
+        """The oldest message has been returned at least as often as any other."""
+        window = self.window
+        return bool(window.held) and is_near_limit(window.oldest, self.behaviour)
+
+    def seat(self, now: float) -> Seat | None:
+        if self.requested is None or self.confirmed is None or not self.is_open:
+            return None
+        return Seat(
+            queue=self.queue,
+            tag=self.tag,
+            requested_ago=now - self.requested,
+            confirmed_ago=now - self.confirmed,
+            delivered_ago=None if self._last_delivery is None else now - self._last_delivery,
+            held=len(self.window.held),
+            leaving=self.is_leaving,
+            in_hand=self.turn.in_hand(now) if self.turn else None,
+        )
+
+    def tell(self, event: str, text: str = "", **details: object) -> None:
+        turn = self.turn.origin.turn if self.turn else self._name
+        self._context.do(Tell(text, event, {"queue": self.queue, "turn": turn} | details))
+
+    # Joining
+
+    def inspect(self, after: float = 0.0) -> None:
+        """Unless an inspection is due by then already."""
+        if (due := self._context.now + after) < self._inspection_due:
+            self._inspection_due = due
+            self._context.do(actions.Inspect(self.tag, self.behaviour, after))
+
+    def inspected(self, found: Inspection | None) -> None:
+        self._inspection_due = inf
+        self.behaviour = found.behaviour if found else self.behaviour
+        if self.state is State.REREADING:
+            self._close_with_circuit(is_fresh=found is not None and not found.policy_is_old)
+
+    def subscribe(self, prefetch: int, lifts_timeout: bool) -> None:
+        self._move(State.IN_LINE)
+        self.prefetch, self.lifts_timeout = prefetch, lifts_timeout
+        self._context.do(actions.Subscribe(self.tag, self.behaviour, prefetch, lifts_timeout))
+
+    def subscribing(self) -> None:
+        self.requested = self._context.now
+
+    def subscribed(self) -> None:
+        self.confirmed = self._context.now
+        self.tell("joined", prefetch=self.prefetch)
+
+    # Messages
+
+    def delivered(self, deliveries: list[Delivery], round_trip: float) -> bool:
+        """False if they show that the queue has taken back messages that we hold."""
+        held, unbroken, is_new_turn = self.window.held, True, self.turn is None
+        for delivery in deliveries:
+            if not delivery.redelivered or times_returned(delivery) is None:
+                self._among_returns = False
+            elif self.behaviour.may_be_quorum and not self._continues_returns(round_trip):
+                # Another consumer has had the queue in between, as after a pre-emption.
+                unbroken = unbroken and not held and delivery is deliveries[0]
+                self._among_returns = is_new_turn = unbroken
+                self.last_finish = self._context.now
+        self.window.add(deliveries)
+        self._last_delivery = self._context.now
+        unbroken = unbroken and not 0 < self.prefetch < len(held)
+        if unbroken and is_new_turn and self.state is State.IN_LINE:
+            self._begin_turn()
+        return unbroken
+
+    def _continues_returns(self, round_trip: float) -> bool:
+        if self.turn is None or self.window.held:
+            return self._among_returns
+        gap = self._context.now - self.last_finish
+        return self._among_returns and gap < GAP_IN_RETURNS + 2 * round_trip
+
+    def _begin_turn(self) -> None:
+        name, stage = self._name, Stage.WAITING
+        if self.turn:  # What its handlers remember is out of date.
+            self.turn.end("another consumer has had the queue")
+            self._context.do(actions.StopDestination(self.tag, at_once=False))
+            name, stage = f"{name}.{self._turns}", Stage.RESETTING
+        self._turns += 1
+        origin = Origin(self.tag, self.queue, self.group, name)
+        self.turn = Turn(self._context, origin, self.behaviour.queue, self.window, stage)
+        self.tell("active", f"active on '{self.queue}'")
+
+    def finish(self, turn: Turn, job: Job) -> None:
+        """Ack a job that is done or parked."""
+        context, last = self._context, job.deliveries[-1].tag
+        turn.finish(job)
+        self.last_finish = context.now
+        is_last = context.quota.met or (self.is_leaving and not self._must_clear)
+        if is_last and self._can_leave_with_nothing:
+            self._last_ack = last
+            self._end(at_once=False)
+            return
+        # Messages of other keys may be unfinished, and they come in between.
+        and_earlier = job.key is None
+        more_at_once = bool(self.window.held) and context.now - job.taken < QUICK and not is_last
+        self._has_acked = True
+        context.do(actions.Ack(self.tag, last, len(job.deliveries), and_earlier, more_at_once))
+
+    @property
+    def _can_leave_with_nothing(self) -> bool:
+        """A plain ack would bring the next message, only for it to be returned."""
+        behaviour = self.behaviour
+        return_matters = self._among_returns or behaviour.visible_delivery_limit is not None
+        return self.prefetch == 1 and behaviour.may_be_quorum and return_matters
+
+    def pause_timeout(self, is_paused: bool) -> None:
+        if is_paused != self._is_timeout_paused:
+            self._is_timeout_paused = is_paused
+            self._context.do(actions.PauseTimeout(self.tag, is_paused))
+
+    # Leaving
+
+    def stop(self, cause: str, how: str = "left") -> None:
+        """Finish what is running, then leave."""
+        if not self.is_leaving:
+            self._farewell = how, cause
+            if self.state is State.CHECKING:
+                self._end(at_once=False)
+            else:
+                self._move(State.CLEARING if self._must_clear else State.FINISHING)
+        self.go_on_leaving()
+
+    def go_on_leaving(self) -> None:
+        if self.state is State.CLEARING and not self._must_clear:
+            self._move(State.FINISHING)
+        if self.state is State.FINISHING and not (self.turn and self.turn.is_busy):
+            self._end(at_once=False)
+
+    @property
+    def _must_clear(self) -> bool:
+        turn = self.turn
+        if not (turn and self.state in _STARTING and self.is_near_limit):
+            return False
+        is_healthy = not (turn.failure or turn.is_failing)
+        has_room = self._context.quota.limit is None
+        return is_healthy and has_room and counted_returns(self.window.oldest) > 0
+
+    def abandon(self, how: str, cause: str, loss: SacctlError | None = None) -> None:
+        """Leave now: the queue is lost, or the user will not wait."""
+        self.loss = self.loss or loss
+        if self.is_open:
+            self._farewell = how, cause
+            self._end(at_once=True)
+        elif self.state is State.STOPPING:
+            self._context.do(actions.StopDestination(self.tag, at_once=True))
+        elif self.state is not State.CLOSING:
+            self._close()
+
+    def _end(self, at_once: bool) -> None:
+        self._move(State.STOPPING)
+        if self.turn:
+            self.turn.end(self._farewell[1])
+        self._context.do(actions.StopDestination(self.tag, at_once))
+
+    def say_farewell(self) -> None:
+        if self.confirmed is not None:
+            (how, cause), failure = self._farewell, self.turn and self.turn.failure
+            self.tell(how, cause=failure.cause if failure else cause)
+
+    def settle(self, has_connection: bool) -> None:
+        """See to it that closing repeats nothing that is done, and reorders nothing that is not."""
+        behaviour = self.behaviour
+        is_needed = self._has_acked or self._may_hold_part_of_returns
+        has_channel = has_connection and self.confirmed is not None and self.loss is None
+        if not (has_channel and is_needed) or self._last_ack is not None:
+            self._close()
+            return
+        self._move(State.SETTLING)
+        may_lose_acks = behaviour.may_drop_acks(self.prefetch)
+        by_commit = behaviour.may_be_quorum and (self._among_returns or may_lose_acks)
+        self._context.do(actions.Settle(self.tag, by_commit))
+
+    def settled(self, more_may_wait: bool) -> None:
+        if self.state is not State.SETTLING:
+            return
+        if more_may_wait and self._may_hold_part_of_returns:
+            self._move(State.REREADING)
+            self._inspection_due = inf  # One that is under way may have begun too long ago.
+            self.inspect()
+        else:
+            self._close()
+
+    @property
+    def _may_hold_part_of_returns(self) -> bool:
+        is_full = 0 < self.prefetch <= len(self.window.held)
+        return self.behaviour.may_be_quorum and self._among_returns and is_full
+
+    def _close_with_circuit(self, is_fresh: bool) -> None:
+        held = list(self.window.held.values())
+        circuit = plan_circuit(held, self.behaviour) if is_fresh else None
+        if circuit is None:
+            self.tell(
+                "warning",
+                f"warning: if more returned messages wait on '{self.queue}', they now come before "
+                f"the {self.prefetch} that this worker held. Its delivery limit is near, or cannot "
+                "be read, so moving them could have dropped some.",
+            )
+        self._close(circuit)
+
+    def _close(self, circuit: Circuit | None = None) -> None:
+        self._move(State.CLOSING)
+        self._before_return(self)
+        self._context.do(actions.Leave(self.tag, self._last_ack, circuit))
+
+    def _move(self, state: State) -> None:
+        assert state in NEXT_STATES[self.state], (self.state, state)
+        self.state = state

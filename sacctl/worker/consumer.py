@@ -1,0 +1,147 @@
+"""One subscription on the broker: its channel, its proofs, and the one way out."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from sacctl.broker.link import Channel, Link
+from sacctl.core.clock import clock
+from sacctl.core.errors import SacctlError
+from sacctl.core.messages import Delivery
+from sacctl.core.queues import NEVER_REACHED
+from sacctl.core.working import events
+from sacctl.core.working.actions import Leave, Subscribe
+from sacctl.core.working.events import Event
+from sacctl.host.loop import start
+from sacctl.ops.returns import go_round
+from sacctl.worker.acks import Acks
+from sacctl.worker.options import Options
+
+MOST_OPEN_PROOFS = 32
+PROOF_PATIENCE = 2.0
+
+
+class Consumer:
+    acks: Acks
+
+    def __init__(
+        self, link: Link, wanted: Subscribe, options: Options, report: Callable[[Event], None]
+    ) -> None:
+        self._link, self._wanted, self._options, self._report = link, wanted, options, report
+        self._tag, self._queue = wanted.tag, wanted.behaviour.queue.name
+        self._channel: Channel | None = None
+        self._proofs: set[asyncio.Task[None]] = set()
+        self._is_leaving = False
+        self._in_order = asyncio.Lock()
+        """Subscribing, settling and leaving happen one after another."""
+
+    async def subscribe(self, admission: asyncio.Semaphore) -> None:
+        async with self._in_order, admission:
+            try:
+                if not self._is_leaving:
+                    await self._subscribe()
+            except SacctlError as failure:
+                self._on_lost(failure)
+
+    async def _subscribe(self) -> None:
+        wanted, began = self._wanted, clock()
+        self._channel = channel = await self._link.channel()
+        round_trip = clock() - began
+        channel.on_lost = self._on_lost
+        self.acks = Acks(channel, wanted.prefetch)
+        self._report(events.Subscribing(self._tag))
+        asked = clock()
+        await channel.consume(
+            self._queue,
+            self._on_deliveries,
+            prefetch=wanted.prefetch,
+            consumer_tag=self._tag,
+            arguments={"x-consumer-timeout": NEVER_REACHED} if wanted.lifts_timeout else {},
+            exclusive=self._options.drill_mode == "exclusive",
+        )
+        if wanted.behaviour.may_be_quorum:
+            await channel.counts(self._queue)  # Answered once the subscription is committed.
+        self._report(events.Proved(self._tag, asked, round_trip))
+        self._report(events.Subscribed(self._tag))
+
+    def _on_deliveries(self, deliveries: list[Delivery]) -> None:
+        self.acks.note_deliveries()
+        self._report(events.Delivered(self._tag, deliveries))
+
+    def ask_for_proof(self, urgent: bool) -> None:
+        if len(self._proofs) < MOST_OPEN_PROOFS:
+            task = start(self._prove(urgent, lambda: not self._is_leaving))
+            self._proofs.add(task)
+            task.add_done_callback(self._proofs.discard)
+
+    async def _prove(self, urgent: bool, is_wanted: Callable[[], bool]) -> None:
+        """Show that the queue takes commands from our node. One that is cut off answers all else.
+
+        A classic queue counts for itself. On a quorum queue, a majority commits a subscription.
+        That one stands behind our own, with the same prefetch, and leaves without a cancel. So even
+        if it were promoted, it would do no more than a standby that leaves at once.
+        """
+        queue, began = self._queue, clock()
+        with suppress(SacctlError):  # Then it is still owed.
+            async with self._link.borrowed() as channel:
+                asked = clock()
+                round_trip = asked - began
+                if not self._wanted.behaviour.may_be_quorum:
+                    await channel.counts(queue)
+                # With no leader it counts none, and a subscription would cost us the connection.
+                elif (urgent or (await channel.counts(queue)).consumers) and is_wanted():
+                    asked, tag = clock(), self._options.identity.proof_tag
+                    await channel.commit_subscription(queue, tag, self._wanted.prefetch)
+                else:
+                    return
+                self._report(events.Proved(self._tag, asked, round_trip))
+
+    async def settle(self, by_commit: bool) -> None:
+        self._is_leaving = True
+        async with self._in_order:
+            more_may_wait = False
+            with suppress(SacctlError):  # Closing is all that is left to do.
+                if channel := await self._quiet_channel():
+                    counts = await channel.counts(self._queue)
+                    if by_commit:
+                        await self._prove(False, lambda: True)
+                        counts = await channel.counts(self._queue)
+                    # A slow leader counts nothing at all, not even us.
+                    more_may_wait = bool(counts.ready or not counts.consumers)
+            self._report(events.Settled(self._tag, more_may_wait))
+
+    async def leave(self, how: Leave) -> None:
+        self._is_leaving = True
+        async with self._in_order:
+            with suppress(SacctlError):
+                if channel := await self._quiet_channel():
+                    await self._hand_back(channel, how)
+            if self._channel:
+                await self._channel.close()
+
+    async def _quiet_channel(self) -> Channel | None:
+        """With all acks sent, and with no proof in line that could be promoted in our place."""
+        if self._channel is None or self._channel.failure:
+            return None
+        self.acks.flush()
+        if self._proofs:
+            await asyncio.wait(self._proofs, timeout=PROOF_PATIENCE)
+        return self._channel
+
+    async def _hand_back(self, channel: Channel, how: Leave) -> None:
+        if how.last_ack is not None:
+            channel.cancel_and_ack(self._tag, how.last_ack)
+            await channel.counts(self._queue)
+        elif how.circuit:
+            tag = self._options.identity.proof_tag
+            await go_round(channel, self._queue, tag, how.circuit, self._on_step, self._on_longer)
+
+    def _on_longer(self, length: int) -> None:
+        self._report(events.MoreWereReturned(self._tag, length))
+
+    def _on_step(self, asked: float) -> None:
+        self._report(events.Proved(self._tag, asked, self._link.round_trip))
+
+    def _on_lost(self, failure: SacctlError) -> None:
+        gone = self._link.failure
+        self._report(events.Disconnected(gone.cause) if gone else events.Lost(self._tag, failure))

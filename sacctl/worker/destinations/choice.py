@@ -1,0 +1,41 @@
+"""Which destination a worker's options ask for, and what that means for its rules."""
+
+from sacctl.core.text import Say
+from sacctl.core.working.rules import Rules, usual_prefetch
+from sacctl.host.output import Output
+from sacctl.worker.destinations.command import CommandHandler
+from sacctl.worker.destinations.destination import Destination, Report
+from sacctl.worker.destinations.handlers import Handlers
+from sacctl.worker.destinations.log import Log
+from sacctl.worker.destinations.stream import StreamHandler
+from sacctl.worker.options import Options
+from sacctl.worker.records import RecordWriter
+
+LARGEST_WRITE = 500
+
+
+def open_destination(
+    options: Options, writer: RecordWriter, report: Report, say: Say
+) -> Destination:
+    if not options.command:
+        return Log(writer)
+    return Handlers(StreamHandler if options.stream else CommandHandler, options, report, say)
+
+
+def rules_for(options: Options, output: Output) -> Rules:
+    has_handler = bool(options.command)
+    return Rules(
+        name=options.name,
+        has_handler=has_handler,
+        logs_attempts=has_handler and bool(output.sinks),
+        takes_any_message=has_handler or options.drain or output.keeps_messages,
+        batch=1 if has_handler or output.has_pipe else LARGEST_WRITE,
+        prefetch=options.prefetch or usual_prefetch(options.parallel),
+        key=options.key,
+        timeout=options.timeout,
+        max_attempts=options.max_attempts,
+        park=options.park,
+        max_parked=options.max_parked,
+        takeover_delay=options.takeover_delay,
+        idle_timeout=options.idle_timeout,
+    )

@@ -1,0 +1,89 @@
+"""The user's program, run once for each message."""
+
+import os
+import select
+from collections.abc import Callable
+
+from sacctl.core.messages import SEQ
+from sacctl.core.text import json_line
+from sacctl.core.working.events import Outcome
+from sacctl.host.memory_files import memory_file
+from sacctl.host.processes import describe_exit
+from sacctl.worker.destinations.destination import Work
+from sacctl.worker.destinations.handler import PROPERTY_VARIABLES, Handler
+
+LONGEST_VARIABLE = 100_000
+"""Linux cannot start a program with a variable over 128 KiB."""
+
+
+class CommandHandler(Handler):
+    shared_output = 1, 2
+    _headers_file: int | None = None
+
+    def begin(self, work: Work) -> None:
+        attempt = work.attempt
+        (delivery,) = attempt.deliveries
+        environment = self._environment | {
+            b"SACCTL_QUEUE": attempt.origin.queue.encode(),
+            b"SACCTL_ATTEMPT": b"%d" % attempt.number,
+            b"SACCTL_REDELIVERED": b"%d" % delivery.redelivered,
+            b"SACCTL_MESSAGE_ID": _variable(delivery.properties.get("message_id", "")),
+            b"SACCTL_ROUTING_KEY": _variable(delivery.routing_key),
+        }
+        for name, value in delivery.properties.items():
+            if name in PROPERTY_VARIABLES:
+                environment[PROPERTY_VARIABLES[name]] = _variable(str(value))
+        if delivery.is_test:
+            environment[b"SACCTL_SEQ"] = b"%d" % delivery.headers[SEQ]
+        headers = json_line(delivery.headers)[:-1]
+        if len(headers) <= LONGEST_VARIABLE:
+            environment[b"SACCTL_HEADERS"] = headers
+        else:
+            self._headers_file = memory_file(headers)
+            environment[b"SACCTL_HEADERS_FILE"] = b"/proc/%d/fd/%d" % (
+                os.getpid(),
+                self._headers_file,
+            )
+        stdin = _whole_input(delivery.body)
+        try:
+            self._child = self._group.spawn(self._options.command, environment, {0: stdin})
+        finally:
+            os.close(stdin)
+        self._child.on_exit = self._on_exit
+
+    def poll(self) -> None:
+        """Its answer is its exit code, which comes with reaping."""
+
+    def finish(self, on_exit: Callable[[], None]) -> bool:
+        return False
+
+    def let_go(self) -> set[int]:
+        self._remove_headers()
+        return super().let_go()
+
+    def _on_exit(self, status: int) -> None:
+        self._remove_headers()
+        if status:
+            outcome = Outcome.REJECTED if status in self._options.park_on_exit else Outcome.FAILED
+            self._on_end(outcome, describe_exit(status), True)
+        else:
+            self._on_end(Outcome.DONE, "", False)
+
+    def _remove_headers(self) -> None:
+        if self._headers_file is not None:
+            os.close(self._headers_file)
+            self._headers_file = None
+
+
+def _variable(text: str) -> bytes:
+    return text.replace("\0", "\\x00").encode()
+
+
+def _whole_input(body: bytes) -> int:
+    """The body, complete before the handler starts: it cannot block us, or see half of it."""
+    if len(body) > select.PIPE_BUF:
+        return memory_file(body)
+    reader, writer = os.pipe()
+    os.write(writer, body)
+    os.close(writer)
+    return reader

@@ -1,0 +1,69 @@
+"""What every destination does: it takes messages, reports an outcome, and can be stopped."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sacctl.core.records import Record, Recorder
+from sacctl.core.working.actions import Attempt
+from sacctl.core.working.events import AttemptEnded, Event, Outcome
+
+Report = Callable[[Event], None]
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """One attempt, with what its records need."""
+
+    attempt: Attempt
+    consumer: str
+    started: float
+    """In Unix time."""
+    _records: list[Record] | None = None
+
+    def records(self, finished: float | None, outcome: str | None) -> list[Record]:
+        """A stream handler's input becomes the log's record, so they are made only once."""
+        if self._records is None:
+            origin = self.attempt.origin
+            make = Recorder(origin.queue, origin.group, self.consumer, origin.turn).record
+            deliveries = self.attempt.deliveries
+            self._records = [make(each, self.started, finished, outcome) for each in deliveries]
+        else:
+            for record in self._records:
+                record.finished, record.outcome = finished, outcome
+        return self._records
+
+    def ended(self, outcome: Outcome, reason: str = "") -> AttemptEnded:
+        return AttemptEnded(self.attempt.origin.tag, self.attempt.job, outcome, reason)
+
+
+class Destination(ABC):
+    """No method reports before it has returned. One that is done at once returns its event.
+
+    Subscriptions are named by their consumer tags.
+    """
+
+    @abstractmethod
+    def take(self, work: Work) -> Event | None:
+        """Ends in AttemptEnded or OutputFailed, unless its subscription is stopped before."""
+
+    @abstractmethod
+    def interrupt(self, tag: str, job: int, reason: str) -> Event | None:
+        """End an attempt that has taken too long."""
+
+    @abstractmethod
+    def stop(self, tag: str, at_once: bool) -> Event | None:
+        """Ends in DestinationStopped, once none of this subscription's work can start or go on."""
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether an attempt is under way that a blocked loop would hold up."""
+        return False
+
+    def set_deadline(self, deadline: float) -> Event | None:
+        """Work has to end at this `clock` time, also if the worker is frozen by then."""
+        return None
+
+    async def close(self) -> None:
+        """Free what it has kept between attempts."""
+        return

@@ -1,0 +1,61 @@
+"""What the two ways to run the user's program have in common."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from sacctl.core.working.events import Outcome
+from sacctl.host.guardian import MARK
+from sacctl.host.processes import Child, ProcessGroup
+from sacctl.worker.destinations.destination import Work
+from sacctl.worker.options import Options
+
+OnEnd = Callable[[Outcome, str, bool], None]
+"""Takes the outcome, its reason, and whether the handler's processes have to be killed."""
+
+PROPERTY_VARIABLES = {
+    name: b"SACCTL_" + name.upper().encode()
+    for name in (
+        *("content_type", "content_encoding", "correlation_id", "reply_to", "type", "app_id"),
+        *("user_id", "timestamp", "expiration", "priority", "delivery_mode"),
+    )
+}
+_NEVER_INHERITED = {
+    *(b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", MARK.encode()),
+    *PROPERTY_VARIABLES.values(),
+}
+
+
+class Handler(ABC):
+    """Serves one attempt at a time."""
+
+    shared_output: tuple[int, ...]
+    """The worker's descriptors that the program writes to."""
+
+    def __init__(self, group: ProcessGroup, options: Options, queue: str, on_end: OnEnd) -> None:
+        self._group, self._options, self._on_end = group, options, on_end
+        self._child: Child | None = None
+        self._environment = {
+            name: value for name, value in os.environb.items() if name not in _NEVER_INHERITED
+        }
+        self._environment[b"SACCTL_QUEUE"] = queue.encode()
+        self._environment[b"SACCTL_CONSUMER"] = options.identity.name.encode()
+
+    @abstractmethod
+    def begin(self, work: Work) -> None:
+        """Raises OSError if this machine cannot start it."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Take an answer that is there, without waiting for the loop."""
+
+    @abstractmethod
+    def finish(self, on_exit: Callable[[], None]) -> bool:
+        """Ask an idle handler to end by itself. False if nothing is running."""
+
+    def let_go(self) -> set[int]:
+        """Hear no more of its processes, and return their pids for killing."""
+        if self._child:
+            self._child.on_exit = None
+            self._child = None
+        return self._group.let_go()

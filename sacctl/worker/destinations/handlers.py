@@ -1,0 +1,156 @@
+"""A destination of child processes: it starts and stops them, and reports how each attempt ends."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+
+from sacctl.core.clock import clock
+from sacctl.core.text import Say
+from sacctl.core.working.actions import Origin
+from sacctl.core.working.events import DeadlineMissed, DestinationStopped, Event, Outcome
+from sacctl.host.pipes import reader_is_gone
+from sacctl.host.processes import Processes, ProcessGroup
+from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.handler import Handler
+from sacctl.worker.options import Options
+
+EXIT_PATIENCE = 5.0
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    tag: str
+    """The subscription that it has served last, and with which it ends."""
+    handler: Handler = field(init=False)
+    work: Work | None = None
+    exit_timer: asyncio.TimerHandle | None = None
+
+
+class Handlers(Destination):
+    """Each subscription has a handler of its own. With `--parallel`, they share them."""
+
+    def __init__(self, kind: type[Handler], options: Options, report: Report, say: Say) -> None:
+        self._kind, self._options, self._report = kind, options, report
+        self._loop = asyncio.get_running_loop()
+        self._processes = Processes(say=say)
+        self._slots: dict[str, set[_Slot]] = {}
+        self._idle: dict[str | None, dict[_Slot, None]] = {}
+        self._doomed: set[int] = set()
+        self._after_kill: list[Event | None] = []
+        self._deadline, self._at_work = 0.0, 0
+
+    def take(self, work: Work) -> None:
+        slot = self._slot_for(work.attempt.origin)
+        slot.work = work
+        self._at_work += 1
+        if not self._processes.is_guarded:
+            self._on_end(slot, Outcome.TROUBLE, "the guardian is not running", True)
+            return
+        try:
+            slot.handler.begin(work)
+        except OSError as error:
+            self._on_end(slot, Outcome.TROUBLE, f"cannot start the handler: {error.strerror}", True)
+
+    def interrupt(self, tag: str, job: int, reason: str) -> None:
+        for slot in self._slots.get(tag, ()):
+            if slot.work and slot.work.attempt.job == job:
+                self._loop.call_soon(self._cut_off, slot, slot.work, reason)
+
+    def stop(self, tag: str, at_once: bool) -> None:
+        slots = self._slots.setdefault(tag, set())
+        for slot in list(slots):
+            self._idle[self._pool(tag)].pop(slot, None)
+            retire = partial(self._retire, slot)
+            if at_once or not (slot.exit_timer or slot.handler.finish(retire)):
+                retire()
+            elif not slot.exit_timer:
+                slot.exit_timer = self._loop.call_later(EXIT_PATIENCE, retire)
+        self._report_if_stopped(tag)
+
+    @property
+    def is_at_work(self) -> bool:
+        return self._at_work > 0
+
+    def set_deadline(self, deadline: float) -> Event | None:
+        before, self._deadline = self._deadline, deadline
+        self._processes.kill_at(deadline)
+        return DeadlineMissed() if self._slots and clock() >= before else None
+
+    async def close(self) -> None:
+        await self._processes.close()
+
+    def _pool(self, tag: str) -> str | None:
+        return None if self._options.parallel else tag
+
+    def _slot_for(self, origin: Origin) -> _Slot:
+        """The one that was last at work, so that no more processes run than the load needs."""
+        tag = origin.tag
+        if idle := self._idle.setdefault(self._pool(tag), {}):
+            slot, _ = idle.popitem()
+            if slot.tag == tag:
+                return slot
+            self._slots[slot.tag].remove(slot)
+            slot.tag = tag
+        else:
+            slot, options = _Slot(tag), self._options
+            queue = options.name if options.parallel else origin.queue
+            group = ProcessGroup(self._processes)
+            slot.handler = self._kind(group, options, queue, partial(self._on_end, slot))
+        self._slots.setdefault(tag, set()).add(slot)
+        return slot
+
+    def _on_end(self, slot: _Slot, outcome: Outcome, reason: str, kill: bool) -> None:
+        has_failed = outcome in (Outcome.FAILED, Outcome.REJECTED)
+        if has_failed and any(map(reader_is_gone, slot.handler.shared_output)):
+            outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
+        work = self._settle(slot)
+        self._idle[self._pool(slot.tag)][slot] = None
+        if kill:
+            # What a failed attempt started must not run beside the next one.
+            self._kill(slot)
+        if work:
+            event = work.ended(outcome, reason)
+            self._report_after_kill(event) if kill else self._report(event)
+
+    def _settle(self, slot: _Slot) -> Work | None:
+        """Returns what was under way."""
+        work, slot.work = slot.work, None
+        self._at_work -= work is not None
+        return work
+
+    def _cut_off(self, slot: _Slot, work: Work, reason: str) -> None:
+        # It may have ended in time, while we were not looking.
+        self._processes.reap()
+        slot.handler.poll()
+        if slot.work is work:
+            self._on_end(slot, Outcome.FAILED, reason, True)
+
+    def _retire(self, slot: _Slot) -> None:
+        if slot.exit_timer:
+            slot.exit_timer.cancel()
+        self._settle(slot)
+        self._kill(slot)
+        self._slots[slot.tag].remove(slot)
+        self._report_if_stopped(slot.tag)
+
+    def _report_if_stopped(self, tag: str) -> None:
+        if self._slots.get(tag) == set():
+            del self._slots[tag]
+            self._idle.pop(tag, None)
+            self._report_after_kill(DestinationStopped(tag))
+
+    def _kill(self, slot: _Slot) -> None:
+        """Suspend it now. One search for descendants serves all that go together."""
+        self._doomed |= slot.handler.let_go()
+        self._report_after_kill(None)
+
+    def _report_after_kill(self, event: Event | None) -> None:
+        if not self._after_kill:
+            self._loop.call_soon(self._kill_doomed)
+        self._after_kill.append(event)
+
+    def _kill_doomed(self) -> None:
+        self._processes.kill(self._doomed)
+        events, self._doomed, self._after_kill = self._after_kill, set(), []
+        for event in filter(None, events):
+            self._report(event)

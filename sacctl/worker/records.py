@@ -1,0 +1,40 @@
+"""The one way from a worker to its log and its stdout."""
+
+from collections.abc import Callable
+from functools import partial
+
+from sacctl.core.errors import BadUsage, SacctlError
+from sacctl.core.records import Record
+from sacctl.core.working.events import Event, OfSubscription, OutputFailed
+from sacctl.host.output import Output
+
+
+class RecordWriter:
+    def __init__(self, output: Output, report: Callable[[Event], None]) -> None:
+        self._output, self._report = output, report
+
+    def write(
+        self, records: list[Record], done: OfSubscription, only_copy: bool, may_block: bool
+    ) -> Event | None:
+        """Ends in `done` or OutputFailed, which is returned if that is known at once.
+
+        With `may_block`, a slow disk can hold up nothing else, so a thread is not worth its cost.
+        """
+        output = self._output
+        try:
+            if may_block and output.write_now(records):
+                return done
+            return done if output.write(records, only_copy, partial(self._written, done)) else None
+        except OSError as error:
+            return OutputFailed(done.tag, write_failure(error))
+
+    def _written(self, done: OfSubscription, error: OSError | None) -> None:
+        self._report(OutputFailed(done.tag, write_failure(error)) if error else done)
+
+
+def write_failure(error: OSError) -> SacctlError | None:
+    """None if the reader has merely had enough."""
+    if isinstance(error, BrokenPipeError):
+        return None
+    cause = f"cannot write to {error.filename or 'the log'}: {error.strerror}"
+    return BadUsage(cause, "The message is still queued.")
