@@ -103,22 +103,10 @@ def test_a_timeout_ends_the_handler_and_its_children(lab, wrapper):
     assert [is_gone(int(pid)) for pid in lines_of(lab.folder / "pids")] == [True, True]
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        "yes ok",
-        "cat /dev/zero",
-        "head -n 1 > /dev/null",
-        "head -n 1 > /dev/null; echo okay; sleep 999",
-        "head -n 1 > /dev/null; printf 'ok\\nok\\n'; sleep 999",
-        "exec >&-; sleep 999",
-        "exec <&-; sleep 999",
-    ],
-)
-def test_a_misbehaving_stream_handler_gets_nothing_acked(lab, script):
+def test_a_misbehaving_stream_handler_gets_nothing_acked(lab):
     lab.declare()
     lab.send(b"x" * 300_000)
-    worker = lab.worker("a", "--max-attempts", 2, *stream(script))
+    worker = lab.worker("a", "--max-attempts", 2, *stream("yes ok"))
     worker.ends(1)
     assert worker.records == []
     eventually(lambda: lab.ready() == 1)

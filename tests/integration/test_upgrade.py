@@ -1,3 +1,7 @@
+"""Workers of the last release and of this one, side by side."""
+
+import sys
+
 import pytest
 
 from tests.integration.harness import ROOT
@@ -5,13 +9,34 @@ from tests.integration.test_partitions import settle
 
 pytestmark = pytest.mark.any_version
 
-RELEASE = "355ca6e"
+RELEASE = "c01932a"
 
 
-def test_released_and_new_workers_share_a_group_through_a_rolling_upgrade(lab, kind):
+@pytest.fixture
+def released(lab):
+    """The variables that make `sacctl` the released one."""
     lab.shell(f"set -o pipefail; mkdir old; git -C '{ROOT}' archive {RELEASE} sacctl | tar -xC old")
-    released = {"PYTHONPATH": str(lab.folder / "old")}
-    assert "freeze" not in lab.run("node", "--help", env=released).stdout
+    env = {"PYTHONPATH": str(lab.folder / "old")}
+    where = lab.run("-c", "import sacctl; print(sacctl.__file__)", program=sys.executable, env=env)
+    assert where.stdout.startswith(env["PYTHONPATH"])
+    return env
+
+
+def test_they_share_a_queue_through_a_rolling_upgrade(lab, kind, released):
+    lab.declare(kind)
+    # A successor that did not understand its predecessor's word would wait this out.
+    options = "--prefetch", 5, "--takeover-delay", "1h", "--", "true"
+    old, new = lab.worker("old", *options, env=released), lab.worker("new", *options)
+    lab.load()
+    for active, env in (old, {}), (new, released):
+        active.handles(10)
+        lab.run("handover", "q", "--yes", env=env)
+    old.handles(10).stop()
+    new.handles(10)
+    assert len(lab.verify_load("--strict")["failovers"]) == 3
+
+
+def test_they_share_a_group_through_a_rolling_upgrade(lab, kind, released):
     lab.declare(kind, "--partitions", 6)
     old = [
         lab.worker(f"old{index}", "--", "true", env=released, events=False) for index in range(2)

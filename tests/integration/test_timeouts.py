@@ -1,0 +1,143 @@
+"""The consumer timeout measures work and not waiting, and rejoins stay within a delivery limit."""
+
+import json
+
+import pytest
+import requests
+
+from tests.integration.harness import eventually, free_port, lines_of, no_api, sh
+
+# Before 3.12 only the broker's own timeout exists. Tests that set the queue's give it the same.
+pytestmark = pytest.mark.broker(
+    config="consumer_timeout = 2000",
+    evaluate="application:set_env(rabbit, channel_tick_interval, 200).",
+)
+FAILS_ON_2 = sh("[ $SACCTL_SEQ != 2 -o -e mended ] && echo $SACCTL_SEQ >> seen")
+
+
+def declare(lab, kind="quorum", timeout=2000, limit=None):
+    """As an application does: 4.x limits a quorum queue's deliveries, and on 3.x a policy can."""
+    has_own = lab.version >= (3, 12) and (kind == "quorum" or lab.version < (4, 3))
+    lab.theirs(kind, **({"consumer_timeout": timeout} if has_own else {}))
+    if kind == "quorum" and (limit or lab.version < (4,)):
+        lab.policy({"delivery-limit": limit or 20})
+
+
+def seen(lab, count):
+    eventually(lambda: len(lines_of(lab.folder / "seen")) >= count, 120)
+    return list(map(int, lines_of(lab.folder / "seen")))
+
+
+def is_ready(port):
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.get(f"http://127.0.0.1:{port}/ready", timeout=30).ok
+
+
+def test_a_healthy_backlog_of_one_key_is_finished_with_no_return(lab, kind):
+    declare(lab, kind)
+    lab.run("publish", "q", "--count", 24, "--keys", 1)
+    worker = lab.worker("a", "--parallel", 8, "--key", "key", "--count", 24, *sh("sleep 0.3"))
+    worker.ends()
+    assert [(each["seq"], each["redelivered"]) for each in worker.records] == [
+        (seq, False) for seq in range(1, 25)
+    ]
+    eventually(lambda: lab.status(code=None)["unacked"] == 0)
+    assert lab.ready() == 0
+
+
+def test_no_attempt_is_cut_off_for_the_time_that_others_waited(lab, kind):
+    declare(lab, kind)
+    lab.run("publish", "q", "--count", 10)
+    worker = lab.worker("a", "--prefetch", 20, "--count", 10, *sh("sleep 0.7"))
+    worker.ends()
+    assert not worker.events("interrupted") + worker.events("failed") + worker.events("lost")
+
+
+def test_what_waited_beyond_the_timeout_is_still_queued_after_a_crash(lab, kind):
+    declare(lab, kind)
+    lab.run("publish", "q", "--count", 20)
+    first = lab.worker("a", "--prefetch", 20, *sh("sleep 0.5")).handles(6)
+    first.kill()
+    second = lab.worker("b", "--prefetch", 20, "--", "true")
+    eventually(lambda: second.records and second.records[-1]["seq"] == 20)
+    verdict = lab.verify()
+    assert verdict["messages"] == 20 and verdict["repeated"] <= 1
+
+
+def test_a_failure_policy_fires_although_it_takes_longer_than_the_timeout(lab):
+    declare(lab)
+    lab.run("publish", "q", "--count", 1)
+    policy = "--timeout", "500ms", "--max-attempts", 5, "--on-failure", "park"
+    worker = lab.worker("a", "--count", 1, *policy, "--", "sleep", 999)
+    worker.ends()
+    assert [(each["outcome"], each["attempt"]) for each in worker.records] == [("parked", 5)]
+
+
+@pytest.mark.rabbitmq(since="3.12")
+@pytest.mark.parametrize("prefetch", [1, 5])
+def test_a_failing_message_is_kept_within_the_limit_and_passed_by_none(lab, prefetch):
+    declare(lab, timeout=300)
+    ports = free_port(), free_port()
+    workers = [
+        lab.worker(name, "--prefetch", prefetch, "--listen", port, *FAILS_ON_2)
+        for name, port in zip("ab", ports, strict=True)
+    ]
+    lab.run("publish", "q", "--count", 8)
+    for worker, port in zip(workers, ports, strict=True):
+        worker.said("No worker subscribes")
+        assert not is_ready(port)
+    finding = lab.findings()["at-delivery-limit"]
+    assert all(finding["fix"] in worker.err.read_text() for worker in workers)
+    (lab.folder / "mended").touch()
+    assert seen(lab, 8) == list(range(1, 9))
+    eventually(lambda: all(map(is_ready, ports)))
+
+
+def near_the_limit(lab):
+    """Message 2 has one return more than the reserve of a limit of 8."""
+    lab.run("publish", "q", "--count", 4)
+    while True:
+        worker = lab.worker("old", "--prefetch", 4, *FAILS_ON_2).wait_for("failed")
+        worker.stop()
+        if "No worker subscribes" in worker.err.read_text():
+            return
+
+
+def test_restarted_workers_spend_no_return_and_go_on_when_the_limit_is_lifted(lab):
+    declare(lab, timeout=10**6, limit=8)
+    near_the_limit(lab)
+    for _ in range(4):
+        restarted = lab.worker("new", *FAILS_ON_2, wait=False).said("No worker subscribes")
+        restarted.stop()
+        assert restarted.events("joined") == []
+    last = lab.worker("last", "--prefetch", 4, *FAILS_ON_2, wait=False).said("No worker subscribes")
+    findings = lab.findings()
+    assert "no-consumer" not in findings
+    (lab.folder / "mended").touch()
+    lab.fix(findings["at-delivery-limit"])
+    assert seen(lab, 4) == [1, 2, 3, 4]
+    last.said("has been lifted")
+    eventually(lambda: "sacctl.limit." not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
+
+
+def test_a_limit_that_an_argument_sets_is_left_by_a_migration(lab):
+    lab.theirs("quorum", delivery_limit=8)
+    with lab.channel() as channel:
+        channel.queue_bind("q", "amq.direct", "orders")
+    near_the_limit(lab)
+    (lab.folder / "mended").touch()
+    lab.worker("new", "--prefetch", 4, *FAILS_ON_2, wait=False).said("sacctl migrate")
+    lab.fix(lab.findings()["at-delivery-limit"])
+    lab.run("migrate", "q", "q-v2", "--yes")
+    assert seen(lab, 4) == [1, 2, 3, 4]
+
+
+@pytest.mark.rabbitmq(since="4.0")
+def test_a_limit_that_cannot_be_read_counts_as_the_default(lab):
+    declare(lab, timeout=300)
+    lab.run("publish", "q", "--count", 4)
+    worker = lab.worker("a", "--prefetch", 4, *FAILS_ON_2, env=no_api())
+    worker.said("cannot read policies")
+    (lab.folder / "mended").touch()
+    assert seen(lab, 4) == [1, 2, 3, 4]
