@@ -2,7 +2,7 @@ VENV ?= .venv
 PYTHON ?= python3
 SEEDS ?= 3
 # The tests mostly wait, so there are more of these than cores.
-PROCESSES ?= 6
+PROCESSES ?= 8
 AMQPLIB := $(VENV)/node/node_modules/amqplib
 
 # RABBITMQ=4.3 uses that version, from Debian, in place of the system's.

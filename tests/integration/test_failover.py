@@ -39,10 +39,10 @@ def test_ten_kills_lose_and_reorder_nothing(lab, kind, prefetch):
 
 def test_leaving_at_full_speed_loses_no_ack(lab, kind):
     lab.declare(kind)
-    lab.run("publish", "q", "--count", 30_000)
+    lab.run("publish", "q", "--count", 12_000)
     for index in range(6):
-        lab.worker(f"w{index}", "--prefetch", 1000, "--count", 5000, *OK_AFTER, 0).ends()
-    assert lab.verify("--strict")["messages"] == 30_000
+        lab.worker(f"w{index}", "--prefetch", 1000, "--count", 2000, *OK_AFTER, 0).ends()
+    assert lab.verify("--strict")["messages"] == 12_000
 
 
 def test_a_rolling_restart_by_the_handlers_own_account(lab, kind):

@@ -7,10 +7,10 @@ import gc
 import json
 import os
 import pkgutil
-import select
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from importlib import import_module
 
@@ -32,12 +32,16 @@ def preload():
 
 def watch(pid, caller):
     """Report its start and its end. Its id stays taken until the caller has hung up."""
-    with suppress(OSError):
-        caller.send(b"%d" % pid)
-        if caller not in select.select([caller, os.pidfd_open(pid)], [], [])[0]:
+
+    def report():
+        with suppress(OSError):
+            caller.send(b"%d" % pid)
             end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
             caller.send(b"%d" % (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status))
-            caller.recv(1)
+
+    threading.Thread(target=report).start()
+    with suppress(OSError):
+        caller.recv(1)
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
 
