@@ -70,7 +70,8 @@ def test_refuses_a_broker_that_would_move_keys_or_lacks_the_exchange(tmp_path):
         if (4, 0) <= lab.version < (4, 3):
             lab.run("enable", "rabbitmq_sharding", program="rabbitmq-plugins")
             enable_khepri_under_a_group(lab)
-            assert "Khepri" in lab.run("declare", "b", "--partitions", 2, code=3).stderr
+            said = lab.run("declare", "b", "--partitions", 2, code=3).stderr
+            assert "Khepri" in said and "A new 4.2 broker" in said and "--parallel" in said
     finally:
         sandbox.close()
 

@@ -155,7 +155,7 @@ def test_workers_ignore_malformed_requests_and_leave_nothing_behind(lab):
     assert lab.status()["active"]["answers"] is True
     worker.kill()
     eventually(lambda: [queue["name"] for queue in lab.api("GET", "queues", lab.vhost)] == ["q"])
-    if lab.version < (4, 1):
+    if lab.version < (4, 3):
         eventually(lambda: "sacctl" not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
 
 
@@ -170,7 +170,7 @@ def test_the_control_exchange_cannot_go_where_a_late_binding_would_break_the_bro
     lab.declare()
     lab.worker("a").stop()
     eventually(lambda: [queue["name"] for queue in lab.api("GET", "queues", lab.vhost)] == ["q"])
-    stays = lab.version >= (4, 1)
+    stays = lab.version >= (4, 3)
     eventually(lambda: ("sacctl" in json.dumps(lab.api("GET", "exchanges", lab.vhost))) == stays)
 
 
