@@ -10,11 +10,13 @@ import msgspec
 
 from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, Binder, decode, publish
 from sacctl.broker.link import Channel, Link
+from sacctl.broker.wire import RETURNED
 from sacctl.core.messages import Delivery
-from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside
+from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside, address_of
 
 SLOWEST_ANSWER = 4.0
 """A later one is from a worker that was frozen, and tells nothing of its distance."""
+BETWEEN_CHECKS = 0.25
 _REPORTS = msgspec.json.Decoder(Report)
 
 
@@ -24,6 +26,7 @@ class Asker:
     def __init__(self) -> None:
         self._queue = REPLY_PREFIX + secrets.token_hex(8)
         self._open: dict[str, Callable[[Report], None]] = {}
+        self._has_come_back: dict[str, bool] = {}
         self._recent: dict[str, list[float]] = {}
         """When each recent question was asked, and how long its slowest answer took."""
 
@@ -80,12 +83,26 @@ class Asker:
         return list(answers.values())
 
     async def step_aside(self, topics: Iterable[str], request: StepAside, timeout: float) -> bool:
-        """True once the worker has left those subscriptions and rejoined."""
-        return bool(await self.ask(topics, request, [request.worker], timeout))
+        """True once the worker has left those subscriptions and rejoined, or has gone for good."""
+        answered = asyncio.ensure_future(self.ask(topics, request, [request.worker], timeout))
+        address, check = address_of(request.worker), secrets.token_hex(8)
+        self._has_come_back[check] = False
+        try:
+            while not (await asyncio.wait([answered], timeout=BETWEEN_CHECKS))[0]:
+                if self._has_come_back[check]:
+                    return True
+                # A worker ignores this, and the broker returns it if the worker is not there.
+                publish(self._channel, [address], None, mandatory=True, correlation_id=check)
+            return bool(answered.result())
+        finally:
+            answered.cancel()
+            del self._has_come_back[check]
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
             question = delivery.properties.get("correlation_id", "")
+            if delivery.tag == RETURNED and question in self._has_come_back:
+                self._has_come_back[question] = True
             if (times := self._recent.get(question)) and monotonic() - times[0] < SLOWEST_ANSWER:
                 times[1] = monotonic() - times[0]
             note = self._open.get(question)

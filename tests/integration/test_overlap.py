@@ -96,3 +96,21 @@ def test_a_worker_that_was_preempted_starts_a_fresh_stream_handler(lab):
     theirs.kill()
     eventually(lambda: len(worker.records) == 2)
     assert len(set(lines_of(lab.folder / "pids"))) == 2
+
+
+def test_a_peek_follows_a_line_that_has_changed_while_it_asked(lab):
+    lab.declare("quorum")
+    lab.run("publish", "q", "--count", 3)
+    first = lab.worker("a", *BLOCKED).wait_for("failed")
+    lab.worker("b", *BLOCKED)
+    relay = lab.relay()
+
+    def change_the_line(data):
+        if b"sacctl-look" in data:  # Its subscription, which it makes once it has its plan.
+            first.stop()
+            lab.worker("c", *BLOCKED)
+
+    relay.on_request = change_the_line
+    (head,) = lab.json("peek", "q", "--yes", env={"SACCTL_URL": relay.url})["messages"]
+    assert head["seq"] == 1
+    assert_in_order(lab, 3)

@@ -71,7 +71,7 @@ class Head:
     channel: Channel
     prefetch: int
     has_moved_on: bool = False
-    """Whether the active worker finished a message before it stepped aside."""
+    """Whether a worker finished a message before it stepped aside."""
     is_acked: bool = False
 
 
@@ -136,7 +136,7 @@ async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncI
                 wanted = min(visit.count, visit.prefetch or visit.count)
                 await arrivals.reaches(wanted, 0.2 + 2 * link.round_trip)
                 head.messages = arrivals.deliveries[: visit.count]
-                head.has_moved_on = await _has_finished_more(survey, visit, owner)
+                head.has_moved_on = await _has_finished_more(survey, visit)
             yield head
         finally:
             if owner and not link.failure:
@@ -146,15 +146,16 @@ async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncI
             await channel.close()
 
 
-async def _has_finished_more(survey: Survey, visit: Visit, owner: str | None) -> bool:
+async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
     asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
-    before = [each.report for each in visit.workers if each.report.worker.id == owner]
-    if not (asker and owner and before):
+    before = {each.report.worker.id: each.report.finished for each in visit.workers}
+    if not (asker and before):
         return False
-    answers = await asker.ask(topics, Ask(), [owner], asker.patience(1))
-    now = [each.report for each in answers if each.report.worker.id == owner]
     return any(
-        each.finished.get(visit.queue) != before[0].finished.get(visit.queue) for each in now
+        each.report.finished.get(visit.queue)
+        != before.get(each.report.worker.id, {}).get(visit.queue)
+        for each in await asker.ask(topics, Ask(), before, asker.patience(1))
+        if each.seat(visit.queue)
     )
 
 
@@ -193,7 +194,7 @@ async def _take_role(
             f"{active[0].report.worker.name} has not finished its attempt after {patience:g} s",
             "It will still step aside when it has. --force closes its connection instead.",
         )
-    deadline = monotonic() + PATIENCE
+    deadline, chances = monotonic() + PATIENCE, 2 * len(visit.workers)
     while not await arrivals.reaches(1, 0.5):
         if channel.failure:
             raise channel.failure
@@ -215,6 +216,11 @@ async def _take_role(
         if visit.force and ahead and ahead.connection and not arrivals.deliveries:
             await consent([ahead])
             await _close(survey, [ahead])
+        elif ahead and ahead.answers and chances and not arrivals.deliveries:
+            # Another command has moved it in front of us meanwhile.
+            again = [a for a in now.evidence.answers or [] if a.report.worker.id == ahead.worker_id]
+            chances -= 1
+            await _to_back(survey, visit, again, patience)
     return True
 
 
@@ -239,11 +245,14 @@ async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
     ids = {each.report.worker.id for each in visit.workers}
     if not asker or ids <= {owner}:
         return
-    deadline = monotonic() + PATIENCE
-    while monotonic() < deadline:  # After a forced close it has to connect again.
+    # After a forced close it has to connect again. Otherwise, one that is not there has exited.
+    deadline = monotonic() + PATIENCE * visit.force
+    while True:
         answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
         if any(each.report.worker.id == owner and each.seat(visit.queue) for each in answers):
             others = [each for each in answers if each.report.worker.id != owner]
             await _to_back(survey, visit, others, PATIENCE)
+            return
+        if monotonic() >= deadline:
             return
         await asyncio.sleep(0.1)
