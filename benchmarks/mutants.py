@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,14 +29,14 @@ class Mutant:
     drill: str
     violation: str
     """The count that has to be above zero."""
-    backup: tuple[str, str, str] | None = None
-    """A guard that no drill can get past. It is taken out of the unmutated worker too."""
+    in_both: tuple[tuple[str, str, str], ...] = ()
+    """Changes to the unmutated worker too, without which no drill gets as far as the guard."""
+    policy: str = ""
+    """For the drill's queue."""
 
     def write_to(self, folder, mutated=True):
         shutil.copytree(SOURCE, folder / "sacctl", ignore=shutil.ignore_patterns("__pycache__"))
-        for file, old, new in filter(
-            None, [self.backup, mutated and (self.file, self.old, self.new)]
-        ):
+        for file, old, new in [*self.in_both, *[(self.file, self.old, self.new)] * mutated]:
             path = folder / "sacctl" / file
             source = path.read_text()
             if source.count(old) != 1:
@@ -55,7 +56,7 @@ MUTANTS = [
         "if not self._wanted.behaviour.may_be_quorum:", "if True:",
         "--fault split --type quorum --rounds 1", "overlaps",
         # The control channel moves to a healthy node, where the successor's word reaches it.
-        backup=("worker/control_channel.py", "in count(first_node):", "in count(first_node, 0):"),
+        in_both=(("worker/control_channel.py", "count(first_node)", "count(first_node, 0)"),),
     ),
     Mutant(
         "guardian", "host/guardian.py",
@@ -94,12 +95,35 @@ MUTANTS = [
         "        return self._destination.take(work)\n",
         "--fault kill --rounds 1", "lost",
         # It would see more deliveries than its prefetch, and leave before it had handled one.
-        backup=("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
+        in_both=(("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),),
     ),
     Mutant(
         "one-of-a-key", "core/working/window.py",
         "key_of(delivery, field)", "str(delivery.tag)",
         "--parallel 8 --work 10ms --fault term --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "delivery-limit", "core/working/headroom.py",
+        "return limit - returns - 1 <= reserve(limit)", "return False",
+        "--app-defaults --type quorum --fail-for 15s --prefetch 5 --fault handover --rounds 1",
+        "lost",
+        # Unlike a queue's own timeout and its default limit, these two work on every version.
+        in_both=(("core/behaviour.py", "TIMEOUT = 1800.0", "TIMEOUT = 0.3"),),
+        policy='{"delivery-limit": 12}',
+    ),
+    Mutant(
+        "returned-messages", "core/working/subscription.py",
+        "if more_may_wait and self._may_hold_part_of_returns:", "if False:",
+        "--type quorum --fail-for 100ms --prefetch 5 --fault handover --rounds 3", "reordered",
+        # One worker stands for another library's consumer, whose larger prefetch nobody follows.
+        in_both=(
+            (
+                "core/working/worker.py", "        assert prefetch is not None\n",
+                "        prefetch *= 4 if self._context.identity.name.endswith('1') else 1\n",
+            ),
+            ("core/working/prefetch.py", "and subscription.prefetch != 1:", "and False:"),
+            ("core/working/prefetch.py", "if is_listed and self._raise_to(enough):", "if False:"),
+        ),
     ),
 ]  # fmt: skip
 
@@ -115,8 +139,21 @@ def drill(mutant, seed, source):
     return json.loads(done.stdout) if done.stdout else {"verdict": done.stderr.decode().strip()}
 
 
+@contextmanager
+def policy(definition):
+    def control(*words):
+        if definition:
+            subprocess.run(["rabbitmqctl", "--quiet", *words], check=True)
+
+    control("set_policy", "--apply-to", "queues", "mutant", "^sacctl.drill", definition)
+    try:
+        yield
+    finally:
+        control("clear_policy", "mutant")
+
+
 def is_caught(mutant, seeds):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, policy(mutant.policy):
         mutated, guarded = Path(folder, "mutated"), Path(folder, "guarded")
         mutant.write_to(mutated)
         mutant.write_to(guarded, mutated=False)

@@ -176,19 +176,6 @@ def test_an_interrupted_drill_leaves_nothing_that_lasts(lab, number):
         assert queue["arguments"]["x-expires"] > 0
 
 
-NEAR_THE_LIMIT = (
-    *("--type", "quorum", "--app-defaults", "--consumer-timeout", "500ms", "--fail-for", "40s"),
-    *("--prefetch", 5, "--workers", 2, "--fault", "handover", "--rounds", 1),
-)
-
-
-@pytest.mark.rabbitmq(since="4.3")
-def test_a_handover_at_the_delivery_limit_loses_nothing(lab):
-    report = lab.json("drill", *NEAR_THE_LIMIT)
-    assert report["most_returns"] >= 14 and report["messages"] == report["published"]
-    assert lab.api("GET", "policies", lab.vhost) == []
-
-
 def test_overlapping_peeks_keep_returned_messages_in_order(lab):
     peeks = "--fault", "peek", "--fail-for", "100ms", "--workers", 2, "--rounds", 3, "--seed", 1
     assert lab.json("drill", "--type", "quorum", *peeks)["peeks_run"] > 0

@@ -1,6 +1,10 @@
 """`drill --consumer-timeout`, which each version of RabbitMQ takes in its own way."""
 
+import json
+
 import pytest
+
+from tests.integration.harness import eventually
 
 TIMEOUT = "--consumer-timeout", "1s"
 
@@ -30,3 +34,25 @@ def test_a_failing_message_times_out_and_keeps_its_place(lab):
             lab.evaluate("application:set_env(rabbit, channel_tick_interval, 60000).")
     # The drill's handover and its kill account for two.
     assert len(report["failovers"]) > 3
+
+
+NEAR_THE_LIMIT = (
+    *("--type", "quorum", "--app-defaults", "--consumer-timeout", "500ms", "--fail-for", "30s"),
+    *("--prefetch", 5, "--workers", 2, "--fault", "handover", "--rounds", 1),
+)
+
+
+@pytest.mark.rabbitmq(since="4.3")
+@pytest.mark.parametrize("tags", ["policymaker", "management"])
+def test_workers_that_stop_short_of_the_limit_are_let_in_again_or_counted(lab, tags):
+    login = lab.user(tags, ".*", ".*", ".*")
+    drill = lab.start("drill", *NEAR_THE_LIMIT, "--json", env=login)
+    eventually(lambda: "sacctl.limit." in str(lab.api("GET", "exchanges", lab.vhost)), 120)
+    for consumer in eventually(lambda: lab.api("GET", "consumers", lab.vhost)):
+        if consumer["queue"]["name"].startswith("sacctl.drill.") and consumer["channel_details"]:
+            lab.api("DELETE", "connections", consumer["channel_details"]["connection_name"])
+    drill.ends(0 if tags == "policymaker" else 5)
+    report = json.loads(drill.out.read_text())
+    assert report["most_returns"] >= 14 and report["lost"] == 0
+    assert report["limit_lifted"] if tags == "policymaker" else "still queued" in report["reason"]
+    assert lab.api("GET", "policies", lab.vhost) == []
