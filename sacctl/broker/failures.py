@@ -88,10 +88,10 @@ def link_failure(node: Node, error: BaseException) -> SacctlError:
     return Unreachable(f"the connection to {node} was lost")
 
 
-def channel_failure(code: int, reply: str | bytes, version: Version | None = None) -> SacctlError:
+def channel_failure(code: int, reply: str | bytes, version: Version) -> SacctlError:
     text = _reply(reply)
     if code == 403 and "exclusive use" not in text:
-        is_strict = version is None or passive_declare_needs_configure(version)
+        is_strict = passive_declare_needs_configure(version)
         why = [_STRICT_RELEASES] if is_strict and text.startswith("configure access") else []
         return Forbidden(text, *why, "The permissions that each command needs: docs/permissions.md")
     if code == 404:
