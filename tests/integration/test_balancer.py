@@ -7,7 +7,7 @@ import pytest
 
 from tests.integration.harness import SAC, Plain, Relay, eventually, no_api
 
-pytestmark = pytest.mark.broker(nodes=3)
+pytestmark = [pytest.mark.long, pytest.mark.broker(nodes=3)]
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ def leftovers(lab):
     return queues + [path.name for path in (lab.folder / "tmp").iterdir()]
 
 
+@pytest.mark.long
 def test_our_worker_passes_every_fault(lab, kind):
     report = lab.json("drill", "--type", kind, "--seed", 7, "--prefetch", 10)
     hits = sorted((each["fault"], each["long"]) for each in report["rounds"] if each["hit"])
@@ -106,6 +107,7 @@ def test_distant_workers_do_not_overlap(lab):
     assert lab.json("drill", *far)["rounds"][0]["gap"] > 0.2
 
 
+@pytest.mark.long
 def test_the_three_modes(lab):
     assert "BROKEN" in lab.run("drill", "--mode", "competing", code=1).stdout
     modes = {each["mode"]: each for each in lab.json("drill", "--compare")["modes"]}

@@ -44,6 +44,7 @@ def test_long_messages_finish_while_508_partitions_move(lab, event):
     assert lab.verify("--strict")["messages"] == 10_000
 
 
+@pytest.mark.long
 def test_a_low_limit_on_open_files_parks_nothing(lab):
     lab.declare("classic", "--partitions", 512)
     lab.run("publish", "q", "--keys", 5000, "--count", 5000)

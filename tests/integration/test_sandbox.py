@@ -66,6 +66,7 @@ def test_says_why_a_broker_does_not_start(env, tmp_path):
 
 
 @pytest.mark.parametrize(("installer", "source"), [("pip", "wheel"), ("uv", "git")])
+@pytest.mark.long
 def test_installs_outside_the_checkout(env, tmp_path, installer, source):
     def call(*command):
         subprocess.run(list(map(str, command)), check=True, cwd=tmp_path, env=env)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.integration.harness import eventually
 
-pytestmark = pytest.mark.broker(config="collect_statistics_interval = 60000")
+pytestmark = [pytest.mark.long, pytest.mark.broker(config="collect_statistics_interval = 60000")]
 
 
 def test_what_a_busy_consumer_holds_is_not_drained(lab, kind):

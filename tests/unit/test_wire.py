@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pika import frame, spec
 
 from sacctl.broker import properties
-from sacctl.broker.wire import RETURNED, Wire
+from sacctl.broker.wire import RETURNED, Wire, ack_frame
 
 FRAME_SIZE = 4096
 short_text = st.text(max_size=20)
@@ -40,11 +40,8 @@ bodies = st.binary(max_size=20) | st.sampled_from([4087, 4088, 4089, 9000]).map(
 class Socket:
     """Takes the place of asyncio's transport."""
 
-    def __init__(self):
-        self.written = b""
-
     def write(self, data):
-        self.written += data
+        """Only pika's greeting comes here."""
 
     def is_closing(self):
         return False
@@ -54,10 +51,9 @@ class Peer:
     """A wire with two channels, and all that it has passed on, in order."""
 
     def __init__(self):
-        self.socket, self.heard = Socket(), []
+        self.heard = []
         self.wire = Wire(pika.ConnectionParameters(), print, lambda _, end: self.heard.append(end))
-        self.wire.connection_made(self.socket)
-        self.socket.written = b""
+        self.wire.connection_made(Socket())
         self.wire.connection._body_max_length = FRAME_SIZE - 8
         self.wire.connection._on_data_available = lambda data: self.heard.extend(frames_in(data))
         for channel in 1, 2:
@@ -153,9 +149,8 @@ def test_a_publish_is_what_pika_would_send(key, mandatory, more, body):
 
 @pytest.mark.parametrize("and_earlier", [False, True])
 def test_an_ack_is_what_pika_would_send(and_earlier):
-    peer = Peer()
-    peer.wire.ack(2, 2**40, and_earlier)
-    assert peer.socket.written == frame.Method(2, spec.Basic.Ack(2**40, and_earlier)).marshal()
+    theirs = frame.Method(2, spec.Basic.Ack(2**40, and_earlier)).marshal()
+    assert ack_frame(2, 2**40, and_earlier) == theirs
 
 
 @settings(max_examples=100)
