@@ -24,7 +24,7 @@ SWITCHABLE = "direct", "fanout", "topic", "headers"
 _ONLY_CLASSIC = "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 _ONLY_QUORUM = (
     *("x-dead-letter-strategy", "x-quorum-initial-group-size", "x-quorum-target-group-size"),
-    *("x-max-in-memory-length", "x-max-in-memory-bytes", "x-consumer-timeout"),
+    *("x-max-in-memory-length", "x-max-in-memory-bytes"),
 )
 
 

@@ -25,7 +25,7 @@ def require_harmless(behaviour: Behaviour) -> None:
     if finding := delivery_limit(behaviour):
         cause = f"a look is a return, and on '{queue.name}' {finding.message.partition(';')[0]}"
         raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
-    if behaviour.may_be_quorum and behaviour.setting("delayed-retry-type") in ("all", "failed"):
+    if behaviour.delays_returns and behaviour.setting("delayed-retry-type") != "returned":
         cause = f"'{queue.name}' delays returned messages, so later ones would overtake the head"
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Turn its delayed-retry-type off first.")
 

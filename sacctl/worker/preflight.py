@@ -10,7 +10,7 @@ from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, CannotTell, Forbidden, Unreachable, WrongKind
-from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
 from sacctl.core.text import Say, counted
@@ -153,6 +153,9 @@ def check_safety(queues: Queues, options: Options, say: Say) -> None:
             parked_name(name)
     if options.command:
         _make_room_for_files(options.parallel or len(queues.behaviours))
+    for finding in hazards(queues.behaviours[0]):
+        if finding.code == "mirrored":
+            say(f"warning: {finding.message}. To mend it: {finding.fix}")
     _check_delivery_limits(queues, options, say)
 
 

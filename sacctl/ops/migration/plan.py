@@ -119,8 +119,6 @@ def _arguments_for(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """What `carried_over` gives, as far as this version of RabbitMQ agrees."""
     carried, left = carried_over(old, kind)
-    if left.pop("x-consumer-timeout", None):
-        carried["x-consumer-timeout"] = old.arguments["x-consumer-timeout"]
     for key in filter(Behaviour(replace(old, type=kind), version).refuses, list(carried)):
         del carried[key]
         left[key] = f"it is not for a {kind} queue on this version of RabbitMQ"
