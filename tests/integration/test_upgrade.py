@@ -38,9 +38,7 @@ def test_they_share_a_queue_through_a_rolling_upgrade(lab, kind, released):
 
 def test_they_share_a_group_through_a_rolling_upgrade(lab, kind, released):
     lab.declare(kind, "--partitions", 6)
-    old = [
-        lab.worker(f"old{index}", "--", "true", env=released, events=False) for index in range(2)
-    ]
+    old = [lab.worker(f"old{index}", "--", "true", env=released) for index in range(2)]
     lab.load("q", "--rate", 100, "--keys", 60)
     for index, worker in enumerate(old):
         new = lab.worker(f"new{index}", "--", "true")

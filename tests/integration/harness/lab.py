@@ -98,17 +98,17 @@ class Lab:
         kind = Worker if command[:2] == [SACCTL, "consume"] else Process
         return self.keep(kind(command, self.env | (env or {}), stem, stdout))
 
-    def worker(self, name, *args, queue="q", env=None, wait=True, events=True):
+    def worker(self, name, *args, queue="q", env=None, wait=True):
         log = self.folder / f"{unique(name.replace('/', '-'))}.jsonl"
         log.touch()
         command = [SACCTL, "consume", queue, "--name", name, "--log", log, *args]
         env = self.env | (env or {})
-        worker = self.keep(Worker(command, env, log.with_suffix(""), subprocess.DEVNULL, events))
+        worker = self.keep(Worker(command, env, log.with_suffix(""), subprocess.DEVNULL))
         worker.name, worker.log = name, log
         self.workers.append(worker)
         if not wait:
             return worker
-        return self._in_line(worker, queue) if events else worker.said("waiting on", "active on")
+        return self._in_line(worker, queue)
 
     def _in_line(self, worker, name):
         """Wait until it has joined the queue or every partition of the group, or has a message."""

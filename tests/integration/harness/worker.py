@@ -12,11 +12,11 @@ class Worker(Process):
     name: str
     log: Path
 
-    def __init__(self, command, env, stem, stdout=None, events=True):
+    def __init__(self, command, env, stem, stdout=None):
         """`command` may name an `--events` file of its own."""
         options = list(takewhile(lambda word: word != "--", command))
         file = dict(pairwise(options)).get("--events", f"{stem}.events")
-        if events and "--events" not in options:
+        if "--events" not in options:
             command = *command[:2], "--events", file, *command[2:]
         super().__init__(command, env, stem, stdout)
         self.events_file = self.err if file == "-" else self.out.parent / file
