@@ -104,7 +104,7 @@ MUTANTS = [
     ),
     Mutant(
         "delivery-limit", "core/working/headroom.py",
-        "return limit - returns - 1 <= reserve(limit)", "return False",
+        "left <= reserve(limit)", "False",
         "--app-defaults --type quorum --fail-for 15s --prefetch 5 --fault handover --rounds 1",
         "lost",
         # Unlike a queue's own timeout and its default limit, these two work on every version.

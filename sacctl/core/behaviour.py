@@ -182,6 +182,16 @@ class Behaviour:
         return self.may_be_quorum and self.version >= (4, 3)
 
     @property
+    def without_timeout(self) -> dict[str, Any]:
+        """A subscription's arguments that turn the timeout off, where it would reorder."""
+        return {"x-consumer-timeout": NEVER_REACHED} if self.queue_keeps_timeout else {}
+
+    @property
+    def counts_nacks(self) -> bool:
+        """Whether a nack counts towards the delivery limit."""
+        return self.version < (4, 3)
+
+    @property
     def sets_consumer_timeout(self) -> bool:
         return self.setting("consumer-timeout") is not None
 

@@ -53,6 +53,8 @@ async def plan_handover(
         if not seen.settled:
             (seen,) = await survey.settle()
     status = seen.status
+    for limit in (each for each in status.findings if each.code == "at-delivery-limit"):
+        raise AnswerIsNo(f"on '{status.name}', {limit.message}", f"{_UNCHANGED} First: {limit.fix}")
     active = _active(seen, force)
     if to and active.is_called(to) and not any(other.is_called(to) for other in status.standbys):
         return None

@@ -55,7 +55,8 @@ async def paused(
         channel, batch = await link.channel(), Arrivals(link)
         await channel.set_prefetch(max(1, evidence.statistics.returned or 0))
         above = {"x-priority": max(each.priority for each in status.consumers) + 1}
-        await channel.consume(status.name, batch.add, consumer_tag=VISITOR_TAG, arguments=above)
+        arguments = evidence.behaviour.without_timeout | above
+        await channel.consume(status.name, batch.add, consumer_tag=VISITOR_TAG, arguments=arguments)
         if evidence.behaviour.leaves_ghosts:
             deadline = monotonic() + max(timeout, TWO_REPORTS)
         if await _has_role(survey, batch, deadline):

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable
 
 from sacctl.broker.arrivals import Arrivals
-from sacctl.broker.link import Channel
+from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
 from sacctl.core.working.returns import Circuit, Lap
 
 PATIENCE_IN_LINE, PATIENCE_WITH_ROLE = 0.5, 2.0
 """A new subscription may be behind a standby, and then gets nothing."""
-STANDBYS_REJOIN = 0.2
+STANDBYS_MOVE = 0.2
 
 
 async def go_round(
@@ -53,6 +53,11 @@ async def go_round(
             lap.take(arrivals.deliveries)
         if on_longer and lap.length and lap.length > len(circuit.held):
             on_longer(lap.length)
-            await asyncio.sleep(STANDBYS_REJOIN + 8 * link.round_trip)
+            await let_standbys_move(link)
     finally:
         await channel.close()
+
+
+async def let_standbys_move(link: Link) -> None:
+    """Keep the role while they act on a notice, by leaving the line or joining it again."""
+    await asyncio.sleep(STANDBYS_MOVE + 8 * link.round_trip)

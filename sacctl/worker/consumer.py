@@ -8,12 +8,11 @@ from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
 from sacctl.core.errors import SacctlError
 from sacctl.core.messages import Delivery
-from sacctl.core.queues import NEVER_REACHED
 from sacctl.core.working import events
 from sacctl.core.working.actions import Leave, Subscribe
 from sacctl.core.working.events import Event
 from sacctl.host.loop import start
-from sacctl.ops.returns import go_round
+from sacctl.ops.returns import go_round, let_standbys_move
 from sacctl.worker.acks import Acks
 from sacctl.worker.options import Options
 
@@ -56,7 +55,7 @@ class Consumer:
             self._on_deliveries,
             prefetch=wanted.prefetch,
             consumer_tag=self._tag,
-            arguments={"x-consumer-timeout": NEVER_REACHED} if wanted.lifts_timeout else {},
+            arguments=wanted.behaviour.without_timeout if wanted.lifts_timeout else {},
             exclusive=self._options.drill_mode == "exclusive",
         )
         if wanted.behaviour.may_be_quorum:
@@ -115,6 +114,8 @@ class Consumer:
         async with self._in_order:
             with suppress(SacctlError):
                 if channel := await self._quiet_channel():
+                    if how.after_standbys:
+                        await let_standbys_move(self._link)
                     await self._hand_back(channel, how)
             if self._channel:
                 await self._channel.close()

@@ -190,10 +190,10 @@ class Dispatcher:
         async def mark(link: Link) -> None:
             async with self._marking:
                 with suppress(SacctlError):  # The next inspection shows it, and a reserve is kept.
-                    if action.limit is None:
+                    if action.mark is None:
                         await remove_mark(link, action.queue)
                     else:
-                        await set_mark(link, action.queue, action.limit)
+                        await set_mark(link, action.queue, action.mark)
 
         start(mark(self._link))
 

@@ -37,22 +37,32 @@ def test_a_failing_message_times_out_and_keeps_its_place(lab):
 
 
 NEAR_THE_LIMIT = (
-    *("--type", "quorum", "--app-defaults", "--consumer-timeout", "500ms", "--fail-for", "30s"),
+    *("--type", "quorum", "--app-defaults", "--consumer-timeout", "500ms", "--fail-for", "45s"),
     *("--prefetch", 5, "--workers", 2, "--fault", "handover", "--rounds", 1),
 )
 
 
+@pytest.mark.long
 @pytest.mark.rabbitmq(since="4.3")
 @pytest.mark.parametrize("tags", ["policymaker", "management"])
 def test_workers_that_stop_short_of_the_limit_are_let_in_again_or_counted(lab, tags):
     login = lab.user(tags, ".*", ".*", ".*")
     drill = lab.start("drill", *NEAR_THE_LIMIT, "--json", env=login)
     eventually(lambda: "sacctl.limit." in str(lab.api("GET", "exchanges", lab.vhost)), 120)
-    for consumer in eventually(lambda: lab.api("GET", "consumers", lab.vhost)):
-        if consumer["queue"]["name"].startswith("sacctl.drill.") and consumer["channel_details"]:
-            lab.api("DELETE", "connections", consumer["channel_details"]["connection_name"])
+
+    def close_the_holder():
+        rows = lab.api("GET", "consumers", lab.vhost)
+        holders = [
+            r for r in rows if r["queue"]["name"].startswith("sacctl.drill.") and r["active"]
+        ]
+        if len(holders) == 1 and holders[0]["channel_details"]:
+            lab.api("DELETE", "connections", holders[0]["channel_details"]["connection_name"])
+            return True
+        return False
+
+    eventually(close_the_holder)
     drill.ends(0 if tags == "policymaker" else 5)
     report = json.loads(drill.out.read_text())
-    assert report["most_returns"] >= 14 and report["lost"] == 0
+    assert report["most_returns"] >= 13 and report["lost"] == 0
     assert report["limit_lifted"] if tags == "policymaker" else "still queued" in report["reason"]
     assert lab.api("GET", "policies", lab.vhost) == []

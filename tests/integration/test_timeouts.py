@@ -85,22 +85,23 @@ def test_a_failing_message_is_kept_within_the_limit_and_passed_by_none(lab, pref
     ]
     lab.run("publish", "q", "--count", 8)
     for worker, port in zip(workers, ports, strict=True):
-        worker.said("No worker subscribes")
+        worker.said("No further worker joins")
         assert not is_ready(port)
     finding = lab.findings()["at-delivery-limit"]
     assert all(finding["fix"] in worker.err.read_text() for worker in workers)
+    assert "First: rabbitmqctl" in lab.run("handover", "q", "--yes", code=1).stderr
     (lab.folder / "mended").touch()
     assert seen(lab, 8) == list(range(1, 9))
     eventually(lambda: all(map(is_ready, ports)))
 
 
 def near_the_limit(lab):
-    """Message 2 has one return more than the reserve of a limit of 8."""
+    """Restart a worker on a failing message until it leaves a mark."""
     lab.run("publish", "q", "--count", 4)
     while True:
         worker = lab.worker("old", "--prefetch", 4, *FAILS_ON_2).wait_for("failed")
         worker.stop()
-        if "No worker subscribes" in worker.err.read_text():
+        if "No further worker joins" in worker.err.read_text():
             return
 
 
@@ -108,10 +109,12 @@ def test_restarted_workers_spend_no_return_and_go_on_when_the_limit_is_lifted(la
     declare(lab, timeout=10**6, limit=8)
     near_the_limit(lab)
     for _ in range(4):
-        restarted = lab.worker("new", *FAILS_ON_2, wait=False).said("No worker subscribes")
+        restarted = lab.worker("new", *FAILS_ON_2, wait=False).said("No further worker joins")
         restarted.stop()
         assert restarted.events("joined") == []
-    last = lab.worker("last", "--prefetch", 4, *FAILS_ON_2, wait=False).said("No worker subscribes")
+    last = lab.worker("last", "--prefetch", 4, *FAILS_ON_2, wait=False).said(
+        "No further worker joins"
+    )
     findings = lab.findings()
     assert "no-consumer" not in findings
     (lab.folder / "mended").touch()
@@ -128,9 +131,27 @@ def test_a_limit_that_an_argument_sets_is_left_by_a_migration(lab):
     near_the_limit(lab)
     (lab.folder / "mended").touch()
     lab.worker("new", "--prefetch", 4, *FAILS_ON_2, wait=False).said("sacctl migrate")
-    lab.fix(lab.findings()["at-delivery-limit"])
-    lab.run("migrate", "q", "q-v2", "--yes")
+    lab.fix(lab.findings()["at-delivery-limit"], "--yes")
     assert seen(lab, 4) == [1, 2, 3, 4]
+
+
+def test_a_migration_lets_no_worker_in_that_would_drop_a_message(lab):
+    lab.theirs("quorum", delivery_limit=2)
+    with lab.channel() as channel:
+        channel.queue_bind("q", "amq.direct", "orders")
+    near_the_limit(lab)
+    lab.worker("new", *FAILS_ON_2, wait=False).said("No further worker joins")
+    migration = lab.start("migrate", "q", "q-v2", "--yes")
+    migration.said("one more return would drop").said("is at its delivery limit")
+    assert lab.ready() == 3
+
+
+@pytest.mark.rabbitmq(since="4.3")
+def test_the_timeout_takes_nothing_from_a_peek(lab):
+    lab.declare("quorum", "--arg", "x-consumer-timeout=1")
+    lab.run("publish", "q", "--count", 3)
+    lab.run("park", "q", "--yes", "--prefetch", 3)
+    assert [each["seq"] for each in lab.json("peek", "q", "--yes")["messages"]] == [2]
 
 
 @pytest.mark.rabbitmq(since="4.0")

@@ -266,6 +266,32 @@ def test_workers_that_cannot_read_the_mark_have_a_reserve():
     world.judge()
 
 
+@pytest.mark.parametrize("apart", [0.001, 0.003, 0.005, 0.01, 0.05])
+@pytest.mark.parametrize("earlier_returns", range(4))
+def test_stopping_all_workers_at_once_drops_nothing(apart, earlier_returns):
+    world = World(0, Setup(limit=5, handler=failing_until(HOUR, 0)))
+    queue = world.queues["g"]
+    world.publish(3)
+    for _ in range(earlier_returns):
+        queue.subscribe(theirs := Consumer("theirs", 1, lambda _: None))
+        queue.close(theirs)
+    line_up(world, 6)
+    for worker in world.alive:
+        worker.terminate()
+        world.run(apart)
+    world.run(5)
+    assert not world.alive and not queue.dropped
+    assert queue.mark is None or queue.mark.returns_left <= 5 - world.messages[0].counted
+
+
+def test_a_worker_that_missed_the_mark_and_the_notice_is_called_out_later():
+    world, queue = at_the_limit()
+    late = world.start_worker(may_mark=False)
+    world.run(1)
+    world.run(5, lambda: len(queue.line) == 1)
+    assert len(queue.line) == 1 and not late.is_ready
+
+
 def test_a_mark_goes_when_its_messages_have_gone():
     world, queue = at_the_limit()
     world.active.terminate()

@@ -9,7 +9,7 @@ from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
-from sacctl.core.observing.hazards import hazards, lift_delivery_limit, safe_replacement
+from sacctl.core.observing.hazards import PARKING_OPTIONS, hazards, safe_replacement, way_past_limit
 from sacctl.core.observing.progress import (
     drain_forecast,
     is_growing,
@@ -77,7 +77,7 @@ def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
     by_policy = [
         each for each in wanted if each.fix.startswith(SET_POLICY) and _AGAIN not in each.fix
     ]
-    if len(by_policy) > 1:  # Each repeats the present policy, and so would undo the others.
+    if len({each.fix for each in by_policy}) > 1:  # Each would undo the others.
         wanted = [replace(f, fix=f.fix + _AGAIN) if f in by_policy else f for f in wanted]
     return sorted(wanted, key=lambda finding: -finding.gravity)
 
@@ -127,9 +127,9 @@ def _kept_out(evidence: Evidence) -> Finding | None:
     reports = (answer.report for answer in evidence.answers or [])
     if not any(evidence.queue.name in report.at_limit for report in reports):
         return None
-    message = "no worker subscribes, as a message would be dropped after a few more returns"
+    message = "no further worker joins, as a message would be dropped after a few more returns"
     behaviour = evidence.behaviour
-    fix = lift_delivery_limit(behaviour)
+    fix = way_past_limit(behaviour)
     if behaviour.delivery_limit is None:
         fix = advice(f"delete the exchange {limit_mark_name(evidence.queue.name)}")
     return Finding("at-delivery-limit", "critical", message, fix)
@@ -240,7 +240,9 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
             )
             only = [] if failing.message_id is None else [f"--id={failing.message_id}"]
             fix = command("park", evidence.queue, *only) + "  # or mend the handler"
-            if not failing.is_head:
+            if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.
+                fix = advice(f"mend the handler, or restart the workers with {PARKING_OPTIONS}")
+            elif not failing.is_head:
                 fix = advice("mend the handler, or park it once the messages before it are done")
             is_critical = (held if held.last_error else failing).age >= limits.stuck_after
             yield Finding("retrying", "critical" if is_critical else "warning", message, fix)

@@ -7,10 +7,11 @@ from functools import cache
 from typing import Any
 
 from sacctl.core.behaviour import UNKNOWN, Behaviour
-from sacctl.core.observing.fixes import advice, replacement, set_policy
+from sacctl.core.observing.fixes import advice, command, replacement, set_policy
 from sacctl.core.observing.status import Finding
 from sacctl.core.queues import NEVER_REACHED, PARTITIONS, Policy, Queue
 
+PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
 _KNOWN_ARGUMENTS = [
     PARTITIONS,
     *(
@@ -74,10 +75,19 @@ def delivery_limit(behaviour: Behaviour) -> Finding | None:
         return None
     message = f"a message that is returned more than {limit} times {_fate(behaviour)}"
     message += "; every failover or restart of a consumer can return it"
-    return Finding("delivery-limit", "warning", message, lift_delivery_limit(behaviour))
+    return Finding("delivery-limit", "warning", message, _lift_delivery_limit(behaviour))
 
 
-def lift_delivery_limit(behaviour: Behaviour) -> str:
+def way_past_limit(behaviour: Behaviour) -> str:
+    """For a queue that its workers keep off. A migration lets them drain it on their reserve."""
+    queue, fix = behaviour.queue, _lift_delivery_limit(behaviour)
+    if queue.group or fix != safe_replacement(queue):
+        return fix
+    first = f"first mend the handler, or restart the workers with {PARKING_OPTIONS}"
+    return f"{command('migrate', queue, f'{queue.name}-v2')}  # {first}"
+
+
+def _lift_delivery_limit(behaviour: Behaviour) -> str:
     """A policy, or a new queue where an argument sets the limit."""
     for source in "operator_policy", "arguments":
         lifted = Policy("", 0, {"delivery-limit": NEVER_REACHED})

@@ -7,6 +7,7 @@ from sacctl.core.errors import SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import Notice
 from sacctl.core.queues import Queue
+from sacctl.core.working.events import LimitMark
 from sacctl.core.working.returns import Circuit
 
 
@@ -143,6 +144,8 @@ class Leave:
     """A delivery tag to ack after a cancel, which then leaves nothing unacked."""
     circuit: Circuit | None = None
     """To be gone round first."""
+    after_standbys: bool = False
+    """Whether to give those a moment to leave first, so that they spend no return."""
 
 
 @dataclass(slots=True)
@@ -150,7 +153,7 @@ class MarkLimit:
     """Tell later workers that this queue is close to its delivery limit. None removes the mark."""
 
     queue: str
-    limit: int | None
+    mark: LimitMark | None
 
 
 @dataclass(slots=True)

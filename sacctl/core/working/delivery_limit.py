@@ -6,11 +6,12 @@ They hear of that from the holder, or read the mark that it leaves on the broker
 """
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.observing.hazards import lift_delivery_limit
+from sacctl.core.observing.hazards import way_past_limit
 from sacctl.core.protocol import AtLimit, limit_mark_name
+from sacctl.core.text import counted
 from sacctl.core.working.actions import MarkLimit, Send
 from sacctl.core.working.context import Context
-from sacctl.core.working.events import Inspection
+from sacctl.core.working.events import Inspection, LimitMark
 from sacctl.core.working.returns import counted_returns
 from sacctl.core.working.subscription import Subscription
 
@@ -30,6 +31,7 @@ class DeliveryLimit:
         """The limit, for as long as this worker must not subscribe."""
         self._context = context
         self._reached_at = 0.0
+        self._own_mark: LimitMark | None = None
         self._is_marked = False
         """Whether the mark has been on the broker, so that its absence means its removal."""
         self._unfounded_since: float | None = None
@@ -51,11 +53,15 @@ class DeliveryLimit:
         limit = subscription.behaviour.visible_delivery_limit
         if self.reached is None and limit is not None and subscription.is_near_limit:
             oldest = subscription.window.oldest
-            returns = counted_returns(oldest)
-            self._reach(subscription, limit, f"{oldest.label} has been returned {returns} times")
-            self._context.do(MarkLimit(subscription.queue, limit))
-            notice = AtLimit(subscription.queue, self._context.identity.id, limit)
-            self._context.do(Send(notice, subscription.topics))
+            times = counted(counted_returns(oldest), "time")
+            self._reach(subscription, limit, f"{oldest.label} has been returned {times}")
+            self._own_mark = LimitMark(limit, subscription.returns_left)
+            self._context.do(MarkLimit(subscription.queue, self._own_mark))
+            self._call_standbys_out(subscription, limit)
+
+    def _call_standbys_out(self, subscription: Subscription, limit: int) -> None:
+        notice = AtLimit(subscription.queue, self._context.identity.id, limit)
+        self._context.do(Send(notice, subscription.topics))
 
     def hear(self, subscription: Subscription, limit: int) -> None:
         if self.reached is None:
@@ -85,7 +91,10 @@ class DeliveryLimit:
         elif self._is_marked:
             self._lift(subscription, "its mark has been removed", has_mark=False)
         else:
-            self._context.do(MarkLimit(subscription.queue, limit))
+            self._context.do(MarkLimit(subscription.queue, self._own_mark))
+        if self.reached is not None and subscription.is_near_limit:
+            # One that was starting may have missed both the notice and the mark.
+            self._call_standbys_out(subscription, self.reached)
 
     def _lift_if_worked_off(self, subscription: Subscription) -> None:
         has_worked = subscription.turn and subscription.last_finish > self._reached_at
@@ -94,11 +103,12 @@ class DeliveryLimit:
 
     def _reach(self, subscription: Subscription, limit: int, cause: str) -> None:
         self.reached, self._is_marked, self._unfounded_since = limit, False, None
+        self._own_mark = None
         self._reached_at, behaviour = self._context.now, subscription.behaviour
         subscription.tell(
             "warning",
             f"warning: '{subscription.queue}' drops a message that is returned more than {limit} "
-            f"times, and {cause}. No worker subscribes to it until that limit is lifted. "
+            f"times, and {cause}. No further worker joins it until that limit is lifted. "
             f"{_remedy(behaviour, limit)}",
         )
 
@@ -111,7 +121,7 @@ class DeliveryLimit:
 
 
 def _remedy(behaviour: Behaviour, limit: int) -> str:
-    fix = f"To lift it: {lift_delivery_limit(behaviour)}"
+    fix = f"To lift it: {way_past_limit(behaviour)}"
     if behaviour.queue.policy_is_known or not limit:
         return fix
     return (

@@ -25,7 +25,9 @@ class LimitMark:
     """Left on the broker by a worker whose messages had come close to the delivery limit."""
 
     limit: int | None
-    """The limit at that time, if the management API can show it."""
+    """The limit at that time. Only the management API can show these two."""
+    returns_left: int | None = None
+    """How many more the message survives, once that worker has returned it."""
 
 
 @dataclass(frozen=True, slots=True)

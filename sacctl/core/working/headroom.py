@@ -5,6 +5,8 @@ from sacctl.core.messages import Delivery
 from sacctl.core.working.returns import counted_returns
 
 LARGEST_RESERVE = 5
+FEW_RETURNS = 10
+"""Standbys that are stopped together with the active worker could each spend one of them."""
 
 
 def reserve(limit: int) -> int:
@@ -12,12 +14,16 @@ def reserve(limit: int) -> int:
     return min(LARGEST_RESERVE, (limit + 1) // 4)
 
 
-def is_near_limit(delivery: Delivery, behaviour: Behaviour) -> bool:
-    """Whether one more return would leave no more than the reserve.
+def returns_left(delivery: Delivery, behaviour: Behaviour, cost: int) -> int | None:
+    """How many more it survives after an exit that returns it `cost` times. None with no limit.
 
     A limit that cannot be read counts as the version's default, until a message has outlived that.
     """
     limit, returns = behaviour.visible_delivery_limit, counted_returns(delivery)
     if limit is None or (returns > limit and not behaviour.queue.policy_is_known):
-        return False
-    return limit - returns - 1 <= reserve(limit)
+        return None
+    return limit - returns - cost
+
+
+def is_near_limit(left: int | None, limit: int) -> bool:
+    return left is not None and left <= reserve(limit)

@@ -13,7 +13,7 @@ from sacctl.core.messages import Delivery
 
 LARGEST_PREFETCH, UNLIMITED = 65535, 0
 RETURNS_OF_A_CIRCUIT = 3
-"""The most that going round the list, and then leaving, add to a message's count."""
+"""The most that going round the list, and then leaving, add to a message's returns."""
 
 
 def times_returned(delivery: Delivery) -> int | None:
@@ -41,15 +41,20 @@ class Circuit:
     held: tuple[Delivery, ...]
     by_nack: bool
     """Nacks keep the role, so nobody gets in between. Without them, each step subscribes anew."""
+    is_counted: bool
+    """Whether its steps count towards the delivery limit."""
 
 
 def plan_circuit(held: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
     """None where it could cost a message, which is worse than that message being out of order."""
-    limit = behaviour.delivery_limit
-    most = max(map(counted_returns, held))
-    if limit is UNKNOWN or (limit is not None and most + RETURNS_OF_A_CIRCUIT > limit):
+    limit, by_nack = behaviour.delivery_limit, behaviour.nacks_keep_order(len(held))
+    if limit is UNKNOWN:
         return None
-    return Circuit(tuple(held), behaviour.nacks_keep_order(len(held)))
+    is_counted = behaviour.counts_nacks or not by_nack
+    most = max(map(counted_returns, held))
+    if is_counted and limit is not None and most + RETURNS_OF_A_CIRCUIT > limit:
+        return None
+    return Circuit(tuple(held), by_nack, is_counted)
 
 
 class Lap:

@@ -15,7 +15,7 @@ from sacctl.core.working import actions
 from sacctl.core.working.actions import Origin, Tell
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import Inspection
-from sacctl.core.working.headroom import is_near_limit
+from sacctl.core.working.headroom import FEW_RETURNS, is_near_limit, returns_left
 from sacctl.core.working.job import Job
 from sacctl.core.working.returns import Circuit, counted_returns, plan_circuit, times_returned
 from sacctl.core.working.turn import Stage, Turn
@@ -81,6 +81,7 @@ class Subscription:
         self.loss: SacctlError | None = None
         """What took the queue from it."""
         self.lifts_timeout = False
+        self._circuit: Circuit | None = None
         self._inspection_due = inf
         self._context, self._before_return = context, before_return
         self._name, self._turns = f"{context.identity.id}.{number}", 0
@@ -120,10 +121,20 @@ class Subscription:
         return self.state in _STARTING and self.turn is not None and self.turn.has_work
 
     @property
+    def returns_left(self) -> int | None:
+        """For its oldest message, which has had the most, once this subscription has left."""
+        held, circuit = self.window.held, self._circuit
+        if not held:
+            return None
+        if self.state is not State.CLOSING and self._may_hold_part_of_returns:
+            circuit = plan_circuit(list(held.values()), self.behaviour)
+        cost = 2 if circuit and circuit.is_counted else 1
+        return returns_left(self.window.oldest, self.behaviour, cost)
+
+    @property
     def is_near_limit(self) -> bool:
-        """The oldest message has been returned at least as often as any other."""
-        window = self.window
-        return bool(window.held) and is_near_limit(window.oldest, self.behaviour)
+        limit = self.behaviour.visible_delivery_limit
+        return limit is not None and is_near_limit(self.returns_left, limit)
 
     def seat(self, now: float) -> Seat | None:
         if self.requested is None or self.confirmed is None or not self.is_open:
@@ -242,8 +253,12 @@ class Subscription:
             self._farewell = how, cause
             if self.state is State.CHECKING:
                 self._end(at_once=False)
+            elif self._must_clear:
+                self._move(State.CLEARING)
+                text = f"first handling the messages on '{self.queue}' that have few returns left"
+                self.tell("note", text)
             else:
-                self._move(State.CLEARING if self._must_clear else State.FINISHING)
+                self._move(State.FINISHING)
         self.go_on_leaving()
 
     def go_on_leaving(self) -> None:
@@ -317,16 +332,19 @@ class Subscription:
         if circuit is None:
             self.tell(
                 "warning",
-                f"warning: if more returned messages wait on '{self.queue}', they now come before "
-                f"the {self.prefetch} that this worker held. Its delivery limit is near, or cannot "
-                "be read, so moving them could have dropped some.",
+                f"warning: this worker cannot check whether '{self.queue}' has more returned "
+                f"messages than the {self.prefetch} that it held. If so, those now come first. The "
+                "delivery limit is near, or cannot be read, so checking could have dropped some.",
             )
         self._close(circuit)
 
     def _close(self, circuit: Circuit | None = None) -> None:
         self._move(State.CLOSING)
+        self._circuit = circuit
         self._before_return(self)
-        self._context.do(actions.Leave(self.tag, self._last_ack, circuit))
+        left = self.returns_left
+        after_standbys = left is not None and left <= FEW_RETURNS
+        self._context.do(actions.Leave(self.tag, self._last_ack, circuit, after_standbys))
 
     def _move(self, state: State) -> None:
         assert state in NEXT_STATES[self.state], (self.state, state)

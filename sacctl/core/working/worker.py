@@ -218,8 +218,8 @@ class Worker:
         is_last = self._yet_to_join == {subscription.queue}
         self._yet_to_join.discard(subscription.queue)
         if is_last and not any(each.turn for each in self.subscriptions.values()):
-            name = self._context.rules.name
-            self._context.do(Tell(f"waiting on '{name}' (prefetch {subscription.prefetch})"))
+            name, prefetch = self.rules.name, subscription.prefetch or "unlimited"
+            self._context.do(Tell(f"waiting on '{name}' (prefetch {prefetch})"))
 
     # Leaving
 

@@ -125,7 +125,8 @@ async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncI
         await channel.set_prefetch(visit.prefetch)
         # The same as the active one's: a lower one would never be next, and a higher one pre-empts.
         priority = status.active.priority if status.active else 0
-        arguments = {"x-priority": priority} if priority else {}
+        arguments = visit.observation.evidence.behaviour.without_timeout
+        arguments |= {"x-priority": priority} if priority else {}
         await channel.consume(
             visit.queue, arrivals.add, consumer_tag=VISITOR_TAG, arguments=arguments
         )

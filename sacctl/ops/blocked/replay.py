@@ -68,7 +68,8 @@ async def replay(
     ):
         channel, arrivals = await link.channel(), Arrivals(link)
         await channel.set_prefetch(WINDOW)
-        await channel.consume(name, arrivals.add, consumer_tag=VISITOR_TAG)
+        arguments = Behaviour(lot.settings, link.version).without_timeout
+        await channel.consume(name, arrivals.add, consumer_tag=VISITOR_TAG, arguments=arguments)
         if not await arrivals.reaches(1, PATIENCE):
             raise channel.failure or _taken(name)
         # Only now that we are the lot's active consumer is its exchange ours alone.

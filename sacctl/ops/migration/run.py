@@ -18,7 +18,7 @@ from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.text import Say
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import declare
-from sacctl.ops.limit_marks import remove_mark
+from sacctl.ops.limit_marks import allow_one_more_try
 from sacctl.ops.locate import exists
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.plan import Plan, read_routes, require_unconsumed
@@ -58,7 +58,7 @@ async def migrate(
     await require_unconsumed(link, plan.new, must_be_empty=False)
     await Switch(link, api, plan).run(say)
     for queue in plan.old.queues:  # Workers that keep off it for its delivery limit must drain it.
-        await remove_mark(link, queue)
+        await allow_one_more_try(broker, link, queue, say)
     try:
         await _drain(broker, link, plan, deadline, say, on_progress)
     except Missing:
@@ -130,7 +130,9 @@ def _problems(plan: Plan, observations: list[Observation], inflow: "_Inflow") ->
     old, problems = plan.old.name, []
     if inflow.goes_on:
         problems.append(f"'{old}' still receives: a publisher names it, and has to be moved")
-    if any(
+    if any(f.code == "at-delivery-limit" for each in observations for f in each.status.findings):
+        problems.append(f"'{old}' is at its delivery limit, so workers that start stay out")
+    elif any(
         each.status.ready and (live := each.evidence.live) and not live.consumers
         for each in observations
     ):

@@ -6,7 +6,7 @@ from sacctl.core.history import Entry
 from sacctl.core.identity import Identity
 from sacctl.core.protocol import Hello
 from sacctl.core.working import actions, events
-from sacctl.core.working.events import Inspection, LimitMark, Outcome
+from sacctl.core.working.events import Inspection, Outcome
 from sacctl.core.working.rules import Quota
 from sacctl.core.working.worker import Worker
 from tests.unit.simulation.broker import Consumer
@@ -115,7 +115,7 @@ class Process:
         self.local(world.setup.tick, self._tick)
 
     def _inspection(self, queue):
-        mark = LimitMark(queue.mark) if self.may_mark and queue.mark is not None else None
+        mark = queue.mark if self.may_mark else None
         return Inspection(queue.behaviour, mark, not (queue.returned or queue.held))
 
     # The actions
@@ -159,8 +159,8 @@ class Process:
                 self.ask(lambda: events.Settled(tag, queue.ready > 0))
             case actions.Leave():
                 world.spawn(self._leave(queue, consumer, action), self.local)
-            case actions.MarkLimit(name, limit) if self.may_mark:
-                self.up(self.connection, setattr, world.queues[name], "mark", limit)
+            case actions.MarkLimit(name, mark) if self.may_mark:
+                self.up(self.connection, setattr, world.queues[name], "mark", mark)
             case actions.SetDeadline(at):
                 self.deadline = at
                 world.later(at - now, self._guard, at)
@@ -209,6 +209,8 @@ class Process:
             self.tell(events.MoreWereReturned(action.tag, length))
 
         connection = self.connection
+        if action.after_standbys:
+            yield 0.2 + 16 * self.latency
         if action.circuit and connection:
             steps = self.world.go_round(queue, consumer, action.circuit, self.latency, on_longer)
             for pause in steps:
