@@ -48,7 +48,7 @@ MUTANTS = [
     Mutant(
         "lease", "core/working/lease.py",
         "self.expires = max(self.expires, asked + self.term)",
-        "self.expires = self._excused_until = now + 3600",
+        "self._proven = self.expires = self._excused_until = asked + 3600",
         "--fault cut --heartbeat 1 --rounds 1", "overlaps",
     ),
     Mutant(
