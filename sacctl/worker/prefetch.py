@@ -82,13 +82,17 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
 
 
 async def _most_returned(link: Link, queues: Queues) -> int:
-    """By the statistics, which lag: what they show as held has come back, if nobody is there."""
+    """By the statistics, which lag: what they show as held has come back, if nobody is there.
+
+    The two counts can be of different moments, and so of the same messages. Their sum could then
+    lengthen the list beyond what the application's own consumers take.
+    """
     most = 0
     for statistics in queues.statistics:
         known, held = statistics.returned or 0, statistics.unacked or 0
-        if known + held > max(most, 1):
+        if max(known, held) > max(most, 1):
             live = await link.counts(statistics.queue.name)
-            most = max(most, min(live.ready, known if live.consumers else known + held))
+            most = max(most, min(live.ready, known if live.consumers else max(known, held)))
     return most
 
 
