@@ -107,10 +107,13 @@ def test_looking_adds_no_returns_under_a_limit_that_no_statistics_show(lab, has_
     crash(lab)
     if not has_api:
         without_api(lab)
-    assert "is near, or cannot be read" in lab.run("consume", "q", code=2).stderr
+    # From 4.3 on, the nacks by which it goes round them do not count.
+    can_go_round = has_api and lab.version >= (4, 3)
+    said = lab.run("consume", "q", code=2).stderr
+    assert ("is near, or cannot be read" in said) != can_go_round
     reader = lab.plain("reader")
     eventually(lambda: b"30\n" in reader.bodies)
-    assert sorted(map(int, reader.bodies)) == NUMBERS
+    assert (list if can_go_round else sorted)(map(int, reader.bodies)) == NUMBERS
 
 
 def test_a_head_that_expires_on_its_return_takes_no_other_along(lab):
