@@ -17,6 +17,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if any(mark.name == "broker" for mark in item.own_markers):
             raise pytest.UsageError(f"{item.nodeid}: put `broker` in the module's pytestmark")
+        if item.get_closest_marker("long") and not item.get_closest_marker("timeout"):
+            # Several clusters share the cores, and then a node can take a minute to start.
+            item.add_marker(pytest.mark.timeout(600))
         if has_own_broker(item):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     items[:] = in_running_order(items)
