@@ -9,7 +9,7 @@ from sacctl.broker.link import Link
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, CannotTell, Forbidden, Unreachable, WrongKind
+from sacctl.core.errors import BadUsage, CannotTell, Unreachable, WrongKind
 from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
@@ -19,7 +19,7 @@ from sacctl.core.working.lease import SHORTEST_TERM
 from sacctl.host.loop import together
 from sacctl.ops.limit_marks import read_mark
 from sacctl.ops.locate import find_target, has_exchange, statistics_of
-from sacctl.ops.migration.marks import is_closed
+from sacctl.ops.migration.marks import is_closed, may_be_closed
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
@@ -68,14 +68,11 @@ async def inspect(broker: Broker, link: Link, options: Options, known: Queues | 
 
     async def locate() -> tuple[Target, bool]:
         target = known.target if known else await find_target(broker, link, options.name)
-        try:
-            return target, await has_exchange(link, target.queues[0])
-        except Forbidden:
-            return target, False  # Then it may not read the queue either.
+        return target, await may_be_closed(link, target.queues[0])
 
     # Most names are those of one queue, so the API need not wait to hear that.
     guess = known.target.queues if known else (options.name,)
-    (target, may_be_closed), statistics = await together(
+    (target, has_namesake), statistics = await together(
         locate(), statistics_of(broker, link, guess)
     )
     if target.queues != guess:
@@ -90,7 +87,7 @@ async def inspect(broker: Broker, link: Link, options: Options, known: Queues | 
         )
         for index, name in enumerate(target.queues)
     ]
-    return Queues(target, behaviours, statistics, may_be_closed)
+    return Queues(target, behaviours, statistics, has_namesake)
 
 
 async def with_marks(broker: Broker, link: Link, queues: Queues) -> list[Inspection]:

@@ -70,15 +70,20 @@ async def _registry_to_ourselves(link: Link) -> AsyncIterator[None]:
         await channel.delete_queue(helper_name(REGISTRY, "lock"))
 
 
-async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
-    """For a worker. An application may have an exchange of that name too."""
+async def may_be_closed(link: Link, queue: str) -> bool:
+    """Whether an exchange has the queue's name, as a mark does. An application's may too."""
     try:
-        if not await has_exchange(link, queue):
-            return False
+        return await has_exchange(link, queue)
     except Forbidden:
         if passive_declare_needs_configure(link.version):
             raise
         return False  # Then it may not read the queue either.
+
+
+async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
+    """For a worker."""
+    if not await may_be_closed(link, queue):
+        return False
     found = await by_api(broker, link, lambda api: [api.exchange(broker.vhost, queue)])
     if found is None:
         raise CannotTell(
