@@ -62,8 +62,11 @@ def test_verify_lists_each_failover_with_its_time_and_cause(lab):
     events = [worker.events_file for worker in (a, b, c, d)]
     failovers = lab.verify(*events)["failovers"]
     assert [each["from"] + each["to"] for each in failovers] == ["ab", "bc", "cd", "de"]
-    causes = "told to stop", "killed", "closed the connection", "step aside"
-    assert all(cause in each["cause"] for cause, each in zip(causes, failovers, strict=True))
+    # The broker promotes the successor first, so that one's word can overtake the broker's own.
+    closed = "closed the connection|another worker has been given its messages"
+    causes = "told to stop", "killed", closed, "step aside"
+    for cause, failover in zip(causes, failovers, strict=True):
+        assert re.search(cause, failover["cause"])
     assert re.search(
         r"^20\d\d-\d\d-\d\d \d\d:.* b +c ",
         lab.run("verify", a.log, *events, code=None).stdout,
