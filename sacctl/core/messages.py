@@ -1,5 +1,6 @@
 """Messages on their way in and out, and the numbered test sequence."""
 
+import hashlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ COUNT = "sacctl-count"
 """The sum over all keys. Without it, a key that is lost whole would leave no trace."""
 LARGEST_BODY = 512 * 1024 * 1024
 """No RabbitMQ can be configured to accept more."""
+_CHANGING_PROPERTIES = "expiration", "user_id", "delivery_mode"
+_CHANGING_HEADERS = (
+    *("x-delivery-count", "x-acquired-count", "x-death", "x-first-death-", "x-last-death-"),
+    "sacctl-parked-",
+)
+"""How those begin that a return, a dead-lettering or parking adds."""
 
 
 @dataclass(slots=True)
@@ -37,6 +44,21 @@ class Delivery:
     def fingerprint(self) -> int:
         """Without the headers, in which a quorum queue counts its returns."""
         return hash((self.body, repr(self.properties)))
+
+    @property
+    def identity(self) -> str:
+        """What `--id` takes: its `message_id`, or else a digest of what its publisher sent."""
+        if message_id := self.properties.get("message_id"):
+            return str(message_id)
+        properties = {k: v for k, v in self.properties.items() if k not in _CHANGING_PROPERTIES}
+        headers = {
+            name: value
+            for name, value in self.headers.items()
+            if name != "CC" and not name.startswith(_CHANGING_HEADERS)
+        }
+        digest = hashlib.sha256(msgspec.json.encode([properties, headers], order="sorted"))
+        digest.update(self.body)
+        return f"sha256:{digest.hexdigest()[:16]}"
 
     @property
     def label(self) -> str:
