@@ -14,6 +14,7 @@ from sacctl.core.queues import SAC, TYPE, Queue, Selection, Version, parse_versi
 
 NEWEST = (4, 3)
 """For a file that names no version, since it has the most hazards."""
+_IMPORTS_DEFAULT, _IMPORTS_UNDEFINED = (3, 11), (3, 13, 4)
 _NUMBERS = "message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"
 _Scope = Literal["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"]
 _Table = dict[str, Any] | tuple[()]
@@ -23,7 +24,6 @@ _Table = dict[str, Any] | tuple[()]
 class _Queue(msgspec.Struct):
     name: str
     vhost: str | None = None
-    type: str | None = None
     durable: bool = True
     auto_delete: bool = False
     arguments: _Table = ()
@@ -47,7 +47,6 @@ class _Parameter(msgspec.Struct):
 
 class _Vhost(msgspec.Struct):
     name: str
-    default_queue_type: str | None = None
     metadata: _Table | None = None
 
 
@@ -82,13 +81,10 @@ def check_definitions(text: str, selection: Selection, limits: Limits) -> list[C
         arguments = _with_numbers(dict(listed.arguments), "x-", f"the queue '{listed.name}'")
         if not any(SAC in (key, meant_by(key)) and value for key, value in arguments.items()):
             continue
-        kind = arguments.get(TYPE) or listed.type or _default_type(export, listed.vhost)
-        if kind not in ("classic", "quorum", "stream"):
-            raise ValueError(f"the queue '{listed.name}' has the type {kind!r}")
         queue = Queue(
             listed.name,
             listed.vhost or "/",
-            kind,
+            _imported_type(export, listed, version),
             arguments,
             None,
             None,
@@ -108,11 +104,27 @@ def _findings(queue: Queue, version: Version) -> list[Finding]:
     return [*not_sac, *hazards(Behaviour(queue, version))]
 
 
+def _imported_type(export: _Export, queue: _Queue, version: Version) -> str:
+    """An import goes by the argument and the vhost's default, and never reads a queue's `type`."""
+    kind = dict(queue.arguments).get(TYPE)
+    if kind in ("classic", "quorum", "stream"):
+        return str(kind)
+    if kind is None:
+        takes_default = version >= _IMPORTS_DEFAULT and queue.durable and not queue.auto_delete
+        return _default_type(export, queue.vhost) if takes_default else "classic"
+    if kind in ("undefined", "") and version >= _IMPORTS_UNDEFINED:
+        return _default_type(export, queue.vhost)
+    broker = f"RabbitMQ {'.'.join(map(str, version))}"
+    raise ValueError(
+        f"the queue '{queue.name}' has the type {kind!r}, which {broker} does not import"
+    )
+
+
 def _default_type(export: _Export, vhost: str | None) -> str:
+    """Some exports repeat it beside the metadata, where an import does not look."""
     own = next((each for each in export.vhosts if each.name == vhost), None)
-    metadata = dict((own.metadata if own else export.metadata) or ())
-    kind = metadata.get("default_queue_type") or (own and own.default_queue_type)
-    return kind if kind in ("quorum", "stream") else "classic"
+    kind = dict((own.metadata if own else export.metadata) or ()).get("default_queue_type")
+    return str(kind) if kind in ("quorum", "stream") else "classic"
 
 
 def _in_vhost(policies: list[_Policy], vhost: str | None) -> Listed:

@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from sacctl.core.definitions import check_definitions
+from sacctl.core.observing.findings import Limits
+from sacctl.core.queues import SAC, TYPE, Selection
+
+
+def checked(version, argument):
+    arguments = {SAC: True} | ({TYPE: argument} if argument else {})
+    export = {
+        "rabbit_version": version,
+        "metadata": {"default_queue_type": "quorum"},
+        "queues": [{"name": "q", "type": "classic", "arguments": arguments}],
+    }
+    (only,) = check_definitions(json.dumps(export), Selection(), Limits())
+    return only.queue.type, [finding.code for finding in only.findings]
+
+
+@pytest.mark.parametrize("argument", [None, "undefined"])
+def test_a_default_of_quorum_brings_its_delivery_limit(argument):
+    assert checked("4.3.5", argument) == ("quorum", ["delivery-limit"])
+
+
+def test_an_old_import_does_less():
+    assert (checked("3.10.25", None)[0], checked("3.11.0", None)[0]) == ("classic", "quorum")
+    with pytest.raises(ValueError, match=r"'undefined', which RabbitMQ 3\.13\.3 does not import"):
+        checked("3.13.3", "undefined")
