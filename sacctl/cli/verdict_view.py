@@ -24,7 +24,7 @@ _STYLES = {"ok": "bold green", "broken": "bold red", "unknown": "bold magenta"}
 _MARKS = {"broker-restart": "R", "node-freeze": "Z"}
 
 
-def verification_view(judgement: Judgement, history: History) -> RenderableType:
+def verification_view(judgement: Judgement, history: History, has_seq: bool) -> RenderableType:
     failovers = judgement.failovers
     parts = list(_timeline(history, [(failover.at, "^") for failover in failovers], "failovers"))
     if failovers:
@@ -42,12 +42,12 @@ def verification_view(judgement: Judgement, history: History) -> RenderableType:
         parts += [Text()]
     parts += _verdict(judgement)
     if skipped := judgement.skipped_lines:
-        parts += [text((f"Skipped: {counted(skipped, 'line')} with no such number.", "dim"))]
-    if judgement.verdict == "unknown":
+        parts += [text((f"Skipped: {counted(skipped, 'line')} about no handled message.", "dim"))]
+    if judgement.verdict == "unknown" and not (has_seq or judgement.messages):
         parts += [
             text("For an application's own messages, name their fields with --seq and --key.")
         ]
-    elif judgement.reordered or judgement.overlaps:
+    elif judgement.verdict == "broken" and (judgement.reordered or judgement.overlaps):
         parts += [text(("This assumes clocks that agree to within a failover's gap.", "dim"))]
     return Group(*parts)
 

@@ -102,7 +102,15 @@ class _Role:
 
 def judge(history: History, strict: bool = False, all_numbered: bool = False) -> Judgement:
     """With `all_numbered`, a record without a number keeps the verdict from being ok."""
-    return _Checker(history, strict).run(all_numbered)
+    result = _Checker(history, strict).run(all_numbered)
+    doubt = history.doubt or (history.doubt_of_loss if result.lost else None)
+    orders = [o for o in history.other_orders if not (o.is_one_consumer and result.verdict == "ok")]
+    if orders and not doubt:
+        other = _Checker(history.in_other_order(), strict).run(all_numbered)
+        doubt = orders[0].cause if other.verdict != result.verdict else None
+    if doubt:
+        result.verdict, result.reason, result.first_violation = "unknown", doubt, None
+    return result
 
 
 class _Checker:

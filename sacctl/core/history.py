@@ -1,9 +1,10 @@
 """What consumers did, stored compactly enough to judge millions of messages."""
 
+import copy
 import heapq
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,22 @@ class Lane:
     turn: "array[int]" = field(default_factory=lambda: array("I"))
     """0 where the record names no turn."""
     flags: "array[int]" = field(default_factory=lambda: array("B"))
+
+    def with_rows(self, rows: Collection[int]) -> "Lane":
+        lane = Lane(self.file, self.consumer, self.queue)
+        for name in "started", "finished", "line", "sequence", "seq", "turn", "flags":
+            getattr(lane, name).extend(map(getattr(self, name).__getitem__, rows))
+        return lane
+
+
+@dataclass(slots=True)
+class OtherOrder:
+    """An order that a lane's records may really have had."""
+
+    lane: Lane
+    cause: str
+    is_one_consumer: bool = False
+    """Then a file whose own order is faultless shows that only the clock was wrong."""
 
 
 Place = tuple[Lane, int]
@@ -66,6 +83,11 @@ class History:
         self.totals: dict[int, int] = {}
         self.run_counts: dict[tuple[str, str | None], int] = {}
         self.cut_lines = self.skipped_lines = 0
+        self.other_orders: list[OtherOrder] = []
+        self.doubt: str | None = None
+        """Why these records allow no verdict."""
+        self.doubt_of_loss: str | None = None
+        """Why a message that is missing from them may have been handled."""
         self.told: dict[int, Told] = {}
         self._has_rewritten = False
         self._lanes: dict[tuple[str, str, str], Lane] = {}
@@ -74,6 +96,16 @@ class History:
     @property
     def lanes(self) -> list[Lane]:
         return [self._lanes[where] for where in sorted(self._lanes)]
+
+    def replace(self, lane: Lane) -> None:
+        self._lanes[lane.file, lane.consumer, lane.queue] = lane
+
+    def in_other_order(self) -> "History":
+        other = copy.copy(self)
+        other._lanes = dict(self._lanes)
+        for each in self.other_orders:
+            other.replace(each.lane)
+        return other
 
     def add(self, file: str, line: int, entry: Entry) -> None:
         where = file, entry.consumer, entry.queue

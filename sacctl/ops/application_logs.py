@@ -2,18 +2,27 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
+from fnmatch import fnmatchcase
+from itertools import chain, islice
 from typing import Any
 
 from sacctl.core.errors import BadUsage
 from sacctl.core.fields import field_of
 from sacctl.core.history import Entry, History, whole_number
 from sacctl.host.textfiles import each_once, read_lines
+from sacctl.ops.collected_logs import LARGEST, CollectedLog, Item, Layers
+from sacctl.ops.line_kinds import LineKinds, is_error, usual_labels
+from sacctl.ops.log_order import settle_order
+from sacctl.ops.undecoded_lines import UndecodedLines
 
-_DECODER, _MOST_BRACES = json.JSONDecoder(), 50
 _LATEST = 1e11
 """In seconds, the year 5138. A larger number is in a smaller unit."""
+_CHOOSE = "Choose the lines that mean handled with --where FIELD=VALUE"
+_SAMPLE = 200
+"""How many items show at what depth a file has its records."""
 
 
 @dataclass(frozen=True)
@@ -22,74 +31,124 @@ class Fields:
     time: str
     key: str | None = None
     consumer: str | None = None
-    """Without it, each file is one consumer."""
+    """Without it, each pod or service that prefixes lines is one consumer, or else each file."""
+    where: dict[str, list[str]] = field(default_factory=dict)
+    """A line counts if each of these fields matches one of its patterns."""
 
 
 def read_application_history(paths: list[str], fields: Fields) -> History:
-    history, has_zone = History(), None
+    reader = _Reader(fields)
     for path in each_once(paths):
-        last, rises, falls = None, 0, 0
-        for number, line in read_lines(path, after_hole=True):
-            document = _document(line, fields)
-            if (seq := field_of(document, fields.seq)) is None:
-                if document is None and _looks_like_record(line, fields):
-                    raise BadUsage(f"{path}:{number} is not valid JSON", "Mend that line.")
-                history.skipped_lines += 1  # A log has more to say than what it handled.
+        reader.read(path)
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self, fields: Fields) -> None:
+        self._fields, self._history = fields, History()
+        self._has_zone: bool | None = None
+        self._has_number = False
+        self._names: dict[tuple[str, str], str] = {}
+        self._undecoded = UndecodedLines(self._history, fields.seq, fields.key)
+        self._kinds = LineKinds({fields.seq, fields.time, *fields.where}, bool(fields.where))
+
+    def read(self, path: str) -> None:
+        fields = self._fields
+        log = CollectedLog(path, lambda each: field_of(each, fields.seq), self._stands_alone)
+        names_consumers = True
+        lines = read_lines(path, after_hole=True, longest=LARGEST)
+        for item in self._without_quotations(log.items(lines)):
+            if item.record is None:
+                self._history.skipped_lines += item.is_skipped
+                self._undecoded.note(path, item)
                 continue
-            moment, zoned = _time(field_of(document, fields.time), f"{path}:{number}", fields.time)
-            if has_zone not in (None, zoned):
-                cause = f"{path}:{number}: some times have a zone and some have none"
-                raise BadUsage(cause, "They cannot be put in order. Log them all with a zone.")
-            if last is not None:
-                rises, falls = rises + (moment > last), falls + (moment < last)
-            has_zone, last = zoned, moment
-            history.add(path, number, _entry(document, path, moment, whole_number(seq), fields))
-        if falls > 1 and not rises:
-            raise BadUsage(f"{path} has its newest line first", "Turn it round with `tac`.")
-    return history
+            self._has_number = True
+            self._undecoded.note_record(path, item)
+            layers = (item.record, *item.around, {"text": item.before})
+            if all(_matches(_look_up(layers, n), wanted) for n, wanted in fields.where.items()):
+                self._add(path, item, layers)
+                names_consumers &= bool(fields.consumer or item.source)
+            else:
+                self._history.skipped_lines += 1
+        settle_order(self._history, path, log.is_array, names_consumers)
+
+    def finish(self) -> History:
+        self._undecoded.check()
+        if not self._has_number:
+            self._history.doubt = f"no JSON object in these logs has the field '{self._fields.seq}'"
+        elif not self._history.lanes:
+            self._history.doubt = "--where leaves no line"
+        return self._history
+
+    def _stands_alone(self, record: dict[str, Any]) -> bool:
+        is_numbered = whole_number(field_of(record, self._fields.seq)) is not None
+        return is_numbered and field_of(record, self._fields.time) is not None
+
+    def _without_quotations(self, items: Iterator[Item]) -> Iterator[Item]:
+        """What lies deeper than the application's lines is a message's body that one quotes."""
+        sample = list(islice(items, _SAMPLE))
+        depth = min((item.depth for item in sample if item.record), default=None)
+        for item in chain(sample, items):
+            if item.record and (depth is None or item.depth < depth):
+                depth = item.depth
+            is_deeper = depth is not None and item.depth > depth
+            if not is_deeper or (item.record and self._stands_alone(item.record)):
+                yield item
+            elif item.record:
+                yield Item(is_skipped=True)
+
+    def _identity(self, record: dict[str, Any]) -> tuple[int | None, str | None]:
+        key = field_of(record, self._fields.key) if self._fields.key else None
+        return whole_number(field_of(record, self._fields.seq)), None if key is None else _text(key)
+
+    def _add(self, path: str, item: Item, layers: Layers) -> None:
+        fields, history, where = self._fields, self._history, f"{path}:{item.line}"
+        moment, zoned = _time(_look_up(layers, fields.time), where, fields.time)
+        if self._has_zone not in (None, zoned):
+            cause = f"{where}: some times have a zone and some have none"
+            raise BadUsage(cause, "They cannot be put in order. Log them all with a zone.")
+        self._has_zone = zoned
+        consumer = _look_up(layers, fields.consumer) if fields.consumer else self._name(path, item)
+        seq, key = self._identity(layers[0])
+        # Such a log does not show a restart, so a step back may always be a redelivery.
+        entry = Entry("", _text(consumer), moment, moment, redelivered=True)
+        if seq is not None and consumer is not None and (key is not None or not fields.key):
+            entry.seq, entry.sequence = seq, ("", None, key)
+            own = layers  # With no time of its own, it may be a part of the application's line.
+            if field_of(layers[0], fields.time) is not None:
+                own = (layers[0], *map(usual_labels, item.around), layers[-1])
+            message = path, entry.consumer, key, seq
+            if not history.doubt and (how := self._kinds.difference(message, item.line, own)):
+                cause = f"{path} has different kinds of line for message {seq}: {how}"
+                history.doubt = f"{cause}. {_CHOOSE}"
+            if not (history.doubt or fields.where) and is_error(layers[0]):
+                history.doubt = f"{where} reports an error with message {seq}. {_CHOOSE}"
+        history.add(path, item.line, entry)
+
+    def _name(self, path: str, item: Item) -> str:
+        """The shortest name that no other consumer has."""
+        if (source := item.source) is None:
+            return path
+        if (path, source) not in self._names:
+            names = source.partition("/")[0], source, f"{source} in {path}"
+            self._names[path, source] = next(n for n in names if n not in self._names.values())
+        return self._names[path, source]
 
 
-def _document(line: bytes, fields: Fields) -> Any:
-    """The object with the number, among whatever a collector or a cut line has put around it."""
-    text, start = line.decode(errors="replace"), 0
-    for _ in range(_MOST_BRACES):
-        if (start := text.find("{", start)) < 0:
-            break
-        try:
-            document, start = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            start += 1
-        else:
-            if field_of(document, fields.seq) is not None:
-                return document
+def _look_up(layers: Layers, name: str) -> Any:
+    for layer in layers:
+        if (value := field_of(layer, name)) is not None:
+            return value
     return None
 
 
-def _looks_like_record(line: bytes, fields: Fields) -> bool:
-    """Skipping it could hide a message. A line that a kill cut off does not end like this."""
-    names = (f'"{name.rpartition(".")[2]}"'.encode() for name in (fields.seq, fields.time))
-    is_whole = line.startswith(b"{") and line.rstrip(b", ").endswith(b"}")
-    if not (is_whole and line.count(b"{") == line.count(b"}") and all(n in line for n in names)):
-        return False
-    try:
-        _DECODER.raw_decode(line.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return True
-    return False
+def _matches(value: Any, patterns: list[str]) -> bool:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text in patterns or (value is not None and any(fnmatchcase(text, p) for p in patterns))
 
 
 def _text(value: Any) -> str:
     return str(value).encode(errors="backslashreplace").decode()
-
-
-def _entry(document: Any, path: str, moment: float, seq: int | None, fields: Fields) -> Entry:
-    consumer = field_of(document, fields.consumer) if fields.consumer else path
-    key = field_of(document, fields.key) if fields.key else None
-    # Such a log does not show a restart, so a step back may always be a redelivery.
-    entry = Entry("", _text(consumer), moment, moment, redelivered=True)
-    if seq is not None and consumer is not None and (key is not None or not fields.key):
-        entry.seq, entry.sequence = seq, ("", None, None if key is None else _text(key))
-    return entry
 
 
 def _time(value: Any, where: str, name: str) -> tuple[float, bool]:

@@ -1,5 +1,9 @@
 """Read consumers' logs into a history."""
 
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Annotated, Any
 
 import msgspec
@@ -11,8 +15,12 @@ from sacctl.core.messages import COUNT
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.records import VERSION
 from sacctl.host.textfiles import each_once, read_lines
+from sacctl.ops.collected_logs import CollectedLog
+from sacctl.ops.log_order import settle_order
 
 _RECORD_START = b'{"v":'
+_NEXT_RECORD = re.compile(rb'(?=\{"v": ?\d+, ?"(?:queue|time)")')
+_OF_A_RECORD = re.compile(r"""started\\*["']+ ?: ?\d{9}""")
 _UnixTime = Annotated[float, msgspec.Meta(ge=0, le=2**37)]
 
 
@@ -55,45 +63,104 @@ _DECODER, _EVENTS = msgspec.json.Decoder(_Logged), msgspec.json.Decoder(_Event)
 def read_history(paths: list[str], seq_field: str | None, key_field: str | None) -> History:
     history = History()
     for path in each_once(paths):
-        for number, line in read_lines(path, after_hole=True):
-            if record := _parse(line, history, path, number):
-                history.add(path, number, _entry(record, seq_field, key_field))
+        lines = read_lines(path, after_hole=True)
+        first = list(islice(lines, 1))
+        is_as_written = all(_starts_like_record(line) and line != b"{" for _, line in first)
+        read = _read_as_written if is_as_written else _read_collected
+        for number, record in read(chain(first, lines), history, path):
+            history.add(path, number, _entry(record, seq_field, key_field))
+        if not is_as_written:
+            settle_order(history, path, is_array=first[0][1][:1] == b"[", names_consumers=True)
     return history
 
 
-def _parse(line: bytes, history: History, path: str, number: int) -> _Logged | None:
+def _starts_like_record(line: bytes) -> bool:
+    return _RECORD_START.startswith(line[: len(_RECORD_START)])
+
+
+def _read_as_written(
+    lines: Iterable[tuple[int, bytes]], history: History, path: str
+) -> Iterator[tuple[int, _Logged]]:
+    for number, line in lines:
+        told = _decode(line, path, number)
+        parts = [(line, told)]
+        if isinstance(told, Exception):
+            # A kill may have cut the line off, and a restarted worker may have appended to it.
+            pieces = filter(None, _NEXT_RECORD.split(line.strip(b"\0 \t")))
+            parts = [(each, _decode(each.rstrip(b", "), path, number)) for each in pieces]
+        for index, (part, told) in enumerate(parts, 1):
+            if isinstance(told, _Logged):
+                yield number, told
+            elif isinstance(told, _Event):
+                _note(told, history)
+            elif _starts_like_record(part) and (
+                "truncated" in str(told)
+                or (not _is_json(part) if index < len(parts) else not part.endswith(b"}"))
+            ):
+                history.cut_lines += 1
+            else:
+                raise _no_record(path, number, told)
+
+
+def _read_collected(
+    lines: Iterable[tuple[int, bytes]], history: History, path: str
+) -> Iterator[tuple[int, _Logged]]:
+    """A collector mixes the records with whatever else the worker and its handler print."""
+    events, has_record, first_other = [], False, None
+    for item in CollectedLog(path, _time_of_ours, lambda _: True).items(lines):
+        if item.record:
+            told = _decode(json.dumps(item.record).encode(), path, item.line)
+            if isinstance(told, Exception):
+                raise _no_record(path, item.line, told)
+            if isinstance(told, _Event):
+                events.append(told)
+            else:
+                yield item.line, told
+            has_record = True
+        elif (text := item.undecoded.strip()).startswith('{"v":') and not text.endswith("}"):
+            history.cut_lines += 1
+            history.doubt_of_loss = f"{path}:{item.line} is cut off, and may be what is missing"
+        elif _OF_A_RECORD.search(text):
+            raise _no_record(path, item.line, "it is split, damaged or not JSON")
+        else:
+            history.skipped_lines += item.is_skipped
+            first_other = first_other or item.line
+    if first_other and not has_record:
+        raise _no_record(path, first_other, "nor is any other line of that file")
+    for event in sorted(events, key=lambda event: event.time):
+        _note(event, history)
+
+
+def _time_of_ours(document: dict[str, Any]) -> Any:
+    is_ours = {"v", "queue", "consumer"} <= document.keys()
+    return document.get("started", document.get("time", "")) if is_ours else None
+
+
+def _decode(line: bytes, path: str, number: int) -> _Logged | _Event | Exception:
     try:
         record = _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
-        line = line.strip(b"\0 \t")
-        if _take_event(line, history):
-            return None
-        # A kill may have cut the line off, and a restarted worker may have appended to it.
-        appended = line[max(0, line.rfind(_RECORD_START + b'%d,"queue"' % VERSION)) :]
-        is_continued = appended != line and _is_json(appended)
-        is_cut = is_continued or "truncated" in str(error) or not line.endswith(b"}")
-        if not (is_cut and _RECORD_START.startswith(line[: len(_RECORD_START)])):
-            raise BadUsage(
-                f"{path}:{number} is not a sacctl record: {error}",
-                "Give the files that `sacctl consume` wrote, as it wrote them.",
-                "For an application's own JSON logs, name their fields with --seq and --time.",
-            ) from None
-        history.cut_lines += 1
-        return _parse(appended, history, path, number) if is_continued else None
+        try:
+            return _EVENTS.decode(line)
+        except (ValueError, RecursionError):
+            return error
     if record.v != VERSION:
         cause = f"{path}:{number} is in record format {record.v}, and this sacctl reads {VERSION}"
         raise BadUsage(cause, "Upgrade sacctl.")
     return record
 
 
-def _take_event(line: bytes, history: History) -> bool:
-    try:
-        told = _EVENTS.decode(line)
-    except (ValueError, RecursionError):
-        return False
+def _no_record(path: str, number: int, why: object) -> BadUsage:
+    return BadUsage(
+        f"{path}:{number} is not a sacctl record: {why}",
+        "Give the files that `sacctl consume` wrote, as it wrote them.",
+        "For an application's own JSON logs, name their fields with --seq and --time.",
+    )
+
+
+def _note(told: _Event, history: History) -> None:
     if told.turn is not None:
         history.note_event(told.event, told.queue, told.consumer, told.turn, told.time, told.cause)
-    return True
 
 
 def _is_json(line: bytes) -> bool:

@@ -62,10 +62,10 @@ def test_a_time_that_cannot_be_placed_is_named(tmp_path, second, cause):
         read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
 
 
-def test_a_log_that_is_newest_first_is_named(tmp_path):
+def test_a_log_that_is_newest_first_is_turned_round(tmp_path):
     (tmp_path / "log").write_text("".join(f'{{"n": {n}, "ts": {n}}}\n' for n in (3, 2, 1)))
-    with pytest.raises(BadUsage, match="newest line first"):
-        read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
+    result = judge(read_application_history([str(tmp_path / "log")], Fields("n", "ts")))
+    assert (result.verdict, result.messages) == ("ok", 3)
 
 
 def test_a_damaged_record_is_not_skipped(tmp_path):

@@ -1,0 +1,271 @@
+"""Find JSON records in a log, whatever a collector has put around them.
+
+Each line first loses its collector's envelope, which says whose it is. Each source's text is then
+searched for objects, and each object that is no record is searched in turn. What cannot be decoded
+is handed on too, so that no record is passed over in silence.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from sacctl.core.errors import BadUsage
+
+LARGEST = 64 * 2**20
+"""Of one line or one object. Decoded, it takes several times as much."""
+Layers = tuple[dict[str, Any], ...]
+
+_DECODER = json.JSONDecoder()
+_START = re.compile(r'\{\s*(?:"|\Z)|"\{\\"')
+_ARRAY = re.compile(r'\s*\[\s*(?:\{\s*(?:"|$)|"\{|$)')
+_COLOUR = r"(?:\x1b\[[0-9;]*m)?"
+_ENVELOPE = re.compile(
+    r"(?:\[pod/(?P<pod>[^\] ]+)\] "  # kubectl logs --prefix
+    # docker compose logs. A plain word there may as well be the application's level or event.
+    rf"|{_COLOUR}(?P<service>[A-Za-z]+[-_\d][\w.-]*) +\|{_COLOUR} {_COLOUR})?"
+    r"(?:(?P<time>\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) "  # --timestamps
+    r"(?:(?P<stream>stdout|stderr) (?P<tag>[PF])(?: |$))?)?"  # CRI, where P is a part of a line
+)
+_DOCKER_PART = 16_000
+"""Docker splits a line after 16 KiB. Shorter text only lacks its line ending."""
+_MOST_WORK = 2e9
+"""Each failure to decode costs as much as the text is long."""
+_PUNCTUATION = " \t\r\n,[]"
+
+
+@dataclass(slots=True)
+class Item:
+    """A record, or something that is none."""
+
+    record: dict[str, Any] | None = None
+    undecoded: str = ""
+    around: Layers = ()
+    """The objects that hold it, from the inside out, and last what the envelope says."""
+    depth: int = 0
+    """How many objects hold it."""
+    before: str = ""
+    """The text before it on its line."""
+    is_skipped: bool = False
+    """A whole line or object that holds no record."""
+    line: int = 0
+    source: str | None = None
+    """The pod and container, or the service."""
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    envelope: dict[str, Any]
+
+
+@dataclass(slots=True)
+class _Unsearched:
+    lines: list[_Line] = field(default_factory=list)
+    size: int = 0
+    enough: int = 0
+
+
+class CollectedLog:
+    def __init__(
+        self,
+        path: str,
+        number_of: Callable[[dict[str, Any]], Any],
+        stands_alone: Callable[[dict[str, Any]], bool],
+    ) -> None:
+        """An object is a record if `number_of` it is not None.
+
+        As another object's field it may be a mere detail, so there it must also stand alone.
+        """
+        self.is_array = False
+        self._path, self._number_of, self._stands_alone = path, number_of, stands_alone
+        self._line = 0
+
+    def items(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Item]:
+        """Each source's items come in the file's order."""
+        waiting: dict[str | None, _Unsearched] = defaultdict(_Unsearched)
+        try:
+            for source, line in self._unwrapped(self._whole_array(lines)):
+                held = waiting[source]
+                held.lines.append(line)
+                held.size += len(line.text) + 1
+                if held.size >= held.enough:
+                    yield from self._search_lines(source, held, may_go_on=True)
+            for source, held in waiting.items():
+                yield from self._search_lines(source, held, may_go_on=False)
+        except RecursionError:
+            raise self._refusal("nests too deeply", "Mend that line.") from None
+
+    def _refusal(self, problem: str, advice: str) -> BadUsage:
+        return BadUsage(f"{self._path}:{self._line} {problem}", advice)
+
+    def _check_size(self, size: int) -> None:
+        if size > LARGEST:
+            raise self._refusal(
+                f"is part of a line or an object of over {LARGEST >> 20} MiB",
+                "Put each record on a line of its own, as with `jq -c '.[]'`.",
+            )
+
+    def _whole_array(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, str]]:
+        is_closed, text = False, ""
+        for index, (number, line) in enumerate(lines):
+            self._line = number
+            self._check_size(len(line))
+            text = line.decode(errors="replace").rstrip("\r")
+            if index == 0:
+                self.is_array = bool(_ARRAY.match(text))
+            if self.is_array and not text[:1].isspace():
+                is_closed |= text.rstrip().endswith("]")
+            yield number, text
+        if self.is_array and not (is_closed or text.rstrip().endswith("]")):
+            raise BadUsage(f"{self._path} ends before its JSON array does", "Download it again.")
+
+    def _unwrapped(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[str | None, _Line]]:
+        """Whole lines, as the application wrote them."""
+        begun: dict[tuple[str | None, str], _Unsearched] = {}
+
+        def joined(parts: _Unsearched) -> _Line:
+            return parts.lines[0]._replace(text="".join(part.text for part in parts.lines))
+
+        for number, wrapped in lines:
+            source, text, envelope, is_part = self._open_envelope(wrapped)
+            line, stream = _Line(number, text, envelope), (source, str(envelope.get("stream")))
+            if is_part or stream in begun:
+                parts = begun.setdefault(stream, _Unsearched())
+                parts.lines.append(line)
+                parts.size += len(text)
+                self._check_size(parts.size)
+                if is_part:
+                    continue
+                line = joined(begun.pop(stream))
+            yield source, line
+        for (source, _), parts in begun.items():
+            yield source, joined(parts)
+
+    def _open_envelope(self, line: str) -> tuple[str | None, str, dict[str, Any], bool]:
+        """The source, the text, the envelope's fields, and whether the line goes on."""
+        if line.startswith('{"log":'):
+            with suppress(ValueError):
+                entry = json.loads(line)
+                is_docker = isinstance(entry["log"], str) and {"stream", "time"} <= entry.keys()
+                if is_docker and self._number_of(entry) is None:
+                    text = entry.pop("log")
+                    is_long = len(text.encode(errors="replace")) >= _DOCKER_PART
+                    return None, text.rstrip("\r\n"), entry, is_long and text[-1] != "\n"
+        found = _ENVELOPE.match(line)
+        if not (found and found.end()):
+            return None, line, {}, False
+        envelope = {name: found[name] for name in ("time", "stream") if found[name]}
+        return found["pod"] or found["service"], line[found.end() :], envelope, found["tag"] == "P"
+
+    def _search_lines(
+        self, source: str | None, held: _Unsearched, may_go_on: bool
+    ) -> Iterator[Item]:
+        lines = held.lines
+        text = "\n".join([line.text for line in lines])
+        starts = [0, *accumulate([len(line.text) + 1 for line in lines[:-1]])]
+        held.lines, held.size, held.enough = [], 0, 0
+        for offset, item in self._search_text(text, (), may_go_on):
+            index = bisect_right(starts, offset) - 1
+            line = lines[index]
+            if item is None:
+                rest = line._replace(text=line.text[offset - starts[index] :])
+                held.lines, held.size = [rest, *lines[index + 1 :]], len(text) - offset
+                self._check_size(held.size)
+                # Trying again at every line would take quadratic time.
+                held.enough = min(2 * held.size, LARGEST + 1)
+            else:
+                item.line, item.source = line.number, source
+                item.around += (line.envelope,)
+                yield item
+
+    def _search_text(
+        self, text: str, around: Layers, may_go_on: bool = False
+    ) -> Iterator[tuple[int, Item | None]]:
+        """Items with their offsets. None marks where an object begins that needs more lines."""
+        position = done = broken_until = salvaged = failures = 0
+        while found := _START.search(text, position):
+            start = found.start()
+            try:
+                value, end = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                failed_at = getattr(error, "pos", start)
+                if may_go_on and failed_at >= len(text):
+                    start = max(done, text.rfind("\n", done, start) + 1)
+                    yield from _undecoded(text, done, start, around)
+                    yield start, None
+                    return
+                if (failures := failures + 1) * len(text) > _MOST_WORK:
+                    raise self._refusal("is not valid JSON", "Mend that line.") from None
+                if start >= broken_until:
+                    salvaged = 0
+                position, broken_until = start + 1, max(broken_until, failed_at)
+                continue
+            position, is_in_broken = end, start < broken_until
+            items = self._search_value(value, around, is_in_broken and text[start - 1] != "\n")
+            has_record = any(item.record for item in items)
+            if is_in_broken and not has_record:
+                continue
+            # One record may have been appended to a line that a kill cut off. Two are a list.
+            if is_in_broken and (salvaged := salvaged + 1) > 1:
+                raise self._refusal("is in a list that is cut off or damaged", "Download it again.")
+            before = ""
+            if start > done:
+                yield from _undecoded(text, done, start, around)
+                before = text[done:start].rpartition("\n")[2].strip(_PUNCTUATION)
+            for item in items:
+                item.before = item.before or before
+                yield start, item
+            if not (has_record or around):
+                yield start, Item(is_skipped=True)
+            done = end
+        if done < len(text):
+            yield from _undecoded(text, done, len(text), around)
+
+    def _search_value(self, value: Any, around: Layers, is_field: bool = False) -> list[Item]:
+        if isinstance(value, str):
+            if "{" not in value and '":' not in value:
+                return []
+            return [item for _, item in self._search_text(value, around) if item]
+        if isinstance(value, list):
+            return [item for each in value for item in self._search_value(each, around)]
+        if not isinstance(value, dict):
+            return []
+        if self._number_of(value) is not None and (not is_field or self._stands_alone(value)):
+            return [Item(value, around=around, depth=len(around))]
+        if "__CURSOR" in value:
+            self._mend_journal_entry(value)
+        items, numbers, around = [], set(), (value, *around)
+        for child in sorted(value.values(), key=lambda child: not isinstance(child, str)):
+            found = self._search_value(child, around, is_field=True)
+            # Collectors often keep a line twice: as it was written, and parsed into fields.
+            if len(found) == 1 and found[0].record and not isinstance(child, list):
+                number = str(self._number_of(found[0].record)).removesuffix(".0")
+                if number in numbers:
+                    continue
+                numbers.add(number)
+            items += found
+        return items
+
+    def _mend_journal_entry(self, entry: dict[str, Any]) -> None:
+        """journalctl writes null for a long message, and numbers for one with colours."""
+        message = entry.get("MESSAGE", "")
+        if message is None:
+            raise self._refusal("lacks its long MESSAGE", "Run journalctl with --all.")
+        if isinstance(message, list):
+            with suppress(ValueError, TypeError):
+                entry["MESSAGE"] = bytes(message).decode(errors="replace")
+
+
+def _undecoded(text: str, start: int, end: int, around: Layers) -> Iterator[tuple[int, Item]]:
+    for piece in text[start:end].split("\n"):
+        stop = start + len(piece)
+        if piece.strip(_PUNCTUATION):
+            is_line = text[start - 1 : start] in ("", "\n") and text[stop : stop + 1] in ("", "\n")
+            yield start, Item(None, piece, around, len(around), is_skipped=is_line and not around)
+        start = stop + 1
