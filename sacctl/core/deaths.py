@@ -26,4 +26,4 @@ def first_death(headers: dict[str, Any]) -> Death | None:
     entry = next((e for e in entries if (e["queue"], e.get("reason")) == first), entries[-1])
     keys = entry.get("routing-keys")
     key = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], str) else None
-    return Death(entry["queue"], str(entry.get("reason")), key)
+    return Death(entry["queue"], str(entry.get("reason") or "unknown"), key)

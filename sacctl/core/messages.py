@@ -3,10 +3,12 @@
 import hashlib
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+
+from sacctl.core.deaths import first_death
 
 RUN, SEQ, TOTAL, KEY = "sacctl-run", "sacctl-seq", "sacctl-total", "sacctl-key"
 COUNT = "sacctl-count"
@@ -14,11 +16,9 @@ COUNT = "sacctl-count"
 LARGEST_BODY = 512 * 1024 * 1024
 """No RabbitMQ can be configured to accept more."""
 _CHANGING_PROPERTIES = "expiration", "user_id", "delivery_mode"
-_CHANGING_HEADERS = (
-    *("x-delivery-count", "x-acquired-count", "x-death", "x-first-death-", "x-last-death-"),
-    "sacctl-parked-",
-)
-"""How those begin that a return, a dead-lettering or parking adds."""
+_CHANGING_HEADERS = "CC", "x-delivery-count", "x-acquired-count", "x-death"
+_CHANGING_PREFIXES = "x-first-death-", "x-last-death-", "sacctl-parked-"
+"""A return, a dead-lettering or parking adds or removes all of these."""
 
 
 @dataclass(slots=True)
@@ -35,6 +35,7 @@ class Delivery:
     """Headers and properties exactly as they arrived, for an exact copy."""
     body: bytes
     received: float
+    _digest: str | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def is_test(self) -> bool:
@@ -50,13 +51,21 @@ class Delivery:
         """What `--id` takes: its `message_id`, or else a digest of what its publisher sent."""
         if message_id := self.properties.get("message_id"):
             return str(message_id)
+        self._digest = self._digest or self._digest_as_published()
+        return self._digest
+
+    def _digest_as_published(self) -> str:
         properties = {k: v for k, v in self.properties.items() if k not in _CHANGING_PROPERTIES}
         headers = {
             name: value
             for name, value in self.headers.items()
-            if name != "CC" and not name.startswith(_CHANGING_HEADERS)
+            if name not in _CHANGING_HEADERS and not name.startswith(_CHANGING_PREFIXES)
         }
-        digest = hashlib.sha256(msgspec.json.encode([properties, headers], order="sorted"))
+        # Dead-lettering and parking can replace the routing key, and each notes the one before.
+        key = self.headers.get("sacctl-parked-routing-key", self.routing_key)
+        if (death := first_death(self.headers)) and death.routing_key is not None:
+            key = death.routing_key
+        digest = hashlib.sha256(msgspec.json.encode([key, properties, headers], order="sorted"))
         digest.update(self.body)
         return f"sha256:{digest.hexdigest()[:16]}"
 
@@ -65,8 +74,7 @@ class Delivery:
         if self.is_test:
             key = self.headers.get(KEY)
             return f"message {self.headers[SEQ]}" + (f" of {key}" if key else "")
-        message_id = self.properties.get("message_id")
-        return f"message '{message_id}'" if message_id else "a message"
+        return f"message '{self.identity}'"
 
 
 @dataclass(slots=True)

@@ -132,6 +132,8 @@ class InHand(msgspec.Struct):
     is_head: bool = True
     failing: "InHand | None" = None
     """The first in queue order that has failed, if that is another."""
+    identity: str | None = None
+    """What `park --id` takes. A worker of an earlier release does not tell it."""
 
 
 class Seat(msgspec.Struct):

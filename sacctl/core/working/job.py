@@ -52,4 +52,5 @@ class Job:
             last_error=self.last_error,
             message_id=self.message_id,
             is_head=is_head,
+            identity=self.delivery.identity,
         )

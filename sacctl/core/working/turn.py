@@ -263,6 +263,7 @@ class Turn:
     def _tell(self, job: Job, event: str, text: str, cause: str | None) -> None:
         details: dict[str, object] = {"attempt": job.attempt, "cause": cause}
         details |= {"message": job.delivery.label, "message_id": job.message_id}
+        details["identity"] = job.delivery.identity
         self._context.do(Tell(text, event, self._about | details))
 
 
