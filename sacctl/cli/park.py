@@ -9,7 +9,7 @@ from sacctl.cli.connection import with_broker
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.cli.visiting import Force, Prefetch, record_of, visiting
+from sacctl.cli.visiting import Force, Prefetch, planned, record_of, visiting
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo
 from sacctl.core.queues import parked_name
@@ -22,8 +22,8 @@ ANSWER_PATIENCE = 120.0
 def park(
     broker: Broker,
     queue: QueueArgument = None,
-    message_id: Annotated[
-        str | None, typer.Option("--id", metavar="MESSAGE_ID", help="Refuse any other message.")
+    identity: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="Refuse any other message.")
     ] = None,
     reason: Annotated[str, typer.Option(help="It is kept with the message.")] = "parked by hand",
     prefetch: Prefetch = None,
@@ -38,32 +38,42 @@ def park(
       sacctl park orders
       sacctl park orders --id 4711 --reason 'bad currency' --yes
     """
-    from sacctl.ops.blocked.park_head import park_head, require_expected
+    from sacctl.ops.blocked.park_head import doubt_about, park_head, require_expected, require_known
 
     name = queue_name(queue)
     parked_name(name)
     require_terminal(yes)
 
     async def go() -> None:
-        async with visiting(broker, name, 1, prefetch, force, False, yes) as (visit, head):
-            if head is None:
-                raise AnswerIsNo(f"'{visit.queue}' is empty", "Nothing was parked.")
-            (message,), lot = head.messages, parked_name(visit.queue)
-            for line in message_lines(message):
-                say(line)
-            require_expected(visit, head, message_id)
-            try:
-                async with asyncio.timeout(ANSWER_PATIENCE):
-                    await (asyncio.sleep(0) if yes else confirm(f"Move it to '{lot}'?"))
-            except TimeoutError:
-                raise AnswerIsNo("there was no answer", "Nothing was parked.") from None
-            await park_head(broker, visit, head, _operator(), reason)
+        async with planned(broker, name, 1, prefetch, force, to_park=True) as (survey, visit):
+            if yes and identity is None and not visit.is_empty:
+                require_known(visit)
+            async with visiting(survey, visit, False, yes) as head:
+                if head is None:
+                    raise AnswerIsNo(f"'{visit.queue}' is empty", "Nothing was parked.")
+                (message,), lot = head.messages, parked_name(visit.queue)
+                for line in message_lines(message):
+                    say(line)
+                require_expected(visit, head, identity)
+                if not yes:
+                    await _ask(lot, doubt_about(visit) if identity is None else None)
+                await park_head(broker, visit, head, _operator(), reason)
         if as_json:
             show_json({"queue": lot, "parked": record_of(visit, message, "park")})
         else:
             show(f"Parked {message.label} in '{lot}'. `sacctl replay` sends it back.")
 
     run(go())
+
+
+async def _ask(lot: str, doubt: str | None) -> None:
+    if doubt:
+        say(f"warning: {doubt}")
+    try:
+        async with asyncio.timeout(ANSWER_PATIENCE):
+            await confirm(f"Move it to '{lot}'?")
+    except TimeoutError:
+        raise AnswerIsNo("there was no answer", "Nothing was parked.") from None
 
 
 def _operator() -> str:

@@ -1,13 +1,19 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sacctl.cli.connection import with_broker
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
-from sacctl.cli.terminal import require_terminal, run, say, show, show_json
-from sacctl.cli.visiting import Force, Prefetch, record_of, visiting
+from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
+from sacctl.cli.visiting import Force, Prefetch, planned, record_of, visiting
 from sacctl.core.endpoints import Broker
+from sacctl.core.messages import Delivery
+from sacctl.core.text import counted
+
+if TYPE_CHECKING:
+    from sacctl.ops.blocked.head import Visit
+    from sacctl.ops.survey.survey import Survey
 
 
 @with_broker
@@ -26,21 +32,41 @@ def peek(
     Examples:
       sacctl peek orders
       sacctl peek orders --force --yes --json
+      sacctl peek orders.dead --count 20
     """
+    from sacctl.cli.next_steps import next_steps
+
     require_terminal(yes)
 
     async def go() -> None:
-        async with visiting(broker, queue_name(queue), count, prefetch, force, True, yes) as taken:
-            visit, head = taken
+        name = queue_name(queue)
+        async with planned(broker, name, count, prefetch, force, to_park=False) as (survey, visit):
+            messages = await _look(survey, visit, yes)
         # Only now, so that a slow reader does not keep the role.
-        messages = head.messages if head else []
-        if len(messages) == visit.prefetch < count:
+        if 0 < len(messages) == visit.prefetch < count:
             say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
         if as_json:
-            return show_json({"messages": [record_of(visit, each, "peek") for each in messages]})
-        for index, message in enumerate(messages):
-            for line in [""] * bool(index) + list(message_lines(message)):
+            show_json({"messages": [record_of(visit, each, "peek") for each in messages]})
+        elif messages:
+            lines = [line for each in messages for line in (*message_lines(each), "")]
+            for line in *lines, *next_steps(visit, messages):
                 show(line)
-        return None if messages else show(f"'{visit.queue}' is empty.")
+        else:
+            show(f"'{visit.queue}' is empty.")
 
     run(go())
+
+
+async def _look(survey: "Survey", visit: "Visit", yes: bool) -> list[Delivery]:
+    from sacctl.ops.blocked.plain_head import read_head
+
+    if not visit.is_plain:
+        async with visiting(survey, visit, True, yes) as head:
+            return head.messages if head else []
+    if visit.is_empty and visit.observation.evidence.live:
+        return []
+    most = counted(visit.prefetch, "message") if visit.prefetch else "all messages"
+    say(f"Plan: take up to {most} from '{visit.queue}', and give them back in their order.")
+    if not yes:
+        await confirm("Go on?")
+    return await read_head(survey.broker, visit)

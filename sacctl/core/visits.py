@@ -1,10 +1,11 @@
 """When the head of a queue may be taken and given back, and with what prefetch."""
 
 from sacctl.core.behaviour import UNKNOWN, Behaviour
-from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
+from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, Refused, WrongKind
+from sacctl.core.observing.fixes import SET_POLICY
 from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.observation import Observation
-from sacctl.core.queues import not_sac_error
+from sacctl.core.text import counted
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED
 
 _UNTOUCHED = "The queue was not touched."
@@ -13,8 +14,8 @@ _UNTOUCHED = "The queue was not touched."
 def require_harmless(behaviour: Behaviour) -> None:
     """A look is a return, and only a delivery shows how many a message has had."""
     queue = behaviour.queue
-    if not queue.is_sac:
-        raise not_sac_error(queue.name, 0)
+    if queue.type == "stream":
+        raise WrongKind(f"'{queue.name}' is a stream, which has no head to take", _UNTOUCHED)
     if queue.auto_delete:
         raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
     if behaviour.delivery_limit is UNKNOWN:
@@ -24,10 +25,31 @@ def require_harmless(behaviour: Behaviour) -> None:
         )
     if finding := delivery_limit(behaviour):
         cause = f"a look is a return, and on '{queue.name}' {finding.message.partition(';')[0]}"
-        raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
+        if queue.is_sac or finding.fix.startswith((SET_POLICY, "#")):
+            raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
+        # That fix is a new SAC queue, which is no way out for a dead-letter queue.
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} No policy can lift its own x-delivery-limit.")
     if behaviour.delays_returns and behaviour.setting("delayed-retry-type") != "returned":
         cause = f"'{queue.name}' delays returned messages, so later ones would overtake the head"
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Turn its delayed-retry-type off first.")
+
+
+def require_alone(queue: str, others: int) -> None:
+    """On a plain queue, where nobody can be asked to step aside."""
+    if others > 0:
+        raise WrongKind(
+            f"'{queue}' is a plain queue with {counted(others, 'consumer')}, "
+            "which may hold its head, and would overtake what a look takes",
+            "Look again when nobody consumes it.",
+        )
+
+
+def require_no_alarm(alarms: list[str], effect: str) -> None:
+    if alarms:
+        raise Refused(
+            f"the broker blocks all publishers ({', '.join(alarms)}), so {effect}",
+            "Clear the alarm first: free memory or disk. See `rabbitmq-diagnostics status`.",
+        )
 
 
 def require_survives_return(observation: Observation) -> None:
@@ -82,8 +104,12 @@ def safe_prefetch(observation: Observation, count: int, given: int | None) -> in
     in_sight = [status.active] if status.active else status.consumers
     theirs = [each.prefetch for each in in_sight if each.prefetch is not None]
     returned = statistics.returned
-    if returned is not None:
-        returned += 0 if knows_returns(observation) else statistics.unacked or 0
+    if returned is not None and not knows_returns(observation):
+        # The two counts can be of different moments, and so of the same messages. Going round the
+        # list makes up for too small a prefetch, but nothing shortens a list that has grown.
+        returned = max(returned, statistics.unacked or 0)
+    if not evidence.queue.is_sac:  # It has no consumers whose prefetch would have to be met.
+        given = given or count
     # 4.x also puts a standby with a smaller prefetch behind the others for good.
     least = min(theirs, key=lambda prefetch: prefetch or LARGEST_PREFETCH + 1, default=given)
     if least == UNLIMITED or (returned or 0) > LARGEST_PREFETCH:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -96,7 +97,7 @@ def test_a_consumer_that_keeps_the_role(lab, kind, how):
         assert "--force" in lab.run("peek", "q", "--yes", code=1).stderr
     assert lab.json("peek", "q", "--yes", "--force")["messages"][0]["body"] == "5"
     start()
-    done = lab.run("park", "q", "--yes", "--force")
+    done = lab.run("park", "q", "--yes", "--force", "--id", "id-5")
     assert "This closes:" in done.stderr and "message 'id-5'" in done.stdout
     start()
     eventually(lambda: len(handled) >= 29)
@@ -162,6 +163,8 @@ def test_the_brokers_permissions_decide(lab):
     assert "secret" in lab.run("peek", "q", "--yes", env=reader).stdout
     lab.run("park", "q", "--yes", env=reader, code=3)
     eventually(lambda: lab.ready() == 1)
+    parker = lab.user("management", r"\.parked$", r"^amq\.default$", "^q$")
+    lab.run("park", "q", "--yes", env=parker)
 
 
 def test_leaving_would_delete_an_auto_delete_queue(lab):
@@ -220,7 +223,7 @@ def test_the_runbooks_steps(lab):
     page = (ROOT / "docs/runbook.md").read_text()
     section = page[page.index("## One message") : page.index("## Nobody")]
     diagnose, mend, replay = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
-    for steps in diagnose, mend, "touch mended", replay:
+    for steps in diagnose, mend.replace("4711", "id-5"), "touch mended", replay:
         lab.shell("set -e\n" + re.sub(r"(sacctl (?:peek|park|replay) .*)", r"\1 --yes", steps))
     assert seen(lab) == [*GOOD, "5"]
     assert json.loads(lab.run("status", "orders", "--json").stdout)["queues"][0]["parked"] == 0
@@ -275,6 +278,83 @@ def test_messages_with_no_id_are_not_mistaken_for_each_other(lab):
     slow.begins_to_step_aside()
     (lab.folder / "go").touch()
     parking.said("has moved on").ends(1)
+
+
+def printed_park(lab, *options):
+    """The words of the command that `peek` ends with."""
+    return shlex.split(lab.run("peek", "q", "--yes", *options).stdout.splitlines()[-1])[1:]
+
+
+def test_a_message_with_no_id_is_parked_by_its_identity(lab, kind):
+    lab.declare(kind)
+    worker = lab.worker("a", "--prefetch", 10, *sh('[ "$(cat)" = good ]'))
+    lab.send(b"bad", b"also bad", b"good")
+    (failed, *_) = worker.wait_for("failed").events("failed")
+    park = printed_park(lab)
+    assert park[2] == f"--id={failed['identity']}" and failed["message_id"] is None
+    assert failed["identity"] in failed["message"]
+    assert park[2] in eventually(lambda: lab.findings().get("retrying"))["fix"]
+    parked = lab.json(*park, "--yes")["parked"]
+    assert (parked["body"], parked["identity"]) == ("bad", failed["identity"])
+    assert "its id is not" in lab.run(*park, "--yes", code=1).stderr
+    assert lab.ready("q.parked") == 1
+
+
+@pytest.mark.any_version
+def test_of_two_parks_at_once_the_second_refuses_even_an_equal_message(lab):
+    lab.declare()
+    worker = lab.worker("a", "--prefetch", 10, *sh("[ -e mended ]"))
+    lab.send(b"same", b"same")
+    worker.wait_for("failed")
+    gate, subscribing, go_on = lab.relay(), threading.Event(), threading.Event()
+
+    def on_request(data):
+        if b"sacctl-look" in data:
+            subscribing.set()
+            go_on.wait(60)
+
+    gate.on_request = on_request
+    first = lab.start("park", "q", "--yes", env={"SACCTL_URL": gate.url})
+    assert subscribing.wait(60)
+    second = lab.run("park", "q", "--yes", code=None)
+    go_on.set()
+    assert second.returncode == 1 and "another `sacctl park`" in second.stderr
+    first.ends()
+    assert lab.ready("q.parked") == 1
+
+
+@pytest.mark.any_version
+def test_park_does_not_guess_what_a_consumer_that_acks_early_hangs_on(lab):
+    lab.declare()
+    send_thirty(lab)
+    # It has acked 3, hangs on it, and holds 4 to 7.
+    lab.plain("early", prefetch=4, reply=lambda body: "ack" if int(body) <= 3 else None)
+    eventually(lambda: lab.ready() == 23)
+    refused = lab.run("park", "q", "--force", "--yes", code=1).stderr
+    assert "no way to know which message" in refused and "This closes" not in refused
+    shown = lab.run("peek", "q", "--force", "--yes").stdout
+    assert "message 'id-4'" in shown and "no way to know which message" in shown
+    # The look has closed it, so now no consumer is in sight.
+    assert "no way to know" in lab.run("park", "q", "--force", "--yes", code=1).stderr
+    lab.run("park", "q", "--force", "--yes", "--id", "id-3", code=1)
+    eventually(lambda: lab.ready() == 27)
+
+
+def test_an_alarm_is_named_and_no_worker_is_blamed(lab):
+    lab.declare()
+    lab.declare(queue="unused")
+    worker = lab.worker("a", "--", "false")
+    lab.send(b"bad")
+    lab.send(b"waiting", queue="unused")
+    worker.wait_for("failed")
+    with lab.alarm():
+        eventually(lambda: "broker-alarm" in lab.findings("q", "--no-wait"))
+        for words in ["peek", "q"], ["park", "q"], ["park", "q", "--force"], ["park", "unused"]:
+            said = lab.run(*words, "--yes", code=3).stderr
+            assert "memory alarm" in said and "--force" not in said and "This closes" not in said
+        assert "low on memory" in lab.run("peek", "q", "--yes", env=no_api(), code=3).stderr
+        assert "waiting" in lab.run("peek", "unused", "--yes").stdout
+    eventually(lambda: "broker-alarm" not in lab.findings("q", "--no-wait"))
 
 
 def test_nothing_is_parked_where_a_policy_would_lose_it(lab):

@@ -202,7 +202,8 @@ def test_another_librarys_consumer_that_gets_nowhere(lab, kind, code, reply):
     lab.run("publish", "q", "--count", 3)
     found = finding(lab, code, "--stuck-after", 10)
     assert lab.run("check", "q", "--stuck-after", 10, code=None).returncode in (1, 2)
-    lab.fix(found, "--yes")
+    # For `retrying` it is advice, with a command in backticks that closes the consumer too.
+    lab.fix({"fix": found["fix"].split("`")[code == "retrying"]}, "--yes")
     assert code not in lab.findings("q", "--stuck-after", 10)
 
 

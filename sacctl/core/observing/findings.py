@@ -238,7 +238,8 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
                 f"{active.name} is on attempt {failing.attempt} of {failing.message}, "
                 f"for {format_duration(failing.age)} now: {failing.last_error}"
             )
-            only = [] if failing.message_id is None else [f"--id={failing.message_id}"]
+            identity = failing.identity or failing.message_id
+            only = [f"--id={identity}"] if identity else []
             fix = command("park", evidence.queue, *only) + "  # or mend the handler"
             if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.
                 fix = advice(f"mend the handler, or restart the workers with {PARKING_OPTIONS}")
@@ -252,7 +253,8 @@ def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
     elif not active.answers and not active.auto_ack and (stalled := stalled_for(evidence)):
         if is_redelivering(evidence):
             if stalled >= SAMPLE_INTERVAL:
-                fix = command("park", evidence.queue, "--force")
+                peek = command("peek", evidence.queue, "--force")
+                fix = advice(f"see the head with `{peek}`, and park it if it is the one that fails")
                 message = f"{active.label} is given the same messages again and again"
                 yield Finding("retrying", "warning", f"{message}, and acks none", fix)
         elif stalled >= limits.stuck_after and evidence.statistics.active_tag == active.tag:

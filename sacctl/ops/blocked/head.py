@@ -9,7 +9,7 @@ from time import monotonic
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, connected
 from sacctl.core.balance import owner_of
-from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell
+from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
@@ -18,7 +18,9 @@ from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
 from sacctl.core.visits import (
     knows_returns,
+    require_alone,
     require_harmless,
+    require_no_alarm,
     require_survives_return,
     safe_prefetch,
 )
@@ -33,6 +35,8 @@ PATIENCE = 10.0
 FORCED_PATIENCE = 2.0
 _BLOCKED = "retrying", "stuck", "crash-loop"
 _UNTOUCHED = "The queue is as it was."
+_FRESH_COUNT = "waiting for a fresh count of the returned messages"
+_NOBODY_MOVES = "no consumer can be asked to step aside"
 
 Consent = Callable[[list[Consumer]], Awaitable[None]]
 """Is told whose connections are about to be closed, and raises if they may not be."""
@@ -60,9 +64,18 @@ class Visit:
         return [each for each in reversed(status.consumers) if not each.answers]
 
     @property
+    def is_plain(self) -> bool:
+        return not self.observation.evidence.queue.is_sac
+
+    @property
+    def has_consumers(self) -> bool:
+        return _has_consumers(self.observation)
+
+    @property
     def is_empty(self) -> bool:
         status = self.observation.status
-        return status.ready == 0 and (status.unacked == 0 or status.state == "no-consumers")
+        is_unused = self.is_plain or status.state == "no-consumers"
+        return status.ready == 0 and (status.unacked == 0 or is_unused)
 
 
 @dataclass
@@ -89,16 +102,24 @@ async def blocked_partition(survey: Survey, name: str) -> str:
     return blocked[0]
 
 
-async def plan_visit(survey: Survey, count: int, given: int | None, force: bool, say: Say) -> Visit:
+async def plan_visit(
+    survey: Survey, count: int, given: int | None, force: bool, say: Say, to_park: bool
+) -> Visit:
     (observation,) = await survey.look(thorough=False)
     evidence, status = observation.evidence, observation.status
+    if to_park:
+        require_no_alarm(_alarms(survey, observation), "nothing can be parked")
+    elif evidence.queue.is_sac and _has_consumers(observation):
+        require_no_alarm(_alarms(survey, observation), _NOBODY_MOVES)
     if evidence.statistics.is_down or not evidence.kind_is_known:
         raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
+    if not evidence.queue.is_sac:
+        return await _plan_plain_visit(survey, observation, count, given, say, to_park)
     require_harmless(evidence.behaviour)
     if (unfinished := evidence.migration) and unfinished.new in evidence.queue.topics:
         raise AnswerIsNo(f"'{status.name}' is closed by a migration", "Finish that first.")
     if not knows_returns(observation) and evidence.statistics.rows is not None:
-        say("waiting for a fresh count of the returned messages")
+        say(_FRESH_COUNT)
         observation = await survey.next_report()
     elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
         observation = await survey.once_listed()
@@ -111,6 +132,40 @@ async def plan_visit(survey: Survey, count: int, given: int | None, force: bool,
             f"{_UNTOUCHED} --force closes its connection.",
         )
     return visit
+
+
+async def _plan_plain_visit(
+    survey: Survey, observation: Observation, count: int, given: int | None, say: Say, to_park: bool
+) -> Visit:
+    evidence, name = observation.evidence, observation.status.name
+    if to_park:
+        raise WrongKind(
+            f"`park` needs a single-active-consumer queue, and '{name}' is not one",
+            f"{_UNTOUCHED} `sacctl peek` shows a plain queue that nobody consumes.",
+        )
+    if evidence.live and evidence.queue.type != "stream":
+        require_alone(name, evidence.live.consumers)
+    require_harmless(evidence.behaviour)
+    # Where the broker has no such count, going round the list finds its length.
+    if evidence.statistics.returned is not None and observation.status.ready != 0:
+        say(_FRESH_COUNT)
+        observation = await survey.next_report()
+    return Visit(observation, safe_prefetch(observation, count, given), count, force=False)
+
+
+def _has_consumers(observation: Observation) -> bool:
+    """True unless the live count, or else the API's list, shows that there is none."""
+    evidence = observation.evidence
+    is_seated = any(each.seat(evidence.queue.name) for each in evidence.answers or [])
+    live = evidence.live
+    return is_seated or (live.consumers > 0 if live else evidence.statistics.rows != [])
+
+
+def _alarms(survey: Survey, observation: Observation) -> list[str]:
+    """Without the API, an alarm shows only on the connection that has asked the workers."""
+    link = survey.amqp().link
+    blocked = [f"an alarm: {link.blocked}"] if link and link.blocked else []
+    return observation.evidence.broker.alarms or blocked
 
 
 @asynccontextmanager
@@ -191,6 +246,7 @@ async def _take_role(
     active = [each for each in visit.workers if each.report.worker.id == owner]
     patience = FORCED_PATIENCE if visit.force else PATIENCE
     if not await _to_back(survey, visit, active, patience) and not visit.force:
+        require_no_alarm(_alarms(survey, visit.observation), _NOBODY_MOVES)
         raise AnswerIsNo(
             f"{active[0].report.worker.name} has not finished its attempt after {patience:g} s",
             "It will still step aside when it has. --force closes its connection instead.",
@@ -210,6 +266,8 @@ async def _take_role(
             and not ahead
         ):
             return False
+        if not arrivals.deliveries and (ahead or monotonic() > deadline):
+            require_no_alarm(_alarms(survey, now), _NOBODY_MOVES)
         if monotonic() > deadline and not arrivals.deliveries:
             who = ahead.label if ahead else "another consumer"
             way = "See `sacctl status`." if visit.force else "--force closes its connection."

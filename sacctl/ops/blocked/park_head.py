@@ -2,28 +2,67 @@
 
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
-from sacctl.core.text import shorten
+from sacctl.core.messages import Delivery
+from sacctl.core.observing.fixes import command
+from sacctl.core.protocol import InHand
+from sacctl.core.text import printable, shorten
 from sacctl.core.working.returns import times_returned
 from sacctl.ops.blocked.head import Head, Visit
 from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.blocked.replay import confirm_acks
 
 _NOTHING = "Nothing was parked."
+_UNNAMED = "a message"
+"""What a worker that tells no identity calls any message with no id."""
 
 
-def require_expected(visit: Visit, head: Head, message_id: str | None) -> None:
+def doubt_about(visit: Visit) -> str | None:
+    """Why the head cannot be taken for the message that holds a consumer up.
+
+    Only a worker tells which message it is on. Another library may ack a message before it starts
+    on it, and the head is then a healthy one. That consumer may also have been closed already.
+    """
+    active = visit.observation.status.active
+    if (active and active.in_hand) or not (visit.has_consumers or visit.force):
+        return None
+    if active and active.worker_id:
+        return f"{active.label} does not name a message that it is on"
+    who = active.label if active else "a consumer"
+    return (
+        f"there is no way to know which message {who} is stuck on: "
+        "if it acks before it works, the head is a later one"
+    )
+
+
+def require_known(visit: Visit) -> None:
+    """Before a `park` that nobody watches, and that names no message."""
+    if doubt := doubt_about(visit):
+        peek = command("peek", visit.observation.evidence.queue, *["--force"] * visit.force)
+        way = f"See the head with `{peek}`. If it is the bad one, give its --id."
+        raise AnswerIsNo(doubt, f"{_NOTHING} {way}")
+
+
+def require_expected(visit: Visit, head: Head, identity: str | None) -> None:
     message, status = head.messages[0], visit.observation.status
-    if message_id is not None:
-        if message.properties.get("message_id") == message_id:
+    if identity is not None:
+        # The second is how a terminal was shown an id with control characters.
+        if identity in (message.identity, printable(message.identity)):
             return
-        raise AnswerIsNo(f"the head is {message.label}, and its id is not '{message_id}'", _NOTHING)
+        raise AnswerIsNo(f"the head is {message.label}, and its id is not '{identity}'", _NOTHING)
     held = status.active.in_hand if status.active else None
     was_out = status.active is not None and status.unacked != 0
     held = held and (held.failing or held)
-    is_another = held is not None and (shorten(message.label) != held.message or not held.is_head)
+    is_another = held is not None and not (held.is_head and _describes(held, message))
     if head.has_moved_on or is_another or (was_out and not message.redelivered):
         cause = "the head has moved on: this is not the message that the consumer was on"
         raise AnswerIsNo(cause, f"{_NOTHING} To park this one all the same, give its --id.")
+
+
+def _describes(held: InHand, message: Delivery) -> bool:
+    if held.identity is not None:
+        return held.identity == message.identity
+    is_named = message.is_test or message.properties.get("message_id")
+    return held.message == (shorten(message.label) if is_named else _UNNAMED)
 
 
 async def park_head(broker: Broker, visit: Visit, head: Head, by: str, reason: str) -> None:

@@ -1,0 +1,48 @@
+"""The commands that `peek` prints under the messages that it has shown."""
+
+from collections.abc import Iterator
+
+from sacctl.core.deaths import first_death
+from sacctl.core.messages import Delivery
+from sacctl.core.observing.fixes import command
+from sacctl.core.queues import PARKED_SUFFIX
+from sacctl.core.visits import knows_returns
+from sacctl.ops.blocked.head import Visit
+from sacctl.ops.blocked.park_head import doubt_about
+
+
+def next_steps(visit: Visit, messages: list[Delivery]) -> Iterator[str]:
+    queue = visit.observation.evidence.queue
+    if queue.holds_parked and queue.is_sac:
+        yield "To send the parked messages back:"
+        yield f"  {command('replay', queue, name=queue.name.removesuffix(PARKED_SUFFIX))}"
+        return
+    if visit.is_plain or not visit.has_consumers:
+        yield from _replaying(visit, messages)
+    if queue.is_sac:
+        yield from _parking(visit, messages[0])
+
+
+def _replaying(visit: Visit, messages: list[Delivery]) -> Iterator[str]:
+    queue = visit.observation.evidence.queue
+    deaths = [first_death(each.headers) for each in messages]
+    for origin in dict.fromkeys(death.queue for death in deaths if death):
+        if origin != queue.name:
+            yield f"To send back those that died on '{origin}':"
+            yield f"  {command('replay', queue, '--from', queue.name, name=origin)}"
+    if visit.is_plain and not any(deaths):
+        yield "No x-death header says where they came from. To send them to a queue, name it:"
+        yield f"  {command('replay', queue, '--from', queue.name, name='QUEUE')}"
+
+
+def _parking(visit: Visit, head: Delivery) -> Iterator[str]:
+    evidence, words = visit.observation.evidence, [f"--id={head.identity}"]
+    if visit.force:
+        words.append("--force")
+    is_counted = knows_returns(visit.observation) or evidence.statistics.returned is not None
+    if visit.prefetch and not is_counted:  # By then there may be no consumer to learn it from.
+        words += "--prefetch", str(visit.prefetch)
+    if doubt := doubt_about(visit):
+        yield f"Make sure that the head is at fault, as {doubt}."
+    yield f"To park the head, {head.label}, and no other:"
+    yield f"  {command('park', evidence.queue, *words)}"

@@ -1,0 +1,98 @@
+"""Read the first messages of a plain queue that nobody consumes, and leave it in its order."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from time import monotonic
+
+from sacctl.broker.arrivals import Arrivals
+from sacctl.broker.link import Link, connected
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import CannotTell, SacctlError
+from sacctl.core.identity import VISITOR_TAG
+from sacctl.core.messages import Delivery
+from sacctl.core.observing.statistics import Counts
+from sacctl.core.visits import require_alone
+from sacctl.core.working.returns import LARGEST_PREFETCH, Lap, times_returned
+from sacctl.ops.blocked.head import Visit
+from sacctl.ops.blocked.locks import only_one
+
+PATIENCE = 10.0
+_OUT_OF_ORDER = "Nothing is lost, but its returned messages may be out of order now."
+
+
+class GrowingLap(Lap):
+    """With no other consumer to think of, a step may be as long as the list is known to be.
+
+    So a small look at a long list takes a few steps, and still does not lengthen it.
+    """
+
+    def take(self, deliveries: Iterable[Delivery]) -> None:
+        super().take(deliveries)
+        if self.wanted:
+            rest = self._passed if self.length is None else -self._passed % self.length
+            self.wanted = min(rest, LARGEST_PREFETCH)
+
+
+async def read_head(broker: Broker, visit: Visit) -> list[Delivery]:
+    behaviour = visit.observation.evidence.behaviour
+    # A classic queue puts each message back in its place, whoever else has taken some.
+    lock = only_one(broker, "peek", visit.queue) if behaviour.may_be_quorum else nullcontext()
+    async with lock, connected(broker, "sacctl look") as link:
+        before = await _counts(link, visit.queue)
+        require_alone(visit.queue, before.consumers)
+        if not before.ready:
+            return []
+        held = await _take_and_return(link, behaviour, visit.prefetch, before.ready)
+        is_partial = 0 < visit.prefetch <= len(held) < before.ready
+        if behaviour.may_be_quorum and is_partial and times_returned(held[-1]) is not None:
+            await _go_round(link, behaviour, held)
+        return held[: visit.count]
+
+
+async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> None:
+    """Each step leaves before the next subscribes, which would otherwise be served beside it."""
+    lap, queue = GrowingLap(held), behaviour.queue.name
+    try:
+        while lap.wanted:
+            counts = await _counts(link, queue, lambda counts: not counts.consumers)
+            require_alone(queue, counts.consumers)
+            taken = await _take_and_return(link, behaviour, lap.wanted, counts.ready)
+            if len(taken) < lap.wanted:  # The rest has expired.
+                return
+            lap.take(taken)
+    except SacctlError as error:
+        error.advice = (_OUT_OF_ORDER, *error.advice)
+        raise
+
+
+async def _take_and_return(
+    link: Link, behaviour: Behaviour, prefetch: int, ready: int
+) -> list[Delivery]:
+    queue, arrivals = behaviour.queue.name, Arrivals(link)
+    async with link.borrowed() as channel:
+        arguments = behaviour.without_timeout
+        await channel.consume(
+            queue, arrivals.add, prefetch, consumer_tag=VISITOR_TAG, arguments=arguments
+        )
+        require_alone(queue, (await channel.counts(queue)).consumers - 1)
+        # Fewer come only if some have expired since they were counted.
+        await arrivals.reaches(min(prefetch or ready, ready), PATIENCE)
+        if channel.failure:
+            raise channel.failure
+    return arrivals.deliveries
+
+
+async def _counts(
+    link: Link, queue: str, is_awaited: Callable[[Counts], bool] = lambda _: True
+) -> Counts:
+    """The first that are awaited, or the last when time is up. A slow leader's blank is none."""
+    deadline = monotonic() + PATIENCE
+    while True:
+        counts, is_late = await link.counts(queue), monotonic() > deadline
+        if not counts.tells_nothing and (is_late or is_awaited(counts)):
+            return counts
+        if is_late:
+            raise CannotTell(f"the leader of '{queue}' does not answer", "See `sacctl status`.")
+        await asyncio.sleep(0.02)
