@@ -3,7 +3,7 @@ PYTHON ?= python3
 SEEDS ?= 3
 # The tests mostly wait, so there are more of these than cores.
 PROCESSES ?= 8
-AMQPLIB := $(VENV)/node/node_modules/amqplib
+NODE_CLIENTS := $(VENV)/node/node_modules/rhea
 
 # RABBITMQ=4.3 uses that version, from Debian, in place of the system's.
 ifdef RABBITMQ
@@ -28,10 +28,10 @@ $(VENV)/installed: pyproject.toml
 	$(VENV)/bin/python -m compileall -q sacctl
 	touch $@
 
-# The tests drill a consumer in Node too.
-$(AMQPLIB): | $(VENV)/installed
+# The tests drill a consumer in Node too, and speak AMQP 1.0 through it.
+$(NODE_CLIENTS): | $(VENV)/installed
 	scripts/install-packages npm
-	npm install --silent --prefix $(VENV)/node amqplib@0.10
+	npm install --silent --prefix $(VENV)/node amqplib@0.10 rhea@3
 
 demo: setup
 	sacctl sandbox -- sh -c 'examples/failover.sh && sacctl drill'
@@ -39,7 +39,7 @@ demo: setup
 # TESTS narrows the run: make test TESTS=tests/unit
 test: MARKED ?= not long
 test-long: MARKED ?= long
-test test-long: setup $(AMQPLIB)
+test test-long: setup $(NODE_CLIENTS)
 	scripts/install-packages zsh fish logrotate
 	python -m compileall -q sacctl
 	pytest --numprocesses $(PROCESSES) --dist loadgroup --no-loadscope-reorder -m '$(MARKED)' $(TESTS)

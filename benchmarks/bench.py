@@ -154,6 +154,26 @@ def parking_rate(kind):
         return rate
 
 
+def pika_parking_rate(kind):
+    with queue(kind, 1000) as name:
+        run("sacctl", "declare", f"{name}.parked", "--type", kind)
+        rate = output_rate(1000, *PEER, "park_pika", name, 1000)
+        api("DELETE", f"queues/%2F/{name}.parked")
+        return rate
+
+
+def replay_rate(kind, count, suffix):
+    """With the command's start, as it writes nothing before its end."""
+    with queue(kind) as name:
+        source = name + suffix
+        run("sacctl", "declare", source, "--type", kind)
+        run("sacctl", "publish", source, "--count", count)
+        options = [] if suffix == ".parked" else ["--from", source]
+        seconds = timed("sacctl", "replay", name, *options, "--yes")
+        api("DELETE", f"queues/%2F/{source}")
+        return count / seconds
+
+
 def timing(measure):
     return partial(with_flowing_queue, measure=measure)
 
@@ -191,6 +211,11 @@ ROWS = [
      partial(first_message, ours=True), partial(first_message, ours=False)),
     ("`consume --stream`, parking 1,000", "the same, answering `ok`", "/s", 0.5,
      parking_rate, lambda kind: our_rate(kind, 1000, 1, *STREAM)),
+    ("`consume --stream`, parking 1,000", "a pika loop that only copies and acks", "/s", "none",
+     parking_rate, pika_parking_rate),
+    ("`replay --from`", "`replay` of parked messages, one at a time", "/s", 5,
+     lambda kind: replay_rate(kind, 30_000, ".dead"),
+     lambda kind: replay_rate(kind, 3000, ".parked")),
 ]  # fmt: skip
 IDLE = f"the broker's CPU, with {QUEUES * CONSUMERS_OF_A_QUEUE} idle workers on {QUEUES} queues"
 

@@ -117,6 +117,29 @@ def consume_pika(queue, count, prefetch):
     connect(on_channel)
 
 
+def park_pika(queue, count):
+    """The least that parking takes: a persistent copy, its confirm, and then the ack."""
+    held, handled = [], itertools.count(1)
+
+    def on_channel(channel):
+        def on_message(_, method, properties, body):
+            held.append((method, properties, body))
+            channel.basic_publish("", f"{queue}.parked", body, properties, True)
+
+        def on_confirm(_):
+            method, properties, body = held.pop()
+            write_record(queue, method, properties, body)
+            channel.basic_ack(method.delivery_tag)
+            if next(handled) == count:
+                channel.connection.close()
+
+        channel.confirm_delivery(on_confirm)
+        channel.basic_qos(prefetch_count=1)
+        channel.basic_consume(queue, on_message)
+
+    connect(on_channel)
+
+
 def consume_threads(queue, count, threads):
     """Each has a connection of its own and spends 20 ms on a message, with no order among them."""
     numbers, done = itertools.count(1), threading.Event()

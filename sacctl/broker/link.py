@@ -16,8 +16,9 @@ from pika.credentials import ExternalCredentials, PlainCredentials
 from sacctl.broker.failures import channel_failure, connect_failure, link_failure
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire, ack_frame, method_frames
+from sacctl.core.behaviour import crashes_on_missing
 from sacctl.core.endpoints import Broker, Login, Node, join_address
-from sacctl.core.errors import Refused, SacctlError, Silent, Unreachable
+from sacctl.core.errors import Missing, Refused, SacctlError, Silent, Unreachable
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import Version, parse_version
 
@@ -97,6 +98,10 @@ class Link:
         )
         self.wire = Wire(parameters, lambda _: _resolve(self._handshake, None), self._on_end)
 
+    @property
+    def user(self) -> str | None:
+        return self.node.login.username if self.node.login else None
+
     async def open(self, timeout: float) -> None:
         node, loop = self.node, asyncio.get_running_loop()
         context = tls_context(self._broker) if node.tls else None
@@ -172,8 +177,25 @@ class Link:
         finally:
             await channel.close()
 
+    @asynccontextmanager
+    async def asking_about(self, name: str) -> AsyncIterator["Channel"]:
+        """A channel for a passive declare of something that may not exist."""
+        if not crashes_on_missing(self.version, name):
+            async with self.borrowed() as channel:
+                yield channel
+            return
+        spare = await connect(self._broker, "sacctl lookup", first=self.index)
+        try:
+            yield await spare.channel()
+        except Unreachable as failure:
+            if "INTERNAL_ERROR" not in failure.cause:
+                raise
+            raise Missing(f"no queue or exchange '{name}' in the vhost '{self.vhost}'") from None
+        finally:
+            await spare.close()
+
     async def counts(self, queue: str) -> Counts:
-        async with self.borrowed() as channel:
+        async with self.asking_about(queue) as channel:
             return await channel.counts(queue)
 
     async def close(self) -> None:
@@ -247,6 +269,10 @@ class Channel:
     async def declare_queue(self, queue: str, arguments: dict[str, Any], **flags: bool) -> None:
         await self._call("queue_declare", queue, arguments=arguments, **flags)
 
+    async def purge(self, queue: str) -> int:
+        """Returns how many messages that removed."""
+        return int((await self._call("queue_purge", queue)).method.message_count)
+
     async def delete_queue(self, queue: str, **flags: bool) -> None:
         await self._call("queue_delete", queue, **flags)
 
@@ -298,6 +324,10 @@ class Channel:
 
     def receive(self, receiver: Receiver) -> None:
         self.link.wire.receivers[self._number] = receiver
+
+    def cancel(self, consumer_tag: str) -> None:
+        """On a SAC queue, the standby then overtakes whatever is still unacked."""
+        self._send_methods(spec.Basic.Cancel(consumer_tag, nowait=True))
 
     def cancel_and_ack(self, consumer_tag: str, tag: int) -> None:
         """Safe only if this leaves nothing unacked, which the standby would overtake."""

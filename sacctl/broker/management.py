@@ -9,13 +9,13 @@ from math import inf
 from typing import Any
 
 from sacctl.broker.http import Http
-from sacctl.broker.statistics import LIST_COLUMNS, parse_rows, parse_statistics
+from sacctl.broker.statistics import LIST_COLUMNS, TRAFFIC_COLUMNS, parse_rows, parse_statistics
 from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, OtherBroker, Refused
 from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.migration import REGISTRY, End, Route, Unfinished, helper_name
+from sacctl.core.migration import REGISTRY, RETIRED, End, Retirement, Route, Unfinished, helper_name
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL, Row, Statistics
 from sacctl.core.policies import Listed
@@ -30,6 +30,7 @@ _WITH_TRENDS = {
     for part, value in (("age", LONGEST_HISTORY), ("incr", SAMPLE_INTERVAL))
 }
 _FROM_THE_QUEUE = {"disable_stats": "true", "enable_queue_totals": "true"}
+_KINDS_OF_END = "queues", "exchanges"
 _FEW_CONNECTIONS = 12
 _LISTING_PATIENCE, _LISTING_REST = ROW_LAG + 1, 30.0
 _one_cluster: set[tuple[str, str]] = set()
@@ -112,6 +113,11 @@ class Management:
             raise self._not_rabbitmq()
         return [self._parse(queue) for queue in body]
 
+    def traffic(self, vhost: str) -> dict[str, Statistics]:
+        """The counts and counters of all queues, of one moment."""
+        listed = map(self._parse, self._list("queues", vhost, columns=TRAFFIC_COLUMNS))
+        return {each.queue.name: each for each in listed}
+
     def own_counts(self, vhost: str, name: str) -> Statistics | None:
         """From a classic queue's own process, on 4.x."""
         body = self._table("queues", vhost, name, **_FROM_THE_QUEUE)
@@ -166,6 +172,14 @@ class Management:
         body = self._table("exchanges", vhost, name, disable_stats="true")
         return Exchange(body["type"], dict(body["arguments"])) if body else None
 
+    def exchange_arguments(self, vhost: str) -> dict[str, dict[str, Any]]:
+        listed = self._list("exchanges", vhost, columns="name,arguments", disable_stats="true")
+        return {each["name"]: dict(each["arguments"]) for each in listed}
+
+    def shovels(self) -> Listed:
+        """Those of every vhost that this user may see, as one can send to another vhost."""
+        return self._list("parameters", "shovel")
+
     def routes_to(self, vhost: str, end: End) -> list[Route]:
         """Without the default exchange's, which is no binding."""
         if end.is_exchange:
@@ -187,11 +201,26 @@ class Management:
         )
 
     def migrations(self, vhost: str) -> list[Unfinished]:
-        found = []
+        flags: dict[tuple[str, str], set[str]] = {}
         for each in self._list("exchanges", vhost, REGISTRY, "bindings", "source"):
-            old, new = each["routing_key"], str(dict(each["arguments"]).get("to"))
+            arguments = dict(each["arguments"])
+            ends = each["routing_key"], str(arguments.pop("to", None))
+            flags.setdefault(ends, set()).update(arguments)
+        found = []
+        for (old, new), set_flags in flags.items():
             lock = self._table("queues", vhost, helper_name(old, "lock"), disable_stats="true")
-            found.append(Unfinished(old, new, is_running=bool(lock)))
+            found.append(Unfinished(old, new, bool(lock), frozenset(set_flags)))
+        return found
+
+    def retirements(self, vhost: str) -> list[Retirement]:
+        """Not those whose NEW has been deleted, as OLD may then be in use again."""
+        found = []
+        for each in self._list("exchanges", vhost, RETIRED, "bindings", "source"):
+            noted = {k: v for k, v in dict(each["arguments"]).items() if type(v) is int}
+            counters = noted.get("published", 0), noted.get("finished", 0)
+            ends = each["destination"], each["routing_key"]
+            if any(self._table(kind, vhost, ends[1], columns="name") for kind in _KINDS_OF_END):
+                found.append(Retirement(*ends, noted.get("partitions"), *counters))
         return found
 
     def node_states(self, vhost: str) -> dict[str, str]:

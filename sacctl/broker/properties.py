@@ -117,6 +117,27 @@ def as_before_parking(wire: bytes, user: str | None) -> bytes:
     return _joined(fields, {key: value for key, value in headers.items() if key not in ours})
 
 
+def for_resending(wire: bytes, user: str | None, without: tuple[bytes, ...] = ()) -> bytes:
+    """Without its counts of returns, and the headers that begin with one of `without`.
+
+    Another user's id, which the broker would refuse, moves to a header.
+    """
+    fields, headers = _split(wire)
+    if fields.get("user_id", b"")[1:] not in (b"", (user or "").encode()):
+        headers[_note("user_id")] = _sized(b"S", fields.pop("user_id")[1:])
+    unwanted = *_RETURN_COUNTS, *without
+    return _joined(fields, {k: v for k, v in headers.items() if not k.startswith(unwanted)})
+
+
+def as_before_dying(wire: bytes, user: str | None) -> bytes:
+    """With its old deaths, RabbitMQ could take its next one for a cycle, and drop it."""
+    return for_resending(wire, user, (b"x-death", b"x-first-death-", b"x-last-death-"))
+
+
+def expires(wire: bytes) -> bool:
+    return bool(_FLAGS.unpack_from(wire)[0] & _BITS["expiration"])
+
+
 def _note(name: str) -> bytes:
     return (NOTE + name.replace("_", "-")).encode()
 

@@ -17,6 +17,13 @@ LIST_COLUMNS = ",".join(
         *(f"message_stats.{kind}_details.rate" for kind in ("publish", "ack")),
     ]
 )
+_FINISHED = "ack", "deliver_no_ack", "get_no_ack"
+TRAFFIC_COLUMNS = ",".join(
+    [
+        *("name", "vhost", "messages", "messages_ready", "messages_unacknowledged", "reductions"),
+        *(f"message_stats.{kind}" for kind in ("publish", *_FINISHED)),
+    ]
+)
 
 
 def parse_statistics(body: dict[str, Any]) -> Statistics:
@@ -57,6 +64,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         is_idle="idle_since" in body,
         returned=_number(body, "messages_ready_returned"),
         published=_number(traffic, "publish"),
+        finished=sum(_number(traffic, kind) or 0 for kind in _FINISHED) if traffic else None,
         publish_rate=publishes.rate if publishes.samples else _rate(traffic, "publish"),
         ack_rate=acks.rate if acks.samples else _rate(traffic, "ack"),
         growth_rate=_rate(body, "messages_ready"),

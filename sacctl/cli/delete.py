@@ -16,7 +16,8 @@ def delete(
         str, typer.Argument(metavar="QUEUE", autocompletion=complete_queues, help="Or a group.")
     ],
     force: Annotated[
-        bool, typer.Option("--force", help="Even with messages or consumers.")
+        bool,
+        typer.Option("--force", help="Even with messages, consumers, or senders that name it."),
     ] = False,
     yes: Yes = False,
 ) -> None:

@@ -1,23 +1,45 @@
-import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import Arguments, Partitions, parse_argument
-from sacctl.cli.options import DryRun, Json, Yes, complete_queues
+from sacctl.cli.options import DryRun, Json, Yes, at_most_one, complete_queues
 from sacctl.cli.parsing import duration
-from sacctl.cli.terminal import confirm, console, require_terminal, run, say, show, show_json
+from sacctl.cli.progress import progress
+from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, Forbidden
-from sacctl.core.observing.fixes import command
+from sacctl.core.errors import AnswerIsNo, BadUsage, Forbidden
 from sacctl.core.queues import TYPE, Queue, check_name
 
 if TYPE_CHECKING:
-    from sacctl.ops.migration.plan import Plan
+    from sacctl.ops.declare import Declaration
+
+WATCH = 15.0
+
+
+@dataclass(frozen=True)
+class _Job:
+    broker: Broker
+    old: Queue
+    new: Queue
+    force: bool
+    dry_run: bool
+    yes: bool
+    as_json: bool
+
+    def tell(self, line: str) -> None:
+        (say if self.as_json else show)(line)
+
+    def report(self, state: str, details: dict[str, object], lines: list[str]) -> None:
+        if self.as_json:
+            show_json({"old": self.old.name, "new": self.new.name, "state": state} | details)
+        else:
+            for line in ["This is a dry run, so nothing was changed."] * (
+                state == "planned"
+            ) or lines:
+                show(line)
 
 
 @with_broker
@@ -36,121 +58,107 @@ def migrate(
         Literal["routing-key"] | None,
         typer.Option(help="For a group: confirm what names the entity."),
     ] = None,
+    watch_for: Annotated[
+        float, duration("First look this long for publishers that name OLD. 0 does not look.")
+    ] = WATCH,
     timeout: Annotated[float | None, duration("Exit 1 after this long, resumably.", True)] = None,
+    abort: Annotated[
+        bool, typer.Option("--abort", help="Go back to OLD, while NEW is not open yet.")
+    ] = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Even if something may name OLD, or abort under live publishers."
+        ),
+    ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Move a live queue's traffic to a new SAC queue or group, in order and without a pause.
+    """Move a live queue's traffic to a new SAC queue or group, in order, while publishers go on.
 
     \b
     Examples:
       sacctl migrate orders orders-v2 --type quorum
       sacctl migrate accounts accounts-v2 --partitions 16 --key routing-key --dry-run
+      sacctl migrate orders orders-v2 --abort
     """
-    from sacctl.broker.link import connected
-    from sacctl.broker.management import Management
     from sacctl.ops.declare import Declaration
-    from sacctl.ops.migration import marks
-    from sacctl.ops.migration.plan import make_plan
-    from sacctl.ops.migration.run import migrate as carry_out
 
     if check_name(old) == check_name(new):
         raise BadUsage("OLD and NEW are the same", f"Choose a new name, such as {old}-v2.")
+    at_most_one(abort=abort, timeout=timeout)
     require_terminal(yes or dry_run)
     arguments = dict(map(parse_argument, arg or []))
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
-    tell = say if as_json else show
+    ends = Queue(old, broker.vhost), Queue(new, broker.vhost)
+    job = _Job(broker, *ends, force, dry_run, yes, as_json)
+    run(_go_back(job) if abort else _go_on(job, wanted, bool(key), watch_for, timeout))
 
-    async def go() -> "Plan | None":
-        async with connected(broker, "sacctl migrate") as link:
-            api = Management(broker)
-            plan = await make_plan(broker, link, api, old, wanted, bool(key))
-            for line in _lines(plan) if plan else ():
-                tell(line)
-            if plan and plan.missing_permissions:
-                raise Forbidden(
-                    "permissions are missing", "Nothing was changed: docs/permissions.md"
-                )
-            if plan is None or dry_run:
-                return plan
-            if not yes:
+
+async def _go_on(
+    job: _Job, wanted: "Declaration", keyed: bool, watch_for: float, timeout: float | None
+) -> None:
+    from sacctl.broker.link import connected
+    from sacctl.broker.management import Management
+    from sacctl.cli.migration_view import opened_lines, plan_document, plan_lines
+    from sacctl.ops.migration import marks
+    from sacctl.ops.migration.by_name import require_no_leads, watch_publishers
+    from sacctl.ops.migration.planning import make_plan
+    from sacctl.ops.migration.run import migrate as carry_out
+
+    broker, old, api = job.broker, job.old.name, Management(job.broker)
+    async with connected(broker, "sacctl migrate") as link:
+        if plan := await make_plan(broker, link, api, old, wanted, keyed):
+            for line in plan_lines(plan):
+                job.tell(line)
+            if plan.missing_permissions:
+                advice = "Nothing was changed: docs/permissions.md"
+                raise Forbidden("permissions are missing", advice)
+            if not (job.force or plan.is_resumed):
+                require_no_leads(plan)
+                await watch_publishers(link, api, plan, watch_for, say)
+        if plan and not job.dry_run:
+            if not job.yes:
+                await confirm("Go on?")
+            await marks.lock(link, [old, wanted.name])
+            # Another run may have come between the plan and the lock.
+            if plan := await make_plan(broker, link, api, old, wanted, keyed):
+                if not job.force:
+                    require_no_leads(plan)
+                with progress("drained") as show_left:
+                    await carry_out(broker, link, api, plan, timeout, job.force, say, show_left)
+    job.report(
+        "planned" if plan and job.dry_run else "done",
+        plan_document(plan) if plan else {},
+        list(opened_lines(job.old, job.new, was_open=not plan)),
+    )
+
+
+async def _go_back(job: _Job) -> None:
+    from sacctl.broker.link import connected
+    from sacctl.broker.management import Management
+    from sacctl.cli.migration_view import aborted_lines
+    from sacctl.ops.migration import marks
+    from sacctl.ops.migration.abort import Abort, find_abortable
+
+    broker, old, new, api = job.broker, job.old.name, job.new.name, Management(job.broker)
+    async with connected(broker, "sacctl migrate") as link:
+        if plan := await find_abortable(broker, link, api, old, new):
+            job.tell(
+                f"Plan: give '{old}' its traffic back, and move the messages of '{new}' to it."
+            )
+            if job.dry_run:
+                return job.report("planned", {}, [])
+            if not job.yes:
                 await confirm("Go on?")
             await marks.lock(link, [old, new])
-            # Another run may have come between the plan and the lock.
-            if plan := await make_plan(broker, link, api, old, wanted, bool(key)):
-                with _progress() as on_progress:
-                    await carry_out(broker, link, api, plan, timeout, say, on_progress)
-            return plan
-
-    plan = run(go())
-    delete = command("delete", Queue(old, broker.vhost))
-    if as_json:
-        state = "planned" if plan and dry_run else "done"
-        show_json({"old": old, "new": new, "state": state} | (_document(plan) if plan else {}))
-    elif plan and dry_run:
-        show("This is a dry run, so nothing was changed.")
-    else:
-        show(
-            f"'{new}' is open{'' if plan else ' already'}. Start other libraries' consumers on it."
-        )
-        show(f"Stop those of '{old}', and then run: {delete}")
-
-
-def _lines(plan: "Plan") -> Iterator[str]:
-    note, new = plan.note, plan.new
-    kind = (
-        f"group of {len(new.queues)} {note.type} queues" if new.is_group else f"{note.type} queue"
-    )
-    verb = "go on moving" if plan.is_resumed else "move"
-    yield f"Plan: {verb} '{plan.old.name}' to the {kind} '{new.name}'."
-    for heading, items in [
-        ("Bindings that move", list(map(str, plan.routes.moving))),
-        (
-            "Arguments",
-            [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in note.arguments.items()],
-        ),
-        ("Arguments left behind", [f"{key}, as {why}" for key, why in plan.left_behind.items()]),
-        ("Policies that stop applying", plan.policies_that_stop),
-        ("Policies that start applying", plan.policies_that_start),
-        ("Permissions that are missing", plan.missing_permissions),
-        ("Warnings", plan.warnings),
-    ]:
-        yield from [f"{heading}:", *(f"  {item}" for item in items)] * bool(items)
-    yield f"Start no other library's consumer on '{new.name}' until this says that it is open."
-
-
-def _document(plan: "Plan") -> dict[str, object]:
-    routes = plan.routes.moving
-    return {
-        "type": plan.note.type,
-        "queues": plan.new.queues,
-        "bindings": [
-            {"exchange": r.source, "key": r.key, "arguments": r.arguments} for r in routes
-        ],
-        "arguments": plan.note.arguments,
-        "left_behind": list(plan.left_behind),
-        "policies_that_stop": plan.policies_that_stop,
-        "policies_that_start": plan.policies_that_start,
-        "warnings": plan.warnings,
-    }
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int | None], None]]:
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = "drained", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
-        task, most = bar.add_task("", total=None, visible=False), 0
-
-        def update(left: int | None) -> None:
-            nonlocal most
-            if left is not None:
-                most = max(most, left)
-                bar.update(task, total=most, completed=most - left, visible=True)
-
-        yield update
+            plan = await find_abortable(broker, link, api, old, new)
+        if plan is None:
+            return job.report("aborted", {}, [f"No migration of '{old}' to '{new}' is under way."])
+        result = await Abort(broker, link, api, plan, job.force, say).run()
+    job.report("aborted", asdict(result), list(aborted_lines(job.old, job.new, result)))
+    if lost := result.unbound_sources:
+        cause = f"the binding to '{lost[0]}' is gone, so '{old}' gets nothing from it"
+        raise AnswerIsNo(cause, "Bind it again.")
+    return None

@@ -1,82 +1,175 @@
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DryRun, Json, QueueArgument, Yes, at_most_one, queue_name
+from sacctl.cli.progress import progress
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
-from sacctl.core.queues import PARKED_SUFFIX
+from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.queues import PARKED_SUFFIX, check_name
+from sacctl.core.replays import Request
 from sacctl.core.text import counted
 
+if TYPE_CHECKING:
+    from sacctl.ops.blocked.replay import Plan
+    from sacctl.ops.transfer.run import Tally
+
 _LATE = "They now follow the messages that were published after them."
+MOST_ORIGINS = 20
 
 
 @with_broker
 def replay(
     broker: Broker,
     queue: QueueArgument = None,
+    source: Annotated[
+        str | None,
+        typer.Option("--from", metavar="QUEUE", help="Take them from this dead-letter queue."),
+    ] = None,
+    died_on: Annotated[
+        list[str] | None,
+        typer.Option(metavar="QUEUE", help="With --from: also those that first died on this one."),
+    ] = None,
     count: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
     message_id: Annotated[
-        str | None, typer.Option("--id", metavar="MESSAGE_ID", help="Only the first with this id.")
+        str | None, typer.Option("--id", metavar="ID", help="Only the first with this identity.")
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even behind a blocked head, or where they may expire.")
+    ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Send a queue's or group's parked messages back to its tail.
+    """Send a queue's or group's parked messages, or its dead letters, back to its tail.
 
     \b
     Examples:
       sacctl replay orders
       sacctl replay orders --id 4711 --yes
+      sacctl replay orders --from orders.dlq --dry-run
     """
     from sacctl.ops.blocked import replay as operation
+    from sacctl.ops.transfer.run import Tally
 
     name = queue_name(queue)
     at_most_one(count=count, id=message_id is not None)
-    if name.endswith(PARKED_SUFFIX):
+    if source is None and name.endswith(PARKED_SUFFIX):
         cause = "replay takes the name of the queue that they came from"
         raise BadUsage(cause, f"Give '{name.removesuffix(PARKED_SUFFIX)}'.")
+    if died_on and source is None:
+        raise BadUsage("--died-on chooses among dead letters", "Name their queue with --from.")
     require_terminal(yes or dry_run)
-    replayed: list[object] = []
+    source = None if source is None else check_name(source)
+    request = Request(name, source, tuple(died_on or ()), count, message_id, dry_run, force)
+    tally = Tally()
 
-    async def go() -> int:
-        lots = await operation.find_lots(broker, name)
-        parked = sum(lot.waiting for lot in lots)
-        most = min(parked, 1 if message_id is not None else count or parked)
-        for lot in lots:
-            say(f"'{lot.settings.name}' holds {counted(lot.waiting, 'message')}")
-        if most:
-            which = counted(most, "message") if message_id is None else f"message '{message_id}'"
-            say(f"Plan: send {which} back to the tail of '{name}', behind later ones.")
-        if dry_run or not most:
-            return parked
-        if not yes:
+    async def go() -> "Plan":
+        plan = await operation.make_plan(broker, request)
+        for line in _plan_lines(plan):
+            say(line)
+        if not plan.waiting or (dry_run and source is None):
+            return plan
+        if not (yes or dry_run):
             await confirm("Go on?")
-        for lot in lots:
-            if left := most - len(replayed):
-                await operation.replay(broker, lot, left, message_id, lambda _: replayed.append(1))
-        return parked
+        with progress("looked at" if dry_run else "replayed") as show_left:
+            show_left(whole := plan.waiting if source else request.most(plan.waiting))
+            tally.on_change = lambda now: show_left(whole - now.moved - now.passed * bool(source))
+            await operation.replay(broker, plan, tally)
+        return plan
 
     try:
-        parked = run(go())
+        plan = run(go())
+        _require_complete(plan, tally)
     except SacctlError as error:
-        if replayed:
-            error.advice = (
-                f"Replayed so far: {len(replayed):,}. The rest stay parked.",
-                *error.advice,
-            )
+        if tally.moved:
+            rest = f"The rest stay {f'in {source!r}' if source else 'parked'}."
+            error.advice = f"Replayed so far: {tally.moved:,}. {rest}", *error.advice
         raise
-    if message_id is not None and not replayed and not dry_run:
-        cause = f"no parked message has the id '{message_id}'"
-        raise AnswerIsNo(cause, f"The first {operation.WINDOW:,} of each queue were searched.")
     if as_json:
-        show_json({"queue": name, "replayed": len(replayed), "parked": parked - len(replayed)})
-    elif dry_run and parked:
-        show("This is a dry run, so nothing was changed.")
-    elif replayed:
-        show(f"Replayed {counted(len(replayed), 'message')} to '{name}'. {_LATE}")
+        show_json(_document(plan, tally))
     else:
-        show(f"Nothing is parked for '{name}'.")
+        for line in _result_lines(plan, tally):
+            show(line)
+
+
+def _plan_lines(plan: "Plan") -> Iterator[str]:
+    request = plan.request
+    for backlog, _ in plan.backlogs:
+        yield f"'{backlog.name}' holds {counted(backlog.waiting, 'message')}"
+    if not plan.waiting:
+        return
+    which = counted(request.most(plan.waiting), "message")
+    if request.identity is not None:
+        which = f"message '{request.identity}'"
+    elif request.source:
+        which = f"up to {which}"
+    yield f"Plan: send {which} back to the tail of '{request.queue}', behind later ones."
+    if request.source and not request.source.endswith(PARKED_SUFFIX):
+        names = [request.queue, *sorted(plan.own_names - {*plan.target.queues})]
+        yield f"Those go that first died on {' or '.join(map(repr, names))}."
+        yield "Those with no x-death header go too. Other queues' dead letters stay."
+
+
+def _require_complete(plan: "Plan", tally: "Tally") -> None:
+    request = plan.request
+    if request.dry_run:
+        return
+    if request.identity is not None and not tally.moved:
+        what = f"of '{request.queue}' in '{request.source}'" if request.source else "that is parked"
+        searched = f"Only the first {tally.passed:,} were searched." * tally.is_cut_short
+        cause = f"no message {what} has the id '{request.identity}'"
+        raise AnswerIsNo(cause, searched or "`sacctl peek` shows their ids.")
+    if tally.is_cut_short and request.identity is None:
+        raise AnswerIsNo(
+            f"it cannot pass more than {tally.passed:,} dead letters of other queues",
+            *(_about_limit(plan, tally) or ["Send those back to their own queues first."]),
+        )
+
+
+def _about_limit(plan: "Plan", tally: "Tally") -> list[str]:
+    finding = delivery_limit(plan.backlogs[0][0].behaviour) if tally.passed else None
+    text = "Passing them has counted towards their queue's delivery limit. Before the next replay:"
+    return [text, finding.fix] if finding else []
+
+
+def _document(plan: "Plan", tally: "Tally") -> dict[str, object]:
+    request, left = plan.request, plan.waiting - tally.moved
+    document: dict[str, object] = {"queue": request.queue, "replayed": tally.moved}
+    if request.source is None:
+        return document | {"parked": left}
+    origins = [origin._asdict() | {"count": n} for origin, n in plan.origins.most_common()]
+    return document | {"from": request.source, "left": left, "origins": origins}
+
+
+def _result_lines(plan: "Plan", tally: "Tally") -> Iterator[str]:
+    request = plan.request
+    if not plan.waiting:
+        source = request.source
+        yield f"'{source}' is empty." if source else f"Nothing is parked for '{request.queue}'."
+        return
+    if request.source and (request.dry_run or tally.passed):
+        yield from _origin_lines(plan)
+    if request.dry_run:
+        yield "This is a dry run, so nothing was changed."
+    elif tally.moved:
+        yield f"Replayed {counted(tally.moved, 'message')} to '{request.queue}'. {_LATE}"
+    else:
+        yield f"Nothing was replayed, as no message first died on '{request.queue}'."
+        yield "To send it those of another queue, name that one with --died-on."
+    yield from _about_limit(plan, tally)
+
+
+def _origin_lines(plan: "Plan") -> Iterator[str]:
+    own_names, seen = plan.own_names, plan.origins.total()
+    yield f"Of the {'first ' * (seen < plan.waiting)}{seen:,}:"
+    for origin, count in plan.origins.most_common(MOST_ORIGINS):
+        what = f"{origin.reason} on '{origin.queue}'" if origin.queue else "with no x-death"
+        is_theirs = origin.queue is not None and origin.queue not in own_names
+        yield f"  {count:>7,}  {what}{', which stay' * is_theirs}"
+    if len(plan.origins) > MOST_ORIGINS:
+        yield "  ... --json has all of them"

@@ -33,14 +33,14 @@ async def planned(
     broker: Broker, name: str, count: int, prefetch: int | None, force: bool, to_park: bool
 ) -> AsyncIterator["tuple[Survey, Visit]"]:
     from sacctl.ops.blocked.head import blocked_partition, plan_visit
-    from sacctl.ops.blocked.locks import only_one
+    from sacctl.ops.locks import only_one
     from sacctl.ops.survey.survey import surveying
 
     async with surveying(broker, name, for_drain=True) as survey:
         queue = await blocked_partition(survey, name)
         survey.narrow_to(queue)
         # Before the look, as nothing else tells the head from an equal message behind it.
-        async with only_one(broker, "park", queue) if to_park else nullcontext():
+        async with only_one(broker, queue) if to_park else nullcontext():
             yield survey, await plan_visit(survey, count, prefetch, force, say, to_park)
 
 

@@ -38,6 +38,11 @@ def passive_declare_needs_configure(version: Version) -> bool:
     return version in ((4, 2, 6), (4, 3, 0))
 
 
+def crashes_on_missing(version: Version, name: str) -> bool:
+    """Whether it ends the connection in place of saying that nothing has this name."""
+    return (3, 12) <= version < (4, 0, 5) and max(name, default="") > "\xff"
+
+
 @dataclass(frozen=True)
 class Behaviour:
     """A queue of unknown type counts as a quorum queue wherever that is the more careful guess."""

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from sacctl.core.deaths import first_death
+from sacctl.core.text import printable
 
 RUN, SEQ, TOTAL, KEY = "sacctl-run", "sacctl-seq", "sacctl-total", "sacctl-key"
 COUNT = "sacctl-count"
@@ -53,6 +54,10 @@ class Delivery:
             return str(message_id)
         self._digest = self._digest or self._digest_as_published()
         return self._digest
+
+    def is_called(self, identity: str) -> bool:
+        """Also by the spelling in which a terminal was shown an id with control characters."""
+        return identity in (self.identity, printable(self.identity))
 
     def _digest_as_published(self) -> str:
         properties = {k: v for k, v in self.properties.items() if k not in _CHANGING_PROPERTIES}

@@ -5,11 +5,21 @@ NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindi
 """
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.observing.hazards import meant_by
-from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue
+from sacctl.core.queues import (
+    PARTITIONS,
+    QUORUM_ARGUMENTS,
+    REPLAY_PREFIX,
+    SAC,
+    TYPE,
+    Queue,
+    Version,
+    target_of,
+)
 
 REGISTRY = "sacctl.migrations"
 """An exchange that is bound to each unfinished migration's first mark, for `status`."""
@@ -18,10 +28,17 @@ MARK = "x-sacctl-migration"
 
 That name is the only one that a worker with the least permissions may ask about.
 """
+ABORTING, COPIES = "aborting", "copies"
+"""Flags, as further bindings from the registry. With COPIES, some messages went to both ends."""
+RETIRED = "sacctl.retired"
+"""An exchange that is bound to each OLD whose migration is done, with NEW as the key.
+
+That binding goes with OLD. The exchange stays: see `breaks_on_late_bindings`.
+"""
+HELPER_PREFIX = "sacctl.migrate."
 SWITCHABLE = "direct", "fanout", "topic", "headers"
 """The other types choose among their bindings, so one more would change where messages go."""
 
-_ONLY_CLASSIC = "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 _ONLY_QUORUM = (
     *("x-dead-letter-strategy", "x-quorum-initial-group-size", "x-quorum-target-group-size"),
     *("x-max-in-memory-length", "x-max-in-memory-bytes"),
@@ -56,6 +73,11 @@ class Route:
             for value in values
         )
 
+    @property
+    def is_ours(self) -> bool:
+        """Then it brings none of the application's traffic."""
+        return self.source == RETIRED or self.source.startswith((HELPER_PREFIX, REPLAY_PREFIX))
+
     def __str__(self) -> str:
         return f"'{self.source}', key '{self.key}'" + f", {self.arguments}" * bool(self.arguments)
 
@@ -73,6 +95,35 @@ class Unfinished:
     old: str
     new: str
     is_running: bool
+    flags: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Retirement:
+    """A migration that is done, and whose OLD is still there."""
+
+    old: str
+    new: str
+    partitions: int | None
+    published: int
+    finished: int
+    """OLD's counters, as they were when NEW opened."""
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """How such an OLD is doing. None is "not known"."""
+
+    retirement: Retirement
+    routes: list[Route]
+    holds: int | None
+    received: int | None
+    """Since NEW opened."""
+    parked: int | None
+
+    @property
+    def queues(self) -> tuple[str, ...]:
+        return target_of(self.retirement.old, self.retirement.partitions).queues
 
 
 @dataclass(frozen=True)
@@ -90,6 +141,11 @@ class Routes:
         return not self.switch_leads_to_old and bool(self.new or self.switch)
 
     @property
+    def lead_to_both(self) -> bool:
+        """Then each of them gets a copy of some messages."""
+        return bool(self.old) if self.have_switched else bool(self.new)
+
+    @property
     def moving(self) -> list[Route]:
         found: list[Route] = []
         for route in *self.old, *self.switch, *self.new:
@@ -98,12 +154,12 @@ class Routes:
 
 
 def helper_name(name: str, role: str) -> str:
-    return f"sacctl.migrate.{hashlib.sha256(name.encode()).hexdigest()[:16]}.{role}"
+    return f"{HELPER_PREFIX}{hashlib.sha256(name.encode()).hexdigest()[:16]}.{role}"
 
 
-def carried_over(old: Queue, kind: str) -> tuple[dict[str, Any], dict[str, str]]:
+def carried_over(old: Queue, kind: str, version: Version) -> tuple[dict[str, Any], dict[str, str]]:
     """OLD's arguments that NEW gets, and why it does not get each of the others."""
-    kept, left = {}, {}
+    kept, left, new = {}, {}, Behaviour(replace(old, type=kind), version)
     for key, value in old.arguments.items():
         if key in (SAC, TYPE, PARTITIONS) or value == QUORUM_ARGUMENTS.get(key):
             continue
@@ -113,8 +169,8 @@ def carried_over(old: Queue, kind: str) -> tuple[dict[str, Any], dict[str, str]]
             left[key] = "it can lose messages"
         elif meant_by(key):
             left[key] = "it is misspelt"
-        elif key in (_ONLY_CLASSIC if kind == "quorum" else (*_ONLY_QUORUM, *QUORUM_ARGUMENTS)):
-            left[key] = f"it is not for a {kind} queue"
+        elif new.refuses(key) or (kind != "quorum" and key in (*_ONLY_QUORUM, *QUORUM_ARGUMENTS)):
+            left[key] = f"it is not for a {kind} queue on this version of RabbitMQ"
         elif kind == "quorum" and value == "reject-publish-dlx":
             kept[key] = "reject-publish"  # A quorum queue would drop its head instead.
         else:

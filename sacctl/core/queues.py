@@ -1,5 +1,6 @@
 """Queue names, arguments and settings, and what they mean for order."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -20,6 +21,7 @@ PARTITIONS = "x-sacctl-partitions"
 HASH_EXCHANGE = "x-modulus-hash"
 PARKED_SUFFIX = ".parked"
 DRILL_PREFIX = "sacctl.drill."
+REPLAY_PREFIX = "sacctl.replay."
 MOST_PARTITIONS = 512
 
 NEVER_REACHED = 2**31 - 1
@@ -137,6 +139,11 @@ def target_of(name: str, partitions: int | None) -> Target:
 
 def parked_name(queue: str) -> str:
     return check_name(queue + PARKED_SUFFIX)
+
+
+def replay_name(queue: str) -> str:
+    """Of the exchange through which messages are sent back to that queue."""
+    return REPLAY_PREFIX + hashlib.sha256(queue.encode()).hexdigest()[:16]
 
 
 def check_name(name: str) -> str:

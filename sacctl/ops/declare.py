@@ -144,6 +144,11 @@ async def declare_durable(
     return await _declare(link, queue, _arguments(kind, kind, extra))
 
 
+def full_arguments(kind: str, extra: dict[str, Any]) -> dict[str, Any]:
+    """Those that a new queue of that type gets."""
+    return _arguments(kind, kind, extra)
+
+
 def _arguments(asked: str | None, kind: str | None, extra: dict[str, Any]) -> dict[str, Any]:
     return ({TYPE: asked} if asked else {}) | (QUORUM_ARGUMENTS if kind == "quorum" else {}) | extra
 

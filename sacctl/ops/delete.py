@@ -9,9 +9,13 @@ from sacctl.broker.link import Link, connected
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Conflict, WrongKind
 from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
-from sacctl.core.queues import PARKED_SUFFIX
+from sacctl.core.queues import PARKED_SUFFIX, Target
 from sacctl.core.text import Say, counted
+from sacctl.host.loop import in_thread
+from sacctl.ops.leads import find_leads
 from sacctl.ops.limit_marks import remove_mark
 from sacctl.ops.locate import exists
 from sacctl.ops.survey.survey import PATIENCE, Survey, surveying
@@ -30,7 +34,11 @@ async def delete(
             await _require_empty(survey)
         async with connected(broker, "sacctl delete") as link:
             queues = [each.status.name for each in observations]
+            target = Target(name, tuple(queues))
+            await _require_no_leads(survey, link, target, force, say)
             lots = await _empty_lots(broker, link, queues, say)
+            if not force:
+                await _require_no_stranded(link, observations[0].evidence, queues, lots)
             say(f"Plan: delete {_describe(name, observations)}" + "".join(f", '{n}'" for n in lots))
             for other in (
                 set(observations[0].evidence.bound or ()) - set(queues) if queues != [name] else ()
@@ -57,7 +65,35 @@ def _require_whole(name: str, observations: list[Observation]) -> None:
         raise WrongKind(cause, f"To delete the whole group, name it: {evidence.queue.group}")
     if unfinished := evidence.migration:
         cause = f"'{unfinished.old}' is being migrated to '{unfinished.new}'"
-        raise AnswerIsNo(cause, "Nothing was deleted. Finish that first: see `sacctl status`.")
+        advice = "Nothing was deleted. Finish that first, or undo it with `sacctl migrate --abort`."
+        raise AnswerIsNo(cause, advice)
+
+
+async def _require_no_leads(
+    survey: Survey, link: Link, target: Target, force: bool, say: Say
+) -> None:
+    leads = await in_thread(find_leads, survey.management, link.vhost, link.version, target)
+    if leads.found and not force:
+        raise AnswerIsNo(
+            f"messages reach '{target.name}' by its name, and would be lost from then on",
+            *(f"{lead.what[0].upper()}{lead.what[1:]}." for lead in leads.found),
+            _OR_FORCE,
+        )
+    for lead in leads.found:
+        say(f"warning: {lead.what}, and those will be lost")
+    for what in leads.unchecked:
+        say(f"warning: could not check for {what}")
+
+
+async def _require_no_stranded(
+    link: Link, evidence: Evidence, queues: list[str], empty_lots: list[str]
+) -> None:
+    """A migrated queue's parked messages are found through that queue."""
+    for lot in {queue + PARKED_SUFFIX for queue in queues if evidence.successor} - {*empty_lots}:
+        if len(lot.encode()) <= 255 and await exists(link, lot):
+            replay = command("replay", evidence.queue, name=evidence.successor)
+            cause = f"'{lot}' is not empty, and its messages belong to '{evidence.successor}'"
+            raise AnswerIsNo(cause, f"Send them there first: {replay}", _OR_FORCE)
 
 
 async def _require_empty(survey: Survey) -> None:

@@ -33,7 +33,7 @@ async def exists(link: Link, queue: str) -> bool:
 
 async def has_exchange(link: Link, name: str) -> bool:
     try:
-        async with link.borrowed() as channel:
+        async with link.asking_about(name) as channel:
             await channel.declare_exchange(name, "direct", passive=True)
     except Missing:
         return False

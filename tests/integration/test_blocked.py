@@ -318,7 +318,7 @@ def test_of_two_parks_at_once_the_second_refuses_even_an_equal_message(lab):
     assert subscribing.wait(60)
     second = lab.run("park", "q", "--yes", code=None)
     go_on.set()
-    assert second.returncode == 1 and "another `sacctl park`" in second.stderr
+    assert second.returncode == 1 and "another sacctl command" in second.stderr
     first.ends()
     assert lab.ready("q.parked") == 1
 

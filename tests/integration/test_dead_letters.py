@@ -68,7 +68,7 @@ def test_a_second_look_at_a_quorum_queue_keeps_out_of_the_first(lab):
 
     gate.on_request = on_request
     lab.run("peek", "q", "--yes", env={"SACCTL_URL": gate.url})
-    assert second[0].returncode == 1 and "another `sacctl peek`" in second[0].stderr
+    assert second[0].returncode == 1 and "another sacctl command" in second[0].stderr
 
 
 def test_it_shows_why_and_where_each_died_and_the_way_back(lab):

@@ -7,15 +7,9 @@ from decimal import Decimal
 import pytest
 
 from tests.integration.harness import ROOT, eventually, no_api
-from tests.integration.traffic import Traffic, topology
+from tests.integration.traffic import UNWATCHED, Traffic, plain_queue, topology
 
-MIGRATE = "migrate", "old", "q", "--yes"
-
-
-def plain_queue(lab, source="amq.topic", matching=None, **arguments):
-    with lab.channel() as channel:
-        channel.queue_declare("old", durable=True, arguments=arguments)
-        channel.queue_bind("old", source, "order.*", matching)
+MIGRATE = "migrate", "old", "q", "--yes", *UNWATCHED
 
 
 def test_new_stays_closed_while_migrate_is_dead_and_old_is_not_drained(lab):
@@ -65,12 +59,10 @@ def test_the_plan(lab):
     lab.policy({"message-ttl": 5000}, "will")
     lab.user(read="^old$")
     before = topology(lab)
-    plan = lab.json("migrate", "old", "q", "--type", "quorum", "--dry-run")
+    plan = lab.json("migrate", "old", "q", "--type", "quorum", "--dry-run", *UNWATCHED)
     assert plan["bindings"] == [{"exchange": "amq.topic", "key": "order.*", "arguments": {}}]
-    assert (plan["arguments"], plan["left_behind"]) == (
-        {"x-dead-letter-exchange": "d"},
-        ["x-max-priority"],
-    )
+    assert plan["arguments"]["x-dead-letter-exchange"] == "d"
+    assert plan["left_behind"] == ["x-max-priority"]
     assert "'was'" in plan["policies_that_stop"][0] and "'will'" in plan["policies_that_start"][0]
     assert "waits for 5,000 ms" in plan["warnings"][0] and "may read 'old'" in plan["warnings"][1]
     weak = lab.user("management", r"^sacctl\.", r"^sacctl\.|^q$", r"^sacctl\.|^old$|^q$")
@@ -84,7 +76,13 @@ def test_the_plan(lab):
 def test_the_least_permissions(lab):
     plain_queue(lab)
     own = r"^sacctl\.|^q$"
-    lab.run(*MIGRATE, env=lab.user("management", own, f"{own}|^old$", rf"{own}|^old$|^amq\.topic$"))
+    user = lab.user("management", own, f"{own}|^old$", rf"{own}|^old$|^amq\.topic$")
+    only_orders = {"exchange": "amq.topic", "write": "^$", "read": r"^order\."}
+    lab.api("PUT", "topic-permissions", lab.vhost, user["SACCTL_USERNAME"], **only_orders)
+    plan = lab.json("migrate", "old", "q", "--type", "quorum", "--yes", "--watch-for", 1, env=user)
+    assert "shovels" in plan["unchecked"][0]
+    with lab.channel() as channel:  # As the application will, with what the plan has shown.
+        channel.queue_declare("q", durable=True, arguments=plan["arguments"])
 
 
 def test_refusals_change_nothing(lab):
@@ -123,15 +121,15 @@ def test_refusals_change_nothing(lab):
         ("old q --partitions 2", 2, "--key routing-key"),
         ("old q --arg x-max-length=many", 2, "RabbitMQ refuses"),
     ]:
-        assert cause in lab.run("migrate", *words.split(), "--yes", code=code).stderr
+        assert cause in lab.run("migrate", *words.split(), *MIGRATE[3:], code=code).stderr
     assert topology(lab) == before
 
 
 def test_not_sac_and_a_differing_queue_print_the_command(lab, kind):
     plain_queue(lab, **{"x-queue-type": kind})
     assert "sacctl migrate old old-v2" in lab.run("declare", "old", code=4).stderr
-    lab.fix(lab.findings("old")["not-sac"], "--yes")
-    assert lab.findings("old-v2").keys() == {"no-consumer"}
+    lab.fix(lab.findings("old")["not-sac"], "--yes", *UNWATCHED)
+    assert lab.findings("old-v2").keys() == {"no-consumer", "old-queue"}
     said = lab.run("declare", "old-v2", "--arg", "x-max-length=5", code=4).stderr
     assert "sacctl migrate old-v2 old-v2-v2 --arg x-max-length=5" in said
 

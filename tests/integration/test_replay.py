@@ -1,33 +1,18 @@
 """Parked messages on their way back, and the three commands under `kill -9`."""
 
-import threading
+import sys
 from itertools import count
 
 import pytest
 
-from tests.integration.harness import Relay, eventually
+from tests.integration.harness import Killer, eventually, sh
+from tests.integration.traffic import bodies, take_all
 
 PARKS = "--max-attempts", 1, "--on-failure", "park", "--", "false"
 
 
 def park_all(lab, number):
     lab.worker("parker", "--count", number, *PARKS).ends()
-
-
-def take_all(lab, queue="q"):
-    """As they come off the wire."""
-    taken = []
-    with lab.channel() as channel:
-        if left := channel.queue_declare(queue, passive=True).method.message_count:
-            for method, properties, body in channel.consume(queue, auto_ack=True):
-                taken.append((method.routing_key, properties, body))
-                if len(taken) == left:
-                    break
-    return taken
-
-
-def bodies(lab, queue="q"):
-    return [body for _, _, body in take_all(lab, queue)]
 
 
 def test_a_message_comes_back_as_it_was_and_to_no_other_queue(lab, kind):
@@ -49,12 +34,12 @@ def test_a_message_comes_back_as_it_was_and_to_no_other_queue(lab, kind):
             channel.basic_publish("amq.topic", "order.paid", b"\xff", properties)
     park_all(lab, 2)
     lab.send(b"later")
-    assert "now follow" in lab.run("replay", "q", "--yes").stdout
+    assert "has an expiration" in lab.run("replay", "q", "--yes", code=1).stderr
+    assert "now follow" in lab.run("replay", "q", "--yes", "--force").stdout
     later, first, second = take_all(lab)
     assert later[2] == b"later" and lab.ready("order.paid") == lab.ready("copied") == 0
     assert first == ("order.paid", rich, b"\xff")
     assert second == ("order.paid", lab.properties(), b"\xff")
-    assert not any("replay" in each["name"] for each in lab.api("GET", "exchanges", lab.vhost))
 
 
 def test_another_users_id_stays_a_header(lab):
@@ -92,17 +77,54 @@ def test_a_full_queue_keeps_the_rest_parked(lab, overflow, code):
     assert (bodies(lab), bodies(lab, "q.parked")) == ([b"0", b"1"], [b"2"])
 
 
-class Killer(Relay):
-    """Kills a process in place of passing on the broker's nth answer to it."""
+def test_a_queue_that_has_just_filled_up_in_bytes_loses_none(lab, kind):
+    lab.declare(kind, "--arg", "x-max-length-bytes=1000")
+    lab.send(b"parked" * 50)
+    park_all(lab, 1)
+    eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("message_bytes") == 0)
+    good = [b"%100d" % number for number in range(10)]
+    lab.send(*good)
+    assert "could be lost" in lab.run("replay", "q", "--yes", "--force", code=1).stderr
+    assert bodies(lab) == good
+    lab.run("replay", "q", "--yes")
 
-    def __init__(self, port, nth):
-        super().__init__(port)
-        self.victim, self.has_victim, self._left = None, threading.Event(), count(nth, -1)
 
-    def on_answer(self):
-        if next(self._left) == 0:
-            self.has_victim.wait()
-            self.victim.kill()
+@pytest.mark.any_version
+def test_messages_are_not_sent_to_expire_unconsumed(lab):
+    lab.declare("classic", "--arg", "x-message-ttl=600000")
+    lab.send(b"1", b"2")
+    park_all(lab, 2)
+    assert "nobody consumes 'q'" in lab.run("replay", "q", "--yes", code=1).stderr
+    lab.run("replay", "q", "--yes", "--force", "--count", 1)
+    consumer = lab.plain("theirs")
+    lab.run("replay", "q", "--yes")
+    eventually(lambda: consumer.bodies == [b"1", b"2"])
+
+
+@pytest.mark.any_version
+def test_a_head_that_waits_for_a_parked_message_is_not_given_it_from_behind(lab):
+    lab.declare()
+    lab.send(b"5")
+    park_all(lab, 1)
+    lab.send(b"6")
+    handler = sh("v=$(cat); [ $v = 5 -o -e 5 ] && touch $v")
+    worker = lab.worker("a", "--count", 1, *handler).wait_for("failed", attempt=2)
+    refusal = lab.run("replay", "q", "--yes", code=1).stderr
+    assert "is blocked" in refusal and "sacctl consume q.parked" in refusal
+    lab.run("consume", "q.parked", "--count", 1, *handler)
+    worker.ends()
+
+
+@pytest.mark.any_version
+def test_large_messages_are_not_all_held_in_memory(lab, kind):
+    for queue in "q", "q.parked":
+        lab.declare(kind, queue=queue)
+    lab.send(*[bytes(4_000_000)] * 60, queue="q.parked")
+    measured = f"""{sys.executable} -c 'import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=2)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)'"""
+    assert int(lab.shell(f"{measured} sacctl replay q --count 1 --yes").stdout) < 150
+    assert lab.ready() == 1
 
 
 @pytest.mark.parametrize("verb", ["peek", "park", "replay"])

@@ -141,7 +141,7 @@ def test_a_migration_lets_no_worker_in_that_would_drop_a_message(lab):
         channel.queue_bind("q", "amq.direct", "orders")
     near_the_limit(lab)
     lab.worker("new", *FAILS_ON_2, wait=False).said("No further worker joins")
-    migration = lab.start("migrate", "q", "q-v2", "--yes")
+    migration = lab.start("migrate", "q", "q-v2", "--yes", "--watch-for", 0)
     migration.said("one more return would drop").said("is at its delivery limit")
     assert lab.ready() == 3
 

@@ -8,7 +8,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.queues import Queue
 from tests.integration.harness import SAC, eventually
 
-MIGRATE = "migrate", "old", "q"
+MIGRATE = "migrate", "old", "q", "--watch-for", 0
 
 
 def bound_queue(lab, kind="classic", **arguments):

@@ -11,6 +11,8 @@ import pika
 from tests.integration.harness import eventually
 
 KEYS = 7
+UNWATCHED = "--watch-for", "0"
+"""For a migration whose test is not about publishers that name OLD."""
 
 
 class Publisher(threading.Thread):
@@ -56,6 +58,18 @@ class Traffic:
             publisher.stopping.set()
             publisher.join(30)
 
+    def assert_none_lost(self, queue):
+        """For a plain consumer. Returns the numbers of each key, as they came."""
+        self.kill()
+        sent = sum(publisher.sent for publisher in self._publishers)
+        eventually(lambda: len({body for _, body in self._plain}) == sent)
+        self._lab.run("wait", queue, "--drained", "--timeout", "3m")
+        assert not any(publisher.returned for publisher in self._publishers)
+        sequences = defaultdict(list)
+        for message in (json.loads(body) for _, body in self._plain):
+            sequences[message["of"]].append(message["seq"])
+        return list(sequences.values())
+
     def assert_exactly_once_and_in_order(self, last_queue):
         """Returns how many messages that was."""
         eventually(lambda: self._lab.workers[-1].log.stat().st_size)
@@ -75,10 +89,40 @@ class Traffic:
         return sent
 
 
+def plain_queue(lab, source="amq.topic", matching=None, **arguments):
+    with lab.channel() as channel:
+        channel.queue_declare("old", durable=True, arguments=arguments)
+        channel.queue_bind("old", source, "order.*", matching)
+
+
+def take_all(lab, queue="q"):
+    """As they come off the wire."""
+    taken = []
+    with lab.channel() as channel:
+        if left := channel.queue_declare(queue, passive=True).method.message_count:
+            for method, properties, body in channel.consume(queue, auto_ack=True):
+                taken.append((method.routing_key, properties, body))
+                if len(taken) == left:
+                    break
+    return taken
+
+
+def bodies(lab, queue="q"):
+    return [body for _, _, body in take_all(lab, queue)]
+
+
+def route(lab, *bodies, exchange="amq.topic", key="order.1", **properties):
+    with lab.channel() as channel:
+        channel.confirm_delivery()
+        for body in bodies:
+            channel.basic_publish(exchange, key, body, lab.properties(**properties), True)
+
+
 def topology(lab):
     """What the vhost holds, apart from the broker's own and what running workers need."""
     kinds = {kind: lab.api("GET", kind, lab.vhost) for kind in ("queues", "exchanges", "bindings")}
     passing = "amq.", "sacctl.control", "sacctl.worker.", "sacctl.reply."
+    passing += "sacctl.retired", "sacctl.replay."
     names = {
         each["name"]
         for each in kinds["queues"] + kinds["exchanges"]
@@ -98,7 +142,7 @@ def migrate_in_a_row(lab, shapes, before_each=lambda *_: None):
     consumer = traffic.consume_plainly("m0")
     for number, shape in enumerate(shapes, 1):
         old, new = f"m{number - 1}", f"m{number}"
-        command = "migrate", old, new, "--yes", *shape.split()
+        command = "migrate", old, new, "--yes", *UNWATCHED, *shape.split()
         before_each(command)
         migration = lab.start(*command).said("will wait")
         successor = lab.worker(new, "--prefetch", 50, queue=new, wait=False).waits_for_a_migration()

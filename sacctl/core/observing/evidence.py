@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import BrokerError
 from sacctl.core.identity import Identity
-from sacctl.core.migration import Unfinished
+from sacctl.core.migration import Predecessor, Unfinished
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import Queue, Version
@@ -40,6 +40,9 @@ class Evidence:
     bound: list[str] | None = None
     """The queues that its group's exchange hashes over."""
     migration: Unfinished | None = None
+    predecessors: tuple[Predecessor, ...] = ()
+    successor: str | None = None
+    """What a finished migration has put in this queue's place."""
     parked: int | None = None
     connection_names: Mapping[str, str | None] = field(default_factory=dict)
     unread: tuple[str, ...] = ()
@@ -60,7 +63,8 @@ class Evidence:
     @property
     def needs_consumer(self) -> bool:
         is_closed = self.migration is not None and self.migration.new in self.queue.topics
-        return not (is_closed or self.queue.holds_parked)
+        is_retired = self.successor is not None and self.live is not None and not self.live.ready
+        return not (is_closed or is_retired or self.queue.holds_parked)
 
     @property
     def leader_is_silent(self) -> bool:

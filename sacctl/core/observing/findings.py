@@ -10,6 +10,7 @@ from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
 from sacctl.core.observing.hazards import PARKING_OPTIONS, hazards, safe_replacement, way_past_limit
+from sacctl.core.observing.migrations import migration_findings
 from sacctl.core.observing.progress import (
     drain_forecast,
     is_growing,
@@ -32,7 +33,7 @@ CODES = (
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
     *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
-    *("at-delivery-limit", "mixed-key", "no-control-channel"),
+    *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue"),
 )
 
 
@@ -51,12 +52,14 @@ class Limits:
 
 
 def diagnose(evidence: Evidence, role: Role, status: Status, limits: Limits) -> list[Finding]:
-    findings = [*_broker(evidence), *_migration(evidence), *hazards(evidence.behaviour)]
+    findings = [*_broker(evidence), *migration_findings(evidence), *hazards(evidence.behaviour)]
     if status.state == "not-sac":
         message = "this is not a single-active-consumer queue, so its consumers compete"
         new = evidence.migration.new if evidence.migration else f"{status.name}-v2"
         fix = command("migrate", evidence.queue, new)
         fix = safe_replacement(evidence.queue) if status.type == "stream" else fix
+        if evidence.successor:
+            fix = advice(f"use '{evidence.successor}', to which it has been migrated")
         findings.append(Finding("not-sac", "critical", message, fix))
     elif not evidence.statistics.is_down:
         if kept_out := _kept_out(evidence):  # More workers would only stay out too.
@@ -109,18 +112,6 @@ def _broker(evidence: Evidence) -> Iterator[Finding]:
         message = f"the broker blocks all publishers: {', '.join(alarms)}"
         fix = advice("free memory or disk, or raise the limit; see `rabbitmq-diagnostics status`")
         yield Finding("broker-alarm", "critical", message, fix)
-
-
-def _migration(evidence: Evidence) -> Iterator[Finding]:
-    if not (unfinished := evidence.migration):
-        return
-    what = f"the migration of '{unfinished.old}' to '{unfinished.new}'"
-    if unfinished.is_running:
-        yield Finding("migrating", "note", f"{what} is under way", advice("let it finish"))
-    else:
-        message = f"{what} has stopped, so the new one's workers wait"
-        fix = command("migrate", evidence.queue, unfinished.new, name=unfinished.old)
-        yield Finding("migrating", "warning", message, fix)
 
 
 def _kept_out(evidence: Evidence) -> Finding | None:

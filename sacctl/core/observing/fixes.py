@@ -21,7 +21,8 @@ def command(verb: str, queue: Queue, *words: str, name: str | None = None) -> st
     name = name or queue.name
     vhost = ["--vhost", queue.vhost] if queue.vhost != "/" else []
     if name.startswith("-") and verb in ("migrate", "delete"):
-        return shlex.join(["sacctl", verb, *vhost, "--", name, *words])
+        names, flags = [name, *words[:1]], words[1:]
+        return shlex.join(["sacctl", verb, *flags, *vhost, "--", *names])
     if name.startswith("-"):
         return f"SACCTL_QUEUE={shlex.quote(name)} {shlex.join(['sacctl', verb, *words, *vhost])}"
     return shlex.join(["sacctl", verb, name, *words, *vhost])

@@ -89,6 +89,8 @@ class Statistics:
     returned: int | None = None
     """The length of a quorum queue's list of returned messages."""
     published: int | None = None
+    finished: int | None = None
+    """How many were acked, or handed out with no need for that."""
     publish_rate: float | None = None
     ack_rate: float | None = None
     growth_rate: float | None = None

@@ -5,11 +5,11 @@ from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
 from sacctl.core.protocol import InHand
-from sacctl.core.text import printable, shorten
+from sacctl.core.text import shorten
 from sacctl.core.working.returns import times_returned
 from sacctl.ops.blocked.head import Head, Visit
 from sacctl.ops.blocked.parked_queue import Parking
-from sacctl.ops.blocked.replay import confirm_acks
+from sacctl.ops.transfer.source import confirm_acks
 
 _NOTHING = "Nothing was parked."
 _UNNAMED = "a message"
@@ -45,8 +45,7 @@ def require_known(visit: Visit) -> None:
 def require_expected(visit: Visit, head: Head, identity: str | None) -> None:
     message, status = head.messages[0], visit.observation.status
     if identity is not None:
-        # The second is how a terminal was shown an id with control characters.
-        if identity in (message.identity, printable(message.identity)):
+        if message.is_called(identity):
             return
         raise AnswerIsNo(f"the head is {message.label}, and its id is not '{identity}'", _NOTHING)
     held = status.active.in_hand if status.active else None

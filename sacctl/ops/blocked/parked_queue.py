@@ -7,27 +7,22 @@ from dataclasses import dataclass
 from sacctl.broker import properties
 from sacctl.broker.link import Link, connect
 from sacctl.broker.outbox import Outbox
-from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import SAC, Queue, parked_name, target_of
 from sacctl.core.text import Say
 from sacctl.core.visits import require_keeps
 from sacctl.ops.declare import declare_durable
-from sacctl.ops.locate import exists, statistics_of
+from sacctl.ops.locate import exists
+from sacctl.ops.room import Room
 
 CONFIRM_TIMEOUT = 30.0
-SETTINGS_LAST = 5.0
-"""The statistics are no newer than this either."""
 
 
 @dataclass
 class _ParkedQueue:
     outbox: Outbox
-    behaviour: Behaviour | None = None
-    """None if the API does not show it."""
-    size: int = 0
-    read_at: float | None = None
+    room: Room
 
 
 class Parking:
@@ -87,19 +82,12 @@ class Parking:
                 await declare_durable(link, name, kind, {SAC: True})
             outbox = Outbox(target_of(name, None), "", CONFIRM_TIMEOUT, self._on_alarm)
             await outbox.open(link)
-            parked = self._queues[name] = _ParkedQueue(outbox)
-        if parked.read_at is None or time.monotonic() - parked.read_at > SETTINGS_LAST:
-            for found in await statistics_of(self._broker, link, (name,)):  # A policy may match it.
-                parked.behaviour = Behaviour(found.queue, link.version)
-                parked.size = found.size or 0
-            parked.read_at = time.monotonic()
-        if behaviour := parked.behaviour:
-            ready = None
-            if behaviour.drops_head is True:
-                await parked.outbox.wait_for_room(0)  # So that the count has all earlier copies.
-                ready = (await link.counts(name)).ready
-            read_at, parked.read_at = parked.read_at, None  # After a refusal, read them afresh.
-            require_keeps(behaviour, ready, parked.size + size, for_long=True)
-            parked.read_at = read_at
-        parked.size += size
+            parked = self._queues[name] = _ParkedQueue(outbox, Room(self._broker, link, name))
+        behaviour = await parked.room.behaviour()  # A policy may match it.
+        if behaviour.setting("message-ttl") is not None or behaviour.setting("expires") is not None:
+            parked.room.forget_settings()
+            require_keeps(behaviour, 0, 0, for_long=True)
+        if behaviour.drops_head is True:
+            await parked.outbox.wait_for_room(0)
+            await parked.room.take(size)
         return parked

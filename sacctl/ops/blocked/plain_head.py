@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
+from hashlib import sha256
 from time import monotonic
 
 from sacctl.broker.arrivals import Arrivals
@@ -16,7 +18,7 @@ from sacctl.core.observing.statistics import Counts
 from sacctl.core.visits import require_alone
 from sacctl.core.working.returns import LARGEST_PREFETCH, Lap, times_returned
 from sacctl.ops.blocked.head import Visit
-from sacctl.ops.blocked.locks import only_one
+from sacctl.ops.locks import only_one
 
 PATIENCE = 10.0
 _OUT_OF_ORDER = "Nothing is lost, but its returned messages may be out of order now."
@@ -35,20 +37,34 @@ class GrowingLap(Lap):
             self.wanted = min(rest, LARGEST_PREFETCH)
 
 
+class _Taken(Arrivals):
+    """The list of returned messages can be long, so a digest stands in for each body."""
+
+    def __init__(self, link: Link, shown: int) -> None:
+        super().__init__(link)
+        self.whole: list[Delivery] = []
+        self._shown = shown
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        self.whole += deliveries[: self._shown - len(self.whole)]
+        super().add([replace(each, body=sha256(each.body).digest()) for each in deliveries])
+
+
 async def read_head(broker: Broker, visit: Visit) -> list[Delivery]:
     behaviour = visit.observation.evidence.behaviour
     # A classic queue puts each message back in its place, whoever else has taken some.
-    lock = only_one(broker, "peek", visit.queue) if behaviour.may_be_quorum else nullcontext()
+    lock = only_one(broker, visit.queue) if behaviour.may_be_quorum else nullcontext()
     async with lock, connected(broker, "sacctl look") as link:
         before = await _counts(link, visit.queue)
         require_alone(visit.queue, before.consumers)
         if not before.ready:
             return []
-        held = await _take_and_return(link, behaviour, visit.prefetch, before.ready)
+        taken = await _take_and_return(link, behaviour, visit.prefetch, before.ready, visit.count)
+        held = taken.deliveries
         is_partial = 0 < visit.prefetch <= len(held) < before.ready
         if behaviour.may_be_quorum and is_partial and times_returned(held[-1]) is not None:
             await _go_round(link, behaviour, held)
-        return held[: visit.count]
+        return taken.whole
 
 
 async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> None:
@@ -58,7 +74,7 @@ async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> N
         while lap.wanted:
             counts = await _counts(link, queue, lambda counts: not counts.consumers)
             require_alone(queue, counts.consumers)
-            taken = await _take_and_return(link, behaviour, lap.wanted, counts.ready)
+            taken = (await _take_and_return(link, behaviour, lap.wanted, counts.ready)).deliveries
             if len(taken) < lap.wanted:  # The rest has expired.
                 return
             lap.take(taken)
@@ -68,9 +84,9 @@ async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> N
 
 
 async def _take_and_return(
-    link: Link, behaviour: Behaviour, prefetch: int, ready: int
-) -> list[Delivery]:
-    queue, arrivals = behaviour.queue.name, Arrivals(link)
+    link: Link, behaviour: Behaviour, prefetch: int, ready: int, shown: int = 0
+) -> _Taken:
+    queue, arrivals = behaviour.queue.name, _Taken(link, shown)
     async with link.borrowed() as channel:
         arguments = behaviour.without_timeout
         await channel.consume(
@@ -81,7 +97,7 @@ async def _take_and_return(
         await arrivals.reaches(min(prefetch or ready, ready), PATIENCE)
         if channel.failure:
             raise channel.failure
-    return arrivals.deliveries
+    return arrivals
 
 
 async def _counts(

@@ -1,141 +1,155 @@
-"""Send parked messages back to the tail of the queue that they came from."""
+"""Send parked messages and dead letters back to the tail of the queue that they came from."""
 
-import hashlib
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from sacctl.broker import properties
-from sacctl.broker.arrivals import Arrivals
-from sacctl.broker.link import Channel, Link, connected
-from sacctl.broker.outbox import Outbox
-from sacctl.core.behaviour import Behaviour
+from sacctl.broker.link import Link, connected
+from sacctl.core.deaths import first_death
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
-from sacctl.core.identity import VISITOR_TAG
+from sacctl.core.errors import BadUsage, Missing
 from sacctl.core.messages import Delivery
-from sacctl.core.observing.statistics import Statistics
-from sacctl.core.queues import Queue, parked_name, target_of
-from sacctl.core.visits import require_harmless, require_keeps
-from sacctl.ops.blocked.parked_queue import CONFIRM_TIMEOUT
-from sacctl.ops.locate import find_target, settings_of, statistics_of
+from sacctl.core.observing.fixes import command
+from sacctl.core.observing.observation import Observation
+from sacctl.core.queues import Target, parked_name, target_of
+from sacctl.core.replays import Origin, Request, require_in_use, require_outlives, require_ready
+from sacctl.core.text import counted
+from sacctl.core.visits import require_harmless
+from sacctl.ops.blocked.one_return import allowing_one_return, require_one_return
+from sacctl.ops.locate import find_target
+from sacctl.ops.survey.survey import surveying
+from sacctl.ops.transfer.run import Tally, Transfer, carry_out, find_backlog
+from sacctl.ops.transfer.sender import Copy
+from sacctl.ops.transfer.source import Backlog
 
-WINDOW = 2000
-"""Always the same, so that it covers whatever an earlier run has returned to a quorum queue."""
-PATIENCE = 3.0
-
-
-@dataclass(frozen=True)
-class Lot:
-    """A queue's parked messages."""
-
-    queue: str
-    settings: Queue
-    waiting: int
+_ORIGINAL_KEYS = f"{properties.NOTE}routing-key", "x-original-routingKey"
+"""Where parking, and Spring's error queues, keep a message's routing key."""
 
 
-async def find_lots(broker: Broker, name: str) -> list[Lot]:
-    """Those that are not empty."""
-    lots = []
+@dataclass
+class Plan:
+    request: Request
+    target: Target
+    observations: dict[str, Observation]
+    """Of the target's queues."""
+    backlogs: list[tuple[Backlog, Target]] = field(default_factory=list)
+    """Those that are not empty, each with where its messages go unless they died elsewhere."""
+    origins: Counter[Origin] = field(default_factory=Counter)
+    """Of the messages that have been looked at."""
+
+    @property
+    def waiting(self) -> int:
+        return sum(backlog.waiting for backlog, _ in self.backlogs)
+
+    @property
+    def own_names(self) -> set[str]:
+        """A message that first died on one of these is the target's."""
+        return {*self.target.queues, *self.former_queues, *self.request.died_on}
+
+    @property
+    def former_queues(self) -> list[str]:
+        """Those that the target was migrated from, and that are still there."""
+        evidence = self.observations[self.target.queues[0]].evidence
+        return [name for old in evidence.predecessors for name in old.queues]
+
+
+async def make_plan(broker: Broker, request: Request) -> Plan:
     async with connected(broker, "sacctl replay") as link:
-        for queue in (await find_target(broker, link, name)).queues:
-            lot = parked_name(queue)
+        target = await find_target(broker, link, request.queue)
+        if request.source in (target.name, *target.queues):
+            raise BadUsage("--from names the queue itself", "Give its dead-letter or error queue.")
+        async with surveying(broker, target.name) as survey:
+            observations = {each.status.name: each for each in await survey.look(thorough=False)}
+        plan = Plan(request, target, observations)
+        first = observations[target.queues[0]]
+        require_in_use(first.evidence, request)
+        for name, goal in _sources(plan):
             try:
-                counts = await link.counts(lot)
+                backlog = await find_backlog(broker, link, name)
             except Missing:
+                if request.source:
+                    raise Missing(f"there is no queue '{name}'", "Check --from.") from None
                 continue
-            (settings,) = await settings_of(broker, link, (lot,))
-            if settings is None or counts.tells_nothing:
-                cause = f"cannot tell what kind of queue '{lot}' is, or what it holds"
-                raise CannotTell(cause, "Nothing was replayed. See `sacctl status`.")
-            if counts.consumers:
-                raise _taken(lot)
-            if counts.ready:
-                require_harmless(Behaviour(settings, link.version))
-                lots.append(Lot(queue, settings, counts.ready))
-    return lots
+            if backlog.waiting:
+                await _require_may_take(link, backlog, request)
+                plan.backlogs.append((backlog, goal))
+    if not plan.backlogs and not request.source:
+        _require_no_dead_letters(first)
+    for queue in () if request.force else {q for _, goal in plan.backlogs for q in goal.queues}:
+        require_ready(observations[queue], request)
+    return plan
 
 
-async def replay(
-    broker: Broker, lot: Lot, most: int, message_id: str | None, on_each: Callable[[Delivery], None]
-) -> None:
-    """Each is confirmed on its queue before it is acked on the lot, and before the next is sent."""
-    name = lot.settings.name
-    # Publishing has its own connection, as an alarm that blocks it must not hold up acks.
-    async with (
-        connected(broker, "sacctl replay") as link,
-        connected(broker, "sacctl replay") as out,
-    ):
-        channel, arrivals = await link.channel(), Arrivals(link)
-        await channel.set_prefetch(WINDOW)
-        arguments = Behaviour(lot.settings, link.version).without_timeout
-        await channel.consume(name, arrivals.add, consumer_tag=VISITOR_TAG, arguments=arguments)
-        if not await arrivals.reaches(1, PATIENCE):
-            raise channel.failure or _taken(name)
-        # Only now that we are the lot's active consumer is its exchange ours alone.
-        exchange = await _open_way(out, lot.queue)
-        try:
-            outbox = Outbox(target_of(lot.queue, None), "", CONFIRM_TIMEOUT)
-            await outbox.open(out)
-            goals, sent = await statistics_of(broker, out, (lot.queue,)), 0
-            # No more than were there, since a worker may park them again at once.
-            for _ in range(min(lot.waiting, WINDOW) if message_id is not None else lot.waiting):
-                if not most or not await arrivals.reaches(1, PATIENCE):
-                    break
-                message = arrivals.deliveries.pop(0)
-                if channel.failure:
-                    raise channel.failure
-                if message_id in (None, message.properties.get("message_id")):
-                    sent += len(message.body)
-                    await _require_room(out, goals, sent)
-                    await _send_back(outbox, out, exchange, lot.queue, message)
-                    channel.ack(message.tag)
-                    on_each(message)
-                    most -= 1
-            await confirm_acks(channel, lot.settings, WINDOW)
-        finally:
-            with suppress(SacctlError):
-                if not out.blocked:
-                    async with out.borrowed() as own:
-                        await own.delete_exchange(exchange)
-                await channel.counts(name)
+def _sources(plan: Plan) -> list[tuple[str, Target]]:
+    """What was parked before a migration is older, and so goes first."""
+    target = plan.target
+    if plan.request.source:
+        return [(plan.request.source, target)]
+    former = [(parked_name(name), target) for name in plan.former_queues]
+    return former + [(parked_name(name), target_of(name, None)) for name in target.queues]
 
 
-async def _require_room(link: Link, goals: list[Statistics], added: int) -> None:
-    for goal in goals:
-        if (behaviour := Behaviour(goal.queue, link.version)).drops_head is True:
-            ready = (await link.counts(goal.queue.name)).ready
-            require_keeps(behaviour, ready, (goal.size or 0) + added, for_long=False)
+async def _require_may_take(link: Link, backlog: Backlog, request: Request) -> None:
+    if backlog.counts_returns and request.takes_all_dead_letters:
+        await require_one_return(link, backlog.behaviour)
+    else:
+        require_harmless(backlog.behaviour)
 
 
-async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:
-    """A quorum queue's channel drops the acks that it has not passed on when it closes."""
-    await channel.counts(queue.name)
-    if queue.type != "classic":
-        async with channel.link.borrowed() as behind:
-            await behind.commit_subscription(queue.name, VISITOR_TAG, prefetch)
+def _require_no_dead_letters(seen: Observation) -> None:
+    status, live = seen.status, seen.evidence.live
+    if status.state == "not-sac" and live and live.ready and not live.consumers:
+        raise BadUsage(
+            f"nothing is parked for '{status.name}', but it holds {counted(live.ready, 'message')}",
+            "If those are dead letters, name the queue that they are to go back to:",
+            command("replay", seen.evidence.queue, f"--from={status.name}", name="QUEUE"),
+        )
 
 
-async def _open_way(link: Link, queue: str) -> str:
-    """A fanout keeps the routing key, and ignores a CC header.
-
-    Its name is always the same, so that the next run removes one that a kill has left.
-    """
-    exchange = f"sacctl.replay.{hashlib.sha256(queue.encode()).hexdigest()[:16]}"
-    async with link.borrowed() as channel:
-        await channel.declare_exchange(exchange, "fanout", durable=True, auto_delete=True)
-        await channel.bind(queue, exchange, "")
-    return exchange
-
-
-async def _send_back(outbox: Outbox, link: Link, via: str, queue: str, message: Delivery) -> None:
-    key = message.headers.get(f"{properties.NOTE}routing-key")
-    user = link.node.login.username if link.node.login else None
-    original = properties.as_before_parking(message.wire_properties, user)
-    fits = isinstance(key, str) and len(key.encode()) <= 255
-    outbox.send_copy(via, str(key) if fits else queue, original, message.body)
-    await outbox.wait_for_room(0)
+async def replay(broker: Broker, plan: Plan, tally: Tally) -> None:
+    """In a dry run it only looks, and fills in the plan's origins."""
+    request = plan.request
+    for backlog, goal in plan.backlogs:
+        if not (most := request.most(plan.waiting) - tally.moved):
+            return
+        transfer = Transfer(
+            backlog,
+            plan.target,
+            _Choice(plan, goal, backlog.behaviour.queue.holds_parked),
+            most,
+            may_pass=request.source is not None or request.identity is not None,
+            one_by_one=request.source is None,
+            trusts_unknown=request.force,
+        )
+        async with allowing_one_return(broker, backlog, tally):
+            await carry_out(broker, transfer, tally)
 
 
-def _taken(lot: str) -> AnswerIsNo:
-    return AnswerIsNo(f"another consumer is on '{lot}'", "Stop it, or let it finish.")
+class _Choice:
+    def __init__(self, plan: Plan, usual_goal: Target, is_parked: bool) -> None:
+        self._plan, self._usual_goal, self._is_parked = plan, usual_goal, is_parked
+        self._own_names = plan.own_names
+
+    def __call__(self, message: Delivery, user: str | None) -> Copy | None:
+        plan, request = self._plan, self._plan.request
+        # A parked message may have been round a retry loop before, which is not why it is here.
+        death = None if self._is_parked else first_death(message.headers)
+        plan.origins[Origin(death.queue, death.reason) if death else Origin(None, None)] += 1
+        if request.dry_run or (death and death.queue not in self._own_names):
+            return None
+        if request.identity is not None and not message.is_called(request.identity):
+            return None
+        goal = self._usual_goal
+        if death and death.queue in plan.observations:
+            goal = target_of(death.queue, None)
+        keys = death and death.routing_key, *map(message.headers.get, _ORIGINAL_KEYS)
+        fitting = (key for key in keys if isinstance(key, str) and len(key.encode()) <= 255)
+        wire = message.wire_properties
+        if self._is_parked:
+            wire = properties.as_before_parking(wire, user)
+        else:
+            wire = properties.as_before_dying(wire, user)
+        if not request.force and properties.expires(wire):
+            for queue in goal.queues:
+                require_outlives(plan.observations[queue], message)
+        return Copy(goal, next(fitting, message.routing_key), wire)

@@ -1,44 +1,25 @@
 """The marks that keep a migration's new queues closed, and the locks that keep a second run out."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from time import monotonic
+from math import inf
 
 from sacctl.broker.link import Link
 from sacctl.core.behaviour import passive_declare_needs_configure
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, Forbidden, Missing, Refused
-from sacctl.core.migration import MARK, REGISTRY, helper_name
-from sacctl.core.queues import TYPE, Target
+from sacctl.core.errors import AnswerIsNo, CannotTell, Forbidden, Missing
+from sacctl.core.migration import MARK, REGISTRY, RETIRED, Retirement, helper_name
+from sacctl.core.queues import Target
 from sacctl.ops.locate import by_api, has_exchange
-
-RELEASE_PATIENCE = 2.0
-"""For the broker to notice that an earlier run was killed."""
+from sacctl.ops.locks import acquire
 
 
 async def lock(link: Link, names: Iterable[str]) -> None:
-    """An exclusive queue lasts as long as the connection that every step is taken on."""
-    deadline = monotonic() + RELEASE_PATIENCE
+    """For as long as the connection lasts that every step is taken on."""
     for name in sorted(names):
-        while not await _try_lock(link, name):
-            if monotonic() > deadline:
-                cause = f"another `sacctl migrate` is at work on '{name}'"
-                raise AnswerIsNo(cause, "Nothing was changed. Let it finish, or stop it first.")
-            await asyncio.sleep(0.1)
-
-
-async def _try_lock(link: Link, name: str) -> bool:
-    try:
-        async with link.borrowed() as channel:
-            await channel.declare_queue(
-                helper_name(name, "lock"), {TYPE: "classic"}, exclusive=True
-            )
-    except Refused as refusal:
-        if "locked queue" not in refusal.cause:
-            raise
-        return False
-    return True
+        if not await acquire(link, helper_name(name, "lock")):
+            cause = f"another `sacctl migrate` is at work on '{name}'"
+            raise AnswerIsNo(cause, "Nothing was changed. Let it finish, or stop it first.")
 
 
 async def close(link: Link, old: str, new: Target, note: str) -> None:
@@ -53,6 +34,22 @@ async def close(link: Link, old: str, new: Target, note: str) -> None:
             await channel.bind_exchange(new.queues[0], REGISTRY, old, {"to": new.name})
 
 
+async def flag(link: Link, old: str, new: Target, name: str) -> None:
+    """While NEW is closed. The flag goes with its marks."""
+    async with link.borrowed() as channel:
+        await channel.bind_exchange(new.queues[0], REGISTRY, old, {"to": new.name, name: True})
+
+
+async def retire(link: Link, retirement: Retirement) -> None:
+    noted = {"published": retirement.published, "finished": retirement.finished}
+    async with link.borrowed() as channel:
+        await channel.declare_exchange(RETIRED, "direct", durable=True, internal=True)
+        if retirement.partitions:
+            noted["partitions"] = retirement.partitions
+        bind = channel.bind_exchange if retirement.partitions else channel.bind
+        await bind(retirement.old, RETIRED, retirement.new, noted)
+
+
 async def open_up(link: Link, new: Target) -> None:
     async with _registry_to_ourselves(link), link.borrowed() as channel:
         for queue in reversed(new.queues):
@@ -63,8 +60,7 @@ async def open_up(link: Link, new: Target) -> None:
 @asynccontextmanager
 async def _registry_to_ourselves(link: Link) -> AsyncIterator[None]:
     """It goes with its last migration, which no binding may race: `breaks_on_late_bindings`."""
-    while not await _try_lock(link, REGISTRY):
-        await asyncio.sleep(0.1)
+    await acquire(link, helper_name(REGISTRY, "lock"), patience=inf)
     yield
     async with link.borrowed() as channel:
         await channel.delete_queue(helper_name(REGISTRY, "lock"))

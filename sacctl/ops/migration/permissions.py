@@ -1,25 +1,26 @@
 """Which permissions a migration lacks. The broker checks them even for a void request."""
 
-import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from sacctl.broker.link import Channel, Link
 from sacctl.core.errors import Forbidden, Missing, Refused
-from sacctl.core.migration import REGISTRY, Route, helper_name
+from sacctl.core.migration import REGISTRY, RETIRED, Route, helper_name
 from sacctl.core.queues import Target
+
+_INVALID = {"x-message-ttl": -1}
 
 
 async def missing_permissions(
-    link: Link, old: Target, new: Target, routes: list[Route]
+    link: Link, old: Target, new: Target, routes: list[Route], dead_letter_exchange: str | None
 ) -> list[str]:
-    switch, ahead = helper_name(old.name, "switch"), helper_name(old.name, "ahead")
-    locks = helper_name(old.name, "lock"), helper_name(new.name, "lock")
-    queues = {new.queues[0], new.queues[-1]}
-    sources = sorted({route.source for route in routes})
-    pairs = [(end, source) for end in (old.name, switch, new.name) for source in sources]
-    pairs += (old.name, switch), (ahead, switch), (new.name, ahead), (new.queues[0], REGISTRY)
-    pairs += [(queue, new.name) for queue in queues if new.is_group]
-    missing = []
+    helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
+    helpers += helper_name(new.name, "lock"), REGISTRY, RETIRED
+    nothing = helper_name(old.name, "nothing")
+    ends = sorted({new.name, new.queues[0], new.queues[-1]})
+    written = [*ends, old.name, *helpers]
+    written += [] if dead_letter_exchange is None else [dead_letter_exchange or "amq.default"]
+    read = [Route(name, "") for name in (*helpers, *[new.name] * new.is_group)] + routes
 
     async def refusal(request: Callable[[Channel], Awaitable[None]]) -> str | None:
         try:
@@ -31,13 +32,21 @@ async def missing_permissions(
             pass
         return None
 
-    for name in sorted({new.name, *queues, switch, ahead, REGISTRY, *locks}):
-        invalid = {"x-message-ttl": -1}
-        if await refusal(lambda c: c.declare_queue(name, invalid, durable=True)):  # noqa: B023
-            missing.append(f"configure on '{name}'")
-    for end, source in pairs:
-        no_such_key = secrets.token_hex(8)
-        if cause := await refusal(lambda c: c.unbind(end, source, no_such_key)):  # noqa: B023
-            is_write = "to queue '" in cause
-            missing.append(f"write on '{end}'" if is_write else f"read on '{source}'")
+    def unbinding(end: str, route: Route) -> Callable[[Channel], Awaitable[None]]:
+        return partial(Channel.unbind, queue=end, exchange=route.source, key=route.key)
+
+    missing = []
+    for name in *ends, *helpers:
+        declare = partial(Channel.declare_queue, queue=name, arguments=_INVALID, durable=True)
+        missing += [f"configure on '{name}'"] * bool(await refusal(declare))
+    # One end of each binding does not exist, so none is removed. The broker checks write first.
+    for name in written:
+        cause = await refusal(unbinding(name, Route(nothing, "")))
+        missing += [f"write on '{name}'"] * ("to queue '" in (cause or ""))
+    for route in read:
+        cause = await refusal(unbinding(nothing, route)) or ""
+        if "to topic '" in cause:
+            missing.append(f"read on the topic '{route.key}' of '{route.source}'")
+        elif "to exchange '" in cause:
+            missing.append(f"read on '{route.source}'")
     return list(dict.fromkeys(missing))

@@ -12,12 +12,13 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Missing, Refused
 from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.migration import Unfinished
+from sacctl.core.migration import Predecessor, Retirement, Unfinished
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.policies import with_policies
 from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, missing_error, target_of
 from sacctl.host.loop import in_thread
+from sacctl.ops.survey.predecessors import read_predecessors
 
 T = TypeVar("T")
 FEW_QUEUES = 100
@@ -50,6 +51,8 @@ class VhostFacts:
     migrations: list[Unfinished] = field(default_factory=list)
     lots: dict[str, Statistics] | None = None
     """The `.parked` queues that there are, by name."""
+    retirements: list[Retirement] = field(default_factory=list)
+    predecessors: list[Predecessor] = field(default_factory=list)
 
 
 class ApiSource:
@@ -106,6 +109,7 @@ class ApiSource:
         groups = sorted({each.queue.group for each in queues if each.queue.group})
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
         migrations = asyncio.ensure_future(optional("migrations", api.migrations, vhost))
+        retired = asyncio.ensure_future(optional("migrations", api.retirements, vhost))
         lots = asyncio.ensure_future(self._lots(vhost, queues))
         alarms, policies, askable, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
@@ -127,10 +131,14 @@ class ApiSource:
             if listed is not None
         }
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
-        unfinished = await migrations or []
-        return VhostFacts(
-            queues, broker, askable, bound, sorted(set(unread)), unfinished, await lots
-        )
+        facts = VhostFacts(queues, broker, askable, bound, lots=await lots)
+        facts.migrations, facts.retirements = await migrations or [], await retired or []
+        topics = {topic for each in queues for topic in each.queue.topics}
+        if ours := tuple(each for each in facts.retirements if each.new in topics):
+            found = await optional("old queues", read_predecessors, api, vhost, ours)
+            facts.predecessors = found or []
+        facts.unread = sorted(set(unread))
+        return facts
 
     async def askable_workers(self, vhost: str) -> dict[str, list[Identity]] | None:
         return await self._try(self.management.askable_workers, vhost)

@@ -134,6 +134,8 @@ class Gathering:
             kind_is_known=kind_is_known,
             bound=facts.bound.get(queue.group or ""),
             migration=next(migrations, None),
+            predecessors=tuple(p for p in facts.predecessors if p.retirement.new in queue.topics),
+            successor=next((r.new for r in facts.retirements if r.old in queue.topics), None),
             parked=self._parked(queue.name + PARKED_SUFFIX, counts),
             connection_names=self._api.connection_names,
             unread=tuple(facts.unread),

@@ -10,6 +10,7 @@ from tests.integration.harness.commands import (
     sh,
     stream,
 )
+from tests.integration.harness.killers import Killer, StepKiller
 from tests.integration.harness.lab import SAC, Lab, unique
 from tests.integration.harness.network import Relay, free_port, no_api
 from tests.integration.harness.plain import Plain
@@ -22,11 +23,13 @@ __all__ = [
     "ROOT",
     "SAC",
     "SACCTL",
+    "Killer",
     "Lab",
     "Plain",
     "Process",
     "Relay",
     "Sandbox",
+    "StepKiller",
     "Worker",
     "clean_environment",
     "eventually",

@@ -38,6 +38,8 @@ class Plain(threading.Thread):
         reply = self.reply(body) if callable(self.reply) else self.reply
         if reply in ("ack", "ack-all") and not self._auto_ack:
             channel.basic_ack(method.delivery_tag, multiple=reply == "ack-all")
+        elif reply == "reject":
+            channel.basic_reject(method.delivery_tag, requeue=False)
         elif reply == "nack":
             self._connection.sleep(0.05)
             channel.basic_nack(method.delivery_tag)

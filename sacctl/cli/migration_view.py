@@ -1,0 +1,82 @@
+"""A migration's plan and its outcome, for people and as JSON."""
+
+import json
+from collections.abc import Iterator
+
+from sacctl.core.observing.fixes import command
+from sacctl.core.queues import Queue
+from sacctl.core.text import counted
+from sacctl.ops.migration.abort import Aborted
+from sacctl.ops.migration.plan import Plan
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    note, old, new = plan.note, plan.old.name, plan.new.name
+    size = len(plan.new.queues)
+    kind = f"group of {size} {note.type} queues" if plan.new.is_group else f"{note.type} queue"
+    verb = "go on moving" if plan.is_resumed else "move"
+    yield f"Plan: {verb} '{old}' to the {kind} '{new}'."
+    arguments = plan.all_arguments.items()
+    for heading, items in [
+        ("Bindings that move", list(map(str, plan.routes.moving))),
+        (
+            "Arguments, all of which an application that declares it has to give",
+            [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in arguments],
+        ),
+        ("Arguments left behind", [f"{key}, as {why}" for key, why in plan.left_behind.items()]),
+        ("Policies that stop applying", plan.policies_that_stop),
+        ("Policies that start applying", plan.policies_that_start),
+        ("Permissions that are missing", plan.missing_permissions),
+        (f"What sends to '{old}' by name, and does not move", [lead.what for lead in plan.leads]),
+        ("What could not be checked for that", plan.unchecked),
+        ("Warnings", plan.warnings),
+    ]:
+        yield from [f"{heading}:", *(f"  {item}" for item in items)] * bool(items)
+    if plan.parked:
+        count = counted(plan.parked, "parked message")
+        yield f"The {count} of '{old}' will follow: afterwards, replay '{new}'."
+    yield f"Consumers pause: '{new}' opens only when '{old}' is drained, and at least 11 s later."
+    yield f"Start no other library's consumer on '{new}' until this says that it is open."
+
+
+def plan_document(plan: Plan) -> dict[str, object]:
+    routes = plan.routes.moving
+    return {
+        "type": plan.note.type,
+        "queues": plan.new.queues,
+        "bindings": [
+            {"exchange": r.source, "key": r.key, "arguments": r.arguments} for r in routes
+        ],
+        "arguments": plan.all_arguments,
+        "left_behind": list(plan.left_behind),
+        "policies_that_stop": plan.policies_that_stop,
+        "policies_that_start": plan.policies_that_start,
+        "by_name": [lead.what for lead in plan.leads],
+        "unchecked": plan.unchecked,
+        "parked": plan.parked,
+        "warnings": plan.warnings,
+    }
+
+
+def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
+    already = " already" * was_open
+    yield f"'{new.name}' is open{already}. Start other libraries' consumers on it."
+    yield f"Stop those of '{old.name}', but keep that queue for a while: a publisher that names it"
+    yield "may have been silent. This reports whatever still reaches it, or binds it again:"
+    yield f"  {command('check', new)}"
+    yield "Once every publisher has had cause to send, and that reports nothing, run:"
+    yield f"  {command('delete', old)}"
+
+
+def aborted_lines(old: Queue, new: Queue, result: Aborted) -> Iterator[str]:
+    moved = counted(result.moved, "message")
+    yield f"Aborted: traffic goes to '{old.name}', which got {moved} back."
+    if result.late:
+        yield f"{result.late:,} of them came late, so later messages may have overtaken them."
+    if result.has_copies:
+        yield "Both queues were bound for a while, so it now has some messages twice, out of order."
+    if result.left:
+        yield f"'{new.name}' has {result.left:,} more, as something sends to it by name."
+    else:
+        yield f"Stop the workers of '{new.name}'. If it is there, this removes it:"
+        yield f"  {command('delete', new)}"

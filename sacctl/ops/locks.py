@@ -1,0 +1,47 @@
+"""Locks that keep two runs of a command apart. Each lasts as long as its connection."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from hashlib import sha256
+from time import monotonic
+
+from sacctl.broker.link import Link, connected
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo, Forbidden, Refused
+from sacctl.core.queues import PARKED_SUFFIX, TYPE
+
+RELEASE_PATIENCE = 2.0
+"""For the broker to notice that an earlier run was killed."""
+
+
+async def acquire(link: Link, name: str, patience: float = RELEASE_PATIENCE) -> bool:
+    """The lock is an exclusive queue of that name. False if another connection keeps it."""
+    deadline = monotonic() + patience
+    while True:
+        try:
+            async with link.borrowed() as channel:
+                await channel.declare_queue(name, {TYPE: "classic"}, exclusive=True)
+            return True
+        except Refused as refusal:
+            if "locked queue" not in refusal.cause:
+                raise
+        if monotonic() >= deadline:
+            return False
+        await asyncio.sleep(0.1)
+
+
+@asynccontextmanager
+async def only_one(broker: Broker, queue: str, patience: float = 0.0) -> AsyncIterator[None]:
+    """For a command that takes messages from the head of a queue.
+
+    The lock's name ends as a parked queue's does, so that whoever may park may also lock. A user
+    who may only read goes on without it.
+    """
+    name = f"sacctl.lock.{sha256(queue.encode()).hexdigest()[:16]}{PARKED_SUFFIX}"
+    async with connected(broker, "sacctl lock") as link:
+        with suppress(Forbidden):
+            if not await acquire(link, name, patience):
+                cause = f"another sacctl command is at work on '{queue}'"
+                raise AnswerIsNo(cause, "This one changed nothing. Let that one finish.")
+        yield

@@ -1,0 +1,168 @@
+"""The way back: OLD gets its traffic again, and what NEW has received follows what OLD holds.
+
+It is the same switch with the ends swapped. NEW's messages are moved before it, so that order holds
+unless more arrive in between. Nothing can hold a publisher back for that moment.
+"""
+
+import asyncio
+from dataclasses import dataclass
+
+import msgspec
+
+from sacctl.broker import properties
+from sacctl.broker.link import Link
+from sacctl.broker.management import Management
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo, CannotTell, Missing
+from sacctl.core.messages import Delivery
+from sacctl.core.migration import ABORTING, COPIES, Routes
+from sacctl.core.text import Say, counted
+from sacctl.core.visits import require_harmless
+from sacctl.host.loop import in_thread
+from sacctl.ops.blocked.one_return import allowing_one_return, require_one_return
+from sacctl.ops.locate import exists, find_target
+from sacctl.ops.migration import marks
+from sacctl.ops.migration.checks import require_all_nodes
+from sacctl.ops.migration.plan import Plan, read_routes
+from sacctl.ops.migration.planning import find_unfinished
+from sacctl.ops.migration.switch import Switch
+from sacctl.ops.transfer.run import Tally, Transfer, carry_out, find_backlog
+from sacctl.ops.transfer.sender import Copy
+
+QUIET = 3.0
+"""For so long NEW has to receive nothing, for its publishers to count as quiet."""
+MOST_PASSES = 4
+
+
+@dataclass
+class Aborted:
+    moved: int = 0
+    late: int = 0
+    """Moved after OLD had its traffic again, so perhaps behind later messages."""
+    has_copies: bool = False
+    left: int = 0
+    """What has reached NEW since, by its name."""
+    unbound_sources: tuple[str, ...] = ()
+    """The exchanges that once led to OLD, and now lead to neither."""
+
+
+async def find_abortable(
+    broker: Broker, link: Link, api: Management, old: str, new: str
+) -> Plan | None:
+    """None if traffic goes to OLD, with no migration under way."""
+    if plan := await find_unfinished(broker, link, api, old, new):
+        return plan
+    await find_target(broker, link, old)
+    if any((r.old, r.new) == (old, new) for r in await in_thread(api.retirements, link.vhost)):
+        raise AnswerIsNo(
+            f"'{new}' is open, so it is too late to abort",
+            "Nothing was changed. To go back, migrate it to another queue.",
+        )
+    return None
+
+
+class Abort:
+    def __init__(
+        self, broker: Broker, link: Link, api: Management, plan: Plan, force: bool, say: Say
+    ) -> None:
+        self._broker, self._link, self._api, self._plan = broker, link, api, plan
+        self._force, self._say = force, say
+        self._result = Aborted(has_copies=COPIES in plan.flags)
+        self._queues: list[str] = []
+        """Those of NEW that exist."""
+
+    async def run(self) -> Aborted:
+        link, plan, result = self._link, self._plan, self._result
+        if not await exists(link, plan.old.queues[0]):
+            cause = f"'{plan.old.name}' has been deleted, so there is nothing to go back to"
+            raise Missing(cause, "Finish the migration: run it without --abort.")
+        await in_thread(require_all_nodes, self._api, link.vhost)
+        self._queues = [queue for queue in plan.new.queues if await exists(link, queue)]
+        await self._require_unconsumed()
+        if ABORTING not in plan.flags:
+            await self._begin()
+        back = Switch(link, self._api, plan.new, plan.old)
+        routes = await self._routes_back()
+        if routes.old or routes.switch_leads_to_old:
+            await back.divert()
+            await self._catch_up()
+            await back.flip()
+            self._say(f"switched back: new messages go to '{plan.old.name}'")
+        await back.tidy_up()
+        result.late = await self._move_all()
+        result.left = await self._waiting()
+        bound = {route.source for route in (await self._routes_back()).new}
+        result.unbound_sources = tuple(sorted(set(plan.note.sources) - bound))
+        await marks.open_up(link, plan.new)
+        return result
+
+    async def _begin(self) -> None:
+        """Bring the forward switch to one of its ends, from which the one back can start."""
+        link, plan, routes = self._link, self._plan, self._plan.routes
+        if routes.have_switched or routes.new:
+            await self._require_quiet()
+        await marks.close(link, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode())
+        if routes.lead_to_both:
+            self._result.has_copies = True
+            await marks.flag(link, plan.old.name, plan.new, COPIES)
+        forward = Switch(link, self._api, plan.old, plan.new)
+        await (forward.tidy_up() if routes.have_switched and self._queues else forward.undo())
+        await marks.flag(link, plan.old.name, plan.new, ABORTING)
+
+    async def _routes_back(self) -> Routes:
+        plan = self._plan
+        return await in_thread(read_routes, self._api, self._link.vhost, plan.new, plan.old)
+
+    async def _catch_up(self) -> None:
+        """Until NEW is empty, or as near to that as its publishers allow."""
+        for _ in range(MOST_PASSES):
+            await self._move_all()
+            if not await self._waiting():
+                return
+            await self._require_quiet()
+
+    async def _require_quiet(self) -> None:
+        if self._force:
+            return
+        before = await self._waiting()
+        await asyncio.sleep(QUIET)
+        if arrived := await self._waiting() - before:
+            raise AnswerIsNo(
+                f"publishers are sending: {counted(arrived, 'message')} in {QUIET:g} s",
+                "Those that arrive during the switch back would be overtaken. Nothing is lost.",
+                "Pause the publishers and run this again, or accept that with --force.",
+            )
+
+    async def _require_unconsumed(self) -> None:
+        for queue in self._queues:
+            if (await self._link.counts(queue)).consumers:
+                cause = f"'{queue}' has a consumer, which takes the messages that are to go back"
+                raise AnswerIsNo(cause, "Stop it, and run this again.")
+
+    async def _waiting(self) -> int:
+        counts = [await self._link.counts(queue) for queue in self._queues]
+        if any(each.tells_nothing for each in counts):
+            cause = f"'{self._plan.new.name}' is too slow to say what it holds"
+            raise CannotTell(cause, "Nothing is lost. Run this again.")
+        return sum(each.ready for each in counts)
+
+    async def _move_all(self) -> int:
+        broker, old, tally = self._broker, self._plan.old, Tally()
+
+        def as_it_is(message: Delivery, user: str | None) -> Copy:
+            wire = properties.for_resending(message.wire_properties, user)
+            return Copy(old, message.routing_key, wire)
+
+        for queue in self._queues:
+            backlog = await find_backlog(broker, self._link, queue)
+            if not backlog.waiting:
+                continue
+            if backlog.counts_returns:
+                await require_one_return(self._link, backlog.behaviour)
+            else:
+                require_harmless(backlog.behaviour)
+            transfer = Transfer(backlog, old, as_it_is, backlog.waiting, trusts_unknown=self._force)
+            async with allowing_one_return(broker, backlog, tally):
+                await carry_out(broker, transfer, tally)
+        self._result.moved += tally.moved
+        return tally.moved

@@ -1,0 +1,121 @@
+"""What keeps a migration from going on, and what its plan warns of."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from sacctl.broker.link import Link
+from sacctl.broker.management import Management
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.errors import (
+    AnswerIsNo,
+    BrokerError,
+    WrongKind,
+)
+from sacctl.core.leads import DLK, DLX, by_new_queue
+from sacctl.core.migration import SWITCHABLE, End
+from sacctl.core.observing.hazards import hazards
+from sacctl.core.policies import with_policies
+from sacctl.core.queues import (
+    Queue,
+    Target,
+)
+from sacctl.ops.migration.plan import Plan
+
+UNCHANGED = "Nothing was changed."
+WITH_A_PAUSE = "Move it with a pause instead: docs/migrating.md"
+
+
+async def require_unconsumed(link: Link, new: Target, must_be_empty: bool) -> None:
+    for queue in new.queues:
+        counts = await link.counts(queue)
+        if counts.consumers:
+            raise AnswerIsNo(
+                f"'{queue}' has a consumer too early, which may overtake the old queue's messages",
+                "Stop it, and run this again. A sacctl worker waits only if it starts once migrate "
+                "has said that the queue is closed.",
+            )
+        if must_be_empty and (counts.ready or counts.came_late):
+            raise AnswerIsNo(f"'{queue}' is not known to be empty", f"{UNCHANGED} Empty it first.")
+
+
+def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue) -> None:
+    old, new, routes = plan.old, plan.new, plan.routes
+    if settings.type == "stream":
+        raise WrongKind(f"'{old.name}' is a stream, which is never drained", UNCHANGED)
+    if settings.group and not old.is_group:
+        raise WrongKind(f"'{old.name}' is a partition", f"Migrate its group, '{settings.group}'.")
+    if not routes.old:
+        cause = f"'{old.name}' has no bindings, so its publishers name it, and cannot be switched"
+        raise WrongKind(cause, f"{UNCHANGED} {WITH_A_PAUSE}")
+    if routes.new:
+        cause = f"'{new.name}' is bound already, to {routes.new[0]}"
+        raise WrongKind(
+            cause, f"{UNCHANGED} Declare it with no bindings, or leave that to migrate."
+        )
+    if inexact := [route for route in routes.old if not route.is_exact]:
+        cause = f"the API does not show the exact arguments of the binding to {inexact[0]}"
+        raise WrongKind(cause, f"{UNCHANGED} {WITH_A_PAUSE}")
+    for source in {route.source for route in routes.old}:
+        if (found := api.exchange(vhost, source)) and found.type not in SWITCHABLE:
+            cause = f"'{source}' is a {found.type} exchange, where a binding changes all the others"
+            raise WrongKind(cause, f"{UNCHANGED} {WITH_A_PAUSE}")
+    for group, queue in ((g.name, q) for g in (old, new) if g.is_group for q in g.queues):
+        routes_to_it = api.routes_to(vhost, End(queue, False))
+        if others := [r for r in routes_to_it if r.source != group and not r.is_ours]:
+            cause = f"the partition '{queue}' has a binding of its own, to {others[0]}"
+            raise WrongKind(cause, f"{UNCHANGED} Remove it, or bind the group instead.")
+    if taken := next((queue for queue in new.queues if api.exchange(vhost, queue)), None):
+        cause = f"an exchange has the name '{taken}', which migrate needs to hold workers back"
+        raise WrongKind(cause, f"{UNCHANGED} Choose another name.")
+    require_all_nodes(api, vhost)
+
+
+def require_all_nodes(api: Management, vhost: str) -> None:
+    if down := [node for node, state in api.node_states(vhost).items() if state != "running"]:
+        cause = f"the node {down[0]} is not running, and would see several steps at once"
+        raise AnswerIsNo(cause, "Traffic is not affected. Run this again when it is back.")
+
+
+def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
+    note, name = plan.note, plan.new.queues[0]
+    blank = Queue(name, link.vhost, note.type, plan.all_arguments)
+    new = with_policies(blank, link.version, api.policies(link.vhost), None)
+    _carry_dead_lettering(plan, Behaviour(old, link.version), Behaviour(new, link.version))
+    new = replace(new, arguments=plan.all_arguments)
+    plan.leads += by_new_queue(plan.old, Behaviour(new, link.version))
+    before, after = (
+        [f"'{p.name}' {p.definition}" for p in (queue.policy, queue.operator_policy) if p]
+        for queue in (old, new)
+    )
+    plan.policies_that_stop = [each for each in before if each not in after]
+    plan.policies_that_start = [each for each in after if each not in before]
+    if not (old.policy_is_known and new.policy_is_known):
+        plan.warnings.append("sacctl cannot tell which policies apply")
+    for finding in hazards(Behaviour(new, link.version)):
+        if finding.code in ("queue-expires", "auto-delete"):
+            cause = f"'{name}' could go while it is closed: {finding.message}"
+            raise WrongKind(cause, f"{UNCHANGED} To lift that:", finding.fix)
+        plan.warnings.append(f"on '{name}', {finding.message}")
+    with suppress(BrokerError, re.error):  # Only an administrator may ask.
+        for user, pattern in api.read_permissions(link.vhost).items():
+            if pattern and re.search(pattern, old.name) and not re.search(pattern, name):
+                plan.warnings.append(f"user '{user}' may read '{old.name}', and not '{name}'")
+
+
+def _carry_dead_lettering(plan: Plan, old: Behaviour, new: Behaviour) -> None:
+    """Where a policy gave it to OLD alone, NEW would drop what its consumers reject for a retry."""
+    if old.setting(DLX) is not None and new.setting(DLX) is None:
+        if not plan.note.declares:
+            raise WrongKind(
+                f"'{plan.new.name}' has no {DLX}, so it would drop what '{plan.old.name}' keeps",
+                f"{UNCHANGED} Give it one by a policy, or choose another name.",
+            )
+        settings = {f"x-{key}": old.setting(key) for key in (DLX, DLK)}
+        plan.note.arguments |= {key: value for key, value in settings.items() if value is not None}
+        plan.warnings.append(
+            f"no policy gives '{plan.new.name}' a {DLX}, so it gets that of '{plan.old.name}' as "
+            "an argument. To keep it a policy, first make that policy match both queues."
+        )
+    if plan.new.is_group and (new.setting(DLK) or plan.note.arguments.get(f"x-{DLK}")):
+        plan.warnings.append(f"its {DLK} sends all retried messages to one partition")

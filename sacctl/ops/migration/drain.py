@@ -1,0 +1,136 @@
+"""The wait after the switch, until OLD is empty and nothing reaches it any more."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from sacctl.broker.link import Link
+from sacctl.broker.management import Management
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo
+from sacctl.core.migration import COPIES, Routes
+from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.groups import total
+from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.role import TAG_LAG
+from sacctl.core.text import Say
+from sacctl.host.loop import in_thread
+from sacctl.ops.migration import marks
+from sacctl.ops.migration.checks import require_unconsumed
+from sacctl.ops.migration.plan import Plan, read_routes
+from sacctl.ops.survey.survey import surveying
+
+POLL = 0.3
+LATE_REPORT = TAG_LAG + 2
+"""A counter that changes this long after some moment counts a message from after that moment."""
+OnProgress = Callable[[int | None], None]
+"""Is given how many messages OLD still has."""
+
+
+class Draining:
+    """A fast consumer keeps OLD empty, so its counters have to stand still as well."""
+
+    def __init__(self, broker: Broker, link: Link, plan: Plan, force: bool, say: Say) -> None:
+        self._broker, self._link, self._plan, self._force, self._say = (
+            broker,
+            link,
+            plan,
+            force,
+            say,
+        )
+        self._drains = defaultdict[str, Drain](Drain)
+        self._began = self._stirred = monotonic()
+        self._first_empty: float | None = None
+        self._counters: tuple[object, object] | None = None
+        self._still_receives = False
+        self._unwatchable_since: float | None = None
+
+    async def run(self, deadline: float, on_progress: OnProgress) -> None:
+        old, told = self._plan.old.name, set[str]()
+        async with surveying(self._broker, old, for_drain=True) as survey:
+            async for seen in survey.looks(deadline - monotonic(), thorough=False, pause=POLL):
+                await require_unconsumed(self._link, self._plan.new, must_be_empty=False)
+                if not any(each.evidence.no_api for each in seen):  # Then none counts as drained.
+                    await self._require_routes(survey.management)
+                on_progress(total([n for o in seen for n in (o.status.ready, o.status.unacked)]))
+                unmet = [
+                    f"'{each.status.name}' has {reason}"
+                    for each in seen
+                    if (reason := self._drains[each.status.name].unmet(each))
+                ]
+                self._note(seen, is_empty=not unmet)
+                if not unmet and monotonic() - self._stirred > TAG_LAG:
+                    return
+                for problem in self._problems(seen):
+                    unmet.insert(0, problem)
+                    if problem not in told:
+                        told.add(problem)
+                        self._say(problem)
+                survey.try_again()
+        why = unmet[0] if unmet else f"'{old}' has not been seen to be quiet for long enough"
+        raise AnswerIsNo(
+            f"timed out: {why}",
+            f"New messages wait in '{self._plan.new.name}'. Run the same command to go on.",
+            f"To go back instead: {self._plan.abort_command}",
+        )
+
+    def _note(self, seen: list[Observation], is_empty: bool) -> None:
+        now, statistics = monotonic(), [each.evidence.statistics for each in seen]
+        counters = [s.published or 0 for s in statistics], [s.finished or 0 for s in statistics]
+        if is_empty and self._first_empty is None:
+            self._first_empty = now
+        if self._counters not in (None, counters):
+            assert self._counters is not None
+            quiet_since = self._began if counters[0] != self._counters[0] else self._first_empty
+            self._still_receives |= quiet_since is not None and now - quiet_since > LATE_REPORT
+            self._stirred = now
+        self._counters = counters
+        # An AMQP 1.0 consumer has no connection in its row, and counts nothing.
+        rows = (row for each in statistics for row in each.rows or [])
+        if not self._force and any(row.connection is None for row in rows):
+            self._stirred, self._unwatchable_since = now, self._unwatchable_since or now
+        else:
+            self._unwatchable_since = None
+
+    def _problems(self, seen: list[Observation]) -> Iterator[str]:
+        old, since = self._plan.old.name, self._unwatchable_since
+        if self._still_receives:
+            yield (
+                f"'{old}' still receives: a publisher names it, and has to be moved. To go back "
+                f"instead, end this and run: {self._plan.abort_command}"
+            )
+        if self._first_empty and since and monotonic() - since > LATE_REPORT:
+            yield (
+                f"'{old}' is empty, but an AMQP 1.0 consumer hides whether it still receives: "
+                "stop its consumers"
+            )
+        if any(f.code == "at-delivery-limit" for each in seen for f in each.status.findings):
+            yield f"'{old}' is at its delivery limit, so workers that start stay out"
+        elif any(o.status.ready and (live := o.evidence.live) and not live.consumers for o in seen):
+            yield f"nobody consumes '{old}': start its consumers, so that it drains"
+
+    async def _require_routes(self, api: Management) -> None:
+        link, plan = self._link, self._plan
+        routes = await in_thread(read_routes, api, link.vhost, plan.old, plan.new)
+        if routes.old:
+            await marks.flag(link, plan.old.name, plan.new, COPIES)
+            raise AnswerIsNo(
+                f"'{plan.old.name}' was bound again, to {routes.old[0]}, so messages go to both",
+                f"'{plan.new.name}' stays closed. Remove that binding, and run this again.",
+                "Its consumers will get those messages a second time, and so have to skip them.",
+                f"To go back instead: {plan.abort_command}",
+            )
+        require_new_bound(plan, routes, self._force)
+
+
+def require_new_bound(plan: Plan, routes: Routes, force: bool) -> None:
+    """An exchange that is not durable goes in a restart, and takes its bindings along."""
+    lost = sorted(set(plan.note.sources) - {route.source for route in routes.new})
+    if not routes.new or (lost and not force):
+        source = f" to '{lost[0]}'" if lost else ""
+        raise AnswerIsNo(
+            f"'{plan.new.name}' has lost its binding{source}, so it stays closed",
+            "A restart of the broker removes an exchange that is not durable, with its bindings.",
+            f"Declare that exchange, bind '{plan.new.name}' to it, and run this again.",
+            f"To go back instead: {plan.abort_command}",
+        )

@@ -1,0 +1,168 @@
+"""Find out what a migration would do, or has done."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+
+from sacctl.broker.link import Link
+from sacctl.broker.management import Management
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import (
+    AnswerIsNo,
+    BadUsage,
+    Forbidden,
+    Missing,
+    OtherBroker,
+    WrongKind,
+)
+from sacctl.core.leads import DLX, by_federation
+from sacctl.core.migration import MARK, carried_over
+from sacctl.core.policies import with_policies
+from sacctl.core.queues import (
+    Queue,
+    Target,
+    not_sac_error,
+    parked_name,
+    target_of,
+)
+from sacctl.host.loop import in_thread
+from sacctl.ops.declare import Declaration, declare
+from sacctl.ops.leads import find_leads
+from sacctl.ops.locate import find_target, require_bindings
+from sacctl.ops.migration.checks import UNCHANGED, check_settings, require_switchable
+from sacctl.ops.migration.permissions import missing_permissions
+from sacctl.ops.migration.plan import Note, Plan, read_routes
+
+
+async def find_unfinished(
+    broker: Broker, link: Link, api: Management, old_name: str, new_name: str
+) -> Plan | None:
+    vhost, overview = broker.vhost, await in_thread(api.overview)
+    if not await in_thread(api.serves, overview, link.cluster, vhost, link.mark):
+        raise OtherBroker("--url and --api lead to different brokers", UNCHANGED)
+    if not (note := await in_thread(_read_note, api, vhost, old_name, new_name)):
+        return None
+    old = await _find(broker, link, old_name) or target_of(old_name, None)
+    new = target_of(new_name, note.partitions)
+    listed = await in_thread(api.migrations, vhost)
+    flags = next((each.flags for each in listed if each.new == new_name), frozenset[str]())
+    return Plan(
+        vhost, old, new, note, await in_thread(read_routes, api, vhost, old, new), True, flags
+    )
+
+
+async def make_plan(
+    broker: Broker, link: Link, api: Management, old_name: str, wanted: Declaration, keyed: bool
+) -> Plan | None:
+    """None if it is done already."""
+    vhost = broker.vhost
+    if unfinished := await find_unfinished(broker, link, api, old_name, wanted.name):
+        _require_as_asked(wanted, unfinished.note, "is being made")
+        return unfinished
+    old = await find_target(broker, link, old_name)
+    existing = await _find(broker, link, wanted.name, may_be_part=True)
+    await in_thread(_require_no_other, api, vhost, old, wanted.name)
+    settings = await in_thread(_settings, api, link, old)
+    kind = wanted.type or str(settings.type)
+    carried, left = carried_over(settings, kind, link.version)
+    note = Note(old_name, kind, carried | wanted.arguments, wanted.partitions, declares=True)
+    if existing:
+        note = _note_of(await in_thread(_settings, api, link, existing), existing, old_name)
+        _require_as_asked(wanted, note, "exists")
+        if await _is_done(link, api, old, existing):
+            return None
+        if existing.is_group:
+            await require_bindings(broker, link, existing)
+        left |= {key: "it is declared already" for key in carried if key not in note.arguments}
+    new = target_of(wanted.name, note.partitions)
+    plan = Plan(vhost, old, new, note, await in_thread(read_routes, api, vhost, old, new), False)
+    plan.left_behind, note.sources = left, sorted({route.source for route in plan.routes.old})
+    if new.is_group and not (keyed or old.is_group):
+        raise BadUsage(
+            "a group keeps order only for each routing key",
+            "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
+            "Its publishers must set no CC or BCC header, as a group hashes those with the key.",
+        )
+    await in_thread(require_switchable, api, vhost, plan, settings)
+    await in_thread(check_settings, api, link, plan, settings)
+    search = await in_thread(find_leads, api, vhost, link.version, old)
+    plan.leads += *search.found, *by_federation(Behaviour(settings, link.version))
+    plan.unchecked += search.unchecked
+    plan.parked = await _count_parked(link, old)
+    plan.missing_permissions = await missing_permissions(
+        link, old, new, plan.routes.old, note.arguments.get(f"x-{DLX}") if note.declares else None
+    )
+    if note.declares and not plan.missing_permissions:
+        await declare(broker, replace(plan.declaration, dry_run=True))
+    return plan
+
+
+async def _count_parked(link: Link, old: Target) -> int:
+    count = 0
+    for queue in old.queues:
+        with suppress(Missing, Forbidden, BadUsage):
+            count += (await link.counts(parked_name(queue))).ready
+    return count
+
+
+async def _find(broker: Broker, link: Link, name: str, may_be_part: bool = False) -> Target | None:
+    try:
+        return await find_target(broker, link, name)
+    except Missing:
+        return None
+    except WrongKind:
+        if not may_be_part:
+            raise
+        return None  # A kill has cut its declare short, or `declare` will say what is wrong.
+
+
+def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
+    for name in new, f"{new}.0":
+        if (found := api.exchange(vhost, name)) and MARK in found.arguments:
+            note = msgspec.json.decode(found.arguments[MARK], type=Note)
+            if target_of(new, note.partitions).queues[0] != name:
+                continue
+            if note.old != old:
+                raise AnswerIsNo(f"'{note.old}' is being migrated to '{new}'", "Finish that first.")
+            return note
+    return None
+
+
+async def _is_done(link: Link, api: Management, old: Target, new: Target) -> bool:
+    routes = await in_thread(read_routes, api, link.vhost, old, new)
+    if routes.old or not routes.new:
+        return False
+    return not any([(await link.counts(queue)).ready for queue in old.queues])
+
+
+def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> None:
+    for other in api.migrations(vhost):
+        if {other.old, other.new} & {old.name, new}:
+            cause = f"the migration of '{other.old}' to '{other.new}' is unfinished"
+            raise AnswerIsNo(cause, f"{UNCHANGED} Finish that first.")
+
+
+def _settings(api: Management, link: Link, target: Target) -> Queue:
+    """Those of its first queue."""
+    found = api.queue(link.vhost, target.queues[0])
+    if found is None or (target.is_group and found.queue.group != target.name):
+        raise WrongKind(f"'{target.name}' is neither a queue nor one of sacctl's groups", UNCHANGED)
+    return with_policies(found.queue, link.version, api.policies(link.vhost), found.policy_names)
+
+
+def _note_of(existing: Queue, new: Target, old: str) -> Note:
+    if not existing.is_sac:
+        raise not_sac_error(existing.name, 0)
+    partitions = len(new.queues) if new.is_group else None
+    return Note(old, str(existing.type), existing.arguments, partitions, declares=False)
+
+
+def _require_as_asked(wanted: Declaration, note: Note, state: str) -> None:
+    asked = {"--type": wanted.type, "--partitions": wanted.partitions} | wanted.arguments
+    has = {"--type": note.type, "--partitions": note.partitions} | note.arguments
+    for what, value in asked.items():
+        if value is not None and has.get(what) != value:
+            cause = f"'{wanted.name}' {state}, and its {what} is {has.get(what)}, not {value}"
+            raise WrongKind(cause, f"{UNCHANGED} Leave that out, or choose another name.")

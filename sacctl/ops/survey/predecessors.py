@@ -1,0 +1,33 @@
+"""How the old ends of finished migrations are doing. It blocks, so run it in a thread."""
+
+from collections.abc import Iterable
+
+from sacctl.broker.management import Management
+from sacctl.core.migration import End, Predecessor, Retirement
+from sacctl.core.observing.groups import total
+from sacctl.core.queues import PARKED_SUFFIX, target_of
+
+
+def read_predecessors(
+    api: Management, vhost: str, retirements: Iterable[Retirement]
+) -> list[Predecessor]:
+    found, traffic = [], api.traffic(vhost)
+    for each in retirements:
+        old = target_of(each.old, each.partitions)
+        routes = api.routes_to(vhost, End(old.name, old.is_group))
+        queues = [traffic[name] for name in old.queues if name in traffic]
+        lots = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
+        # A counter is absent until it has counted, and starts again with its node.
+        published = sum(queue.published or 0 for queue in queues) - each.published
+        finished = sum(queue.finished or 0 for queue in queues) - each.finished
+        holds = total([count for queue in queues for count in (queue.ready, queue.unacked)])
+        found.append(
+            Predecessor(
+                each,
+                [route for route in routes if not route.is_ours],
+                holds,
+                None if holds is None else max(0, published, finished),
+                total([lot.ready for lot in lots]),
+            )
+        )
+    return found

@@ -1,0 +1,79 @@
+"""The publishing half of a transfer."""
+
+from dataclasses import dataclass
+
+from sacctl.broker.link import Link
+from sacctl.broker.outbox import Outbox
+from sacctl.core.endpoints import Broker
+from sacctl.core.queues import Target, replay_name
+from sacctl.ops.blocked.parked_queue import CONFIRM_TIMEOUT
+from sacctl.ops.room import Room
+
+MOST_UNCONFIRMED, MOST_UNCONFIRMED_BYTES = 500, 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How a message is to be published again."""
+
+    goal: Target
+    """A group's exchange chooses the partition."""
+    routing_key: str
+    wire_properties: bytes
+
+
+class Sender:
+    def __init__(
+        self, broker: Broker, link: Link, goal: Target, one_by_one: bool, trusts_unknown: bool
+    ) -> None:
+        """With `trusts_unknown`, a policy that cannot be read is taken to limit no length."""
+        self._broker, self._link = broker, link
+        self._one_by_one, self._trusts_unknown = one_by_one, trusts_unknown
+        self._outbox = Outbox(goal, "", CONFIRM_TIMEOUT)
+        self._rooms: dict[str, Room] = {}
+        self._exchanges: dict[str, str] = {}
+        self._unconfirmed_bytes = 0
+
+    @property
+    def confirmed(self) -> int:
+        """How many of the copies have been taken, with no gap."""
+        return self._outbox.ledger.confirmed
+
+    async def open(self) -> None:
+        await self._outbox.open(self._link)
+
+    async def send(self, copy: Copy, body: bytes) -> None:
+        exchange = self._exchanges.get(copy.goal.name) or await self._open_way(copy.goal)
+        for queue in copy.goal.queues:
+            room = self._rooms.get(queue) or Room(self._broker, self._link, queue)
+            self._rooms[queue] = room
+            # A full queue could refuse one copy and take the next, or be counted too early.
+            if await room.is_limited():
+                await self.flush()
+                if not self._trusts_unknown:
+                    await room.require_known()
+                await room.take(len(body))
+        self._outbox.send_copy(exchange, copy.routing_key, copy.wire_properties, body)
+        self._unconfirmed_bytes += len(body)
+        if self._one_by_one or self._unconfirmed_bytes > MOST_UNCONFIRMED_BYTES:
+            await self.flush()
+        elif self._outbox.failure or self._outbox.ledger.pending >= MOST_UNCONFIRMED:
+            await self._outbox.wait_for_room(MOST_UNCONFIRMED // 2)
+
+    async def flush(self) -> None:
+        await self._outbox.wait_for_room(0)
+        self._unconfirmed_bytes = 0
+
+    async def _open_way(self, goal: Target) -> str:
+        """A fanout keeps the routing key, ignores a CC header, and reaches no other queue.
+
+        It lasts as long as the queue, since the messages name it when they die again.
+        """
+        exchange = self._exchanges[goal.name] = (
+            goal.name if goal.is_group else replay_name(goal.name)
+        )
+        if not goal.is_group:
+            async with self._link.borrowed() as channel:
+                await channel.declare_exchange(exchange, "fanout", durable=True, auto_delete=True)
+                await channel.bind(goal.name, exchange, "")
+        return exchange

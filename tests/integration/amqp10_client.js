@@ -1,0 +1,16 @@
+// An AMQP 1.0 client, which runs until it is killed: amqp10_client.js PORT VHOST send|receive QUEUE
+const [port, vhost, role, queue] = process.argv.slice(2);
+const connection = require("rhea").connect({
+  host: "127.0.0.1",
+  port: Number(port),
+  hostname: `vhost:${vhost}`,
+  username: "guest",
+  password: "guest",
+});
+if (role === "send") {
+  const sender = connection.open_sender(`/queues/${queue}`);
+  sender.once("sendable", () => setInterval(() => sender.send({ body: "by name" }), 200));
+  sender.once("accepted", () => console.error("ready"));
+} else {
+  connection.open_receiver(`/queues/${queue}`).once("receiver_open", () => console.error("ready"));
+}
