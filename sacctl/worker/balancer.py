@@ -18,6 +18,7 @@ ROUND = 0.5
 ANSWER_TIMEOUT = 0.5
 SUCCESSION = 2.5
 """After this long without a question from a lower id, take over."""
+SILENCE_PATIENCES = 3
 MOVE_PATIENCES = 6
 """A worker that is on a longer message still steps aside when it is done."""
 
@@ -43,9 +44,12 @@ class Balancer:
                 continue
             patience = asker.patience(ANSWER_TIMEOUT)
             answers = await asker.ask([target.name], Ask(self._id), None, patience)
+            heard = {answer.report.worker.id for answer in answers}
+            if before - heard:  # A worker on a busy host must not look like one that left.
+                longer = SILENCE_PATIENCES * patience
+                answers = await asker.ask([target.name], Ask(self._id), before | heard, longer)
             members = members_of(target, answers)
             present = {member.report.worker.id for member in members}
-            # One late answer must not look like a worker that left.
             unchanged, before = present == before, present
             if not unchanged or self._id != min(present, default=None):
                 continue

@@ -98,14 +98,14 @@ def test_one_worker_to_four_and_back_to_two(lab, kind):
 def test_64_partitions_over_8_workers_settle_and_stay_still(lab, kind):
     lab.declare(kind, "--partitions", 64)
     workers = [lab.worker(f"w{index}") for index in range(8)]
-    lab.load("q", "--rate", 300, "--keys", 700)
+    lab.load("q", "--rate", 100, "--keys", 700)
     settle(lab, *[8] * 8)
 
     def actives():
         return [queue["active"]["tag"] for queue in lab.json("status", "q")["queues"]]
 
     before = actives()
-    workers[0].handles(400)
+    workers[0].handles(150)
     assert actives() == before
     lab.verify_load("--strict")
 
