@@ -84,7 +84,8 @@ def test_a_queue_that_has_just_filled_up_in_bytes_loses_none(lab, kind):
     eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("message_bytes") == 0)
     good = [b"%100d" % number for number in range(10)]
     lab.send(*good)
-    assert "could be lost" in lab.run("replay", "q", "--yes", "--force", code=1).stderr
+    for force in [], ["--force"]:
+        assert "could be lost" in lab.run("replay", "q", "--yes", *force, code=1).stderr
     assert bodies(lab) == good
     lab.run("replay", "q", "--yes")
 
