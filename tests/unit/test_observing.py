@@ -141,11 +141,12 @@ def test_a_blank_count_that_came_late_is_no_count():
 def test_a_quorum_queue_is_drained_only_by_a_report_from_after_the_first_look():
     def unmet(revision, unacked=0):
         statistics = {"ready": 0, "unacked": unacked, "revision": revision}
-        seen = evidence([], kind="quorum", counts=Counts(0, 0), statistics=statistics, looked=99)
+        at = 2 * next(looks)
+        seen = evidence([], kind="quorum", counts=Counts(0, 0), statistics=statistics, looked=at)
         return drain.unmet(observe(seen))
 
-    drain = Drain()
-    assert all([unmet(1), unmet(1), unmet(2), unmet(3, unacked=1), unmet(4), unmet(5)])
+    drain, looks = Drain(), iter(range(100))
+    assert all([unmet(1), unmet(1), unmet(2), unmet(3, unacked=1), *map(unmet, (4, 4, 5, 6))])
     assert unmet(6) is None
 
 
