@@ -119,7 +119,7 @@ class SandboxNode:
 
     @property
     def has_booted(self) -> bool:
-        output = (self._folder / "output.log").read_bytes()
+        output = (self._folder / "output.log").read_bytes() if self.server else b""
         return b"Server startup complete" in output or b"completed with" in output
 
     @property
@@ -174,6 +174,10 @@ class SandboxNode:
         self._group.kill()
         if self.server:
             await self.server.wait()
+
+    async def wipe(self) -> None:
+        await self.kill()
+        shutil.rmtree(self._folder)
 
     def last_words(self) -> list[str]:
         lines = (self._folder / "output.log").read_text(errors="replace").splitlines()

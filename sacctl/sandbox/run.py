@@ -21,13 +21,14 @@ from sacctl.broker.management import Management
 from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import BadUsage, BrokerError, SacctlError, Unreachable
 from sacctl.core.text import Say, counted
-from sacctl.host.loop import in_thread, on_stop_signal
+from sacctl.host.loop import in_thread, on_stop_signal, start, unless
 from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program
 from sacctl.sandbox.nodes import Cluster, SandboxNode, find_rabbitmq
 
 FOLDER_VARIABLE = "SACCTL_SANDBOX"
 BOOT_TIMEOUT = 120.0
+JOIN_TIMEOUT = 20.0
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_VARIABLES = "SACCTL_QUEUE", "SACCTL_HOST_NAME"
 
@@ -57,7 +58,7 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
         cluster = Cluster(processes, folder, size, extra_config)
         say(f"starting RabbitMQ ({counted(size, 'node')})")
         await cluster.start_network()
-        version = await _start(cluster, cluster.nodes)
+        version = await _form(cluster, say)
         environment = _environment(cluster)
         with _order_socket(str(folder)) as path:
             await asyncio.start_unix_server(partial(_take_order, cluster), path)
@@ -107,6 +108,28 @@ def _environment(cluster: Cluster) -> dict[str, str]:
         FOLDER_VARIABLE: str(cluster.folder),
         "PATH": f"{cluster.write_tools()}{os.pathsep}{kept.get('PATH', os.defpath)}",
     }
+
+
+async def _form(cluster: Cluster, say: Say) -> str:
+    """On a busy machine a node can give up looking for the others, and stay alone for good."""
+
+    async def until_overdue() -> None:
+        while not all(node.has_booted for node in cluster.nodes):
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(JOIN_TIMEOUT)
+        overdue.set()
+
+    overdue = asyncio.Event()
+    timer = start(until_overdue())
+    try:
+        if version := await unless(overdue, _start(cluster, cluster.nodes)):
+            return version
+    finally:
+        timer.cancel()
+    say("the nodes have not formed a cluster, so they start afresh")
+    for node in cluster.nodes:
+        await node.wipe()
+    return await _start(cluster, cluster.nodes)
 
 
 async def _start(cluster: Cluster, nodes: list[SandboxNode]) -> str:
