@@ -69,7 +69,7 @@ def replay(
     tally = Tally()
 
     async def go() -> "Plan":
-        plan = await operation.make_plan(broker, request)
+        plan = await operation.make_plan(broker, request, say)
         for line in _plan_lines(plan):
             say(line)
         if not plan.waiting or (dry_run and source is None):

@@ -8,6 +8,7 @@ from sacctl.core.messages import Delivery
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.status import Finding
 from sacctl.core.queues import parked_name
 
 _BLOCKED = "retrying", "stuck", "crash-loop", "at-delivery-limit"
@@ -51,9 +52,13 @@ def require_in_use(evidence: Evidence, request: Request) -> None:
         )
 
 
+def blockage(seen: Observation) -> Finding | None:
+    return next((each for each in seen.status.findings if each.code in _BLOCKED), None)
+
+
 def require_ready(seen: Observation, request: Request) -> None:
     status, evidence = seen.status, seen.evidence
-    for finding in (each for each in status.findings if each.code in _BLOCKED):
+    if finding := blockage(seen):
         way = ["Mend that first: see `sacctl status`."]
         if request.source is None:
             in_place = command("consume", evidence.queue, name=parked_name(status.name))

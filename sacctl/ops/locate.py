@@ -21,6 +21,7 @@ T = TypeVar("T")
 _RESTORING = "`sacctl status` shows how to restore the group."
 API_PATIENCE = 2.0
 """Where AMQP can do the job too, a silent API is not waited for long."""
+ONLY_API_PATIENCE = 15.0
 
 
 async def exists(link: Link, queue: str) -> bool:
@@ -92,7 +93,9 @@ async def require_bindings(broker: Broker, link: Link, group: Target) -> None:
         raise WrongKind(cause, _RESTORING)
 
 
-async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Statistics]:
+async def statistics_of(
+    broker: Broker, link: Link, names: tuple[str, ...], patience: float = API_PATIENCE
+) -> list[Statistics]:
     """The API's word on these queues: on all of them, or on none."""
 
     def ask(api: "Management") -> list[Statistics]:
@@ -108,7 +111,7 @@ async def statistics_of(broker: Broker, link: Link, names: tuple[str, ...]) -> l
             for each in found
         ]
 
-    return await by_api(broker, link, ask) or []
+    return await by_api(broker, link, ask, patience) or []
 
 
 async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Queue | None]:
@@ -118,13 +121,15 @@ async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> lis
     return [await settings_by_redeclaring(link, name) for name in names]
 
 
-async def by_api(broker: Broker, link: Link, ask: "Callable[[Management], T]") -> T | None:
+async def by_api(
+    broker: Broker, link: Link, ask: "Callable[[Management], T]", patience: float = API_PATIENCE
+) -> T | None:
     """None if the API is down, refuses, or is another broker's."""
 
     def fetch() -> T | None:
         from sacctl.broker.management import Management
 
-        management = Management(broker, API_PATIENCE + 8 * link.round_trip)
+        management = Management(broker, patience + 8 * link.round_trip)
         is_ours = management.serves(management.overview(), link.cluster, link.vhost, link.mark)
         return ask(management) if is_ours else None
 

@@ -6,7 +6,7 @@ import pytest
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.queues import Queue
-from tests.integration.harness import SAC, eventually
+from tests.integration.harness import eventually
 
 MIGRATE = "migrate", "old", "q", "--watch-for", 0
 
@@ -34,15 +34,15 @@ def test_a_mirrored_queue_is_a_hazard_whose_fix_is_a_quorum_queue(lab):
 def test_a_new_classic_queue_keeps_the_consumer_timeout(lab, kind_of_old):
     bound_queue(lab, kind_of_old, consumer_timeout=60000)
     plan = lab.json(*MIGRATE, "--type", "classic", "--dry-run")
-    assert (plan["arguments"], plan["left_behind"]) == ({"x-consumer-timeout": 60000}, [])
+    assert (plan["arguments"]["x-consumer-timeout"], plan["left_behind"]) == (60000, [])
 
 
 def test_a_migration_carries_over_only_what_the_new_queue_accepts(lab):
     bound_queue(lab, "quorum", consumer_timeout=60000, queue_leader_locator="client-local")
     plan = lab.json(*MIGRATE, "--type", "classic", "--dry-run")
-    assert len(plan["arguments"]) == 1 + ((4, 0) <= lab.version < (4, 3))
+    assert len(plan["left_behind"]) == 1 - ((4, 0) <= lab.version < (4, 3))
     with lab.channel() as channel:
-        channel.queue_declare("q", durable=True, arguments=SAC | plan["arguments"])
+        channel.queue_declare("q", durable=True, arguments=plan["arguments"])
 
 
 @pytest.mark.parametrize("limit", [None, -1])

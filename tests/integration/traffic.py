@@ -126,7 +126,7 @@ def topology(lab):
     names = {
         each["name"]
         for each in kinds["queues"] + kinds["exchanges"]
-        if each["name"] and not each["name"].startswith(passing)
+        if each["name"] and not (each["name"].startswith(passing) or each.get("exclusive"))
     }
     bindings = kinds["bindings"]
     return names, {(b["source"], b["destination"]) for b in bindings if "amq." in b["source"]}

@@ -102,6 +102,14 @@ class Statistics:
     """Of the policy and the operator policy. Not shown in a queue's first seconds."""
 
     @property
+    def has_consumer_without_counters(self) -> bool:
+        """An AMQP 1.0 one. Its row names no connection, and on 4.2 stays after it has gone."""
+        rows = self.rows or []
+        with_connection = sum(row.connection is not None for row in rows)
+        there = len(rows) if self.consumers is None else min(len(rows), self.consumers)
+        return with_connection < there
+
+    @property
     def is_down(self) -> bool:
         return not self.has_majority or (self.queue.type != "quorum" and bool(self.down_nodes))
 

@@ -11,9 +11,17 @@ from sacctl.core.errors import BadUsage, Missing
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.queues import Target, parked_name, target_of
-from sacctl.core.replays import Origin, Request, require_in_use, require_outlives, require_ready
-from sacctl.core.text import counted
+from sacctl.core.replays import (
+    Origin,
+    Request,
+    blockage,
+    require_in_use,
+    require_outlives,
+    require_ready,
+)
+from sacctl.core.text import Say, counted
 from sacctl.core.visits import require_harmless
 from sacctl.ops.blocked.one_return import allowing_one_return, require_one_return
 from sacctl.ops.locate import find_target
@@ -53,7 +61,7 @@ class Plan:
         return [name for old in evidence.predecessors for name in old.queues]
 
 
-async def make_plan(broker: Broker, request: Request) -> Plan:
+async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
     async with connected(broker, "sacctl replay") as link:
         target = await find_target(broker, link, request.queue)
         if request.source in (target.name, *target.queues):
@@ -75,9 +83,23 @@ async def make_plan(broker: Broker, request: Request) -> Plan:
                 plan.backlogs.append((backlog, goal))
     if not plan.backlogs and not request.source:
         _require_no_dead_letters(first)
-    for queue in () if request.force else {q for _, goal in plan.backlogs for q in goal.queues}:
-        require_ready(observations[queue], request)
+    if not request.force:
+        await _require_goals_ready(broker, plan, say)
     return plan
+
+
+async def _require_goals_ready(broker: Broker, plan: Plan, say: Say) -> None:
+    """A finding can outlast its cause, as when the bad head has only just been parked."""
+    goals = {queue for _, goal in plan.backlogs for queue in goal.queues}
+    if any(blockage(plan.observations[queue]) for queue in goals):
+        say(f"waiting to see whether '{plan.target.name}' stays blocked")
+        async with surveying(broker, plan.target.name) as survey:
+            async for seen in survey.looks(TAG_LAG + 2, thorough=False, pause=0.5):
+                plan.observations = {each.status.name: each for each in seen}
+                if not any(blockage(plan.observations[queue]) for queue in goals):
+                    break
+    for queue in goals:
+        require_ready(plan.observations[queue], plan.request)
 
 
 def _sources(plan: Plan) -> list[tuple[str, Target]]:

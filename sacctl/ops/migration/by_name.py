@@ -41,6 +41,7 @@ async def watch_publishers(
     if listed and listed.rows is not None:
         say(f"watching for {format_duration(TAG_LAG + seconds)} whether a publisher names '{old}'")
         count = await _count_by_name(link, api, plan, seconds)
+        listed = await in_thread(api.queue, link.vhost, plan.old.queues[0])
     if count:
         raise AnswerIsNo(
             f"a publisher names '{old}': {counted(count, 'message')} came by no binding",
@@ -52,7 +53,7 @@ async def watch_publishers(
         plan.unchecked.append("publishers, as the broker's statistics are off or too slow")
     elif not (await in_thread(api.overview)).keeps_rates:
         plan.unchecked.append("publishers that its consumers keep up with, as rates are off")
-    elif listed and any(row.connection is None for row in listed.rows or []):
+    elif listed and listed.has_consumer_without_counters:
         plan.unchecked.append("AMQP 1.0 publishers, as its AMQP 1.0 consumers count nothing")
     else:
         return

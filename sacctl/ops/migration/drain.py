@@ -85,9 +85,7 @@ class Draining:
             self._still_receives |= quiet_since is not None and now - quiet_since > LATE_REPORT
             self._stirred = now
         self._counters = counters
-        # An AMQP 1.0 consumer has no connection in its row, and counts nothing.
-        rows = (row for each in statistics for row in each.rows or [])
-        if not self._force and any(row.connection is None for row in rows):
+        if not self._force and any(each.has_consumer_without_counters for each in statistics):
             self._stirred, self._unwatchable_since = now, self._unwatchable_since or now
         else:
             self._unwatchable_since = None

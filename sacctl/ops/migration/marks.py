@@ -10,7 +10,7 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Forbidden, Missing
 from sacctl.core.migration import MARK, REGISTRY, RETIRED, Retirement, helper_name
 from sacctl.core.queues import Target
-from sacctl.ops.locate import by_api, has_exchange
+from sacctl.ops.locate import ONLY_API_PATIENCE, by_api, has_exchange
 from sacctl.ops.locks import acquire
 
 
@@ -80,7 +80,9 @@ async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
     """For a worker."""
     if not await may_be_closed(link, queue):
         return False
-    found = await by_api(broker, link, lambda api: [api.exchange(broker.vhost, queue)])
+    found = await by_api(
+        broker, link, lambda api: [api.exchange(broker.vhost, queue)], ONLY_API_PATIENCE
+    )
     if found is None:
         raise CannotTell(
             f"an exchange has the name of '{queue}', so a migration may have closed that queue",

@@ -13,7 +13,7 @@ from sacctl.core.errors import CannotTell, SacctlError, WrongKind
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import Target, target_of
 from sacctl.core.working.headroom import returns_left
-from sacctl.ops.locate import settings_of, statistics_of
+from sacctl.ops.locate import ONLY_API_PATIENCE, settings_of, statistics_of
 from sacctl.ops.locks import RELEASE_PATIENCE, only_one
 from sacctl.ops.transfer.sender import Copy, Sender
 from sacctl.ops.transfer.source import Backlog, Source, taken
@@ -48,7 +48,8 @@ class Transfer:
 
 
 async def find_backlog(broker: Broker, link: Link, queue: str) -> Backlog:
-    counts, statistics = await link.counts(queue), await statistics_of(broker, link, (queue,))
+    counts = await link.counts(queue)
+    statistics = await statistics_of(broker, link, (queue,), ONLY_API_PATIENCE)
     (settings,) = [each.queue for each in statistics] or await settings_of(broker, link, (queue,))
     if settings is None or counts.tells_nothing:
         cause = f"cannot tell what kind of queue '{queue}' is, or what it holds"
