@@ -269,10 +269,6 @@ class Channel:
     async def declare_queue(self, queue: str, arguments: dict[str, Any], **flags: bool) -> None:
         await self._call("queue_declare", queue, arguments=arguments, **flags)
 
-    async def purge(self, queue: str) -> int:
-        """Returns how many messages that removed."""
-        return int((await self._call("queue_purge", queue)).method.message_count)
-
     async def delete_queue(self, queue: str, **flags: bool) -> None:
         await self._call("queue_delete", queue, **flags)
 

@@ -59,7 +59,7 @@ def migrate(
         typer.Option(help="For a group: confirm what names the entity."),
     ] = None,
     watch_for: Annotated[
-        float, duration("First look this long for publishers that name OLD. 0 does not look.")
+        float, duration("First watch OLD's traffic for this long. 0 does not watch.")
     ] = WATCH,
     timeout: Annotated[float | None, duration("Exit 1 after this long, resumably.", True)] = None,
     abort: Annotated[
@@ -67,9 +67,7 @@ def migrate(
     ] = False,
     force: Annotated[
         bool,
-        typer.Option(
-            "--force", help="Even if something may name OLD, or abort under live publishers."
-        ),
+        typer.Option("--force", help="Even where messages may be lost or, in an abort, overtaken."),
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -103,9 +101,10 @@ async def _go_on(
     from sacctl.broker.management import Management
     from sacctl.cli.migration_view import opened_lines, plan_document, plan_lines
     from sacctl.ops.migration import marks
-    from sacctl.ops.migration.by_name import require_no_leads, watch_publishers
+    from sacctl.ops.migration.checks import require_safe
     from sacctl.ops.migration.planning import make_plan
     from sacctl.ops.migration.run import migrate as carry_out
+    from sacctl.ops.migration.watch import watch_traffic
 
     broker, old, api = job.broker, job.old.name, Management(job.broker)
     async with connected(broker, "sacctl migrate") as link:
@@ -116,8 +115,9 @@ async def _go_on(
                 advice = "Nothing was changed: docs/permissions.md"
                 raise Forbidden("permissions are missing", advice)
             if not (job.force or plan.is_resumed):
-                require_no_leads(plan)
-                await watch_publishers(link, api, plan, watch_for, say)
+                require_safe(plan)
+                if watch_for:
+                    await watch_traffic(link, api, plan, watch_for, say)
         if plan and not job.dry_run:
             if not job.yes:
                 await confirm("Go on?")
@@ -125,7 +125,7 @@ async def _go_on(
             # Another run may have come between the plan and the lock.
             if plan := await make_plan(broker, link, api, old, wanted, keyed):
                 if not job.force:
-                    require_no_leads(plan)
+                    require_safe(plan)
                 with progress("drained") as show_left:
                     await carry_out(broker, link, api, plan, timeout, job.force, say, show_left)
     job.report(

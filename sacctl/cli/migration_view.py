@@ -75,6 +75,8 @@ def aborted_lines(old: Queue, new: Queue, result: Aborted) -> Iterator[str]:
         yield f"{result.late:,} of them came late, so later messages may have overtaken them."
     if result.has_copies:
         yield "Both queues were bound for a while, so it now has some messages twice, out of order."
+    if result.was_interrupted:
+        yield "An earlier run had begun this. If it was killed, some messages have come twice."
     if result.left:
         yield f"'{new.name}' has {result.left:,} more, as something sends to it by name."
     else:

@@ -76,6 +76,7 @@ def replay(
             return plan
         if not (yes or dry_run):
             await confirm("Go on?")
+            await operation.check_again(broker, plan, say)
         with progress("looked at" if dry_run else "replayed") as show_left:
             show_left(whole := plan.waiting if source else request.most(plan.waiting))
             tally.on_change = lambda now: show_left(whole - now.moved - now.passed * bool(source))

@@ -22,6 +22,10 @@ class Lead:
     change: str
     """How to make it stop."""
 
+    @property
+    def sentence(self) -> str:
+        return f"{self.what[0].upper()}{self.what[1:]}."
+
 
 def is_named(target: Target, exchange: object, key: object) -> bool:
     """Whether a message that is published so reaches it with no binding of the user's."""

@@ -49,7 +49,7 @@ class _Reader:
         self._has_zone: bool | None = None
         self._has_number = False
         self._names: dict[tuple[str, str], str] = {}
-        self._undecoded = UndecodedLines(self._history, fields.seq, fields.key)
+        self._undecoded = UndecodedLines(self._history, fields.seq, fields.key, fields.time)
         self._kinds = LineKinds({fields.seq, fields.time, *fields.where}, bool(fields.where))
 
     def read(self, path: str) -> None:

@@ -238,7 +238,7 @@ class CollectedLog:
             return []
         if self._number_of(value) is not None and (not is_field or self._stands_alone(value)):
             return [Item(value, around=around, depth=len(around))]
-        if "__CURSOR" in value:
+        if "__REALTIME_TIMESTAMP" in value:
             self._mend_journal_entry(value)
         items, numbers, around = [], set(), (value, *around)
         for child in sorted(value.values(), key=lambda child: not isinstance(child, str)):

@@ -18,6 +18,7 @@ from sacctl.host.loop import in_thread
 from sacctl.ops.leads import find_leads
 from sacctl.ops.limit_marks import remove_mark
 from sacctl.ops.locate import exists
+from sacctl.ops.survey.predecessors import read_predecessors
 from sacctl.ops.survey.survey import PATIENCE, Survey, surveying
 
 _LOTS_AT_ONCE = 16
@@ -30,12 +31,11 @@ async def delete(
     async with surveying(broker, name, for_drain=True) as survey:
         observations = await survey.look(thorough=False)
         _require_whole(name, observations)
-        if not force:
-            await _require_empty(survey)
         async with connected(broker, "sacctl delete") as link:
             queues = [each.status.name for each in observations]
-            target = Target(name, tuple(queues))
-            await _require_no_leads(survey, link, target, force, say)
+            await _require_no_senders(survey, link, Target(name, tuple(queues)), force, say)
+            if not force:
+                await _require_empty(survey)
             lots = await _empty_lots(broker, link, queues, say)
             if not force:
                 await _require_no_stranded(link, observations[0].evidence, queues, lots)
@@ -69,18 +69,23 @@ def _require_whole(name: str, observations: list[Observation]) -> None:
         raise AnswerIsNo(cause, advice)
 
 
-async def _require_no_leads(
+async def _require_no_senders(
     survey: Survey, link: Link, target: Target, force: bool, say: Say
 ) -> None:
-    leads = await in_thread(find_leads, survey.management, link.vhost, link.version, target)
-    if leads.found and not force:
-        raise AnswerIsNo(
-            f"messages reach '{target.name}' by its name, and would be lost from then on",
-            *(f"{lead.what[0].upper()}{lead.what[1:]}." for lead in leads.found),
-            _OR_FORCE,
-        )
-    for lead in leads.found:
-        say(f"warning: {lead.what}, and those will be lost")
+    api, vhost = survey.management, link.vhost
+    leads = await in_thread(find_leads, api, vhost, link.version, target)
+    signs = [lead.sentence for lead in leads.found]
+    if own := [each for each in await in_thread(api.retirements, vhost) if each.old == target.name]:
+        for each in await in_thread(read_predecessors, api, vhost, own):
+            since = f"since it was migrated to '{each.retirement.new}'."
+            signs += [f"It has been bound again {since}"] * bool(each.routes)
+            if each.received:
+                signs.append(f"It has received {counted(each.received, 'message')} {since}")
+    if signs and not force:
+        cause = f"something may still send to '{target.name}', and those messages would be lost"
+        raise AnswerIsNo(cause, *signs, _OR_FORCE)
+    for sign in signs:
+        say(f"warning: {sign} What is sent from now on will be lost.")
     for what in leads.unchecked:
         say(f"warning: could not check for {what}")
 

@@ -15,10 +15,12 @@ class UndecodedLines:
     """Text that names a message's number is harmless only if a whole record has that message too,
     as after a redelivery, or if a kill cut it off and its consumer logged no more."""
 
-    def __init__(self, history: History, seq: str, key: str | None) -> None:
+    def __init__(self, history: History, seq: str, key: str | None, time: str) -> None:
         self._history, self._field = history, seq
         self._seq = _value_of(seq, r"-?\d{1,19}(?![\d.])")
         self._key = _value_of(key, r"""[^"'\\,}]+(?=["'\\,}])""") if key else None
+        self._logfmt = re.compile(rf"(?=.*{_pair(time)})(?=.*{_pair(seq)}(-?\d{{1,19}})(?!\S))")
+        """With the number alone, it may well be a line about the application's own version."""
         self._suspects: dict[_Message, str] = {}
         self._last_cut: dict[tuple[str, str | None], tuple[_Message, str]] = {}
 
@@ -26,7 +28,7 @@ class UndecodedLines:
         text, where = item.undecoded.strip(), f"{path}:{item.line}"
         has_json = '{"' in text
         is_cut = has_json and (text.count("{") > text.count("}") or text.count('"') % 2 == 1)
-        if not (seq := self._seq.search(text)):
+        if not (seq := self._seq.search(text) or self._logfmt.match(text)):
             if is_cut and text.startswith('{"'):
                 self._doubt_loss(where)
             return
@@ -72,6 +74,10 @@ class UndecodedLines:
             f"{where} has the field '{self._field}', but is cut off, split up or not JSON",
             "Export the log as JSON, with whole lines. If that line is no record, take it out.",
         )
+
+
+def _pair(field: str) -> str:
+    return rf"(?<!\S){re.escape(field)}="
 
 
 def _value_of(field: str, value: str) -> re.Pattern[str]:

@@ -9,7 +9,13 @@ const connection = require("rhea").connect({
 });
 if (role === "send") {
   const sender = connection.open_sender(`/queues/${queue}`);
-  sender.once("sendable", () => setInterval(() => sender.send({ body: "by name" }), 200));
+  const message = {
+    body: "by name",
+    message_id: 7,
+    group_id: "account-1",
+    application_properties: { version: 3 },
+  };
+  sender.once("sendable", () => setInterval(() => sender.send(message), 200));
   sender.once("accepted", () => console.error("ready"));
 } else {
   connection.open_receiver(`/queues/${queue}`).once("receiver_open", () => console.error("ready"));

@@ -34,6 +34,9 @@ class Terminal:
             self._stream.feed(os.read(self._ours, 65536))
         return "\n".join(line.rstrip() for line in self._screen.display).rstrip()
 
+    def type(self, keys):
+        os.write(self._ours, keys)
+
     def shows(self, text):
         return eventually(lambda: text in (shown := self.shown) and shown)
 
@@ -169,3 +172,18 @@ def test_the_examples_refer_to_what_exists(lab):
     assert all((ROOT / page).exists() for page in re.findall(r"docs/\w+\.md", rules))
     # systemd's %I turns each dash into a slash.
     assert "%I" not in (ROOT / "examples/sacctl-worker@.service").read_text()
+
+
+def test_replay_looks_again_after_its_question(lab):
+    lab.declare("classic", "--arg", "x-message-ttl=600000")
+    lab.declare(queue="errors")
+    lab.send(b"failed", queue="errors")
+    consumer = lab.plain("theirs")
+    terminal = Terminal(lab, "replay", "q", "--from", "errors")
+    terminal.shows("Go on?")
+    consumer.kill()
+    eventually(lambda: lab.status(code=None)["state"] == "no-consumers")
+    terminal.type(b"y\n")
+    terminal.shows("nobody consumes 'q'")
+    terminal.ends(1)
+    assert lab.ready("errors") == 1

@@ -59,7 +59,8 @@ def test_the_plan(lab):
     lab.policy({"message-ttl": 5000}, "will")
     lab.user(read="^old$")
     before = topology(lab)
-    plan = lab.json("migrate", "old", "q", "--type", "quorum", "--dry-run", *UNWATCHED)
+    assert "message-ttl is 5 s" in lab.run(*MIGRATE, code=1).stderr
+    plan = lab.json("migrate", "old", "q", "--type", "quorum", "--dry-run", "--force")
     assert plan["bindings"] == [{"exchange": "amq.topic", "key": "order.*", "arguments": {}}]
     assert plan["arguments"]["x-dead-letter-exchange"] == "d"
     assert plan["left_behind"] == ["x-max-priority"]

@@ -74,8 +74,14 @@ def test_an_abort_that_a_full_queue_stops_is_reported_and_goes_on_later(lab):
     lab.api("PUT", "policies", lab.vhost, "small", pattern="^old$", definition={"max-length": 2})
     switch(lab)
     route(lab, b"1", b"2")
-    assert "could be lost" in lab.run(*ABORT, code=1).stderr
+    refusal = lab.run(*ABORT, code=1).stderr
+    assert "could be lost" in refusal and "with 1 message moved back" in refusal
     assert "being aborted" in lab.run(*MIGRATE, code=1).stderr
     assert bodies(lab, "old") == [b"first", b"1"]
+    lab.api(
+        "PUT", "policies", lab.vhost, "small", pattern="^old$", definition={"message-ttl": 10**6}
+    )
+    assert "nobody consumes 'old'" in lab.run(*ABORT, code=1).stderr
+    lab.api("DELETE", "policies", lab.vhost, "small")
     lab.fix(lab.findings()["migrating"], "--yes")
     assert bodies(lab, "old") == [b"2"]

@@ -2,22 +2,22 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
-from tests.integration.harness import BIN, eventually
-from tests.integration.traffic import UNWATCHED, Traffic, bodies, plain_queue, route, topology
+from tests.integration.harness import eventually
+from tests.integration.traffic import (
+    UNWATCHED,
+    Traffic,
+    amqp10,
+    bodies,
+    plain_queue,
+    route,
+    topology,
+)
 
 WATCHED = "migrate", "old", "q", "--yes"
 MIGRATE = *WATCHED, *UNWATCHED
-
-
-def amqp10(lab, role):
-    script = Path(__file__).with_name("amqp10_client.js")
-    rhea = {"NODE_PATH": str(BIN.parent / "node/node_modules")}
-    words = script, lab.sandbox.port, lab.vhost, role, "old"
-    return lab.start(*words, program="node", env=rhea).said("ready")
 
 
 def printed(text, verb):
@@ -31,6 +31,32 @@ def test_a_few_messages_by_name_are_found_among_many_that_bindings_bring(lab, ki
     before = topology(lab)
     assert "a publisher names 'old'" in lab.run(*WATCHED, "--watch-for", 90, code=1).stderr
     assert topology(lab) == before
+
+
+@pytest.mark.any_version
+def test_messages_that_would_not_outlast_the_pause_keep_it_from_starting(lab):
+    plain_queue(lab, **{"x-max-length": 20})
+    lab.plain("fast", "old")
+    migration = lab.start(*WATCHED, "--watch-for", 1)
+
+    def has_ended():
+        route(lab, b"brief", expiration="10000")
+        return migration.popen.poll() is not None
+
+    eventually(has_ended)
+    migration.said("an expiration of 10 s").said("max-length of 20").ends(1)
+    with lab.alarm():
+        assert "memory alarm" in lab.run(*WATCHED, code=3).stderr
+    assert topology(lab)[0] == {"old"}
+
+
+@pytest.mark.any_version
+def test_a_second_migration_inherits_the_first_ones_old_queue(lab):
+    plain_queue(lab)
+    lab.run(*MIGRATE)
+    lab.run("migrate", "q", "q3", *MIGRATE[3:])
+    lab.run("delete", "q", "--yes")
+    assert "'old'" in lab.findings("q3")["old-queue"]["message"]
 
 
 @pytest.mark.rabbitmq(since="4.0")
@@ -88,6 +114,8 @@ def test_new_reports_an_old_queue_that_receives_or_is_bound_for_as_long_as_that_
     plain_queue(lab)
     assert "is bound again" in lab.run(*check, code=2).stdout
     forgotten.kill()
+    refusal = lab.run(*printed(said, "delete"), "--yes", code=1).stderr
+    assert "has received 1 message" in refusal and "bound again" in refusal
     lab.run(*printed(said, "delete"), "--yes", "--force")
     assert "old-queue" not in lab.findings()
 

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tests.integration.harness import Killer, eventually, sh
-from tests.integration.traffic import bodies, take_all
+from tests.integration.traffic import amqp10, bodies, take_all
 
 PARKS = "--max-attempts", 1, "--on-failure", "park", "--", "false"
 
@@ -40,6 +40,20 @@ def test_a_message_comes_back_as_it_was_and_to_no_other_queue(lab, kind):
     assert later[2] == b"later" and lab.ready("order.paid") == lab.ready("copied") == 0
     assert first == ("order.paid", rich, b"\xff")
     assert second == ("order.paid", lab.properties(), b"\xff")
+
+
+@pytest.mark.rabbitmq(since="4.0")
+def test_an_amqp_1_0_message_keeps_all_that_0_9_1_shows_of_it(lab):
+    lab.declare()
+    publisher = amqp10(lab, "send", "q")
+    eventually(lambda: lab.ready() > 1)
+    publisher.kill()
+    park_all(lab, 1)
+    lab.run("replay", "q", "--yes")
+    taken = take_all(lab)
+    (_, original, body), *_ = taken
+    assert (original.app_id, original.headers["version"]) == ("account-1", 3)
+    assert all(each[1:] == (original, body) for each in taken)
 
 
 def test_another_users_id_stays_a_header(lab):

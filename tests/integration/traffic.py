@@ -5,10 +5,11 @@ import threading
 import time
 from collections import defaultdict
 from itertools import count
+from pathlib import Path
 
 import pika
 
-from tests.integration.harness import eventually
+from tests.integration.harness import BIN, eventually
 
 KEYS = 7
 UNWATCHED = "--watch-for", "0"
@@ -87,6 +88,13 @@ class Traffic:
         assert sum(map(len, sequences.values())) == sent
         assert not any(publisher.returned for publisher in self._publishers)
         return sent
+
+
+def amqp10(lab, role, queue="old"):
+    script = Path(__file__).with_name("amqp10_client.js")
+    rhea = {"NODE_PATH": str(BIN.parent / "node/node_modules")}
+    words = script, lab.sandbox.port, lab.vhost, role, queue
+    return lab.start(*words, program="node", env=rhea).said("ready")
 
 
 def plain_queue(lab, source="amq.topic", matching=None, **arguments):

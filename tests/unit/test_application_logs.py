@@ -72,3 +72,17 @@ def test_a_damaged_record_is_not_skipped(tmp_path):
     (tmp_path / "log").write_text('{"n": null, "ts": 1}\n{"n": 2, "ts": 2,}')
     with pytest.raises(BadUsage, match="log:2 is not valid"):
         read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        ("ts=2 msg=handled n=3", "not JSON"),
+        ('{"__REALTIME_TIMESTAMP": "2", "MESSAGE": null}', "--all"),
+    ],
+)
+def test_a_last_record_in_another_form_is_not_skipped(tmp_path, last, cause):
+    (tmp_path / "log").write_text(f'starting with n=9\n{{"n": 1, "ts": 1}}\n{last}')
+    with pytest.raises(BadUsage, match="log:3") as refusal:
+        read_application_history([str(tmp_path / "log")], Fields("n", "ts"))
+    assert cause in f"{refusal.value} {refusal.value.advice}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sacctl.core.migration import ABORTING, Predecessor, Unfinished
+from sacctl.core.migration import ABORTING, COPIES, Predecessor, Unfinished
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import advice, command
 from sacctl.core.observing.status import Finding
@@ -28,6 +28,7 @@ def _unfinished(migration: Unfinished, queue: Queue) -> Finding:
     if migration.is_running:
         return Finding("migrating", "note", f"{what} is under way", advice("let it finish"))
     effect = "messages wait in the new one" if is_abort else "the new one's workers wait"
+    effect += ", and some messages have gone to both" * (COPIES in migration.flags)
     fix = command("migrate", queue, migration.new, *["--abort"] * is_abort, name=migration.old)
     return Finding("migrating", "warning", f"{what} has stopped, so {effect}", fix)
 
@@ -41,17 +42,16 @@ def _old_queue(predecessor: Predecessor, queue: Queue) -> Finding:
         return Finding("old-queue", "critical", message, fix)
     if predecessor.holds or predecessor.received:
         count = counted(max(predecessor.holds or 0, predecessor.received or 0), "message")
-        message = f"{subject} has received {count} since the migration, which '{new}' has not"
-        fix = f"find what sends to '{old}', and have it send to '{new}'"
+        message = f"{subject} has received {count} since '{new}' opened"
+        fix = f"have whatever names '{old}' send to '{new}'"
         if predecessor.holds:
-            source = f"--from={predecessor.queues[0]}"
-            fix += (
-                f"; unless they are copies, then run: {command('replay', queue, source, name=new)}"
-            )
+            replay = command("replay", queue, f"--from={predecessor.queues[0]}", name=new)
+            fix += f"; unless it was bound again, which made them copies, then run: {replay}"
         return Finding("old-queue", "warning", message, advice(fix))
     if predecessor.holds is None:
         message = f"{subject} is still there, and the API does not show whether it receives"
     else:
-        message = f"{subject} is still there, and has received nothing since the migration"
+        message = f"{subject} is still there, and empty. Its statistics, which a restart clears,"
+        message += f" show no message since '{new}' opened"
     fix = f"once every publisher has had cause to send, run: {command('delete', queue, name=old)}"
     return Finding("old-queue", "note", message, advice(fix))

@@ -1,5 +1,6 @@
 """Send parked messages and dead letters back to the tail of the queue that they came from."""
 
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -63,7 +64,13 @@ class Plan:
 
 async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
     async with connected(broker, "sacctl replay") as link:
-        target = await find_target(broker, link, request.queue)
+        try:
+            target = await find_target(broker, link, request.queue)
+        except Missing as missing:
+            if request.source:
+                option = shlex.quote(f"--died-on={request.queue}")
+                missing.advice += (f"To send its dead letters to another queue, add {option}.",)
+            raise
         if request.source in (target.name, *target.queues):
             raise BadUsage("--from names the queue itself", "Give its dead-letter or error queue.")
         async with surveying(broker, target.name) as survey:
@@ -86,6 +93,11 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
     if not request.force:
         await _require_goals_ready(broker, plan, say)
     return plan
+
+
+async def check_again(broker: Broker, plan: Plan, say: Say) -> None:
+    """After a wait for the user."""
+    plan.observations = (await make_plan(broker, plan.request, say)).observations
 
 
 async def _require_goals_ready(broker: Broker, plan: Plan, say: Say) -> None:

@@ -12,15 +12,16 @@ import msgspec
 from sacctl.broker import properties
 from sacctl.broker.link import Link
 from sacctl.broker.management import Management
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, Missing
+from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.migration import ABORTING, COPIES, Routes
 from sacctl.core.text import Say, counted
 from sacctl.core.visits import require_harmless
 from sacctl.host.loop import in_thread
 from sacctl.ops.blocked.one_return import allowing_one_return, require_one_return
-from sacctl.ops.locate import exists, find_target
+from sacctl.ops.locate import exists, find_target, statistics_of
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.checks import require_all_nodes
 from sacctl.ops.migration.plan import Plan, read_routes
@@ -40,6 +41,8 @@ class Aborted:
     late: int = 0
     """Moved after OLD had its traffic again, so perhaps behind later messages."""
     has_copies: bool = False
+    was_interrupted: bool = False
+    """A kill of an earlier run may have left some in both queues, which have now come twice."""
     left: int = 0
     """What has reached NEW since, by its name."""
     unbound_sources: tuple[str, ...] = ()
@@ -67,11 +70,22 @@ class Abort:
     ) -> None:
         self._broker, self._link, self._api, self._plan = broker, link, api, plan
         self._force, self._say = force, say
-        self._result = Aborted(has_copies=COPIES in plan.flags)
+        self._has_begun, self._tally = ABORTING in plan.flags, Tally()
+        self._result = Aborted(has_copies=COPIES in plan.flags, was_interrupted=self._has_begun)
         self._queues: list[str] = []
         """Those of NEW that exist."""
 
     async def run(self) -> Aborted:
+        try:
+            return await self._run()
+        except SacctlError as error:
+            if self._has_begun:
+                moved = counted(self._tally.moved, "message")
+                unfinished = f"The abort is unfinished, with {moved} moved back and none lost."
+                error.advice += f"{unfinished} To go on:", self._plan.abort_command
+            raise
+
+    async def _run(self) -> Aborted:
         link, plan, result = self._link, self._plan, self._result
         if not await exists(link, plan.old.queues[0]):
             cause = f"'{plan.old.name}' has been deleted, so there is nothing to go back to"
@@ -79,8 +93,11 @@ class Abort:
         await in_thread(require_all_nodes, self._api, link.vhost)
         self._queues = [queue for queue in plan.new.queues if await exists(link, queue)]
         await self._require_unconsumed()
-        if ABORTING not in plan.flags:
+        if not self._force and await self._waiting():
+            await self._require_outlive()
+        if not self._has_begun:
             await self._begin()
+            self._has_begun = True
         back = Switch(link, self._api, plan.new, plan.old)
         routes = await self._routes_back()
         if routes.old or routes.switch_leads_to_old:
@@ -90,7 +107,7 @@ class Abort:
             self._say(f"switched back: new messages go to '{plan.old.name}'")
         await back.tidy_up()
         result.late = await self._move_all()
-        result.left = await self._waiting()
+        result.moved, result.left = self._tally.moved, await self._waiting()
         bound = {route.source for route in (await self._routes_back()).new}
         result.unbound_sources = tuple(sorted(set(plan.note.sources) - bound))
         await marks.open_up(link, plan.new)
@@ -139,6 +156,16 @@ class Abort:
                 cause = f"'{queue}' has a consumer, which takes the messages that are to go back"
                 raise AnswerIsNo(cause, "Stop it, and run this again.")
 
+    async def _require_outlive(self) -> None:
+        link = self._link
+        for each in await statistics_of(self._broker, link, self._plan.old.queues):
+            name, ttl = each.queue.name, Behaviour(each.queue, link.version).setting("message-ttl")
+            if ttl is not None and not (await link.counts(name)).consumers:
+                raise AnswerIsNo(
+                    f"nobody consumes '{name}', and its messages expire after {ttl:,} ms",
+                    "Start a consumer first, or give --force.",
+                )
+
     async def _waiting(self) -> int:
         counts = [await self._link.counts(queue) for queue in self._queues]
         if any(each.tells_nothing for each in counts):
@@ -147,7 +174,8 @@ class Abort:
         return sum(each.ready for each in counts)
 
     async def _move_all(self) -> int:
-        broker, old, tally = self._broker, self._plan.old, Tally()
+        broker, old, tally = self._broker, self._plan.old, self._tally
+        before = tally.moved
 
         def as_it_is(message: Delivery, user: str | None) -> Copy:
             wire = properties.for_resending(message.wire_properties, user)
@@ -164,5 +192,4 @@ class Abort:
             transfer = Transfer(backlog, old, as_it_is, backlog.waiting, trusts_unknown=self._force)
             async with allowing_one_return(broker, backlog, tally):
                 await carry_out(broker, transfer, tally)
-        self._result.moved += tally.moved
-        return tally.moved
+        return tally.moved - before

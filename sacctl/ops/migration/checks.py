@@ -15,6 +15,7 @@ from sacctl.core.errors import (
 from sacctl.core.leads import DLK, DLX, by_new_queue
 from sacctl.core.migration import SWITCHABLE, End
 from sacctl.core.observing.hazards import hazards
+from sacctl.core.pause import Sample, losses
 from sacctl.core.policies import with_policies
 from sacctl.core.queues import (
     Queue,
@@ -23,7 +24,29 @@ from sacctl.core.queues import (
 from sacctl.ops.migration.plan import Plan
 
 UNCHANGED = "Nothing was changed."
-WITH_A_PAUSE = "Move it with a pause instead: docs/migrating.md"
+_WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead: docs/migrating.md"
+OR_WITH_A_PAUSE = "You can also move it while its publishers are stopped: docs/migrating.md"
+
+
+def require_safe(plan: Plan) -> None:
+    """What `--force` overrides, as far as settings show it."""
+    if plan.leads:
+        raise AnswerIsNo(
+            f"messages reach '{plan.old.name}' by its name, and those would not move",
+            *(f"{lead.sentence} {lead.change}" for lead in plan.leads),
+            f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+        )
+    require_survives_pause(plan, Sample())
+
+
+def require_survives_pause(plan: Plan, sample: Sample) -> None:
+    if found := plan.new_behaviour and list(losses(plan.new_behaviour, sample)):
+        raise AnswerIsNo(
+            f"'{plan.new.name}' would lose messages while it is closed, which can take minutes",
+            *found,
+            "Raise that for the migration, or give --force to accept the loss.",
+            f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+        )
 
 
 async def require_unconsumed(link: Link, new: Target, must_be_empty: bool) -> None:
@@ -47,7 +70,7 @@ def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue)
         raise WrongKind(f"'{old.name}' is a partition", f"Migrate its group, '{settings.group}'.")
     if not routes.old:
         cause = f"'{old.name}' has no bindings, so its publishers name it, and cannot be switched"
-        raise WrongKind(cause, f"{UNCHANGED} {WITH_A_PAUSE}")
+        raise WrongKind(cause, _WITH_A_PAUSE)
     if routes.new:
         cause = f"'{new.name}' is bound already, to {routes.new[0]}"
         raise WrongKind(
@@ -55,11 +78,11 @@ def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue)
         )
     if inexact := [route for route in routes.old if not route.is_exact]:
         cause = f"the API does not show the exact arguments of the binding to {inexact[0]}"
-        raise WrongKind(cause, f"{UNCHANGED} {WITH_A_PAUSE}")
+        raise WrongKind(cause, _WITH_A_PAUSE)
     for source in {route.source for route in routes.old}:
         if (found := api.exchange(vhost, source)) and found.type not in SWITCHABLE:
             cause = f"'{source}' is a {found.type} exchange, where a binding changes all the others"
-            raise WrongKind(cause, f"{UNCHANGED} {WITH_A_PAUSE}")
+            raise WrongKind(cause, _WITH_A_PAUSE)
     for group, queue in ((g.name, q) for g in (old, new) if g.is_group for q in g.queues):
         routes_to_it = api.routes_to(vhost, End(queue, False))
         if others := [r for r in routes_to_it if r.source != group and not r.is_ours]:
@@ -83,7 +106,8 @@ def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
     new = with_policies(blank, link.version, api.policies(link.vhost), None)
     _carry_dead_lettering(plan, Behaviour(old, link.version), Behaviour(new, link.version))
     new = replace(new, arguments=plan.all_arguments)
-    plan.leads += by_new_queue(plan.old, Behaviour(new, link.version))
+    plan.new_behaviour = Behaviour(new, link.version)
+    plan.leads += by_new_queue(plan.old, plan.new_behaviour)
     before, after = (
         [f"'{p.name}' {p.definition}" for p in (queue.policy, queue.operator_policy) if p]
         for queue in (old, new)
@@ -92,7 +116,7 @@ def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
     plan.policies_that_start = [each for each in after if each not in before]
     if not (old.policy_is_known and new.policy_is_known):
         plan.warnings.append("sacctl cannot tell which policies apply")
-    for finding in hazards(Behaviour(new, link.version)):
+    for finding in hazards(plan.new_behaviour):
         if finding.code in ("queue-expires", "auto-delete"):
             cause = f"'{name}' could go while it is closed: {finding.message}"
             raise WrongKind(cause, f"{UNCHANGED} To lift that:", finding.fix)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from sacctl.broker.management import Management
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.leads import Lead
 from sacctl.core.migration import End, Routes, helper_name
 from sacctl.core.observing.fixes import command
@@ -39,6 +40,7 @@ class Plan:
     routes: Routes
     is_resumed: bool
     flags: frozenset[str] = frozenset()
+    new_behaviour: Behaviour | None = None
     leads: list[Lead] = field(default_factory=list)
     """What sends to OLD by its name."""
     unchecked: list[str] = field(default_factory=list)

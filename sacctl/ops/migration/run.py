@@ -1,5 +1,6 @@
 """A migration from its plan to the opening of NEW."""
 
+from dataclasses import replace
 from math import inf
 from time import monotonic
 
@@ -10,7 +11,7 @@ from sacctl.broker.management import Management
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, Missing, SacctlError
 from sacctl.core.migration import ABORTING, RETIRED, Retirement
-from sacctl.core.queues import Target
+from sacctl.core.queues import Target, target_of
 from sacctl.core.text import Say
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import declare
@@ -115,10 +116,16 @@ async def _holds_any(link: Link, target: Target) -> bool:
 
 async def _retire(link: Link, api: Management, plan: Plan) -> None:
     old, traffic = plan.old, await in_thread(api.traffic, link.vhost)
-    for end in map(end_of, (old, plan.new)):  # Either may have been the old end of an earlier one.
+    earlier = await in_thread(api.retirements, link.vhost)
+    # What OLD has replaced is now NEW's to report.
+    inherited = [each for each in earlier if each.new == old.name and each.old != plan.new.name]
+    outdated = [old, plan.new, *(target_of(each.old, each.partitions) for each in inherited)]
+    for end in map(end_of, outdated):
         for route in await in_thread(api.routes_to, link.vhost, end):
             if route.source == RETIRED:
                 await in_thread(api.unbind, link.vhost, end, route)
+    for each in inherited:
+        await marks.retire(link, replace(each, new=plan.new.name))
     queues = [traffic[name] for name in old.queues if name in traffic]
     published = sum(each.published or 0 for each in queues)
     finished = sum(each.finished or 0 for each in queues)

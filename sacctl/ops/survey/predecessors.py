@@ -17,17 +17,22 @@ def read_predecessors(
         routes = api.routes_to(vhost, End(old.name, old.is_group))
         queues = [traffic[name] for name in old.queues if name in traffic]
         lots = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
-        # A counter is absent until it has counted, and starts again with its node.
-        published = sum(queue.published or 0 for queue in queues) - each.published
-        finished = sum(queue.finished or 0 for queue in queues) - each.finished
+        # A counter is absent until it has counted.
+        published = _growth(each.published, sum(queue.published or 0 for queue in queues))
+        finished = _growth(each.finished, sum(queue.finished or 0 for queue in queues))
         holds = total([count for queue in queues for count in (queue.ready, queue.unacked)])
         found.append(
             Predecessor(
                 each,
                 [route for route in routes if not route.is_ours],
                 holds,
-                None if holds is None else max(0, published, finished),
+                None if holds is None else max(published, finished),
                 total([lot.ready for lot in lots]),
             )
         )
     return found
+
+
+def _growth(before: int, now: int) -> int:
+    """A counter starts again when its node does."""
+    return now - before if now >= before else now

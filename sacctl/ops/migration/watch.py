@@ -1,4 +1,4 @@
-"""Refuse, before the switch, what sends to OLD by its name."""
+"""Watch OLD's traffic before the switch, through a temporary queue that is bound as OLD is."""
 
 import asyncio
 import secrets
@@ -12,43 +12,31 @@ from sacctl.core.errors import AnswerIsNo
 from sacctl.core.inflow import Inflow, Reading
 from sacctl.core.migration import helper_name
 from sacctl.core.observing.role import TAG_LAG
+from sacctl.core.pause import Sample
 from sacctl.core.text import Say, counted
+from sacctl.core.visits import require_no_alarm
 from sacctl.host.loop import in_thread
+from sacctl.ops.migration.checks import OR_WITH_A_PAUSE, UNCHANGED, require_survives_pause
 from sacctl.ops.migration.plan import Plan
 
 POLL = 1.0
 STATISTICS_PATIENCE = 40.0
-_WITH_A_PAUSE = "Or move it with a pause: docs/migrating.md"
 _TAP_ARGUMENTS = QUEUE_ARGUMENTS | {"x-max-length": 10**6}
 
 
-def require_no_leads(plan: Plan) -> None:
-    if plan.leads:
-        raise AnswerIsNo(
-            f"messages reach '{plan.old.name}' by its name, and those would not move",
-            *(f"{lead.what[0].upper()}{lead.what[1:]}. {lead.change}" for lead in plan.leads),
-            f"Nothing was changed. {_WITH_A_PAUSE}",
-        )
-
-
-async def watch_publishers(
-    link: Link, api: Management, plan: Plan, seconds: float, say: Say
-) -> None:
-    if not seconds:
-        return
-    old, count = plan.old.name, None
-    listed = await in_thread(api.queue, link.vhost, plan.old.queues[0])
-    if listed and listed.rows is not None:
-        say(f"watching for {format_duration(TAG_LAG + seconds)} whether a publisher names '{old}'")
-        count = await _count_by_name(link, api, plan, seconds)
-        listed = await in_thread(api.queue, link.vhost, plan.old.queues[0])
+async def watch_traffic(link: Link, api: Management, plan: Plan, seconds: float, say: Say) -> None:
+    old, sample = plan.old.name, Sample()
+    say(f"watching the traffic of '{old}' for {format_duration(TAG_LAG + seconds)}")
+    count = await _count_by_name(link, api, plan, seconds, sample)
     if count:
         raise AnswerIsNo(
             f"a publisher names '{old}': {counted(count, 'message')} came by no binding",
-            "Have it publish to an exchange that the queue is bound to. For Celery, make the "
-            "queue's exchange a topic exchange.",
-            f"Nothing was changed. {_WITH_A_PAUSE}",
+            "Have it publish to an exchange that the queue is bound to. For Celery, that has to "
+            "be a topic exchange, so give the queue one with a new name.",
+            f"{UNCHANGED} {OR_WITH_A_PAUSE}",
         )
+    require_survives_pause(plan, sample)
+    listed = await in_thread(api.queue, link.vhost, plan.old.queues[0])
     if count is None:
         plan.unchecked.append("publishers, as the broker's statistics are off or too slow")
     elif not (await in_thread(api.overview)).keeps_rates:
@@ -60,37 +48,43 @@ async def watch_publishers(
     say(f"warning: could not check for {plan.unchecked[-1]}")
 
 
-async def _count_by_name(link: Link, api: Management, plan: Plan, seconds: float) -> int | None:
+async def _count_by_name(
+    link: Link, api: Management, plan: Plan, seconds: float, sample: Sample
+) -> int | None:
     """It ends at the first that it is sure of. None if the statistics are too slow to tell."""
     tap, inflow = helper_name(plan.old.name, f"tap.{secrets.token_hex(4)}"), Inflow()
     async with link.borrowed() as channel:
         await channel.declare_queue(tap, _TAP_ARGUMENTS, exclusive=True)
+        await channel.consume(tap, sample.add, auto_ack=True)
         for route in plan.routes.old:
             await channel.bind(tap, route.source, route.key, route.arguments)
-        began, tapped = monotonic(), 0
+        began = monotonic()
         while not inflow.by_name:
-            reading = await _read(channel, api, plan, tap, tapped, began)
-            inflow.add(reading)
-            tapped, base = reading.tapped, inflow.baseline
-            if reading.at > (base.at + seconds if base else STATISTICS_PATIENCE):
+            require_no_alarm(await in_thread(api.alarms), "their traffic cannot be watched")
+            inflow.add(await _read(channel, api, plan, tap, sample, monotonic() - began))
+            sample.seconds, base = monotonic() - began, inflow.baseline
+            if sample.seconds > (base.at + seconds if base else STATISTICS_PATIENCE):
                 break
             await asyncio.sleep(POLL)
+    async with link.borrowed() as channel:
         await channel.delete_queue(tap)
     return inflow.by_name if inflow.baseline else None
 
 
 async def _read(
-    channel: Channel, api: Management, plan: Plan, tap: str, tapped: int, began: float
+    channel: Channel, api: Management, plan: Plan, tap: str, sample: Sample, at: float
 ) -> Reading:
-    at, listed = monotonic() - began, await in_thread(api.traffic, channel.link.vhost)
+    listed = await in_thread(api.traffic, channel.link.vhost)
     old = [listed[queue] for queue in plan.old.queues if queue in listed]
     ready = sum([(await channel.counts(queue)).ready for queue in plan.old.queues])
     # The API leaves out a counter until something has been counted.
     of_tap = listed.get(tap)
     published = sum(each.published or 0 for each in old) - ((of_tap and of_tap.published) or 0)
+    still_in_tap = (await channel.counts(tap)).ready
+    await channel.set_prefetch(0)  # Answered after the deliveries that were on their way.
     return Reading(
         at,
-        tapped + await channel.purge(tap),
+        sample.count + still_in_tap,
         of_tap.revision if of_tap else None,
         max(ready, sum((each.ready or 0) + (each.unacked or 0) for each in old)),
         sum(each.finished or 0 for each in old),
