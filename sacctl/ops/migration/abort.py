@@ -143,7 +143,7 @@ class Abort:
             return
         before = await self._waiting()
         await asyncio.sleep(QUIET)
-        if arrived := await self._waiting() - before:
+        if (arrived := await self._waiting() - before) > 0:
             raise AnswerIsNo(
                 f"publishers are sending: {counted(arrived, 'message')} in {QUIET:g} s",
                 "Those that arrive during the switch back would be overtaken. Nothing is lost.",

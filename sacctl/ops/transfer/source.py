@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sacctl.broker.intake import Intake
 from sacctl.broker.link import Channel
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import AnswerIsNo
+from sacctl.core.errors import AnswerIsNo, CannotTell
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import Queue
@@ -15,7 +15,7 @@ from sacctl.core.working.returns import LARGEST_PREFETCH
 WIDE_WINDOW = 10_000
 """How many messages can be passed. It also covers whatever an earlier run has returned."""
 NARROW_WINDOW = 500
-PATIENCE = 3.0
+PATIENCE, MOST_SILENCES = 3.0, 6
 ACKS_PASS_ON = 0.25
 
 
@@ -67,17 +67,21 @@ class Source:
 
     async def next(self) -> Delivery | None:
         """No more than were there at the start, since a consumer may send them back at once."""
-        while self.seen < self._backlog.waiting:
+        if self.seen == self._backlog.waiting:
+            return None
+        name, was_empty = self._backlog.name, False
+        for _ in range(MOST_SILENCES):
             if message := await self._intake.next(PATIENCE):
                 self.seen += 1
                 return message
-            counts = await self._channel.counts(self._backlog.name)
-            if self.has_next or counts.tells_nothing:
-                continue
-            if not self.seen and (counts.ready or self._backlog.behaviour.queue.is_sac):
-                raise taken(self._backlog.name)
-            break
-        return None
+            if was_empty:
+                return None  # The rest has expired, or was purged.
+            # It counts at least us, unless its leader is slow or missing.
+            counts = await self._channel.counts(name)
+            was_empty = not counts.ready and counts.consumers > 0
+        if not self.seen and self._backlog.behaviour.queue.is_sac:
+            raise taken(name)
+        raise CannotTell(f"'{name}' has stopped delivering", "See `sacctl status`, and try again.")
 
     def ack(self, tags: list[int]) -> None:
         """Where returns count, the last acks wait: each would bring a message that came later."""
