@@ -98,6 +98,7 @@ def test_a_queue_that_has_just_filled_up_in_bytes_loses_none(lab, kind):
     eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("message_bytes") == 0)
     good = [b"%100d" % number for number in range(10)]
     lab.send(*good)
+    good = good[-lab.ready() :]  # A quorum queue on 4.3 counts the properties too.
     for force in [], ["--force"]:
         assert "could be lost" in lab.run("replay", "q", "--yes", *force, code=1).stderr
     assert bodies(lab) == good

@@ -53,7 +53,8 @@ class Parking:
         known = {note: value for note, value in notes.items() if value is not None}
         async with self._preparing:
             link = await self._unblocked_link(node)
-            parked = await self._with_room(link, name, queue.type, len(delivery.body))
+            size = len(delivery.body) + len(delivery.wire_properties)
+            parked = await self._with_room(link, name, queue.type, size)
             room = link.wire.room_for_properties
             copy = properties.for_parking(delivery.wire_properties, known, room)
             number = parked.outbox.send_copy("", name, copy, delivery.body)

@@ -52,7 +52,7 @@ class Sender:
                 await self.flush()
                 if not self._trusts_unknown:
                     await room.require_known()
-                await room.take(len(body))
+                await room.take(len(body) + len(copy.wire_properties))
         self._outbox.send_copy(exchange, copy.routing_key, copy.wire_properties, body)
         self._unconfirmed_bytes += len(body)
         if self._one_by_one or self._unconfirmed_bytes > MOST_UNCONFIRMED_BYTES:
