@@ -64,7 +64,7 @@ def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
     yield f"Stop those of '{old.name}', but keep that queue for a while: a publisher that names it"
     yield "may have been silent. This reports whatever still reaches it, or binds it again:"
     yield f"  {command('check', new)}"
-    yield "Once every publisher has had cause to send, and that reports nothing, run:"
+    yield "Once every publisher has had cause to send, and that has reported neither, run:"
     yield f"  {command('delete', old)}"
 
 
