@@ -1,4 +1,4 @@
-"""Workers of the last release and of this one, side by side."""
+"""The last release and this one, side by side."""
 
 import sys
 
@@ -6,6 +6,7 @@ import pytest
 
 from tests.integration.harness import ROOT
 from tests.integration.test_partitions import settle
+from tests.integration.traffic import bodies, plain_queue, route
 
 pytestmark = pytest.mark.any_version
 
@@ -48,3 +49,16 @@ def test_they_share_a_group_through_a_rolling_upgrade(lab, kind, released):
         worker.handles(10).stop()
     settle(lab, 3, 3)
     assert lab.verify_load("--strict")["sequences"] == 60
+
+
+@pytest.mark.parametrize(("way", "end"), [([], "q"), (["--abort"], "old")])
+def test_a_migration_that_the_release_began_is_finished_or_aborted(lab, released, way, end):
+    plain_queue(lab)
+    route(lab, b"before")
+    migrate = "migrate", "old", "q", "--yes"
+    assert "timed out" in lab.run(*migrate, "--timeout", 1, env=released, code=1).stderr
+    route(lab, b"during")
+    assert bodies(lab, "old") == [b"before"]
+    lab.run(*migrate, *way)
+    route(lab, b"after")
+    assert bodies(lab, end) == [b"during", b"after"]
