@@ -22,6 +22,7 @@ from sacctl.core.errors import Missing, Refused, SacctlError, Silent, Unreachabl
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import Version, parse_version
 
+HEARTBEAT = 10
 CONNECT_TIMEOUT = 4.0
 ALL_NODES_TIMEOUT = 8.0
 REQUEST_TIMEOUT = 15.0
@@ -44,7 +45,7 @@ Table = dict[str, Any] | None
 OnLost = Callable[[SacctlError], None]
 
 
-async def connect(broker: Broker, name: str, heartbeat: int = 10, first: int = 0) -> "Link":
+async def connect(broker: Broker, name: str, heartbeat: int = HEARTBEAT, first: int = 0) -> "Link":
     """Connect to the first node that answers, starting with node number `first`."""
     nodes = broker.nodes
     timeout = max(1.5, min(CONNECT_TIMEOUT, ALL_NODES_TIMEOUT / len(nodes)))
@@ -60,8 +61,8 @@ async def connect(broker: Broker, name: str, heartbeat: int = 10, first: int = 0
 
 
 @asynccontextmanager
-async def connected(broker: Broker, name: str) -> AsyncIterator["Link"]:
-    link = await connect(broker, name)
+async def connected(broker: Broker, name: str, heartbeat: int = HEARTBEAT) -> AsyncIterator["Link"]:
+    link = await connect(broker, name, heartbeat)
     try:
         yield link
     finally:

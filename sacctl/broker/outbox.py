@@ -12,6 +12,9 @@ from sacctl.core.messages import Delivery, Outgoing
 from sacctl.core.queues import Target
 from sacctl.core.text import Say
 
+COPY_TIMEOUT = 30.0
+"""For the confirm of a copy, whose original is held meanwhile."""
+
 
 class Outbox:
     """One confirming channel. After its first failure it sends nothing more."""

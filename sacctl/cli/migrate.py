@@ -35,10 +35,10 @@ class _Job:
     def report(self, state: str, details: dict[str, object], lines: list[str]) -> None:
         if self.as_json:
             show_json({"old": self.old.name, "new": self.new.name, "state": state} | details)
+        elif state == "planned":
+            show("This is a dry run, so nothing was changed.")
         else:
-            for line in ["This is a dry run, so nothing was changed."] * (
-                state == "planned"
-            ) or lines:
+            for line in lines:
                 show(line)
 
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from sacctl.core.errors import AnswerIsNo
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.findings import BLOCKED
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Finding
 from sacctl.core.queues import parked_name
 
-_BLOCKED = "retrying", "stuck", "crash-loop", "at-delivery-limit"
+_HALTED = *BLOCKED, "at-delivery-limit"
 _OR_FORCE = "--force sends them all the same."
 
 
@@ -53,7 +54,7 @@ def require_in_use(evidence: Evidence, request: Request) -> None:
 
 
 def blockage(seen: Observation) -> Finding | None:
-    return next((each for each in seen.status.findings if each.code in _BLOCKED), None)
+    return next((each for each in seen.status.findings if each.code in _HALTED), None)
 
 
 def require_ready(seen: Observation, request: Request) -> None:

@@ -26,6 +26,8 @@ from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted, suggestion
 
 _AGAIN = "  # one at a time: run status again for the next"
+BLOCKED = "retrying", "stuck", "crash-loop"
+"""The codes of a queue whose head holds up the rest."""
 CODES = (
     *("no-consumer", "no-active", "no-standby", "one-host", "worker-silent", "stuck", "retrying"),
     *("backlog-growing", "backlog-limit", "not-sac", "misspelt-argument", "delivery-limit"),

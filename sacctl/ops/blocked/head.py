@@ -12,6 +12,7 @@ from sacctl.core.balance import owner_of
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
+from sacctl.core.observing.findings import BLOCKED
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer
 from sacctl.core.protocol import Answer, Ask
@@ -33,7 +34,6 @@ from sacctl.ops.survey.survey import Survey
 PATIENCE = 10.0
 """For a worker to finish its attempt, or for a consumer that crashes to do so."""
 FORCED_PATIENCE = 2.0
-_BLOCKED = "retrying", "stuck", "crash-loop"
 _UNTOUCHED = "The queue is as it was."
 _FRESH_COUNT = "waiting for a fresh count of the returned messages"
 _NOBODY_MOVES = "no consumer can be asked to step aside"
@@ -94,7 +94,7 @@ async def blocked_partition(survey: Survey, name: str) -> str:
     if observations[0].status.name == name:
         return name
     statuses = [each.status for each in await survey.settle(thorough=False)]
-    blocked = [each.name for each in statuses if any(f.code in _BLOCKED for f in each.findings)]
+    blocked = [each.name for each in statuses if any(f.code in BLOCKED for f in each.findings)]
     if len(blocked) != 1:
         which = f"these are blocked: {', '.join(blocked[:8])}" if blocked else "none is blocked"
         example = (blocked or [statuses[0].name])[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sacctl.broker import properties
 from sacctl.broker.link import Link, connect
-from sacctl.broker.outbox import Outbox
+from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
 from sacctl.core.endpoints import Broker
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import SAC, Queue, parked_name, target_of
@@ -15,8 +15,6 @@ from sacctl.core.visits import require_keeps
 from sacctl.ops.declare import declare_durable
 from sacctl.ops.locate import exists
 from sacctl.ops.room import Room
-
-CONFIRM_TIMEOUT = 30.0
 
 
 @dataclass
@@ -81,7 +79,7 @@ class Parking:
                 await self._queues.pop(name).outbox.close()
             if not await exists(link, name):
                 await declare_durable(link, name, kind, {SAC: True})
-            outbox = Outbox(target_of(name, None), "", CONFIRM_TIMEOUT, self._on_alarm)
+            outbox = Outbox(target_of(name, None), "", COPY_TIMEOUT, self._on_alarm)
             await outbox.open(link)
             parked = self._queues[name] = _ParkedQueue(outbox, Room(self._broker, link, name))
         behaviour = await parked.room.behaviour()  # A policy may match it.

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from sacctl.broker import properties
-from sacctl.broker.link import Link, connected
+from sacctl.broker.link import connected
 from sacctl.core.deaths import first_death
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, Missing
@@ -23,10 +23,9 @@ from sacctl.core.replays import (
     require_ready,
 )
 from sacctl.core.text import Say, counted
-from sacctl.core.visits import require_harmless
-from sacctl.ops.blocked.one_return import allowing_one_return, require_one_return
 from sacctl.ops.locate import find_target
 from sacctl.ops.survey.survey import surveying
+from sacctl.ops.transfer.one_return import allowing_one_return, require_may_take
 from sacctl.ops.transfer.run import Tally, Transfer, carry_out, find_backlog
 from sacctl.ops.transfer.sender import Copy
 from sacctl.ops.transfer.source import Backlog
@@ -86,7 +85,7 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
                     raise Missing(f"there is no queue '{name}'", "Check --from.") from None
                 continue
             if backlog.waiting:
-                await _require_may_take(link, backlog, request)
+                await require_may_take(link, backlog, request.takes_all_dead_letters)
                 plan.backlogs.append((backlog, goal))
     if not plan.backlogs and not request.source:
         _require_no_dead_letters(first)
@@ -121,13 +120,6 @@ def _sources(plan: Plan) -> list[tuple[str, Target]]:
         return [(plan.request.source, target)]
     former = [(parked_name(name), target) for name in plan.former_queues]
     return former + [(parked_name(name), target_of(name, None)) for name in target.queues]
-
-
-async def _require_may_take(link: Link, backlog: Backlog, request: Request) -> None:
-    if backlog.counts_returns and request.takes_all_dead_letters:
-        await require_one_return(link, backlog.behaviour)
-    else:
-        require_harmless(backlog.behaviour)
 
 
 def _require_no_dead_letters(seen: Observation) -> None:

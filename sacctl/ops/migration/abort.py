@@ -18,15 +18,14 @@ from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.migration import ABORTING, COPIES, Routes
 from sacctl.core.text import Say, counted
-from sacctl.core.visits import require_harmless
 from sacctl.host.loop import in_thread
-from sacctl.ops.blocked.one_return import allowing_one_return, require_one_return
 from sacctl.ops.locate import exists, find_target, statistics_of
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.checks import require_all_nodes
 from sacctl.ops.migration.plan import Plan, read_routes
 from sacctl.ops.migration.planning import find_unfinished
 from sacctl.ops.migration.switch import Switch
+from sacctl.ops.transfer.one_return import allowing_one_return, require_may_take
 from sacctl.ops.transfer.run import Tally, Transfer, carry_out, find_backlog
 from sacctl.ops.transfer.sender import Copy
 
@@ -185,10 +184,7 @@ class Abort:
             backlog = await find_backlog(broker, self._link, queue)
             if not backlog.waiting:
                 continue
-            if backlog.counts_returns:
-                await require_one_return(self._link, backlog.behaviour)
-            else:
-                require_harmless(backlog.behaviour)
+            await require_may_take(self._link, backlog, takes_all=True)
             transfer = Transfer(backlog, old, as_it_is, backlog.waiting, trusts_unknown=self._force)
             async with allowing_one_return(broker, backlog, tally):
                 await carry_out(broker, transfer, tally)

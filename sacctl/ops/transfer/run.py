@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sacctl.broker import properties
-from sacctl.broker.link import Link, connect, connected
+from sacctl.broker.link import Link, connected
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import CannotTell, SacctlError, WrongKind
@@ -69,18 +69,13 @@ async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
     async with (
         only_one(broker, backlog.name, RELEASE_PATIENCE),
         connected(broker, "sacctl transfer") as out,
+        connected(broker, "sacctl transfer", SLOW_HEARTBEAT) as link,
     ):
-        link = await connect(broker, "sacctl transfer", SLOW_HEARTBEAT)
-        try:
-            window = backlog.window(None if transfer.may_pass else transfer.most)
-            source = Source(await link.channel(), backlog, window)
-            sender = Sender(
-                broker, out, transfer.goal, transfer.one_by_one, transfer.trusts_unknown
-            )
-            await sender.open()
-            await _Pass(transfer, source, sender, out, tally).run()
-        finally:
-            await link.close()
+        window = backlog.window(None if transfer.may_pass else transfer.most)
+        source = Source(await link.channel(), backlog, window)
+        sender = Sender(broker, out, transfer.goal, transfer.one_by_one, transfer.trusts_unknown)
+        await sender.open()
+        await _Pass(transfer, source, sender, out, tally).run()
 
 
 class _Pass:

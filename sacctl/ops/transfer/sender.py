@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from sacctl.broker.link import Link
-from sacctl.broker.outbox import Outbox
+from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
 from sacctl.core.endpoints import Broker
 from sacctl.core.queues import Target, replay_name
-from sacctl.ops.blocked.parked_queue import CONFIRM_TIMEOUT
 from sacctl.ops.room import Room
 
 MOST_UNCONFIRMED, MOST_UNCONFIRMED_BYTES = 500, 4 * 2**20
@@ -29,7 +28,7 @@ class Sender:
         """With `trusts_unknown`, a policy that cannot be read is taken to limit no length."""
         self._broker, self._link = broker, link
         self._one_by_one, self._trusts_unknown = one_by_one, trusts_unknown
-        self._outbox = Outbox(goal, "", CONFIRM_TIMEOUT)
+        self._outbox = Outbox(goal, "", COPY_TIMEOUT)
         self._rooms: dict[str, Room] = {}
         self._exchanges: dict[str, str] = {}
         self._unconfirmed_bytes = 0

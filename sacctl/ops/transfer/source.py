@@ -53,7 +53,7 @@ class Source:
 
     @property
     def has_next(self) -> bool:
-        return self._intake.has_next
+        return bool(self._intake.deliveries)
 
     async def subscribe(self) -> None:
         await self._channel.consume(
@@ -99,12 +99,13 @@ class Source:
         self._intake.discard_rest()
         has_all = self.acked + len(self._owed) == self._backlog.waiting
         # A cancel lets a SAC queue's standby overtake what we hold.
-        if has_all or not queue.is_sac:
+        may_cancel = has_all or not queue.is_sac
+        if may_cancel:
             channel.cancel(VISITOR_TAG)
             await channel.counts(queue.name)
         self._is_subscribed = False
         self.ack([])
-        if has_all or not queue.is_sac:  # A second subscription would be given messages.
+        if may_cancel:  # A second subscription would be given messages.
             await channel.counts(queue.name)
             await asyncio.sleep(ACKS_PASS_ON * self._backlog.behaviour.may_be_quorum)
             await channel.counts(queue.name)

@@ -23,7 +23,14 @@ def _mark(queue: str) -> str:
     return f"{replay_name(queue)}.returned"
 
 
-async def require_one_return(link: Link, behaviour: Behaviour) -> None:
+async def require_may_take(link: Link, backlog: Backlog, takes_all: bool) -> None:
+    if backlog.counts_returns and takes_all:
+        await _require_one_return(link, backlog.behaviour)
+    else:
+        require_harmless(backlog.behaviour)
+
+
+async def _require_one_return(link: Link, behaviour: Behaviour) -> None:
     queue = behaviour.queue
     if behaviour.visible_delivery_limit == 0 or behaviour.delays_returns:
         require_harmless(behaviour)
