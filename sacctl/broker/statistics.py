@@ -103,6 +103,7 @@ def parse_row(body: dict[str, Any]) -> Row:
         peer_host=host,
         peer=join_address(host, port) if host else None,
         connection=channel.get("connection_name"),
+        channel=channel.get("name"),
     )
 
 

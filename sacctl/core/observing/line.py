@@ -98,4 +98,5 @@ def _consumer(row: Row, evidence: Evidence) -> Consumer:
         connection=row.connection,
         connection_name=evidence.connection_names.get(row.connection or ""),
         worker_id=worker.id if worker else None,
+        channel=row.channel,
     )

@@ -22,6 +22,7 @@ class Row:
     peer_host: str | None = None
     peer: str | None = None
     connection: str | None = None
+    channel: str | None = None
 
 
 @dataclass(frozen=True)

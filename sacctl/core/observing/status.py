@@ -30,6 +30,15 @@ class Consumer(msgspec.Struct, frozen=True):
     in_hand: InHand | None = None
     standing: Literal["regular", "standby", "aside"] | None = None
     """Of a worker that answers."""
+    channel: str | None = None
+
+    @property
+    def identity(self) -> str | None:
+        """The same for as long as it is the same consumer. None where the API does not show that.
+
+        Many libraries give every process the same tags, so a tag alone says nothing.
+        """
+        return self.worker_id or (self.channel and f"{self.channel} {self.tag}")
 
     @property
     def label(self) -> str:
@@ -76,6 +85,16 @@ class Status(msgspec.Struct, frozen=True):
     group: str | None = None
     publish_rate: float | None = None
     ack_rate: float | None = None
+    oldest_age: float | None = None
+    """Of the oldest message that is not acked, in seconds."""
+    consumer_group: str | None = None
+    """A stream has a status for each of its groups."""
+    lag: int | None = None
+    """How many of a stream's messages have not been sent to the group's active consumer."""
+
+    @property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.vhost, self.name, self.consumer_group
 
     @property
     def consumers(self) -> list[Consumer]:
