@@ -15,8 +15,9 @@ from sacctl.core.errors import BadUsage, Bug, SacctlError
 from sacctl.core.text import printable
 
 VERBS = (
-    *("declare", "publish", "consume", "status", "verify", "check", "wait", "handover"),
-    *("rebalance", "peek", "park", "replay", "migrate", "delete", "drill", "sandbox", "node"),
+    *("declare", "publish", "consume", "status", "verify", "check", "exporter", "wait"),
+    *("handover", "rebalance", "peek", "park", "replay", "migrate", "delete", "drill"),
+    *("sandbox", "node"),
 )
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
 

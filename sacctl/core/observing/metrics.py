@@ -1,11 +1,15 @@
-"""Statuses as Prometheus exposition text."""
+"""Prometheus exposition text. It is written by hand, as scripts rely on its exact form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from sacctl.core.observing.status import Status
 from sacctl.core.text import printable
 
-_HELP = {
+Sample = tuple[str, str, float]
+"""A metric's name, its labels as text, and its value."""
+
+STAMP = "sacctl_status_timestamp_seconds"
+STATUS_HELP = {
     "sacctl_queue_state": "1 for the state that the queue is in.",
     "sacctl_active_consumer": "1 for the consumer that is confirmed to be active.",
     "sacctl_standbys": "Consumers that wait behind the active one, less silent workers.",
@@ -14,45 +18,63 @@ _HELP = {
     "sacctl_parked": "Messages that wait in the queue's .parked queue.",
     "sacctl_in_hand_seconds": "For how long the active worker has been on its message.",
     "sacctl_finding": "1 for each finding.",
+    "sacctl_oldest_message_age_seconds": "Of the oldest message that is not acked.",
+    "sacctl_stream_lag": "Messages that the group's active consumer has not been sent.",
 }
-_STAMP = "sacctl_status_timestamp_seconds"
 _STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
 
 
 def exposition(statuses: list[Status], now: float) -> str:
-    series: dict[str, dict[str, float]] = {name: {} for name in _HELP}
-    for status in statuses:
-        for name, labels, value in _samples(status):
-            pairs = {"vhost": status.vhost, "queue": status.name} | labels
-            text = ",".join(f'{key}="{_escape(label)}"' for key, label in pairs.items())
-            series[name][text] = value
+    samples = [sample for status in statuses for sample in status_samples(status)]
+    helps = STATUS_HELP | {STAMP: "When this was written."}
+    return render(helps, [*samples, (STAMP, "", round(now))])
+
+
+def render(helps: Mapping[str, str], samples: Iterable[Sample]) -> str:
+    """Prometheus refuses a series that comes twice, so the last one stands."""
+    series: dict[str, dict[str, float]] = {name: {} for name in helps}
+    for name, labels, value in samples:
+        series[name][labels and f"{{{labels}}}"] = value
     lines = []
-    for name, samples in series.items():
-        lines += [f"# HELP {name} {_HELP[name]}", f"# TYPE {name} gauge"]
-        lines += [f"{name}{{{labels}}} {value}" for labels, value in samples.items()]
-    lines += [f"# HELP {_STAMP} When this was written.", f"# TYPE {_STAMP} gauge"]
-    lines.append(f"{_STAMP} {now:.0f}")
+    for name, values in series.items():
+        kind = "counter" if name.endswith("_total") else "gauge"
+        lines += [f"# HELP {name} {helps[name]}", f"# TYPE {name} {kind}"]
+        lines += [f"{name}{labels} {value}" for labels, value in values.items()]
     return "\n".join(lines) + "\n"
 
 
-def _samples(status: Status) -> Iterator[tuple[str, dict[str, str], float]]:
+def labels_of(**labels: str) -> str:
+    return ",".join(f'{name}="{_escape(value)}"' for name, value in labels.items())
+
+
+def queue_labels(vhost: str, queue: str, consumer_group: str | None = None) -> str:
+    more = {} if consumer_group is None else {"consumer_group": consumer_group}
+    return labels_of(vhost=vhost, queue=queue, **more)
+
+
+def status_samples(status: Status) -> Iterator[Sample]:
+    queue = queue_labels(*status.key)
     for state in _STATES:
-        yield "sacctl_queue_state", {"state": state}, int(status.state == state)
+        yield "sacctl_queue_state", f'{queue},state="{state}"', int(status.state == state)
     if active := status.active:
-        who = {"consumer": active.name, "host": active.host or ""}
-        yield "sacctl_active_consumer", who | {"connection_name": active.connection_name or ""}, 1
+        host, connection = active.host or "", active.connection_name or ""
+        who = labels_of(consumer=active.name, host=host, connection_name=connection)
+        yield "sacctl_active_consumer", f"{queue},{who}", 1
         if status.unlisted is not None:
-            yield "sacctl_standbys", {}, status.live_standbys
+            yield "sacctl_standbys", queue, status.live_standbys
         if active.answers:
-            yield "sacctl_in_hand_seconds", {}, active.in_hand.age if active.in_hand else 0
-    if status.ready is not None:
-        yield "sacctl_ready", {}, status.ready
-    if status.unacked is not None:
-        yield "sacctl_unacked", {}, status.unacked
-    if status.parked is not None:
-        yield "sacctl_parked", {}, status.parked
+            yield "sacctl_in_hand_seconds", queue, active.in_hand.age if active.in_hand else 0
+    figures = {
+        "sacctl_ready": status.ready,
+        "sacctl_unacked": status.unacked,
+        "sacctl_parked": status.parked,
+        "sacctl_oldest_message_age_seconds": status.oldest_age,
+        "sacctl_stream_lag": status.lag,
+    }
+    yield from ((name, queue, value) for name, value in figures.items() if value is not None)
     for finding in status.findings:
-        yield "sacctl_finding", {"code": finding.code, "severity": finding.severity}, 1
+        what = labels_of(code=finding.code, severity=finding.severity)
+        yield "sacctl_finding", f"{queue},{what}", 1
 
 
 def _escape(label: str) -> str:

@@ -1,0 +1,71 @@
+from typing import Annotated
+
+import typer
+
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import AllVhosts, Ignore, Match, QueueArguments, selection_of
+from sacctl.cli.parsing import duration
+from sacctl.cli.terminal import run
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import SacctlError
+from sacctl.core.observing.findings import Limits
+
+
+@with_broker
+def exporter(
+    broker: Broker,
+    listen: Annotated[
+        str, typer.Option(metavar="[HOST:]PORT", help="Serve /metrics, /live and /ready.")
+    ],
+    queues: QueueArguments = None,
+    events: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|-", help="Append each change as JSON. - replaces the text."),
+    ] = None,
+    match: Match = None,
+    all_vhosts: AllVhosts = False,
+    ignore: Ignore = None,
+    min_standbys: Annotated[int, typer.Option(min=0, help="Warn with fewer standbys.")] = 1,
+    max_backlog: Annotated[int | None, typer.Option(min=0, help="Warn with more ready.")] = None,
+    stuck_after: Annotated[float, duration("When a message counts as stuck.", True)] = 60,
+    interval: Annotated[
+        float | None,
+        duration("The pause between looks. The default is 2s, or 5s for over 20 queues.", True),
+    ] = None,
+) -> None:
+    """Watch queues all the time, and serve Prometheus metrics. With no QUEUE, every SAC queue.
+
+    \b
+    Examples:
+      sacctl exporter --listen 9420
+      sacctl exporter --all-vhosts --listen 0.0.0.0:9420 --events -
+      sacctl exporter orders billing --listen 9420 --events changes.jsonl
+    """
+    import asyncio
+
+    from sacctl.exporter.events import Events
+    from sacctl.exporter.watcher import Watcher
+    from sacctl.host.http_server import serve_in_background
+    from sacctl.host.loop import on_stop_signal, unless
+    from sacctl.worker.health import listen_on
+
+    selection = selection_of(queues, match, all_vhosts)
+    limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
+    listening, journal = listen_on(listen), Events(events)
+    watcher = Watcher(broker, selection, limits, interval, journal)
+
+    async def watch() -> None:
+        stop = asyncio.Event()
+        on_stop_signal(lambda _: stop.set())
+        serve_in_background(listening, watcher.respond)
+        journal.tell("started", f"serving /metrics on {listen}")
+        await unless(stop, watcher.run())
+
+    try:
+        run(watch())
+        journal.tell("ended", "stopped")
+    except SacctlError as error:
+        journal.tell("ended", cause=error.cause)
+        raise
+    finally:
+        journal.close()

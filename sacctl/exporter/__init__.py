@@ -1,0 +1,1 @@
+"""`sacctl exporter`: watches queues all the time, and serves what it last confirmed."""
