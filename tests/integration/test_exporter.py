@@ -114,10 +114,13 @@ def test_a_missing_queue_and_a_missing_source_are_metrics(lab):
 
 
 @pytest.mark.any_version
-def test_a_wrong_password_ends_it_and_a_broker_that_is_down_does_not(lab):
+def test_a_wrong_password_ends_it_and_a_broker_that_is_down_does_not(lab, monkeypatch):
+    monkeypatch.setenv("COLD_START", "1")  # A fork would hide an import circle.
     wrong = {"SACCTL_USERNAME": "guest", "SACCTL_PASSWORD": "not-the-word"}
     done = lab.run("exporter", "--listen", free_port(), "--events", "-", env=wrong, code=3)
     assert "refused the login" in done.stderr and "not-the-word" not in done.stderr
+    shown = lab.run("exporter", "--help", env={"SACCTL_URL": "amqp://u:s3cr3t@h"}).stdout
+    assert "    sacctl exporter" in shown and "s3cr3t" not in shown
     exporter = Exporter(lab, env=no_api())
     exporter.process.said("cannot see the broker")
     assert exporter.metrics() == {"sacctl_up": 0}
