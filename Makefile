@@ -3,7 +3,7 @@ PYTHON ?= python3
 SEEDS ?= 3
 # The tests mostly wait, so there are more of these than cores.
 PROCESSES ?= 8
-NODE_CLIENTS := $(VENV)/node/node_modules/rhea
+NODE_CLIENTS := $(VENV)/node/node_modules/rabbitmq-stream-js-client
 
 # RABBITMQ=4.3 uses that version, from Debian, in place of the system's.
 ifdef RABBITMQ
@@ -28,10 +28,10 @@ $(VENV)/installed: pyproject.toml
 	$(VENV)/bin/python -m compileall -q sacctl
 	touch $@
 
-# The tests drill a consumer in Node too, and speak AMQP 1.0 through it.
+# The tests drill a consumer in Node too, and speak AMQP 1.0 and the stream protocol through it.
 $(NODE_CLIENTS): | $(VENV)/installed
 	scripts/install-packages npm
-	npm install --silent --prefix $(VENV)/node amqplib@0.10 rhea@3
+	npm install --silent --prefix $(VENV)/node amqplib@0.10 rhea@3 rabbitmq-stream-js-client@1
 
 demo: setup
 	sacctl sandbox -- sh -c 'examples/failover.sh && sacctl drill'

@@ -9,7 +9,15 @@ from math import inf
 from typing import Any
 
 from sacctl.broker.http import Http
-from sacctl.broker.statistics import LIST_COLUMNS, TRAFFIC_COLUMNS, parse_rows, parse_statistics
+from sacctl.broker.statistics import (
+    LIST_COLUMNS,
+    TRAFFIC_COLUMNS,
+    parse_closings,
+    parse_connection,
+    parse_lags,
+    parse_rows,
+    parse_statistics,
+)
 from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
@@ -17,7 +25,14 @@ from sacctl.core.errors import Forbidden, OtherBroker, Refused
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.migration import REGISTRY, RETIRED, End, Retirement, Route, Unfinished, helper_name
 from sacctl.core.observing.line import ROW_LAG
-from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL, Row, Statistics
+from sacctl.core.observing.statistics import (
+    LONGEST_HISTORY,
+    SAMPLE_INTERVAL,
+    Connection,
+    Row,
+    Series,
+    Statistics,
+)
 from sacctl.core.policies import Listed
 from sacctl.core.queues import PARTITIONS, Policy, Version, parse_version
 
@@ -239,6 +254,23 @@ class Management:
                 return int(found.queue.arguments[PARTITIONS])
         return None
 
+    def super_stream(self, vhost: str, name: str) -> tuple[str, ...]:
+        """Its partitions, or none if there is no super stream of that name."""
+        exchange = self.exchange(vhost, name)
+        if exchange is None or exchange.arguments.get("x-super-stream") is not True:
+            return ()
+        listed = self._list("exchanges", vhost, name, "bindings", "source")
+        ours = (each for each in listed if "x-stream-partition-order" in each["arguments"])
+        return tuple(dict.fromkeys(each["destination"] for each in ours))
+
+    def stream_lags(self, vhost: str) -> dict[tuple[str, str, str], int | None]:
+        """Empty without the plugin. It has others' consumers only if the user `sees_everyone`."""
+        return parse_lags(self._list("stream", "consumers", vhost))
+
+    def closings(self) -> Series:
+        """How many connections have closed, on all nodes and vhosts."""
+        return parse_closings(self._table("overview", columns="churn_rates", **_WITH_TRENDS))
+
     def askable_workers(self, vhost: str) -> dict[str, list[Identity]]:
         """The workers that can be asked, by the queue or group that they serve."""
         workers: dict[str, list[Identity]] = {}
@@ -269,15 +301,15 @@ class Management:
             raise self._not_rabbitmq()
         return any(flag["name"] == "khepri_db" and flag["state"] == "enabled" for flag in flags)
 
-    def connection_names(self, vhost: str, connections: Collection[str]) -> dict[str, str | None]:
-        """The names that applications gave these connections, as far as this user may see them."""
-        columns = "name,user_provided_name"
-        if len(connections) > _FEW_CONNECTIONS or not self.sees_everyone:
+    def connections(self, vhost: str, names: Collection[str]) -> dict[str, Connection]:
+        """Those that this user may not see are blank."""
+        columns = "name,user_provided_name,connected_at"
+        if len(names) > _FEW_CONNECTIONS or not self.sees_everyone:
             found = self._list("vhosts", vhost, "connections", columns=columns)
         else:
-            found = [self._table("connections", each, columns=columns) for each in connections]
-        given = {each.get("name"): each.get("user_provided_name") for each in found}
-        return {c: name if isinstance(name := given.get(c), str) else None for c in connections}
+            found = [self._table("connections", each, columns=columns) for each in names]
+        by_name = {each.get("name"): each for each in found}
+        return {name: parse_connection(by_name.get(name, {})) for name in names}
 
     def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
         """The queue and tag of each consumer on a connection."""

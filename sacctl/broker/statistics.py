@@ -1,22 +1,31 @@
 """The management API's JSON, as values. Any field may be absent, empty or "undefined"."""
 
+import re
 from typing import Any
 
 from sacctl.core.endpoints import join_address
 from sacctl.core.identity import is_proof_tag
-from sacctl.core.observing.statistics import Row, Series, Statistics, Trends
+from sacctl.core.observing.statistics import (
+    Channelless,
+    Connection,
+    Row,
+    Series,
+    Statistics,
+    Trends,
+)
 from sacctl.core.queues import Queue
 
 LIST_COLUMNS = ",".join(
     [
         *("name", "vhost", "type", "arguments", "effective_policy_definition", "durable"),
         *("auto_delete", "state", "members", "online", "leader", "node", "consumers"),
-        *("policy", "operator_policy", "messages"),
+        *("policy", "operator_policy", "messages", "head_message_timestamp"),
         *("single_active_consumer_tag", "single_active_consumer_ctag"),
         *("messages_ready", "messages_unacknowledged", "messages_ready_details.rate"),
         *(f"message_stats.{kind}_details.rate" for kind in ("publish", "ack")),
     ]
 )
+STREAM_TAG = "stream.subid-"
 _FINISHED = "ack", "deliver_no_ack", "get_no_ack"
 TRAFFIC_COLUMNS = ",".join(
     [
@@ -59,6 +68,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         ready=ready,
         unacked=unacked,
         size=_number(body, "message_bytes"),
+        head_timestamp=_number(body, "head_message_timestamp"),
         withheld=None if total is None else max(0, total - (ready or 0) - (unacked or 0)),
         revision=_number(body, "reductions") if "messages_ready" in body else None,
         is_idle="idle_since" in body,
@@ -69,6 +79,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         ack_rate=acks.rate if acks.samples else _rate(traffic, "ack"),
         growth_rate=_rate(body, "messages_ready"),
         trends=Trends(
+            lengths=_series(body, "messages"),
             ready=_series(body, "messages_ready"),
             unacked=_series(body, "messages_unacknowledged"),
             publishes=publishes,
@@ -91,20 +102,56 @@ def parse_rows(bodies: list[dict[str, Any]]) -> list[Row]:
 
 
 def parse_row(body: dict[str, Any]) -> Row:
-    channel = _table(body, "channel_details")
+    channel, arguments = _table(body, "channel_details"), _table(body, "arguments")
+    tag, prefetch = str(body.get("consumer_tag")), _number(body, "prefetch_count")
     port = _number(channel, "peer_port")
     host = channel.get("peer_host") if port else None
+    kind = None if channel or prefetch else _channelless(tag)
+    is_in_group = arguments.get("single-active-consumer") == "true"
+    # These protocols give credit and have no prefetch, so their 0 does not mean "unlimited".
+    has_credit = kind is not None or tag.startswith(STREAM_TAG)
     return Row(
-        tag=str(body.get("consumer_tag")),
+        tag=tag,
         flagged=body.get("active") is True,
-        prefetch=_number(body, "prefetch_count"),
-        priority=_number(_table(body, "arguments"), "x-priority") or 0,
-        auto_ack=body.get("ack_required") is False,
+        prefetch=None if has_credit else prefetch,
+        priority=_number(arguments, "x-priority") or 0,
+        auto_ack=body.get("ack_required") is False and not tag.startswith(STREAM_TAG),
         peer_host=host,
         peer=join_address(host, port) if host else None,
         connection=channel.get("connection_name"),
-        channel=channel.get("name"),
+        channel=channel.get("name") or None,
+        kind=kind,
+        consumer_group=str(arguments.get("name")) if is_in_group else None,
+        is_of_super_stream="super-stream" in arguments,
     )
+
+
+def parse_connection(body: dict[str, Any]) -> Connection:
+    name, since = body.get("user_provided_name"), _number(body, "connected_at")
+    return Connection(name if isinstance(name, str) else None, since and since / 1000)
+
+
+def parse_closings(overview: dict[str, Any]) -> Series:
+    return _series(_table(overview, "churn_rates"), "connection_closed")
+
+
+def parse_lags(bodies: list[dict[str, Any]]) -> dict[tuple[str, str, str], int | None]:
+    """By stream, connection and tag."""
+    return {
+        (
+            str(_table(body, "queue").get("name")),
+            str(_table(body, "connection_details").get("name")),
+            f"{STREAM_TAG}{body.get('subscription_id')}",
+        ): _number(body, "offset_lag")
+        for body in bodies
+    }
+
+
+def _channelless(tag: str) -> Channelless | None:
+    """By the tags that RabbitMQ gives them. That of an AMQP 1.0 consumer is its link's handle."""
+    if re.fullmatch("[0-9]+", tag):
+        return "amqp-1.0"
+    return "local-shovel" if re.fullmatch("local_.+_receiver", tag) else None
 
 
 def _table(body: dict[str, Any], key: str) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def check(
 
     async def look() -> tuple[int, str]:
         async with surveying(broker, selection, limits) as survey:
-            seen = await survey.settle(thorough=False)
+            seen = await survey.settle(thorough=False, for_health=True)
             if all(each.settled for each in seen) and any(each.status.gravity for each in seen):
                 # Before raising an alarm, allow for a consumer that is not listed yet.
                 seen = await survey.settle()

@@ -22,13 +22,14 @@ GLIMPSE_AFTER = 0.1
 
 def telling() -> "OnLook":
     """Says each reason to wait once, on stderr."""
-    told: set[str | None] = set()
+    told: set[str] = set()
 
     def tell(observations: list[Observation]) -> None:
-        pending = next(each for each in observations if not each.settled)
-        if pending.waiting_for not in told:
-            told.add(pending.waiting_for)
-            say(f"'{pending.status.name}': waiting for {pending.waiting_for}")
+        pending = next(each for each in observations if not each.settled or each.may_flap)
+        why = pending.waiting_for or "its consumers to stay, as all have only just connected"
+        if why not in told:
+            told.add(why)
+            say(f"'{pending.status.title}': waiting for {why}")
 
     return tell
 
@@ -53,9 +54,13 @@ def previewing(survey: "Survey", name: str | None) -> Iterator["OnLook"]:
         live.start()
         if not observations:
             return live.update(text(PENDING, "  waiting for the broker"), refresh=True)
-        pending = [each.status for each in observations if not (trusted and each.settled)]
+        pending = [
+            each.status
+            for each in observations
+            if not (trusted and each.settled and not each.may_flap)
+        ]
         likely = [replace(o.likely, findings=o.status.findings * trusted) for o in observations]
-        marked = frozenset((each.vhost, each.name) for each in pending)
+        marked = frozenset(each.key for each in pending)
         return live.update(StatusView(likely, name, live.console.height - 1, marked), refresh=True)
 
     def on_statistics(observations: list[Observation]) -> None:

@@ -70,7 +70,8 @@ def status(
 
                 await keep_watching(survey, name, as_json)
             with previewing(survey, name) if for_people else nullcontext(telling()) as on_wait:
-                observations = await survey.settle(0 if no_wait else PATIENCE, on_wait=on_wait)
+                patience = 0 if no_wait else PATIENCE
+                observations = await survey.settle(patience, True, on_wait, for_health=not active)
         for failure in {f.cause: f for o in observations if (f := o.evidence.no_api)}.values():
             say(f"going on without the API: {failure.cause}")
             for line in failure.advice:
@@ -99,19 +100,22 @@ def status(
 
 def _active_name(statuses: list[Status], name: str | None) -> str:
     first = statuses[0]
-    if first.state == "not-sac":
+    if first.state == "not-sac" and first.type != "stream":
         raise not_sac_error(first.name, 0)
     for each in statuses:
         if each.state == "unconfirmed":
             raise CannotTell(f"cannot tell who is active: still waiting for {each.waiting_for}")
         if each.active is None:
-            raise AnswerIsNo(f"nobody is active on '{each.name}' ({each.state})")
+            raise AnswerIsNo(f"nobody is active on '{each.title}' ({each.state})")
     actives = [each.active for each in statuses if each.active]
-    names = sorted({each.name for each in actives})
-    if len(names) > 1 and len({each.connection or each.tag for each in actives}) == 1:
-        return actives[0].label  # One connection, with a tag for each partition.
-    if len(names) > 1:
-        names = sorted({each.label for each in actives})
-        cause = f"the partitions of '{name}' have several active consumers: {', '.join(names)}"
-        raise WrongKind(cause, f"Ask about one partition, such as {first.name}.")
-    return names[0]
+    # Workers go by their names. Others can share a tag, and have one for each partition.
+    processes = {each.name if each.worker_id else each.connection for each in actives}
+    if len(actives) > 1 and None in processes:
+        raise CannotTell(f"the API does not show whether one process is active on all of '{name}'")
+    if len(processes) > 1:
+        names = ", ".join(sorted({each.process_label for each in actives}))
+        parts = "groups" if first.type == "stream" else "partitions"
+        hint = "See --json." if first.type == "stream" else f"Ask about one, such as {first.name}."
+        raise WrongKind(f"the {parts} of '{name}' have several active consumers: {names}", hint)
+    has_many_tags = len({each.name for each in actives}) > 1
+    return (has_many_tags and actives[0].connection_name) or actives[0].name

@@ -26,11 +26,10 @@ _SOURCES = {
     "live count": "the broker's live count",
     "arguments": "the queue's arguments",
 }
-_FEWEST_ROWS = 4
 
 
 class StatusView:
-    """With a `height`, for redrawing in place: rows give way to findings, and all lines wrap.
+    """With a `height`, for redrawing in place: all lines wrap, and what matters least gives way.
 
     The `pending` statuses are only likely, and are marked so.
     """
@@ -40,7 +39,7 @@ class StatusView:
         statuses: list[Status],
         name: str | None,
         height: int | None = None,
-        pending: frozenset[tuple[str, str]] = frozenset(),
+        pending: frozenset[tuple[str, str, str | None]] = frozenset(),
     ) -> None:
         # Parked messages show on the queue that they came from.
         lots = {(each.vhost, each.name + PARKED_SUFFIX) for each in statuses}
@@ -55,20 +54,24 @@ class StatusView:
             return
         is_one = len(statuses) == 1 and self._name in (None, statuses[0].name)
         head, rows = self._one_queue(width) if is_one else self._many_queues(width)
-        findings, notes = list(_findings(statuses, not is_one)), list(_notes(statuses))
+        findings, notes = list(_findings(statuses, not is_one)), _notes(statuses)
         lines = [*head, *rows, *findings, *notes]
         if self._height is not None:
             head, findings, notes = (_wrapped(console, width, p) for p in (head, findings, notes))
-            room = self._height - len(head) - len(findings) - len(notes)
-            rows = _cut(rows, max(room, _FEWEST_ROWS))
+            room = self._height - len(head)
+            if len(rows) + len(findings) + len(notes) > room:
+                findings = list(_findings_in_brief(statuses, not is_one))
+            if len(rows) + len(findings) + len(notes) > room:
+                notes = _wrapped(console, width, _gaps(statuses))
+            rows = _cut(rows, max(room - len(findings) - len(notes), room // 2))
             lines = _cut([*head, *rows, *findings, *notes], self._height)
         yield from lines
 
     def _verdict(self, statuses: list[Status]) -> tuple[str, str]:
         gravity = max(status.gravity for status in statuses)
-        if gravity < 2 and any((each.vhost, each.name) in self._pending for each in statuses):
+        if gravity < 2 and any(each.key in self._pending for each in statuses):
             return PENDING
-        is_unknown = not gravity and any(status.state == "unconfirmed" for status in statuses)
+        is_unknown = not gravity and any(status.is_undecided for status in statuses)
         return UNKNOWN if is_unknown else _VERDICTS[gravity]
 
     def _one_queue(self, width: int) -> tuple[list[Text], list[Text]]:
@@ -77,40 +80,53 @@ class StatusView:
         flow = f" ({forecast})" if (forecast := drain_forecast(status)) else ""
         backlog = f"{number(status.ready)} ready, {number(status.unacked)} unacked{flow}"
         backlog += f", {status.parked:,} parked" if status.parked else ""
+        kind = f"{status.type or 'a'} queue"
+        if status.type == "stream":
+            kind, backlog = "stream", f"a lag of {number(status.lag)}"
         head = [
-            text(verdict, "  ", (status.name, "bold"), f": {summary(status)}"),
-            text((f"{status.type or 'a'} queue in {status.vhost}: ", "dim"), backlog),
+            text(verdict, "  ", (status.title, "bold"), f": {summary(status)}"),
+            text((f"{kind} in {status.vhost}: ", "dim"), backlog),
         ]
+        if status.oldest_age:
+            age = format_duration(status.oldest_age)
+            head.append(text(("oldest message: ", "dim"), f"{age} old, by its timestamp"))
         rows = []
         if status.consumers:
             headings = "role", "name", "host", "pid", "peer", "prefetch", "doing"
             cells = [self._consumer_row(status, consumer) for consumer in status.consumers]
             rows = [Text(), *columns(headings, cells, width, ("peer", "pid", "host", "prefetch"))]
         if status.unlisted:
-            rows.append(text(f"and {status.unlisted} more that the API does not list"))
+            rows.append(text(f"and {status.unlisted} more that the API does not show"))
         return head, rows
 
     def _consumer_row(self, status: Status, consumer: Consumer) -> list[Cell]:
         role = text("standby" if status.active else "?")
-        if consumer == status.active:
+        if consumer is status.active:
             role = text(("active?", "cyan") if self._pending else ("active", "bold green"))
-        elif consumer.name == status.next:
+        elif consumer.worker_id and consumer.name == status.next:
             role = text(("next", "cyan"))
         prefetch = "unlimited" if consumer.prefetch == 0 else number(consumer.prefetch)
         where = consumer.host or "?", str(consumer.pid or ""), consumer.peer or "?"
-        return [role, consumer.label, *where, prefetch, _doing(consumer, consumer == status.active)]
+        if not consumer.worker_id:  # Its label has its address.
+            where = "", "", ""
+        return [role, consumer.label, *where, prefetch, _doing(consumer, consumer is status.active)]
 
     def _many_queues(self, width: int) -> tuple[list[Text], list[Text]]:
         statuses, name = self._statuses, self._name
         entries = [[status] for status in statuses] if name else by_group(statuses)
         troubled = sum(
-            any(each.gravity or each.state == "unconfirmed" for each in entry) for entry in entries
+            any(each.gravity or each.is_undecided for each in entry) for entry in entries
         )
-        about, rows = counted(len(entries), "partition" if name else "queue"), []
-        if name:
+        are_streams = all(status.type == "stream" for status in statuses)
+        noun = "consumer group" if are_streams else "partition" if name else "queue"
+        about, rows = counted(len(entries), noun), []
+        if name and not are_streams:
             group = group_status(statuses)
             are_workers = all(c.worker_id for status in statuses for c in status.consumers)
-            about += f" on {counted(len(group.workers), 'worker' if are_workers else 'consumer')}"
+            if not any(c.has_no_channel for status in statuses for c in status.consumers):
+                about += (
+                    f" on {counted(len(group.workers), 'worker' if are_workers else 'consumer')}"
+                )
             about += f", {number(group.ready)} ready" + (f", skew {group.skew}" * bool(group.skew))
             if shares := list(map(_share_row, group.workers)):
                 headings = "worker", "", "host", "ready", "partitions"
@@ -118,22 +134,24 @@ class StatusView:
         about += f"; {troubled:,} in need of attention" if troubled else ""
         has_vhosts = len({status.vhost for status in statuses}) > 1
         cells = [self._queue_row(entry, has_vhosts) for entry in entries]
-        titles = "", "vhost", "queue", "active", "standbys", "ready", "unacked", "findings"
-        rows += Text(), *columns(titles, cells, width, ("unacked", "standbys", "findings", "ready"))
+        backlog = "lag" if are_streams else "ready"
+        titles = "", "vhost", "queue", "active", "standbys", backlog, "unacked", "findings"
+        droppable = "unacked", "standbys", backlog, "findings"
+        rows += Text(), *columns(titles, cells, width, droppable)
         return [
             text(self._verdict(statuses), "  ", (f"{name}: " * bool(name), "bold"), about)
         ], rows
 
     def _queue_row(self, members: list[Status], with_vhost: bool) -> list[Cell]:
         first, (verdict, style) = members[0], self._verdict(members)
-        name = first.name if len(members) == 1 else f"{first.group} [{len(members)}]"
+        name = first.title if len(members) == 1 else f"{first.group} [{len(members)}]"
         active: Cell
         if idle := [each for each in members if not each.active]:
             some = f"{len(idle)} " * (len(idle) < len(members))
             active = text((some + idle[0].state, "dim"))
         else:
             holders = [share for share in group_status(members).workers if share.partitions]
-            active = counted(len(holders), "consumer") if holders[1:] else _label(holders[0])
+            active = counted(len(holders), "consumer") if holders[1:] else holders[0].label
         standbys = [None if each.unlisted is None else each.live_standbys for each in members]
         codes = dict.fromkeys(f.code for s in members for f in s.findings if f.severity != "note")
         return [
@@ -142,8 +160,8 @@ class StatusView:
             name,
             active,
             number(None if None in standbys else min(each.live_standbys for each in members)),
-            number(total([each.ready for each in members])),
-            number(total([each.unacked for each in members])),
+            number(total([each.backlog for each in members])),
+            "" if first.type == "stream" else number(total([each.unacked for each in members])),
             next(iter(codes), "") + f" +{len(codes) - 1}" * (len(codes) > 1),
         ]
 
@@ -159,10 +177,11 @@ def summary(status: Status) -> str:
         least = "at least " * (status.unlisted is None)
         standbys = counted(status.live_standbys, "standby")
         return f"{status.active.label} is active, with {least}{standbys}"
+    is_stream = status.type == "stream"
     return {
         "no-consumers": "nobody is consuming",
         "no-active": "consumers wait, and none is active",
-        "not-sac": "not a single-active-consumer queue",
+        "not-sac": "it has no SAC group" if is_stream else "not a single-active-consumer queue",
     }.get(status.state, f"unconfirmed, waiting for {status.waiting_for}")
 
 
@@ -178,46 +197,62 @@ def _doing(consumer: Consumer, is_active: bool) -> Text:
     return text(("does not answer", "red"))
 
 
-def _label(share: Share) -> str:
-    return share.connection_name or share.name
-
-
 def _share_row(share: Share) -> list[Cell]:
     indexes = as_ranges([int(name.rpartition(".")[2]) for name in share.partitions])
     standing = share.standing if share.standing in ("standby", "aside") else ""
-    return [_label(share), standing, share.host or "?", number(share.ready), indexes or "none"]
+    return [share.label, standing, share.host or "?", number(share.ready), indexes or "none"]
 
 
 def _findings(statuses: list[Status], with_names: bool) -> Iterator[Text]:
-    """Many queues often share a finding, so each code is shown once, by its first queue."""
-    queues_by_code: dict[str, set[tuple[str, str]]] = {}
-    shown: list[tuple[Status, Finding]] = []
-    for status in statuses:
-        for finding in status.findings:
-            if finding.code not in queues_by_code or not with_names:
-                shown.append((status, finding))
-            queues_by_code.setdefault(finding.code, set()).add((status.vhost, status.name))
-    if shown:
+    if described := _described(statuses, with_names):
         yield Text()
-    for status, finding in sorted(shown, key=lambda pair: -pair[1].gravity):
-        others = len(queues_by_code[finding.code]) - 1
-        where = f"{status.name}{f' and {others:,} more' if others else ''}: " if with_names else ""
-        label = f"{finding.severity} {finding.code}", _SEVERITY_STYLES[finding.severity]
-        yield text(label, f"  {where}{finding.message}")
+    for line, finding in described:
+        yield line
         fix = text(("  fix: ", "dim"), finding.fix)
         fix.no_wrap, fix.overflow = True, "ignore"  # It is there to be copied.
         yield fix
 
 
-def _notes(statuses: list[Status]) -> Iterator[Text]:
+def _findings_in_brief(statuses: list[Status], with_names: bool) -> Iterator[Text]:
+    """One line each. A fix that is cut off would be worse than none."""
+    if described := _described(statuses, with_names):
+        yield text(("Findings in brief. `sacctl status` has them in full, with fixes.", "dim"))
+    for line, _ in described:
+        line.no_wrap, line.overflow = True, "ellipsis"
+        yield line
+
+
+def _described(statuses: list[Status], with_names: bool) -> list[tuple[Text, Finding]]:
+    """Many queues often share a finding, so each code is shown once, by its first queue."""
+    queues_by_code: dict[str, set[object]] = {}
+    shown: list[tuple[Status, Finding]] = []
+    for status in statuses:
+        for finding in status.findings:
+            if finding.code not in queues_by_code or not with_names:
+                shown.append((status, finding))
+            queues_by_code.setdefault(finding.code, set()).add(status.key)
+    lines = []
+    for status, finding in sorted(shown, key=lambda pair: -pair[1].gravity):
+        others = len(queues_by_code[finding.code]) - 1
+        where = f"{status.title}{f' and {others:,} more' if others else ''}: " * with_names
+        label = f"{finding.severity} {finding.code}", _SEVERITY_STYLES[finding.severity]
+        lines.append((text(label, f"  {where}{finding.message}"), finding))
+    return lines
+
+
+def _notes(statuses: list[Status]) -> list[Text]:
     sources = sorted({_SOURCES[source] for status in statuses for source in status.evidence})
     obstacles = sorted({status.not_asked for status in statuses if status.not_asked})
-    notes = [(f"Evidence: {'; '.join(sources)}.", "dim")] if sources else []
-    notes += [(f"The workers were not asked: {obstacle}.", "dim") for obstacle in obstacles]
+    notes = [text((f"Evidence: {'; '.join(sources)}.", "dim"))] if sources else []
+    notes += [text((f"The workers were not asked: {each}.", "dim")) for each in obstacles]
+    notes += _gaps(statuses)
+    return [Text(), *notes] if notes else []
+
+
+def _gaps(statuses: list[Status]) -> list[Text]:
     unknown = sorted({what for status in statuses for what in status.unknown})
-    notes += [(f"Not known: {what}.", "magenta") for what in unknown]
-    if notes:
-        yield from (Text(), *map(text, notes))
+    doubts = [f"{status.title}: {status.doubt}." for status in statuses if status.doubt]
+    return [text((line, "magenta")) for line in (*doubts, *(f"Not known: {w}." for w in unknown))]
 
 
 def _wrapped(console: Console, width: int, lines: list[Text]) -> list[Text]:

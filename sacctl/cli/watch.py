@@ -53,7 +53,7 @@ class _Roles:
         self._known: dict[tuple[str, str], str] = {}
 
     def changes(self, statuses: list[Status]) -> list[str]:
-        now = {(status.vhost, status.name): summary(status) for status in statuses}
+        now = {(status.vhost, status.title): summary(status) for status in statuses}
         changed = [(where, role) for where, role in now.items() if self._known.get(where) != role]
         self._known = now
         return [f"{time.strftime('%H:%M:%S')}  {where[1]}: {role}" for where, role in changed]
@@ -71,7 +71,7 @@ async def _print_changes(survey: Survey, as_json: bool) -> None:
             roles = _Roles()
             say(f"{statuses}; still watching")
         elif as_json:
-            show_json(document_of(statuses))
+            show_json({"time": time.time()} | document_of(statuses))
         else:
             for line in roles.changes(statuses):
                 show(line)
@@ -79,9 +79,10 @@ async def _print_changes(survey: Survey, as_json: bool) -> None:
 
 def _gist(status: Status) -> object:
     """Everything that counts as a change: not ages and rates, which never stand still."""
-    consumers = [(consumer.tag, consumer.answers) for consumer in status.consumers]
+    consumers = [(each.tag, each.identity, each.answers) for each in status.consumers]
     codes = [finding.code for finding in status.findings]
-    return status.name, status.state, status.ready, status.unacked, consumers, codes, status.unknown
+    verdict = status.state, status.is_undecided, codes, status.unknown
+    return status.key, status.backlog, status.unacked, consumers, verdict
 
 
 async def _draw(survey: Survey, name: str | None) -> None:
@@ -97,7 +98,7 @@ async def _draw(survey: Survey, name: str | None) -> None:
             else:
                 changes = roles.changes(statuses)
                 log.extend(changes if backlog else [])
-                backlog.append(total([status.ready for status in statuses]))
+                backlog.append(total([status.backlog for status in statuses]))
                 view = StatusView(statuses, name, max(8, live.console.height - 3 - len(log)))
             top = max(filter(None, backlog), default=0)
             bars = "".join("?" if n is None else _BARS[n * 7 // (top or 1)] for n in backlog)

@@ -196,7 +196,7 @@ def _api(url: SplitResult, amqp: Node, chosen: Choices) -> Node:
         login = _login(url, Choices())
     else:
         login = _login(url, replace(chosen, username=None)) if url.username else amqp.login
-    path = url.path.rstrip("/").removesuffix("/api") + "/api"
+    path = url.path.removesuffix("/index.html").rstrip("/").removesuffix("/api") + "/api"
     return Node(url.hostname or "", url.port or (443 if secure else 80), secure, login, path)
 
 

@@ -134,6 +134,10 @@ class InHand(msgspec.Struct):
     """The first in queue order that has failed, if that is another."""
     identity: str | None = None
     """What `park --id` takes. A worker of an earlier release does not tell it."""
+    failures: int | None = None
+    """How many of those in hand have failed."""
+    fails_alone: bool = False
+    """Whether other messages have succeeded between this one's last two failures."""
 
 
 class Seat(msgspec.Struct):
@@ -147,6 +151,8 @@ class Seat(msgspec.Struct):
     held: int
     leaving: bool
     in_hand: InHand | None
+    oldest_timestamp: int | None = None
+    """The `timestamp` property of the oldest message that it holds."""
 
 
 class Report(msgspec.Struct):
@@ -167,6 +173,7 @@ class Report(msgspec.Struct):
     """Its `--key`, which is empty if it has none."""
     at_limit: list[str] = []
     """The queues that it keeps out of, for their delivery limit."""
+    connected_ago: float | None = None
 
 
 @dataclass(frozen=True)

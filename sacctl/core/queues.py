@@ -57,8 +57,13 @@ class Queue:
     """Read over AMQP, which shows at most those arguments that the broker knows."""
 
     @property
+    def is_stream(self) -> bool:
+        return self.type == "stream"
+
+    @property
     def is_sac(self) -> bool:
-        return self.arguments.get(SAC) is True and self.type != "stream"
+        """A stream never is: there it is the consumers that ask to be a group."""
+        return self.arguments.get(SAC) is True and not self.is_stream
 
     @property
     def group(self) -> str | None:
@@ -111,6 +116,10 @@ class Selection:
 
     def matches(self, queue: Queue) -> bool:
         return queue.is_sac and self.has_name_of(queue)
+
+    def may_match(self, queue: Queue) -> bool:
+        """Only a stream's consumers show whether it has a SAC group."""
+        return queue.is_stream and self.has_name_of(queue)
 
     def has_name_of(self, queue: Queue) -> bool:
         patterns = self.patterns or (() if self.names else ("*",))
@@ -173,6 +182,18 @@ def not_sac_error(name: str, consumers: int) -> WrongKind:
         "RabbitMQ cannot add that to an existing queue. Nothing was changed.",
         migration_advice(name),
     )
+
+
+def stream_error(name: str, what: str = "stream") -> WrongKind:
+    return WrongKind(
+        f"'{name}' is a {what}, and this command does not work on streams",
+        "Nothing was changed. `status`, `check`, `wait` and `exporter` show a stream's groups.",
+    )
+
+
+def refuse_stream(queue: Queue) -> None:
+    if queue.is_stream:
+        raise stream_error(queue.name)
 
 
 def parse_version(text: str) -> Version:

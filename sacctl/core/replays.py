@@ -6,10 +6,9 @@ from typing import NamedTuple
 from sacctl.core.errors import AnswerIsNo
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.evidence import Evidence
-from sacctl.core.observing.findings import BLOCKED
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
-from sacctl.core.observing.status import Finding
+from sacctl.core.observing.status import BLOCKED, Finding
 from sacctl.core.queues import parked_name
 
 _HALTED = *BLOCKED, "at-delivery-limit"

@@ -33,7 +33,9 @@ def split_urls(values: tuple[str, ...], option: str, schemes: tuple[str, str]) -
             usable = url.hostname and url.hostname.encode("idna") and url.port != 0
         except ValueError:
             usable = False
-        if not usable or url.fragment or "@" in url.path + url.query:
+        # The management UI keeps its page after the #. With an @ there, the # is in a password.
+        is_page = usable and url.scheme.startswith("http") and url.fragment.startswith("/")
+        if not usable or (url.fragment and not is_page) or "@" in "".join(url[2:]):
             raise BadUsage(f"{option} is not a valid URL", expected, _ENCODING_ADVICE)
         if url.scheme not in schemes:
             raise BadUsage(f"{option} must start with {schemes[0]}:// or {schemes[1]}://", expected)

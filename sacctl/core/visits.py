@@ -14,8 +14,6 @@ _UNTOUCHED = "The queue was not touched."
 def require_harmless(behaviour: Behaviour) -> None:
     """A look is a return, and only a delivery shows how many a message has had."""
     queue = behaviour.queue
-    if queue.type == "stream":
-        raise WrongKind(f"'{queue.name}' is a stream, which has no head to take", _UNTOUCHED)
     if queue.auto_delete:
         raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
     if behaviour.delivery_limit is UNKNOWN:

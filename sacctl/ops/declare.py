@@ -34,6 +34,7 @@ from sacctl.core.queues import (
     check_name,
     migration_advice,
     not_sac_error,
+    refuse_stream,
     target_of,
 )
 from sacctl.host.loop import in_thread
@@ -182,6 +183,7 @@ async def _compare(
 ) -> dict[str, Any]:
     """The broker judges whether it is as asked, but skips arguments that it does not know."""
     if actual and not actual.is_sac:
+        refuse_stream(actual)
         raise not_sac_error(queue, (await link.counts(queue)).consumers)
     if actual:
         # Where the user asked for nothing, the queue's own choice stands, and not our default.

@@ -1,6 +1,6 @@
 """Move the active role of one queue to a standby, and confirm who took it."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from sacctl.core.errors import AnswerIsNo, CannotTell, Refused
@@ -58,11 +58,18 @@ async def plan_handover(
     active = _active(seen, force)
     if to and active.is_called(to) and not any(other.is_called(to) for other in status.standbys):
         return None
-    standbys = [other for other in status.standbys if other != active]
+    standbys = [other for other in status.standbys if other is not active]
+    if active.has_no_channel:
+        raise AnswerIsNo(
+            f"{active.label} cannot be asked to step aside, and --force cannot close it, as "
+            "RabbitMQ does not show which connection such a consumer is on",
+            f"{_UNCHANGED} Restart that process, or close its connection in the management UI.",
+        )
     if all(standby.answers is False for standby in standbys):
         cause = f"'{status.name}' has no live standby to take over"
         cause += ", as far as can be seen without the API's statistics" * (status.unlisted is None)
-        raise AnswerIsNo(cause, f"{_UNCHANGED} Start one with `sacctl consume --standby`.")
+        how = "one with `sacctl consume --standby`" if active.worker_id else "another consumer"
+        raise AnswerIsNo(cause, f"{_UNCHANGED} Start {how}.")
     silent = [standby.name for standby in standbys if standby.answers is False]
     if silent and not force:
         cause = f"the standby {silent[0]} does not answer, and may be the next in line"
@@ -87,15 +94,20 @@ async def still_valid(survey: Survey, plan: Plan, to: str | None, force: bool) -
     survey.start_over()
     (seen,) = await survey.settle()
     fresh = await plan_handover(survey, seen, to, force)
-    if fresh is None or (fresh.active.tag, fresh.casualties) != (plan.active.tag, plan.casualties):
+    if not (fresh and _is_same(fresh.active, plan.active) and fresh.casualties == plan.casualties):
         raise AnswerIsNo("the queue's consumers have changed meanwhile", f"{_UNCHANGED} Try again.")
     return fresh
+
+
+def _is_same(one: Consumer, other: Consumer) -> bool:
+    """A worker has a new tag for each subscription. Others may share theirs."""
+    return (one.tag, one.identity) == (other.tag, other.identity)
 
 
 def _may_have_unlisted(seen: Observation, to: str | None, force: bool) -> bool:
     """Whether the API still owes us a consumer that the plan depends on."""
     status, answers = seen.status, seen.evidence.answers or []
-    if status.active is None or seen.evidence.statistics.rows is None:
+    if not status.active or status.active.has_no_channel or seen.evidence.statistics.rows is None:
         return False
     if status.unlisted or (force and status.active.connection is None):
         return True
@@ -146,14 +158,15 @@ async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> l
         raise type(no_api)(cause, _UNCHANGED, *no_api.advice)
     if connection is None:
         cause = f"the API does not show the connection of {consumer.label}"
+        cause += ", as it never does for such a consumer" * consumer.has_no_channel
         raise CannotTell(cause, f"{_UNCHANGED} Stop that process on its host.")
     name = consumer.connection_name
     channels = counted(await in_thread(management.channels_on, connection), "channel")
     lines = [f"the connection {connection}{f' ({name})' if name else ''}, with {channels}"]
-    for queue, tag in await in_thread(management.consumers_on, status.vhost, connection):
-        if (queue, tag) != (status.name, consumer.tag):
-            lines.append(f"its consumer '{tag}' on the queue '{queue}'")
-    return lines
+    others = await in_thread(management.consumers_on, status.vhost, connection)
+    with suppress(ValueError):  # Once only: another of its channels may use the same tag.
+        others.remove((status.name, consumer.tag))
+    return lines + [f"its consumer '{tag}' on the queue '{queue}'" for queue, tag in sorted(others)]
 
 
 async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say) -> Status:
@@ -171,7 +184,7 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
         others = [c for c in status.consumers if c not in (successor, active)]
         in_line = await to_back(others, REJOIN_TIMEOUT)
         (now,) = await survey.look(thorough=False)
-        if not in_line or successor.tag not in [consumer.tag for consumer in now.status.consumers]:
+        if not in_line or not any(_is_same(successor, each) for each in now.status.consumers):
             cause = f"could not put {successor.label} first in line, as the standbys have changed"
             raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
     if plan.by_force or not await to_back([active], timeout):
@@ -198,14 +211,11 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
         new = seen.status.active
         for halt in (each for each in seen.status.findings if each.code == "no-active"):
             raise AnswerIsNo(f"{old.label} has left, but {halt.message}", f"To mend it: {halt.fix}")
-        # Other libraries' consumers may share a tag.
-        if (
-            new
-            and new.tag != VISITOR_TAG
-            and (new.tag != old.tag or (not new.worker_id and new.peer != old.peer))
-        ):
+        # A row that has lost its connection may be the old one's.
+        is_new = new and (new.tag != old.tag or new.identity not in (None, old.identity))
+        if new and is_new and new.tag != VISITOR_TAG:
             came_back = new.worker_id is not None and new.worker_id == old.worker_id
-            if came_back or (wanted and new.name != wanted.name):
+            if came_back or (wanted and new.label != wanted.label):
                 cause = f"{new.label} is active {'again' if came_back else 'instead'}"
                 raise AnswerIsNo(cause, "The expected successor has gone. See `sacctl status`.")
             return seen.status

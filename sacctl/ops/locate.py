@@ -11,7 +11,14 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, WrongKind
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.policies import with_policies
-from sacctl.core.queues import MOST_PARTITIONS, Queue, Target, missing_error, target_of
+from sacctl.core.queues import (
+    MOST_PARTITIONS,
+    Queue,
+    Target,
+    missing_error,
+    stream_error,
+    target_of,
+)
 from sacctl.host.loop import in_thread
 
 if TYPE_CHECKING:
@@ -76,6 +83,8 @@ async def find_target(broker: Broker, link: Link, name: str) -> Target:
         return target_of(name, None)
     target = target_of(name, await count_partitions(broker, link, name))
     if not target.queues:
+        if await by_api(broker, link, lambda api: api.super_stream(broker.vhost, name)):
+            raise stream_error(name, "super stream")
         listed = await by_api(broker, link, lambda api: api.queues(broker.vhost, False))
         known = {topic for each in listed or [] for topic in each.queue.topics}
         raise missing_error(name, link.vhost, known)

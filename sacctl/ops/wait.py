@@ -7,10 +7,10 @@ from time import monotonic
 
 from sacctl.broker.management import MaybeOtherBroker
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, OtherBroker, Unreachable
+from sacctl.core.errors import AnswerIsNo, OtherBroker, Unreachable, WrongKind
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.observation import Observation
-from sacctl.core.queues import not_sac_error
+from sacctl.core.queues import Selection, not_sac_error
 from sacctl.core.text import counted
 from sacctl.ops.survey.survey import POLL, surveying
 
@@ -26,7 +26,7 @@ class Conditions:
 async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float) -> None:
     deadline, drains = monotonic() + timeout, defaultdict[str, Drain](Drain)
     unmet: list[str] | None = None
-    async with surveying(broker, name, for_drain=conditions.drained) as survey:
+    async with surveying(broker, Selection((name,)), for_drain=conditions.drained) as survey:
         while unmet is None or monotonic() < deadline:
             try:
                 async for observations in survey.looks(deadline - monotonic()):
@@ -37,8 +37,8 @@ async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float
                     _require_sources(observations, needs_api=conditions.drained and unmet is None)
                     unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
                     unmet = [
-                        f"'{each.status.name}' {reason}"
-                        for each in observations
+                        f"'{each.status.title}' {reason}"
+                        for each in _concerned(observations, conditions)
                         for reason in _unmet(each, conditions, drains[each.status.name])
                     ]
                     if not unmet:
@@ -62,12 +62,30 @@ def _require_sources(observations: list[Observation], needs_api: bool) -> None:
         raise no_api  # Nothing else counts what is unacked.
 
 
+def _concerned(observations: list[Observation], conditions: Conditions) -> list[Observation]:
+    """A name is waited for only in those of a stream's groups that have such a consumer."""
+    if observations[0].status.type != "stream":
+        return observations
+    if conditions.drained:
+        raise WrongKind(
+            "--drained does not work on streams, which keep their messages and take no acks",
+            "`sacctl check --max-backlog 0` shows whether each group has been sent everything.",
+        )
+    name = conditions.active or ""
+    groups = {
+        each.status.consumer_group
+        for each in observations
+        if any(consumer.is_called(name) for consumer in each.status.consumers)
+    }
+    return [each for each in observations if not groups or each.status.consumer_group in groups]
+
+
 def _unmet(observation: Observation, conditions: Conditions, drain: Drain) -> list[str]:
     status, unmet = observation.status, []
     if conditions.drained and (reason := drain.unmet(observation)):
         unmet.append(f"has {reason}")
     if conditions.active is not None or conditions.any_active or conditions.standbys:
-        if status.state == "not-sac":
+        if status.state == "not-sac" and status.type != "stream":
             raise not_sac_error(status.name, 0)
         standbys = status.live_standbys
         if status.active is None:

@@ -23,10 +23,14 @@ class Answers:
     ) -> None:
         self.rank = self._usual_rank = STANDBY if options.standby else REGULAR
         self.group: str | None = None
-        self.peer: str | None = None
+        self._peer: str | None = None
+        self._connected = 0.0
         self._worker, self._dispatcher, self._balancer = worker, dispatcher, balancer
         self._identity, self._assumes_sac, self._say = options.identity, options.assume_sac, say
         self._open: deque[asyncio.Task[None]] = deque()
+
+    def note_connection(self, peer: str | None) -> None:
+        self._peer, self._connected = peer, clock()
 
     def on_request(self, request: Request, reply: Reply) -> None:
         if isinstance(request, Ask):
@@ -68,11 +72,12 @@ class Answers:
             rank=self.rank,
             group=None if self._worker.stopping else self.group,
             prefetch=self._worker.prefetch.current,
-            peer=self.peer,
+            peer=self._peer,
             seats=self._worker.seats(clock()),
             finished=dict(+self._worker.tally.heads),
             assumes_sac=self._assumes_sac,
             own_prefetch=self._worker.rules.prefetch,
             key=self._worker.rules.key or "",
             at_limit=self._worker.at_limit,
+            connected_ago=clock() - self._connected if self._peer else None,
         )

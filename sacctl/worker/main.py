@@ -81,7 +81,8 @@ class _Life:
                 link = await unless(stopping, opening)
                 prepared = await unless(stopping, self._prepare(link)) if link else None
                 if link and prepared and not stopping.is_set():
-                    self._link, self._answers.peer = link, link.address
+                    self._link = link
+                    self._answers.note_connection(link.address)
                     await self._dispatcher.serve(link, *prepared)
                     if not stopping.is_set():
                         await link.ended.wait()
@@ -96,7 +97,8 @@ class _Life:
                 node = link.index + 1 if link else node + 1
                 self._say(f"{failure.cause}; reconnecting")
             finally:
-                self._link = self._answers.peer = None
+                self._link = None
+                self._answers.note_connection(None)
                 if link:
                     await link.close()
             await unless(stopping, asyncio.sleep(reconnect_pause(failures)))

@@ -12,7 +12,14 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, CannotTell, Unreachable, WrongKind
 from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.statistics import Statistics
-from sacctl.core.queues import DRILL_PREFIX, Queue, Target, not_sac_error, parked_name
+from sacctl.core.queues import (
+    DRILL_PREFIX,
+    Queue,
+    Target,
+    not_sac_error,
+    parked_name,
+    refuse_stream,
+)
 from sacctl.core.text import Say, counted
 from sacctl.core.working.events import Inspection
 from sacctl.core.working.lease import SHORTEST_TERM
@@ -139,6 +146,8 @@ async def _behaviour(
 
 
 async def _require_sac(link: Link, queue: Queue | None, options: Options) -> None:
+    if queue:
+        refuse_stream(queue)
     on_trial = options.drill_mode != "sac" and options.name.startswith(DRILL_PREFIX)
     if queue and not queue.is_sac and not on_trial:
         raise not_sac_error(queue.name, (await link.counts(queue.name)).consumers)

@@ -18,7 +18,8 @@ def start_the_fix(lab, found, env=None):
 
 def test_from_nobody_to_healthy(lab, kind):
     lab.declare(kind)
-    start_the_fix(lab, finding(lab, "no-consumer"))
+    assert finding(lab, "no-consumer")["fix"] == "# start its consumers"
+    lab.worker("first", "--", "true")
     start_the_fix(lab, finding(lab, "no-standby"))
     found = finding(lab, "one-host")
     assert lab.run("check", "q").stdout.startswith("SAC OK")
@@ -190,7 +191,7 @@ def test_a_retrying_worker(lab, kind):
     found = finding(lab, "retrying")
     held = lab.status()["active"]["in_hand"]
     assert (held["message"], held["last_error"]) == ("message 1", "exit code 1")
-    lab.fix(found, "--yes")
+    lab.fix({"fix": found["fix"].split("`")[1]}, "--yes")
     assert "retrying" not in lab.findings()
 
 
@@ -244,8 +245,10 @@ def test_a_pre_emption_that_waits_on_acks(lab):
     standby = lab.plain("standby")
     high.kill()
     if lab.version >= (4, 3):  # The one that was closed is still in line, as a ghost.
-        lab.fix(finding(lab, "no-active"))
+        assert "no-active" not in lab.findings(), "a restart needs more than a missing field"
     lab.send(b"later")
+    if lab.version >= (4, 3):
+        lab.fix(finding(lab, "no-active"))
     eventually(lambda: standby.bodies)
 
 
@@ -273,15 +276,6 @@ def test_a_successor_is_not_as_stuck_as_the_one_before(lab, kind):
     lab.send(b"slow")
     lab.fix(finding(lab, "stuck", "--stuck-after", 30), "--yes")
     assert lab.findings("q", "--stuck-after", 30).keys() == {"one-host"}
-
-
-def test_a_stream_is_only_not_sac(lab):
-    with lab.channel() as channel:
-        arguments = {"x-queue-type": "stream", "x-max-age": "1D"}
-        channel.queue_declare("q", durable=True, arguments=arguments)
-    (found,) = lab.findings().values()
-    lab.fix(found)
-    assert lab.findings("q-v2").keys() == {"no-consumer"}
 
 
 DELAYED = {"delayed_retry_type": "all", "delayed_retry_min": 60000, "delivery_limit": 2**31 - 1}

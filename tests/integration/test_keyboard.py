@@ -48,11 +48,11 @@ class Terminal:
 
 def test_a_likely_answer_is_drawn_first_and_then_replaced(lab):
     lab.declare("quorum")
-    lab.plain("ctag1.e3c98f", name="billing-1")
+    peer = lab.plain("ctag1.e3c98f", name="billing-1").peer
     terminal = Terminal(lab, "status", "q")
     terminal.shows("NOT YET CONFIRMED")
     final = terminal.ends()
-    assert final.startswith("WARNING  q: billing-1 is active") and "CONFIRMED" not in final
+    assert final.startswith(f"WARNING  q: billing-1@{peer} is active") and "CONFIRMED" not in final
     assert "CONFIRMED" not in lab.run("status", "q").stdout
 
 
@@ -187,3 +187,17 @@ def test_replay_looks_again_after_its_question(lab):
     terminal.shows("nobody consumes 'q'")
     terminal.ends(1)
     assert lab.ready("errors") == 1
+
+
+def test_watch_shows_every_queue_with_findings_and_advice_that_fits(lab):
+    hazards = {"message_ttl": 60000}, {"expires": 600000}, {"max_length": 9}, {"max_priority": 3}
+    for number, arguments in enumerate([*hazards, {"single_active_consumers": True}]):
+        lab.theirs("classic", f"billing-{number}", **arguments)
+        lab.plain("None4", f"billing-{number}", auto_ack=number == 0)
+    terminal = Terminal(lab, "status", "--watch")
+    rows = re.compile(r"^WARN +billing-[0-4] +None4@", re.MULTILINE)
+    shown = eventually(lambda: len(rows.findall(shown := terminal.shown)) == 5 and shown)
+    for code in "message-ttl", "queue-expires", "length-limit", "auto-ack", "no-standby":
+        assert f"warning {code}" in shown
+    whole = lab.run("status").stdout
+    assert "# start another instance of the application" in whole and "sacctl consume" not in whole

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import time
 from contextlib import contextmanager
 
 import pika
@@ -74,7 +75,8 @@ def test_a_worker_that_was_pre_empted_is_not_named(lab):
     worker = lab.worker("worker")
     lab.send(b"first")
     eventually(lambda: worker.records)
-    lab.plain("high", priority=9)
+    high = lab.plain("high", priority=9)
+    eventually(lambda: lab.send(b"later") or high.bodies)
     active = lab.status(code=None)["active"]
     assert active is None or active["name"] == "high"
 
@@ -216,7 +218,7 @@ def test_prometheus_text_parses(lab):
 
 def test_watch_prints_a_line_for_each_change(lab):
     lab.declare()
-    first, _ = lab.worker("a"), lab.worker("b")
+    first, _, began = lab.worker("a"), lab.worker("b"), time.time()
     watcher = lab.start("status", "q", "--watch", "--json")
 
     def actives():
@@ -228,6 +230,8 @@ def test_watch_prints_a_line_for_each_change(lab):
     eventually(lambda: actives()[-1] == "b")
     watcher.stop()
     assert actives()[0] == "a"
+    times = [json.loads(line)["time"] for line in lines_of(watcher.out)]
+    assert began < times[0] and times == sorted(times) and times[-1] < time.time()
 
 
 def test_watch_draws_on_a_terminal(lab):

@@ -11,6 +11,7 @@ import pika
 
 from tests.integration.harness import BIN, eventually
 
+CLIENTS = Path(__file__).with_name("clients")
 KEYS = 7
 UNWATCHED = "--watch-for", "0"
 """For a migration whose test is not about publishers that name OLD."""
@@ -90,11 +91,13 @@ class Traffic:
         return sent
 
 
+def node_client(lab, script, *words):
+    libraries = {"NODE_PATH": str(BIN.parent / "node/node_modules")}
+    return lab.start(CLIENTS / script, *words, program="node", env=libraries).said("ready")
+
+
 def amqp10(lab, role, queue="old"):
-    script = Path(__file__).with_name("amqp10_client.js")
-    rhea = {"NODE_PATH": str(BIN.parent / "node/node_modules")}
-    words = script, lab.sandbox.port, lab.vhost, role, queue
-    return lab.start(*words, program="node", env=rhea).said("ready")
+    return node_client(lab, "amqp10.js", lab.sandbox.port, lab.vhost, role, queue)
 
 
 def plain_queue(lab, source="amq.topic", matching=None, **arguments):

@@ -148,3 +148,13 @@ def test_a_token_and_a_password_replace_each_other_by_their_source():
 def test_nodes_with_default_cluster_names(amqp, api, hosts, same):
     nodes = [f"rabbit@{host}" for host in hosts]
     assert is_member(f"rabbit@{amqp}", f"rabbit@{api}", nodes) is same
+
+
+@pytest.mark.parametrize("page", ["/#/queues", "#/", "/index.html#/queues/%2F/a%40b", "/#/?a=b,c"])
+def test_a_page_of_the_management_ui_stands_for_its_api(page):
+    assert broker(api=(f"http://h:15672/mq{page}",)).apis[0].api_url == "http://h:15672/mq/api"
+
+
+def test_a_password_that_looks_like_such_a_page_is_still_refused():
+    with pytest.raises(BadUsage):
+        broker(api=("http://user:123#/word@h:15672",))

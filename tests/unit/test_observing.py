@@ -103,7 +103,7 @@ def test_a_long_watch_notices_that_a_row_has_lost_its_connection(gone, line):
 def test_a_workers_word_replaces_its_stale_row():
     rows = [Row(A.tag(1), flagged=True), Row(B.tag(1))]
     answers = [answer(A, 0.1, turn=2), answer(B, 9, delivered_ago=0.01)]
-    status = likely(rows, A.tag(1), "quorum", answers=answers)
+    status = likely(rows, A.tag(1), "quorum", answers=answers, watched=0.02)
     assert (status.active.name, status.next, status.standbys[0].tag) == ("b", "a", A.tag(2))
 
 
@@ -112,7 +112,7 @@ def test_an_old_delivery_proves_nothing_where_a_consumer_can_be_pre_empted():
     assert likely([], None, "quorum", (3, 10), answers=answers).active.name == "a"
     assert likely([], None, "quorum", (4, 0), answers=answers).active is None
     just_before = [answer(A, 60, delivered_ago=2.1)]
-    assert likely([], None, "quorum", answers=just_before, watched=2).active is None
+    assert likely([], None, "quorum", answers=just_before, watched=2.09).active is None
     agreed = evidence([Row(A.tag(1), flagged=True)], A.tag(1), "quorum", answers=answers)
     assert confirmed_after(agreed) == ROW_LAG
 
@@ -221,3 +221,57 @@ def test_a_new_queue_keeps_an_overflow_that_is_safe():
     queue = Queue("q", "/", "classic", {SAC: True} | arguments, Policy("p", 0, {}))
     fix = fixes(queue)["message-ttl"]
     assert "x-overflow=reject-publish-dlx" in fix and "policy 'p'" in fix
+
+
+def lengths(value_at):
+    return Series([(at, value_at(at)) for at in range(0, 601, 5)])
+
+
+def after_a_while(seen):
+    observer = Observer(Limits())
+    observe(seen, observer)
+    return observe(replace(seen, looked=TAG_LAG), observer).status
+
+
+@pytest.mark.parametrize(
+    ("kind", "waiting", "state"),
+    [(None, 1, "no-active"), (None, 0, "unconfirmed"), ("amqp-1.0", 1, "active")],
+)
+def test_a_restart_is_advised_only_if_messages_wait_for_one_that_has_gone(kind, waiting, state):
+    trends = {"trends": Trends(lengths=lengths(lambda _: waiting))}
+    rows = [Row("0", flagged=True, kind=kind)]
+    status = after_a_while(evidence(rows, "0", "quorum", (4, 3), trends, counts=Counts(waiting, 1)))
+    advises_restart = any("restart_server" in finding.fix for finding in status.findings)
+    assert (status.state, advises_restart) == (state, state == "no-active")
+
+
+@pytest.mark.parametrize(("tags", "active"), [("00", "0"), ("01", None)])
+def test_a_dead_row_with_no_channel_hides_the_name_only_if_it_differs(tags, active):
+    rows = [Row(tag, flagged=True, kind="amqp-1.0") for tag in tags]
+    status = after_a_while(evidence(rows, "0", counts=Counts(0, 1)))
+    assert (status.active and status.active.name, status.standbys) == (active, [])
+
+
+@pytest.mark.parametrize(
+    ("length_at", "published_at", "is_in_doubt"),
+    [
+        (lambda _: 1, lambda _: 0, True),
+        (lambda at: 1 + at, lambda at: at, True),
+        (lambda _: 1, lambda at: at, False),
+        (lambda at: 1000 - at, lambda _: 0, False),
+        (lambda at: at > 570, lambda _: 0, False),
+    ],
+)
+def test_uncounted_acks_are_a_doubt_unless_messages_are_seen_to_go(
+    length_at, published_at, is_in_doubt
+):
+    trends = {"trends": Trends(lengths=lengths(length_at), publishes=lengths(published_at))}
+    rows = [Row("0", flagged=True, kind="amqp-1.0"), Row("0", kind="amqp-1.0")]
+    status = after_a_while(evidence(rows, "0", statistics=trends, counts=Counts(1, 2)))
+    assert (status.findings, status.doubt is not None) == ([], is_in_doubt)
+
+
+@pytest.mark.parametrize(("stated", "age"), [(900, 100), (1001, 0), (900_000, None), (0, None)])
+def test_a_timestamp_that_is_no_time_in_seconds_gives_no_age(stated, age):
+    seen = evidence([], statistics={"head_timestamp": stated}, counts=Counts(1, 0), time=1000)
+    assert observe(seen).status.oldest_age == age

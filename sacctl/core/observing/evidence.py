@@ -7,7 +7,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import BrokerError
 from sacctl.core.identity import Identity
 from sacctl.core.migration import Predecessor, Unfinished
-from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.observing.statistics import Connection, Counts, Series, Statistics
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import Queue, Version
 
@@ -44,13 +44,25 @@ class Evidence:
     successor: str | None = None
     """What a finished migration has put in this queue's place."""
     parked: int | None = None
-    connection_names: Mapping[str, str | None] = field(default_factory=dict)
+    connections: Mapping[str, Connection] = field(default_factory=dict)
+    closings: Series | None = None
+    """Of the broker's connections. It is read only where consumers may keep dying."""
+    consumer_group: str | None = None
+    """Set where the evidence is of one group of a stream."""
+    is_named: bool = True
+    """Whether the user asked for this queue by name."""
     unread: tuple[str, ...] = ()
     """What else the API did not give, and why."""
     looked: float = 0.0
     """For how long the question had been open when this look began."""
     watched: float = 0.0
     """The same when the workers were asked."""
+    time: float | None = None
+    """By the wall clock."""
+
+    @property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.queue.vhost, self.queue.name, self.consumer_group
 
     @property
     def queue(self) -> Queue:

@@ -5,29 +5,24 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
-from sacctl.core.observing.hazards import PARKING_OPTIONS, hazards, safe_replacement, way_past_limit
+from sacctl.core.observing.hazards import hazards, way_past_limit
 from sacctl.core.observing.migrations import migration_findings
 from sacctl.core.observing.progress import (
     drain_forecast,
     is_growing,
-    is_redelivering,
     redeliveries_in_vain,
-    stalled_for,
 )
 from sacctl.core.observing.role import Role
-from sacctl.core.observing.statistics import SAMPLE_INTERVAL
-from sacctl.core.observing.status import Consumer, Finding, Severity, Status
+from sacctl.core.observing.stalls import cut_off, stall_findings
+from sacctl.core.observing.status import BLOCKED, Consumer, Finding, Severity, Status
 from sacctl.core.protocol import limit_mark_name
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted, suggestion
 
 _AGAIN = "  # one at a time: run status again for the next"
-BLOCKED = "retrying", "stuck", "crash-loop"
-"""The codes of a queue whose head holds up the rest."""
 CODES = (
     *("no-consumer", "no-active", "no-standby", "one-host", "worker-silent", "stuck", "retrying"),
     *("backlog-growing", "backlog-limit", "not-sac", "misspelt-argument", "delivery-limit"),
@@ -35,7 +30,8 @@ CODES = (
     *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
     *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
-    *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue"),
+    *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue", "flapping"),
+    "long-unacked",
 )
 
 
@@ -53,26 +49,25 @@ class Limits:
                 raise BadUsage(f"--ignore: no finding has the code '{code}'", known)
 
 
-def diagnose(evidence: Evidence, role: Role, status: Status, limits: Limits) -> list[Finding]:
-    findings = [*_broker(evidence), *migration_findings(evidence), *hazards(evidence.behaviour)]
+def diagnose(
+    evidence: Evidence, role: Role, status: Status, flapping: str | None, limits: Limits
+) -> list[Finding]:
+    findings = list(_broker(evidence))
+    if not evidence.queue.is_stream:
+        findings += [*migration_findings(evidence), *hazards(evidence.behaviour)]
     if status.state == "not-sac":
-        message = "this is not a single-active-consumer queue, so its consumers compete"
-        new = evidence.migration.new if evidence.migration else f"{status.name}-v2"
-        fix = command("migrate", evidence.queue, new)
-        fix = safe_replacement(evidence.queue) if status.type == "stream" else fix
-        if evidence.successor:
-            fix = advice(f"use '{evidence.successor}', to which it has been migrated")
-        findings.append(Finding("not-sac", "critical", message, fix))
+        findings.append(_not_sac(evidence))
     elif not evidence.statistics.is_down:
         if kept_out := _kept_out(evidence):  # More workers would only stay out too.
             findings.append(kept_out)
         elif evidence.needs_consumer:
             findings += _role(evidence, role, status)
+            findings += _flapping(flapping)
             findings += _standbys(evidence, status, limits)
         findings += _consumers(evidence, status)
         findings += _workers(evidence, status)
-        findings += _progress(evidence, status, limits)
-        findings += _backlog(evidence, status, limits)
+        findings += stall_findings(evidence, status, limits.stuck_after)
+        findings += _backlog(evidence, replace(status, findings=findings), limits)
     return ranked(findings, limits)
 
 
@@ -87,14 +82,39 @@ def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
     return sorted(wanted, key=lambda finding: -finding.gravity)
 
 
-def _start_worker(evidence: Evidence, *flags: str) -> str:
-    queue = evidence.queue
-    return command("consume", queue, *flags, name=queue.group) + " -- YOUR-HANDLER"
+def _not_sac(evidence: Evidence) -> Finding:
+    if evidence.queue.is_stream:
+        message = "no consumer of this stream is in a SAC group, so each of them reads all of it"
+        fix = advice("subscribe over the stream protocol, as single active consumers of one name")
+        return Finding("not-sac", "critical", message, fix)
+    message = "this is not a single-active-consumer queue, so its consumers compete"
+    new = evidence.migration.new if evidence.migration else f"{evidence.queue.name}-v2"
+    fix = command("migrate", evidence.queue, new)
+    if evidence.successor:
+        fix = advice(f"use '{evidence.successor}', to which it has been migrated")
+    return Finding("not-sac", "critical", message, fix)
 
 
-def _cut_off(evidence: Evidence, status: Status) -> str:
-    force = command("handover", evidence.queue, "--force")
-    return force if status.live_standbys else advice(f"start a standby, and then: {force}")
+def _has_workers(evidence: Evidence, status: Status) -> bool:
+    """Whether it is sacctl's workers that serve this queue, and not an application."""
+    if status.consumers:
+        return any(each.worker_id for each in status.consumers)
+    return bool(evidence.askable or evidence.parked)
+
+
+def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
+    if not _has_workers(evidence, status):
+        what = "another instance of the application" if status.consumers else "its consumers"
+        return advice(f"start {what} {where}".strip())
+    flags = ["--standby"] if status.consumers else []
+    consume = command("consume", evidence.queue, *flags, name=evidence.queue.group)
+    return f"{consume} -- YOUR-HANDLER" + (f"  # {where}" if where else "")
+
+
+def _flapping(sign: str | None) -> Iterator[Finding]:
+    if sign:
+        fix = advice("see in their logs, or in the broker's, why their connections end")
+        yield Finding("flapping", "warning", f"consumers keep going and coming back: {sign}", fix)
 
 
 def _start_nodes(evidence: Evidence) -> str:
@@ -137,14 +157,17 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
         fix = advice(f"see the message with `{command('peek', evidence.queue)}`, and `park` it")
         yield Finding("crash-loop", "critical", message, fix)
     if status.state == "no-consumers":
-        message = "nobody consumes this queue"
-        yield Finding("no-consumer", "critical", message, _start_worker(evidence))
+        message = f"nobody consumes this {'stream' if evidence.queue.is_stream else 'queue'}"
+        message += " in this group any more" * (status.consumer_group is not None)
+        yield Finding("no-consumer", "critical", message, _start_another(evidence, status))
     elif status.state == "no-active":
         message = f"{counted(len(status.standbys), 'consumer')} waiting, and none is active"
         if role.holder:
             message += f": {role.holder.consumer.label} was pre-empted, and does not let go"
-        fix = force if role.holder else _start_nodes(evidence)
-        if evidence.behaviour.leaves_ghosts and not evidence.statistics.down_nodes:
+        fix = advice("see `rabbitmqctl cluster_status`, and run `sacctl status` again")
+        if role.holder or evidence.statistics.down_nodes:
+            fix = force if role.holder else _start_nodes(evidence)
+        if role.is_wedged and not evidence.statistics.down_nodes:
             message += ": the queue keeps the role for one that has gone"
             fix = restart_queue(evidence.queue)
         yield Finding("no-active", "critical", message, fix)
@@ -156,14 +179,15 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
 def _standbys(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:
     if status.state != "active" or status.unlisted is None:
         return
-    standbys, fix = status.live_standbys, _start_worker(evidence, "--standby")
+    standbys, fix = status.live_standbys, _start_another(evidence, status)
     if standbys < limits.min_standbys:
         message = "no standby would take over"
         if standbys:
             message = f"only {counted(standbys, 'standby')}, of {limits.min_standbys} wanted"
         yield Finding("no-standby", "warning", message, fix)
     elif status.standbys and not status.unlisted and (host := _only_host(status.consumers)):
-        yield Finding("one-host", "note", f"every consumer {host}", f"{fix}  # on another host")
+        fix = _start_another(evidence, status, "on another host")
+        yield Finding("one-host", "note", f"every consumer {host}", fix)
 
 
 def _only_host(consumers: list[Consumer]) -> str | None:
@@ -182,7 +206,7 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
             severity: Severity = "critical" if is_active and status.ready else "warning"
             message = f"{consumer.name} does not answer, and may be frozen or cut off"
             fix = advice(f"on {consumer.host}, resume or restart the process {consumer.pid}")
-            fix = _cut_off(evidence, status) if is_active else fix
+            fix = cut_off(evidence, status) if is_active else fix
             yield Finding("worker-silent", severity, message, fix)
         if consumer.auto_ack:
             message = f"{consumer.label} acks on delivery, and loses what it holds when it goes"
@@ -220,58 +244,34 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
             yield Finding("no-control-channel", "note", message, fix)
 
 
-def _progress(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:
-    if (active := status.active) is None:
-        return
-    force = _cut_off(evidence, status)
-    if held := active.in_hand:
-        overdue = held.age >= limits.stuck_after
-        if (failing := held.failing or held).last_error:
-            message = (
-                f"{active.name} is on attempt {failing.attempt} of {failing.message}, "
-                f"for {format_duration(failing.age)} now: {failing.last_error}"
-            )
-            identity = failing.identity or failing.message_id
-            only = [f"--id={identity}"] if identity else []
-            fix = command("park", evidence.queue, *only) + "  # or mend the handler"
-            if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.
-                fix = advice(f"mend the handler, or restart the workers with {PARKING_OPTIONS}")
-            elif not failing.is_head:
-                fix = advice("mend the handler, or park it once the messages before it are done")
-            is_critical = (held if held.last_error else failing).age >= limits.stuck_after
-            yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
-        if overdue and not held.last_error:
-            message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
-            yield Finding("stuck", "critical", message, force)
-    elif not active.answers and not active.auto_ack and (stalled := stalled_for(evidence)):
-        if is_redelivering(evidence):
-            if stalled >= SAMPLE_INTERVAL:
-                peek = command("peek", evidence.queue, "--force")
-                fix = advice(f"see the head with `{peek}`, and park it if it is the one that fails")
-                message = f"{active.label} is given the same messages again and again"
-                yield Finding("retrying", "warning", f"{message}, and acks none", fix)
-        elif stalled >= limits.stuck_after and evidence.statistics.active_tag == active.tag:
-            message = f"{active.label} has acked nothing for at least {format_duration(stalled)}"
-            yield Finding("stuck", "critical", message, force)
-
-
 def _backlog(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:
     if status.parked:
         message = f"{counted(status.parked, 'message')} parked in '{status.name}{PARKED_SUFFIX}'"
         fix = command("replay", evidence.queue) + "  # once the handler can take them"
         yield Finding("parked", "note", message, fix)
-    if (ready := status.ready) is None:
+    if (ready := status.backlog) is None:
         return
-    more = (
-        "add workers, unless a hot key is the cause"
-        if status.group
-        else "use --parallel or partitions"
-    )
-    fix = advice(f"make the handler faster, or {more}: docs/partitions.md")
-    if status.state == "active" and is_growing(evidence, ready):
+    fix = _way_to_catch_up(evidence, status)
+    if status.state == "active" and status.ready is not None and is_growing(evidence, ready):
         forecast = drain_forecast(status)
         message = f"the backlog is {ready:,} and growing{f': {forecast}' if forecast else ''}"
         yield Finding("backlog-growing", "warning", message, fix)
     if limits.max_backlog is not None and ready > limits.max_backlog:
         message = f"the backlog is {ready:,}, over the limit of {limits.max_backlog:,}"
         yield Finding("backlog-limit", "warning", message, fix)
+
+
+def _way_to_catch_up(evidence: Evidence, status: Status) -> str:
+    causes = (each.code for each in status.findings if each.code in (*BLOCKED, "no-consumer"))
+    if cause := next(causes, None):
+        return advice(f"deal with the finding {cause} first")
+    if evidence.queue.is_stream:
+        return advice("make the consumer faster, or spread the load over a super stream")
+    keys = [answer.report.key for answer in evidence.answers or []]
+    if status.group:
+        more = "add consumers, unless a hot key is the cause"
+    elif _has_workers(evidence, status) and keys and all(key == "" for key in keys):
+        more = "use --parallel or partitions"
+    else:
+        more = "use partitions"
+    return advice(f"make the handler faster, or {more}: docs/partitions.md")

@@ -20,6 +20,8 @@ class Share(msgspec.Struct):
     ready: int | None
     connection_name: str | None
     standing: str | None
+    label: str
+    """A name that tells it from others with the same tag."""
 
 
 class GroupStatus(msgspec.Struct):
@@ -42,7 +44,7 @@ def by_group(statuses: list[Status]) -> list[list[Status]]:
     """Each group's partitions, and each other queue alone, in the order of their first."""
     members: dict[tuple[str, str | None, str], list[Status]] = {}
     for status in statuses:
-        key = status.vhost, status.group, "" if status.group else status.name
+        key = status.vhost, status.group, "" if status.group else status.title
         members.setdefault(key, []).append(status)
     return list(members.values())
 
@@ -60,10 +62,11 @@ def group_status(partitions: list[Status]) -> GroupStatus:
             total([status.ready for status in held]),
             None if consumer.worker_id else consumer.connection_name,
             consumer.standing,
+            consumer.process_label,
         )
         for consumer, held in _holders(partitions)
     ]
-    shares.sort(key=lambda share: share.connection_name or share.name)
+    shares.sort(key=lambda share: share.label)
     first, ready = partitions[0], total([status.ready for status in partitions])
     largest = max(status.ready or 0 for status in partitions)
     skew = round(largest * len(partitions) / ready, 2) if ready else None
@@ -112,6 +115,13 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
             len(h) for _, h in holders
         ):
             others = counted(len(holders) - 1, "other connection")
-            message = f"{busiest.label} holds {len(most)} of {count} partitions, beside {others}"
-            fix = advice("have each subscribe to its own share first: docs/partitions.md")
+            message = (
+                f"{busiest.process_label} holds {len(most)} of {count} partitions, beside {others}"
+            )
+            how = "subscribe to its own share first, and restart them all together"
+            if first.behaviour.has_priorities:
+                how = f"give its own share a higher x-priority, or {how}"
+            if first.behaviour.leaves_ghosts:
+                how += ". On this version a priority can wedge a queue"
+            fix = advice(f"have each process {how}: docs/partitions.md")
             yield Finding("unbalanced", "warning", message, fix)

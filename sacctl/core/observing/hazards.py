@@ -109,9 +109,7 @@ def safe_replacement(queue: Queue) -> str:
     risky = ["x-delivery-limit", "x-max-priority", "x-message-ttl", "x-expires"]
     arguments = queue.arguments
     risky += [key for key in arguments if key.startswith("x-delayed-retry-")]
-    if queue.type == "stream":  # Its arguments suit no other kind of queue.
-        arguments = {}
-    elif Behaviour(Queue("", "", queue.type, arguments), ()).drops_head:
+    if Behaviour(Queue("", "", queue.type, arguments), ()).drops_head:
         arguments = arguments | {"x-overflow": "reject-publish"}
     return replacement(replace(queue, arguments=arguments), [*risky, *filter(meant_by, arguments)])
 

@@ -13,8 +13,6 @@ from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in
 
 ROW_LAG = 5.5
 """A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""
-FLOWING = 0.04
-"""Less than sacctl takes to start, so a delivery this recent is younger than the question."""
 _STANDINGS: Final = {REGULAR: "regular", STANDBY: "standby", ASIDE: "aside"}
 
 
@@ -24,6 +22,7 @@ class Candidate:
     flagged: bool = False
     answer: Answer | None = None
     seat: Seat | None = None
+    lag: int | None = None
 
     @property
     def has_connection(self) -> bool:
@@ -34,10 +33,11 @@ class Candidate:
         return self.seat is not None and self.seat.delivered_ago is not None
 
     def flows_within(self, seconds: float) -> bool:
+        """Whether it holds a message, or has had one so lately."""
         seat = self.seat
         if seat is None or seat.delivered_ago is None:
             return False
-        return seat.held > 0 or seat.delivered_ago < min(FLOWING + seconds, ROW_LAG)
+        return seat.held > 0 or seat.delivered_ago < min(seconds, ROW_LAG)
 
 
 def line_of(evidence: Evidence) -> list[Candidate]:
@@ -52,7 +52,7 @@ def line_of(evidence: Evidence) -> list[Candidate]:
         if consumer.worker_id in silent:
             consumer = replace(consumer, answers=False)
         if consumer.worker_id not in answers:
-            line.append(Candidate(consumer, row.flagged))
+            line.append(Candidate(consumer, row.flagged, lag=row.lag))
     for answer in answers.values():
         if seat := answer.seat(evidence.queue.name):
             row = next((row for row in rows or [] if row.tag == seat.tag), Row(seat.tag))
@@ -65,16 +65,32 @@ def line_of(evidence: Evidence) -> list[Candidate]:
                 standing=_STANDINGS.get(answer.report.rank),
             )
             line.append(Candidate(consumer, row.flagged, answer, seat))
-    return sorted(line, key=lambda candidate: candidate.consumer.name)
+    return sorted(
+        line, key=lambda candidate: (candidate.consumer.name, candidate.consumer.peer or "")
+    )
 
 
 def may_have_gone(candidate: Candidate, evidence: Evidence) -> bool:
-    """A classic queue's consumer on another node is listed for two minutes after it has gone.
+    """A classic queue's consumer can be listed for two minutes after it has gone.
 
-    Its row then has no connection. But nor has a very new one, or one of another protocol.
+    That is so for one on another node, whose row then has no connection, and for one that speaks
+    AMQP 1.0, whose row never had one. Nor has a very new row.
     """
     is_listed = evidence.statistics.rows is not None
     return is_listed and evidence.queue.type == "classic" and not candidate.has_connection
+
+
+def survivor(doubted: list[Candidate], line: list[Candidate], counted: int) -> list[Candidate]:
+    """One row that can stand for the active consumer, when some of the `doubted` have gone.
+
+    A classic queue with consumers always has an active one. If that is none of the others, it has
+    a flagged row here, as has each dead predecessor. That names it if they all read the same.
+    """
+    flagged = [each for each in doubted if each.flagged]
+    others = [each for each in line if each not in doubted]
+    is_among_them = counted > len(others) and not any(each.flagged for each in others)
+    are_alike = len({each.consumer.tag for each in flagged}) == 1
+    return flagged[:1] if is_among_them and are_alike and flagged[0].consumer.has_no_channel else []
 
 
 def surely_first(line: list[Candidate]) -> Candidate | None:
@@ -85,7 +101,7 @@ def surely_first(line: list[Candidate]) -> Candidate | None:
 
 
 def _consumer(row: Row, evidence: Evidence) -> Consumer:
-    worker = parse_identity(row.tag)
+    worker, connection = parse_identity(row.tag), evidence.connections.get(row.connection or "")
     return Consumer(
         name=worker.name if worker else row.tag,
         tag=row.tag,
@@ -96,7 +112,8 @@ def _consumer(row: Row, evidence: Evidence) -> Consumer:
         priority=row.priority,
         auto_ack=row.auto_ack,
         connection=row.connection,
-        connection_name=evidence.connection_names.get(row.connection or ""),
+        connection_name=connection.name if connection else None,
         worker_id=worker.id if worker else None,
         channel=row.channel,
+        kind=row.kind,
     )

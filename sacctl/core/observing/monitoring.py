@@ -15,10 +15,10 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
         return UNKNOWN, "SAC UNKNOWN - there is no single-active-consumer queue to check"
     ordered = worst_first(statuses)
     worst, code = ordered[0], ordered[0].gravity
-    doubts = [f"{each.name}: {doubt}" for each in ordered if (doubt := _doubt(each, limits))]
+    doubts = [f"{each.title}: {doubt}" for each in ordered if (doubt := _doubt(each, limits))]
     if code:
         problems = sum(f.severity != "note" for status in statuses for f in status.findings)
-        text = f"{worst.name}: {worst.findings[0].code}: {worst.findings[0].message}"
+        text = f"{worst.title}: {worst.findings[0].code}: {worst.findings[0].message}"
         text += f" (and {counted(problems - 1, 'more finding')})" if problems > 1 else ""
         text += f"; {missing[0]}" if missing else ""
     elif missing or doubts:
@@ -26,7 +26,7 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
     elif not all(status.active for status in statuses):
         text = f"{counted(len(statuses), 'queue')}, with nothing to report"
     elif len(statuses) == 1:
-        text = f"{worst.name}: an active consumer, and {counted(worst.live_standbys, 'standby')}"
+        text = f"{worst.title}: an active consumer, and {counted(worst.live_standbys, 'standby')}"
     else:
         text = f"{counted(len(statuses), 'queue')}, each with an active consumer"
     if unknown := [what for status in ordered for what in status.unknown]:
@@ -39,7 +39,7 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
     fewest = min(statuses, key=lambda status: status.live_standbys)
     standbys = None if fewest.unlisted is None else fewest.live_standbys
     figures = (
-        f"ready={figure(total([status.ready for status in statuses]))};{limit};;0 "
+        f"ready={figure(total([status.backlog for status in statuses]))};{limit};;0 "
         f"unacked={figure(total([status.unacked for status in statuses]))};;;0 "
         f"standbys={figure(standbys)};;;0 queues={len(statuses)};;;0"
     )
@@ -62,9 +62,11 @@ def _doubt(status: Status, limits: Limits) -> str | None:
     """What was asked for, and could not be checked."""
     if status.state == "unconfirmed":
         return f"unconfirmed, waiting for {status.waiting_for}"
+    if status.doubt:
+        return status.doubt
     may_lack_standby = status.unlisted is None and status.live_standbys < limits.min_standbys
     if status.active and may_lack_standby and "no-standby" not in limits.ignored:
         return "its standbys cannot be counted"
-    if limits.max_backlog is not None and status.ready is None:
+    if limits.max_backlog is not None and status.backlog is None:
         return "its backlog cannot be counted"
     return None

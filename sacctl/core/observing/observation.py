@@ -5,12 +5,23 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from sacctl.core.durations import format_duration
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.findings import Limits, diagnose, ranked
 from sacctl.core.observing.groups import by_group, group_findings
-from sacctl.core.observing.line import ROW_LAG, Candidate, line_of, may_have_gone, surely_first
-from sacctl.core.observing.role import TAG_LAG, Role, role_of, unlisted
+from sacctl.core.observing.line import (
+    ROW_LAG,
+    Candidate,
+    line_of,
+    may_have_gone,
+    surely_first,
+    survivor,
+)
+from sacctl.core.observing.progress import oldest_age, standstill
+from sacctl.core.observing.role import TAG_LAG, Role, role_if_down, role_of, unlisted
 from sacctl.core.observing.status import Status
+from sacctl.core.observing.streams import StreamGroups, stream_role
+from sacctl.core.observing.turnover import Turnover
 
 
 @dataclass(frozen=True)
@@ -22,77 +33,85 @@ class Observation:
     """What the status will be if nothing changes while it is waited for."""
     waiting_for: str | None
     """Why another look is called for."""
+    due: float | None = None
+    """When that will be so, counted like `Evidence.looked`."""
+    may_flap: bool = False
+    """Whether further looks could show that its consumers keep dying."""
 
     @property
     def settled(self) -> bool:
         return self.waiting_for is None
 
 
-class Observer:
-    """Remembers since when each queue's answer has stood."""
+class _Memory:
+    """What earlier looks have shown of one queue."""
 
+    def __init__(self) -> None:
+        self.turnover = Turnover()
+        self._seen: dict[str, tuple[object, float]] = {}
+
+    def since(self, what: str, value: object, now: float) -> float:
+        """When it last changed."""
+        if what not in self._seen or self._seen[what][0] != value:
+            self._seen[what] = value, now
+        return self._seen[what][1]
+
+
+class Observer:
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._seen: dict[tuple[str, str, str], tuple[object, float]] = {}
+        self._limits, self._streams = limits, StreamGroups()
+        self._memories: dict[tuple[str, str, str | None], _Memory] = {}
 
     def observe(self, looks: list[Evidence], thorough: bool) -> list[Observation]:
         """Unless `thorough`, do not allow for consumers that are not listed yet."""
-        there = {(each.queue.vhost, each.queue.name) for each in looks}
-        self._seen = {key: since for key, since in self._seen.items() if key[:2] in there}
-        observations = [self._observe(evidence, thorough) for evidence in looks]
-        places = {(each.status.vhost, each.status.name): n for n, each in enumerate(observations)}
+        looks = self._streams.split(looks)
+        self._memories = {each.key: self._memories.get(each.key) or _Memory() for each in looks}
+        observations = [self._observe(each, self._memories[each.key], thorough) for each in looks]
+        places = {each.status.key: n for n, each in enumerate(observations)}
         for partitions in by_group([each.status for each in observations if each.status.group]):
-            place = places[partitions[0].vhost, partitions[0].name]
+            place = places[partitions[0].key]
             first = observations[place]
             found = [*group_findings(first.evidence, partitions), *first.status.findings]
             status = structs.replace(first.status, findings=ranked(found, self._limits))
             observations[place] = replace(first, status=status)
         return observations
 
-    def _observe(self, evidence: Evidence, thorough: bool) -> Observation:
-        line, role = self._line_and_role(evidence)
+    def _observe(self, evidence: Evidence, memory: _Memory, thorough: bool) -> Observation:
+        listed, now = line_of(evidence), evidence.looked
+        line, role, trusted_at = _line_and_role(evidence, listed, memory)
+        memory.turnover.note(evidence, listed)
+        flapping = memory.turnover.sign(evidence, listed)
         answer = (
             role.state,
-            role.active and role.active.consumer.tag,
+            role.active and (role.active.consumer.tag, role.active.consumer.identity),
             role.preempted_by is not None,
             [(each.consumer.tag, each.consumer.priority) for each in line],
         )
-        has_stood = self._unchanged_for(evidence, "answer", answer)
-        likely = status = self._status(evidence, line, role)
-        if has_stood < role.hold_for or (thorough and evidence.looked < role.watch_for):
-            role = role.withheld()
-            status = self._status(evidence, line, role)
+        since = memory.since("answer", answer, now)
+        likely = status = self._status(evidence, line, role, flapping)
+        if trusted_at is not None and role.active is None:
+            likely = self._status(evidence, listed, role_of(evidence, listed), flapping)
+        if now < (due := max(since + role.hold_for, role.watch_for * thorough)):
+            role, trusted_at = role.withheld(), due
+            status = self._status(evidence, line, role, flapping)
+        if status.state == "unconfirmed":
+            status = structs.replace(status, likely=likely.active)
         waiting_for = None if role.is_final else status.waiting_for
         # By the statistics alone, a consumer that has just taken over looks as stuck as the last.
-        others = [each for each in status.findings if each.code != "stuck"]
+        others = [each for each in status.findings if each.code not in ("stuck", "long-unacked")]
         by_statistics = status.active is not None and not status.active.answers
-        if thorough and by_statistics and others != status.findings and has_stood < TAG_LAG:
+        if thorough and by_statistics and others != status.findings and now < since + TAG_LAG:
             waiting_for = "the statistics to show whether the active consumer is stuck"
             unknown = [*status.unknown, "whether the active consumer is stuck: it is too early"]
             likely = status = structs.replace(status, findings=others, unknown=unknown)
-        return Observation(evidence, role, status, likely, waiting_for)
+            trusted_at = since + TAG_LAG
+        may_flap = not flapping and memory.turnover.is_worth_watching(evidence)
+        may_flap = may_flap and "flapping" not in self._limits.ignored
+        return Observation(evidence, role, status, likely, waiting_for, trusted_at, may_flap)
 
-    def _line_and_role(self, evidence: Evidence) -> tuple[list[Candidate], Role]:
-        """The count gives away a row that has outlived its consumer, once newcomers are listed."""
-        line, live = line_of(evidence), evidence.live
-        counted = live.consumers if live else evidence.statistics.consumers
-        doubted = [each.consumer for each in line if may_have_gone(each, evidence)]
-        waited = self._unchanged_for(evidence, "doubts", ([each.tag for each in doubted], counted))
-        is_too_long = counted is not None and len(line) > counted
-        if doubted and (is_too_long or waited < ROW_LAG):
-            line = [each for each in line if not may_have_gone(each, evidence)]
-            if not (is_too_long or live):
-                why = f"the API to show whether {doubted[0].label} is still connected"
-                return line, Role(waiting_for=why)
-        return line, role_of(evidence, line)
-
-    def _unchanged_for(self, evidence: Evidence, what: str, value: object) -> float:
-        key = evidence.queue.vhost, evidence.queue.name, what
-        if key not in self._seen or self._seen[key][0] != value:
-            self._seen[key] = value, evidence.looked
-        return evidence.looked - self._seen[key][1]
-
-    def _status(self, evidence: Evidence, line: list[Candidate], role: Role) -> Status:
+    def _status(
+        self, evidence: Evidence, line: list[Candidate], role: Role, flapping: str | None
+    ) -> Status:
         queue, statistics = evidence.queue, evidence.statistics
         is_plain = role.state == "not-sac"
         waiting = [] if is_plain else [each for each in line if each is not role.active]
@@ -118,12 +137,71 @@ class Observer:
             group=queue.group,
             publish_rate=statistics.publish_rate,
             ack_rate=statistics.ack_rate,
+            doubt=_doubt(evidence, role, ready, unacked, self._limits),
+            oldest_age=0.0 if ready == unacked == 0 else _oldest_age(evidence, role),
+            consumer_group=evidence.consumer_group,
+            lag=role.active.lag if role.active else None,
         )
-        return structs.replace(status, findings=diagnose(evidence, role, status, self._limits))
+        findings = diagnose(evidence, role, status, flapping, self._limits)
+        return structs.replace(status, findings=findings)
+
+
+def _line_and_role(
+    evidence: Evidence, line: list[Candidate], memory: _Memory
+) -> tuple[list[Candidate], Role, float | None]:
+    """Also when the rows that it leaves out for now can be trusted.
+
+    The count gives away a row that has outlived its consumer, once newcomers are listed.
+    """
+    if evidence.queue.is_stream:
+        return line, role_if_down(evidence) or stream_role(evidence, line), None
+    live, trusted_at = evidence.live, None
+    counted = live.consumers if live else evidence.statistics.consumers
+    doubted = [each for each in line if may_have_gone(each, evidence)]
+    doubts = sorted(each.consumer.tag for each in doubted), counted
+    listed_at = memory.since("doubts", doubts, evidence.looked) + ROW_LAG
+    is_too_long, is_early = counted is not None and len(line) > counted, evidence.looked < listed_at
+    if doubted and (is_too_long or is_early):
+        kept = [] if is_early or not live else survivor(doubted, line, live.consumers)
+        line = [each for each in line if each not in doubted or each in kept]
+        trusted_at = None if is_too_long else listed_at
+        if not (is_too_long or live):
+            why = f"the API to show whether {doubted[0].consumer.label} is still connected"
+            return line, Role(waiting_for=why), trusted_at
+    return line, role_if_down(evidence) or role_of(evidence, line), trusted_at
+
+
+def _has_no_counters(evidence: Evidence, role: Role) -> bool:
+    """Whether RabbitMQ counts neither deliveries nor acks for the active consumer."""
+    active = role.active and role.active.consumer
+    if not active or active.worker_id or evidence.queue.is_stream:
+        return False
+    return active.has_no_channel or (active.connection is not None and active.channel is None)
+
+
+def _doubt(
+    evidence: Evidence, role: Role, ready: int | None, unacked: int | None, limits: Limits
+) -> str | None:
+    if not _has_no_counters(evidence, role) or ready == unacked == 0 or "stuck" in limits.ignored:
+        return None
+    if (seconds := standstill(evidence)) < limits.stuck_after:
+        return None
+    return (
+        f"no message was seen to leave the queue for {format_duration(seconds)}, "
+        "and RabbitMQ does not count this kind of consumer's acks"
+    )
+
+
+def _oldest_age(evidence: Evidence, role: Role) -> float | None:
+    if role.active and (seat := role.active.seat):
+        return oldest_age(evidence, seat.oldest_timestamp)
+    return oldest_age(evidence, evidence.statistics.head_timestamp)
 
 
 def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
     statistics, seat = evidence.statistics, role.active and role.active.seat
+    if evidence.queue.is_stream:  # It keeps its messages, so their number is no backlog.
+        return None, None
     if statistics.is_down or evidence.leader_is_silent:
         return None, seat.held if seat else None
     ready = evidence.live.ready if evidence.live else statistics.ready
@@ -149,5 +227,14 @@ def _unknown(evidence: Evidence, role: Role) -> Iterator[str]:
         yield "its policy: sacctl cannot tell which one matches"
     if evidence.statistics.rows is None and not evidence.statistics.is_down:
         yield "other libraries' consumers: the broker's statistics are off"
+    elif role.active and evidence.queue.is_stream:
+        if role.active.lag is None:
+            yield "the lag: it needs rabbitmq_stream_management, and the monitoring tag"
+        elif role.active.lag:
+            yield "whether the active consumer is stuck: RabbitMQ keeps no history of its lag"
+    elif active and _has_no_counters(evidence, role):
+        yield "whether the active consumer is stuck: RabbitMQ does not count its acks"
+        if active.has_no_channel:
+            yield "which process is active: RabbitMQ does not show its connection"
     elif active and not active.answers and evidence.broker.keeps_rates is False:
         yield "whether the active consumer is stuck: the broker keeps no rates"

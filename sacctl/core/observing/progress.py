@@ -3,7 +3,7 @@
 from sacctl.core.durations import format_duration
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.statistics import SAMPLE_INTERVAL, Series
-from sacctl.core.observing.status import Status
+from sacctl.core.observing.status import BLOCKED, Status
 
 LONGEST_INTERVAL = 300
 """Of `collect_statistics_interval`, in seconds, for which a stall is told from a silence."""
@@ -16,7 +16,7 @@ _SLACK = 2 * SAMPLE_INTERVAL
 def stalled_for(evidence: Evidence) -> float | None:
     """For how long messages have been out with no ack. None unless the statistics show it."""
     statistics, trends = evidence.statistics, evidence.statistics.trends
-    if not evidence.broker.keeps_rates or not trends.unacked.samples:
+    if not (evidence.broker.keeps_rates and trends.unacked.samples and trends.deliveries.samples):
         return None
     if statistics.counts_are_live and not statistics.unacked and not statistics.ready:
         return None
@@ -46,6 +46,33 @@ def stalled_for(evidence: Evidence) -> float | None:
     if _changes_after(trends.deliveries, out_since - _SLACK - 1):
         return end - max([since, *_changes_after(trends.ready, since)])
     return None
+
+
+def standstill(evidence: Evidence) -> float:
+    """For how long the queue has had messages, with no sign that any left it.
+
+    That is no proof of a stall: they may leave just as fast as others come, uncounted.
+    """
+    trends = evidence.statistics.trends
+    if not (samples := trends.lengths.samples):
+        return 0.0
+    empty = max((at for at, length in samples if not length), default=samples[0][0])
+    fell = [at for at, step in trends.lengths.changes if step < 0]
+    since = max([empty, *fell, *_changes_after(trends.acks, empty)])
+    # More were published than the queue has grown by, even allowing for a late report.
+    lengths, published = dict(samples), dict(trends.publishes.samples)
+    end, late = samples[-1][0], samples[-1][0] - _SLACK
+    for at in (at for at in published if since < at < late and at - _SLACK in lengths):
+        if published.get(late, 0) - published[at] > lengths[end] - lengths[at - _SLACK]:
+            since = at
+    return end - since
+
+
+def oldest_age(evidence: Evidence, timestamp: int | None) -> float | None:
+    """By its publisher's word, unless that cannot be a time in seconds."""
+    if not timestamp or evidence.time is None or timestamp > evidence.time + LONGEST_INTERVAL:
+        return None
+    return round(max(0.0, evidence.time - timestamp), 1)
 
 
 def is_redelivering(evidence: Evidence) -> bool:
@@ -88,6 +115,8 @@ def is_growing(evidence: Evidence, ready: int) -> bool:
 def drain_forecast(status: Status) -> str | None:
     coming, going, ready = status.publish_rate, status.ack_rate, status.ready
     known = [f"{n:,.1f}/s {way}" for n, way in ((coming, "in"), (going, "out")) if n is not None]
+    if any(finding.code in BLOCKED for finding in status.findings):
+        ready = None  # The rates are from before it stopped.
     if ready and going and coming is not None and going > coming:
         known.append(f"drains in {format_duration(ready / (going - coming))}")
     elif ready and going:

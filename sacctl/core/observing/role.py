@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.line import ROW_LAG, Candidate, surely_first
+from sacctl.core.observing.progress import standstill
 from sacctl.core.observing.status import State
 
 TAG_LAG = 10.5
 """A quorum queue's counts and its word on who is active are listed after at most this long."""
-_NEW_CONSUMER = "the API to list any new consumer"
+_JUST_NOW = 0.04
+NEW_CONSUMER = "the API to list any new consumer"
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,28 @@ class Role:
     preempted_by: Candidate | None = None
     holder: Candidate | None = None
     """During a pre-emption, the consumer whose acks are awaited."""
+    is_wedged: bool = False
+    """Whether messages are seen to wait for a consumer that has gone."""
 
     def withheld(self) -> "Role":
         return Role(waiting_for=self.waiting_for)
 
 
-def role_of(evidence: Evidence, line: list[Candidate]) -> Role:
+def role_if_down(evidence: Evidence) -> Role | None:
     statistics = evidence.statistics
     if not statistics.has_majority:
         return Role(waiting_for="a majority of the queue's nodes", is_final=True)
     if statistics.is_down:
         return Role(waiting_for=f"the node {statistics.down_nodes[0]}", is_final=True)
+    return None
+
+
+def role_of(evidence: Evidence, line: list[Candidate]) -> Role:
     if not evidence.kind_is_known:
         return Role(waiting_for="the API to show whether it is a SAC queue", is_final=True)
     if not evidence.queue.is_sac:
         return Role("not-sac", "arguments")
-    if evidence.leader_is_silent and not any(each.flows_within(0) for each in line):
+    if evidence.leader_is_silent and not any(each.flows_within(_JUST_NOW) for each in line):
         is_final = bool(evidence.no_api) and not line
         return Role(waiting_for="a sign of life from the queue's leader", is_final=is_final)
     return _of_occupied(evidence, line) if line else _of_empty(evidence)
@@ -62,7 +70,7 @@ def _of_empty(evidence: Evidence) -> Role:
         return Role("no-consumers", "live count")
     if live or statistics.rows is None or statistics.consumers != 0 or statistics.ready is None:
         return Role(waiting_for=_listing(evidence), is_final=bool(evidence.no_api))
-    return Role("no-consumers", "statistics", waiting_for=_NEW_CONSUMER, watch_for=ROW_LAG)
+    return Role("no-consumers", "statistics", waiting_for=NEW_CONSUMER, watch_for=ROW_LAG)
 
 
 def _listing(evidence: Evidence) -> str:
@@ -91,7 +99,7 @@ def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
         and not active.flows_within(evidence.watched)
         and (can_preempt or unlisted(evidence, line) or unheard)
     ):
-        return replace(role, watch_for=ROW_LAG, waiting_for=role.waiting_for or _NEW_CONSUMER)
+        return replace(role, watch_for=ROW_LAG, waiting_for=role.waiting_for or NEW_CONSUMER)
     return role
 
 
@@ -129,9 +137,11 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     rival_at_work = any(each.flows_within(evidence.watched) and each not in agreed for each in line)
     has_ranks = can_preempt and len({candidate.consumer.priority for candidate in line}) > 1
     why = "the API to show an active consumer"
-    if len(agreed) == 1 and evidence.behaviour.leaves_ghosts and not agreed[0].has_connection:
-        # A new consumer's row gains its connection within seconds, and a ghost's never.
-        return Role("no-active", "statistics", waiting_for=why, hold_for=TAG_LAG)
+    if len(agreed) == 1 and _may_be_ghost(evidence, agreed[0]):
+        # A row can lack its connection for other reasons, so messages have to be seen waiting.
+        if standstill(evidence) < TAG_LAG:
+            return Role(waiting_for=f"the API to show the connection of {agreed[0].consumer.label}")
+        return Role("no-active", "statistics", None, why, hold_for=ROW_LAG, is_wedged=True)
     if len(agreed) == 1 and not nobody_counted and not rival_at_work:
         if len(flagged) > 1 or has_ranks:
             why = "the answer to hold, as a consumer may have been pre-empted"
@@ -142,4 +152,13 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     holder = flagged[0] if len(flagged) == 1 and has_ranks and nobody_counted else None
     if (flagged and not holder) or tagged or rival_at_work or unlisted(evidence, line):
         return Role(waiting_for="the API to agree with itself on the active consumer")
-    return Role("no-active", "statistics", waiting_for=why, hold_for=TAG_LAG, holder=holder)
+    is_wedged = evidence.behaviour.leaves_ghosts and standstill(evidence) >= TAG_LAG
+    return Role(
+        "no-active", "statistics", None, why, hold_for=TAG_LAG, holder=holder, is_wedged=is_wedged
+    )
+
+
+def _may_be_ghost(evidence: Evidence, candidate: Candidate) -> bool:
+    """A new consumer's row gains its connection within seconds, and a ghost's never."""
+    should_have_one = not candidate.consumer.has_no_channel
+    return evidence.behaviour.leaves_ghosts and should_have_one and not candidate.has_connection

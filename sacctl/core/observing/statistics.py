@@ -2,12 +2,24 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Literal
 
 from sacctl.core.queues import Queue
 
 SAMPLE_INTERVAL = 5
 LONGEST_HISTORY = 600
 """The API keeps its 5 s samples for this long."""
+
+Channelless = Literal["amqp-1.0", "local-shovel"]
+"""The kinds of consumer whose rows never name a connection."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    name: str | None = None
+    """What its application calls it."""
+    since: float | None = None
+    """By the broker's clock."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,11 @@ class Row:
     peer: str | None = None
     connection: str | None = None
     channel: str | None = None
+    """RabbitMQ counts deliveries and acks only for a consumer that has a channel."""
+    kind: Channelless | None = None
+    consumer_group: str | None = None
+    is_of_super_stream: bool = False
+    lag: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Trends:
+    lengths: Series = Series()
     ready: Series = Series()
     unacked: Series = Series()
     publishes: Series = Series()
@@ -80,6 +98,8 @@ class Statistics:
     unacked: int | None = None
     size: int | None = None
     """Of all its messages, in bytes."""
+    head_timestamp: int | None = None
+    """The `timestamp` property of a classic queue's oldest message."""
     withheld: int | None = None
     """Neither ready nor unacked: delayed after a return, or waiting to be dead-lettered."""
     counts_are_live: bool = False
@@ -104,11 +124,11 @@ class Statistics:
 
     @property
     def has_consumer_without_counters(self) -> bool:
-        """An AMQP 1.0 one. Its row names no connection, and on 4.2 stays after it has gone."""
+        """An AMQP 1.0 or MQTT one. On a classic queue its row can stay after it has gone."""
         rows = self.rows or []
-        with_connection = sum(row.connection is not None for row in rows)
+        with_channel = sum(row.channel is not None for row in rows)
         there = len(rows) if self.consumers is None else min(len(rows), self.consumers)
-        return with_connection < there
+        return with_channel < there
 
     @property
     def is_down(self) -> bool:

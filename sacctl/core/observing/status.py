@@ -5,11 +5,15 @@ from typing import Literal
 
 import msgspec
 
+from sacctl.core.observing.statistics import Channelless
 from sacctl.core.protocol import InHand
 
 State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
 Severity = Literal["note", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
+
+BLOCKED = "retrying", "stuck", "crash-loop"
+"""The codes of a queue whose head holds up the rest."""
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -31,6 +35,12 @@ class Consumer(msgspec.Struct, frozen=True):
     standing: Literal["regular", "standby", "aside"] | None = None
     """Of a worker that answers."""
     channel: str | None = None
+    kind: Channelless | None = None
+
+    @property
+    def has_no_channel(self) -> bool:
+        """For good, unlike a consumer that is too new to have its channel listed."""
+        return self.kind is not None
 
     @property
     def identity(self) -> str | None:
@@ -38,15 +48,27 @@ class Consumer(msgspec.Struct, frozen=True):
 
         Many libraries give every process the same tags, so a tag alone says nothing.
         """
-        return self.worker_id or (self.channel and f"{self.channel} {self.tag}")
+        place = self.channel or self.connection
+        return self.worker_id or (place and f"{place} {self.tag}")
+
+    @property
+    def process_label(self) -> str:
+        """What people call its process. The address tells apart those that share a name."""
+        if self.worker_id:
+            return self.name
+        if self.kind == "amqp-1.0":
+            return f"AMQP 1.0 link {self.tag}"
+        return (self.connection_name or self.name) + (f"@{self.peer}" if self.peer else "")
 
     @property
     def label(self) -> str:
-        """What people call it."""
-        return self.name if self.worker_id else self.connection_name or self.name
+        """What people call it. That includes its channel's number, unless that is 1."""
+        number = None if self.worker_id else re.search(r" \((?!1\))([0-9]+)\)$", self.channel or "")
+        return self.process_label + (f"/{number[1]}" if number else "")
 
     def is_called(self, name: str) -> bool:
-        return name in (self.name, self.label)
+        others = () if self.worker_id else (self.connection_name, self.process_label, self.label)
+        return name == self.name or name in others
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -85,6 +107,10 @@ class Status(msgspec.Struct, frozen=True):
     group: str | None = None
     publish_rate: float | None = None
     ack_rate: float | None = None
+    likely: Consumer | None = None
+    """Who seems to be active, while the state is `unconfirmed`."""
+    doubt: str | None = None
+    """Why it cannot be called healthy, although no finding may say otherwise."""
     oldest_age: float | None = None
     """Of the oldest message that is not acked, in seconds."""
     consumer_group: str | None = None
@@ -95,6 +121,18 @@ class Status(msgspec.Struct, frozen=True):
     @property
     def key(self) -> tuple[str, str, str | None]:
         return self.vhost, self.name, self.consumer_group
+
+    @property
+    def title(self) -> str:
+        return self.name if self.consumer_group is None else f"{self.name} ({self.consumer_group})"
+
+    @property
+    def backlog(self) -> int | None:
+        return self.lag if self.type == "stream" else self.ready
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.state == "unconfirmed" or self.doubt is not None
 
     @property
     def consumers(self) -> list[Consumer]:
@@ -113,7 +151,7 @@ class Status(msgspec.Struct, frozen=True):
 
 def worst_first(statuses: list[Status]) -> list[Status]:
     return sorted(
-        statuses, key=lambda s: (-s.gravity, s.state != "unconfirmed", s.vhost, by_number(s.name))
+        statuses, key=lambda s: (-s.gravity, not s.is_undecided, s.vhost, by_number(s.title))
     )
 
 

@@ -30,6 +30,9 @@ class Job:
     setbacks: int = 0
     """Tries that went wrong through no fault of the message."""
     must_park: bool = False
+    successes_at_failure: int | None = None
+    """How many other jobs of its turn had succeeded when it last failed."""
+    fails_alone: bool = False
 
     @property
     def id(self) -> int:
@@ -53,4 +56,11 @@ class Job:
             message_id=self.message_id,
             is_head=is_head,
             identity=self.delivery.identity,
+            fails_alone=self.fails_alone,
         )
+
+    def note_failure(self, reason: str, successes: int) -> None:
+        """One success could be from before an outage, so it has to fail again after that."""
+        before, self.successes_at_failure = self.successes_at_failure, successes
+        self.last_error = reason
+        self.fails_alone = before is not None and successes > before

@@ -148,6 +148,7 @@ class Subscription:
             held=len(self.window.held),
             leaving=self.is_leaving,
             in_hand=self.turn.in_hand(now) if self.turn else None,
+            oldest_timestamp=self.window.oldest_timestamp,
         )
 
     def tell(self, event: str, text: str = "", **details: object) -> None:

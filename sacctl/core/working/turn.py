@@ -52,6 +52,7 @@ class Turn:
         """When it found its predecessor gone, and so became the one that a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
         self._paused_until = 0.0
+        self._successes = 0
         self._retries: list[tuple[float, int]] = []
         """A heap of the jobs that are waiting, by when they are due."""
 
@@ -87,7 +88,7 @@ class Turn:
         jobs, head = self.jobs.values(), self._window.oldest
         oldest = next(iter(jobs))
         in_hand = oldest.describe(now, oldest.delivery is head)
-        in_hand.count = len(jobs)
+        in_hand.count, in_hand.failures = len(jobs), sum(bool(job.last_error) for job in jobs)
         in_hand.expires = any("expiration" in d.properties for d in self._window.held.values())
         first = min((job for job in jobs if job.last_error), key=lambda j: j.id, default=oldest)
         in_hand.failing = None if first is oldest else first.describe(now, first.delivery is head)
@@ -165,6 +166,7 @@ class Turn:
         quota.at_work -= 1
         if outcome is Outcome.DONE:
             quota.parked_in_a_row = 0
+            self._successes += 1
             return self._record(job)
         if is_leaving:
             # The signal that stops us may have hit the handler too, so it is no ground to park.
@@ -178,7 +180,7 @@ class Turn:
             job.attempt, job.last_error = job.attempt - 1, reason
             self._set_back(job, f"no attempt is counted for {self._subject(job)}: {reason}")
         else:
-            job.last_error = reason
+            job.note_failure(reason, self._successes)
             self._apply_policy(job, outcome is Outcome.REJECTED)
         return False
 

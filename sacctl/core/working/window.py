@@ -30,6 +30,11 @@ class Window:
         return next(iter(self.held.values()))
 
     @property
+    def oldest_timestamp(self) -> int | None:
+        stated = self.oldest.properties.get("timestamp") if self.held else None
+        return stated if stated and stated < 2**63 else None
+
+    @property
     def can_start(self) -> bool:
         return bool(self._free_keys or (self._behind and not self._by_key and not self.is_alone))
 

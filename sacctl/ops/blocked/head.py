@@ -12,9 +12,8 @@ from sacctl.core.balance import owner_of
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
-from sacctl.core.observing.findings import BLOCKED
 from sacctl.core.observing.observation import Observation
-from sacctl.core.observing.status import Consumer
+from sacctl.core.observing.status import BLOCKED, Consumer
 from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
 from sacctl.core.visits import (
@@ -143,7 +142,7 @@ async def _plan_plain_visit(
             f"`park` needs a single-active-consumer queue, and '{name}' is not one",
             f"{_UNTOUCHED} `sacctl peek` shows a plain queue that nobody consumes.",
         )
-    if evidence.live and evidence.queue.type != "stream":
+    if evidence.live:
         require_alone(name, evidence.live.consumers)
     require_harmless(evidence.behaviour)
     # Where the broker has no such count, going round the list finds its length.

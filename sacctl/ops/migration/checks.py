@@ -64,8 +64,6 @@ async def require_unconsumed(link: Link, new: Target, must_be_empty: bool) -> No
 
 def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue) -> None:
     old, new, routes = plan.old, plan.new, plan.routes
-    if settings.type == "stream":
-        raise WrongKind(f"'{old.name}' is a stream, which is never drained", UNCHANGED)
     if settings.group and not old.is_group:
         raise WrongKind(f"'{old.name}' is a partition", f"Migrate its group, '{settings.group}'.")
     if not routes.old:

@@ -25,6 +25,7 @@ from sacctl.core.queues import (
     Target,
     not_sac_error,
     parked_name,
+    refuse_stream,
     target_of,
 )
 from sacctl.host.loop import in_thread
@@ -149,6 +150,7 @@ def _settings(api: Management, link: Link, target: Target) -> Queue:
     found = api.queue(link.vhost, target.queues[0])
     if found is None or (target.is_group and found.queue.group != target.name):
         raise WrongKind(f"'{target.name}' is neither a queue nor one of sacctl's groups", UNCHANGED)
+    refuse_stream(found.queue)
     return with_policies(found.queue, link.version, api.policies(link.vhost), found.policy_names)
 
 

@@ -14,7 +14,7 @@ from sacctl.core.errors import BrokerError, Missing, Refused
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.migration import Predecessor, Retirement, Unfinished
 from sacctl.core.observing.evidence import BrokerFacts
-from sacctl.core.observing.statistics import Statistics
+from sacctl.core.observing.statistics import Connection, Series, Statistics
 from sacctl.core.policies import with_policies
 from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, missing_error, target_of
 from sacctl.host.loop import in_thread
@@ -59,7 +59,9 @@ class ApiSource:
     def __init__(self, broker: Broker, selection: Selection, needs_live_counts: bool) -> None:
         self.management = Management(broker, LIST_PATIENCE if selection.needs_list else PATIENCE)
         self.overview: Overview | None = None
-        self.connection_names: dict[str, str | None] = {}
+        self.connections: dict[str, Connection] = {}
+        self.named: set[str] = set()
+        """The queues that the selection's names stand for."""
         self.is_bulk = False
         self._everything: list[Statistics] | None = None
         self._vhost, self.selection = broker.vhost, selection
@@ -77,6 +79,7 @@ class ApiSource:
             return [Unread(vhost, name, error) for name in selection.names], []
         named = await asyncio.gather(*map(self._find_named, selection.names))
         found = [each for queues in named if isinstance(queues, list) for each in queues]
+        self.named = {where(each)[1] for each in found}
         found += await self._find_listed() if selection.needs_list else []
         missing = [each for each in named if isinstance(each, Missing)]
         return list({where(each): each for each in found}.values()), missing
@@ -93,7 +96,7 @@ class ApiSource:
     def keep_only(self, queues: list[Statistics]) -> None:
         """Forget the connections that no longer consume from any of these."""
         there = {row.connection for each in queues for row in each.rows or []}
-        self.connection_names = {c: name for c, name in self.connection_names.items() if c in there}
+        self.connections = {name: each for name, each in self.connections.items() if name in there}
 
     async def facts(self, vhost: str, queues: list[Statistics]) -> VhostFacts:
         assert self.overview is not None
@@ -140,6 +143,9 @@ class ApiSource:
         facts.unread = sorted(set(unread))
         return facts
 
+    async def closings(self) -> Series | None:
+        return await self._try(self.management.closings)
+
     async def askable_workers(self, vhost: str) -> dict[str, list[Identity]] | None:
         return await self._try(self.management.askable_workers, vhost)
 
@@ -152,6 +158,7 @@ class ApiSource:
                 queues = [found]
             else:
                 names = target_of(name, await self._ask(api.partitions, vhost, name) or 0).queues
+                names = names or await self._ask(api.super_stream, vhost, name)
                 queues = await self._each_in_full([(vhost, queue) for queue in names])
             uncounted = any(isinstance(each, Statistics) and each.ready is None for each in queues)
             if names and len(queues) == len(names) and not uncounted:
@@ -170,8 +177,17 @@ class ApiSource:
         api, vhost = self.management, None if self.selection.all_vhosts else self._vhost
         everything = self._everything = await self._ask(api.queues, vhost)
         listed = [each for each in everything if self.selection.matches(each.queue)]
+        streams = [each for each in everything if self.selection.may_match(each.queue)]
         self.is_bulk = len(listed) > FEW_QUEUES
-        if not (self.is_bulk and api.sees_everyone):
+        found = await self._read_listed(vhost, listed, self.is_bulk)
+        found += await self._read_listed(vhost, streams, in_bulk=True) if streams else []
+        return found
+
+    async def _read_listed(
+        self, vhost: str | None, listed: list[Statistics], in_bulk: bool
+    ) -> list[Statistics | Unread]:
+        api = self.management
+        if not (in_bulk and api.sees_everyone):
             full = await self._each_in_full([where(each) for each in listed if not each.is_down])
             shown = set(map(where, full))
             rest = [each for each in listed if where(each) not in shown]
@@ -181,7 +197,7 @@ class ApiSource:
         suspects = [
             where(each)
             for each in listed
-            if each.rows and ((each.unacked and not each.ack_rate) or (each.growth_rate or 0) > 0)
+            if each.rows and not each.queue.is_stream and _may_lag(each)
         ]
         return [*listed, *await self._each_in_full(suspects)]
 
@@ -210,9 +226,12 @@ class ApiSource:
     async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
         """Note the names of their consumers' connections, and fill in fresher counts."""
         rows = (row for each in queues for row in each.rows or [] if not parse_identity(row.tag))
-        if new := {row.connection for row in rows if row.connection} - self.connection_names.keys():
-            names = await self._try(self.management.connection_names, vhost, frozenset(new))
-            self.connection_names |= names or {}
+        if new := {row.connection for row in rows if row.connection} - self.connections.keys():
+            found = await self._try(self.management.connections, vhost, frozenset(new))
+            self.connections |= found or {}
+        if any(each.queue.is_stream and each.rows for each in queues):
+            lags = await self._try(self.management.stream_lags, vhost) or {}
+            queues = [_with_lags(each, lags) if each.queue.is_stream else each for each in queues]
         own = {} if self.is_bulk else await self._own_counts(vhost, queues)
         return [
             replace(
@@ -267,6 +286,20 @@ class ApiSource:
                 if len(self._failures) > 5:
                     self._failures["everything"] = self._failures[question]
                 raise
+
+
+def _may_lag(statistics: Statistics) -> bool:
+    is_holding = bool(statistics.unacked) and not statistics.ack_rate
+    is_uncounted = bool(statistics.ready) and statistics.has_consumer_without_counters
+    return is_holding or is_uncounted or (statistics.growth_rate or 0) > 0
+
+
+def _with_lags(stream: Statistics, lags: dict[tuple[str, str, str], int | None]) -> Statistics:
+    rows = stream.rows and [
+        replace(row, lag=lags.get((stream.queue.name, row.connection or "", row.tag)))
+        for row in stream.rows
+    ]
+    return replace(stream, rows=rows)
 
 
 def _not_shown(vhost: str, name: str) -> Unread:

@@ -2,12 +2,14 @@
 
 import asyncio
 from dataclasses import replace
-from time import monotonic
+from time import monotonic, time
 
 from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.core.errors import BrokerError, Missing, OtherBroker
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
+from sacctl.core.observing.line import line_of
 from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.observing.turnover import needs_closings
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import PARKED_SUFFIX, SAC
 from sacctl.ops.survey.amqp_source import AmqpSource
@@ -31,10 +33,15 @@ class Gathering:
         watched = monotonic() - began
         answers = await self._ask()
         counts = await self._count()  # Last, so that it vouches for the workers that answered.
-        return [
+        evidence = [
             replace(self._evidence(each, answers, counts), looked=looked, watched=watched)
             for each in self._queues.values()
         ]
+        with_history = (each for each in evidence if each.statistics.trends.lengths.samples)
+        if not any(needs_closings(each, line_of(each)) for each in with_history):
+            return evidence
+        closings = await self._api.closings()
+        return [replace(each, closings=closings) for each in evidence]
 
     async def _read(self, found: list[Statistics | Unread]) -> None:
         amqp, read = self._amqp, [each for each in found if isinstance(each, Statistics)]
@@ -95,7 +102,8 @@ class Gathering:
         return heard
 
     async def _count(self) -> dict[str, Counts]:
-        wanted = list(self._queues.values())
+        # A stream counts neither its backlog nor the consumers of the stream protocol.
+        wanted = [each for each in self._queues.values() if not each.queue.is_stream]
         if self._api.is_bulk:
             wanted = [s for s in wanted if not (s.rows and all(row.connection for row in s.rows))]
         else:
@@ -137,7 +145,9 @@ class Gathering:
             predecessors=tuple(p for p in facts.predecessors if p.retirement.new in queue.topics),
             successor=next((r.new for r in facts.retirements if r.old in queue.topics), None),
             parked=self._parked(queue.name + PARKED_SUFFIX, counts),
-            connection_names=self._api.connection_names,
+            connections=self._api.connections,
+            is_named=queue.name in self._api.named,
+            time=time(),
             unread=tuple(facts.unread),
         )
 

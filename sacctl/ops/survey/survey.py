@@ -15,7 +15,7 @@ from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observation, Observer
 from sacctl.core.observing.statistics import Statistics
-from sacctl.core.queues import Selection, missing_error
+from sacctl.core.queues import Selection, missing_error, stream_error
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, where
 from sacctl.ops.survey.gathering import Gathering
@@ -31,8 +31,10 @@ OnLook = Callable[[list[Observation]], None]
 async def surveying(
     broker: Broker, what: Selection | str, limits: Limits | None = None, for_drain: bool = False
 ) -> AsyncIterator["Survey"]:
+    """A plain name is that of a queue or group to act on, so a stream is refused."""
     selection = Selection((what,)) if isinstance(what, str) else what
-    survey = Survey(broker, ApiSource(broker, selection, for_drain), limits or Limits())
+    api = ApiSource(broker, selection, for_drain)
+    survey = Survey(broker, api, limits or Limits(), takes_streams=selection is what)
     try:
         yield survey
     finally:
@@ -40,13 +42,13 @@ async def surveying(
 
 
 class Survey:
-    def __init__(self, broker: Broker, api: ApiSource, limits: Limits) -> None:
+    def __init__(self, broker: Broker, api: ApiSource, limits: Limits, takes_streams: bool) -> None:
         self.broker, self.management = broker, api.management
         self.on_statistics: OnLook | None = None
         """Is given what the API alone suggests, before the workers are asked."""
         self.missing: list[Missing] = []
         """Of the names that were given, as of the last look. They hide no other."""
-        self._api, self._limits = api, limits
+        self._api, self._limits, self._takes_streams = api, limits, takes_streams
         self._sources: dict[str, AmqpSource] = {}
         self.start_over()
 
@@ -78,19 +80,32 @@ class Survey:
             began = monotonic()
             observations = await self.look(thorough)
             # Leave the broker as much time as we took from it.
-            due = monotonic() + max(pause, min(monotonic() - began, _LONGEST_REST))
+            took = monotonic() - began
+            due = monotonic() + max(pause, min(took, _LONGEST_REST))
+            # A look that is under way when the answers fall due would only put them off.
+            answers_due = self._began + max((each.due or 0 for each in observations), default=0)
+            if began < answers_due < due + 2 * took:
+                due = answers_due + 0.01
             yield observations
             if monotonic() >= deadline:
                 return
             await asyncio.sleep(min(due, deadline) - monotonic())
 
     async def settle(
-        self, patience: float = PATIENCE, thorough: bool = True, on_wait: OnLook = lambda _: None
+        self,
+        patience: float = PATIENCE,
+        thorough: bool = True,
+        on_wait: OnLook = lambda _: None,
+        for_health: bool = False,
     ) -> list[Observation]:
-        """Look until every queue's answer can be trusted, or time is up."""
+        """Look until every queue's answer can be trusted, or time is up.
+
+        With `for_health`, also until it is clear whether new consumers stay.
+        """
         deadline = monotonic() + patience
         async for observations in self.looks(patience, thorough):
-            if all(each.settled for each in observations) or monotonic() >= deadline:
+            is_open = (not each.settled or (for_health and each.may_flap) for each in observations)
+            if not any(is_open) or monotonic() >= deadline:
                 break
             on_wait(observations)
         return observations
@@ -123,7 +138,8 @@ class Survey:
             found, self.missing = await self._api.find()
             if self.on_statistics and (overview := self._api.overview):
                 facts = BrokerFacts(overview.version)
-                early = [Evidence(each, facts) for each in found if isinstance(each, Statistics)]
+                read = (each for each in found if isinstance(each, Statistics))
+                early = [Evidence(s, facts, is_named=s.queue.name in self._api.named) for s in read]
                 self.on_statistics(Observer(self._limits).observe(early, thorough))
             await connecting
         finally:
@@ -139,6 +155,10 @@ class Survey:
             self.missing += gathering.missing
         if not evidence and (names := self._api.selection.names):
             raise self.missing[0] if self.missing else missing_error(names[0], self.broker.vhost)
+        for stream in (each.queue for each in evidence if each.queue.is_stream):
+            if not self._takes_streams:
+                (name,) = self._api.selection.names
+                raise stream_error(name, "stream" if name == stream.name else "super stream")
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)
 
     async def _keep_only(self, by_vhost: dict[str, list[Statistics | Unread]]) -> None:

@@ -9,9 +9,9 @@ from sacctl.broker import properties
 from sacctl.broker.link import Link, connected
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import CannotTell, SacctlError, WrongKind
+from sacctl.core.errors import CannotTell, SacctlError
 from sacctl.core.messages import Delivery
-from sacctl.core.queues import Target, target_of
+from sacctl.core.queues import Target, refuse_stream, target_of
 from sacctl.core.working.headroom import returns_left
 from sacctl.ops.locate import ONLY_API_PATIENCE, settings_of, statistics_of
 from sacctl.ops.locks import RELEASE_PATIENCE, only_one
@@ -54,8 +54,7 @@ async def find_backlog(broker: Broker, link: Link, queue: str) -> Backlog:
     if settings is None or counts.tells_nothing:
         cause = f"cannot tell what kind of queue '{queue}' is, or what it holds"
         raise CannotTell(cause, "Nothing was moved. See `sacctl status`.")
-    if settings.type == "stream":
-        raise WrongKind(f"'{queue}' is a stream, which keeps its messages", "Name a queue.")
+    refuse_stream(settings)
     if counts.consumers:
         raise taken(queue)
     returned = statistics[0].returned if statistics else None

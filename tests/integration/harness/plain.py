@@ -14,7 +14,10 @@ class Plain(threading.Thread):
     def __init__(
         self, url, queue, tag, prefetch=1, priority=None, auto_ack=False, reply="ack", **more
     ):
-        """`queue` may be a list. It can also have a connection's `name`, and `work` to do."""
+        """`queue` may be a list, with a `priority` by queue.
+
+        It can also have a connection's `name`, and `work` to do.
+        """
         super().__init__(daemon=True)
         self.tag, self.reply, self.bodies, self.work = tag, reply, [], more.get("work", 0)
         parameters = pika.URLParameters(url)
@@ -24,8 +27,9 @@ class Plain(threading.Thread):
         self.peer = "{}:{}".format(*self._socket.getsockname())
         self._channel = self._connection.channel()
         self._channel.basic_qos(prefetch_count=prefetch)
-        arguments = {} if priority is None else {"x-priority": priority}
         for each in [queue] if isinstance(queue, str) else queue:
+            rank = priority.get(each) if isinstance(priority, dict) else priority
+            arguments = {} if rank is None else {"x-priority": rank}
             self._channel.basic_consume(
                 each, self._take, auto_ack=auto_ack, consumer_tag=tag, arguments=arguments
             )

@@ -62,12 +62,12 @@ class Sandbox:
             raise
         return sandbox
 
-    def api(self, method, *path, node=0, **body):
+    def api(self, method, *path, node=0, query=None, **body):
         with requests.Session() as session:
             session.trust_env = False
             url = "/".join([self.apis[node], "api", *(quote(part, safe="") for part in path)])
             reply = session.request(
-                method, url, json=body or None, auth=("guest", "guest"), timeout=30
+                method, url, query, json=body or None, auth=("guest", "guest"), timeout=30
             )
         assert reply.ok, f"{method} {url}: {reply.status_code} {reply.text}\n{self.log_tail(node)}"
         return reply.json() if reply.content else None

@@ -1,4 +1,4 @@
-// An AMQP 1.0 client, which runs until it is killed: amqp10_client.js PORT VHOST send|receive QUEUE
+// An AMQP 1.0 client, which runs until it is killed: amqp10.js PORT VHOST send|receive|release QUEUE
 const [port, vhost, role, queue] = process.argv.slice(2);
 const connection = require("rhea").connect({
   host: "127.0.0.1",
@@ -18,5 +18,13 @@ if (role === "send") {
   sender.once("sendable", () => setInterval(() => sender.send(message), 200));
   sender.once("accepted", () => console.error("ready"));
 } else {
-  connection.open_receiver(`/queues/${queue}`).once("receiver_open", () => console.error("ready"));
+  const receiver = connection.open_receiver({
+    source: `/queues/${queue}`,
+    autoaccept: role === "receive",
+  });
+  receiver.once("receiver_open", () => console.error("ready"));
+  receiver.once("message", () => console.error("active"));
+  if (role === "release") {
+    receiver.on("message", ({ delivery }) => setTimeout(() => delivery.release(), 200));
+  }
 }

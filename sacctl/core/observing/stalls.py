@@ -1,0 +1,88 @@
+"""Findings about an active consumer that gets no further."""
+
+import re
+from collections.abc import Iterator
+
+from sacctl.core.durations import format_duration
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.fixes import advice, command
+from sacctl.core.observing.hazards import PARKING_OPTIONS
+from sacctl.core.observing.progress import is_redelivering, stalled_for
+from sacctl.core.observing.statistics import SAMPLE_INTERVAL
+from sacctl.core.observing.status import Consumer, Finding, Status
+from sacctl.core.protocol import InHand
+from sacctl.core.text import counted
+
+_CELERY_TAG = re.compile("None[0-9]+")
+
+
+def cut_off(evidence: Evidence, status: Status) -> str:
+    force = command("handover", evidence.queue, "--force")
+    return force if status.live_standbys else advice(f"start a standby, and then: {force}")
+
+
+def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> Iterator[Finding]:
+    if (active := status.active) is None:
+        return
+    if held := active.in_hand:
+        if (failing := held.failing or held).last_error:
+            message = (
+                f"{active.name} is on attempt {failing.attempt} of {failing.message}, "
+                f"for {format_duration(failing.age)} now: {failing.last_error}"
+            )
+            is_critical = (held if held.last_error else failing).age >= stuck_after
+            fix = _way_past_failure(evidence, held, failing)
+            yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
+        if held.age >= stuck_after and not held.last_error:
+            message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
+            yield Finding("stuck", "critical", message, cut_off(evidence, status))
+    elif active.channel and not (active.answers or active.auto_ack):
+        yield from _by_statistics(evidence, status, active, stuck_after)
+
+
+def _way_past_failure(evidence: Evidence, held: InHand, failing: InHand) -> str:
+    """Parking skips a message, so it is the fix only if other messages succeed meanwhile."""
+    identity = failing.identity or failing.message_id
+    park = command("park", evidence.queue, *([f"--id={identity}"] if identity else []))
+    mend = "mend what makes the handler fail, and the worker goes on by itself"
+    if not failing.fails_alone and (held.failures or 0) > 1:
+        return advice(f"{held.failures:,} messages fail, so look at what they share: {mend}")
+    if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.
+        way = f"restart the workers with {PARKING_OPTIONS}"
+    elif not failing.is_head:
+        way = "park it once the messages before it are done"
+    elif failing.fails_alone:
+        return f"{park}  # or mend the handler"
+    else:
+        way = f"run `{park}`"
+    return advice(f"{mend}. Only if the message itself is bad, {way}")
+
+
+def _by_statistics(
+    evidence: Evidence, status: Status, active: Consumer, stuck_after: float
+) -> Iterator[Finding]:
+    if not (stalled := stalled_for(evidence)):
+        return
+    if is_redelivering(evidence):
+        if stalled >= SAMPLE_INTERVAL:
+            peek = command("peek", evidence.queue, "--force")
+            fix = advice(f"see the head with `{peek}`, and park it if it is the one that fails")
+            message = f"{active.label} is given the same messages again and again, and acks none"
+            yield Finding("retrying", "warning", message, fix)
+    elif stalled >= stuck_after and evidence.statistics.active_tag == active.tag:
+        message = f"{active.label} has acked nothing for at least {format_duration(stalled)}"
+        if status.unacked and _may_wait_on_purpose(status, active):
+            message += (
+                f", and holds {counted(status.unacked, 'message')} with none waiting behind. "
+                "It may hang, or wait on purpose, as Celery does for a task's countdown or eta"
+            )
+            fix = advice("see in its log what it waits for. If it hangs, restart it")
+            yield Finding("long-unacked", "warning", message, fix)
+        else:
+            yield Finding("stuck", "critical", message, cut_off(evidence, status))
+
+
+def _may_wait_on_purpose(status: Status, active: Consumer) -> bool:
+    """Nothing is held up: it holds a single message and takes more, or Celery may hold many."""
+    has_room = status.unacked == 1 and active.prefetch != 1
+    return status.ready == 0 and (has_room or _CELERY_TAG.fullmatch(active.tag) is not None)
