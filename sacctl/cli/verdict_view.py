@@ -12,10 +12,12 @@ from sacctl.cli.terminal import number, table, text
 from sacctl.core.checker import Judgement
 from sacctl.core.durations import format_duration
 from sacctl.core.history import History
-from sacctl.core.text import counted, printable
+from sacctl.core.queues import TYPE
+from sacctl.core.text import counted, json_line, printable
 from sacctl.core.timeline import timeline_of
 
 if TYPE_CHECKING:
+    from sacctl.core.conduct import Declared
     from sacctl.drill.report import DrillReport, Outcome
 
 SLICES = 64
@@ -75,7 +77,24 @@ def drill_view(outcome: "Outcome") -> RenderableType:
         ]
     if report.refused:
         parts += [text(f"The broker refused {counted(report.refused, 'further consumer')}.")]
-    return Group(*parts, *_verdict(report))
+    if report.declared:
+        parts += [
+            text(f"The consumer declares its queue: {report.type}, {_listed(report.declared)}.")
+        ]
+    parts += _verdict(report)
+    for cause in report.causes:
+        parts += [
+            Text(),
+            text(("Cause: ", "bold"), f"{cause.summary}."),
+            text(f"  Seen: {cause.evidence}"),
+            text(f"  Remedy: {cause.remedy}"),
+        ]
+    return Group(*parts)
+
+
+def _listed(declared: "Declared") -> str:
+    arguments = {name: value for name, value in declared.arguments.items() if name != TYPE}
+    return json_line(arguments).decode().strip()
 
 
 def comparison_view(reports: "list[DrillReport]") -> RenderableType:

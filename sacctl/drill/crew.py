@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from sacctl.core.conduct import Declared
 from sacctl.core.errors import CannotTell
 from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.sacctl_worker import SacctlWorker
@@ -44,6 +45,10 @@ class Crew:
                 self.sweep()
                 member.start()
 
+    @property
+    def declares(self) -> Declared | None:
+        return next((member.declares for member in self.members if member.declares), None)
+
     def named(self, name: str) -> Member:
         return next(member for member in self.members if member.name == name)
 
@@ -64,7 +69,7 @@ class Crew:
         read = [(member, member.read_lines()) for member in order]
         seen: list[Attempt] = []
         for member, lines in reversed(read):
-            seen += member.observe(lines, member.name in current)
+            seen += member.observe(lines, member.name in current, self.skipped)
         for attempt in sorted(seen, key=lambda attempt: attempt.started):
             before = self.latest.get(attempt.queue)
             if before is None or attempt.started >= before.started:
@@ -115,8 +120,7 @@ class Crew:
                         await member.child.wait()
         for member in self.members:
             member.group.kill()
-            for relay in member.relays:
-                relay.close()
+            member.close_relays()
         self.sweep()
         for member in self.members:
             member.log_unfinished()

@@ -30,12 +30,15 @@ class NotLifted(CannotTell):
 class DeliveryLimit:
     def __init__(self, testbed: Testbed, crew: Crew, evidence: Evidence) -> None:
         limit = evidence.behaviour.delivery_limit if testbed.setup.app_defaults else None
+        if testbed.declared:
+            limit = evidence.behaviour.visible_delivery_limit
         if limit is UNKNOWN:
             raise BadUsage(
                 "--app-defaults needs the queue's delivery limit, and its policy cannot be read",
                 "Check --api, and that the user has the management tag.",
             )
-        if limit is not None and limit < RETURNS_IN_A_ROUND:
+        # A consumer's own queue is drilled as it is: what its limit drops is a real loss.
+        if limit is not None and limit < RETURNS_IN_A_ROUND and not testbed.declared:
             raise BadUsage(
                 f"a policy sets a delivery limit of {limit}, which the drill's faults could use up",
                 f"Drill in a vhost where it is {RETURNS_IN_A_ROUND} or more.",
@@ -47,7 +50,7 @@ class DeliveryLimit:
         self._testbed, self._crew, self._queue = testbed, crew, evidence.queue
 
     async def lift_when_workers_stop(self) -> None:
-        while self.returns is not None and not self.failure:
+        while self.returns is not None and not (self.failure or self._testbed.setup.worker):
             await asyncio.sleep(_BETWEEN_COUNTS)
             if self._crew.recent_returns >= self.returns / 2 and await self._is_line_empty():
                 await self._lift()

@@ -4,27 +4,31 @@ import asyncio
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from sacctl.broker.tls import tls_context
+from sacctl.core.conduct import Declared, Sighting
 from sacctl.core.endpoints import Broker, Node
 from sacctl.core.messages import SEQ
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import Target
 from sacctl.core.records import VERSION, Record
 from sacctl.core.text import json_line
-from sacctl.drill.plan import Setup
+from sacctl.drill.plan import Setup, Step
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.ops.survey.survey import Survey
 from sacctl.sandbox.relay import Relay
 
 STOP_PATIENCE = 30.0
+
+Skipped = Container[tuple[str | None, int]]
+"""The keys and numbers of messages that later ones have passed, and that nobody has handled."""
 
 
 class Attempt(msgspec.Struct, array_like=True, gc=False):
@@ -55,6 +59,9 @@ class Testbed:
     folder: Path
     processes: Processes
     survey: Survey
+    declared: Declared | None = None
+    """The consumer's own declaration, once the queue has been made by it."""
+    sightings: list[Sighting] = field(default_factory=list)
 
     @property
     def fail_file(self) -> Path:
@@ -100,6 +107,8 @@ class Member(ABC):
         self.child: Child | None = None
         self.may_end = True
         """Whether it is in order for the process to be gone."""
+        self.declares: Declared | None = None
+        """How it was heard to declare its queue."""
         self._testbed = testbed
         self._home = (number - 1) % len(testbed.broker.nodes)
         self._stderr = testbed.folder / f"{name}.stderr"
@@ -125,7 +134,7 @@ class Member(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def observe(self, lines: list[bytes], is_current: bool) -> list[Attempt]:
+    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
         """The attempts that began or ended in these lines of its output."""
 
     @abstractmethod
@@ -133,7 +142,7 @@ class Member(ABC):
         """The name of its connection, if the API shows that on this queue."""
 
     @abstractmethod
-    def expect_fault(self, on_long_message: bool) -> None: ...
+    def expect_fault(self, step: Step, round: int) -> None: ...
 
     @abstractmethod
     def finish_long_message(self) -> None: ...
@@ -161,6 +170,10 @@ class Member(ABC):
             tap = partial(self._note_node, number)
             self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, tap))
             await self.relays[-1].open()
+
+    def close_relays(self) -> None:
+        for relay in self.relays:
+            relay.close()
 
     def set_latency(self, seconds: float) -> None:
         for relay in self.relays:
@@ -202,12 +215,15 @@ class Member(ABC):
             stdio = {0: self._testbed.processes.null, 1: stdout, 2: stderr.fileno()}
             self.child = self.group.spawn(list(command), environment, stdio)
 
+    def _ports(self) -> list[int]:
+        return [relay.port for relay in self.relays]
+
     def _urls(self) -> list[str]:
         """Each worker prefers another node."""
         broker = self._testbed.broker
         nodes = [
-            replace(node, host="127.0.0.1", port=relay.port, tls=False)
-            for node, relay in zip(broker.nodes, self.relays, strict=False)
+            replace(node, host="127.0.0.1", port=port, tls=False)
+            for node, port in zip(broker.nodes, self._ports(), strict=False)
         ] or list(broker.nodes)
         return [node.amqp_url(broker.vhost) for node in nodes[self._home :] + nodes[: self._home]]
 

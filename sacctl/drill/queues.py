@@ -2,31 +2,60 @@
 
 import asyncio
 import math
+from dataclasses import replace
 from typing import Any
 
 from sacctl.broker import properties
 from sacctl.broker.link import Link, connected
 from sacctl.core.behaviour import Behaviour
+from sacctl.core.conduct import Declared
 from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, Conflict
-from sacctl.core.queues import SAC, TYPE, Queue
+from sacctl.core.errors import BadUsage, BrokerError, Conflict, WrongKind
+from sacctl.core.queues import HASH_EXCHANGE, PARTITIONS, SAC, TYPE, Queue, target_of
 from sacctl.drill.plan import Setup
 from sacctl.ops.declare import Declaration, declare, declare_durable
 
 EXPIRES_MS = 120_000
 CONSUMER_TIMEOUT = "x-consumer-timeout"
+_DEAD_LETTERS = "x-dead-letter-"
 _DEFAULT_TICK = 60.0
 _SHORTEN_TICK = "rabbitmqctl eval 'application:set_env(rabbit, channel_tick_interval, 100).'"
 
 
-async def declare_for_drill(broker: Broker, setup: Setup, name: str) -> None:
-    arguments: dict[str, Any] = {} if setup.app_defaults else {"x-expires": EXPIRES_MS}
+def setup_for(declared: Declared, setup: Setup) -> Setup:
+    """With the type that the consumer declares. Without one, --type stands for the vhost's."""
+    kind = declared.arguments.get(TYPE, setup.type)
+    if kind not in ("classic", "quorum"):
+        cause = f"the consumer declares its queue with the type '{kind}'"
+        raise WrongKind(cause, "A drill needs a classic or quorum queue.")
+    if declared.arguments.get(SAC) is not True:
+        raise WrongKind(
+            f"the consumer declares its queue without {SAC}: true, so its instances would compete",
+            "Add that argument to its declaration, as a boolean.",
+            "RabbitMQ cannot add it to a queue that exists: see `sacctl migrate` for that one.",
+        )
+    if declared.exclusive:
+        cause = "the consumer declares its queue as exclusive, so no standby could connect to it"
+        raise WrongKind(cause, "Declare it as durable, and not exclusive.")
+    if setup.type == "quorum" and kind != "quorum":
+        cause = "the consumer declares a classic queue, and --type asks for quorum"
+        raise BadUsage(cause, f"Leave out --type, or change the consumer's {TYPE}.")
+    return replace(setup, type=kind)
+
+
+async def declare_for_drill(
+    broker: Broker, setup: Setup, name: str, declared: Declared | None
+) -> None:
+    expires = declared or not setup.app_defaults
+    arguments: dict[str, Any] = {"x-expires": EXPIRES_MS} if expires else {}
     async with connected(broker, "sacctl drill") as link:
         if timeout := setup.consumer_timeout:
             await _require_timeouts(link, Queue(name, link.vhost, setup.type), timeout)
             arguments[CONSUMER_TIMEOUT] = math.ceil(1000 * timeout)
-        if setup.app_defaults:
+        if declared:
+            await _declare_as(declared, link, setup, name, arguments)
+        elif setup.app_defaults:
             async with link.borrowed() as channel:
                 arguments |= {SAC: True, TYPE: setup.type}
                 await channel.declare_queue(name, arguments, durable=True)
@@ -35,6 +64,33 @@ async def declare_for_drill(broker: Broker, setup: Setup, name: str) -> None:
             await declare(broker, wanted)
         else:
             await declare_durable(link, name, setup.type, arguments)
+
+
+async def _declare_as(
+    declared: Declared, link: Link, setup: Setup, name: str, ours: dict[str, Any]
+) -> None:
+    """Never with dead-lettering, which would put the drill's messages into the user's queues."""
+    theirs = {k: v for k, v in declared.arguments.items() if not str(k).startswith(_DEAD_LETTERS)}
+    arguments, target = theirs | {TYPE: setup.type} | ours, target_of(name, setup.partitions)
+    if target.is_group:
+        arguments[PARTITIONS] = setup.partitions
+    try:
+        async with link.borrowed() as channel:
+            for queue in target.queues:
+                await channel.declare_queue(queue, arguments, durable=declared.durable)
+                if target.is_group:
+                    await channel.declare_exchange(
+                        name, HASH_EXCHANGE, durable=True, auto_delete=True
+                    )
+                    await channel.bind(queue, name, "")
+    except BrokerError as failure:
+        # 4.3 ends the whole connection for a queue that is not durable.
+        if not isinstance(failure, Conflict) and "transient_nonexcl" not in failure.cause:
+            raise
+        raise BadUsage(
+            f"RabbitMQ refuses the queue that the consumer declares: {failure.cause}",
+            "Change its declaration. If that relies on the vhost's default type, give --type.",
+        ) from None
 
 
 async def _require_timeouts(link: Link, queue: Queue, timeout: float) -> None:

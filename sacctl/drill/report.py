@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from sacctl.core.causes import Cause
 from sacctl.core.checker import Judgement
+from sacctl.core.conduct import Declared
 from sacctl.core.history import History
 
 
@@ -44,6 +46,10 @@ class DrillReport(Judgement, kw_only=True):
     """The highest count of returns that a handler of sacctl's saw. A classic queue has none."""
     limit_lifted: bool
     """Whether the workers stopped short of the delivery limit, and the drill lifted it."""
+    causes: list[Cause] = msgspec.field(default_factory=list)
+    """Why it is broken."""
+    declared: Declared | None = None
+    """How the user's consumer declares its queue, if it does."""
     logs: str | None = None
     """The folder that a drill leaves behind unless it passes."""
 

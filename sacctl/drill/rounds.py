@@ -8,6 +8,7 @@ from dataclasses import replace
 from math import inf
 from time import monotonic
 
+from sacctl.core.conduct import Declared
 from sacctl.core.errors import BrokerError, CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.faults import INJECTORS, Strike
@@ -32,6 +33,13 @@ LOAD_WITHOUT_FAULTS = 1000
 
 class _Stalled(CannotTell):
     pass
+
+
+class DeclaresItsQueue(Exception):
+    """The drill has to begin again, on a queue that is made as the consumer wants it."""
+
+    def __init__(self, declared: Declared) -> None:
+        self.declared = declared
 
 
 class Rounds:
@@ -90,7 +98,7 @@ class Rounds:
             leader_hit = None if step.hit_leader is None else await self._is_with_leader(victim)
         else:
             held = {attempt.queue for attempt in crew.at_work(victim)}
-        victim.expect_fault(step.long)
+        victim.expect_fault(step, self._progress.round)
         if step.long:
             held = await self._await_long_messages(victim, held) or held
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
@@ -220,6 +228,7 @@ class Rounds:
         self._testbed.survey.start_over()
         while monotonic() < deadline:
             self._show("lining up")
+            self._heed_declaration()
             gone = [member for member in crew.members if not member.running]
             if not first:
                 crew.start_missing()
@@ -264,6 +273,7 @@ class Rounds:
         began = monotonic()
         while not reached():
             self._show(stage)
+            self._heed_declaration()
             if self._feeder.failure:
                 raise CannotTell(f"publishing failed: {self._feeder.failure.cause}")
             if self._limit.failure:
@@ -273,6 +283,10 @@ class Rounds:
             if monotonic() > began + patience:
                 raise _Stalled(f"no worker went on within {patience:g} s ({stage})")
             await asyncio.sleep(0.01)
+
+    def _heed_declaration(self) -> None:
+        if self._testbed.declared is None and (declared := self._crew.declares):
+            raise DeclaresItsQueue(declared)
 
     def _show(self, stage: str) -> None:
         handled, published = self._crew.handled, self._feeder.confirmed

@@ -10,7 +10,9 @@ from pathlib import Path
 import msgspec
 
 from sacctl.broker.link import connected
+from sacctl.core.causes import causes_of
 from sacctl.core.checker import Violation, judge
+from sacctl.core.conduct import Declared
 from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, BrokerError, CannotTell, SacctlError
@@ -23,9 +25,9 @@ from sacctl.drill.feeder import Feeder
 from sacctl.drill.limit import DeliveryLimit
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import Setup, Step, plan
-from sacctl.drill.queues import declare_for_drill
+from sacctl.drill.queues import declare_for_drill, setup_for
 from sacctl.drill.report import DrillReport, Outcome, Progress
-from sacctl.drill.rounds import Rounds
+from sacctl.drill.rounds import DeclaresItsQueue, Rounds
 from sacctl.host.loop import start
 from sacctl.host.processes import Processes
 from sacctl.host.programs import find_program
@@ -37,15 +39,25 @@ from sacctl.sandbox.run import order_nodes
 async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], None]) -> Outcome:
     if setup.worker:
         find_program(setup.worker[0])
+    try:
+        return await _drill(broker, setup, None, on_progress)
+    except DeclaresItsQueue as heard:
+        declared = heard.declared
+    return await _drill(broker, setup_for(declared, setup), declared, on_progress)
+
+
+async def _drill(
+    broker: Broker, setup: Setup, declared: Declared | None, on_progress: Callable[[Progress], None]
+) -> Outcome:
     steps = plan(setup, await _sandbox_nodes(broker), can_relay=broker.nodes[0].login is not None)
     run = new_run()
     target = target_of(DRILL_PREFIX + run, setup.partitions)
     folder = Path(tempfile.mkdtemp(prefix="sacctl-drill-"))
     processes, keep_logs = Processes(str(folder)), False
     try:
-        await declare_for_drill(broker, setup, target.name)
+        await declare_for_drill(broker, setup, target.name, declared)
         async with surveying(broker, target.name) as survey:
-            testbed = Testbed(broker, setup, target, run, folder, processes, survey)
+            testbed = Testbed(broker, setup, target, run, folder, processes, survey, declared)
             outcome = await _play_and_judge(testbed, steps, on_progress)
         keep_logs = outcome.report.verdict != "ok"
         outcome.report.logs = str(folder) if keep_logs else None
@@ -103,6 +115,8 @@ async def _play_and_judge(
     outcome = _judge(testbed, crew, rounds, feeder, limit, doubt)
     if limit.failure and queued:  # A queue that is slow to answer counts 0.
         _account_for(outcome.report, queued)
+    if testbed.setup.mode == "sac":
+        outcome.report.causes = causes_of(outcome.report, testbed.sightings, limit.returns)
     return outcome
 
 
@@ -160,6 +174,7 @@ def _judge(
         failed_attempts=failed_attempts,
         most_returns=crew.most_returns,
         limit_lifted=limit.is_lifted,
+        declared=testbed.declared,
     )
     slowest = max(rounds.played, key=lambda each: each.gap or 0, default=None)
     too_slow = slowest and setup.max_gap is not None and (slowest.gap or 0) > setup.max_gap

@@ -14,8 +14,8 @@ from sacctl.core.messages import KEY
 from sacctl.core.observing.observation import Observation
 from sacctl.core.protocol import Answer, Ask, StepAside
 from sacctl.drill import handler
-from sacctl.drill.member import Attempt, Member, Testbed
-from sacctl.drill.plan import Setup
+from sacctl.drill.member import Attempt, Member, Skipped, Testbed
+from sacctl.drill.plan import Setup, Step
 from sacctl.ops.survey.survey import PATIENCE
 
 _ATTEMPTS = msgspec.json.Decoder(Attempt)
@@ -67,7 +67,7 @@ class SacctlWorker(Member):
         if self.child:
             self.child.signal(number)
 
-    def observe(self, lines: list[bytes], is_current: bool) -> list[Attempt]:
+    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
         news = {}
         for line in lines:
             with suppress(msgspec.DecodeError):  # A line that a kill cut off.
@@ -89,8 +89,8 @@ class SacctlWorker(Member):
         ours = (each for each in seen.status.consumers if self.child and each.pid == self.child.pid)
         return next((each.connection for each in ours if each.connection), None)
 
-    def expect_fault(self, on_long_message: bool) -> None:
-        if on_long_message:
+    def expect_fault(self, step: Step, round: int) -> None:
+        if step.long:
             self._hold.touch()
 
     def finish_long_message(self) -> None:

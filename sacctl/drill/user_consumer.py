@@ -1,12 +1,31 @@
 """A member that is the user's own consumer. It only prints bodies, so the drill keeps its log."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
 
 import msgspec
 
+from sacctl.broker.overhearing import Overhearing
+from sacctl.core.conduct import (
+    Act,
+    Cancelled,
+    Declared,
+    Delivered,
+    Message,
+    Printed,
+    Process,
+    Settled,
+    Struck,
+)
 from sacctl.core.observing.observation import Observation
-from sacctl.drill.member import Attempt, Member, Testbed
-from sacctl.drill.plan import Setup
+from sacctl.drill.member import Attempt, Member, Skipped, Testbed
+from sacctl.drill.plan import Setup, Step
+from sacctl.drill.wiretap import Wiretap
+
+_subscription_numbers = count(1)
 
 
 class _Body(msgspec.Struct):
@@ -28,16 +47,23 @@ class UserConsumer(Member):
         self._was_hit = False
         self._last: Attempt | None = None
         self._highest: dict[str | None, int] = {}
+        self._wiretaps: list[Wiretap] = []
+        self._unobserved: list[bytes] = []
+        self.process = Process(name, queue, 0)
+        self.on_same_queue: list[UserConsumer] = []
 
     @classmethod
     def make_all(cls, testbed: Testbed) -> list[Member]:
         """One process for each partition, so that a consumer of one queue needs no change."""
         target = testbed.target
-        return [
+        members = [
             cls(testbed, f"worker-{number}{queue.removeprefix(target.name)}", number, queue)
             for number in range(1, testbed.setup.workers + 1)
             for queue in target.queues
         ]
+        for member in members:
+            member.on_same_queue = [each for each in members if each._queue == member._queue]
+        return list(members)
 
     @classmethod
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
@@ -49,8 +75,21 @@ class UserConsumer(Member):
     def needed_in_line(cls, setup: Setup) -> int:
         return 2  # The API is slow to list a consumer, and one standby is enough.
 
+    async def open_relays(self) -> None:
+        await super().open_relays()
+        for relay in self.relays:
+            self._wiretaps.append(Wiretap(relay.port, self._overhear))
+            await self._wiretaps[-1].open()
+
+    def close_relays(self) -> None:
+        super().close_relays()
+        for wiretap in self._wiretaps:
+            wiretap.close()
+
     def start(self) -> None:
         setup = self._testbed.setup
+        self.note_lines()
+        self.process = Process(self.name, self._queue, self.process.start + 1)
         variables = {
             # Other libraries take one URL, and no more.
             "SACCTL_URL": f"{self._urls()[0]}?heartbeat={setup.heartbeat}",
@@ -62,15 +101,27 @@ class UserConsumer(Member):
         with self._trace.open("ab") as stdout:
             self._spawn(setup.worker, variables, stdout.fileno())
 
-    def observe(self, lines: list[bytes], is_current: bool) -> list[Attempt]:
+    def note_lines(self) -> None:
+        """Add all that it has printed by now to the sightings."""
+        lines = super().read_lines()
+        self._unobserved += lines
+        for body in filter(None, map(self.parse, lines)):
+            self._testbed.sightings.append(Printed(self.process, (body.key or "", body.seq)))
+
+    def read_lines(self) -> list[bytes]:
+        self.note_lines()
+        lines, self._unobserved = self._unobserved, []
+        return lines
+
+    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
         seen, logged = [], []
-        for body in filter(None, map(self._parse, lines)):
+        for body in filter(None, map(self.parse, lines)):
             now, last, late = time.time(), self._last, False
             if self._was_hit and not is_current:
-                # The one message that it had in hand may finish after the failover.
-                late = (
-                    last is not None and body.seq == self._highest.get(body.key, body.seq - 1) + 1
-                )
+                # The one message that it had in hand may finish after the failover, but only as
+                # a repeat. If the successor has gone on without it, the order is broken.
+                is_next = body.seq == self._highest.get(body.key, body.seq - 1) + 1
+                late = last is not None and is_next and (body.key, body.seq) not in skipped
                 if last and late:
                     now = last.finished
                 else:
@@ -93,7 +144,8 @@ class UserConsumer(Member):
         active = seen.status.active
         return active.connection if active and seen.status.name == self._queue else None
 
-    def expect_fault(self, on_long_message: bool) -> None:
+    def expect_fault(self, step: Step, round: int) -> None:
+        self._testbed.sightings.append(Struck(self.process, round, step.fault))
         self._was_hit = True
 
     def finish_long_message(self) -> None:
@@ -108,14 +160,56 @@ class UserConsumer(Member):
     async def return_home(self) -> None:
         """It knows one node, and returns to that."""
 
+    def _ports(self) -> list[int]:
+        return [wiretap.port for wiretap in self._wiretaps]
+
+    def _overhear(self) -> Overhearing:
+        return Overhearing(self._queue, _Witness(self, self.process, self._testbed))
+
     def _new_turn(self) -> None:
         self._turn += 1
         self._was_hit = False
         self._highest.clear()
 
-    def _parse(self, line: bytes) -> _Body | None:
+    def parse(self, line: bytes) -> _Body | None:
         try:
             body = msgspec.json.decode(line[line.index(b"{") : line.rindex(b"}") + 1], type=_Body)
         except ValueError:
             return None
         return body if body.run == self._testbed.run else None
+
+
+@dataclass
+class _Witness:
+    """Notes what one connection does, each time after the lines that were printed before it."""
+
+    consumer: UserConsumer
+    process: Process
+    testbed: Testbed
+    _active: int | None = None
+
+    def declared(self, declared: Declared) -> None:
+        self.consumer.declares = declared
+
+    def subscribed(self) -> int:
+        return next(_subscription_numbers)
+
+    def delivered(self, subscription: int, body: bytes) -> Callable[[Act], None] | None:
+        if (parsed := self.consumer.parse(body)) is None:
+            return None
+        if subscription != self._active:
+            # So that no line from before this takeover passes for one from after it.
+            self._active = subscription
+            for each in self.consumer.on_same_queue:
+                each.note_lines()
+        message = parsed.key or "", parsed.seq
+        self.testbed.sightings.append(Delivered(self.process, subscription, message))
+        return partial(self._settled, subscription, message)
+
+    def cancelled(self, subscription: int) -> None:
+        self.consumer.note_lines()
+        self.testbed.sightings.append(Cancelled(subscription))
+
+    def _settled(self, subscription: int, message: Message, act: Act) -> None:
+        self.consumer.note_lines()
+        self.testbed.sightings.append(Settled(subscription, message, act))

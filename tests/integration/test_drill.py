@@ -48,6 +48,7 @@ def test_the_textbook_consumer_is_caught_and_the_logs_are_kept(lab):
     )
     report = json.loads(done.stdout)
     assert report["reordered"] > 0 and f"drill --seed {report['seed']} --fault term" in done.stderr
+    assert [(each["code"], each["fault"]) for each in report["causes"]] == [("cancel", "term")]
     logs = (lab.folder / "tmp").glob("*/*.jsonl")
     assert lab.json("verify", *logs, code=1)["reordered"] == report["reordered"]
 
@@ -68,9 +69,8 @@ def test_a_consumer_that_acks_before_it_handles_loses_messages(lab):
     source[ack - 2 : ack + 1] = source[ack], *source[ack - 2 : ack]
     (lab.folder / "hasty.py").write_text("".join(source))
     worker = f"{sys.executable} hasty.py"
-    assert (
-        lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 6, code=1)["lost"] > 0
-    )
+    report = lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 6, code=1)
+    assert report["lost"] > 0 and [each["code"] for each in report["causes"]] == ["early-ack"]
 
 
 @pytest.mark.parametrize("group", [[], ["--partitions", 2]])
@@ -90,6 +90,9 @@ def test_a_backlog_that_dies_with_its_consumer_is_reported_as_lost(lab):
     worker = f"{sys.executable} hasty.py"
     report = lab.json("drill", "--worker", worker, "--fault", "kill", "--rounds", 3, code=1)
     assert report["first_violation"]["kind"] == "lost" and len(report["rounds"]) == 1
+    (cause,) = report["causes"]
+    assert (cause["code"], cause["fault"]) == ("early-ack", "kill")
+    assert "automatic acks" in cause["evidence"]
 
 
 def test_a_worker_whose_handler_outlives_it_is_caught(lab):
