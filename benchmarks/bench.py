@@ -27,6 +27,7 @@ from rig import (
     timed,
     until,
 )
+from watching import watching
 
 REPEATS = 5
 KILL_PHASES = cycle([0.5, 0.5, 1.5, 1.5, 2.5, 2.5, 3.5, 3.5, 4.5, 4.5])
@@ -324,6 +325,8 @@ def main(words):
         handover_gap()
     if not words or "terminal" in words:
         first_drawing()
+    if not words or "exporter" in words:
+        watching()
     if not words or "2,000" in words:
         long_list()
 

@@ -28,7 +28,7 @@ def idle_cost(kind, command_for, windows):
         names = [stack.enter_context(queue(kind)) for _ in range(QUEUES)]
         for name in names * CONSUMERS_OF_A_QUEUE:
             stack.enter_context(background(*command_for(name)))
-        clock, folder = _cpu_clock(), Path(_evaluate("ra_env:data_dir()"))
+        clock, folder = broker_clock(), Path(_evaluate("ra_env:data_dir()"))
         before = _log_index(names[0]) if kind == "quorum" else None
         time.sleep(WINDOW)  # Until the broker has reported the new connections.
         written, shares = _log_bytes(folder), [_share_of_a_core(clock) for _ in range(windows)]
@@ -48,8 +48,8 @@ def _share_of_a_core(clock):
     return 100 * (time.clock_gettime(clock) - used) / (time.monotonic() - began)
 
 
-def _cpu_clock():
-    """The broker's. The times in /proc count in steps of 10 ms, which is too coarse."""
+def broker_clock():
+    """Of its CPU time. The times in /proc count in steps of 10 ms, which is too coarse."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(
         int(_evaluate("os:getpid()")), ctypes.byref(clock)

@@ -29,11 +29,13 @@ _OWN_HELP = {
     STAMP: "When the last look that succeeded began.",
     "sacctl_status_age_seconds": "How long ago that is.",
     "sacctl_look_seconds": "How long that look took.",
+    "sacctl_looks_total": "Looks that have succeeded.",
 }
 
 
 @dataclass(frozen=True)
 class Look:
+    number: int
     timestamp: float
     began: float
     """By `core.clock`, as are the other times here."""
@@ -68,6 +70,7 @@ class Page:
             yield STAMP, "", round(look.timestamp)
             yield "sacctl_status_age_seconds", "", round(now - look.began, 3)
             yield "sacctl_look_seconds", "", round(look.seconds, 3)
+            yield "sacctl_looks_total", "", look.number
 
 
 def counters_text(stories: dict[Key, Story]) -> bytes:

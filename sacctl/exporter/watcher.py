@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from itertools import count
 from typing import NoReturn
 
 from sacctl.core.clock import clock
@@ -12,7 +13,7 @@ from sacctl.core.observing.chronicle import Chronicle
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.statistics import SAMPLE_INTERVAL
-from sacctl.core.queues import Selection
+from sacctl.core.queues import Selection, missing_error
 from sacctl.core.text import counted
 from sacctl.exporter.page import Look, Page, counters_text, view_text
 from sacctl.host.journal import Journal
@@ -38,7 +39,7 @@ class Watcher:
         self._interval, self._journal = interval, journal
         self._patience = max(LOOK_PATIENCE, 3 * (broker.api_timeout or 0))
         self._page = Page(clock() + self._patience)
-        self._chronicle = Chronicle()
+        self._chronicle, self._numbers = Chronicle(), count(1)
         self._failure: str | None = None
         self._warnings: set[str] = set()
 
@@ -72,7 +73,7 @@ class Watcher:
         if was_cut_off := bool(link and link.failure):
             survey.start_over()  # The broker may be back with another version.
         seen, missing = await self._observe(survey)
-        look = Look(timestamp, began, clock() - began)
+        look = Look(next(self._numbers), timestamp, began, clock() - began)
         if self._page.view is None:
             self._failure = None
             self._journal.tell("watching", f"watching {counted(len(seen), 'queue')}")
@@ -82,7 +83,7 @@ class Watcher:
             text = text.format_map(details) if details.get("failover") else ""
             self._journal.tell(event, text, **details)
         stories, statuses = self._chronicle.stories, [each.status for each in seen]
-        view = view_text(statuses, stories, self._absent(seen) if missing else [], _sources(seen))
+        view = view_text(statuses, stories, self._absent(missing), _sources(seen))
         pause = self._interval or (SHORT_PAUSE if len(seen) <= SHORT_LIST else SAMPLE_INTERVAL)
         self._page = Page(clock() + pause + self._patience, view, counters_text(stories), look)
         return pause
@@ -124,9 +125,9 @@ class Watcher:
             self._journal.say(f"warning: {warning}")
         self._warnings = warnings
 
-    def _absent(self, seen: list[Observation]) -> list[tuple[str, str]]:
-        there = {name for each in seen for name in (*each.evidence.queue.topics, each.status.group)}
-        return [(self._broker.vhost, name) for name in self._selection.names if name not in there]
+    def _absent(self, missing: list[Missing]) -> list[tuple[str, str]]:
+        vhost, names, causes = self._broker.vhost, self._selection.names, {m.cause for m in missing}
+        return [(vhost, name) for name in names if missing_error(name, vhost).cause in causes]
 
 
 def _sources(seen: list[Observation]) -> dict[str, bool]:

@@ -36,6 +36,7 @@ def worker(name, turn):
 CONSUMERS = {
     **{name: theirs(name) for name in "ABC"},
     "nameless": theirs(None),
+    "amqp10": Consumer("0", "0", None, None, None, None, kind="amqp-1.0"),
     "W1": worker("w", 1),
     "W2": worker("w", 2),
 }
@@ -95,6 +96,7 @@ def follow(words, kind="classic"):
         ("A nameless B", 1, 2),
         ("nameless nobody nameless", 0, None),
         ("nameless A", 0, None),
+        ("A amqp10 A", 0, 2),
         ("A gap B", 0, None),
         ("A gap nobody B", 0, 3),
         ("A gap A B", 1, 3),
@@ -176,6 +178,16 @@ def test_the_text_of_status_keeps_its_form():
     assert lines[-1] == "sacctl_status_timestamp_seconds 1000000000"
 
 
+def test_an_age_and_a_doubt_are_metrics_only_where_there_is_one():
+    def added(**fields):
+        found = samples(exposition([look("?", **fields).status], 0))
+        return {s.name: s.value for s in found if list(s.labels) == ["vhost", "queue"]}
+
+    assert added() == {}
+    expected = {"sacctl_oldest_message_age_seconds": 7.5, "sacctl_progress_unknown": 1}
+    assert added(oldest_age=7.5, doubt="why") == expected
+
+
 def test_each_group_of_a_stream_has_its_own_series():
     seen = [look("A", "stream", 'a"\\', consumer_group=g, lag=n) for n, g in enumerate("xy")]
     chronicle = Chronicle()
@@ -223,7 +235,7 @@ def test_a_look_that_is_overdue_is_a_gap(monkeypatch, trouble):
     fakes = {"surveying": surveying, "clock": lambda: now[0], "LOOK_PATIENCE": 0.01}
     for name, value in (fakes | {"SHORT_PAUSE": 0}).items():
         monkeypatch.setattr(watcher, name, value)
-    broker, journal = SimpleNamespace(api_timeout=None), SimpleNamespace(tell=tell)
+    broker, journal = SimpleNamespace(api_timeout=None, vhost="/"), SimpleNamespace(tell=tell)
     with pytest.raises(EOFError):
         asyncio.run(watcher.Watcher(broker, Selection(), Limits(), None, journal).run())
     each_time = [("watching", None), ("state", None), ("active", False)]

@@ -42,7 +42,7 @@ class _Queue:
     tenure: _Tenure | None = None
     """Of the last active consumer that could be identified."""
     is_interrupted: bool = False
-    """The role has been vacant since then."""
+    """Since then the role has been vacant, or with a consumer that cannot be identified."""
     sure_at: float | None = None
     """When the role was last known to be that consumer's, or vacant. None after a gap."""
     may_count: bool = False
@@ -96,6 +96,7 @@ class _Queue:
         if status.state in ("no-consumers", "no-active"):
             self.sure_at, self.is_interrupted = now, True
         if active is None or active.identity is None:
+            self.is_interrupted |= active is not None and active.has_no_channel
             return False
         was_watched = self.sure_at is not None and now - self.sure_at <= LONGEST_DOUBT
         is_same = before is not None and before.subscription == _subscription(active)

@@ -19,6 +19,7 @@ STATUS_HELP = {
     "sacctl_in_hand_seconds": "For how long the active worker has been on its message.",
     "sacctl_finding": "1 for each finding.",
     "sacctl_oldest_message_age_seconds": "Of the oldest message that is not acked.",
+    "sacctl_progress_unknown": "1 if no message is seen to leave, and its acks are not counted.",
     "sacctl_stream_lag": "Messages that the group's active consumer has not been sent.",
 }
 _STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
@@ -69,6 +70,7 @@ def status_samples(status: Status) -> Iterator[Sample]:
         "sacctl_unacked": status.unacked,
         "sacctl_parked": status.parked,
         "sacctl_oldest_message_age_seconds": status.oldest_age,
+        "sacctl_progress_unknown": 1 if status.doubt else None,
         "sacctl_stream_lag": status.lag,
     }
     yield from ((name, queue, value) for name, value in figures.items() if value is not None)
