@@ -43,13 +43,12 @@ _SUMMARIES_AND_REMEDIES = {
     ),
     "requeue": (
         "it requeues messages",
-        "Retry inside the handler, or close the connection, in place of a nack or reject with "
-        "requeue.",
+        "Retry inside the handler, or end the process, in place of a nack or reject with requeue.",
     ),
     "reject": (
         "it rejects messages without requeue",
         "Some libraries do so when a handler raises, so look at its stderr in the logs. Retry "
-        "inside the handler, or close the connection.",
+        "inside the handler, or end the process.",
     ),
     "stale": (
         "it works on through its prefetched messages after it has been replaced",
@@ -84,7 +83,7 @@ class _Subscription:
     began: int
     cancelled: float = inf
     last_print: float = -inf
-    struck: tuple[int, Struck] | None = None
+    strikes: list[tuple[int, Struck]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -160,10 +159,10 @@ def causes_of(
 
 def _cause(harm: _Harm) -> Cause:
     summary, remedy = _SUMMARIES_AND_REMEDIES[harm.code]
-    name, struck = harm.subscription.process.name, harm.subscription.struck
+    name = harm.subscription.process.name
     cause = Cause(harm.code, summary, f"{name} {harm.what}.", remedy, name)
-    if struck and struck[0] < harm.at:
-        cause.round, cause.fault = struck[1].round, struck[1].fault
+    if earlier := [struck for at, struck in harm.subscription.strikes if at < harm.at]:
+        cause.round, cause.fault = earlier[-1].round, earlier[-1].fault
         cause.evidence = f"In round {cause.round} ({cause.fault}), {cause.evidence}"
     return cause
 
@@ -187,7 +186,7 @@ def _account_of(sightings: Iterable[Sighting]) -> _Account:
             case Cancelled(number) if number in subscriptions:
                 subscriptions[number].cancelled = at
             case Struck(process) if process in newest:
-                newest[process].struck = at, seen
+                newest[process].strikes.append((at, seen))
             case Printed(process, message):
                 source = _source_of_line(account.deliveries.get(message, []), process)
                 account.first_prints.setdefault(message, (at, source))

@@ -109,6 +109,11 @@ def test_a_fault_is_named_only_if_it_had_struck_that_consumer():
     )
 
 
+def test_a_later_fault_does_not_hide_the_one_that_replaced_a_consumer():
+    text = "a gets 1 2, a meets cut, b gets 1 2, b handles 1, a prints 1, a meets kill, a prints 2"
+    assert [cause.fault for cause in causes_of(DISORDERED, story(text))] == ["cut"]
+
+
 class Model:
     """A SAC queue whose consumers show one flaw in each turn, and are otherwise correct."""
 
