@@ -84,7 +84,7 @@ async def _declare_as(
                     )
                     await channel.bind(queue, name, "")
     except BrokerError as failure:
-        # 4.3 ends the whole connection for a queue that is not durable.
+        # A broker that forbids transient queues answers one by ending the whole connection.
         if not isinstance(failure, Conflict) and "transient_nonexcl" not in failure.cause:
             raise
         raise BadUsage(
