@@ -75,14 +75,8 @@ def test_a_flaw_that_fits_no_cause_is_not_given_one(lab):
     assert codes(lab.json("drill", *consumer("silent"), *ONE_KILL, code=1)) == ["unknown"]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "options"),
-    [
-        (QUORUM | {"x-delivery-limit": 3}, []),
-        (SAC, ["--partitions", 2, "--type", "quorum"]),
-    ],
-)
-def test_a_consumer_may_declare_its_queue(lab, arguments, options):
+def test_a_consumer_may_declare_its_queues(lab):
+    arguments, options = SAC | {"x-delivery-limit": 3}, ("--type", "quorum", "--partitions", 2)
     report = lab.json("drill", *consumer(arguments=arguments), *ONE_KILL, *options)
     assert (report["type"], report["declared"]["arguments"]) == ("quorum", arguments)
     assert report["causes"] == [] and report["messages"] == report["published"] > 0
@@ -103,15 +97,13 @@ def test_a_declared_queue_expires_and_leads_to_no_queue_of_the_users(lab):
 
 
 @pytest.mark.parametrize(
-    ("declaration", "options", "code", "words"),
+    ("arguments", "code", "words"),
     [
-        ({"arguments": {}}, [], 4, "without x-single-active-consumer"),
-        ({"arguments": SAC, "exclusive": True}, [], 4, "exclusive"),
-        ({"arguments": SAC | {"x-queue-type": "classic"}}, ["--type", "quorum"], 2, "classic"),
-        ({"arguments": SAC | {"x-max-length": "many"}}, [], 2, "x-max-length"),
+        ({}, 4, "without x-single-active-consumer"),
+        (SAC | {"x-max-length": "many"}, 2, "x-max-length"),
     ],
 )
-def test_a_declaration_that_cannot_be_drilled_is_refused(lab, declaration, options, code, words):
-    said = lab.run("drill", *consumer(**declaration), *ONE_KILL, *options, code=code).stderr
+def test_a_declaration_that_cannot_be_drilled_is_refused(lab, arguments, code, words):
+    said = lab.run("drill", *consumer(arguments=arguments), *ONE_KILL, code=code).stderr
     assert "the consumer declares" in said and words in said
     eventually(lambda: not queues(lab))

@@ -2,8 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.errors import BadUsage
+from sacctl.core.conduct import Declared
+from sacctl.core.errors import BadUsage, WrongKind
+from sacctl.core.queues import SAC, TYPE
 from sacctl.drill.plan import NODE_FAULTS, PROCESS_FAULTS, Setup, plan
+from sacctl.drill.queues import setup_for
 
 
 def steps_of(seed=1, **options):
@@ -36,3 +39,23 @@ def test_peeks_come_only_on_request():
 def test_what_could_not_happen_is_refused(options, named):
     with pytest.raises(BadUsage, match=named):
         steps_of(**options)
+
+
+def test_the_type_that_a_consumer_declares_is_drilled():
+    assert setup_for(Declared({SAC: True, TYPE: "quorum"}), Setup(1)).type == "quorum"
+    assert setup_for(Declared({SAC: True}), Setup(1)).type == "classic"
+    with pytest.raises(BadUsage, match="declares a classic queue"):
+        setup_for(Declared({SAC: True, TYPE: "classic"}), Setup(1, type="quorum"))
+
+
+@pytest.mark.parametrize(
+    ("declared", "words"),
+    [
+        (Declared({SAC: "true"}), f"without {SAC}"),
+        (Declared({SAC: True}, exclusive=True), "exclusive"),
+        (Declared({SAC: True, TYPE: "stream"}), "stream"),
+    ],
+)
+def test_a_declared_queue_with_no_standbys_is_refused(declared, words):
+    with pytest.raises(WrongKind, match=words):
+        setup_for(declared, Setup(1))
