@@ -12,7 +12,7 @@ PATH := $(BROKER)/bin:$(PATH)
 endif
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test test-long lint lint-examples completions bench soak mutants migrations picture
+.PHONY: setup demo test test-long lint lint-examples completions bench soak mutants migrations frameworks picture
 
 setup: $(VENV)/installed
 ifdef RABBITMQ
@@ -73,6 +73,9 @@ mutants: setup
 # NODES=1 uses a single node.
 migrations: setup
 	MIGRATIONS=100 pytest --capture no tests/integration/test_migrate_live.py
+
+frameworks: setup
+	python scripts/drill_frameworks.py $(BROKERS)
 
 picture: setup
 	sacctl sandbox -- python scripts/picture.py docs/status.svg

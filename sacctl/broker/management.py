@@ -12,16 +12,17 @@ from sacctl.broker.http import Http
 from sacctl.broker.statistics import (
     LIST_COLUMNS,
     TRAFFIC_COLUMNS,
+    Positions,
     parse_closings,
     parse_connection,
-    parse_lags,
+    parse_positions,
     parse_rows,
     parse_statistics,
 )
 from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, OtherBroker, Refused
+from sacctl.core.errors import Forbidden, OtherBroker, Refused, Unreachable
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.migration import REGISTRY, RETIRED, End, Retirement, Route, Unfinished, helper_name
 from sacctl.core.observing.line import ROW_LAG
@@ -119,6 +120,8 @@ class Management:
         path = "queues", *([vhost] if vhost else [])
         bare = str(not with_statistics).lower()
         status, body = self._http.request("GET", *path, columns=LIST_COLUMNS, disable_stats=bare)
+        if status == 404 and not self._table("whoami"):
+            raise Unreachable("the management API is stopping or starting", "Try again.")
         if status == 404:
             raise Forbidden(
                 f"there is no vhost '{vhost}', or this user has no access to it",
@@ -263,9 +266,9 @@ class Management:
         ours = (each for each in listed if "x-stream-partition-order" in each["arguments"])
         return tuple(dict.fromkeys(each["destination"] for each in ours))
 
-    def stream_lags(self, vhost: str) -> dict[tuple[str, str, str], int | None]:
+    def stream_positions(self, vhost: str) -> Positions:
         """Empty without the plugin. It has others' consumers only if the user `sees_everyone`."""
-        return parse_lags(self._list("stream", "consumers", vhost))
+        return parse_positions(self._list("stream", "consumers", vhost))
 
     def closings(self) -> Series:
         """How many connections have closed, on all nodes and vhosts."""

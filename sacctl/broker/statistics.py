@@ -8,6 +8,7 @@ from sacctl.core.identity import is_proof_tag
 from sacctl.core.observing.statistics import (
     Channelless,
     Connection,
+    Position,
     Row,
     Series,
     Statistics,
@@ -25,6 +26,8 @@ LIST_COLUMNS = ",".join(
         *(f"message_stats.{kind}_details.rate" for kind in ("publish", "ack")),
     ]
 )
+Positions = dict[tuple[str, str, str], Position]
+"""By stream, connection and tag."""
 STREAM_TAG = "stream.subid-"
 _FINISHED = "ack", "deliver_no_ack", "get_no_ack"
 TRAFFIC_COLUMNS = ",".join(
@@ -135,16 +138,17 @@ def parse_closings(overview: dict[str, Any]) -> Series:
     return _series(_table(overview, "churn_rates"), "connection_closed")
 
 
-def parse_lags(bodies: list[dict[str, Any]]) -> dict[tuple[str, str, str], int | None]:
-    """By stream, connection and tag."""
-    return {
-        (
-            str(_table(body, "queue").get("name")),
-            str(_table(body, "connection_details").get("name")),
-            f"{STREAM_TAG}{body.get('subscription_id')}",
-        ): _number(body, "offset_lag")
-        for body in bodies
-    }
+def parse_positions(bodies: list[dict[str, Any]]) -> Positions:
+    positions = {}
+    for body in bodies:
+        stream, connection = (
+            _table(body, key).get("name") for key in ("queue", "connection_details")
+        )
+        offset, lag = _number(body, "offset"), _number(body, "offset_lag")
+        if offset is not None and lag is not None:
+            tag = f"{STREAM_TAG}{body.get('subscription_id')}"
+            positions[str(stream), str(connection), tag] = Position(offset, max(0, lag))
+    return positions
 
 
 def _channelless(tag: str) -> Channelless | None:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.integration.harness import Sandbox, eventually, free_port, lines_of
+from tests.integration.harness import Sandbox, eventually, free_port, lines_of, no_api
 from tests.integration.traffic import node_client
 
 pytestmark = pytest.mark.rabbitmq(since="3.13")
@@ -80,6 +80,7 @@ def test_the_other_commands_say_that_they_do_not_work_on_streams(lab):
     declare_stream(lab)
     lab.declare(queue="queue")
     assert lab.findings().keys() == {"no-consumer"}
+    assert lab.status("q", env=no_api(), code=5)["state"] == "unconfirmed"
     assert [each["name"] for each in lab.json("status")["queues"]] == ["queue"]
     for words in (
         *((verb, "q") for verb in ("declare", "consume", "rebalance")),

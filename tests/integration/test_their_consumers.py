@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.integration.harness import eventually, sh
-from tests.integration.traffic import CLIENTS
+from tests.integration.traffic import CLIENTS, amqp10
 
 
 def kombu(lab, lifetime, *more):
@@ -165,3 +165,14 @@ def test_the_address_of_a_page_in_the_management_ui_works_as_api(lab):
     lab.declare()
     page = f"{lab.sandbox.apis[0]}/#/queues/{lab.vhost}/q"
     assert [each["name"] for each in lab.json("status", "--api", page)["queues"]] == ["q"]
+
+
+@pytest.mark.rabbitmq(since="4.3")
+def test_consumers_that_have_timed_out_call_for_a_new_one_and_no_restart_of_the_queue(lab):
+    lab.theirs("quorum", consumer_timeout=1000)
+    amqp10(lab, "hang", "q")
+    lab.send(b"slow")
+    found = eventually(lambda: lab.findings().get("no-active"))
+    assert "consumer timeout" in found["message"] and found["fix"].startswith("# start a new")
+    fresh = lab.plain("fresh")
+    eventually(lambda: fresh.bodies)

@@ -8,11 +8,14 @@ from sacctl.core.identity import Identity
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.findings import Limits
+from sacctl.core.observing.groups import group_status
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observer
 from sacctl.core.observing.progress import stalled_for
 from sacctl.core.observing.role import TAG_LAG
-from sacctl.core.observing.statistics import Counts, Row, Series, Statistics, Trends
+from sacctl.core.observing.statistics import Counts, Position, Row, Series, Statistics, Trends
+from sacctl.core.observing.status import Consumer, Status
+from sacctl.core.observing.streams import StreamGroups
 from sacctl.core.protocol import Answer, Report, Seat
 from sacctl.core.queues import SAC, Policy, Queue
 
@@ -275,3 +278,35 @@ def test_uncounted_acks_are_a_doubt_unless_messages_are_seen_to_go(
 def test_a_timestamp_that_is_no_time_in_seconds_gives_no_age(stated, age):
     seen = evidence([], statistics={"head_timestamp": stated}, counts=Counts(1, 0), time=1000)
     assert observe(seen).status.oldest_age == age
+
+
+def stream(*rows, **more):
+    return Evidence(Statistics(Queue("s", "/", "stream"), list(rows)), BrokerFacts((4, 3)), **more)
+
+
+@pytest.mark.parametrize(("offset", "is_in_doubt"), [(5, True), (6, False)])
+def test_a_streams_consumer_that_lags_and_is_sent_nothing_is_a_doubt(offset, is_in_doubt):
+    observer = Observer(Limits())
+    for looked, position in (0, Position(5, 10)), (61, Position(offset, 90)):
+        row = Row("t", flagged=True, connection="c", consumer_group="g", position=position)
+        status = observe(stream(row, looked=looked), observer).status
+    assert (status.lag, status.doubt is not None) == (90, is_in_doubt)
+
+
+def test_a_streams_group_is_remembered_through_a_restart_for_an_hour():
+    def groups_at(time, *rows):
+        seen = Observer(Limits(), groups).observe([stream(*rows, time=time, is_named=False)], True)
+        return [each.status.consumer_group for each in seen]
+
+    groups = StreamGroups()
+    assert groups_at(0, Row("t", consumer_group="g")) == groups_at(3000) == ["g"]
+    assert groups_at(3700) == []
+
+
+def test_consumers_that_cannot_be_told_apart_are_one_share():
+    def partition(index):
+        active = Consumer(str(index), str(index), None, None, None, None, kind="amqp-1.0")
+        return Status(f"g.{index}", "/", "quorum", "active", active=active, group="g")
+
+    (share,) = group_status([partition(0), partition(1)]).workers
+    assert (share.label, share.partitions) == ("amqp-1.0 consumers", ["g.0", "g.1"])

@@ -1,5 +1,8 @@
 """Consumers that keep dying, told from deploys and requeues by what the broker would report."""
 
+from bisect import bisect
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +16,8 @@ NOW, LONG_AGO = 10_000, 1000
 
 
 def counter(moments, now):
-    return Series([(at, sum(m <= at for m in moments)) for at in range(now - 600, now + 1, 5)])
+    moments = sorted(moments)
+    return Series([(at, bisect(moments, at)) for at in range(now - 600, now + 1, 5)])
 
 
 def evidence(count, endings, now, requeues=(), is_busy=True, others_close=()):
@@ -68,6 +72,19 @@ def test_a_deploy_is_none_however_long_it_is_watched(count, pause, is_busy, brok
 def test_a_deploy_of_consumers_that_requeue_is_none(count, pause, since):
     endings = [NOW - since - number for number in reversed(range(count))]
     assert not is_flapping(evidence(count, endings, NOW, range(NOW - 590, NOW, pause)))
+
+
+def test_a_deploy_and_then_fewer_consumers_is_none():
+    endings = [NOW + 10 * number for number in range(1, 13)]
+    before = [evidence(12, endings, at) for at in range(NOW, NOW + 125, 5)]
+    assert not is_flapping(*before, evidence(2, endings, NOW + 125))
+    assert not is_flapping(evidence(2, endings[:7], NOW + 75))
+
+
+def test_without_the_consumers_ages_it_is_not_known():
+    seen = replace(evidence(3, range(NOW - 300, NOW, 15), NOW), connections={})
+    (observation,) = Observer(Limits()).observe([seen], thorough=True)
+    assert not is_flapping(seen) and "keep restarting" in observation.status.unknown[0]
 
 
 def test_it_ends_when_the_consumers_stay():

@@ -48,6 +48,10 @@ class Limits:
                 known = suggestion(code, CODES) or "The codes are in docs/status.md."
                 raise BadUsage(f"--ignore: no finding has the code '{code}'", known)
 
+    @property
+    def minds_stalls(self) -> bool:
+        return "stuck" not in self.ignored
+
 
 def diagnose(
     evidence: Evidence, role: Role, status: Status, flapping: str | None, limits: Limits
@@ -161,19 +165,27 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
         message += " in this group any more" * (status.consumer_group is not None)
         yield Finding("no-consumer", "critical", message, _start_another(evidence, status))
     elif status.state == "no-active":
-        message = f"{counted(len(status.standbys), 'consumer')} waiting, and none is active"
-        if role.holder:
-            message += f": {role.holder.consumer.label} was pre-empted, and does not let go"
-        fix = advice("see `rabbitmqctl cluster_status`, and run `sacctl status` again")
-        if role.holder or evidence.statistics.down_nodes:
-            fix = force if role.holder else _start_nodes(evidence)
-        if role.is_wedged and not evidence.statistics.down_nodes:
-            message += ": the queue keeps the role for one that has gone"
-            fix = restart_queue(evidence.queue)
+        cause, fix = _why_nobody_is_active(evidence, role)
+        message = f"{counted(len(status.standbys), 'consumer')} waiting, and none is active{cause}"
         yield Finding("no-active", "critical", message, fix)
     elif rival := role.preempted_by:
         message = f"{rival.consumer.label} has the highest priority, and waits for the active one"
         yield Finding("preemption-pending", "warning", f"{message} to ack", force)
+
+
+def _why_nobody_is_active(evidence: Evidence, role: Role) -> tuple[str, str]:
+    """The end of the finding's sentence, and its fix."""
+    if role.holder:
+        cause = f": {role.holder.consumer.label} was pre-empted, and does not let go"
+        return cause, command("handover", evidence.queue, "--force")
+    if evidence.statistics.down_nodes:
+        return "", _start_nodes(evidence)
+    if role.is_wedged:
+        return ": the queue keeps the role for one that has gone", restart_queue(evidence.queue)
+    if evidence.behaviour.queue_keeps_timeout:
+        cause = ". RabbitMQ leaves out a consumer that has passed the consumer timeout"
+        return cause, advice("start a new consumer, and restart any that hang")
+    return "", advice("see `rabbitmqctl cluster_status`, and run `sacctl status` again")
 
 
 def _standbys(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:

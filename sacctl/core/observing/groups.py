@@ -62,7 +62,7 @@ def group_status(partitions: list[Status]) -> GroupStatus:
             total([status.ready for status in held]),
             None if consumer.worker_id else consumer.connection_name,
             consumer.standing,
-            consumer.process_label,
+            f"{consumer.kind} consumers" if consumer.kind else consumer.process_label,
         )
         for consumer, held in _holders(partitions)
     ]
@@ -77,7 +77,8 @@ def _holders(partitions: list[Status]) -> list[tuple[Consumer, list[Status]]]:
     held: dict[str, tuple[Consumer, list[Status]]] = {}
     for status in partitions:
         for consumer in status.consumers:
-            who = consumer.worker_id or consumer.connection or consumer.tag
+            # Those with no channel cannot be told apart, so they all count as one share.
+            who = consumer.worker_id or consumer.connection or consumer.kind or consumer.tag
             _, queues = held.setdefault(who, (consumer, []))
             if consumer is status.active:
                 queues.append(status)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sacctl.core.identity import parse_identity
 from sacctl.core.observing.evidence import Evidence
-from sacctl.core.observing.statistics import Row
+from sacctl.core.observing.statistics import Position, Row
 from sacctl.core.observing.status import Consumer
 from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in_line
 
@@ -22,7 +22,7 @@ class Candidate:
     flagged: bool = False
     answer: Answer | None = None
     seat: Seat | None = None
-    lag: int | None = None
+    position: Position | None = None
 
     @property
     def has_connection(self) -> bool:
@@ -52,7 +52,7 @@ def line_of(evidence: Evidence) -> list[Candidate]:
         if consumer.worker_id in silent:
             consumer = replace(consumer, answers=False)
         if consumer.worker_id not in answers:
-            line.append(Candidate(consumer, row.flagged, lag=row.lag))
+            line.append(Candidate(consumer, row.flagged, position=row.position))
     for answer in answers.values():
         if seat := answer.seat(evidence.queue.name):
             row = next((row for row in rows or [] if row.tag == seat.tag), Row(seat.tag))

@@ -21,7 +21,7 @@ from sacctl.core.observing.progress import oldest_age, standstill
 from sacctl.core.observing.role import TAG_LAG, Role, role_if_down, role_of, unlisted
 from sacctl.core.observing.status import Status
 from sacctl.core.observing.streams import StreamGroups, stream_role
-from sacctl.core.observing.turnover import Turnover
+from sacctl.core.observing.turnover import Turnover, is_hidden
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class _Memory:
 
 
 class Observer:
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._streams = limits, StreamGroups()
+    def __init__(self, limits: Limits, streams: StreamGroups | None = None) -> None:
+        self._limits, self._streams = limits, streams or StreamGroups()
         self._memories: dict[tuple[str, str, str | None], _Memory] = {}
 
     def observe(self, looks: list[Evidence], thorough: bool) -> list[Observation]:
@@ -96,6 +96,12 @@ class Observer:
             status = self._status(evidence, line, role, flapping)
         if status.state == "unconfirmed":
             status = structs.replace(status, likely=likely.active)
+        if role.active and (position := role.active.position):
+            standing = role.active.consumer.identity, position.offset, bool(position.lag)
+            seconds = now - memory.since("position", standing, now)
+            if position.lag and seconds >= self._limits.stuck_after and self._limits.minds_stalls:
+                doubt = f"its lagging consumer has been sent nothing for {format_duration(seconds)}"
+                status = structs.replace(status, doubt=doubt)
         waiting_for = None if role.is_final else status.waiting_for
         # By the statistics alone, a consumer that has just taken over looks as stuck as the last.
         others = [each for each in status.findings if each.code not in ("stuck", "long-unacked")]
@@ -132,7 +138,7 @@ class Observer:
             evidence=[role.source] if role.source else [],
             waiting_for=role.waiting_for if role.state == "unconfirmed" else None,
             not_asked=evidence.not_asked,
-            unknown=list(_unknown(evidence, role)),
+            unknown=list(_unknown(evidence, role, line)),
             parked=evidence.parked,
             group=queue.group,
             publish_rate=statistics.publish_rate,
@@ -140,7 +146,7 @@ class Observer:
             doubt=_doubt(evidence, role, ready, unacked, self._limits),
             oldest_age=0.0 if ready == unacked == 0 else _oldest_age(evidence, role),
             consumer_group=evidence.consumer_group,
-            lag=role.active.lag if role.active else None,
+            lag=role.active.position.lag if role.active and role.active.position else None,
         )
         findings = diagnose(evidence, role, status, flapping, self._limits)
         return structs.replace(status, findings=findings)
@@ -182,7 +188,7 @@ def _has_no_counters(evidence: Evidence, role: Role) -> bool:
 def _doubt(
     evidence: Evidence, role: Role, ready: int | None, unacked: int | None, limits: Limits
 ) -> str | None:
-    if not _has_no_counters(evidence, role) or ready == unacked == 0 or "stuck" in limits.ignored:
+    if not _has_no_counters(evidence, role) or ready == unacked == 0 or not limits.minds_stalls:
         return None
     if (seconds := standstill(evidence)) < limits.stuck_after:
         return None
@@ -215,7 +221,7 @@ def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
     return ready, None if role.state == "no-consumers" and unacked else unacked
 
 
-def _unknown(evidence: Evidence, role: Role) -> Iterator[str]:
+def _unknown(evidence: Evidence, role: Role, line: list[Candidate]) -> Iterator[str]:
     active = role.active and role.active.consumer
     if evidence.no_amqp:
         yield f"live counts: {evidence.no_amqp.cause}"
@@ -223,18 +229,20 @@ def _unknown(evidence: Evidence, role: Role) -> Iterator[str]:
         yield f"policies, alarms and other libraries' consumers: {evidence.no_api.cause}"
         return
     yield from evidence.unread
+    if is_hidden(evidence, line):
+        yield "whether its consumers keep restarting: seeing their ages needs the monitoring tag"
     if not evidence.queue.policy_is_known and not evidence.unread:
         yield "its policy: sacctl cannot tell which one matches"
     if evidence.statistics.rows is None and not evidence.statistics.is_down:
         yield "other libraries' consumers: the broker's statistics are off"
     elif role.active and evidence.queue.is_stream:
-        if role.active.lag is None:
+        if role.active.position is None:
             yield "the lag: it needs rabbitmq_stream_management, and the monitoring tag"
-        elif role.active.lag:
-            yield "whether the active consumer is stuck: RabbitMQ keeps no history of its lag"
+        elif role.active.position.lag:
+            yield "whether the active consumer is stuck: only a long watch of its lag shows that"
     elif active and _has_no_counters(evidence, role):
         yield "whether the active consumer is stuck: RabbitMQ does not count its acks"
         if active.has_no_channel:
-            yield "which process is active: RabbitMQ does not show its connection"
+            yield "which process is active, and whether it restarts: its connection is not shown"
     elif active and not active.answers and evidence.broker.keeps_rates is False:
         yield "whether the active consumer is stuck: the broker keeps no rates"

@@ -152,10 +152,7 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     holder = flagged[0] if len(flagged) == 1 and has_ranks and nobody_counted else None
     if (flagged and not holder) or tagged or rival_at_work or unlisted(evidence, line):
         return Role(waiting_for="the API to agree with itself on the active consumer")
-    is_wedged = evidence.behaviour.leaves_ghosts and standstill(evidence) >= TAG_LAG
-    return Role(
-        "no-active", "statistics", None, why, hold_for=TAG_LAG, holder=holder, is_wedged=is_wedged
-    )
+    return Role("no-active", "statistics", waiting_for=why, hold_for=TAG_LAG, holder=holder)
 
 
 def _may_be_ghost(evidence: Evidence, candidate: Candidate) -> bool:

@@ -14,6 +14,8 @@ from sacctl.core.protocol import InHand
 from sacctl.core.text import counted
 
 _CELERY_TAG = re.compile("None[0-9]+")
+_ON_PURPOSE = ". It may hang, or wait on purpose, as Celery does for a task's countdown or eta"
+_SEE_ITS_LOG = advice("see in its log what it waits for. If it hangs, restart it")
 
 
 def cut_off(evidence: Evidence, status: Status) -> str:
@@ -71,18 +73,12 @@ def _by_statistics(
             yield Finding("retrying", "warning", message, fix)
     elif stalled >= stuck_after and evidence.statistics.active_tag == active.tag:
         message = f"{active.label} has acked nothing for at least {format_duration(stalled)}"
-        if status.unacked and _may_wait_on_purpose(status, active):
-            message += (
-                f", and holds {counted(status.unacked, 'message')} with none waiting behind. "
-                "It may hang, or wait on purpose, as Celery does for a task's countdown or eta"
-            )
-            fix = advice("see in its log what it waits for. If it hangs, restart it")
-            yield Finding("long-unacked", "warning", message, fix)
+        is_celery = _CELERY_TAG.fullmatch(active.tag) is not None
+        has_room = status.unacked == 1 and active.prefetch != 1
+        if status.unacked and status.ready == 0 and (has_room or is_celery):
+            message += f", and holds {counted(status.unacked, 'message')} with none waiting behind"
+            yield Finding("long-unacked", "warning", message + _ON_PURPOSE, _SEE_ITS_LOG)
+        elif is_celery:
+            yield Finding("stuck", "critical", message + _ON_PURPOSE, _SEE_ITS_LOG)
         else:
             yield Finding("stuck", "critical", message, cut_off(evidence, status))
-
-
-def _may_wait_on_purpose(status: Status, active: Consumer) -> bool:
-    """Nothing is held up: it holds a single message and takes more, or Celery may hold many."""
-    has_room = status.unacked == 1 and active.prefetch != 1
-    return status.ready == 0 and (has_room or _CELERY_TAG.fullmatch(active.tag) is not None)

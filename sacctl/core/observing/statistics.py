@@ -1,6 +1,7 @@
 """What the broker says of a queue. None is "not known"."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
@@ -23,6 +24,14 @@ class Connection:
 
 
 @dataclass(frozen=True)
+class Position:
+    """How far a stream has been sent to a consumer."""
+
+    offset: int
+    lag: int
+
+
+@dataclass(frozen=True)
 class Row:
     """A consumer as the management API lists it."""
 
@@ -39,7 +48,7 @@ class Row:
     kind: Channelless | None = None
     consumer_group: str | None = None
     is_of_super_stream: bool = False
-    lag: int | None = None
+    position: Position | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Series:
 
     samples: list[tuple[float, int]] = field(default_factory=list)
 
-    @property
+    @cached_property
     def changes(self) -> list[tuple[float, int]]:
         """When, and by how much."""
         return [(at, new - old) for (_, old), (at, new) in pairwise(self.samples) if new != old]

@@ -18,17 +18,20 @@ class StreamGroups:
 
     def split(self, looks: list[Evidence]) -> list[Evidence]:
         """Gives each group its own evidence, with only its own consumers."""
-        before, self._last_seen = self._last_seen, {}
+        latest = max((each.time or 0 for each in looks), default=0)
+        self._last_seen = {
+            stream: recent
+            for stream, groups in self._last_seen.items()
+            if (recent := {name: at for name, at in groups.items() if latest - at < REMEMBERED_FOR})
+        }
         split: list[Evidence] = []
         for evidence in looks:
-            queue, rows, now = evidence.queue, evidence.statistics.rows or [], evidence.looked
+            queue, rows, now = evidence.queue, evidence.statistics.rows or [], evidence.time or 0
             if not queue.is_stream:
                 split.append(evidence)
                 continue
-            known = before.get((queue.vhost, queue.name), {})
-            groups = {name: at for name, at in known.items() if now - at < REMEMBERED_FOR}
+            groups = self._last_seen.setdefault((queue.vhost, queue.name), {})
             groups |= {row.consumer_group: now for row in rows if row.consumer_group is not None}
-            self._last_seen[queue.vhost, queue.name] = groups
             split += [_of_group(evidence, name) for name in sorted(groups)]
             if not groups and evidence.is_named:
                 split.append(evidence)

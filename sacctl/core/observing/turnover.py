@@ -14,6 +14,8 @@ from sacctl.core.observing.progress import LONGEST_PAUSE
 from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL
 
 FEWEST = 5
+FEWEST_UNSEEN = 8
+"""Higher, as one look cannot know how many consumers there were before a deploy."""
 JUST_CONNECTED = 45.0
 WATCH_FOR = 12.0
 """How long a single look goes on when only watching can tell a crash from a deploy."""
@@ -29,7 +31,8 @@ class Turnover:
         self._went: list[tuple[float, bool]] = []
         """When one went soon after it had come, and whether all had only just been replaced."""
         self._were_all_new = False
-        self._most = 1
+        self._sizes: dict[int, float] = {}
+        """When there last were so many consumers."""
 
     def note(self, evidence: Evidence, line: list[Candidate]) -> None:
         if evidence.statistics.rows is None:
@@ -46,7 +49,8 @@ class Turnover:
             for identity, since in (before or {}).items()
             if identity not in joined and since is not None and now - since < LONGEST_HISTORY
         ]
-        self._most = max(len(joined), self._most if self._went else 1)
+        self._sizes = {size: at for size, at in self._sizes.items() if now - at < LONGEST_HISTORY}
+        self._sizes[len(joined)] = now
         self._joined = joined
         if joined:
             self._were_all_new = were_just_replaced(evidence, line) and _closes_often(
@@ -55,8 +59,8 @@ class Turnover:
 
     def sign(self, evidence: Evidence, line: list[Candidate]) -> str | None:
         """What shows that they keep dying."""
-        went = [at for at, _ in self._went]
-        is_often = len(went) >= _beyond_deploys(self._most) or sum(x for _, x in self._went) >= 2
+        went, enough = [at for at, _ in self._went], _beyond_deploys(max(self._sizes, default=0))
+        is_often = len(went) >= enough or sum(x for _, x in self._went) >= 2
         if is_often and _goes_on(went, evidence.looked):
             span = format_duration(max(1, evidence.looked - went[0]))
             return f"{len(went)} have gone in the last {span}, each soon after it had connected"
@@ -65,7 +69,7 @@ class Turnover:
             return None
         closings = [at for at, _ in evidence.closings.changes]
         both = [at for at in takeovers if any(abs(at - c) <= SAMPLE_INTERVAL for c in closings)]
-        if len(both) < _beyond_deploys(len(line)):
+        if len(both) < max(enough, FEWEST_UNSEEN):
             return None
         span = format_duration(_broker_time(evidence) - both[0])
         return (
@@ -83,6 +87,12 @@ def needs_closings(evidence: Evidence, line: list[Candidate]) -> bool:
     return were_just_replaced(evidence, line) or bool(_takeovers(evidence, line))
 
 
+def is_hidden(evidence: Evidence, line: list[Candidate]) -> bool:
+    """Whether the queue keeps redelivering, and its consumers' ages cannot be read."""
+    ages = (_age(each, evidence) for each in _regulars(line) if each.has_connection)
+    return len(_redeliveries(evidence)) >= FEWEST_UNSEEN and None in ages
+
+
 def were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
     """All consumers are new, and the queue is not."""
     oldest, reports = _oldest(evidence, line), evidence.statistics.trends.revisions.changes
@@ -97,12 +107,18 @@ def _takeovers(evidence: Evidence, line: list[Candidate]) -> list[float]:
     A consumer that is still here has seen at most those ahead of it go. So more redeliveries than
     that in its lifetime are requeues.
     """
-    times = [at for at, step in evidence.statistics.trends.redeliveries.changes if step > 0]
-    if len(times) < _beyond_deploys(len(line)) or (oldest := _oldest(evidence, line)) is None:
+    times = _redeliveries(evidence)
+    if len(times) < FEWEST_UNSEEN or (oldest := _oldest(evidence, line)) is None:
         return []
-    now = _broker_time(evidence)
-    in_its_lifetime = sum(at > now - oldest + SAMPLE_INTERVAL for at in times)
-    return times if in_its_lifetime <= len(line) + 1 and _goes_on(times, now) else []
+    connected = _broker_time(evidence) - oldest
+    in_its_lifetime = sum(at > connected + SAMPLE_INTERVAL for at in times)
+    return times if in_its_lifetime <= len(line) + 1 else []
+
+
+def _redeliveries(evidence: Evidence) -> list[float]:
+    """When the queue redelivered, unless that has stopped."""
+    times = [at for at, step in evidence.statistics.trends.redeliveries.changes if step > 0]
+    return times if times and _goes_on(times, _broker_time(evidence)) else []
 
 
 def _closes_often(evidence: Evidence, line: list[Candidate]) -> bool:

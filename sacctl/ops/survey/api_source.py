@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from sacctl.broker.link import Link
 from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Overview
+from sacctl.broker.statistics import Positions
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Missing, Refused
@@ -60,7 +61,7 @@ class ApiSource:
         self.management = Management(broker, LIST_PATIENCE if selection.needs_list else PATIENCE)
         self.overview: Overview | None = None
         self.connections: dict[str, Connection] = {}
-        self.named: set[str] = set()
+        self.named = set(selection.names)
         """The queues that the selection's names stand for."""
         self.is_bulk = False
         self._everything: list[Statistics] | None = None
@@ -79,7 +80,7 @@ class ApiSource:
             return [Unread(vhost, name, error) for name in selection.names], []
         named = await asyncio.gather(*map(self._find_named, selection.names))
         found = [each for queues in named if isinstance(queues, list) for each in queues]
-        self.named = {where(each)[1] for each in found}
+        self.named = {*selection.names, *(where(each)[1] for each in found)}
         found += await self._find_listed() if selection.needs_list else []
         missing = [each for each in named if isinstance(each, Missing)]
         return list({where(each): each for each in found}.values()), missing
@@ -230,8 +231,8 @@ class ApiSource:
             found = await self._try(self.management.connections, vhost, frozenset(new))
             self.connections |= found or {}
         if any(each.queue.is_stream and each.rows for each in queues):
-            lags = await self._try(self.management.stream_lags, vhost) or {}
-            queues = [_with_lags(each, lags) if each.queue.is_stream else each for each in queues]
+            positions = await self._try(self.management.stream_positions, vhost) or {}
+            queues = [_with_positions(s, positions) if s.queue.is_stream else s for s in queues]
         own = {} if self.is_bulk else await self._own_counts(vhost, queues)
         return [
             replace(
@@ -294,9 +295,9 @@ def _may_lag(statistics: Statistics) -> bool:
     return is_holding or is_uncounted or (statistics.growth_rate or 0) > 0
 
 
-def _with_lags(stream: Statistics, lags: dict[tuple[str, str, str], int | None]) -> Statistics:
+def _with_positions(stream: Statistics, positions: Positions) -> Statistics:
     rows = stream.rows and [
-        replace(row, lag=lags.get((stream.queue.name, row.connection or "", row.tag)))
+        replace(row, position=positions.get((stream.queue.name, row.connection or "", row.tag)))
         for row in stream.rows
     ]
     return replace(stream, rows=rows)

@@ -15,6 +15,7 @@ from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observation, Observer
 from sacctl.core.observing.statistics import Statistics
+from sacctl.core.observing.streams import StreamGroups
 from sacctl.core.queues import Selection, missing_error, stream_error
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, where
@@ -29,12 +30,17 @@ OnLook = Callable[[list[Observation]], None]
 
 @asynccontextmanager
 async def surveying(
-    broker: Broker, what: Selection | str, limits: Limits | None = None, for_drain: bool = False
+    broker: Broker,
+    what: Selection | str,
+    limits: Limits | None = None,
+    for_drain: bool = False,
+    groups: StreamGroups | None = None,
 ) -> AsyncIterator["Survey"]:
     """A plain name is that of a queue or group to act on, so a stream is refused."""
     selection = Selection((what,)) if isinstance(what, str) else what
     api = ApiSource(broker, selection, for_drain)
-    survey = Survey(broker, api, limits or Limits(), takes_streams=selection is what)
+    streams = (groups or StreamGroups()) if selection is what else None
+    survey = Survey(broker, api, limits or Limits(), streams)
     try:
         yield survey
     finally:
@@ -42,14 +48,18 @@ async def surveying(
 
 
 class Survey:
-    def __init__(self, broker: Broker, api: ApiSource, limits: Limits, takes_streams: bool) -> None:
+    def __init__(
+        self, broker: Broker, api: ApiSource, limits: Limits, streams: StreamGroups | None
+    ) -> None:
         self.broker, self.management = broker, api.management
         self.on_statistics: OnLook | None = None
         """Is given what the API alone suggests, before the workers are asked."""
         self.missing: list[Missing] = []
         """Of the names that were given, as of the last look. They hide no other."""
-        self._api, self._limits, self._takes_streams = api, limits, takes_streams
+        self._api, self._limits = api, limits
         self._sources: dict[str, AmqpSource] = {}
+        self._streams = streams
+        """None where streams are refused. It outlasts `start_over`: a restart can lose a group."""
         self.start_over()
 
     def amqp(self, vhost: str | None = None) -> AmqpSource:
@@ -60,7 +70,8 @@ class Survey:
 
     def start_over(self) -> None:
         """Forget what was seen, after a change that makes it old."""
-        self._began, self._observer, self._api.overview = monotonic(), Observer(self._limits), None
+        self._began, self._api.overview = monotonic(), None
+        self._observer = Observer(self._limits, self._streams)
         self.try_again()
 
     def try_again(self) -> None:
@@ -156,7 +167,7 @@ class Survey:
         if not evidence and (names := self._api.selection.names):
             raise self.missing[0] if self.missing else missing_error(names[0], self.broker.vhost)
         for stream in (each.queue for each in evidence if each.queue.is_stream):
-            if not self._takes_streams:
+            if self._streams is None:
                 (name,) = self._api.selection.names
                 raise stream_error(name, "stream" if name == stream.name else "super stream")
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)

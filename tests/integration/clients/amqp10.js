@@ -1,4 +1,5 @@
-// An AMQP 1.0 client, which runs until it is killed: amqp10.js PORT VHOST send|receive|release QUEUE
+// An AMQP 1.0 client, which runs until it is killed:
+// amqp10.js PORT VHOST send|receive|release|hang QUEUE
 const [port, vhost, role, queue] = process.argv.slice(2);
 const connection = require("rhea").connect({
   host: "127.0.0.1",
@@ -23,7 +24,6 @@ if (role === "send") {
     autoaccept: role === "receive",
   });
   receiver.once("receiver_open", () => console.error("ready"));
-  receiver.once("message", () => console.error("active"));
   if (role === "release") {
     receiver.on("message", ({ delivery }) => setTimeout(() => delivery.release(), 200));
   }
