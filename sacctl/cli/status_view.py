@@ -26,6 +26,7 @@ _SOURCES = {
     "live count": "the broker's live count",
     "arguments": "the queue's arguments",
 }
+_FEWEST_ROWS = 6
 
 
 class StatusView:
@@ -58,12 +59,13 @@ class StatusView:
         lines = [*head, *rows, *findings, *notes]
         if self._height is not None:
             head, findings, notes = (_wrapped(console, width, p) for p in (head, findings, notes))
-            room = self._height - len(head)
-            if len(rows) + len(findings) + len(notes) > room:
-                findings = list(_findings_in_brief(statuses, not is_one))
-            if len(rows) + len(findings) + len(notes) > room:
-                notes = _wrapped(console, width, _gaps(statuses))
-            rows = _cut(rows, max(room - len(findings) - len(notes), room // 2))
+            room, brief = self._height - len(head), list(_findings_in_brief(statuses, not is_one))
+            gaps = _wrapped(console, width, _gaps(statuses))
+            # Fixes give way if that lets every row be seen, or if they would leave too few.
+            wanted = len(rows) if len(rows) + len(brief) + len(gaps) <= room else _FEWEST_ROWS
+            if wanted + len(findings) + len(notes) > room:
+                findings, notes = brief, gaps
+            rows = _cut(rows, max(room - len(findings) - len(notes), _FEWEST_ROWS))
             lines = _cut([*head, *rows, *findings, *notes], self._height)
         yield from lines
 

@@ -137,7 +137,7 @@ class InHand(msgspec.Struct):
     failures: int | None = None
     """How many of those in hand have failed."""
     fails_alone: bool = False
-    """Whether other messages have succeeded between this one's last two failures."""
+    """Whether another message has been handled between two failures of this one."""
 
 
 class Seat(msgspec.Struct):

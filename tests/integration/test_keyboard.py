@@ -105,8 +105,9 @@ def test_other_libraries_consumers_go_by_their_connections_name(lab):
     assert active["connection_name"] == "billing-1" and active["name"].startswith("ctag")
     assert lab.status(env=lab.user("management"))["active"]["connection_name"] is None
     lab.run("handover", "q", "--from", "billing-1", "--force", "--yes")
-    lab.plain(None, name="billing-2")
-    assert "billing-2 is active" in lab.run("handover", "q", "--to", "billing-2", "--yes").stdout
+    peer = lab.plain(None, name="billing-2").peer
+    said = lab.run("handover", "q", "--to", "billing-2", "--yes").stdout
+    assert f"billing-2@{peer} is active" in said
 
 
 def test_a_groups_consumers_are_counted_by_connection(lab, kind):
@@ -116,7 +117,7 @@ def test_a_groups_consumers_are_counted_by_connection(lab, kind):
         lab.plain(None, partitions, name=name)
     lab.run("wait", "q", "--standbys", 2)
     shown = eventually(lambda: "unbalanced" in (out := lab.run("status", "q").stdout) and out)
-    assert "8 partitions on 3 consumers" in shown and "a holds 8 of 8" in shown
+    assert "8 partitions on 3 consumers" in shown and re.search(r"a@\S+ holds 8 of 8", shown)
     assert lab.run("status", "q", "--active").stdout == "a\n"
 
 

@@ -30,8 +30,7 @@ class Job:
     setbacks: int = 0
     """Tries that went wrong through no fault of the message."""
     must_park: bool = False
-    successes_at_failure: int | None = None
-    """How many other jobs of its turn had succeeded when it last failed."""
+    first_failed: float | None = None
     fails_alone: bool = False
 
     @property
@@ -59,8 +58,9 @@ class Job:
             fails_alone=self.fails_alone,
         )
 
-    def note_failure(self, reason: str, successes: int) -> None:
-        """One success could be from before an outage, so it has to fail again after that."""
-        before, self.successes_at_failure = self.successes_at_failure, successes
+    def note_failure(self, reason: str, now: float, last_success_began: float) -> None:
+        """Only work that began after its first failure shows that there is no outage."""
         self.last_error = reason
-        self.fails_alone = before is not None and successes > before
+        if self.first_failed is None:
+            self.first_failed = now
+        self.fails_alone = last_success_began >= self.first_failed and now > self.first_failed

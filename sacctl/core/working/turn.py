@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import islice, takewhile
+from math import inf
 
 from sacctl.core.errors import BadUsage, SacctlError
 from sacctl.core.messages import Delivery
@@ -52,7 +53,7 @@ class Turn:
         """When it found its predecessor gone, and so became the one that a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
         self._paused_until = 0.0
-        self._successes = 0
+        self._last_success_began = -inf
         self._retries: list[tuple[float, int]] = []
         """A heap of the jobs that are waiting, by when they are due."""
 
@@ -166,7 +167,7 @@ class Turn:
         quota.at_work -= 1
         if outcome is Outcome.DONE:
             quota.parked_in_a_row = 0
-            self._successes += 1
+            self._last_success_began = max(self._last_success_began, job.attempted)
             return self._record(job)
         if is_leaving:
             # The signal that stops us may have hit the handler too, so it is no ground to park.
@@ -180,7 +181,7 @@ class Turn:
             job.attempt, job.last_error = job.attempt - 1, reason
             self._set_back(job, f"no attempt is counted for {self._subject(job)}: {reason}")
         else:
-            job.note_failure(reason, self._successes)
+            job.note_failure(reason, self._context.now, self._last_success_began)
             self._apply_policy(job, outcome is Outcome.REJECTED)
         return False
 
