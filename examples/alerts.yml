@@ -1,7 +1,10 @@
-# Prometheus rules for `sacctl status --prometheus`, collected as docs/status.md shows.
+# Prometheus rules for `sacctl exporter`, or for `sacctl status --prometheus` in a text file.
+# docs/monitoring.md explains them, and `promtool test rules alerts.test.yml` tests them.
 groups:
   - name: sacctl
     rules:
+      # While the broker cannot be seen, the queues' series are absent, so each `for` starts again
+      # once it is back. That gives consumers two minutes to reconnect after a restart.
       - alert: SacQueueHasNoActiveConsumer
         expr: sacctl_queue_state{state="active", queue!~".*[.]parked"} == 0
         for: 2m
@@ -9,30 +12,67 @@ groups:
         annotations:
           summary: "No active consumer is confirmed on {{ $labels.queue }}"
       - alert: SacQueueCritical
-        expr: sacctl_finding{severity="critical"} == 1
+        expr: sacctl_finding{severity="critical", code!="flapping"} == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.queue }}: {{ $labels.code }}. Run sacctl status for the fix."
       - alert: SacQueueWarning
-        expr: sacctl_finding{severity="warning"} == 1
+        expr: sacctl_finding{severity="warning", code!="flapping"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.queue }}: {{ $labels.code }}. Run sacctl status for the fix."
+      # A deploy makes up to one failover for each process, so raise the 5 if you run more.
+      # The finding covers consumers that die too soon to be counted. A text file has no counter,
+      # so there the last part counts names.
       - alert: SacActiveConsumerFlaps
-        expr: count by (vhost, queue) (count_over_time(sacctl_active_consumer[15m])) > 3
+        expr: |
+          max by (vhost, queue, consumer_group) (
+            round(increase(sacctl_failovers_total[15m])) > 5
+            or max_over_time(sacctl_finding{code="flapping"}[5m])
+            or (
+              count without (consumer, host, connection_name) (
+                count_over_time(sacctl_active_consumer[15m])
+              ) > 3
+              unless on (job, instance) count_over_time(sacctl_up[15m])
+            )
+          )
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.queue }} has had {{ $value }} active consumers in 15 minutes"
+          summary: "The active consumer of {{ $labels.queue }} keeps changing"
+      - alert: SacQueueProgressUnknown
+        expr: sacctl_progress_unknown == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No message is seen to leave {{ $labels.queue }}, whose acks are not counted"
+      - alert: SacQueueMissing
+        expr: sacctl_queue_missing == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "There is no queue {{ $labels.queue }}"
+      - alert: SacBrokerNotSeen
+        expr: sacctl_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "sacctl exporter cannot see the broker. Its log says why."
+      - alert: SacSourceDown
+        expr: sacctl_source_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "sacctl exporter sees less without {{ $labels.source }}. Its log says why."
       - alert: SacMetricsMissing
-        expr: absent(sacctl_queue_state)
+        expr: absent(sacctl_queue_state) unless on () sacctl_up == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "sacctl status has reported no queue for 5 minutes"
+          summary: "sacctl has reported no queue for 5 minutes"
       - alert: SacMetricsStale
-        expr: time() - sacctl_status_timestamp_seconds > 300
+        expr: time() - sacctl_status_timestamp_seconds > 300 unless on (job, instance) sacctl_up
         labels: {severity: warning}
         annotations:
           summary: "sacctl status has not run for 5 minutes, so its metrics are old"

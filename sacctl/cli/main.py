@@ -15,11 +15,10 @@ from sacctl.core.errors import BadUsage, Bug, SacctlError
 from sacctl.core.text import printable
 
 VERBS = (
-    *("declare", "publish", "consume", "status", "verify", "check", "wait", "handover"),
-    *("rebalance", "peek", "park", "replay", "migrate", "delete", "drill", "sandbox", "node"),
+    *("declare", "publish", "consume", "status", "verify", "check", "exporter", "wait"),
+    *("handover", "rebalance", "peek", "park", "replay", "migrate", "delete", "drill"),
+    *("sandbox", "node"),
 )
-_COMMANDS = (*VERBS, "exporter")
-"""Unlike the verbs, the exporter does not end when the broker is away."""
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
 
 
@@ -69,14 +68,14 @@ def main() -> None:
     try:
         _require_utf8(args[: args.index("--")] if "--" in args else args)
         _require_verb_first(args)
-        app = build_app((verb,) if verb in _COMMANDS else _COMMANDS)
+        app = build_app((verb,) if verb in VERBS else VERBS)
         code = app(args, prog_name="sacctl", standalone_mode=False)
         sys.stdout.flush()
     except SacctlError as error:
         _fail(verb, error)
     except typer.TyperException as error:
         cause = getattr(error, "format_message", error.__str__)()
-        _fail(verb, BadUsage(cause, f"See: sacctl {verb + ' ' if verb in _COMMANDS else ''}--help"))
+        _fail(verb, BadUsage(cause, f"See: sacctl {verb + ' ' if verb in VERBS else ''}--help"))
     except typer.Abort:
         code = 1
     except KeyboardInterrupt:
@@ -124,7 +123,7 @@ def _require_utf8(args: list[str]) -> None:
 
 def _require_verb_first(args: list[str]) -> None:
     option = args[0].partition("=")[0]
-    verb = next((arg for arg in args if arg in _COMMANDS), None)
+    verb = next((arg for arg in args if arg in VERBS), None)
     if verb and option.startswith("-") and option not in ("-h", "--help", "--version"):
         cause = f"options go after the command, and {option} is before it"
         raise BadUsage(cause, f"Write: sacctl {verb} {option} ...")

@@ -10,6 +10,7 @@ import pyte
 import pytest
 
 from tests.integration.harness import ROOT, SACCTL, eventually
+from tests.integration.test_exporter import Exporter
 
 pytestmark = pytest.mark.any_version
 
@@ -167,9 +168,11 @@ def test_the_examples_refer_to_what_exists(lab):
     rules = (ROOT / "examples/alerts.yml").read_text()
     lab.declare()
     lab.worker("a")
-    metrics = lab.run("status", "--prometheus").stdout
+    exporter = Exporter(lab)
+    exporter.shows({"sacctl_up": 1})
+    metrics = exporter.get("metrics").text
     assert "time() - sacctl_status_timestamp_seconds" in rules
-    assert all(f"\n{name}" in metrics for name in re.findall(r"sacctl_\w+", rules))
+    assert all(f"# TYPE {name} " in metrics for name in re.findall(r"sacctl_\w+", rules))
     assert all((ROOT / page).exists() for page in re.findall(r"docs/\w+\.md", rules))
     # systemd's %I turns each dash into a slash.
     assert "%I" not in (ROOT / "examples/sacctl-worker@.service").read_text()
