@@ -40,7 +40,7 @@ demo: setup
 test: MARKED ?= not long
 test-long: MARKED ?= long
 test test-long: setup $(NODE_CLIENTS)
-	scripts/install-packages zsh fish logrotate
+	scripts/install-packages zsh fish logrotate prometheus
 	python -m compileall -q sacctl
 	pytest --numprocesses $(PROCESSES) --dist loadgroup --no-loadscope-reorder -m '$(MARKED)' $(TESTS)
 

@@ -1,6 +1,7 @@
 """The management API's JSON, as values. Any field may be absent, empty or "undefined"."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from sacctl.core.endpoints import join_address
@@ -175,4 +176,10 @@ def _rate(body: dict[str, Any], key: str) -> float | None:
 
 def _series(body: dict[str, Any], key: str) -> Series:
     samples = _table(body, f"{key}_details").get("samples", [])
-    return Series(sorted((sample["timestamp"] / 1000, sample["sample"]) for sample in samples))
+    return Series(sorted(_sample(sample["timestamp"], sample["sample"]) for sample in samples))
+
+
+@lru_cache(maxsize=4096)
+def _sample(milliseconds: int, value: int) -> tuple[float, int]:
+    """Queues that stand still have mostly the same samples, and sharing them saves memory."""
+    return milliseconds / 1000, value

@@ -13,6 +13,7 @@ from sacctl.core.observing.chronicle import Chronicle
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.statistics import SAMPLE_INTERVAL
+from sacctl.core.observing.streams import StreamGroups
 from sacctl.core.queues import Selection, missing_error
 from sacctl.core.text import counted
 from sacctl.exporter.page import Look, Page, counters_text, view_text
@@ -48,8 +49,9 @@ class Watcher:
 
     async def run(self) -> NoReturn:
         """Until it has seen the broker once, a failure that waiting will not mend ends it."""
+        what, groups = self._selection, StreamGroups()
         while True:
-            async with surveying(self._broker, self._selection, self._limits) as survey:
+            async with surveying(self._broker, what, self._limits, groups=groups) as survey:
                 try:
                     await self._keep_looking(survey)
                 except SacctlError as failure:
@@ -60,6 +62,7 @@ class Watcher:
             self._page = replace(self._page, expires=clock() + self._patience)
 
     async def _keep_looking(self, survey: Survey) -> NoReturn:
+        survey.take_turns()
         tried_amqp = clock()
         while True:
             await asyncio.sleep(await self._look(survey))

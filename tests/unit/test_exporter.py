@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import Unreachable
 from sacctl.core.observing.chronicle import GONE_KEPT, LONGEST_DOUBT, Chronicle
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
@@ -21,6 +22,7 @@ from sacctl.core.observing.status import Consumer, Finding, Status
 from sacctl.core.queues import SAC, Queue, Selection
 from sacctl.exporter import watcher
 from sacctl.exporter.page import Page, counters_text, view_text
+from sacctl.ops.survey.api_source import ApiSource
 
 KEY = "/", "q", None
 
@@ -223,9 +225,9 @@ def test_a_look_that_is_overdue_is_a_gap(monkeypatch, trouble):
         return [look("B" if word == trouble else word)]
 
     @asynccontextmanager
-    async def surveying(*_):
+    async def surveying(*_, groups):
         amqp = SimpleNamespace(link=None)
-        yield SimpleNamespace(look=scripted_look, missing=[], amqp=lambda: amqp)
+        yield SimpleNamespace(look=scripted_look, missing=[], amqp=lambda: amqp, take_turns=list)
 
     def tell(event, text="", **details):
         told.append((event, details.get("failover")))
@@ -240,3 +242,25 @@ def test_a_look_that_is_overdue_is_a_gap(monkeypatch, trouble):
         asyncio.run(watcher.Watcher(broker, Selection(), Limits(), None, journal).run())
     each_time = [("watching", None), ("state", None), ("active", False)]
     assert told == [*each_time, ("blind", None), *each_time]
+
+
+def test_a_doubt_is_told_when_it_begins_and_when_it_ends():
+    chronicle, doubts = Chronicle(), [None, "for 60 s", "for 65 s", None]
+    told = [each for doubt in doubts for each in chronicle.record([look("A", doubt=doubt)], 0)]
+    assert [about["message"] for event, about in told if event == "doubt"] == ["for 60 s", None]
+
+
+def test_many_stalled_queues_are_read_in_turn_and_none_is_forgotten():
+    def stalled(name, **more):
+        return Statistics(Queue(name, "/"), **more)
+
+    async def in_full(queues):
+        reads.append(len(queues))
+        return [stalled(name, is_idle=True) for _, name in queues]
+
+    source, reads = ApiSource(resolve(Choices(), Choices()), Selection(), False), []
+    source._each_in_full = in_full
+    suspects = {("/", str(number)): stalled(str(number)) for number in range(250)}
+    looks = [asyncio.run(source._in_turn(suspects)) for _ in range(4)]
+    assert reads == [100] * 4
+    assert [sum(each.is_idle for each in found) for found in looks] == [100, 200, 250, 250]

@@ -50,6 +50,7 @@ class _Queue:
     line: frozenset[_Subscription] = frozenset()
     revision: int | None = None
     has_reported: bool = False
+    is_in_doubt: bool = False
     state: State | None = None
     announced: _Subscription | None = None
     findings: dict[str, Severity] = field(default_factory=dict)
@@ -113,6 +114,9 @@ class _Queue:
 
     def _follow_findings(self, status: Status) -> Iterator[Event]:
         worst = {finding.code: finding for finding in reversed(status.findings)}
+        if (status.doubt is not None) != self.is_in_doubt:
+            self.is_in_doubt = not self.is_in_doubt
+            yield "doubt", {"message": status.doubt}
         for code in sorted(self.findings.keys() - worst.keys()):
             yield "cleared", {"code": code}
         for code, finding in worst.items():

@@ -64,6 +64,10 @@ class ApiSource:
         self.named = set(selection.names)
         """The queues that the selection's names stand for."""
         self.is_bulk = False
+        self.takes_turns = False
+        """Whether a look at a long list reads only some of the trends, and remembers the rest."""
+        self._trends: dict[tuple[str, str], Statistics] = {}
+        """What was read longest ago comes first."""
         self._everything: list[Statistics] | None = None
         self._vhost, self.selection = broker.vhost, selection
         self._needs_live_counts = needs_live_counts
@@ -195,12 +199,29 @@ class ApiSource:
             return [*full, *(each if each.is_down else _not_shown(*where(each)) for each in rest)]
         listed = await in_thread(api.with_consumers, vhost, listed)
         # Only a queue that may be stuck or falling behind needs its trends.
-        suspects = [
-            where(each)
+        suspects = {
+            where(each): each
             for each in listed
             if each.rows and not each.queue.is_stream and _may_lag(each)
-        ]
-        return [*listed, *await self._each_in_full(suspects)]
+        }
+        if self.takes_turns and not any(each.queue.is_stream for each in listed):
+            return [*listed, *await self._in_turn(suspects)]
+        return [*listed, *await self._each_in_full(list(suspects))]
+
+    async def _in_turn(
+        self, suspects: dict[tuple[str, str], Statistics]
+    ) -> list[Statistics | Unread]:
+        """An outage can stall every queue at once, and a look still has to end in time."""
+        kept = {key: each for key, each in self._trends.items() if key in suspects}
+        due = [*(key for key in suspects if key not in kept), *kept][:FEW_QUEUES]
+        read = await self._each_in_full(due)
+        kept = {key: each for key, each in kept.items() if key not in due}
+        self._trends = kept | {where(each): each for each in read if isinstance(each, Statistics)}
+        remembered = (
+            replace(suspects[key], trends=old.trends, is_idle=old.is_idle)
+            for key, old in kept.items()
+        )
+        return [*remembered, *read]
 
     async def _each_in_full(self, queues: list[tuple[str, str]]) -> list[Statistics | Unread]:
         async def in_full(vhost: str, name: str) -> Statistics | Unread | None:

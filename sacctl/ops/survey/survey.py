@@ -138,6 +138,10 @@ class Survey:
                 break
         return observation
 
+    def take_turns(self) -> None:
+        """For a long watch: spread the reading of many stalled queues over several looks."""
+        self._api.takes_turns = True
+
     def narrow_to(self, queue: str) -> None:
         self._api.selection = Selection((queue,))
 
