@@ -70,7 +70,7 @@ MUTANTS = [
     ),
     Mutant(
         "stop-when-lost", "worker/destinations/handlers.py",
-        "self._kill(slot)\n        self._slots[slot.tag]", "self._slots[slot.tag]",
+        "self._kill(slot.handler)\n        self._slots[slot.tag]", "self._slots[slot.tag]",
         "--fault disconnect --rounds 1", "overlaps",
     ),
     Mutant(
@@ -99,7 +99,7 @@ MUTANTS = [
     ),
     Mutant(
         "one-of-a-key", "core/working/window.py",
-        "key_of(delivery, field)", "str(delivery.tag)",
+        "key_of(delivery, *fields)", "str(delivery.tag)",
         "--parallel 8 --work 10ms --fault term --rounds 1", "overlaps",
     ),
     Mutant(

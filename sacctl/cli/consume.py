@@ -17,7 +17,7 @@ from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
 from sacctl.core.text import counted, printable
 from sacctl.core.working.returns import LARGEST_PREFETCH
-from sacctl.core.working.rules import MOST_PARALLEL
+from sacctl.core.working.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLEL
 from sacctl.host.platform import require_linux
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def consume(
         typer.Option(
             min=1,
             max=LARGEST_PREFETCH,
-            help="A quorum queue's order may need more.  [default: 1, or 8 times --parallel]",
+            help="A quorum queue's order may need more.  [default: 1, or by --parallel, --batch]",
         ),
     ] = None,
     parallel: Annotated[
@@ -52,9 +52,22 @@ def consume(
         typer.Option(min=1, max=MOST_PARALLEL, help="Handle so many at once, in order per --key."),
     ] = None,
     key: Annotated[
-        str | None,
-        typer.Option(metavar="FIELD", help="A header, a JSON field, routing_key or a property."),
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD", help="A header, a JSON field, routing_key or a property. Repeatable."
+        ),
     ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(min=1, max=LARGEST_BATCH, help="Give a handler up to so many at once."),
+    ] = None,
+    batch_wait: Annotated[float, duration("How long a batch may wait for more messages.")] = 0,
+    warm: Annotated[
+        bool, typer.Option("--warm", help="Start stream handlers first. Each prints: ready")
+    ] = False,
+    retry_max: Annotated[
+        float, duration("The longest pause between two attempts.", True)
+    ] = LONGEST_RETRY,
     listen: Annotated[
         str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /live, /ready and /metrics.")
     ] = None,
@@ -131,12 +144,16 @@ def consume(
         raise BadUsage(cause, "A stream handler answers `park` and a reason.")
     if max_parked and not (park_on_exit or stream or on_failure == "park"):
         raise BadUsage("--max-parked needs a way to park", "Give --park-on-exit CODE.")
-    if parallel and not key:
+    if parallel and not (key and all(key)):
         cause = "--parallel needs --key, to know which messages have to stay in order"
         raise BadUsage(cause, "Name the field that holds the entity's id: --key order.id")
-    if key is not None and not parallel:
+    if key and not parallel:
         raise BadUsage("--key needs --parallel", "Say how many to handle at once: --parallel 8")
-    wants_handler = stream or max_attempts or timeout or park_on_exit or parallel
+    if batch_wait and not batch:
+        raise BadUsage("--batch-wait needs --batch", "Say how many to take at once: --batch 100")
+    if warm and not stream:
+        raise BadUsage("--warm needs --stream", "Only a handler that keeps running can wait warm.")
+    wants_handler = stream or max_attempts or timeout or park_on_exit or parallel or batch
     if not command and (wants_handler or "command" in ctx.meta):
         raise BadUsage("a handler is missing", "Name it at the end: -- COMMAND [ARGUMENT]...")
     if on_failure == "park" and max_attempts is None:
@@ -157,7 +174,11 @@ def consume(
         idle_timeout=idle_timeout,
         prefetch=prefetch,
         parallel=parallel,
-        key=key,
+        key=tuple(key or ()),
+        batch=batch,
+        batch_wait=batch_wait,
+        warm=warm,
+        retry_max=retry_max,
         drain=drain,
         heartbeat=heartbeat or broker.heartbeat or 5,
         max_attempts=max_attempts,

@@ -1,10 +1,14 @@
 """A message's field by its name, as `--key` and `--seq` read it."""
 
+import json
 from base64 import b64decode
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Protocol
 
-import msgspec
+from sacctl.core.bodies import Unreadable, document_in
+
+_UNREAD = object()
 
 
 class Message(Protocol):
@@ -19,39 +23,82 @@ class Message(Protocol):
 
 
 def field_of(document: Any, name: str) -> Any:
-    """A field of a JSON object, by its own name or by a dotted path. None if it is absent."""
-    if isinstance(document, dict) and name in document:
+    """A field of a JSON value by a dotted path, whose parts may have dots too. None if absent."""
+    if isinstance(document, list):
+        index, dot, rest = name.partition(".")
+        if not (index.isascii() and index.isdigit() and int(index[:20]) < len(document)):
+            return None
+        return field_of(document[int(index)], rest) if dot else document[int(index)]
+    if not isinstance(document, dict):
+        return None
+    if name in document:
         return document[name]
-    for part in name.split("."):
-        document = document.get(part) if isinstance(document, dict) else None
-    return document
+    end = len(name)
+    while (end := name.rfind(".", 0, end)) >= 0:
+        if (value := field_of(document.get(name[:end]), name[end + 1 :])) is not None:
+            return value
+    return None
 
 
 def look_up(message: Message, name: str) -> Any:
-    """A header, else a field of the JSON body, else the routing key or an AMQP property."""
-    if (value := field_of(message.headers, name)) is not None:
-        return value
+    return next(_values(message, (name,)))
+
+
+def key_of(message: Message, *names: str) -> str | None:
+    """None unless it has all those fields."""
+    parts = [_as_text(value) for value in _values(message, names)]
+    if len(parts) == 1:
+        return parts[0]
+    return None if None in parts else _compact(parts)
+
+
+def why_no_key(message: Message, *names: str) -> str:
+    """The end of the sentence "the message ..."."""
+    name = next((name for name in names if key_of(message, name) is None), names[0])
     try:
-        value = field_of(msgspec.json.decode(message.body or ""), name)
-    except (ValueError, RecursionError):
-        value = None
-    if value is not None:
-        return value
-    is_routing_key = name in ("routing_key", "routing-key")  # The latter is how `declare` has it.
-    return message.routing_key if is_routing_key else message.properties.get(name)
+        _document(message)
+    except Unreadable as problem:
+        return f"has no '{name}' among its headers, and its body {problem}"
+    return f"has no '{name}'"
 
 
-def key_of(message: Message, name: str) -> str | None:
+def _values(message: Message, names: tuple[str, ...]) -> Iterator[Any]:
+    """Each is a header, else a field of the JSON body, else the routing key or an AMQP property."""
+    document: Any = _UNREAD
+    for name in names:
+        if (value := field_of(message.headers, name)) is None:
+            if document is _UNREAD:
+                try:
+                    document = _document(message)
+                except Unreadable:
+                    document = None
+            value = field_of(document, name)
+        if value is None:
+            is_routing_key = name in ("routing_key", "routing-key")  # The latter is `declare`'s.
+            value = message.routing_key if is_routing_key else message.properties.get(name)
+        yield value
+
+
+def _document(message: Message) -> Any:
+    encoding = message.properties.get("content_encoding")
+    return document_in(message.body or b"", encoding if isinstance(encoding, str) else None)
+
+
+def _as_text(value: Any) -> str | None:
     """Publishers differ in how they write one value: 7, 7.0 and "7" are one key."""
-    value = look_up(message, name)
-    if value is None or isinstance(value, str):
+    if value is None or (isinstance(value, str) and value.isascii()):
         return value
     if isinstance(value, dict) and value.keys() == {"base64"}:  # A header sent as bytes.
         with suppress(ValueError, TypeError):
             return b64decode(value["base64"], validate=True).decode()
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
     try:
-        return msgspec.json.encode(value, order="sorted").decode()
-    except RecursionError:
+        if type(value) is int or (isinstance(value, float) and value.is_integer()):
+            return str(int(value))
+        text = value if isinstance(value, str) else _compact(value)
+    except (RecursionError, ValueError):
         return None
+    return text.encode(errors="backslashreplace").decode()  # JSON can hold half of a character.
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)

@@ -36,6 +36,8 @@ class Delivery:
     """Headers and properties exactly as they arrived, for an exact copy."""
     body: bytes
     received: float
+    key: str | None = field(default=None, compare=False)
+    """By a worker's `--key`."""
     _digest: str | None = field(default=None, init=False, repr=False, compare=False)
 
     @property

@@ -170,10 +170,12 @@ class Report(msgspec.Struct):
     own_prefetch: int | None = None
     """What it would take if no other consumer called for more."""
     key: str | None = None
-    """Its `--key`, which is empty if it has none."""
+    """Its `--key`, joined by commas if there are several. It is empty if it has none."""
     at_limit: list[str] = []
     """The queues that it keeps out of, for their delivery limit."""
     connected_ago: float | None = None
+    trouble: str | None = None
+    """Why its own handler or service cannot take messages."""
 
 
 @dataclass(frozen=True)

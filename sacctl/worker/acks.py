@@ -23,8 +23,10 @@ class Acks:
 
     def add(self, ack: Ack) -> None:
         if ack.and_earlier:
-            self._owed.clear()
+            self._owed = [each for each in self._owed if each[0] > ack.delivery_tag]
         self._owed.append((ack.delivery_tag, ack.and_earlier))
+        if ack.others:
+            self._owed += [(tag, False) for tag in ack.others]
         self._count += ack.count
         may_wait = ack.more_at_once if ack.and_earlier else self._is_paused
         if not may_wait or self._count >= self._most_owed:

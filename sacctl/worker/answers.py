@@ -69,7 +69,7 @@ class Answers:
     def report(self) -> Report:
         return Report(
             worker=self._identity,
-            rank=self.rank,
+            rank=ASIDE if self._worker.lasting_trouble(clock()) else self.rank,
             group=None if self._worker.stopping else self.group,
             prefetch=self._worker.prefetch.current,
             peer=self._peer,
@@ -77,7 +77,8 @@ class Answers:
             finished=dict(+self._worker.tally.heads),
             assumes_sac=self._assumes_sac,
             own_prefetch=self._worker.rules.prefetch,
-            key=self._worker.rules.key or "",
+            key=",".join(self._worker.rules.key),
             at_limit=self._worker.at_limit,
+            trouble=self._worker.trouble,
             connected_ago=clock() - self._connected if self._peer else None,
         )

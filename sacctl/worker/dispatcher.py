@@ -95,6 +95,9 @@ class Dispatcher:
             ticking.cancel()
             await self._parking.close()  # Whatever ended this connection may have hit that one.
 
+    async def warm_up(self, queues: tuple[str, ...]) -> bool:
+        return await self._destination.warm_up(queues)
+
     async def until(self, reached: Callable[[], bool]) -> None:
         """Looks again whenever a subscription has joined or left."""
         while not reached():
@@ -220,7 +223,9 @@ class Dispatcher:
 
     def _record(self, action: actions.Record) -> Event | None:
         work, now = self._unrecorded[action.tag].pop(action.job), self._wall_time
-        records = work.records(now, "done" if action.parked_for is None else "parked")
+        records = work.records(now, "done" if action.parked_for is None else "parked")[
+            : action.count
+        ]
         for record in records:
             record.attempt, record.reason = work.attempt.number, action.parked_for
             if self._options.no_body:
@@ -261,6 +266,7 @@ class Dispatcher:
 
     def _shut_down(self, action: actions.ShutDown) -> None:
         self.failure = self.failure or action.failure
+        self._destination.wind_down()
         self.stopping.set()
 
 

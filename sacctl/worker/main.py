@@ -23,6 +23,7 @@ from sacctl.worker.answers import Answers
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.destinations.choice import rules_for
 from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.giving_way import give_way_while_unfit
 from sacctl.worker.health import keep_serving
 from sacctl.worker.options import Options
 from sacctl.worker.prefetch import choose_prefetch, plan_lowering
@@ -113,6 +114,8 @@ class _Life:
         if self._queues is None:
             preflight.check_safety(queues, options, say)
         self._queues = queues
+        if await self._dispatcher.warm_up(queues.target.queues):
+            queues = self._queues = await preflight.inspect(broker, link, options, queues)
         if queues.may_be_closed:
             is_trusted = options.assume_sac or prefetch is not None
             await preflight.wait_until_open(broker, link, queues.target, is_trusted, say)
@@ -138,6 +141,10 @@ class _Life:
         if queues.target.is_group:
             self._answers.group = queues.target.name
             self._chores.append(start(self._balancer.run(queues.target)))
+        elif self._worker.rules.has_handler:
+            self._chores.append(
+                start(give_way_while_unfit(self._worker, self._dispatcher, self._say))
+            )
         self._chores.append(start(self._keep_prefetch_down()))
 
     async def _keep_prefetch_down(self) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from socket import socket
 
 from sacctl.core.identity import Identity
+from sacctl.core.working.rules import LONGEST_RETRY
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,12 @@ class Options:
     idle_timeout: float | None = None
     prefetch: int | None = None
     parallel: int | None = None
-    key: str | None = None
+    key: tuple[str, ...] = ()
+    batch: int | None = None
+    """With one, also a single message comes as a batch."""
+    batch_wait: float = 0.0
+    warm: bool = False
+    retry_max: float = LONGEST_RETRY
     drain: bool = False
     heartbeat: int = 5
     max_attempts: int | None = None

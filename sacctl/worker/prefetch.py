@@ -33,13 +33,18 @@ async def choose_prefetch(
     say: Say,
 ) -> int:
     chosen = await _safe_prefetch(broker, link, queues, live, options, asker, say)
+    wanted = None
     if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
+        wanted = f"--parallel {options.parallel}"
+    elif chosen != UNLIMITED and chosen < (options.batch or 0):
+        wanted = f"--batch {options.batch}"
+    if wanted:
         is_shared = chosen != options.prefetch
         whose = ", which this quorum queue's consumers share," * is_shared
         mend = "Give each of them" if is_shared else "Give"
         say(
-            f"warning: a prefetch of {chosen}{whose} is too small for --parallel "
-            f"{options.parallel}. {mend} --prefetch {usual_prefetch(options.parallel)}."
+            f"warning: a prefetch of {chosen}{whose} is too small for {wanted}. "
+            f"{mend} --prefetch {usual_prefetch(options.parallel, options.batch)}."
         )
     return chosen
 
@@ -54,7 +59,7 @@ async def _safe_prefetch(
     say: Say,
 ) -> int:
     first, own = queues.behaviours[0], options.prefetch
-    chosen = own or usual_prefetch(options.parallel)
+    chosen = own or usual_prefetch(options.parallel, options.batch)
     if not first.may_be_quorum:
         return chosen
     if live.consumers:

@@ -10,7 +10,7 @@ import pytest
 from sacctl.core.identity import Identity
 from sacctl.core.messages import Delivery
 from sacctl.core.working.actions import Attempt, Origin
-from sacctl.core.working.events import AttemptEnded, DestinationStopped, Outcome
+from sacctl.core.working.events import AttemptEnded, DestinationStopped, Outcome, Starting
 from sacctl.host.output import Output
 from sacctl.host.sinks import open_log
 from sacctl.worker.destinations.choice import open_destination
@@ -53,8 +53,8 @@ class Rig:
         self._events.put_nowait(event)
 
     def call(self, method, *args):
-        event = getattr(self.destination, method)(*args)
-        assert self._events.empty(), "it reported before it had returned"
+        waiting, event = self._events.qsize(), getattr(self.destination, method)(*args)
+        assert self._events.qsize() == waiting, "it reported before it had returned"
         if event:
             self._report(event)
 
@@ -65,7 +65,9 @@ class Rig:
         return job
 
     async def next_event(self):
-        return await self._events.get()
+        while isinstance(event := await self._events.get(), Starting):
+            pass
+        return event
 
     async def outcome(self, body=b"x", headers=None):
         job, event = self.give(body, headers), await self.next_event()
@@ -177,4 +179,6 @@ def test_a_misbehaving_stream_handler_fails_each_time(play, script):
     async def scene(rig):
         return [(await rig.outcome(b"x" * 300_000))[0] for _ in range(2)]
 
-    assert play(stream(script), scene) == [Outcome.FAILED] * 2
+    first, second = play(stream(script), scene)
+    assert {first, second} <= {Outcome.FAILED, Outcome.NOT_STARTED}
+    assert "head" not in script or first == second == Outcome.FAILED

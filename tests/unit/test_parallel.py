@@ -21,7 +21,7 @@ def message(tag=1, headers=None, body=b"", **properties):
 
 @given(st.lists(st.sampled_from([*"aabcd", None]), max_size=30), st.randoms(use_true_random=False))
 def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
-    window, coming = Window("k"), [message(tag, {"k": key}) for tag, key in enumerate(keys)]
+    window, coming = Window(("k",)), [message(tag, {"k": key}) for tag, key in enumerate(keys)]
     unfinished, running = [], {}
 
     def is_free(tag):
@@ -37,9 +37,10 @@ def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
             window.add([coming.pop(0)])
         elif step == "take":
             running[free[0]] = taken = window.take()
-            assert [each.tag for each in taken[1]] == free[:1]
+            assert [each.tag for each in taken] == free[:1]
         else:
-            window.finish(*running.pop(step))
+            window.finish(taken := running.pop(step))
+            window.release([taken[0].key])
             unfinished.remove(step)
 
 
@@ -64,7 +65,7 @@ def test_a_key_is_a_header_a_field_the_routing_key_or_a_property(delivery, field
 
 
 def parallel(handlers, queues="q", **more):
-    return Steps(queues, parallel=handlers, has_handler=True, key="key", **more)
+    return Steps(queues, parallel=handlers, has_handler=True, key=("key",), **more)
 
 
 def test_a_failing_key_takes_no_handler_while_it_backs_off():
@@ -122,4 +123,7 @@ def test_a_key_that_fails_for_the_consumer_timeout_lets_what_runs_finish_and_lea
 def test_the_drill_tells_apart_two_attempts_that_begin_in_one_instant(tmp_path):
     testbed = SimpleNamespace(folder=tmp_path, processes=None, broker=SimpleNamespace(nodes=[None]))
     lines = [b'["q", "turn", "%b", 1, false, 5.0, 5.0, false]' % key for key in (b"a", b"b")]
-    assert [each.key for each in SacctlWorker(testbed, "w", 1).observe(lines, True)] == ["a", "b"]
+    assert [each.key for each in SacctlWorker(testbed, "w", 1).observe(lines, True, 0)] == [
+        "a",
+        "b",
+    ]

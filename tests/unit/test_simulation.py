@@ -27,7 +27,7 @@ def mixed_world(seed, parallel, **more):
         parallel=parallel,
         rules={
             "prefetch": chance.choice([4, 12] if parallel else [1, 4]),
-            "key": parallel and KEY,
+            "key": (KEY,) if parallel else (),
             "max_attempts": 2 if park else None,
             "park": park,
         },
@@ -109,7 +109,7 @@ def test_rejoins_do_not_use_up_the_limit_of_a_failing_message(version, prefetch,
 @VERSIONS
 @pytest.mark.parametrize("kind", ["quorum", "classic"])
 def test_a_healthy_backlog_is_finished_however_long_it_waits(version, kind):
-    rules = {"prefetch": 64, "key": KEY}
+    rules = {"prefetch": 64, "key": (KEY,)}
     world = World(0, Setup(kind, version, 20, 2, parallel=8, handler=healthy(0.8), rules=rules))
     line_up(world)
     world.publish(60, "a")

@@ -31,7 +31,7 @@ CODES = (
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
     *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
     *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue", "flapping"),
-    "long-unacked",
+    *("long-unacked", "worker-unfit"),
 )
 
 
@@ -220,6 +220,10 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
             fix = advice(f"on {consumer.host}, resume or restart the process {consumer.pid}")
             fix = cut_off(evidence, status) if is_active else fix
             yield Finding("worker-silent", severity, message, fix)
+        if consumer.trouble:
+            message = f"{consumer.name} cannot take messages: {consumer.trouble}"
+            fix = advice(f"on {consumer.host}, mend its handler or start its service")
+            yield Finding("worker-unfit", "warning", message, fix)
         if consumer.auto_ack:
             message = f"{consumer.label} acks on delivery, and loses what it holds when it goes"
             yield Finding("auto-ack", "warning", message, advice("have it ack after handling"))

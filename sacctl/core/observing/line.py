@@ -62,6 +62,7 @@ def line_of(evidence: Evidence) -> list[Candidate]:
                 prefetch=answer.report.prefetch,
                 answers=True,
                 in_hand=seat.in_hand,
+                trouble=answer.report.trouble,
                 standing=_STANDINGS.get(answer.report.rank),
             )
             line.append(Candidate(consumer, row.flagged, answer, seat))

@@ -15,6 +15,7 @@ from sacctl.core.text import counted
 
 _CELERY_TAG = re.compile("None[0-9]+")
 _ON_PURPOSE = ". It may hang, or wait on purpose, as Celery does for a task's countdown or eta"
+_MEND = "mend what makes the handler fail, and the worker goes on by itself"
 _SEE_ITS_LOG = advice("see in its log what it waits for. If it hangs, restart it")
 
 
@@ -33,7 +34,7 @@ def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> It
                 f"for {format_duration(failing.age)} now: {failing.last_error}"
             )
             is_critical = (held if held.last_error else failing).age >= stuck_after
-            fix = _way_past_failure(evidence, held, failing)
+            fix = advice(_MEND) if active.trouble else _way_past_failure(evidence, held, failing)
             yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
         if held.age >= stuck_after and not held.last_error:
             message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
@@ -46,9 +47,8 @@ def _way_past_failure(evidence: Evidence, held: InHand, failing: InHand) -> str:
     """Parking skips a message, so it is the fix only if other messages succeed meanwhile."""
     identity = failing.identity or failing.message_id
     park = command("park", evidence.queue, *([f"--id={identity}"] if identity else []))
-    mend = "mend what makes the handler fail, and the worker goes on by itself"
     if not failing.fails_alone and (held.failures or 0) > 1:
-        return advice(f"{held.failures:,} messages fail, so look at what they share: {mend}")
+        return advice(f"{held.failures:,} messages fail, so look at what they share: {_MEND}")
     if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.
         way = f"restart the workers with {PARKING_OPTIONS}"
     elif not failing.is_head:
@@ -57,7 +57,7 @@ def _way_past_failure(evidence: Evidence, held: InHand, failing: InHand) -> str:
         return f"{park}  # or mend the handler"
     else:
         way = f"run `{park}`"
-    return advice(f"{mend}. Only if the message itself is bad, {way}")
+    return advice(f"{_MEND}. Only if the message itself is bad, {way}")
 
 
 def _by_statistics(

@@ -36,6 +36,8 @@ class Consumer(msgspec.Struct, frozen=True):
     """Of a worker that answers."""
     channel: str | None = None
     kind: Channelless | None = None
+    trouble: str | None = None
+    """Why a worker's own handler or service cannot take messages."""
 
     @property
     def has_no_channel(self) -> bool:
@@ -141,7 +143,8 @@ class Status(msgspec.Struct, frozen=True):
     @property
     def live_standbys(self) -> int:
         """At least so many."""
-        return sum(each.answers is not False for each in self.standbys) + (self.unlisted or 0)
+        fit = sum(each.answers is not False and not each.trouble for each in self.standbys)
+        return fit + (self.unlisted or 0)
 
     @property
     def gravity(self) -> int:

@@ -1,5 +1,6 @@
 """What a worker decides to do. Each action that takes time ends in the event that it names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sacctl.core.behaviour import Behaviour
@@ -89,18 +90,21 @@ class Record:
 
     tag: str
     job: int
+    count: int
+    """How many of its messages are finished."""
     parked_for: str | None
 
 
 @dataclass(slots=True)
 class Ack:
-    """Ack `count` messages, which end with `delivery_tag`."""
+    """Ack `count` messages: `delivery_tag`, perhaps with all before it, and the `others`."""
 
     tag: str
     delivery_tag: int
     count: int
     and_earlier: bool
     more_at_once: bool
+    others: Sequence[int] = ()
 
 
 @dataclass(slots=True)

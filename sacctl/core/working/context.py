@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from sacctl.core.identity import Identity
 from sacctl.core.working.actions import Action
+from sacctl.core.working.outage import Outage
 from sacctl.core.working.rules import Quota, Rules
 
 
@@ -12,6 +13,7 @@ class Context:
     identity: Identity
     rules: Rules
     quota: Quota
+    outage: Outage = field(default_factory=Outage)
     now: float = 0.0
     """The time of the event that is being handled."""
     actions: list[Action] = field(default_factory=list)

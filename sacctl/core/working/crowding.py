@@ -1,5 +1,6 @@
 """The warnings of a worker that goes by keys, for when it cannot work in parallel."""
 
+from sacctl.core.fields import why_no_key
 from sacctl.core.text import shorten
 from sacctl.core.working.context import Context
 from sacctl.core.working.subscription import Subscription
@@ -13,13 +14,14 @@ class Crowding:
         self._quiet_until: dict[str, float] = {}
 
     def note_keyless(self, subscription: Subscription) -> None:
-        field, queue = self._context.rules.key, subscription.queue
-        text = f"a message on '{queue}' has no '{field}', so it runs alone"
-        self._warn(subscription, "keyless", text)
+        if self._context.now >= self._quiet_until.get("keyless", 0):  # Finding out why takes time.
+            why = why_no_key(subscription.window.oldest, *self._context.rules.key)
+            text = f"a message on '{subscription.queue}' {why}, so it runs alone"
+            self._warn(subscription, "keyless", text)
 
     def watch(self, subscription: Subscription) -> None:
         context, window, prefetch = self._context, subscription.window, subscription.prefetch
-        if context.rules.key is None or subscription.is_leaving or not (window.held and prefetch):
+        if not context.rules.key or subscription.is_leaving or not (window.held and prefetch):
             return
         if context.now - window.oldest.received > CROWDED_FOR and not context.quota.is_full:
             key, count = window.busiest_key

@@ -17,7 +17,11 @@ class Outcome(Enum):
     TROUBLE = auto()
     """The worker's own, so it does not count against the message."""
     UNREAD = auto()
-    """A stream handler went between two messages, and has failed neither."""
+    """The destination went between two messages, and has failed neither."""
+    NOT_STARTED = auto()
+    """A stream handler failed before it had read any message."""
+    BUSY = auto()
+    """The destination asks for a pause, from all messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +97,14 @@ class Vanished:
 
 
 @dataclass(slots=True)
+class DestinationChecked:
+    """What it has found out apart from any attempt."""
+
+    trouble: str | None
+    """Why it cannot take messages."""
+
+
+@dataclass(slots=True)
 class AskedAside:
     tags: frozenset[str]
 
@@ -140,6 +152,18 @@ class AttemptEnded(OfSubscription):
     job: int
     outcome: Outcome
     reason: str = ""
+    done: int | None = None
+    """How many of a batch are DONE, if not all."""
+    pause: float = 0.0
+    """For how long it is BUSY."""
+
+
+@dataclass(slots=True)
+class Starting(OfSubscription):
+    """An attempt waits for its handler to start, or has just ceased to."""
+
+    job: int
+    is_over: bool = False
 
 
 @dataclass(slots=True)
@@ -201,4 +225,5 @@ class Left(OfSubscription):
 Event = (
     Connected | Disconnected | Tick | Resumed | DeadlineMissed | Pinged
     | ControlChanged | Notice | Vanished | AskedAside | StopRequested | OfSubscription
+    | DestinationChecked
 )  # fmt: skip

@@ -1,6 +1,6 @@
 """What a destination is given at one time, from its first attempt to its ack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from sacctl.core.messages import Delivery
@@ -17,13 +17,19 @@ class Step(Enum):
 
 @dataclass(eq=False, slots=True)
 class Job:
-    key: str | None
+    keys: set[str | None]
+    """Those that it has reserved, also for its `rest`."""
     deliveries: list[Delivery]
     taken: float
+    rest: list[Delivery] = field(default_factory=list)
+    """Of a batch that has been split, what comes after this part."""
     step: Step = Step.WAITING
     attempt: int = 0
     attempted: float = 0.0
     """When the last attempt began, leaving out any time for which the worker stood still."""
+    attempted_size: int = 1
+    is_starting: bool = False
+    """Whether that attempt still waits for its handler to start."""
     is_interrupted: bool = False
     """Whether the attempt that is running has been told to end."""
     last_error: str | None = None
@@ -45,6 +51,20 @@ class Job:
     @property
     def message_id(self) -> str | None:
         return self.delivery.properties.get("message_id")
+
+    @property
+    def size(self) -> int:
+        return len(self.deliveries) + len(self.rest)
+
+    def split(self, count: int) -> None:
+        """Keep so many for now."""
+        self.deliveries, self.rest = self.deliveries[:count], self.deliveries[count:] + self.rest
+
+    def sequel(self, now: float) -> "Job":
+        """The next part, after this one's success. It may be twice as large."""
+        job = Job(self.keys, self.rest, now)
+        job.split(2 * self.attempted_size)
+        return job
 
     def describe(self, now: float, is_head: bool) -> InHand:
         return InHand(

@@ -2,9 +2,15 @@
 
 from dataclasses import dataclass
 
+from sacctl.core.working.returns import LARGEST_PREFETCH
+
 PREFETCH_PER_HANDLER = 8
 """Keys come in bursts, and a failing one takes up room for as long as it fails."""
 MOST_PARALLEL = 512
+LARGEST_BATCH = 10_000
+BATCH_BYTES = 4 * 1024 * 1024
+"""A batch ends before its bodies pass this. A larger message goes alone."""
+LONGEST_RETRY = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,11 +25,14 @@ class Rules:
     """If not, only test messages are taken."""
     batch: int = 1
     """How many messages one attempt may take."""
+    batch_wait: float = 0.0
+    """How long a message may wait for its batch to fill."""
     prefetch: int = 1
     """What the worker takes when no other consumer calls for more."""
-    key: str | None = None
-    """With one, messages of different keys may be handled at once."""
+    key: tuple[str, ...] = ()
+    """Its fields. With a key, messages of different keys may be handled at once."""
     timeout: float | None = None
+    retry_max: float = LONGEST_RETRY
     max_attempts: int | None = None
     park: bool = False
     max_parked: int | None = None
@@ -38,7 +47,7 @@ class Quota:
         self.limit, self.parallel = limit, parallel
         self.started = self.finished = self.parked_in_a_row = 0
         self.at_work = 0
-        """Messages that are being handled or parked."""
+        """Jobs that are being handled or parked."""
 
     def room(self, wanted: int) -> int:
         return wanted if self.limit is None else min(wanted, self.limit - self.started)
@@ -52,5 +61,7 @@ class Quota:
         return self.limit is not None and self.finished >= self.limit
 
 
-def usual_prefetch(parallel: int | None) -> int:
-    return PREFETCH_PER_HANDLER * parallel if parallel else 1
+def usual_prefetch(parallel: int | None, batch: int | None = None) -> int:
+    """With batches, enough for those that are under way and for the next."""
+    for_batches = ((parallel or 1) + 1) * batch if batch else 1
+    return min(max(PREFETCH_PER_HANDLER * (parallel or 0), for_batches), LARGEST_PREFETCH)

@@ -3,6 +3,7 @@
 Deliveries belong to their subscription, so nothing starts after its end.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from enum import Enum, auto
 from math import inf
@@ -215,7 +216,9 @@ class Subscription:
             name, stage = f"{name}.{self._turns}", Stage.RESETTING
         self._turns += 1
         origin = Origin(self.tag, self.queue, self.group, name)
-        self.turn = Turn(self._context, origin, self.behaviour.queue, self.window, stage)
+        self.turn = Turn(
+            self._context, origin, self.behaviour.queue, self.window, stage, self.prefetch
+        )
         self.tell("active", f"active on '{self.queue}'")
 
     def finish(self, turn: Turn, job: Job) -> None:
@@ -228,11 +231,17 @@ class Subscription:
             self._last_ack = last
             self._end(at_once=False)
             return
-        # Messages of other keys may be unfinished, and they come in between.
-        and_earlier = job.key is None
         more_at_once = bool(self.window.held) and context.now - job.taken < QUICK and not is_last
         self._has_acked = True
-        context.do(actions.Ack(self.tag, last, len(job.deliveries), and_earlier, more_at_once))
+        if job.delivery.key is None or len(job.deliveries) == 1:
+            and_earlier = job.delivery.key is None
+            context.do(actions.Ack(self.tag, last, len(job.deliveries), and_earlier, more_at_once))
+            return
+        # One ack covers only those before the oldest that is unfinished, which has another key.
+        tags = [each.tag for each in job.deliveries]
+        covered = bisect_left(tags, self.window.oldest.tag) if self.window.held else len(tags)
+        first, *others = tags[max(0, covered - 1) :]
+        context.do(actions.Ack(self.tag, first, len(tags), covered > 0, False, others))
 
     @property
     def _can_leave_with_nothing(self) -> bool:

@@ -50,7 +50,7 @@ class Tally:
         self.queues = {queue: self.queues.get(queue) or QueueVitals() for queue in queues}
 
     def attempted(self, queue: str, outcome: Outcome, seconds: float) -> None:
-        if outcome not in (Outcome.TROUBLE, Outcome.UNREAD):
+        if outcome in (Outcome.DONE, Outcome.FAILED, Outcome.REJECTED):
             self._attempts[bisect_left(BUCKETS, seconds)] += 1
             self._seconds += seconds
             self.queues[queue].failed_attempts += outcome is not Outcome.DONE
@@ -78,7 +78,8 @@ class Tally:
         for each in subscriptions:
             if each.confirmed is not None and each.is_open:
                 vitals, jobs = queues[each.queue], each.turn.jobs if each.turn else {}
-                vitals.role, vitals.in_hand = "active" if each.turn else "waiting", len(jobs)
+                vitals.role = "active" if each.turn else "waiting"
+                vitals.in_hand = sum(job.size for job in jobs.values())
                 vitals.oldest = round(now - next(iter(jobs.values())).taken, 3) if jobs else 0.0
         is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(

@@ -52,6 +52,8 @@ class Timeouts:
         period = known or DEFAULT_CONSUMER_TIMEOUT
         longest = rules.timeout or known or (period if subscription.lifts_timeout else None)
         for job in turn.jobs.values():
+            if job.is_starting:
+                job.attempted = now
             is_running = job.step is Step.RUNNING and not job.is_interrupted
             if is_running and longest and now - job.attempted >= longest:
                 what = "timed out after" if rules.timeout else "passed the consumer timeout of"

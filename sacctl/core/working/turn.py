@@ -3,17 +3,17 @@
 from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import islice, takewhile
-from math import inf
 
+from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage, SacctlError
-from sacctl.core.messages import Delivery
+from sacctl.core.messages import KEY, Delivery
 from sacctl.core.protocol import InHand
 from sacctl.core.queues import Queue, parked_name
 from sacctl.core.text import counted, shorten
 from sacctl.core.working import failures
 from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record, Tell, Wake
 from sacctl.core.working.context import Context
-from sacctl.core.working.events import Outcome
+from sacctl.core.working.events import AttemptEnded, Outcome
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.window import Window
 
@@ -42,7 +42,13 @@ NEXT_STAGES = {
 
 class Turn:
     def __init__(
-        self, context: Context, origin: Origin, queue: Queue, window: Window, stage: Stage
+        self,
+        context: Context,
+        origin: Origin,
+        queue: Queue,
+        window: Window,
+        stage: Stage,
+        prefetch: int,
     ) -> None:
         self.origin, self.stage, self.began = origin, stage, context.now
         self.jobs: dict[int, Job] = {}
@@ -53,7 +59,7 @@ class Turn:
         """When it found its predecessor gone, and so became the one that a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
         self._paused_until = 0.0
-        self._last_success_began = -inf
+        self._prefetch, self._batch_due = prefetch, 0.0
         self._retries: list[tuple[float, int]] = []
         """A heap of the jobs that are waiting, by when they are due."""
 
@@ -74,9 +80,21 @@ class Turn:
     @property
     def has_work(self) -> bool:
         context = self._context
-        if context.now < self._paused_until or self.stage is Stage.RESETTING:
+        is_held = context.now < self._paused_until or context.now < context.outage.held_until
+        if is_held or self.stage is Stage.RESETTING:
             return False
-        return (self._window.can_start and context.quota.room(1) > 0) or self._is_retry_due
+        can_take = self._window.can_start and context.quota.room(1) > 0
+        return (can_take and self._batch_ripens <= context.now) or self._is_retry_due
+
+    @property
+    def _batch_ripens(self) -> float:
+        """When the next batch has waited long enough for more messages."""
+        rules, held = self._context.rules, len(self._window.held)
+        if not rules.batch_wait or held == self._prefetch:
+            return 0.0
+        waiting = held - sum(job.size for job in self.jobs.values())
+        is_full = waiting >= self._context.quota.room(rules.batch)
+        return 0.0 if is_full else self._window.next_to_start.received + rules.batch_wait
 
     def job_at(self, step: Step, job_id: int) -> Job | None:
         """None for news that has come too late."""
@@ -89,7 +107,8 @@ class Turn:
         jobs, head = self.jobs.values(), self._window.oldest
         oldest = next(iter(jobs))
         in_hand = oldest.describe(now, oldest.delivery is head)
-        in_hand.count, in_hand.failures = len(jobs), sum(bool(job.last_error) for job in jobs)
+        in_hand.count = sum(job.size for job in jobs)
+        in_hand.failures = sum(bool(job.last_error) for job in jobs)
         in_hand.expires = any("expiration" in d.properties for d in self._window.held.values())
         first = min((job for job in jobs if job.last_error), key=lambda j: j.id, default=oldest)
         in_hand.failing = None if first is oldest else first.describe(now, first.delivery is head)
@@ -118,6 +137,13 @@ class Turn:
 
     # Working
 
+    def wait_for_batch(self) -> None:
+        """Have the next batch start on time, if all that it waits for is more messages."""
+        now, ripens = self._context.now, self._batch_ripens if self._window.can_start else 0.0
+        if ripens > now and ripens != self._batch_due:
+            self._batch_due = ripens
+            self._context.do(Wake(self.origin.tag, ripens - now))
+
     def start(self) -> None:
         """Try a job again, or take the next. Only for a turn that `has_work`."""
         if self.stage is not Stage.WORKING:
@@ -134,7 +160,7 @@ class Turn:
             )
         else:
             job.step, job.attempted, job.is_interrupted = Step.RUNNING, context.now, False
-            job.attempt += 1
+            job.attempt, job.attempted_size = job.attempt + 1, len(job.deliveries)
             context.do(Attempt(self.origin, job.id, job.deliveries, job.attempt))
 
     def _take(self) -> Job | None:
@@ -147,9 +173,10 @@ class Turn:
             if not count:
                 self.failure = _nowhere_to_go(self.origin.queue, window.oldest)
                 return None
-        job = Job(*window.take(count), context.now)
+        taken = window.take(count)
+        job = Job({each.key for each in taken}, taken, context.now)
         self.jobs[job.id] = job
-        context.quota.started += count
+        context.quota.started += len(taken)
         return job
 
     def interrupt(self, job: Job, reason: str) -> None:
@@ -161,13 +188,15 @@ class Turn:
         for job in self.jobs.values():
             job.attempted = min(job.attempted + seconds, self._context.now)
 
-    def attempt_ended(self, job: Job, outcome: Outcome, reason: str, is_leaving: bool) -> bool:
+    def attempt_ended(self, job: Job, ended: AttemptEnded, is_leaving: bool) -> bool:
         """True if the job can be acked now."""
-        quota = self._context.quota
-        quota.at_work -= 1
+        context, outcome, reason = self._context, ended.outcome, ended.reason
+        context.quota.at_work -= 1
+        job.is_starting = False
         if outcome is Outcome.DONE:
-            quota.parked_in_a_row = 0
-            self._last_success_began = max(self._last_success_began, job.attempted)
+            context.quota.parked_in_a_row = 0
+            if ended.done is not None:
+                job.split(ended.done)
             return self._record(job)
         if is_leaving:
             # The signal that stops us may have hit the handler too, so it is no ground to park.
@@ -177,13 +206,41 @@ class Turn:
         elif outcome is Outcome.UNREAD:
             job.attempt -= 1
             self._put_off(job, 0)
-        elif outcome is Outcome.TROUBLE:
+        elif outcome is Outcome.BUSY:
+            self._hold_all(job, reason, ended.pause)
+        elif not failures.counts(outcome, context.rules):
             job.attempt, job.last_error = job.attempt - 1, reason
             self._set_back(job, f"no attempt is counted for {self._subject(job)}: {reason}")
+        elif len(job.deliveries) > 1:
+            self._halve(job, reason)
         else:
-            job.note_failure(reason, self._context.now, self._last_success_began)
+            self._let_rest_go(job)
+            job.note_failure(reason, context.now, context.outage.last_success_began)
             self._apply_policy(job, outcome is Outcome.REJECTED)
         return False
+
+    def _halve(self, job: Job, reason: str) -> None:
+        """Only a message that fails alone is to blame, so this uses up no attempt."""
+        text = "" if job.rest else f"{self._subject(job)} failed: {reason}; trying it in parts"
+        self._tell(job, "failed", self._line_for(job, text), reason)
+        job.attempt, job.last_error = 0, None
+        job.split(len(job.deliveries) // 2)
+        self._put_off(job, 0)
+
+    def _let_rest_go(self, job: Job) -> None:
+        """The message that fails is found, and other keys need not wait for it."""
+        self._context.quota.started -= len(job.rest)
+        self._window.release(job.keys - {job.delivery.key})
+        job.keys, job.rest = {job.delivery.key}, []
+
+    def _hold_all(self, job: Job, reason: str, seconds: float) -> None:
+        context, seconds = self._context, max(seconds, failures.FIRST_RETRY)
+        if context.outage.held_until <= context.now:
+            text = f"{reason}; all messages wait for {format_duration(seconds)}, as it asks"
+            context.do(Tell(text, "warning", self._about))
+        context.outage.held_until = max(context.outage.held_until, context.now + seconds)
+        job.attempt, job.last_error = job.attempt - 1, reason
+        self._put_off(job, seconds)
 
     def _apply_policy(self, job: Job, is_rejected: bool) -> None:
         rules, quota = self._context.rules, self._context.quota
@@ -196,7 +253,7 @@ class Turn:
                 job.must_park = True
             case failures.GiveUp(failure):
                 self.failure = self.failure or failure
-        self._tell(job, "failed", text, job.last_error)
+        self._tell(job, "failed", self._line_for(job, text), job.last_error)
         self._put_off(job, pause)
 
     def parked(self, job: Job) -> bool:
@@ -211,16 +268,34 @@ class Turn:
         self._set_back(job, f"cannot park {self._subject(job)}: {cause}")
 
     def finish(self, job: Job) -> None:
+        context = self._context
         del self.jobs[job.id]
-        self._window.finish(job.key, job.deliveries)
-        self._context.quota.finished += len(job.deliveries)
+        self._window.finish(job.deliveries)
+        context.quota.finished += len(job.deliveries)
+        context.outage.forget(job)
+        if job.rest:
+            sequel = job.sequel(context.now)
+            self.jobs[sequel.id] = sequel
+            self._put_off(sequel, 0)
+        else:
+            self._window.release(job.keys)
+
+    def hurry(self) -> bool:
+        """An outage is over, so what failed in it need not wait out its pause. True if any did."""
+        now, before = self._context.now, self._retries
+        self._retries = sorted(
+            (min(due, now) if _may_be_victim(self.jobs[job_id]) else due, job_id)
+            for due, job_id in before
+        )
+        return self._retries != sorted(before)
 
     def end(self, cause: str) -> None:
         """What is still in hand goes back to the queue."""
         self._move(Stage.OVER)
         quota = self._context.quota
         for job in self.jobs.values():
-            quota.started -= len(job.deliveries)
+            quota.started -= job.size
+            self._context.outage.forget(job)
             quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
             if job.step is Step.RUNNING and self._context.rules.has_handler:
                 self._tell(job, "interrupted", "", cause)
@@ -234,7 +309,8 @@ class Turn:
         if not self._context.rules.logs_attempts:
             return True
         job.step = Step.RECORDING
-        self._context.do(Record(self.origin.tag, job.id, job.last_error if job.must_park else None))
+        parked_for = job.last_error if job.must_park else None
+        self._context.do(Record(self.origin.tag, job.id, len(job.deliveries), parked_for))
         return False
 
     @property
@@ -249,16 +325,24 @@ class Turn:
 
     def _set_back(self, job: Job, problem: str) -> None:
         job.setbacks += 1
-        retry = failures.retry(job.setbacks, problem)
-        self._context.do(Tell(retry.text, "warning", self._about))
+        retry = failures.retry(job.setbacks, problem, self._context.rules)
+        self._context.do(Tell(self._line_for(job, retry.text), "warning", self._about))
         self._put_off(job, retry.after)
+
+    def _line_for(self, job: Job, text: str) -> str:
+        return self._context.outage.line_for(job, text, self._context.now)
 
     @property
     def _about(self) -> dict[str, object]:
         return {"queue": self.origin.queue, "turn": self.origin.turn}
 
     def _subject(self, job: Job) -> str:
-        return job.delivery.label + (f" on '{self.origin.queue}'" if self.origin.group else "")
+        subject, key = job.delivery.label, job.delivery.key
+        if len(job.deliveries) > 1:
+            subject = f"a batch of {len(job.deliveries):,}, from {subject} on,"
+        elif key is not None and job.delivery.headers.get(KEY) != key:  # A test's label has it.
+            subject += f" of the key '{shorten(key, 80)}'"
+        return subject + (f" on '{self.origin.queue}'" if self.origin.group else "")
 
     def _problem(self, job: Job) -> str:
         return f"attempt {job.attempt} of {self._subject(job)} failed: {job.last_error}"
@@ -266,8 +350,15 @@ class Turn:
     def _tell(self, job: Job, event: str, text: str, cause: str | None) -> None:
         details: dict[str, object] = {"attempt": job.attempt, "cause": cause}
         details |= {"message": job.delivery.label, "message_id": job.message_id}
-        details["identity"] = job.delivery.identity
+        details |= {"identity": job.delivery.identity, "key": job.delivery.key}
+        if len(job.deliveries) > 1:
+            details["batch"] = len(job.deliveries)
         self._context.do(Tell(text, event, self._about | details))
+
+
+def _may_be_victim(job: Job) -> bool:
+    """One that has failed beside others' successes keeps its pauses."""
+    return job.attempt + job.setbacks > 1 and not job.fails_alone
 
 
 def _nowhere_to_go(queue: str, delivery: Delivery) -> BadUsage:

@@ -1,29 +1,32 @@
 """A subscription's unacked messages, and which of them may start.
 
-Those of one key go one by one, in queue order. A message with no key goes alone, after all that
-came before it. So with no key to read, all go one by one.
+A job reserves the keys of its messages, so each key's messages go in queue order, and never in two
+jobs at once. Messages with no key go alone, after all that came before them. So with no key to
+read, there is one job at a time.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
+from itertools import islice
 
 from sacctl.core.fields import key_of
 from sacctl.core.messages import Delivery
+from sacctl.core.working.rules import BATCH_BYTES
 
 
 class Window:
-    def __init__(self, key_field: str | None) -> None:
+    def __init__(self, key_fields: tuple[str, ...]) -> None:
         self.held: dict[int, Delivery] = {}
         """By tag, in queue order."""
-        self._field = key_field
+        self._fields = key_fields
         self._by_key: dict[str, deque[Delivery]] = {}
-        """The first of each is in hand, unless its key is free."""
         self._free_keys: list[tuple[int, str]] = []
-        self._behind: deque[tuple[Delivery, str | None]] = deque()
+        """A heap of the keys that no job has reserved, by their oldest message."""
+        self._behind: deque[Delivery] = deque()
         """From the first message with no key on."""
         self.is_alone = False
-        """Whether a message with no key is in hand."""
+        """Whether messages with no key are in hand."""
 
     @property
     def oldest(self) -> Delivery:
@@ -39,48 +42,79 @@ class Window:
         return bool(self._free_keys or (self._behind and not self._by_key and not self.is_alone))
 
     @property
+    def next_to_start(self) -> Delivery:
+        return self.held[self._free_keys[0][0]] if self._free_keys else self._behind[0]
+
+    @property
     def busiest_key(self) -> tuple[str, int]:
         lengths = ((key, len(deliveries)) for key, deliveries in self._by_key.items())
         return max(lengths, key=lambda pair: pair[1], default=("", 0))
 
     def add(self, deliveries: list[Delivery]) -> None:
-        field = self._field
+        fields = self._fields
         for delivery in deliveries:
             self.held[delivery.tag] = delivery
-            self._behind.append((delivery, None if field is None else key_of(delivery, field)))
+            if fields:
+                delivery.key = key_of(delivery, *fields)
+        self._behind.extend(deliveries)
         self._admit()
 
     def upcoming(self) -> Iterator[Delivery]:
         """With no keys: what `take` will give."""
-        return (delivery for delivery, _ in self._behind)
+        return iter(self._behind)
 
-    def take(self, most: int = 1) -> tuple[str | None, list[Delivery]]:
-        """The oldest that `can_start`. Several only where there are no keys."""
+    def take(self, most: int = 1) -> list[Delivery]:
+        """The oldest that `can_start`, in queue order. Their keys are reserved until `release`."""
         if self._free_keys:
-            _, key = heappop(self._free_keys)
-            return key, [self._by_key[key][0]]
-        self.is_alone = True
-        return None, [self._behind.popleft()[0] for _ in range(most)]
+            return self._take_by_keys(most)
+        self.is_alone, taken, size = True, list[Delivery](), 0
+        for delivery in islice(self._behind, most):
+            size += len(delivery.body)
+            if taken and (size > BATCH_BYTES or delivery.key is not None):
+                break
+            taken.append(delivery)
+        return taken
 
-    def finish(self, key: str | None, deliveries: list[Delivery]) -> None:
+    def finish(self, deliveries: list[Delivery]) -> None:
+        """Each has to be the oldest of its key."""
         for delivery in deliveries:
             del self.held[delivery.tag]
-        if key is None:
-            self.is_alone = False
-            self._admit()
-            return
-        of_key = self._by_key[key]
-        of_key.popleft()
-        if of_key:
-            heappush(self._free_keys, (of_key[0].tag, key))
-        else:
-            del self._by_key[key]
+            (self._behind if delivery.key is None else self._by_key[delivery.key]).popleft()
+
+    def release(self, keys: Iterable[str | None]) -> None:
+        """What is left of those keys may start again."""
+        for key in keys:
+            if key is None:
+                self.is_alone = False
+                self._admit()
+            elif of_key := self._by_key[key]:
+                heappush(self._free_keys, (of_key[0].tag, key))
+            else:
+                del self._by_key[key]
+
+    def _take_by_keys(self, most: int) -> list[Delivery]:
+        """Merges the free keys' messages with the further ones of the keys that it has taken."""
+        free, further, taken, size = self._free_keys, list[tuple[int, str]](), list[Delivery](), 0
+        rests: dict[str, Iterator[Delivery]] = {}
+        while len(taken) < most and (free or further):
+            heap = further if further and (not free or further[0] < free[0]) else free
+            tag, key = heap[0]
+            size += len(self.held[tag].body)
+            if taken and size > BATCH_BYTES:
+                break
+            heappop(heap)
+            taken.append(self.held[tag])
+            if heap is free:
+                rests[key] = islice(self._by_key[key], 1, None)
+            if following := next(rests[key], None):
+                heappush(further, (following.tag, key))
+        return taken
 
     def _admit(self) -> None:
         behind = self._behind
-        while behind and (key := behind[0][1]) is not None and not self.is_alone:
-            delivery, _ = behind.popleft()
-            of_key = self._by_key.setdefault(key, deque())
-            if not of_key:
+        while behind and (key := behind[0].key) is not None and not self.is_alone:
+            delivery = behind.popleft()
+            if key not in self._by_key:
+                self._by_key[key] = deque()
                 heappush(self._free_keys, (delivery.tag, key))
-            of_key.append(delivery)
+            self._by_key[key].append(delivery)

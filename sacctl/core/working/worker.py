@@ -15,8 +15,9 @@ from sacctl.core.working.actions import Action, Tell, Wake
 from sacctl.core.working.context import Context
 from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.delivery_limit import POLL, DeliveryLimit
-from sacctl.core.working.events import Event
+from sacctl.core.working.events import Event, Outcome
 from sacctl.core.working.job import Job, Step
+from sacctl.core.working.outage import LASTING, TOLD_IN_FULL
 from sacctl.core.working.prefetch import SharedPrefetch
 from sacctl.core.working.proofs import Proofs
 from sacctl.core.working.rules import Quota, Rules
@@ -65,13 +66,21 @@ class Worker:
         """The queues that it keeps out of, for their delivery limit."""
         return [queue for queue, limit in self._limits.items() if limit.reached is not None]
 
+    @property
+    def trouble(self) -> str | None:
+        """Why its own destination cannot take messages."""
+        return self._context.outage.trouble
+
+    def lasting_trouble(self, now: float) -> str | None:
+        return self.trouble if now - self._context.outage.trouble_since >= LASTING else None
+
     def seats(self, now: float) -> list[protocol.Seat]:
         return [seat for each in self.subscriptions.values() if (seat := each.seat(now))]
 
     def vitals(self, now: float) -> Vitals:
         is_leased = self._proofs is not None and now < self._proofs.lease.expires
-        may_be_ready, can_speak = is_leased and not self.stopping, self._succession.can_speak
-        subscriptions = self.subscriptions.values()
+        may_be_ready = is_leased and not self.stopping and self.trouble is None
+        subscriptions, can_speak = self.subscriptions.values(), self._succession.can_speak
         return self.tally.vitals(subscriptions, self.at_limit, may_be_ready, can_speak, now)
 
     def has_rejoined(self, queues: list[str], old_tags: frozenset[str]) -> bool:
@@ -327,8 +336,35 @@ class Worker:
         if turn and (job := turn.job_at(Step.RUNNING, event.job)):
             if context.rules.has_handler:
                 self.tally.attempted(subscription.queue, event.outcome, context.now - job.attempted)
-            is_done = turn.attempt_ended(job, event.outcome, event.reason, subscription.is_leaving)
+            self._note_outcome(job, event)
+            is_done = turn.attempt_ended(job, event, subscription.is_leaving)
             self._after_step(subscription, turn, job if is_done else None)
+
+    def _note_outcome(self, job: Job, event: events.AttemptEnded) -> None:
+        context, outage = self._context, self._context.outage
+        if event.outcome in (Outcome.TROUBLE, Outcome.NOT_STARTED):
+            outage.note_trouble(event.reason, context.now)
+        elif outage.trouble and event.outcome is not Outcome.UNREAD:
+            outage.note_trouble(None, context.now)
+        if event.outcome is Outcome.DONE and (failed := outage.note_success(job.attempted)):
+            if failed > TOLD_IN_FULL:
+                context.do(Tell(f"a message has succeeded, after {failed:,} had failed"))
+            self._hurry()
+
+    def _destination_checked(self, event: events.DestinationChecked) -> None:
+        had_trouble = self.trouble is not None
+        self._context.outage.note_trouble(event.trouble, self._context.now)
+        if had_trouble and event.trouble is None:
+            self._hurry()
+
+    def _hurry(self) -> None:
+        for each in self.subscriptions.values():
+            if each.turn and each.turn.hurry():
+                self._context.do(Wake(each.tag, 0))
+
+    def _starting(self, subscription: Subscription, event: events.Starting) -> None:
+        if (turn := subscription.turn) and (job := turn.job_at(Step.RUNNING, event.job)):
+            job.is_starting, job.attempted = not event.is_over, self._context.now
 
     def _parked(self, subscription: Subscription, event: events.Parked) -> None:
         if (turn := subscription.turn) and (job := turn.job_at(Step.PARKING, event.job)):
@@ -382,6 +418,8 @@ class Worker:
         """Every attempt passes here."""
         proofs, turn = self._proofs, subscription.turn
         if not (proofs and turn and subscription.has_work):
+            if turn and self._context.rules.batch_wait:
+                turn.wait_for_batch()
             return False
         if not proofs.lease.may_start(self._context.now) or proofs.is_overdue(subscription.tag):
             return False
@@ -448,6 +486,8 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.Delivered: Worker._delivered,
     events.Woken: Worker._woken,
     events.AttemptEnded: Worker._attempt_ended,
+    events.Starting: Worker._starting,
+    events.DestinationChecked: Worker._destination_checked,
     events.Parked: Worker._parked,
     events.ParkingFailed: Worker._parking_failed,
     events.Recorded: Worker._recorded,

@@ -1,10 +1,10 @@
-"""The user's program, run once for each message."""
+"""The user's program, run once for each message or batch."""
 
 import os
 import select
 from collections.abc import Callable
 
-from sacctl.core.messages import SEQ
+from sacctl.core.messages import SEQ, Delivery
 from sacctl.core.text import json_line
 from sacctl.core.working.events import Outcome
 from sacctl.host.memory_files import memory_file
@@ -22,29 +22,15 @@ class CommandHandler(Handler):
 
     def begin(self, work: Work) -> None:
         attempt = work.attempt
-        (delivery,) = attempt.deliveries
         environment = self._environment | {
             b"SACCTL_QUEUE": attempt.origin.queue.encode(),
             b"SACCTL_ATTEMPT": b"%d" % attempt.number,
-            b"SACCTL_REDELIVERED": b"%d" % delivery.redelivered,
-            b"SACCTL_MESSAGE_ID": _variable(delivery.properties.get("message_id", "")),
-            b"SACCTL_ROUTING_KEY": _variable(delivery.routing_key),
         }
-        for name, value in delivery.properties.items():
-            if name in PROPERTY_VARIABLES:
-                environment[PROPERTY_VARIABLES[name]] = _variable(str(value))
-        if delivery.is_test:
-            environment[b"SACCTL_SEQ"] = b"%d" % delivery.headers[SEQ]
-        headers = json_line(delivery.headers)[:-1]
-        if len(headers) <= LONGEST_VARIABLE:
-            environment[b"SACCTL_HEADERS"] = headers
+        if self._options.batch:
+            stdin = _whole_input(work.as_json(is_batch=True))
         else:
-            self._headers_file = memory_file(headers)
-            environment[b"SACCTL_HEADERS_FILE"] = b"/proc/%d/fd/%d" % (
-                os.getpid(),
-                self._headers_file,
-            )
-        stdin = _whole_input(delivery.body)
+            environment |= self._variables(attempt.deliveries[0])
+            stdin = _whole_input(attempt.deliveries[0].body)
         try:
             self._child = self._group.spawn(self._options.command, environment, {0: stdin})
         finally:
@@ -61,13 +47,31 @@ class CommandHandler(Handler):
         self._remove_headers()
         return super().let_go()
 
+    def _variables(self, delivery: Delivery) -> dict[bytes, bytes]:
+        variables = {
+            b"SACCTL_REDELIVERED": b"%d" % delivery.redelivered,
+            b"SACCTL_MESSAGE_ID": _variable(delivery.properties.get("message_id", "")),
+            b"SACCTL_ROUTING_KEY": _variable(delivery.routing_key),
+        }
+        for name, value in delivery.properties.items():
+            if name in PROPERTY_VARIABLES:
+                variables[PROPERTY_VARIABLES[name]] = _variable(str(value))
+        if delivery.is_test:
+            variables[b"SACCTL_SEQ"] = b"%d" % delivery.headers[SEQ]
+        headers = json_line(delivery.headers)[:-1]
+        if len(headers) <= LONGEST_VARIABLE:
+            return variables | {b"SACCTL_HEADERS": headers}
+        self._headers_file = memory_file(headers)
+        path = b"/proc/%d/fd/%d" % (os.getpid(), self._headers_file)
+        return variables | {b"SACCTL_HEADERS_FILE": path}
+
     def _on_exit(self, status: int) -> None:
         self._remove_headers()
         if status:
             outcome = Outcome.REJECTED if status in self._options.park_on_exit else Outcome.FAILED
-            self._on_end(outcome, describe_exit(status), True)
+            self.hooks.ended(outcome, describe_exit(status), True)
         else:
-            self._on_end(Outcome.DONE, "", False)
+            self.hooks.ended(Outcome.DONE, "", False)
 
     def _remove_headers(self) -> None:
         if self._headers_file is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sacctl.core.records import Record, Recorder
+from sacctl.core.text import json_line
 from sacctl.core.working.actions import Attempt
 from sacctl.core.working.events import AttemptEnded, Event, Outcome
 
@@ -33,8 +34,17 @@ class Work:
                 record.finished, record.outcome = finished, outcome
         return self._records
 
-    def ended(self, outcome: Outcome, reason: str = "") -> AttemptEnded:
-        return AttemptEnded(self.attempt.origin.tag, self.attempt.job, outcome, reason)
+    def as_json(self, is_batch: bool) -> bytes:
+        """What a handler is given: one line, with a record or with an array of them."""
+        records = self.records(None, None)
+        for record in records:
+            record.attempt = self.attempt.number
+        return json_line(records if is_batch else records[0])
+
+    def ended(
+        self, outcome: Outcome, reason: str = "", done: int | None = None, pause: float = 0.0
+    ) -> AttemptEnded:
+        return AttemptEnded(self.attempt.origin.tag, self.attempt.job, outcome, reason, done, pause)
 
 
 class Destination(ABC):
@@ -42,6 +52,10 @@ class Destination(ABC):
 
     Subscriptions are named by their consumer tags.
     """
+
+    async def warm_up(self, queues: tuple[str, ...]) -> bool:
+        """Before the worker joins them. True if that took time."""
+        return False
 
     @abstractmethod
     def take(self, work: Work) -> Event | None:
@@ -63,6 +77,10 @@ class Destination(ABC):
     def set_deadline(self, deadline: float) -> Event | None:
         """Work has to end at this `clock` time, also if the worker is frozen by then."""
         return None
+
+    def wind_down(self) -> None:
+        """The worker is about to end, so nothing need be prepared for another turn."""
+        return
 
     async def close(self) -> None:
         """Free what it has kept between attempts."""

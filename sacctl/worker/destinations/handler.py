@@ -3,15 +3,15 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
+from sacctl.core.text import Say
 from sacctl.core.working.events import Outcome
 from sacctl.host.guardian import MARK
 from sacctl.host.processes import Child, ProcessGroup
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.options import Options
-
-OnEnd = Callable[[Outcome, str, bool], None]
-"""Takes the outcome, its reason, and whether the handler's processes have to be killed."""
 
 PROPERTY_VARIABLES = {
     name: b"SACCTL_" + name.upper().encode()
@@ -22,8 +22,24 @@ PROPERTY_VARIABLES = {
 }
 _NEVER_INHERITED = {
     *(b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", MARK.encode()),
+    *(b"SACCTL_BATCH", b"SACCTL_WARM", b"SACCTL_MESSAGE_ID", b"SACCTL_ROUTING_KEY"),
+    b"SACCTL_REDELIVERED",
     *PROPERTY_VARIABLES.values(),
 }
+
+
+class OnEnd(Protocol):
+    def __call__(
+        self, outcome: Outcome, reason: str, kill: bool, done: int | None = None, /
+    ) -> None:
+        """`kill` says that the handler's processes have to be killed."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    ended: OnEnd
+    started: Callable[[], None]
+    say: Say
 
 
 class Handler(ABC):
@@ -32,14 +48,22 @@ class Handler(ABC):
     shared_output: tuple[int, ...]
     """The worker's descriptors that the program writes to."""
 
-    def __init__(self, group: ProcessGroup, options: Options, queue: str, on_end: OnEnd) -> None:
-        self._group, self._options, self._on_end = group, options, on_end
+    hooks: Hooks
+    """Set by whoever has it."""
+    is_starting = False
+
+    def __init__(self, group: ProcessGroup, options: Options, queue: str) -> None:
+        self._group, self._options = group, options
         self._child: Child | None = None
         self._environment = {
             name: value for name, value in os.environb.items() if name not in _NEVER_INHERITED
         }
         self._environment[b"SACCTL_QUEUE"] = queue.encode()
         self._environment[b"SACCTL_CONSUMER"] = options.identity.name.encode()
+        if options.batch:
+            self._environment[b"SACCTL_BATCH"] = b"%d" % options.batch
+        if options.warm:
+            self._environment[b"SACCTL_WARM"] = b"1"
 
     @abstractmethod
     def begin(self, work: Work) -> None:

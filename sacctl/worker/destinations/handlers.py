@@ -1,27 +1,45 @@
 """A destination of child processes: it starts and stops them, and reports how each attempt ends."""
 
 import asyncio
-from dataclasses import dataclass, field
+import os
+from collections import Counter
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from sacctl.core.clock import clock
 from sacctl.core.text import Say
 from sacctl.core.working.actions import Origin
-from sacctl.core.working.events import DeadlineMissed, DestinationStopped, Event, Outcome
+from sacctl.core.working.events import (
+    DeadlineMissed,
+    DestinationChecked,
+    DestinationStopped,
+    Event,
+    Outcome,
+    Starting,
+)
 from sacctl.host.pipes import reader_is_gone
 from sacctl.host.processes import Processes, ProcessGroup
 from sacctl.worker.destinations.destination import Destination, Report, Work
-from sacctl.worker.destinations.handler import Handler
+from sacctl.worker.destinations.handler import Handler, Hooks
+from sacctl.worker.destinations.spares import Spares
+from sacctl.worker.destinations.stream import StreamHandler
 from sacctl.worker.options import Options
 
+AnyHandler = TypeVar("AnyHandler", bound=Handler)
 EXIT_PATIENCE = 5.0
+ANOTHER_TRY = 300.0
+"""Only an attempt shows whether a handler starts, and a standby makes none. So it counts as fit
+again once its program has changed, or after this long."""
 
 
 @dataclass(eq=False, slots=True)
 class _Slot:
     tag: str
     """The subscription that it has served last, and with which it ends."""
-    handler: Handler = field(init=False)
+    queue: str
+    """What its handler is told that it serves."""
+    handler: Handler
     work: Work | None = None
     exit_timer: asyncio.TimerHandle | None = None
 
@@ -30,7 +48,7 @@ class Handlers(Destination):
     """Each subscription has a handler of its own. With `--parallel`, they share them."""
 
     def __init__(self, kind: type[Handler], options: Options, report: Report, say: Say) -> None:
-        self._kind, self._options, self._report = kind, options, report
+        self._kind, self._options, self._report, self._say = kind, options, report, say
         self._loop = asyncio.get_running_loop()
         self._processes = Processes(say=say)
         self._slots: dict[str, set[_Slot]] = {}
@@ -38,18 +56,27 @@ class Handlers(Destination):
         self._doomed: set[int] = set()
         self._after_kill: list[Event | None] = []
         self._deadline, self._at_work = 0.0, 0
+        self._spares = Spares(partial(self._make, StreamHandler), self._kill, report, say)
+        self._recheck: asyncio.TimerHandle | None = None
 
-    def take(self, work: Work) -> None:
+    async def warm_up(self, queues: tuple[str, ...]) -> bool:
+        options = self._options
+        wanted = Counter({options.name: options.parallel} if options.parallel else queues)
+        return options.warm and await self._spares.fill(wanted)
+
+    def take(self, work: Work) -> Event | None:
         slot = self._slot_for(work.attempt.origin)
         slot.work = work
         self._at_work += 1
         if not self._processes.is_guarded:
             self._on_end(slot, Outcome.TROUBLE, "the guardian is not running", True)
-            return
+            return None
         try:
             slot.handler.begin(work)
         except OSError as error:
             self._on_end(slot, Outcome.TROUBLE, f"cannot start the handler: {error.strerror}", True)
+        is_waiting = slot.work is work and slot.handler.is_starting
+        return Starting(slot.tag, work.attempt.job) if is_waiting else None
 
     def interrupt(self, tag: str, job: int, reason: str) -> None:
         for slot in self._slots.get(tag, ()):
@@ -76,7 +103,11 @@ class Handlers(Destination):
         self._processes.kill_at(deadline)
         return DeadlineMissed() if self._slots and clock() >= before else None
 
+    def wind_down(self) -> None:
+        self._spares.wind_down()
+
     async def close(self) -> None:
+        self.wind_down()
         await self._processes.close()
 
     def _pool(self, tag: str) -> str | None:
@@ -92,25 +123,51 @@ class Handlers(Destination):
             self._slots[slot.tag].remove(slot)
             slot.tag = tag
         else:
-            slot, options = _Slot(tag), self._options
-            queue = options.name if options.parallel else origin.queue
-            group = ProcessGroup(self._processes)
-            slot.handler = self._kind(group, options, queue, partial(self._on_end, slot))
+            queue = self._options.name if self._options.parallel else origin.queue
+            slot = _Slot(tag, queue, self._spares.lend(queue) or self._make(self._kind, queue))
+            ended, started = partial(self._on_end, slot), partial(self._on_started, slot)
+            slot.handler.hooks = Hooks(ended, started, self._say)
         self._slots.setdefault(tag, set()).add(slot)
         return slot
 
-    def _on_end(self, slot: _Slot, outcome: Outcome, reason: str, kill: bool) -> None:
-        has_failed = outcome in (Outcome.FAILED, Outcome.REJECTED)
+    def _make(self, kind: type[AnyHandler], queue: str) -> AnyHandler:
+        return kind(ProcessGroup(self._processes), self._options, queue)
+
+    def _on_started(self, slot: _Slot) -> None:
+        if slot.work:
+            self._report(Starting(slot.tag, slot.work.attempt.job, is_over=True))
+
+    def _on_end(
+        self, slot: _Slot, outcome: Outcome, reason: str, kill: bool, done: int | None = None
+    ) -> None:
+        has_failed = outcome in (Outcome.FAILED, Outcome.REJECTED, Outcome.NOT_STARTED)
         if has_failed and any(map(reader_is_gone, slot.handler.shared_output)):
             outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
+        if outcome in (Outcome.TROUBLE, Outcome.NOT_STARTED):
+            self._watch_program(self._program_version(), clock() + ANOTHER_TRY)
         work = self._settle(slot)
         self._idle[self._pool(slot.tag)][slot] = None
         if kill:
             # What a failed attempt started must not run beside the next one.
-            self._kill(slot)
+            self._kill(slot.handler)
         if work:
-            event = work.ended(outcome, reason)
+            event = work.ended(outcome, reason, done)
             self._report_after_kill(event) if kill else self._report(event)
+
+    def _watch_program(self, version: object, until: float) -> None:
+        if self._recheck:
+            self._recheck.cancel()
+        if version == self._program_version() and clock() < until:
+            self._recheck = self._loop.call_later(1, self._watch_program, version, until)
+        else:
+            self._loop.call_soon(self._report, DestinationChecked(None))
+
+    def _program_version(self) -> object:
+        """It changes when the file is replaced, edited or given other permissions."""
+        try:
+            return os.stat(self._options.command[0]).st_ctime_ns
+        except OSError:
+            return None
 
     def _settle(self, slot: _Slot) -> Work | None:
         """Returns what was under way."""
@@ -129,8 +186,9 @@ class Handlers(Destination):
         if slot.exit_timer:
             slot.exit_timer.cancel()
         self._settle(slot)
-        self._kill(slot)
+        self._kill(slot.handler)
         self._slots[slot.tag].remove(slot)
+        self._spares.replace(slot.queue)
         self._report_if_stopped(slot.tag)
 
     def _report_if_stopped(self, tag: str) -> None:
@@ -139,9 +197,9 @@ class Handlers(Destination):
             self._idle.pop(tag, None)
             self._report_after_kill(DestinationStopped(tag))
 
-    def _kill(self, slot: _Slot) -> None:
+    def _kill(self, handler: Handler) -> None:
         """Suspend it now. One search for descendants serves all that go together."""
-        self._doomed |= slot.handler.let_go()
+        self._doomed |= handler.let_go()
         self._report_after_kill(None)
 
     def _report_after_kill(self, event: Event | None) -> None:

@@ -1,74 +1,39 @@
-"""The user's program, kept running: it reads a record, and answers with a line."""
+"""The user's program, kept running: it reads a record or a batch, and answers with a line."""
 
 import asyncio
 import os
-import re
 from collections.abc import Callable
 
-from sacctl.core.text import json_line, shorten
+from sacctl.core.answers import LONGEST_ANSWER, READY, not_ready, read_answer
+from sacctl.core.durations import format_duration
 from sacctl.core.working.events import Outcome
 from sacctl.host.pipes import unread_bytes
 from sacctl.host.processes import Child, describe_exit
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.destinations.handler import Handler
 
-LONGEST_ANSWER = 64 * 1024
-_REFUSAL = re.compile(rb"(retry|park)((?:[^\S\n][^\n]*)?)\n")
-_REFUSALS = {
-    b"retry": (Outcome.FAILED, "asked for a retry"),
-    b"park": (Outcome.REJECTED, "asked for it to be parked"),
-}
+START_PATIENCE = 60.0
+SLOW = 5.0
+"""A new handler that is silent for this long gets a warning that says what it may lack."""
+START_POLL = 0.02
 
 
 class StreamHandler(Handler):
-    """Starts with its turn's first message, so that it never acts on state from an earlier turn."""
+    """Serves one turn, so that it never acts on state from an earlier one."""
 
     shared_output = (2,)
     _stdin: int | None = None
     _stdout: int | None = None
+    _timer: asyncio.TimerHandle | None = None
     _unsent = memoryview(b"")
     _answer = b""
     _length = 0
-    """Of the record that awaits its answer."""
-    _has_answered = False
+    """Of the line that awaits its answer."""
+    _batch_size: int | None = None
+    _has_spoken = False
 
-    def begin(self, work: Work) -> None:
-        (record,) = work.records(None, None)
-        record.attempt = work.attempt.number
-        if self._child is None:
-            self._start()
-        self._unsent = memoryview(json_line(record))
-        self._length = len(self._unsent)
-        self._send()
-        if self._unsent and self._stdin is not None:
-            self._loop.add_writer(self._stdin, self._send_rest)
-
-    def poll(self) -> None:
-        if self._length and self._stdout is not None and unread_bytes(self._stdout):
-            self._read()
-
-    def finish(self, on_exit: Callable[[], None]) -> bool:
-        if not self._child or self._child.status is not None:
-            return False
-        assert self._stdin is not None and self._stdout is not None
-        self._child.on_exit = lambda _: on_exit()
-        self._loop.remove_reader(self._stdout)
-        os.close(self._stdin)
-        self._stdin = None
-        return True
-
-    def let_go(self) -> set[int]:
-        for pipe in self._stdin, self._stdout:
-            if pipe is not None:
-                self._loop.remove_reader(pipe)
-                self._loop.remove_writer(pipe)
-                os.close(pipe)
-        self._stdin = self._stdout = None
-        self._unsent, self._answer, self._length = memoryview(b""), b"", 0
-        self._has_answered = False
-        return super().let_go()
-
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Raises OSError if this machine cannot start it."""
         self._loop = asyncio.get_running_loop()
         theirs = {}
         try:
@@ -82,6 +47,99 @@ class StreamHandler(Handler):
         os.set_blocking(self._stdin, False)
         os.set_blocking(self._stdout, False)
         self._loop.add_reader(self._stdout, self._read)
+        self.is_starting = True
+        self._after(START_POLL, self._watch_start, self._loop.time(), False)
+
+    def begin(self, work: Work) -> None:
+        is_batch = self._options.batch is not None
+        if self._child is None:
+            self.start()
+        self._unsent = memoryview(work.as_json(is_batch))
+        self._length = len(self._unsent)
+        self._batch_size = len(work.attempt.deliveries) if is_batch else None
+        if not self._awaits_ready:
+            self._send_line()
+
+    def poll(self) -> None:
+        if self._length and self._stdout is not None and unread_bytes(self._stdout):
+            self._read()
+
+    def finish(self, on_exit: Callable[[], None]) -> bool:
+        if not self._child or self._child.status is not None:
+            return False
+        assert self._stdin is not None and self._stdout is not None
+        self._cancel_timer()
+        self._child.on_exit = lambda _: on_exit()
+        self._loop.remove_reader(self._stdout)
+        os.close(self._stdin)
+        self._stdin = None
+        return True
+
+    def let_go(self) -> set[int]:
+        self._cancel_timer()
+        for pipe in self._stdin, self._stdout:
+            if pipe is not None:
+                self._loop.remove_reader(pipe)
+                self._loop.remove_writer(pipe)
+                os.close(pipe)
+        self._stdin = self._stdout = None
+        self._unsent, self._answer, self._length = memoryview(b""), b"", 0
+        self._has_spoken = self.is_starting = False
+        return super().let_go()
+
+    # Its start, which ends with `ready` or else when it begins to read
+
+    @property
+    def _awaits_ready(self) -> bool:
+        return self.is_starting and self._options.warm
+
+    @property
+    def _is_untouched(self) -> bool:
+        assert self._stdin is not None
+        return unread_bytes(self._stdin) + len(self._unsent) == self._length
+
+    def _watch_start(self, began: float, has_warned: bool) -> None:
+        seconds, is_warm = self._loop.time() - began, self._options.warm
+        if not (is_warm or self._is_untouched):
+            self._note_started()
+            return
+        lack = "printed and flushed the line `ready`" if is_warm else "read its first message"
+        problem = f"the handler has not {lack}, {format_duration(seconds)} after its start"
+        if seconds > max(START_PATIENCE, self._options.timeout or 0):
+            self.hooks.ended(Outcome.NOT_STARTED, problem, True)
+            return
+        if seconds > SLOW and not has_warned:
+            self.hooks.say(f"warning: {problem}")
+        self._after(START_POLL, self._watch_start, began, seconds > SLOW)
+
+    def _note_started(self) -> None:
+        self.is_starting = False
+        self._after(SLOW, self._hint_at_flushing)
+        self.hooks.started()
+
+    def _hint_at_flushing(self) -> None:
+        if self._length and not self._has_spoken:
+            self.hooks.say(
+                f"warning: the handler has not answered its first message after {SLOW:g} s. If it "
+                "is done, its answer is stuck in its own buffer: flush stdout after each answer, "
+                "and end the answer with a line break."
+            )
+
+    def _after(self, seconds: float, callback: Callable[..., None], *args: object) -> None:
+        self._cancel_timer()
+        self._timer = self._loop.call_later(seconds, callback, *args)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    # Its pipes
+
+    def _send_line(self) -> None:
+        self._send()
+        if self._unsent and self._stdin is not None:
+            self._loop.add_writer(self._stdin, self._send_rest)
 
     def _send(self) -> None:
         assert self._stdin is not None
@@ -108,25 +166,31 @@ class StreamHandler(Handler):
             self._loop.remove_reader(self._stdout)
             self._loop.call_later(0.2, self._on_silence, self._child)
             return
-        answer = self._answer + data
-        if b"\n" not in answer and len(answer) < LONGEST_ANSWER and self._length:
-            self._answer = answer
+        line = self._answer + data
+        if b"\n" not in line and len(line) < LONGEST_ANSWER and (self._length or self.is_starting):
+            self._answer = line
             return
-        was_asked, self._length = self._length, 0
-        self._answer, self._has_answered = b"", True
-        if self._unsent or unread_bytes(self._stdin):
-            self._on_end(Outcome.FAILED, "answered before it had read the message", True)
-        elif answer in (b"ok\n", b"ok\r\n") and was_asked:
-            self._on_end(Outcome.DONE, "", False)
-        elif found := _REFUSAL.fullmatch(answer):
-            outcome, default = _REFUSALS[found[1]]
-            self._on_end(
-                outcome, shorten(found[2].decode(errors="replace").strip()) or default, False
-            )
-        else:
-            # Not quoted, as a stray print may hold the body.
-            reason = f"answered {len(answer)} bytes, which are not one line of ok, retry or park"
-            self._on_end(Outcome.FAILED, reason, True)
+        self._answer = b""
+        self._on_first_line(line) if self._awaits_ready else self._on_answer(line)
+
+    def _on_first_line(self, line: bytes) -> None:
+        if line not in READY:
+            self.hooks.ended(Outcome.NOT_STARTED, not_ready(line), True)
+            return
+        self._has_spoken = True
+        self._note_started()
+        if self._length:
+            self._send_line()
+
+    def _on_answer(self, line: bytes) -> None:
+        assert self._stdin is not None
+        is_early = not self._length or bool(self._unsent or unread_bytes(self._stdin))
+        never_read = self.is_starting and self._is_untouched
+        answer = read_answer(line, self._batch_size, is_early)
+        self._length, self._has_spoken, self.is_starting = 0, True, False
+        self._cancel_timer()
+        outcome = Outcome.NOT_STARTED if never_read else answer.outcome
+        self.hooks.ended(outcome, answer.reason, answer.is_garbled, answer.done)
 
     def _on_silence(self, child: Child | None) -> None:
         if child is self._child and self._stdin is not None:
@@ -139,8 +203,7 @@ class StreamHandler(Handler):
             self._on_gone(f"ended before it answered ({describe_exit(status)})")
 
     def _on_gone(self, reason: str) -> None:
-        assert self._stdin is not None
-        untouched = unread_bytes(self._stdin) + len(self._unsent) == self._length
-        self._on_end(
-            Outcome.UNREAD if self._has_answered and untouched else Outcome.FAILED, reason, True
-        )
+        outcome = Outcome.FAILED
+        if self._is_untouched:
+            outcome = Outcome.UNREAD if self._has_spoken else Outcome.NOT_STARTED
+        self.hooks.ended(outcome, reason, True)

@@ -202,6 +202,8 @@ class Process:
     def _ack(self, queue, consumer, action):
         before = queue.acked
         queue.ack(consumer, action.delivery_tag, action.and_earlier)
+        for tag in action.others:
+            queue.ack(consumer, tag, False)
         self.own_acks[queue.name] += queue.acked - before
 
     def _leave(self, queue, consumer, action):

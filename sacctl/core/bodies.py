@@ -1,0 +1,43 @@
+"""What a message's body says, once it is unpacked."""
+
+import json
+import zlib
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+LARGEST_UNPACKED = 16 * 1024 * 1024
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class Unreadable(ValueError):
+    """Its text ends the sentence "the body ..."."""
+
+
+def unpacked(body: bytes, content_encoding: str | None) -> bytes:
+    """Publishers that use gzip do not all say so, but its first bytes do."""
+    is_deflated = content_encoding is not None and "deflate" in content_encoding.lower()
+    if not (is_deflated or body.startswith(b"\x1f\x8b")):
+        return body
+    # Java's and .NET's "deflate" differ in whether the data has zlib's header.
+    for window in _GZIP_OR_ZLIB, -zlib.MAX_WBITS:
+        with suppress(zlib.error):
+            unpacker = zlib.decompressobj(window)
+            plain = unpacker.decompress(body, LARGEST_UNPACKED + 1)
+            if len(plain) > LARGEST_UNPACKED:
+                raise Unreadable(f"unpacks to more than {LARGEST_UNPACKED >> 20} MB")
+            if unpacker.eof:
+                return plain
+    raise Unreadable("is compressed, and cannot be unpacked")
+
+
+def document_in(body: bytes | str, content_encoding: str | None) -> Any:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(body)
+    plain = unpacked(body if isinstance(body, bytes) else body.encode(), content_encoding)
+    try:  # It is slower, but takes a byte-order mark, UTF-16 and NaN.
+        return json.loads(plain)
+    except (ValueError, RecursionError):
+        coding = f" (its content_encoding is {content_encoding})" if content_encoding else ""
+        raise Unreadable(f"is not JSON{coding}") from None
