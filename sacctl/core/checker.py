@@ -3,6 +3,8 @@
 A sequence may step back only at a failover, and must then go on one by one. Anything else is
 reordered: a late first arrival, a step back with no failover, or a jump out of a replay, which
 is the mark of a replaced consumer that kept working.
+
+The records of one batch share their turn and both times, and count in the order of their lines.
 """
 
 from bisect import bisect_right
@@ -63,6 +65,8 @@ class _Progress:
     last: int
     place: Place
     distinct: int = 0
+    batch_from: int = 0
+    """The first number in the batch of the last one."""
     gaps: list[tuple[int, int, Place]] | None = None
     """Numbers not seen so far, each range with the record that jumped over it."""
     unflagged_replay: Place | None = None
@@ -200,7 +204,9 @@ class _Checker:
             low = 1 if self._names[index][1] is not None else seq
             progress = self._progress[index] = _Progress(low, low - 1, low - 1, place)
         in_replay, known = progress.last < progress.high, progress.distinct
-        self._follow_key(progress.place, place)
+        goes_on = progress.place is not place and _in_one_batch(progress.place, place)
+        if not goes_on:
+            self._follow_key(progress.place, place)
 
         if seq > progress.high:
             progress.skip(progress.high + 1, seq - 1, place)
@@ -220,6 +226,8 @@ class _Checker:
         elif progress.distinct > known:
             self._unfinished[index, seq] = lane, row
         progress.last, progress.place = seq, place
+        if not goes_on:
+            progress.batch_from = seq
 
     def _follow_key(self, before: Place, place: Place) -> None:
         """One key can overlap on two partitions, or within one turn that works in parallel."""
@@ -252,7 +260,11 @@ class _Checker:
             self._reordered(place, f"came straight after a repeat of {progress.last}")
         elif seq <= progress.last:
             before, before_row = progress.place
-            is_retry = seq == progress.last and before.flags[before_row] & INTERRUPTED
+            is_retry = (
+                seq >= progress.batch_from
+                and before.flags[before_row] & INTERRUPTED
+                and not _in_one_batch(progress.place, place)
+            )
             if _in_one_turn(progress.place, place) and not is_retry:
                 self._reordered(place, f"came again after {progress.last}, with no failover")
             elif seq < progress.last and not lane.flags[row] & REDELIVERED:
@@ -326,6 +338,16 @@ def _in_one_turn(earlier: Place, later: Place) -> bool:
         return False
     # Where records name no turn, a new file or a redelivery is the only sign of a restart.
     return bool(lane.turn[row]) or (before is lane and not lane.flags[row] & REDELIVERED)
+
+
+def _in_one_batch(earlier: Place, later: Place) -> bool:
+    """Two batches can start at one moment, but each ends at its own."""
+    (before, before_row), (lane, row) = earlier, later
+    return (
+        earlier is not _LATE
+        and bool(lane.turn[row])
+        and before.batch_of(before_row) == lane.batch_of(row)
+    )
 
 
 def _only_gaps(progress: _Progress, low: int, high: int) -> bool:

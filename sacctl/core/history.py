@@ -4,6 +4,7 @@ import copy
 import heapq
 import re
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,10 @@ class Lane:
     turn: "array[int]" = field(default_factory=lambda: array("I"))
     """0 where the record names no turn."""
     flags: "array[int]" = field(default_factory=lambda: array("B"))
+
+    def batch_of(self, row: int) -> tuple[str, str, int, float, float]:
+        """What the records of one batch have in common."""
+        return self.consumer, self.queue, self.turn[row], self.started[row], self.finished[row]
 
     def with_rows(self, rows: Collection[int]) -> "Lane":
         lane = Lane(self.file, self.consumer, self.queue)
@@ -147,10 +152,15 @@ class History:
     def in_order(self) -> Iterator[Place]:
         """Every record by its start. Ties go to the lower number, never to the order of files."""
         lanes = self.lanes
+        endings = Counter(lane.batch_of(-1) for lane in lanes if lane.turn[-1])
 
         def keyed(rank: int, lane: Lane) -> Iterator[tuple[float, int, int, int]]:
-            for row, started in enumerate(lane.started):
-                yield started, lane.seq[row], rank, row
+            # Where rotation has cut a batch in two, the file that ends with it goes first.
+            first = lane.batch_of(0)
+            is_sequel = endings[first] > (first == lane.batch_of(-1))
+            yield lane.started[0], lane.seq[0] + is_sequel * 2 * _LARGEST_NUMBER, rank, 0
+            for row in range(1, len(lane.started)):
+                yield lane.started[row], lane.seq[row], rank, row
 
         merged = heapq.merge(*(keyed(rank, lane) for rank, lane in enumerate(lanes)))
         places = ((lanes[rank], row) for _, _, rank, row in merged)

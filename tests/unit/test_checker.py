@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hypothesis import assume, given
@@ -206,3 +207,62 @@ def test_keys_may_overlap_within_a_turn_but_one_key_may_not():
 
 def test_a_long_message_that_began_under_the_predecessor_is_an_overlap():
     assert in_parallel(("a", "x", 1, 0, 2), ("b", "y", 1, 3, 4), ("b", "z", 1, 1, 5)).overlaps == 1
+
+
+def batch(text, started, finished, turn="a", **more):
+    """ "x1 y1 x2" is key and number."""
+    return [
+        Entry("q", turn, started, finished, ("q", "r", word[0]), int(word[1:]), turn=turn, **more)
+        for word in text.split()
+    ]
+
+
+@st.composite
+def batched_histories(draw):
+    """A legal history, with neighbours of one turn put together."""
+    entries = draw(legal_histories())
+    for before, entry in pairwise(entries):
+        if before.turn == entry.turn and draw(st.integers(0, 3)):
+            entry.started, entry.finished = before.started, before.finished
+    return entries
+
+
+@given(batched_histories())
+def test_no_legal_history_of_batches_is_failed(entries):
+    result, distinct = judged(entries), len(set(map(identity, entries)))
+    assert (result.verdict, result.messages) == ("ok", distinct)
+    assert result.repeated == len(entries) - distinct
+    assert judged(entries, strict=True).verdict == ("broken" if result.repeated else "ok")
+
+
+@pytest.mark.parametrize("started", [0, 1])
+def test_batches_may_overlap_unless_they_share_a_key(started):
+    first = batch("x1 y1 x2", 0, 2)
+    assert judged(first + batch("z1 z2", started, 3), strict=True).verdict == "ok"
+    result = judged(first + batch("z1 x3 x4", started, 3))
+    assert (result.verdict, result.overlaps, result.reordered) == ("broken", 1, 0)
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.parametrize("text", ["x1 x3 y1 x2", "x1 x2 x1 x2", "x1 x1"])
+def test_the_order_inside_a_batch_counts(text, interrupted):
+    result = judged(batch(text, 0, 1, interrupted=interrupted))
+    assert result.verdict == "broken" and result.reordered and not result.overlaps
+
+
+def test_only_an_interrupted_batch_may_come_again_in_its_turn():
+    start, parts = batch("x1", 0, 1), batch("x2", 4, 5) + batch("x3 x4", 6, 7)
+    cut_off = batch("x2 x3 x4", 2, 3, interrupted=True)
+    assert judged(start + cut_off + parts).verdict == "ok"
+    assert judged(start + batch("x2 x3 x4", 2, 3) + parts).reordered == 1
+    assert judged(start + cut_off + batch("x1 x2 x3 x4", 4, 5)).reordered == 1
+
+
+@pytest.mark.parametrize("files", ["12", "21"])
+@pytest.mark.parametrize("cut", range(4, 8))
+def test_rotation_may_cut_a_batch_in_two(files, cut):
+    entries = batch("x1 x2 x3", 0, 1) + batch("x4 y1 y2 x5 y3", 2, 3) + batch("y4", 4, 5)
+    history = History()
+    for line, entry in enumerate(entries):
+        history.add(files[line >= cut], line, entry)
+    assert judge(history, strict=True).verdict == "ok"
