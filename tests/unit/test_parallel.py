@@ -1,12 +1,15 @@
 """Order per key: the window alone, and a worker in single steps."""
 
+import gzip
+import zlib
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.fields import key_of
+from sacctl.core.bodies import LARGEST_UNPACKED
+from sacctl.core.fields import key_of, why_no_key
 from sacctl.core.messages import Delivery
 from sacctl.core.working import actions, events
 from sacctl.core.working.events import Outcome
@@ -58,10 +61,45 @@ def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
         (message(correlation_id="c"), "correlation_id", "c"),
         (message(body=b'{"id": null}'), "id", None),
         (message(body=b"[" * 10**5), "id", None),
+        (message(body=gzip.compress(b'{"id": 7}')), "id", "7"),
+        (message(body=zlib.compress(b'{"id": 7}'), content_encoding="deflate"), "id", "7"),
+        (
+            message(body=zlib.compress(b'{"id": 7}', wbits=-15), content_encoding="deflate"),
+            "id",
+            "7",
+        ),
+        (message(body=b'\xef\xbb\xbf{"id": 7}'), "id", "7"),
+        (message(body=b'{"price": NaN, "id": 7}'), "id", "7"),
+        (message(body=b'{"attributes": {"order.id": 7}}'), "attributes.order.id", "7"),
+        (message(body=b'{"a": [{"b": 7}]}'), "a.0.b", "7"),
+        (message(body=b'{"a": [{"b": 7}]}'), "a.1.b", None),
+        (message(body=rb'{"id": "\ud800"}'), "id", r"\ud800"),
     ],
 )
 def test_a_key_is_a_header_a_field_the_routing_key_or_a_property(delivery, field, key):
     assert key_of(delivery, field) == key
+
+
+def test_several_fields_are_one_key_together():
+    def key(**headers):
+        return key_of(message(headers=headers), "tenant", "id")
+
+    assert key(tenant="a", id=1) == key(tenant="a", id="1") != key(tenant="b", id=1)
+    assert key(tenant="a,b", id="c") != key(tenant="a", id="b,c") and key(id=1) is None
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"{}", "has no 'id'"),
+        (b"<id>7</id>", "is not JSON"),
+        (gzip.compress(b'{"id": 7}')[:-9], "cannot be unpacked"),
+        (gzip.compress(b'{"id": 7}'.ljust(LARGEST_UNPACKED + 1)), "more than 16 MB"),
+    ],
+    ids=range(4),
+)
+def test_a_message_with_no_key_is_told_with_the_real_cause(body, cause):
+    assert why_no_key(message(body=body), "id").endswith(cause)
 
 
 def parallel(handlers, queues="q", **more):

@@ -9,14 +9,14 @@ from sacctl.core.queues import NEVER_REACHED
 from sacctl.core.working.events import Outcome
 from tests.unit.simulation import faults
 from tests.unit.simulation.broker import V3, V40, V43, Consumer
-from tests.unit.simulation.world import Setup, World, healthy
+from tests.unit.simulation.world import Setup, World, healthy, unreliable
 
 HOUR = 3600
 VERSIONS = pytest.mark.parametrize("version", [V3, V40, V43], ids=["3.10", "4.0", "4.3"])
 PATIENT = {"heartbeat": 20, "tick": 0.5}
 
 
-def mixed_world(seed, parallel, **more):
+def mixed_world(seed, parallel, batch=1, **more):
     chance = random.Random(seed)
     park = chance.random() < 0.5
     setup = Setup(
@@ -33,6 +33,8 @@ def mixed_world(seed, parallel, **more):
         },
         **more,
     )
+    if batch > 1:
+        setup.rules |= {"batch": batch, "prefetch": 12, "batch_wait": chance.choice([0, 0.3])}
     if setup.version == V3 and chance.random() < 0.5:
         setup.limit = None
     world = World(seed, setup)
@@ -82,6 +84,44 @@ def test_polite_operations_repeat_nothing(seed, parallel):
     world = mixed_world(seed, parallel)
     strike(world, faults.POLITE)
     assert world.judge(strict=True).failovers
+
+
+@pytest.mark.parametrize("parallel", [None, 3])
+@pytest.mark.parametrize("seed", range(50))
+def test_batches_keep_the_same_promises(seed, parallel):
+    def sometimes_busy(world, message):
+        return (0.01, Outcome.BUSY) if world.chance.random() < 0.02 else unreliable(world, message)
+
+    world, is_polite = mixed_world(seed, parallel, batch=5, handler=sometimes_busy), seed % 3 == 0
+    strike(world, faults.POLITE + faults.HARSH * (not is_polite))
+    world.judge(strict=is_polite)
+    assert max(world.batch_sizes) > 1
+
+
+@pytest.mark.parametrize("parallel", [None, 3])
+@pytest.mark.parametrize("bad", [0, 7, 15, 16])
+def test_only_a_message_that_fails_alone_is_parked_and_batches_grow_back(parallel, bad):
+    rules = {"batch": 16, "prefetch": 64, "batch_wait": 0.1, "max_attempts": 2, "park": True}
+    rules["key"] = (KEY,) if parallel else ()
+    world = World(0, Setup(parallel=parallel, handler=failing_until(HOUR, bad), rules=rules))
+    line_up(world)
+    world.publish(200, "ab" if parallel else [None])
+    world.finish()
+    world.judge(strict=True)
+    assert [message.number for message in world.parked] == [bad]
+    assert 16 in world.batch_sizes[-6:] and len(world.batch_sizes) < 45
+
+
+def test_a_batch_that_outlasts_the_consumer_timeout_is_halved_and_not_left_to_a_standby():
+    def slow_in_large_batches(world, _):
+        return (60 if world.batch_sizes[-1] > 2 else 1), Outcome.DONE
+
+    rules = {"batch": 8, "prefetch": 16, "batch_wait": 0.1}
+    world = World(0, Setup(timeout=5, handler=slow_in_large_batches, rules=rules))
+    line_up(world)
+    world.publish(16)
+    world.finish()
+    assert not world.judge(strict=True).failovers
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -1,6 +1,7 @@
 """One worker's process: it carries out the actions, as the dispatcher does, over a network."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from sacctl.core.history import Entry
 from sacctl.core.identity import Identity
@@ -141,7 +142,8 @@ class Process:
                 self.local(0, self.tell, events.AttemptEnded(tag, job, Outcome.FAILED, reason))
             case actions.Park(tag, job):
                 assert action.attempts == world.rules.max_attempts
-                world.parked.append(self._take(tag, job))
+                (failed_alone,) = self._last_attempts[tag, job]
+                world.parked.append(self._take(*failed_alone))
                 self.local(0.05, self.tell, events.Parked(tag, job))
             case actions.Record(tag, job):
                 self.local(world.chance.choice([0, 0.05]), self.tell, events.Recorded(tag, job))
@@ -232,36 +234,58 @@ class Process:
     # The handler
 
     def _begin(self, action):
-        world, origin, (delivery,) = self.world, action.origin, action.deliveries
+        world, origin, job = self.world, action.origin, (action.origin.tag, action.job)
         assert len(self.running) < (world.setup.parallel or len(world.queues))
-        message, job = world.messages[int(delivery.body)], (origin.tag, action.job)
-        sequence = origin.queue, "r", message.key
-        entry = Entry(origin.queue, self.identity.name, world.now, world.now, sequence, message.seq)
-        entry.turn, entry.redelivered, entry.interrupted = origin.turn, delivery.redelivered, True
-        self.running[job] = entry
-        self._last_attempts[job] = entry, message
+        assert len(action.deliveries) <= self.rules.batch
+        work = [
+            (self._entry(origin, each), world.messages[int(each.body)])
+            for each in action.deliveries
+        ]
+        # A batch is at work on each of its keys. Their later messages count once they are done.
+        firsts = list({message.key: entry for entry, message in reversed(work)}.values())
+        self.running[job], self._last_attempts[job] = firsts, work
         others_acks = world.queues[origin.queue].acked - self.own_acks[origin.queue]
         self.stale_starts += self.remembers.setdefault(origin.tag, others_acks) != others_acks
         world.most_at_once = max(world.most_at_once, len(self.running))
-        world.attempts.append(entry)
-        seconds, outcome = world.setup.handler(world, message)
-        world.later(seconds, self._end, job, entry, outcome)
+        world.attempts += reversed(firsts)
+        world.batch_sizes.append(len(work))
+        times, outcomes = zip(
+            *(world.setup.handler(world, message) for _, message in work), strict=True
+        )
+        good = len(list(takewhile(lambda outcome: outcome is Outcome.DONE, outcomes)))
+        ended = events.AttemptEnded(*job, Outcome.DONE)
+        if 0 < good < len(work) and world.chance.random() < 0.5:
+            ended.done = good
+        elif good < len(work):
+            ended.outcome, ended.reason, ended.pause = outcomes[good], "no", 0.5
+        world.later(max(times), self._end, job, firsts, ended)
 
-    def _end(self, job, entry, outcome):
-        if self.running.get(job) is entry:
-            self.running.pop(job).finished = self.world.now
-            if outcome is Outcome.DONE:
-                self._take(*job)
-            self.local(0, self.tell, events.AttemptEnded(*job, outcome, "no"))
+    def _entry(self, origin, delivery):
+        now, message = self.world.now, self.world.messages[int(delivery.body)]
+        sequence = origin.queue, "r", message.key
+        entry = Entry(origin.queue, self.identity.name, now, now, sequence, message.seq)
+        entry.turn, entry.redelivered, entry.interrupted = origin.turn, delivery.redelivered, True
+        return entry
 
-    def _take(self, tag, job):
-        entry, message = self._last_attempts[tag, job]
+    def _end(self, job, firsts, ended):
+        if self.running.get(job) is firsts:
+            for entry in self.running.pop(job):
+                entry.finished = self.world.now
+            done = self._last_attempts[job][: ended.done] if ended.outcome is Outcome.DONE else []
+            for entry, message in done:
+                self._take(entry, message)
+                if not any(entry is first for first in firsts):
+                    entry.started = entry.finished = self.world.now
+                    self.world.attempts.append(entry)
+            self.local(0, self.tell, ended)
+
+    def _take(self, entry, message):
         entry.interrupted, message.is_taken = False, True
         return message
 
     def _cut_off(self, jobs):
         for job in jobs:
-            if entry := self.running.pop(job, None):
+            for entry in self.running.pop(job, ()):
                 entry.finished = self.world.now
                 self.world.cut_off.append(entry)
 

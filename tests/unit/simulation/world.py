@@ -56,6 +56,7 @@ class World:
         self.queues = {name: ModelQueue(self, name, setup) for name in setup.queues}
         self.messages, self.totals = [], Counter()
         self.parked, self.cut_off, self.most_at_once = [], [], 0
+        self.batch_sizes = []
         self._agenda, self._order = [], count()
         self.spawn(self._check_timeouts())
 
