@@ -1,9 +1,4 @@
-import os
-import secrets
-import socket
-import sys
-import time
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,18 +7,13 @@ from sacctl.cli.options import QueueArgument, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, SacctlError
-from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
-from sacctl.core.records import Record
-from sacctl.core.text import counted, printable
+from sacctl.core.errors import SacctlError
+from sacctl.core.text import counted
 from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.core.working.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLEL
-from sacctl.host.platform import require_linux
-
-if TYPE_CHECKING:
-    from sacctl.host.output import Output
 
 TAKEOVER_DELAY = 0.1
+POST_TIMEOUT = 30.0
 
 
 @with_broker
@@ -87,6 +77,19 @@ def consume(
     stream: Annotated[
         bool, typer.Option("--stream", help="Keep COMMAND running: a record in, its answer out.")
     ] = False,
+    post: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="SACCTL_POST", help="Post each message here. 2xx is done."
+        ),
+    ] = None,
+    post_header: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="'NAME: VALUE'",
+            help="Send this header too. Repeatable.  [env var: SACCTL_POST_HEADER, one a line]",
+        ),
+    ] = None,
     max_attempts: Annotated[int | None, typer.Option(min=1, help="[default: no limit]")] = None,
     on_failure: Annotated[
         Literal["stop", "park"], typer.Option(help="What happens after --max-attempts.")
@@ -95,10 +98,16 @@ def consume(
         list[int] | None,
         typer.Option(metavar="CODE", min=1, max=255, help="Park at once on this exit code."),
     ] = None,
+    park_on_status: Annotated[
+        list[int] | None,
+        typer.Option(metavar="CODE", min=300, max=599, help="Park at once on this HTTP status."),
+    ] = None,
     max_parked: Annotated[
         int | None, typer.Option(min=1, help="After so many in a row, retry in place.")
     ] = None,
-    timeout: Annotated[float | None, duration("Fail an attempt after this long.", True)] = None,
+    timeout: Annotated[
+        float | None, duration("Fail an attempt after this long.  [default: 30s with --post]", True)
+    ] = None,
     stop_timeout: Annotated[float, duration("How long SIGTERM waits for the message.")] = 25,
     heartbeat: Annotated[
         int | None, typer.Option(min=1, max=3600, metavar="SECONDS", help="[default: 5]")
@@ -120,7 +129,7 @@ def consume(
 ) -> None:
     """Handle messages in order, as active or standby.
 
-    With `-- COMMAND` at the end, a message is acked once that has succeeded.
+    With `-- COMMAND` at the end, or with --post, a message is acked once that has succeeded.
 
     \b
     Examples:
@@ -128,47 +137,26 @@ def consume(
       sacctl consume orders --standby -- ./handle-order
       sacctl consume orders --park-on-exit 65 --max-parked 3 -- ./handle-order
       sacctl consume orders --parallel 32 --key order.id --stream -- ./handle-orders
+      sacctl consume orders --post http://localhost:8080/events --park-on-status 422
     """
+    from sacctl.cli import consume_setup as setup
     from sacctl.host.journal import Journal
-    from sacctl.host.programs import find_program
     from sacctl.worker import main as worker
     from sacctl.worker.health import listen_on
     from sacctl.worker.options import Options
 
     command = tuple(ctx.meta.get("command", ()))
-    if no_body and not command:
-        cause = "with no handler the record is a message's only copy, so --no-body would lose it"
-        raise BadUsage(cause, "Leave it out, or name a handler at the end: -- COMMAND")
-    if stream and park_on_exit:
-        cause = "--park-on-exit is for a command that runs once for each message"
-        raise BadUsage(cause, "A stream handler answers `park` and a reason.")
-    if max_parked and not (park_on_exit or stream or on_failure == "park"):
-        raise BadUsage("--max-parked needs a way to park", "Give --park-on-exit CODE.")
-    if parallel and not (key and all(key)):
-        cause = "--parallel needs --key, to know which messages have to stay in order"
-        raise BadUsage(cause, "Name the field that holds the entity's id: --key order.id")
-    if key and not parallel:
-        raise BadUsage("--key needs --parallel", "Say how many to handle at once: --parallel 8")
-    if batch_wait and not batch:
-        raise BadUsage("--batch-wait needs --batch", "Say how many to take at once: --batch 100")
-    if warm and not stream:
-        raise BadUsage("--warm needs --stream", "Only a handler that keeps running can wait warm.")
-    wants_handler = stream or max_attempts or timeout or park_on_exit or parallel or batch
-    if not command and (wants_handler or "command" in ctx.meta):
-        raise BadUsage("a handler is missing", "Name it at the end: -- COMMAND [ARGUMENT]...")
-    if on_failure == "park" and max_attempts is None:
-        raise BadUsage(
-            "--on-failure park needs --max-attempts", "Say when to give up on a message."
-        )
-    if command:
-        require_linux("running a handler")
-        # Found once, not again for every message.
-        command = find_program(command[0]), *command[1:]
+    service = setup.service_from(post, post_header)
+    if timeout is None and service:
+        timeout = POST_TIMEOUT
+    if takeover_delay is None:
+        takeover_delay = TAKEOVER_DELAY if command or service else 0.0
     options = Options(
         name=queue_name(queue),
-        identity=_identity(name, host_name),
+        identity=setup.identity(name, host_name),
         command=command,
         stream=stream,
+        post=service,
         standby=standby,
         count=count,
         idle_timeout=idle_timeout,
@@ -184,19 +172,19 @@ def consume(
         max_attempts=max_attempts,
         park=on_failure == "park",
         park_on_exit=tuple(park_on_exit or ()),
+        park_on_status=tuple(park_on_status or ()),
         max_parked=max_parked,
         no_body=no_body,
         timeout=timeout,
         stop_timeout=stop_timeout,
-        takeover_delay=TAKEOVER_DELAY * bool(command) if takeover_delay is None else takeover_delay,
+        takeover_delay=takeover_delay,
         retry_connect=retry_connect,
         assume_sac=assume_sac,
         listener=None if listen is None else listen_on(listen),
         drill_mode=drill_mode,
     )
-    if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.
-        require_linux("writing records to a file or a pipe")
-    output = _output(None if log == "-" else log, to_stdout=not command or log == "-")
+    setup.check(options, has_dashes="command" in ctx.meta)
+    options, output = setup.with_program(options), setup.output(options, log)
     journal = Journal(options.identity.name, options.name, events)
     try:
         finished = run(worker.consume(broker, options, output, journal))
@@ -206,32 +194,3 @@ def consume(
         raise
     finally:
         journal.close()
-
-
-def _identity(name: str | None, host_name: str | None) -> Identity:
-    host = host_name or socket.gethostname()
-    name = f"{host.partition('.')[0]}-{os.getpid()}" if name is None else name
-    for flag, value, longest in ("--name", name, LONGEST_NAME), ("--host-name", host, LONGEST_HOST):
-        if not 0 < len(value.encode()) <= longest or "\n" in value or "\r" in value:
-            raise BadUsage(f"{flag} has to be one line of 1 to {longest} bytes", "Choose another.")
-    return Identity(
-        name, host.replace("@", "-").replace(":", "-"), os.getpid(), secrets.token_hex(4)
-    )
-
-
-def _output(log: str | None, to_stdout: bool) -> "Output":
-    from sacctl.host.output import Output
-    from sacctl.host.sinks import open_log, sink_of
-
-    sinks = [open_log(log)] if log else []
-    is_the_log = bool(sinks) and os.path.sameopenfile(sinks[0].descriptor, 1)
-    if to_stdout and not is_the_log:
-        sinks.append(sink_of("stdout", 1, _for_people))
-    return Output(sinks)
-
-
-def _for_people(record: Record) -> bytes:
-    clock = time.strftime("%H:%M:%S", time.localtime(record.started))
-    body = record.body if record.body is not None else f"base64:{record.body_base64}"
-    again = "  (redelivered)" if record.redelivered else ""
-    return f"{clock}  {printable(body.rstrip())}{again}\n".encode()

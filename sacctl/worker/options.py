@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from socket import socket
 
 from sacctl.core.identity import Identity
+from sacctl.core.service import Service
 from sacctl.core.working.rules import LONGEST_RETRY
 
 
@@ -14,6 +15,7 @@ class Options:
     identity: Identity
     command: tuple[str, ...] = ()
     stream: bool = False
+    post: Service | None = None
     standby: bool = False
     count: int | None = None
     idle_timeout: float | None = None
@@ -30,6 +32,7 @@ class Options:
     max_attempts: int | None = None
     park: bool = False
     park_on_exit: tuple[int, ...] = ()
+    park_on_status: tuple[int, ...] = ()
     max_parked: int | None = None
     no_body: bool = False
     timeout: float | None = None
@@ -40,3 +43,7 @@ class Options:
     listener: socket | None = None
     drill_mode: str = "sac"
     """A drill also runs its workers as `competing` or `exclusive` consumers, to compare."""
+
+    @property
+    def has_handler(self) -> bool:
+        return bool(self.command or self.post)

@@ -32,6 +32,8 @@ from sacctl.worker.options import Options
 PRIMARY_GRACE = 3.0
 SPARE_FILES, FILES_PER_HANDLER = 64, 3
 """A stream handler's two pipes, or a command's body and headers, and one to spare."""
+FILES_PER_REQUEST = 2
+"""Its connection, and one that is closing or a look-up of the name."""
 
 
 @dataclass(frozen=True)
@@ -154,11 +156,14 @@ async def _require_sac(link: Link, queue: Queue | None, options: Options) -> Non
 
 
 def check_safety(queues: Queues, options: Options, say: Say) -> None:
-    if options.park or options.park_on_exit:
+    if options.park or options.park_on_exit or options.park_on_status:
         for name in queues.target.queues:
             parked_name(name)
+    at_once = options.parallel or len(queues.behaviours)
     if options.command:
-        _make_room_for_files(options.parallel or len(queues.behaviours))
+        _make_room_for_files(FILES_PER_HANDLER * at_once, counted(at_once, "handler"))
+    elif options.post:
+        _make_room_for_files(FILES_PER_REQUEST * at_once, counted(at_once, "request"))
     for finding in hazards(queues.behaviours[0]):
         if finding.code == "mirrored":
             say(f"warning: {finding.message}. To mend it: {finding.fix}")
@@ -190,11 +195,11 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
             return
 
 
-def _make_room_for_files(handlers: int) -> None:
-    needed = SPARE_FILES + FILES_PER_HANDLER * handlers
+def _make_room_for_files(files: int, what: str) -> None:
+    needed = SPARE_FILES + files
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < needed:
-        cause = f"running {counted(handlers, 'handler')} needs {needed:,} open files"
+        cause = f"running {what} needs {needed:,} open files"
         raise BadUsage(f"{cause}, and the limit is {hard:,}", "Raise `ulimit -n`, or LimitNOFILE.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 

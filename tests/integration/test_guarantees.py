@@ -3,6 +3,7 @@
 import pytest
 
 from tests.integration.harness import stream
+from tests.service import Service
 
 pytestmark = pytest.mark.any_version
 
@@ -10,13 +11,16 @@ DESTINATIONS = {
     "log": (),
     "command": ("--", "true"),
     "stream": stream("while read -r _; do echo ok; done"),
+    "post": ("--post",),
 }
 
 
 @pytest.fixture(params=DESTINATIONS)
 def workers(request, lab, kind):
     lab.declare(kind)
-    return [lab.worker(name, "--prefetch", 5, *DESTINATIONS[request.param]) for name in "abc"]
+    with Service() as service:
+        options = *DESTINATIONS[request.param], *[service.url] * (request.param == "post")
+        yield [lab.worker(name, "--prefetch", 5, *options) for name in "abc"]
 
 
 def test_polite_exits_repeat_nothing_and_a_crash_loses_nothing(lab, workers):

@@ -17,13 +17,17 @@ LARGEST_WRITE = 500
 def open_destination(
     options: Options, writer: RecordWriter, report: Report, say: Say
 ) -> Destination:
+    if options.post:
+        from sacctl.worker.destinations.post import Post  # No other worker need load h11.
+
+        return Post(options.post, options, report, say)
     if not options.command:
         return Log(writer)
     return Handlers(StreamHandler if options.stream else CommandHandler, options, report, say)
 
 
 def rules_for(options: Options, output: Output) -> Rules:
-    has_handler = bool(options.command)
+    has_handler = options.has_handler
     return Rules(
         name=options.name,
         has_handler=has_handler,

@@ -1,0 +1,121 @@
+"""Checks the options of `consume`, and makes from them what a worker needs."""
+
+import os
+import secrets
+import socket
+import sys
+import time
+from dataclasses import replace
+
+from sacctl.core.errors import BadUsage
+from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
+from sacctl.core.records import Record
+from sacctl.core.service import Service, service_at
+from sacctl.core.text import printable
+from sacctl.host.output import Output
+from sacctl.host.platform import require_linux
+from sacctl.host.programs import find_program
+from sacctl.host.sinks import open_log, sink_of
+from sacctl.worker.options import Options
+
+
+def service_from(url: str | None, headers: list[str] | None) -> Service | None:
+    if url is None:
+        if headers:
+            raise BadUsage("--post-header needs --post", "Name the service: --post URL")
+        return None
+    require_linux("posting messages")
+    from sacctl.host.command_line import blank_values
+
+    blank_values("--post", "--post-header")
+    # Not through typer, which would split the variable at spaces.
+    lines = headers or os.environ.get("SACCTL_POST_HEADER", "").splitlines()
+    return service_at(url, lines if headers else [line for line in lines if line.strip()])
+
+
+def check(options: Options, has_dashes: bool) -> None:
+    _check_post(options, has_dashes)
+    if options.no_body and not options.has_handler:
+        cause = "with no handler the record is a message's only copy, so --no-body would lose it"
+        raise BadUsage(cause, "Leave it out, or name a handler at the end: -- COMMAND")
+    if options.stream and options.park_on_exit:
+        cause = "--park-on-exit is for a command that runs once for each message"
+        raise BadUsage(cause, "A stream handler answers `park` and a reason.")
+    if options.max_parked and not (
+        options.park_on_exit or options.park_on_status or options.stream or options.park
+    ):
+        way = "--park-on-status" if options.post else "--park-on-exit"
+        raise BadUsage("--max-parked needs a way to park", f"Give {way} CODE.")
+    if options.parallel and not (options.key and all(options.key)):
+        cause = "--parallel needs --key, to know which messages have to stay in order"
+        raise BadUsage(cause, "Name the field that holds the entity's id: --key order.id")
+    if options.key and not options.parallel:
+        raise BadUsage("--key needs --parallel", "Say how many to handle at once: --parallel 8")
+    if options.batch_wait and not options.batch:
+        raise BadUsage("--batch-wait needs --batch", "Say how many to take at once: --batch 100")
+    if options.warm and not options.stream:
+        raise BadUsage("--warm needs --stream", "Only a handler that keeps running can wait warm.")
+    wants_handler = (
+        options.stream
+        or options.max_attempts
+        or options.timeout
+        or options.park_on_exit
+        or options.parallel
+        or options.batch
+    )
+    if (wants_handler and not options.has_handler) or (has_dashes and not options.command):
+        advice = "Name it at the end: -- COMMAND [ARGUMENT]...", "Or give --post URL."
+        raise BadUsage("a handler is missing", *advice)
+    if options.park and options.max_attempts is None:
+        raise BadUsage(
+            "--on-failure park needs --max-attempts", "Say when to give up on a message."
+        )
+
+
+def _check_post(options: Options, has_dashes: bool) -> None:
+    if not options.post:
+        if options.park_on_status:
+            raise BadUsage("--park-on-status needs --post", "A command has --park-on-exit CODE.")
+    elif has_dashes or options.stream or options.warm:
+        other = "a COMMAND" if has_dashes else "--stream" if options.stream else "--warm"
+        cause = f"--post (or SACCTL_POST) runs no program, so it does not go with {other}"
+        raise BadUsage(cause, "Leave one of them out.")
+    elif options.park_on_exit:
+        raise BadUsage("--park-on-exit is for a command", "--post has --park-on-status CODE.")
+
+
+def with_program(options: Options) -> Options:
+    """It is found once, not again for every message."""
+    if not options.command:
+        return options
+    require_linux("running a handler")
+    return replace(options, command=(find_program(options.command[0]), *options.command[1:]))
+
+
+def identity(name: str | None, host_name: str | None) -> Identity:
+    host = host_name or socket.gethostname()
+    name = f"{host.partition('.')[0]}-{os.getpid()}" if name is None else name
+    for flag, value, longest in ("--name", name, LONGEST_NAME), ("--host-name", host, LONGEST_HOST):
+        if not 0 < len(value.encode()) <= longest or "\n" in value or "\r" in value:
+            raise BadUsage(f"{flag} has to be one line of 1 to {longest} bytes", "Choose another.")
+    return Identity(
+        name, host.replace("@", "-").replace(":", "-"), os.getpid(), secrets.token_hex(4)
+    )
+
+
+def output(options: Options, log: str | None) -> Output:
+    if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.
+        require_linux("writing records to a file or a pipe")
+    to_stdout = not options.has_handler or log == "-"
+    sinks = [open_log(log)] if log and log != "-" else []
+    is_the_log = bool(sinks) and os.path.sameopenfile(sinks[0].descriptor, 1)
+    if to_stdout and not is_the_log:
+        sinks.append(sink_of("stdout", 1, _for_people))
+    return Output(sinks)
+
+
+def _for_people(record: Record) -> bytes:
+    clock = time.strftime("%H:%M:%S", time.localtime(record.started))
+    body = record.body if record.body is not None else f"base64:{record.body_base64}"
+    again = "  (redelivered)" if record.redelivered else ""
+    return f"{clock}  {printable(body.rstrip())}{again}\n".encode()

@@ -1,0 +1,210 @@
+"""`--post`: each message or batch is one request to an HTTP service."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+
+from sacctl.core.clock import clock
+from sacctl.core.posting import headers_for, meaning_of
+from sacctl.core.service import Service
+from sacctl.core.text import Say
+from sacctl.core.working.events import (
+    DeadlineMissed,
+    DestinationChecked,
+    DestinationStopped,
+    Event,
+    Outcome,
+)
+from sacctl.host.http_client import (
+    Answer,
+    Connection,
+    NoAnswer,
+    NotConnected,
+    connect,
+    system_trust,
+)
+from sacctl.host.loop import start
+from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.options import Options
+
+CHECK_ROUND = 2.0
+"""A connection that has been idle for a round is closed, before a firewall can forget it."""
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    work: Work
+    connecting: asyncio.Task[None] | None = None
+    connection: Connection | None = None
+    """Set once the service may have seen any of it."""
+
+    def abort(self) -> None:
+        if self.connection:
+            self.connection.abort()
+        elif self.connecting:
+            self.connecting.cancel()
+
+
+class Post(Destination):
+    def __init__(self, service: Service, options: Options, report: Report, say: Say) -> None:
+        self._service, self._options, self._report, self._say = service, options, report, say
+        self._loop = asyncio.get_running_loop()
+        self._tls = system_trust() if service.is_tls else None
+        self._replaced = {name.lower() for name, _ in service.headers}
+        self._requests: dict[tuple[str, int], _Request] = {}
+        """By subscription and job."""
+        self._unread: set[tuple[str, int]] = set()
+        self._kept: list[Connection] = []
+        self._deadline, self._last_answer = 0.0, -inf
+        self._checking: asyncio.Task[None] | None = None
+        self._was_down = False
+
+    async def warm_up(self, queues: tuple[str, ...]) -> bool:
+        """The first check comes before it joins, so that it is never ready by mistake."""
+        if self._checking:
+            return False
+        began = clock()
+        await self._check()
+        self._checking = start(self._keep_checking())
+        return clock() - began > CHECK_ROUND
+
+    def take(self, work: Work) -> Event | None:
+        name = work.attempt.origin.tag, work.attempt.job
+        request = self._requests[name] = _Request(work)
+        connection = self._kept_connection()
+        if connection and (work.attempt.number > 1 or name in self._unread):
+            # Only on a new connection is a close in silence surely the service's failure.
+            connection.close()
+            connection = None
+        self._unread.discard(name)
+        if connection:
+            self._send(request, connection)
+        else:
+            request.connecting = start(self._connect_and_send(request))
+        return None
+
+    def interrupt(self, tag: str, job: int, reason: str) -> None:
+        if request := self._requests.get((tag, job)):
+            request.abort()
+            outcome, reason = Outcome.FAILED, f"the request to {self._service.name} {reason}"
+            if request.connection is None:
+                outcome, reason = Outcome.TROUBLE, self._cannot_connect("timed out")
+            self._loop.call_soon(self._end, request, outcome, reason)
+
+    def stop(self, tag: str, at_once: bool) -> None:
+        for name in [name for name in self._requests if name[0] == tag]:
+            self._requests.pop(name).abort()
+        self._unread = {name for name in self._unread if name[0] != tag}
+        self._loop.call_soon(self._report, DestinationStopped(tag))  # After the sockets close.
+
+    @property
+    def is_at_work(self) -> bool:
+        return bool(self._requests)
+
+    def set_deadline(self, deadline: float) -> None:
+        self._deadline = deadline
+
+    async def close(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+        for request in self._requests.values():
+            request.abort()
+        self._close_kept(inf)
+        await asyncio.sleep(0)
+
+    # A request
+
+    def _kept_connection(self) -> Connection | None:
+        while self._kept:
+            if (connection := self._kept.pop()).is_open:
+                return connection
+        return None
+
+    async def _connect_and_send(self, request: _Request) -> None:
+        try:
+            connection = await connect(self._service, self._tls)
+        except NotConnected as failure:
+            self._end(request, Outcome.TROUBLE, self._cannot_connect(str(failure)))
+        else:
+            self._send(request, connection)
+
+    def _send(self, request: _Request, connection: Connection) -> None:
+        work, service, is_batch = request.work, self._service, self._options.batch is not None
+        body = work.as_json(is_batch=True) if is_batch else work.attempt.deliveries[0].body
+        headers = service.headers + [
+            each
+            for each in headers_for(work.attempt, is_batch)
+            if each[0].lower() not in self._replaced
+        ]
+        request.connection = connection
+        if self._may_send():
+            on_end = partial(self._on_end, request, connection)
+            connection.post(service.target, headers, body, self._may_send, on_end)
+
+    def _may_send(self) -> bool:
+        """A worker that was frozen may have been replaced since it took the message."""
+        if clock() < self._deadline:
+            return True
+        self._loop.call_soon(self._report, DeadlineMissed())
+        return False
+
+    def _on_end(self, request: _Request, connection: Connection, end: Answer | NoAnswer) -> None:
+        name = self._service.name
+        if isinstance(end, NoAnswer):
+            outcome = Outcome.UNREAD if end.was_stale else Outcome.FAILED
+            # Later, as the next attempt must not start before this one's socket has closed.
+            self._loop.call_soon(self._end, request, outcome, f"{name} {end.cause}")
+            return
+        self._last_answer = clock()
+        if connection.is_open:
+            self._kept.append(connection)
+        park_on = self._options.park_on_status
+        outcome, pause = meaning_of(end.status, end.headers, park_on, time.time())
+        reason = "" if outcome is Outcome.DONE else f"{name} answered HTTP {end.status}"
+        self._end(request, outcome, reason, pause)
+
+    def _end(self, request: _Request, outcome: Outcome, reason: str, pause: float = 0.0) -> None:
+        name = request.work.attempt.origin.tag, request.work.attempt.job
+        if self._requests.get(name) is request:
+            del self._requests[name]
+            if outcome is Outcome.UNREAD:
+                self._unread.add(name)
+            self._report(request.work.ended(outcome, reason, pause=pause))
+
+    # Whether the service is up
+
+    async def _keep_checking(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_ROUND / 2 if self._was_down else CHECK_ROUND)
+            lately = clock() - CHECK_ROUND
+            self._close_kept(lately)
+            if self._last_answer < lately:
+                await self._check()
+            else:
+                self._tell_of(None)
+
+    async def _check(self) -> None:
+        began, trouble = clock(), None
+        try:
+            (await connect(self._service, self._tls)).close()
+        except NotConnected as failure:
+            trouble = self._cannot_connect(str(failure))
+        if self._last_answer < began:
+            self._tell_of(trouble)
+            self._report(DestinationChecked(trouble))
+
+    def _tell_of(self, trouble: str | None) -> None:
+        if self._was_down != bool(trouble):
+            self._say(f"warning: {trouble}" if trouble else f"{self._service.name} is back")
+        self._was_down = bool(trouble)
+
+    def _close_kept(self, idle_since: float) -> None:
+        for connection in self._kept:
+            if connection.idle_since < idle_since:
+                connection.close()
+        self._kept = [each for each in self._kept if each.is_open]
+
+    def _cannot_connect(self, cause: str) -> str:
+        return f"cannot connect to {self._service.name}: {cause}"
