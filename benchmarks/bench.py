@@ -27,9 +27,17 @@ from rig import (
     timed,
     until,
 )
+from services import (
+    SLOW_START,
+    batched_cat_rate,
+    committing_rate,
+    hot_key_rate,
+    posting_memory,
+    posting_rate,
+)
 from watching import watching
 
-REPEATS = 5
+REPEATS = int(os.environ.get("REPEATS", 5))
 KILL_PHASES = cycle([0.5, 0.5, 1.5, 1.5, 2.5, 2.5, 3.5, 3.5, 4.5, 4.5])
 STREAM = "--stream", "--", sys.executable, "-ISP", Path(__file__).with_name("ok_handler.py"), 0
 SLOW_STREAM = *STREAM[:-1], 0.02
@@ -217,6 +225,19 @@ ROWS = [
     ("`replay --from`", "`replay` of parked messages, one at a time", "/s", 5,
      lambda kind: replay_rate(kind, 30_000, ".dead"),
      lambda kind: replay_rate(kind, 3000, ".parked")),
+    ("`--batch 200 --stream`, a commit for each batch", "a pika loop that batches alike", "/s", 1,
+     partial(committing_rate, ours=True), partial(committing_rate, ours=False)),
+    ("`--batch 200 --parallel 8`, 5 ms a call, a hot key", "the same, without `--batch`", "/s", 15,
+     lambda kind: hot_key_rate(kind, 60_000, "--batch", 200),
+     lambda kind: hot_key_rate(kind, 2500)),
+    ("`--batch 100 -- cat`", "`amqp-consume -p 100 cat`", "/s", 15,
+     batched_cat_rate, lambda kind: amqp_consume_rate(kind, 100)),
+    ("`--post --parallel 32`, an answer at once", "aio-pika and aiohttp, unordered", "/s", 1,
+     lambda kind: posting_rate(kind, 12_000, 0, 32),
+     lambda kind: posting_rate(kind, 12_000, 0, 32, ours=False)),
+    ("`--post --parallel 32`, a 20 ms service", "the same, one at a time", "/s", 25,
+     lambda kind: posting_rate(kind, 5000, 0.02, 32),
+     lambda kind: posting_rate(kind, 100, 0.02, None)),
 ]  # fmt: skip
 IDLE = f"the broker's CPU, with {QUEUES * CONSUMERS_OF_A_QUEUE} idle workers on {QUEUES} queues"
 
@@ -270,21 +291,22 @@ def scale():
     print(f"| `verify`, time over that for a tenth | 12 | {growth} |")
 
 
-def handover_gap():
+def handover_gap(about, *handler, warming=0):
     """From one handler's end to the next one's start, with a backlog waiting."""
     gaps = []
     for kind in "classic", "quorum":
         with queue(kind, 50_000) as name:
             logs = new_file(), new_file()
-            workers = [("sacctl", "consume", name, "--log", log, "--", "true") for log in logs]
+            workers = [("sacctl", "consume", name, "--log", log, *handler) for log in logs]
             with background(*workers[0]), background(*workers[1]):
                 for _ in range(2 * REPEATS):
+                    time.sleep(warming)
                     run("sacctl", "handover", name, "--yes")
             failovers = json.loads(run("sacctl", "verify", *logs, "--json", check=False))[
                 "failovers"
             ]
             gaps.append(f"{1000 * statistics.median(each['gap'] for each in failovers):.0f} ms")
-    print(f"\nA handover leaves a gap of {gaps[0]} (classic) and {gaps[1]} (quorum).")
+    print(f"\n{about} leaves a gap of {gaps[0]} (classic) and {gaps[1]} (quorum).")
 
 
 def first_drawing():
@@ -322,7 +344,11 @@ def main(words):
     if not words or "million" in words:
         scale()
     if not words or "handover" in words:
-        handover_gap()
+        handover_gap("A handover", "--", "true")
+    if not words or "warm" in words:
+        handover_gap("With `--warm` and a start of 3 s, it", "--warm", *SLOW_START, warming=3.5)
+    if not words or "post" in words:
+        posting_memory()
     if not words or "terminal" in words:
         first_drawing()
     if not words or "exporter" in words:

@@ -160,6 +160,57 @@ def consume_threads(queue, count, threads):
     done.wait()
 
 
+def commit_pika(queue, count, size):
+    """Commits each batch, and acks it at once. The next batch is prefetched meanwhile."""
+    from receivers import Meter, Store
+
+    accounts, meter, events = Store(), Meter(count), []
+
+    def on_message(channel, method, properties, body):
+        events.append(json.loads(body))
+        if len(events) == size:
+            accounts.apply(events)
+            channel.basic_ack(method.delivery_tag, multiple=True)
+            events.clear()
+            if meter.note(size):
+                channel.connection.close()
+
+    def on_channel(channel):
+        channel.basic_qos(prefetch_count=2 * size)
+        channel.basic_consume(queue, on_message)
+
+    connect(on_channel)
+
+
+def post_aiohttp(queue, count, parallel, port):
+    """Posts each body as it arrives, with no order among them."""
+    import aio_pika
+    import aiohttp
+
+    async def main():
+        numbers, done = itertools.count(1), asyncio.Event()
+
+        async def on_message(message):
+            headers = {"Idempotency-Key": message.message_id}
+            async with session.post(url, data=message.body, headers=headers) as answer:
+                answer.raise_for_status()
+            await message.ack()
+            if next(numbers) == count:
+                done.set()
+
+        url, pool = f"http://127.0.0.1:{port}/", aiohttp.TCPConnector(limit=parallel)
+        async with (
+            await aio_pika.connect(URL) as link,
+            aiohttp.ClientSession(connector=pool) as session,
+        ):
+            channel = await link.channel()
+            await channel.set_qos(prefetch_count=8 * parallel)
+            await (await channel.get_queue(queue)).consume(on_message)
+            await done.wait()
+
+    asyncio.run(main())
+
+
 def hold_queues(prefix, count):
     """Not a peer but a setting: many SAC queues, every other one with an idle consumer."""
 
