@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from http.client import HTTPMessage, parse_headers
 
 
-def answer(status, *headers):
+def http_answer(status, *headers):
     return "\r\n".join([f"HTTP/1.1 {status} X", "Content-Length: 0", *headers, "", ""]).encode()
 
 
@@ -25,7 +25,7 @@ class Service:
     While it is not up, its port is still taken, and refuses.
     """
 
-    def __init__(self, reply=lambda request: answer(200), tls=None, is_up=True):
+    def __init__(self, reply=lambda request: http_answer(200), tls=None, is_up=True):
         self.reply, self._tls = reply, tls
         self.requests, self.ended, self._connections = [], [], []
         self.may_read = threading.Event()

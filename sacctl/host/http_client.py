@@ -76,15 +76,17 @@ class Connection(asyncio.Protocol):
             self._transport.write(memoryview(request)[:-1])
             asyncio.get_running_loop().call_soon(self._complete, request[-1:], may_send)
 
-    def _complete(self, last_byte: bytes, may_send: Callable[[], bool]) -> None:
+    def _complete(self, rest: bytes, may_send: Callable[[], bool]) -> None:
         if not self.is_open or self._transport.is_closing() or not may_send():
             return
         if self._tcp.get_write_buffer_size() or self._transport.get_write_buffer_size():
-            asyncio.get_running_loop().call_later(SEND_POLL, self._complete, last_byte, may_send)
-            return
-        self._transport.write(last_byte)
-        self._is_sent = True
-        self._end_if_answered()
+            asyncio.get_running_loop().call_later(SEND_POLL, self._complete, rest, may_send)
+        elif rest:
+            self._transport.write(rest)
+            self._complete(b"", may_send)
+        else:
+            self._is_sent = True
+            self._end_if_answered()
 
     async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         loop = asyncio.get_running_loop()

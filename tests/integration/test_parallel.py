@@ -1,11 +1,7 @@
 """`consume --parallel`, judged by what the handlers themselves wrote."""
 
-import json
 import signal
 import sys
-import threading
-from collections import defaultdict
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import accumulate
 
 import pytest
@@ -199,26 +195,3 @@ def test_the_drill_covers_it(lab, kind):
     ]
     report = lab.json("drill", "--type", kind, "--parallel", 4, "--rounds", 4, *faults)
     assert report["sequences"] == 8 and all(each["hit"] for each in report["rounds"])
-
-
-@pytest.mark.any_version
-def test_the_http_example_tells_a_bad_message_from_an_outage(lab):
-    lab.declare()
-    posted, outage = defaultdict(list), [401, 404, 307, 503]
-
-    class Service(BaseHTTPRequestHandler):
-        def do_POST(self):
-            event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            code = outage.pop() if outage else 422 if event["n"] == 2 else 204
-            posted[event["id"]] += [event["n"]] * (code == 204)
-            self.send_response(code)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Service) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        lab.send(*(json.dumps({"id": key, "n": n}) for n in range(4) for key in "ab"))
-        handler = ROOT / "examples/http_handler.py", f"http://127.0.0.1:{server.server_port}/"
-        options = *by_key(2, "id"), "--count", 8, "--stream", "--", *handler
-        lab.worker("w", *options, env={"no_proxy": "*"}).ends()
-        server.shutdown()
-    assert posted == {"a": [0, 1, 3], "b": [0, 1, 3]} and lab.ready("q.parked") == 2

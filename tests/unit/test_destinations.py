@@ -1,25 +1,15 @@
 """What every destination promises the state machine, and the stream protocol, with no broker."""
 
-import asyncio
 import json
 import tempfile
-from contextlib import asynccontextmanager
 
 import pytest
 
-from sacctl.core.identity import Identity
-from sacctl.core.messages import Delivery
-from sacctl.core.working.actions import Attempt, Origin
-from sacctl.core.working.events import AttemptEnded, DestinationStopped, Outcome, Starting
-from sacctl.host.output import Output
-from sacctl.host.sinks import open_log
-from sacctl.worker.destinations.choice import open_destination
-from sacctl.worker.destinations.destination import Work
-from sacctl.worker.options import Options
-from sacctl.worker.records import RecordWriter
+from sacctl.core.service import service_at
+from sacctl.core.working.events import AttemptEnded, Outcome
 from tests.integration.harness import is_gone, lines_of
-
-TAG = "ours"
+from tests.service import Service, http_answer
+from tests.unit.rig import TAG, Rig, run_scene, until
 
 
 def command(script):
@@ -39,90 +29,40 @@ KEEPERS = {
 HANGING = "sleep 999 & echo $! >> pids; wait"
 
 
-class Rig:
-    def __init__(self, settings):
-        self._events, self._jobs = asyncio.Queue(), iter(range(1, 1000))
-        self._output = Output([] if settings else [open_log("log")])
-        self._output.open(pytest.fail)
-        options, report = Options("q", Identity("w", "h", 1, "0" * 8), **settings), self._report
-        self.destination = open_destination(
-            options, RecordWriter(self._output, report), report, print
-        )
-
-    def _report(self, event):
-        self._events.put_nowait(event)
-
-    def call(self, method, *args):
-        waiting, event = self._events.qsize(), getattr(self.destination, method)(*args)
-        assert self._events.qsize() == waiting, "it reported before it had returned"
-        if event:
-            self._report(event)
-
-    def give(self, body=b"x", headers=None):
-        job = next(self._jobs)
-        delivery = Delivery(job, False, "", "q", headers or {}, {}, b"", body, 0)
-        self.call("take", Work(Attempt(Origin(TAG, "q", None, "t"), job, [delivery], 1), "w", 1.0))
-        return job
-
-    async def next_event(self):
-        while isinstance(event := await self._events.get(), Starting):
-            pass
-        return event
-
-    async def outcome(self, body=b"x", headers=None):
-        job, event = self.give(body, headers), await self.next_event()
-        assert isinstance(event, AttemptEnded) and (event.tag, event.job) == (TAG, job)
-        return event.outcome, event.reason
-
-    async def stop(self, at_once):
-        self.call("stop", TAG, at_once)
-        assert await self.next_event() == DestinationStopped(TAG)
-
-
 @pytest.fixture
 def play(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    @asynccontextmanager
-    async def rigged(settings):
-        rig = Rig(settings)
-        try:
-            async with asyncio.timeout(60):
-                yield rig
-        finally:
-            await rig.destination.close()
-
-    async def main(settings, scene):
-        async with rigged(settings) as rig:
-            return await scene(rig)
-
-    return lambda settings, scene: asyncio.run(main(settings, scene))
+    return run_scene
 
 
-async def until(reached):
-    while not reached():
-        await asyncio.sleep(0.01)
+@pytest.fixture(params=[*KEEPERS, "post"])
+def keeper(request, tmp_path):
+    def keep(posted):
+        with (tmp_path / "log").open("a") as log:
+            print(json.dumps({"body": posted.body.decode()}), file=log)
+        return http_answer(200)
+
+    with Service(keep) as service:
+        yield KEEPERS.get(request.param, {"post": service_at(service.url)})
 
 
-@pytest.mark.parametrize("kind", KEEPERS)
-def test_what_is_reported_done_has_been_taken(play, tmp_path, kind):
+def test_what_is_reported_done_has_been_taken(play, tmp_path, keeper):
     async def scene(rig):
         for number in range(5):
             assert await rig.outcome(b"%d" % number) == (Outcome.DONE, "")
             assert json.loads(lines_of(tmp_path / "log")[number])["body"] == str(number)
 
-    play(KEEPERS[kind], scene)
+    play(keeper, scene)
 
 
-@pytest.mark.parametrize("kind", KEEPERS)
 @pytest.mark.parametrize("at_once", [False, True])
-def test_it_can_be_stopped_at_any_time_and_then_takes_more(play, kind, at_once):
+def test_it_can_be_stopped_at_any_time_and_then_takes_more(play, keeper, at_once):
     async def scene(rig):
         for _ in range(2):
             await rig.stop(at_once)
             assert await rig.outcome() == (Outcome.DONE, "")
 
-    play(KEEPERS[kind], scene)
+    play(keeper, scene)
 
 
 @pytest.mark.parametrize("style", [command, stream])

@@ -76,10 +76,30 @@ def test_a_command_that_cannot_start_is_a_usage_error(offline, tmp_path, content
         (["--parallel", 2, "--", "cat"], "needs --key"),
         (["--key", "k", "--", "cat"], "needs --parallel"),
         (["--parallel", 2, "--key", "k"], "a handler is missing"),
+        (["--park-on-status", 422, "--", "cat"], "needs --post"),
+        (["--post-header", "A: b"], "needs --post"),
     ],
 )
 def test_half_of_it_is_refused(offline, options, cause):
     assert cause in offline("consume", "q", *options, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--", "cat"], "does not go with a COMMAND"),
+        (["--stream"], "does not go with --stream"),
+        (["--warm"], "does not go with --warm"),
+        (["--park-on-exit", 65], "--park-on-status CODE"),
+        (["--max-parked", 3], "--park-on-status CODE"),
+        (["--park-on-status", 200], "300"),
+        (["--post-header", "Bearer s3cr3t"], "a name, a colon and a value"),
+    ],
+)
+def test_what_does_not_go_with_post_is_refused(offline, options, cause):
+    env = {"SACCTL_POST": "http://me:s3cr3t@127.0.0.1:1/s3cr3t"}
+    said = offline("consume", "q", *options, env=env, code=2).stderr
+    assert cause in said and "s3cr3t" not in said
 
 
 def test_an_address_that_cannot_be_had_is_refused(offline):
