@@ -74,6 +74,9 @@ def check(options: Options, has_dashes: bool) -> None:
 
 def _check_post(options: Options, has_dashes: bool) -> None:
     if not options.post:
+        if not options.command and os.environ.get("SACCTL_POST") == "":
+            # A secret that is missing must not send the service's messages to the log.
+            raise BadUsage("SACCTL_POST is empty", "Set it to the service's URL, or unset it.")
         if options.park_on_status:
             raise BadUsage("--park-on-status needs --post", "A command has --park-on-exit CODE.")
     elif has_dashes or options.stream or options.warm:

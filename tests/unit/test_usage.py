@@ -102,6 +102,11 @@ def test_what_does_not_go_with_post_is_refused(offline, options, cause):
     assert cause in said and "s3cr3t" not in said
 
 
+def test_an_empty_address_does_not_leave_messages_to_the_log(offline):
+    done = offline("consume", "q", "--log", "log", env={"SACCTL_POST": ""}, code=2)
+    assert "SACCTL_POST is empty" in done.stderr
+
+
 def test_an_address_that_cannot_be_had_is_refused(offline):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for address, cause in (taken.getsockname()[1], "in use"), ("localhost", "no port"):
