@@ -10,14 +10,14 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import format_duration, reconnect_pause
 from sacctl.core.errors import Conflict, Forbidden, Missing, SacctlError, Unreachable
 from sacctl.core.identity import Identity
-from sacctl.core.working import actions, events
+from sacctl.core.working import actions, events, recovery
 from sacctl.core.working.actions import Action, Tell, Wake
 from sacctl.core.working.context import Context
 from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.delivery_limit import POLL, DeliveryLimit
-from sacctl.core.working.events import Event, Outcome
+from sacctl.core.working.events import Event
 from sacctl.core.working.job import Job, Step
-from sacctl.core.working.outage import LASTING, TOLD_IN_FULL
+from sacctl.core.working.outage import LASTING
 from sacctl.core.working.prefetch import SharedPrefetch
 from sacctl.core.working.proofs import Proofs
 from sacctl.core.working.rules import Quota, Rules
@@ -336,31 +336,12 @@ class Worker:
         if turn and (job := turn.job_at(Step.RUNNING, event.job)):
             if context.rules.has_handler:
                 self.tally.attempted(subscription.queue, event.outcome, context.now - job.attempted)
-            self._note_outcome(job, event)
+            recovery.note_outcome(context, job, event, self.subscriptions.values())
             is_done = turn.attempt_ended(job, event, subscription.is_leaving)
             self._after_step(subscription, turn, job if is_done else None)
 
-    def _note_outcome(self, job: Job, event: events.AttemptEnded) -> None:
-        context, outage = self._context, self._context.outage
-        if event.outcome in (Outcome.TROUBLE, Outcome.NOT_STARTED):
-            outage.note_trouble(event.reason, context.now)
-        elif outage.trouble and event.outcome is not Outcome.UNREAD:
-            outage.note_trouble(None, context.now)
-        if event.outcome is Outcome.DONE and (failed := outage.note_success(job.attempted)):
-            if failed > TOLD_IN_FULL:
-                context.do(Tell(f"a message has succeeded, after {failed:,} had failed"))
-            self._hurry()
-
     def _destination_checked(self, event: events.DestinationChecked) -> None:
-        had_trouble = self.trouble is not None
-        self._context.outage.note_trouble(event.trouble, self._context.now)
-        if had_trouble and event.trouble is None:
-            self._hurry()
-
-    def _hurry(self) -> None:
-        for each in self.subscriptions.values():
-            if each.turn and each.turn.hurry():
-                self._context.do(Wake(each.tag, 0))
+        recovery.note_check(self._context, event.trouble, self.subscriptions.values())
 
     def _starting(self, subscription: Subscription, event: events.Starting) -> None:
         if (turn := subscription.turn) and (job := turn.job_at(Step.RUNNING, event.job)):

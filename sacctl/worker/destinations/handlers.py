@@ -30,7 +30,7 @@ AnyHandler = TypeVar("AnyHandler", bound=Handler)
 EXIT_PATIENCE = 5.0
 ANOTHER_TRY = 300.0
 """Only an attempt shows whether a handler starts, and a standby makes none. So it counts as fit
-again once its program has changed, or after this long."""
+again once its program has changed, or after this long, and then twice as long each time."""
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +58,7 @@ class Handlers(Destination):
         self._deadline, self._at_work = 0.0, 0
         self._spares = Spares(partial(self._make, StreamHandler), self._kill, report, say)
         self._recheck: asyncio.TimerHandle | None = None
+        self._another_try = ANOTHER_TRY
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         options = self._options
@@ -144,7 +145,7 @@ class Handlers(Destination):
         if has_failed and any(map(reader_is_gone, slot.handler.shared_output)):
             outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
         if outcome in (Outcome.TROUBLE, Outcome.NOT_STARTED):
-            self._watch_program(self._program_version(), clock() + ANOTHER_TRY)
+            self._watch_program(self._program_version(), clock() + self._another_try)
         work = self._settle(slot)
         self._idle[self._pool(slot.tag)][slot] = None
         if kill:
@@ -160,6 +161,7 @@ class Handlers(Destination):
         if version == self._program_version() and clock() < until:
             self._recheck = self._loop.call_later(1, self._watch_program, version, until)
         else:
+            self._another_try = 2 * self._another_try if clock() >= until else ANOTHER_TRY
             self._loop.call_soon(self._report, DestinationChecked(None))
 
     def _program_version(self) -> object:
