@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from sacctl.core.bodies import Unreadable, unpacked
 from sacctl.core.deaths import first_death
 from sacctl.core.messages import Delivery
 from sacctl.core.text import counted
@@ -30,8 +31,15 @@ def message_lines(message: Delivery) -> Iterator[str]:
         yield f"  {name}: {value}"
     for name, value in message.headers.items():
         yield f"  header {name}: {json.dumps(value, ensure_ascii=False)}"
+    body, encoding = message.body, message.properties.get("content_encoding")
+    try:
+        body = unpacked(body, encoding if isinstance(encoding, str) else None)
+    except Unreadable as problem:
+        yield f"  The body {problem}, so it is shown as it is."
+    if body != message.body:
+        yield f"  The body is compressed, and is shown unpacked: {counted(len(body), 'byte')}."
     yield ""
-    yield from _body_lines(message.body)
+    yield from _body_lines(body)
 
 
 def _body_lines(body: bytes) -> Iterator[str]:

@@ -18,7 +18,8 @@ def verify(
         str | None, typer.Option(metavar="FIELD", help="The header or JSON field that counts up.")
     ] = None,
     key: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="The field that names the entity.")
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="The field that names the entity. Repeatable."),
     ] = None,
     time: Annotated[
         str | None,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -29,7 +29,8 @@ _SAMPLE = 200
 class Fields:
     seq: str
     time: str
-    key: str | None = None
+    key: str | Sequence[str] | None = None
+    """One field, or several whose values together are the key."""
     consumer: str | None = None
     """Without it, each pod or service that prefixes lines is one consumer, or else each file."""
     where: dict[str, list[str]] = field(default_factory=dict)
@@ -49,7 +50,10 @@ class _Reader:
         self._has_zone: bool | None = None
         self._has_number = False
         self._names: dict[tuple[str, str], str] = {}
-        self._undecoded = UndecodedLines(self._history, fields.seq, fields.key, fields.time)
+        self._keys = [fields.key] if isinstance(fields.key, str) else fields.key or ()
+        # A part of a key matches no record, so a broken line is never excused by another key's.
+        first_key = next(iter(self._keys), None)
+        self._undecoded = UndecodedLines(self._history, fields.seq, first_key, fields.time)
         self._kinds = LineKinds({fields.seq, fields.time, *fields.where}, bool(fields.where))
 
     def read(self, path: str) -> None:
@@ -98,8 +102,14 @@ class _Reader:
                 yield Item(is_skipped=True)
 
     def _identity(self, record: dict[str, Any]) -> tuple[int | None, str | None]:
-        key = field_of(record, self._fields.key) if self._fields.key else None
-        return whole_number(field_of(record, self._fields.seq)), None if key is None else _text(key)
+        seq = whole_number(field_of(record, self._fields.seq))
+        values = [field_of(record, name) for name in self._keys]
+        if not values or None in values:
+            return seq, None
+        parts = [_text(value) for value in values]
+        if len(parts) == 1:
+            return seq, parts[0]
+        return seq, json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
 
     def _add(self, path: str, item: Item, layers: Layers) -> None:
         fields, history, where = self._fields, self._history, f"{path}:{item.line}"

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from base64 import b64decode
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from sacctl.core.errors import BadUsage
-from sacctl.core.fields import key_of, look_up
+from sacctl.core.fields import Message, key_of, look_up
 from sacctl.core.history import Entry, History, whole_number
 from sacctl.core.messages import COUNT
 from sacctl.core.queues import PARKED_SUFFIX
@@ -44,7 +46,15 @@ class _Logged(msgspec.Struct, gc=False):
     total: int | None = None
     key: str | int | None = None
     body: str | None = None
+    body_base64: str | None = None
     rewritten: bool = False
+
+
+class _BinaryMessage(NamedTuple):
+    headers: dict[str, Any]
+    body: bytes
+    routing_key: str
+    properties: dict[str, Any]
 
 
 class _Event(msgspec.Struct):
@@ -60,15 +70,18 @@ class _Event(msgspec.Struct):
 _DECODER, _EVENTS = msgspec.json.Decoder(_Logged), msgspec.json.Decoder(_Event)
 
 
-def read_history(paths: list[str], seq_field: str | None, key_field: str | None) -> History:
-    history = History()
+def read_history(
+    paths: list[str], seq_field: str | None, key: str | Sequence[str] | None
+) -> History:
+    """`key` names one field, or several whose values together are the key."""
+    history, key_fields = History(), [key] if isinstance(key, str) else key or ()
     for path in each_once(paths):
         lines = read_lines(path, after_hole=True)
         first = list(islice(lines, 1))
         is_as_written = all(_starts_like_record(line) and line != b"{" for _, line in first)
         read = _read_as_written if is_as_written else _read_collected
         for number, record in read(chain(first, lines), history, path):
-            history.add(path, number, _entry(record, seq_field, key_field))
+            history.add(path, number, _entry(record, seq_field, key_fields))
         if not is_as_written:
             settle_order(history, path, is_array=first[0][1][:1] == b"[", names_consumers=True)
     return history
@@ -171,7 +184,16 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Entry:
+def _message_in(record: _Logged) -> Message:
+    """As the worker saw it."""
+    if record.body_base64 is not None:
+        with suppress(ValueError):  # A damaged body has no fields, so the verdict is unknown.
+            body = b64decode(record.body_base64, validate=True)
+            return _BinaryMessage(record.headers, body, record.routing_key, record.properties)
+    return record
+
+
+def _entry(record: _Logged, seq_field: str | None, key_fields: Sequence[str]) -> Entry:
     entry = Entry(record.queue, record.consumer, record.started, record.finished)
     entry.turn, entry.redelivered = record.turn, record.redelivered
     entry.parked, entry.interrupted = record.outcome == "parked", record.outcome == "interrupted"
@@ -179,9 +201,10 @@ def _entry(record: _Logged, seq_field: str | None, key_field: str | None) -> Ent
     if record.queue.endswith(PARKED_SUFFIX):
         entry.set_aside = True
         return entry
-    seq = whole_number(look_up(record, seq_field) if seq_field else record.seq)
-    key = key_of(record, key_field) if key_field else record.key
-    if seq is None or (key_field and key is None):
+    message = _message_in(record) if seq_field or key_fields else record
+    seq = whole_number(look_up(message, seq_field) if seq_field else record.seq)
+    key = key_of(message, *key_fields) if key_fields else record.key
+    if seq is None or (key_fields and key is None):
         return entry
     entry.seq = seq
     entry.sequence = record.group or record.queue, record.run, None if key is None else str(key)
