@@ -8,9 +8,10 @@ its version change in one transaction, so a repeated message is recognised and d
 Workers on several hosts need a database that they share, in place of SQLite.
 """
 
-import json
 import sqlite3
 import sys
+
+from sacctl.handler import Park, run
 
 TRANSITIONS = {
     (None, "placed"): "open",
@@ -20,8 +21,19 @@ TRANSITIONS = {
 }
 
 
-def apply(database, event):
-    order, version = event["order"], event["version"]
+def event_in(message):
+    try:
+        match message.json():
+            case {"order": str(order) | int(order), "version": int(version), "event": str(event)}:
+                if version >= 1:
+                    return order, version, event
+    except ValueError:
+        raise Park("it is not JSON") from None
+    raise Park("it lacks an order, a version from 1, or an event")
+
+
+def apply(database, order, version, event):
+    """An error of the database is an outage, which passes, so it is left to cause a retry."""
     with database:
         # The lock keeps a replaced worker's last message from landing between read and write.
         database.execute("BEGIN IMMEDIATE")
@@ -29,24 +41,16 @@ def apply(database, event):
         state, applied = row or (None, 0)
         if version <= applied:
             return
-        if version > applied + 1 or (state, event["event"]) not in TRANSITIONS:
-            raise ValueError(f"{order} is {state} at version {applied}, and cannot take this")
-        row = order, TRANSITIONS[state, event["event"]], version
+        if version > applied + 1 or (state, event) not in TRANSITIONS:
+            raise Park(f"{order} is {state} at version {applied}, and cannot take this")
+        row = order, TRANSITIONS[state, event], version
         database.execute("REPLACE INTO orders VALUES (?, ?, ?)", row)
 
 
 def main():
     database = sqlite3.connect(sys.argv[1])
     database.execute("CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, state, version)")
-    for line in sys.stdin:
-        try:
-            apply(database, json.loads(json.loads(line)["body"]))
-        except sqlite3.Error as error:  # An outage, which passes.
-            print("retry", repr(error), flush=True)
-        except (ValueError, KeyError, TypeError) as error:  # A bad message, which does not.
-            print("park", repr(error), flush=True)
-        else:
-            print("ok", flush=True)
+    run(lambda message: apply(database, *event_in(message)))
 
 
 if __name__ == "__main__":

@@ -57,12 +57,12 @@ class Message:
     def json(self) -> Any:
         """The body's JSON, also from gzip or deflate. Raises ValueError if it has none."""
         try:
-            return json.loads(self.body)
+            return _parsed(self.body)
         except ValueError:
             encoding = str(self.properties.get("content_encoding")).lower()
             if not (self.body.startswith(_GZIP_START) or "deflate" in encoding):
                 raise
-        return json.loads(_unpacked(self.body))
+        return _parsed(_unpacked(self.body))
 
 
 def run(function: Callable[[Message], Awaitable[None] | None]) -> None:
@@ -178,6 +178,13 @@ def _message(record: dict[str, Any]) -> Message:
         attempt=record.get("attempt", 1),
         redelivered=record.get("redelivered", False),
     )
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except RecursionError:
+        raise ValueError("the body's JSON is nested too deeply") from None
 
 
 def _unpacked(body: bytes) -> bytes:

@@ -102,6 +102,21 @@ def test_it_reads_the_json_in_which_the_worker_finds_keys(document, charset, pac
     assert message.json() == document == document_in(body, name)
 
 
+@pytest.mark.parametrize("body", [b"", b"\xff", b"[" * 1_000_000], ids=len)
+def test_a_body_without_json_is_a_value_error(body):
+    with pytest.raises(ValueError):
+        Message(body).json()
+
+
+def test_the_pages_handler_passes_the_pages_test(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    subprocess.run([sys.executable, "-m", "pytest", "test_orders.py"], cwd=tmp_path, check=True)
+    command = [sys.executable, tmp_path / "orders.py"]
+    assert subprocess.check_output(command, input=lines(b'{"id": 7}')) == b"ok\n"
+
+
 def test_gzip_is_read_whole_or_not_at_all(monkeypatch):
     assert Message(gzip.compress(b"12") + gzip.compress(b"34")).json() == 1234
     monkeypatch.setattr(handler, "_LARGEST_UNPACKED", 3)
