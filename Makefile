@@ -3,7 +3,7 @@ PYTHON ?= python3
 SEEDS ?= 3
 # The tests mostly wait, so there are more of these than cores.
 PROCESSES ?= 8
-NODE_CLIENTS := $(VENV)/node/node_modules/rabbitmq-stream-js-client
+NODE_CLIENTS := $(VENV)/node/node_modules/express
 
 # RABBITMQ=4.3 uses that version, from Debian, in place of the system's.
 ifdef RABBITMQ
@@ -28,10 +28,10 @@ $(VENV)/installed: pyproject.toml
 	$(VENV)/bin/python -m compileall -q sacctl
 	touch $@
 
-# The tests drill a consumer in Node too, and speak AMQP 1.0 and the stream protocol through it.
+# The tests use Node for a consumer to drill, a service, AMQP 1.0 and the stream protocol.
 $(NODE_CLIENTS): | $(VENV)/installed
 	scripts/install-packages npm
-	npm install --silent --prefix $(VENV)/node amqplib@0.10 rhea@3 rabbitmq-stream-js-client@1
+	npm install --silent --prefix $(VENV)/node amqplib@0.10 express@5 rhea@3 rabbitmq-stream-js-client@1
 
 demo: setup
 	sacctl sandbox -- sh -c 'examples/failover.sh && sacctl drill'
@@ -40,7 +40,7 @@ demo: setup
 test: MARKED ?= not long
 test-long: MARKED ?= long
 test test-long: setup $(NODE_CLIENTS)
-	scripts/install-packages zsh fish logrotate prometheus
+	scripts/install-packages zsh fish logrotate postgresql prometheus
 	python -m compileall -q sacctl
 	pytest --numprocesses $(PROCESSES) --dist loadgroup --no-loadscope-reorder -m '$(MARKED)' $(TESTS)
 

@@ -57,7 +57,11 @@ class VerbWithCommand(Verb):
             split = args.index("--")
             ctx.meta["command"], args = args[split + 1 :], args[:split]
         ctx.allow_extra_args = True
+        has_header = any(word.startswith("--post-header") for word in args)
         left = super().parse_args(ctx, args)
+        if left and has_header and not ctx.resilient_parsing:  # It may be part of a secret.
+            advice = "Put each header in quotes: --post-header 'Name: value'"
+            raise BadUsage("there is one argument too many", advice)
         if left and not ctx.resilient_parsing:
             raise BadUsage(
                 f"'{left[0]}' is one argument too many",

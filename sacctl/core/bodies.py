@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 LARGEST_UNPACKED = 16 * 1024 * 1024
+_MOST_PARTS = 256
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -20,15 +21,19 @@ def unpacked(body: bytes, content_encoding: str | None) -> bytes:
     is_deflated = content_encoding is not None and "deflate" in content_encoding.lower()
     if not (is_deflated or body.startswith(b"\x1f\x8b")):
         return body
-    # Java's and .NET's "deflate" differ in whether the data has zlib's header.
+    # Publishers differ in whether "deflate" has zlib's header, and gzip may have several parts.
     for window in _GZIP_OR_ZLIB, -zlib.MAX_WBITS:
+        plain, rest = b"", body
         with suppress(zlib.error):
-            unpacker = zlib.decompressobj(window)
-            plain = unpacker.decompress(body, LARGEST_UNPACKED + 1)
-            if len(plain) > LARGEST_UNPACKED:
-                raise Unreadable(f"unpacks to more than {LARGEST_UNPACKED >> 20} MB")
-            if unpacker.eof:
-                return plain
+            for _ in range(_MOST_PARTS):
+                unpacker = zlib.decompressobj(window)
+                plain += unpacker.decompress(rest, LARGEST_UNPACKED + 1 - len(plain))
+                if len(plain) > LARGEST_UNPACKED:
+                    raise Unreadable(f"unpacks to more than {LARGEST_UNPACKED >> 20} MB")
+                if not unpacker.eof:
+                    break
+                if not (rest := unpacker.unused_data.lstrip(b"\0")):
+                    return plain
     raise Unreadable("is compressed, and cannot be unpacked")
 
 

@@ -1,5 +1,7 @@
 """Batches, a handler's start, and outages: the window alone, and a worker in single steps."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,8 +19,9 @@ def tags(attempt):
     return [each.tag for each in attempt.deliveries]
 
 
-@given(st.lists(st.sampled_from([*"aaabcd", None]), max_size=40), st.randoms(use_true_random=False))
-def test_a_batch_has_the_oldest_messages_of_keys_that_are_in_no_other(keys, chance):
+@given(st.lists(st.sampled_from([*"aaabcd", None]), max_size=40), st.integers())
+def test_a_batch_has_the_oldest_messages_of_keys_that_are_in_no_other(keys, seed):
+    chance = random.Random(seed)
     window, running, finished = Window(("k",)), [], []
     window.add([message(tag, {"k": key}) for tag, key in enumerate(keys)])
     while window.held:

@@ -62,6 +62,7 @@ def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
         (message(body=b'{"id": null}'), "id", None),
         (message(body=b"[" * 10**5), "id", None),
         (message(body=gzip.compress(b'{"id": 7}')), "id", "7"),
+        (message(body=gzip.compress(b'{"id"') + gzip.compress(b": 7}")), "id", "7"),
         (message(body=zlib.compress(b'{"id": 7}'), content_encoding="deflate"), "id", "7"),
         (
             message(body=zlib.compress(b'{"id": 7}', wbits=-15), content_encoding="deflate"),

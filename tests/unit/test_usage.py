@@ -102,6 +102,12 @@ def test_what_does_not_go_with_post_is_refused(offline, options, cause):
     assert cause in said and "s3cr3t" not in said
 
 
+def test_a_header_without_quotes_is_not_echoed(offline):
+    words = "--post", "http://127.0.0.1:1", "--post-header", "Authorization:", "Bearer", "word"
+    said = offline("consume", "q", *words, code=2).stderr
+    assert "in quotes" in said and "word" not in said
+
+
 def test_an_empty_address_does_not_leave_messages_to_the_log(offline):
     done = offline("consume", "q", "--log", "log", env={"SACCTL_POST": ""}, code=2)
     assert "SACCTL_POST is empty" in done.stderr
