@@ -63,7 +63,7 @@ def test_a_message_with_no_key_runs_alone(lab):
     worker = lab.worker("w", *by_key(4), *NOTES)
     seen(lab, "-b1")
     (lab.folder / "hold-a1").unlink()
-    worker.said("has no 'k', so it runs alone")
+    worker.said("has no 'k' among its headers, and its body is not JSON, so it runs alone")
     (lab.folder / "hold-X1").unlink()
     assert seen(lab, "-c1")[3:] == ["-a1", "+X1", "-X1", "+c1", "-c1"]
 
