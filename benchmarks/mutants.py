@@ -103,6 +103,27 @@ MUTANTS = [
         "--parallel 8 --work 10ms --fault term --rounds 1", "overlaps",
     ),
     Mutant(
+        "failed-batch", "core/working/turn.py",
+        "self._halve(job, reason)", "return self._record(job)",
+        "--batch 10 --fault term --rounds 1", "lost",
+    ),
+    Mutant(
+        "key-in-one-batch", "core/working/window.py",
+        "rests[key] = islice(self._by_key[key], 1, None)",
+        "rests[key] = islice(self._by_key[key], 1, None)\n"
+        "                if len(taken) == most > 1 and len(self._by_key[key]) > 1:\n"
+        "                    later = self._by_key[key].pop()\n"
+        "                    later.key = str(later.tag)\n"
+        "                    self._by_key[later.key] = deque([later])\n"
+        "                    heappush(free, (later.tag, later.key))",
+        "--batch 5 --parallel 4 --work 10ms --fault term --rounds 1", "overlaps",
+    ),
+    Mutant(
+        "close-when-lost", "worker/destinations/post.py",
+        "self._requests.pop(name).abort()", "self._requests.pop(name)",
+        "--post --fault disconnect --rounds 1", "overlaps",
+    ),
+    Mutant(
         "delivery-limit", "core/working/headroom.py",
         "left <= reserve(limit)", "False",
         "--app-defaults --type quorum --fail-for 15s --prefetch 5 --fault handover --rounds 1",

@@ -24,6 +24,10 @@ SHAPES = [
     "--prefetch 1 --latency 50ms",
     "--partitions 3 --prefetch 20",
     "--partitions 2 --parallel 4 --latency 20ms",
+    "--batch 20 --warm",
+    "--post --parallel 4",
+    "--batch 10 --parallel 4",
+    "--partitions 2 --post --batch 10",
 ]
 CONSUMER_TIMEOUT = 2
 """In seconds."""

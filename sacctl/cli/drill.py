@@ -62,8 +62,15 @@ def drill(
     parallel: Annotated[
         int | None, typer.Option(min=1, max=64, help="Each handles so many keys at once.")
     ] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Each takes up to so many at once.")
+    ] = None,
+    warm: Annotated[bool, typer.Option("--warm", help="Their handlers start first.")] = False,
+    post: Annotated[
+        bool, typer.Option("--post", help="They post to an HTTP service of the drill's.")
+    ] = False,
     heartbeat: Annotated[int, typer.Option(min=1, max=60, help="In seconds.")] = 2,
-    work: Annotated[float, duration("What sacctl's workers spend on a message.")] = 0.002,
+    work: Annotated[float, duration("What sacctl's workers spend on an attempt.")] = 0.002,
     messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
     max_gap: Annotated[float | None, duration("Fail a slower failover.")] = None,
     latency: Annotated[float, duration("Put the workers this far from the broker, each way.")] = 0,
@@ -87,6 +94,7 @@ def drill(
       sacctl sandbox -- sacctl drill
       sacctl drill --type quorum --fault kill --fault cut --rounds 10
       sacctl drill --type quorum --fault peek --fail-for 1s --prefetch 5
+      sacctl drill --batch 20 --parallel 4 --post
       sacctl drill --worker 'python my_consumer.py'
       sacctl drill --compare
     """
@@ -115,6 +123,9 @@ def drill(
         app_defaults=app_defaults,
         consumer_timeout=consumer_timeout,
         fail_for=fail_for,
+        batch=batch,
+        warm=warm,
+        post=post,
     )
     if compare:
         return _compare(broker, setup, as_json)
@@ -142,6 +153,15 @@ def _conditions(report: "DrillReport") -> Iterator[str]:
             yield f"  {times:,} refused or gave up: {refusal}"
     if report.failed_attempts:
         yield f"Attempts that were made to fail: {report.failed_attempts:,}."
+    if report.failed_batches or report.partial_batches:
+        yield (
+            f"Batches that failed as a whole: {report.failed_batches:,}. "
+            f"Answered with ok K: {report.partial_batches:,}."
+        )
+    if report.requests_left_open is not None:
+        left_open = report.requests_left_open
+        yield f"Requests of a frozen worker that went on beside its successor: {left_open:,}."
+        yield "  They are not counted as overlaps, as sacctl cannot stop a service."
     if report.most_returns > 1:
         yield f"The most returns of one message: {report.most_returns:,}."
     if report.limit_lifted:

@@ -25,7 +25,9 @@ class Crew:
         """The attempts on both sides of each change of turn."""
         self.failed: Attempt | None = None
         """The newest attempt that the drill has made fail."""
-        self.handled = self.repeats = 0
+        self.handled = self.repeats = self.failed_batches = 0
+        self.partial_batches: set[tuple[str, float]] = set()
+        """Each by its turn and start."""
         self.most_returns = self.recent_returns = 0
         """Of any message, in the whole drill and in this round."""
         self.skipped: set[tuple[str | None, int]] = set()
@@ -78,10 +80,26 @@ class Crew:
                     self.changes.append((before, attempt))
             self.recent_returns = max(self.recent_returns, attempt.returns)
             self.most_returns = max(self.most_returns, attempt.returns)
-            if attempt.fails:
+            if attempt.is_partial and attempt.done:
+                self.partial_batches.add((attempt.turn, attempt.started))
+            if attempt.fails_by_chance:
+                self.failed_batches += attempt.done
+            elif attempt.fails:
                 self.failed = attempt
             elif attempt.done:
                 self._count(attempt.key, attempt.seq)
+
+    def count_requests_left_open(self) -> int:
+        """Those of a frozen worker that were still under way when its successor began."""
+        return sum(
+            any(
+                new.queue == queue and started < new.started < ended
+                for _, new in self.changes
+                if new.consumer != member.name
+            )
+            for member in self.members
+            for queue, started, ended in member.left_open
+        )
 
     def has_handled(self, attempt: Attempt) -> bool:
         """Whether that attempt's message is done by now, or has been passed."""
@@ -120,7 +138,7 @@ class Crew:
                         await member.child.wait()
         for member in self.members:
             member.group.kill()
-            member.close_relays()
+            member.close_ports()
         self.sweep()
         for member in self.members:
             member.log_unfinished()

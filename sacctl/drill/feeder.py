@@ -13,10 +13,17 @@ from sacctl.core.errors import SacctlError
 from sacctl.core.messages import numbered
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
+from sacctl.drill.plan import Setup
 
 KEYS_PER_PARTITION, KEYS_PER_HANDLER = 8, 2
 SMALLEST_BACKLOG, LARGEST_BACKLOG = 300, 10_000
 STANDSTILL = 1.0
+
+
+def _keys_for_handlers(setup: Setup) -> int:
+    """One batch must not take all keys, and some batch has to hold several messages of one."""
+    parallel = setup.parallel or 0
+    return max(KEYS_PER_HANDLER * parallel, (parallel - 1) * (setup.batch or 0) + 1)
 
 
 class Feeder:
@@ -25,7 +32,7 @@ class Feeder:
         self.confirmed = 0
         self.failure: SacctlError | None = None
         for_partitions = KEYS_PER_PARTITION * len(target.queues) * target.is_group
-        self.keys = max(for_partitions, KEYS_PER_HANDLER * (testbed.setup.parallel or 0)) or None
+        self.keys = max(for_partitions, _keys_for_handlers(testbed.setup)) or None
         self.lock = asyncio.Lock()
         """Held while publishing."""
         self._broker, self._target, self._run, self._crew = testbed.broker, target, run, crew

@@ -1,24 +1,80 @@
 """The stream handler of a drill's workers, which gives its own account of every attempt.
 
-    handler.py SECONDS_OF_WORK TRACE_FILE HOLD_FILE FAIL_FILE FIRST_KEYS_SLOWNESS
+    handler.py SCRIPT_AS_JSON [ready]
 
 It notes the start, a sign of life every few milliseconds, and the end. So an attempt that is
-killed, or that outlives its worker, is on record too. It stays on its message for as long as
-HOLD_FILE exists. The first handler to find FAIL_FILE renames it after its message, on which
-every handler then fails until that file is gone.
+killed, or that outlives its worker, is on record too. A batch is one transaction: its messages
+begin together, end together, and share each line of the trace.
 """
 
 import json
 import os
+import random
 import signal
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 PULSE = 0.01
+FAILED_BATCHES = PARTIAL_BATCHES = 0.2
+"""The shares of batches that fail as a whole, and that are answered with `ok K`."""
+
+Records = list[dict[str, Any]]
 
 
-def must_fail(record: dict[str, Any], fail: str) -> bool:
+class Script(NamedTuple):
+    seed: int
+    work: float
+    """Seconds for a message or a batch."""
+    first_keys_slowness: int
+    trace_file: str
+    hold_file: str
+    """An attempt goes on for as long as this exists."""
+    fail_file: str
+    """The first to find it renames it after its message, which fails until that file is gone."""
+
+
+class Handling:
+    """One attempt. Only the messages that it is going to handle are noted, or one that fails."""
+
+    def __init__(self, script: Script, trace: int, records: Records, may_do_part: bool) -> None:
+        self.started, self._script, self._trace = time.time(), script, trace
+        is_slow = any((each.get("key") or "").endswith("-1") for each in records)
+        self._due = self.started + script.work * (script.first_keys_slowness if is_slow else 1)
+        culprit = next((each for each in records if _must_fail(each, script.fail_file)), None)
+        self.records, self._fails_by_chance = [culprit] if culprit else records, False
+        if len(self.records) > 1:
+            first = records[0]
+            chance = random.Random(
+                f"{script.seed} {first.get('key')} {first['seq']} {len(records)}"
+            )
+            if (luck := chance.random()) < FAILED_BATCHES:
+                self.records, self._fails_by_chance = [first], True
+            elif may_do_part and luck < FAILED_BATCHES + PARTIAL_BATCHES:
+                self.records = records[: chance.randrange(1, len(records))]
+        self.fails = bool(culprit) or self._fails_by_chance
+        self.is_partial = not self.fails and len(self.records) < len(records)
+
+    def next_pause(self) -> float | None:
+        """None once the work is over."""
+        if (left := self._due - time.time()) > 0:
+            return min(left, PULSE)
+        return PULSE if os.access(self._script.hold_file, os.F_OK) else None
+
+    def note(self, now: float, done: bool) -> None:
+        rows = [
+            [
+                *(each.get(field) for field in ("queue", "turn", "key", "seq", "redelivered")),
+                *(self.started, now, done, self.fails),
+                each["headers"].get("x-delivery-count", 0),
+                *(self._fails_by_chance, self.is_partial),
+            ]
+            for each in self.records
+        ]
+        os.write(self._trace, json.dumps(rows).encode() + b"\n")
+
+
+def _must_fail(record: dict[str, Any], fail: str) -> bool:
     mark = f"{fail}.{record.get('key')}.{record.get('seq')}"
     try:
         os.rename(fail, mark)
@@ -27,30 +83,23 @@ def must_fail(record: dict[str, Any], fail: str) -> bool:
     return True
 
 
-def handle(record: dict[str, Any], work: float, trace: int, hold: str, fails: bool) -> None:
-    started = time.time()
-    about = [record.get(field) for field in ("queue", "turn", "key", "seq", "redelivered")]
-    returns = record["headers"].get("x-delivery-count", 0)
-
-    def note(done: bool) -> None:
-        line = json.dumps([*about, started, time.time(), done, fails, returns])
-        os.write(trace, line.encode() + b"\n")
-
-    note(False)
-    while (left := started + work - time.time()) > 0 or os.access(hold, os.F_OK):
-        time.sleep(left if 0 < left < PULSE else PULSE)
-        if not 0 < left < PULSE:
-            note(False)
-    note(True)
+def _answer(script: Script, trace: int, line: bytes) -> bytes:
+    given = json.loads(line)
+    handling = Handling(script, trace, given if isinstance(given, list) else [given], True)
+    while (pause := handling.next_pause()) is not None:
+        handling.note(time.time(), False)
+        time.sleep(pause)
+    handling.note(time.time(), True)
+    if handling.fails:
+        return b"retry the drill makes it fail\n"
+    return b"ok %d\n" % len(handling.records) if handling.is_partial else b"ok\n"
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    work, trace_file, hold_file, fail_file, first_keys_slowness = sys.argv[1:]
-    trace = os.open(trace_file, os.O_WRONLY | os.O_APPEND)
+    script = Script(*json.loads(sys.argv[1]))
+    trace = os.open(script.trace_file, os.O_WRONLY | os.O_APPEND)
+    if "ready" in sys.argv[2:]:
+        os.write(1, b"ready\n")
     for line in sys.stdin.buffer:
-        record = json.loads(line)
-        slowness = int(first_keys_slowness) if record.get("key", "").endswith("-1") else 1
-        fails = must_fail(record, fail_file)
-        handle(record, float(work) * slowness, trace, hold_file, fails)
-        os.write(1, b"retry the drill makes it fail\n" if fails else b"ok\n")
+        os.write(1, _answer(script, trace, line))

@@ -45,6 +45,10 @@ class Attempt(msgspec.Struct, array_like=True, gc=False):
     """Whether the drill makes it fail, so that its message is not handled even once it is done."""
     returns: int = 0
     """How often a quorum queue has got its message back."""
+    fails_by_chance: bool = False
+    """Whether it stands for a batch that fails, though none of its messages would alone."""
+    is_partial: bool = False
+    """Whether its batch is answered with `ok K`."""
     consumer: str = ""
 
 
@@ -162,7 +166,12 @@ class Member(ABC):
     @abstractmethod
     def log_unfinished(self) -> None: ...
 
-    async def open_relays(self) -> None:
+    @property
+    def left_open(self) -> list[tuple[str, float, float]]:
+        """The queue, start and end of each request that went on while it was frozen."""
+        return []
+
+    async def open_ports(self) -> None:
         broker = self._testbed.broker
         tls = tls_context(broker) if broker.nodes[0].tls else None
         # A relay ends TLS, so it cannot pass on a login by certificate.
@@ -171,7 +180,7 @@ class Member(ABC):
             self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, tap))
             await self.relays[-1].open()
 
-    def close_relays(self) -> None:
+    def close_ports(self) -> None:
         for relay in self.relays:
             relay.close()
 
@@ -234,7 +243,8 @@ class Member(ABC):
 
     def _record(self, attempt: Attempt) -> Record:
         target, fields = self._testbed.target, msgspec.structs.asdict(attempt)
-        del fields["done"], fields["fails"], fields["returns"]
+        for name in "done", "fails", "returns", "fails_by_chance", "is_partial":
+            del fields[name]
         if attempt.fails:
             # It can overlap another, but must not count as its message's place in the order.
             fields["seq"] = None

@@ -45,10 +45,13 @@ class Setup:
     app_defaults: bool = False
     consumer_timeout: float | None = None
     fail_for: float | None = None
+    batch: int | None = None
+    warm: bool = False
+    post: bool = False
 
     @property
     def window(self) -> int:
-        return self.prefetch or usual_prefetch(self.parallel)
+        return self.prefetch or usual_prefetch(self.parallel, self.batch)
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     """
     _check_latency(setup, can_relay)
     _check_conditions(setup)
-    if setup.parallel and (setup.worker or setup.mode != "sac"):
-        cause = "--parallel is for sacctl's own workers on a SAC queue"
-        raise BadUsage(cause, "Leave out --worker, --mode and --compare.")
+    _check_handling(setup)
     if setup.mode != "sac":
         if setup.faults or setup.rounds or setup.worker or setup.partitions:
             raise BadUsage(
@@ -122,6 +123,15 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
             side = bool((setup.seed + (before + 1) // 2) % 2) if fault in ISOLATING_FAULTS else None
             steps.append(Step(fault, chance.uniform(0.2, 0.6), chance.random(), long, side, lead))
     return steps[:rounds]
+
+
+def _check_handling(setup: Setup) -> None:
+    for option in "parallel", "batch", "warm", "post":
+        if getattr(setup, option) and (setup.worker or setup.mode != "sac"):
+            cause = f"--{option} is for sacctl's own workers on a SAC queue"
+            raise BadUsage(cause, "Leave out --worker, --mode and --compare.")
+    if setup.warm and setup.post:
+        raise BadUsage("--warm is for stream handlers, and --post has none", "Leave one out.")
 
 
 def _check_conditions(setup: Setup) -> None:

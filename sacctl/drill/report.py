@@ -42,6 +42,12 @@ class DrillReport(Judgement, kw_only=True):
     peeks_run: int
     """Those that took the role and showed a message."""
     failed_attempts: int
+    failed_batches: int
+    """Those of the failed attempts that were a whole batch, with no message to blame."""
+    partial_batches: int
+    """Those that were answered with `ok K`."""
+    requests_left_open: int | None
+    """With --post: those of a frozen worker that went on beside its successor, as they may."""
     most_returns: int
     """The highest count of returns that a handler of sacctl's saw. A classic queue has none."""
     limit_lifted: bool

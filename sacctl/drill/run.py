@@ -92,7 +92,7 @@ async def _play_and_judge(
     watching, doubt = [start(crew.watch()), start(limit.lift_when_workers_stop())], None
     try:
         for member in crew.members:
-            await member.open_relays()
+            await member.open_ports()
         await rounds.play(steps)
     except (CannotTell, BrokerError) as failure:
         doubt = failure.cause
@@ -172,6 +172,9 @@ def _judge(
         peeks_started=len(peeked),
         peeks_run=sum(peeked),
         failed_attempts=failed_attempts,
+        failed_batches=crew.failed_batches,
+        partial_batches=len(crew.partial_batches),
+        requests_left_open=crew.count_requests_left_open() if setup.post else None,
         most_returns=crew.most_returns,
         limit_lifted=limit.is_lifted,
         declared=testbed.declared,

@@ -1,5 +1,6 @@
-"""A member that is `sacctl consume`. It is judged by what its handlers say of themselves."""
+"""A member that is `sacctl consume`. It is judged by what its handlers or service say."""
 
+import json
 import signal
 import sys
 from contextlib import suppress
@@ -16,9 +17,11 @@ from sacctl.core.protocol import Answer, Ask, StepAside
 from sacctl.drill import handler
 from sacctl.drill.member import Attempt, Member, Skipped, Testbed
 from sacctl.drill.plan import Setup, Step
+from sacctl.drill.service import Service
+from sacctl.drill.turns import Turns
 from sacctl.ops.survey.survey import PATIENCE
 
-_ATTEMPTS = msgspec.json.Decoder(Attempt)
+_ATTEMPTS = msgspec.json.Decoder(list[Attempt])
 _MOST_QUESTIONS = 6
 SLOW_KEY = 4
 """In parallel, one key takes so many times as long, so that the others overtake it."""
@@ -33,6 +36,13 @@ class SacctlWorker(Member):
         super().__init__(testbed, name, number)
         self._hold = testbed.folder / f"{name}.hold"
         self._unfinished: dict[tuple[str, str | None, int, float], Attempt] = {}
+        setup, files = testbed.setup, (self._trace, self._hold, testbed.fail_file)
+        slowness = SLOW_KEY if setup.parallel else 1
+        self._script = handler.Script(setup.seed, setup.work, slowness, *map(str, files))
+        self._turns = Turns(testbed.folder / f"{name}.events")
+        self._service = (
+            Service(self._script, bool(setup.batch), self._turns) if setup.post else None
+        )
 
     @classmethod
     def make_all(cls, testbed: Testbed) -> list[Member]:
@@ -55,30 +65,53 @@ class SacctlWorker(Member):
             *("--name", self.name, "--drill-mode", setup.mode, "--retry-connect"),
             *("--prefetch", str(setup.window), "--heartbeat", str(setup.heartbeat)),
             *(("--parallel", str(setup.parallel), "--key", KEY) if setup.parallel else ()),
-            *("--stream", "--", sys.executable, "-ISP", handler.__file__),
-            *map(str, (setup.work, self._trace, self._hold, testbed.fail_file)),
-            str(SLOW_KEY if setup.parallel else 1),
+            *(("--batch", str(setup.batch)) if setup.batch else ()),
+            *self._destination(),
         ]
         self.may_end = False
+        self._turns.start_over()
         self._spawn(command, {"SACCTL_URL": ",".join(self._urls())}, testbed.processes.null)
+
+    def _destination(self) -> list[str]:
+        if self._service:
+            return ["--post", self._service.url, "--events", str(self._turns.events)]
+        program = [sys.executable, "-ISP", handler.__file__, json.dumps(self._script)]
+        if self._testbed.setup.warm:
+            return ["--stream", "--warm", "--", *program, "ready"]
+        return ["--stream", "--", *program]
+
+    @property
+    def left_open(self) -> list[tuple[str, float, float]]:
+        return self._service.left_open if self._service else []
+
+    async def open_ports(self) -> None:
+        if self._service:
+            await self._service.open()
+        await super().open_ports()
+
+    def close_ports(self) -> None:
+        super().close_ports()
+        if self._service:
+            self._service.close()
 
     def signal(self, number: int) -> None:
         """The worker alone. Ending its group would make the drill clear its handlers away."""
         if self.child:
             self.child.signal(number)
+        if self._service and number == signal.SIGSTOP:
+            self._service.note_freeze()
+        elif self._service:
+            self._service.frozen_at = None
 
     def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
         news = {}
         for line in lines:
             with suppress(msgspec.DecodeError):  # A line that a kill cut off.
-                noted = _ATTEMPTS.decode(line)
-                which = noted.turn, noted.key, noted.seq, noted.started
-                attempt = news[which] = self._unfinished.setdefault(which, noted)
-                attempt.consumer, attempt.finished, attempt.done = (
-                    self.name,
-                    noted.finished,
-                    noted.done,
-                )
+                for noted in _ATTEMPTS.decode(line):
+                    which = noted.turn, noted.key, noted.seq, noted.started
+                    attempt = news[which] = self._unfinished.setdefault(which, noted)
+                    attempt.consumer = self.name
+                    attempt.finished, attempt.done = noted.finished, noted.done
         self._log([self._unfinished.pop(which) for which, each in news.items() if each.done])
         return list(news.values())
 

@@ -75,14 +75,14 @@ class UserConsumer(Member):
     def needed_in_line(cls, setup: Setup) -> int:
         return 2  # The API is slow to list a consumer, and one standby is enough.
 
-    async def open_relays(self) -> None:
-        await super().open_relays()
+    async def open_ports(self) -> None:
+        await super().open_ports()
         for relay in self.relays:
             self._wiretaps.append(Wiretap(relay.port, self._overhear))
             await self._wiretaps[-1].open()
 
-    def close_relays(self) -> None:
-        super().close_relays()
+    def close_ports(self) -> None:
+        super().close_ports()
         for wiretap in self._wiretaps:
             wiretap.close()
 

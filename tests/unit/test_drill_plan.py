@@ -34,6 +34,10 @@ def test_peeks_come_only_on_request():
         ({"fail_for": 1, "worker": ("true",)}, "--fail-for"),
         ({"fail_for": 1, "rounds": 0}, "--fail-for"),
         ({"faults": ("peek",), "worker": ("true",)}, "peek"),
+        ({"batch": 5, "worker": ("true",)}, "--batch"),
+        ({"warm": True, "mode": "competing"}, "--warm"),
+        ({"post": True, "worker": ("true",)}, "--post"),
+        ({"post": True, "warm": True}, "--warm"),
     ],
 )
 def test_what_could_not_happen_is_refused(options, named):

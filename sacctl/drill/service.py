@@ -1,0 +1,143 @@
+"""For `--post`: one worker's HTTP service, which does what the drill's stream handler does.
+
+It stops work on a request when its connection closes. It runs on the loop of the drill's relays,
+so a drill that is held up still sees a close before anything that follows from it.
+"""
+
+import asyncio
+import json
+import os
+import time
+from contextlib import suppress
+from typing import cast
+
+import h11
+
+from sacctl.core.messages import KEY, SEQ
+from sacctl.drill.handler import Handling, Records, Script
+from sacctl.drill.turns import Turns
+
+EVENT_POLL, EVENT_PATIENCE = 0.002, 5.0
+"""A turn's first request can arrive before its worker has written that the turn began."""
+
+
+class Service:
+    def __init__(self, script: Script, is_batch: bool, turns: Turns) -> None:
+        self.left_open: list[tuple[str, float, float]] = []
+        """The queue, start and true end of each request that its frozen worker could not close."""
+        self.frozen_at: float | None = None
+        self.connections: set[_Connection] = set()
+        self._server: asyncio.Server | None = None
+        self._script, self._is_batch, self._turns = script, is_batch, turns
+
+    async def open(self) -> None:
+        self._trace = os.open(self._script.trace_file, os.O_WRONLY | os.O_APPEND)
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(lambda: _Connection(self), "127.0.0.1", 0)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}/"
+
+    def close(self) -> None:
+        if self._server is None:
+            return
+        self._server.close()
+        for connection in list(self.connections):
+            connection.close()
+        os.close(self._trace)
+
+    def note_freeze(self) -> None:
+        self.frozen_at = time.time()
+        for connection in self.connections:
+            connection.judged_until = min(connection.judged_until, self.frozen_at)
+
+    def begin(self, request: h11.Request, body: bytes) -> Handling:
+        records = json.loads(body) if self._is_batch else self._records_of(request)
+        return Handling(self._script, self._trace, records, may_do_part=False)
+
+    def name_turn(self, handling: Handling, last_chance: bool) -> bool:
+        """True once it has one. A request that no new turn accounts for belongs to the last."""
+        record = handling.records[0]
+        if record["turn"] is None:
+            turn, goes_on = self._turns.latest_on(record["queue"])
+            record["turn"] = turn if goes_on or last_chance else None
+        return record["turn"] is not None
+
+    def _records_of(self, request: h11.Request) -> Records:
+        said = {name.decode().removeprefix("sacctl-"): v.decode() for name, v in request.headers}
+        record = {
+            "queue": said["queue"],
+            "turn": None,
+            "key": said.get(f"header-{KEY}"),
+            "seq": int(said[f"header-{SEQ}"]),
+            "redelivered": said["redelivered"] == "1",
+            "headers": {"x-delivery-count": int(said.get("header-x-delivery-count", 0))},
+        }
+        return [record]
+
+
+class _Connection(asyncio.Protocol):
+    _request: h11.Request
+    _handling: Handling | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, service: Service) -> None:
+        self.judged_until = float("inf")
+        """What a request does after its worker is frozen is outside the guarantee."""
+        self._service, self._http, self._body = service, h11.Connection(h11.SERVER), b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._service.connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._http.receive_data(data)
+        # Anyone on this machine can reach the port.
+        with suppress(h11.ProtocolError, LookupError, TypeError, ValueError):
+            while isinstance(event := self._http.next_event(), h11.Event):
+                if isinstance(event, h11.Request):
+                    self._request, self._body = event, b""
+                elif isinstance(event, h11.Data):
+                    self._body += event.data
+                else:
+                    self._handling = self._service.begin(self._request, self._body)
+                    self.judged_until = self._service.frozen_at or float("inf")
+                    self._work(self._handling)
+            return
+        self.close()
+
+    def eof_received(self) -> None:
+        self.close()
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        handling = self._handling
+        is_unnoted = handling and handling.records[0]["turn"] is None
+        if handling and is_unnoted and self._service.name_turn(handling, last_chance=True):
+            handling.note(handling.started, False)
+        self._end_work()
+        self._service.connections.discard(self)
+        self._transport.abort()
+
+    def _work(self, handling: Handling) -> None:
+        now, pause = time.time(), handling.next_pause()
+        if self._service.name_turn(handling, now > handling.started + EVENT_PATIENCE):
+            handling.note(max(handling.started, min(now, self.judged_until)), pause is None)
+        else:
+            pause = EVENT_POLL
+        if pause is not None:
+            self._timer = asyncio.get_running_loop().call_later(pause, self._work, handling)
+            return
+        self._end_work()
+        status = 500 if handling.fails else 200
+        head = h11.Response(status_code=status, headers=[("Content-Length", "0")])
+        self._transport.write(self._http.send(head) + self._http.send(h11.EndOfMessage()))
+        if self._http.our_state is h11.DONE:
+            self._http.start_next_cycle()
+
+    def _end_work(self) -> None:
+        handling, self._handling = self._handling, None
+        if self._timer:
+            self._timer.cancel()
+        if handling and (now := time.time()) > self.judged_until:
+            self._service.left_open.append((handling.records[0]["queue"], handling.started, now))

@@ -1,0 +1,33 @@
+"""A worker's turns, from its `--events`. The request of a single message does not name its turn."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+
+class Turns:
+    def __init__(self, events: Path) -> None:
+        self.events, self._read = events, 0
+        self._latest: dict[str, str] = {}
+        self._over: set[str] = set()
+
+    def start_over(self) -> None:
+        """For a new process."""
+        self.events.write_bytes(b"")
+        self._read, self._latest = 0, {}
+
+    def latest_on(self, queue: str) -> tuple[str | None, bool]:
+        """With whether it is still going on."""
+        with self.events.open("rb") as events:
+            events.seek(self._read)
+            *lines, _ = events.read().split(b"\n")
+        for line in lines:
+            self._read += len(line) + 1
+            with suppress(ValueError, KeyError):
+                told = json.loads(line)
+                if told["event"] == "active":
+                    self._latest[told["queue"]] = told["turn"]
+                elif told["event"] in ("left", "lost"):
+                    self._over.add(told["turn"])
+        turn = self._latest.get(queue)
+        return turn, turn is not None and turn not in self._over
