@@ -110,12 +110,13 @@ MUTANTS = [
     Mutant(
         "key-in-one-batch", "core/working/window.py",
         "rests[key] = islice(self._by_key[key], 1, None)",
-        "rests[key] = islice(self._by_key[key], 1, None)\n"
-        "                if len(taken) == most > 1 and len(self._by_key[key]) > 1:\n"
-        "                    later = self._by_key[key].pop()\n"
+        # The key's next message is left free for another batch.
+        "if len(taken) == most > 1 and len(of_key := self._by_key[key]) > 1:\n"
+        "                    of_key.remove(later := of_key[1])\n"
         "                    later.key = str(later.tag)\n"
         "                    self._by_key[later.key] = deque([later])\n"
-        "                    heappush(free, (later.tag, later.key))",
+        "                    heappush(free, (later.tag, later.key))\n"
+        "                rests[key] = islice(self._by_key[key], 1, None)",
         "--batch 5 --parallel 4 --work 10ms --fault term --rounds 1", "overlaps",
     ),
     Mutant(

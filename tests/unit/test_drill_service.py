@@ -1,0 +1,51 @@
+import asyncio
+import json
+
+import pytest
+
+from sacctl.drill.handler import Script
+from sacctl.drill.service import Service
+from sacctl.drill.turns import Turns
+
+REQUEST = (
+    b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\nSacctl-Queue: q\r\n"
+    b"Sacctl-Redelivered: 0\r\nSacctl-Header-sacctl-seq: 7\r\n\r\n"
+)
+
+
+async def until(reached):
+    async with asyncio.timeout(60):
+        while not reached():
+            await asyncio.sleep(0.002)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_request_is_judged_until_its_worker_closes_it_or_is_frozen(tmp_path, is_frozen):
+    trace, hold, turns = tmp_path / "trace", tmp_path / "hold", Turns(tmp_path / "events")
+    trace.touch()
+    hold.touch()
+    turns.events.write_text('{"event": "active", "queue": "q", "turn": "t1"}\n')
+    service = Service(Script(1, 0, 1, str(trace), str(hold), str(tmp_path / "fail")), False, turns)
+
+    async def post():
+        await service.open()
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(service.url[17:-1]))
+        writer.write(REQUEST)
+        await until(trace.read_text)
+        if is_frozen:
+            service.note_freeze()
+            hold.unlink()
+            assert b" 200 " in await reader.readline()
+        writer.close()
+        await until(lambda: not service.connections)
+        hold.unlink(missing_ok=True)
+        await asyncio.sleep(0.05)  # Work that had not stopped would end now.
+        service.close()
+
+    asyncio.run(post())
+    ((queue, turn, _, seq, _, _, finished, done, *_),) = json.loads(
+        trace.read_text().split("\n")[-2]
+    )
+    assert (queue, turn, seq, done) == ("q", "t1", 7, is_frozen)
+    assert (finished == service.frozen_at) == is_frozen
+    assert [ended > finished for _, _, ended in service.left_open] == [True] * is_frozen
