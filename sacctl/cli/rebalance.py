@@ -54,13 +54,18 @@ def rebalance(
                     members, operation.find_member(members, include), REGULAR
                 )
             aside = [each.report.worker.name for each in members if each.report.rank == ASIDE]
-            among = f" among {len(takers(members))} of {len(members)} workers" if aside else ""
+            unfit = [each.report for each in members if each.report.trouble]
+            among = f" among {len(takers(members))} of {len(members)} workers" * bool(
+                aside or unfit
+            )
             if dry_run:
                 show_moves("Plan", plan(target, members))
             else:
                 show_moves(f"Balanced{among}", moves)
             for worker in aside:
                 show(f"{worker} stands aside. To bring it back, add: --include {worker}")
+            for report in unfit:
+                show(f"{report.worker.name} cannot take messages: {report.trouble}")
 
     run(go())
 

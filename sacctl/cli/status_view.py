@@ -189,7 +189,7 @@ def summary(status: Status) -> str:
 
 def _doing(consumer: Consumer, is_active: bool) -> Text:
     if held := consumer.in_hand:
-        doing = f"{held.message} for {format_duration(held.age)}"
+        doing = f"{held.label} for {format_duration(held.age)}"
         doing = f"{held.count:,} in hand, oldest {doing}" if held.count > 1 else doing
         return text((f"{doing}, attempt {held.attempt}", "yellow") if held.last_error else doing)
     if consumer.answers is None:

@@ -15,7 +15,7 @@ WORKER_PREFIX = "sacctl.worker."
 REPLY_PREFIX = "sacctl.reply."
 LARGEST_MESSAGE = 1024 * 1024
 
-REGULAR, STANDBY, ASIDE = range(3)
+REGULAR, STANDBY, ASIDE, UNFIT = range(4)
 """A worker's rank. Partitions go to the workers of the lowest rank that is present."""
 
 
@@ -134,10 +134,16 @@ class InHand(msgspec.Struct):
     """The first in queue order that has failed, if that is another."""
     identity: str | None = None
     """What `park --id` takes. A worker of an earlier release does not tell it."""
+    batch: int | None = None
+    """The size of its batch, where it is only the first of several."""
     failures: int | None = None
     """How many of those in hand have failed."""
     fails_alone: bool = False
     """Whether another message has been handled between two failures of this one."""
+
+    @property
+    def label(self) -> str:
+        return f"a batch of {self.batch:,} from {self.message} on" if self.batch else self.message
 
 
 class Seat(msgspec.Struct):

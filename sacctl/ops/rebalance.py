@@ -67,7 +67,7 @@ def find_member(members: list[Answer], name: str) -> Answer:
 
 
 def plan_without(target: Target, members: list[Answer], leaver: Answer) -> list[Move]:
-    if all(member.report.rank == ASIDE for member in members if member is not leaver):
+    if all(member.report.rank >= ASIDE for member in members if member is not leaver):
         cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
         raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
     return plan(target, with_rank(members, leaver, ASIDE))

@@ -5,7 +5,7 @@ from collections import deque
 
 from sacctl.broker.mailbox import Reply
 from sacctl.core.clock import clock
-from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, Ask, Report, Request, StepAside
+from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, UNFIT, Ask, Report, Request, StepAside
 from sacctl.core.text import Say
 from sacctl.core.working.events import AskedAside
 from sacctl.core.working.worker import Worker
@@ -69,7 +69,7 @@ class Answers:
     def report(self) -> Report:
         return Report(
             worker=self._identity,
-            rank=ASIDE if self._worker.lasting_trouble(clock()) else self.rank,
+            rank=UNFIT if self._worker.lasting_trouble(clock()) else self.rank,
             group=None if self._worker.stopping else self.group,
             prefetch=self._worker.prefetch.current,
             peer=self._peer,

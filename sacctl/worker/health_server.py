@@ -56,7 +56,8 @@ def _respond(worker: _Worker, queue: str, path: str) -> tuple[int, bytes]:
         return 200, exposition(vitals, queue)
     if path == "/ready" and not vitals.is_ready:
         is_at_limit = any(each.is_at_limit for each in vitals.queues.values())
-        return 503, b"at the delivery limit\n" if is_at_limit else b"not in line\n"
+        why = b"its handler or service is down" if vitals.is_unfit else b"not in line"
+        return 503, b"at the delivery limit\n" if is_at_limit else why + b"\n"
     return 200, b"ok\n"
 
 

@@ -137,3 +137,35 @@ def test_workers_whose_handlers_cannot_start_give_way_and_do_not_churn(lab):
     assert {"worker-unfit", "no-standby"} <= {each["code"] for each in status["findings"]}
     well = lab.worker("c", *stream("read -r _; echo ok"))
     eventually(lambda: well.records)
+
+
+@pytest.mark.any_version
+def test_a_warm_handler_that_dies_before_it_reads_lets_a_standby_try(lab):
+    lab.declare()
+    lab.worker("a", "--warm", *stream("echo ready; sleep 0.2; exit 1"))
+    well = lab.worker("b", *stream("read -r _; echo ok"))
+    lab.send(b"good")
+    eventually(lambda: well.records)
+
+
+@pytest.mark.any_version
+def test_an_emptied_worker_takes_the_partitions_of_one_that_is_unfit(lab):
+    lab.declare("classic", "--partitions", 2)
+    lab.worker("a", *stream("exit 1"))
+    emptied = lab.worker("b", "--", "true")
+    lab.run("handover", "q", "--from", "b", "--yes")
+    for partition in "q.0", "q.1":
+        lab.send(b"good", queue=partition)
+    eventually(lambda: len(emptied.records) == 2)
+
+
+@pytest.mark.any_version
+def test_the_head_of_a_batch_is_not_parked_on_a_guess(lab):
+    lab.declare()
+    lab.send(b"good", b"bad")
+    lab.worker("w", "--batch", 2, "--batch-wait", 60, "--", "sleep", "999")
+    assert (
+        "a batch of 2"
+        in eventually(lambda: lab.findings("q", "--stuck-after", 1).get("stuck"))["message"]
+    )
+    assert "no message of it has failed alone" in lab.run("park", "q", "--yes", code=1).stderr

@@ -185,3 +185,52 @@ def test_a_destination_that_asks_for_a_pause_holds_all_keys_and_uses_up_no_attem
     assert not steps.deliver(key="b", kind=actions.Attempt)
     assert not steps.wait(1.8, actions.Attempt, steps.tags)
     assert [each.number for each in steps.wait(1, actions.Attempt, steps.tags)] == [1, 1]
+
+
+def give_way_and_come_back(steps, count):
+    steps.tell(events.DestinationChecked("refused"))
+    steps.tell(events.AskedAside(frozenset([steps.tag])))
+    steps.tell(events.DestinationStopped(steps.tag))
+    steps.tell(events.Settled(steps.tag, more_may_wait=False))
+    (join,) = steps.tell(events.Left(steps.tag), actions.Subscribe)
+    steps.tag = join.tag
+    for event in events.Subscribing(join.tag), events.Proved(join.tag, steps.now, 0.001):
+        steps.tell(event)
+    steps.tell(events.Subscribed(join.tag))
+    (attempt,) = steps.deliver(count, again=1, kind=actions.Attempt)
+    return attempt
+
+
+def test_a_message_that_brings_the_service_down_is_still_found_and_parked():
+    steps = Steps(has_handler=True, batch=4, max_attempts=2, park=True)
+    (attempt,) = steps.deliver(4, kind=actions.Attempt)
+    tried = []
+    while True:
+        given = steps.end(attempt, Outcome.FAILED, actions.Attempt | actions.Park)
+        if given and isinstance(given[0], actions.Park):
+            break
+        for half in given:
+            steps.end(half, Outcome.TROUBLE)
+        attempt = give_way_and_come_back(steps, 4)
+        tried.append((len(attempt.deliveries), attempt.number))
+        assert len(tried) < 9
+    assert tried == [(2, 1), (1, 1), (1, 2)]
+
+
+def test_a_batch_that_is_refused_twice_is_halved_and_is_not_blamed_on_its_head():
+    steps, sizes = Steps(has_handler=True, batch=4), []
+    (attempt,) = steps.deliver(4, kind=actions.Attempt)
+    for _ in range(3):
+        steps.tell(events.AttemptEnded(steps.tag, attempt.job, Outcome.BUSY, "busy", pause=1))
+        (attempt,) = steps.wait(2, actions.Attempt, steps.tags)
+        sizes.append(len(attempt.deliveries))
+    assert sizes == [4, 2, 1] and steps.worker.seats(steps.now)[0].in_hand.batch == 4
+
+
+def test_an_unfit_worker_does_not_leave_at_the_consumer_timeout():
+    steps = Steps(has_handler=True, arguments={"x-consumer-timeout": 2000})
+    (attempt,) = steps.deliver(kind=actions.Attempt)
+    for _ in range(6):
+        steps.end(attempt, Outcome.TROUBLE)
+        assert steps.wait(5, actions.Attempt, steps.tags)
+    assert steps.worker.subscriptions["q"].is_leaving is False

@@ -104,7 +104,7 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
     if len(partitions) < count:
         return
     holders = _holders(partitions)
-    for worker in (c for c, _ in holders if c.standing == "aside" and not c.trouble):
+    for worker in (consumer for consumer, _ in holders if consumer.standing == "aside"):
         message = f"{worker.name} was emptied, and takes partitions only as the last resort"
         fix = command("rebalance", queue, f"--include={worker.name}", name=group)
         yield Finding("worker-aside", "note", message, fix)

@@ -30,14 +30,15 @@ def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> It
     if held := active.in_hand:
         if (failing := held.failing or held).last_error:
             message = (
-                f"{active.name} is on attempt {failing.attempt} of {failing.message}, "
+                f"{active.name} is on attempt {failing.attempt} of {failing.label}, "
                 f"for {format_duration(failing.age)} now: {failing.last_error}"
             )
             is_critical = (held if held.last_error else failing).age >= stuck_after
-            fix = advice(_MEND) if active.trouble else _way_past_failure(evidence, held, failing)
+            is_innocent = active.trouble or failing.batch
+            fix = advice(_MEND) if is_innocent else _way_past_failure(evidence, held, failing)
             yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
         if held.age >= stuck_after and not held.last_error:
-            message = f"{active.name} has been on {held.message} for {format_duration(held.age)}"
+            message = f"{active.name} has been on {held.label} for {format_duration(held.age)}"
             yield Finding("stuck", "critical", message, cut_off(evidence, status))
     elif active.channel and not (active.answers or active.auto_ack):
         yield from _by_statistics(evidence, status, active, stuck_after)

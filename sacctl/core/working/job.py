@@ -75,6 +75,7 @@ class Job:
             message_id=self.message_id,
             is_head=is_head,
             identity=self.delivery.identity,
+            batch=self.size if self.size > 1 else None,
             fails_alone=self.fails_alone,
         )
 

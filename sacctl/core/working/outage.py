@@ -17,6 +17,9 @@ class Outage:
         self.trouble: str | None = None
         """Why this worker's own destination cannot take messages, though another's may."""
         self.trouble_since = inf
+        self.given_up: dict[str, dict[str, tuple[int, int]]] = {}
+        """The failed attempts and the size of each job that it has left while unfit, by queue and
+        first message. The message may have brought the service down, and so must not start anew."""
         self._failing: set[object] = set()
         """The jobs that have failed since the last success."""
         self._quiet_until = 0.0

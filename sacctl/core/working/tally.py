@@ -35,6 +35,7 @@ class Vitals(msgspec.Struct):
     attempts: list[int]
     """How many ended in each of the `BUCKETS`, and beyond."""
     handler_seconds: float
+    is_unfit: bool = False
 
 
 class Tally:

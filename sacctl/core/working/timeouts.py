@@ -62,7 +62,9 @@ class Timeouts:
             return
         if not behaviour.queue_keeps_timeout:
             subscription.pause_timeout(self._must_pause(subscription, turn, known))
-        is_free_to_go = not (subscription.is_leaving or subscription.is_near_limit)
+        # A worker that is unfit leaves only for a standby that is known to be fit.
+        is_unfit = self._context.outage.trouble is not None
+        is_free_to_go = not (subscription.is_leaving or subscription.is_near_limit or is_unfit)
         if is_free_to_go and any(self._is_hopeless(job, period) for job in turn.jobs.values()):
             cause = (
                 f"a message is unfinished after the consumer timeout of {format_duration(period)}"

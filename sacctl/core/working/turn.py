@@ -173,8 +173,12 @@ class Turn:
             if not count:
                 self.failure = _nowhere_to_go(self.origin.queue, window.oldest)
                 return None
+        attempts, given_up = 0, context.outage.given_up.get(self.origin.queue)
+        if given_up and (first := window.next_to_start).redelivered:
+            attempts, size = given_up.pop(first.identity, (0, count))
+            count = min(count, size)
         taken = window.take(count)
-        job = Job({each.key for each in taken}, taken, context.now)
+        job = Job({each.key for each in taken}, taken, context.now, attempt=attempts)
         self.jobs[job.id] = job
         context.quota.started += len(taken)
         return job
@@ -239,6 +243,8 @@ class Turn:
             text = f"{reason}; all messages wait for {format_duration(seconds)}, as it asks"
             context.do(Tell(text, "warning", self._about))
         context.outage.held_until = max(context.outage.held_until, context.now + seconds)
+        if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
+            job.split(len(job.deliveries) // 2)
         job.attempt, job.last_error = job.attempt - 1, reason
         self._put_off(job, seconds)
 
@@ -292,10 +298,15 @@ class Turn:
     def end(self, cause: str) -> None:
         """What is still in hand goes back to the queue."""
         self._move(Stage.OVER)
-        quota = self._context.quota
+        quota, outage = self._context.quota, self._context.outage
+        outage.given_up[self.origin.queue] = {
+            job.delivery.identity: (job.attempt - (job.step is Step.RUNNING), len(job.deliveries))
+            for job in self.jobs.values()
+            if outage.trouble and (job.rest or job.first_failed is not None)
+        }
         for job in self.jobs.values():
             quota.started -= job.size
-            self._context.outage.forget(job)
+            outage.forget(job)
             quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
             if job.step is Step.RUNNING and self._context.rules.has_handler:
                 self._tell(job, "interrupted", "", cause)
@@ -339,7 +350,7 @@ class Turn:
     def _subject(self, job: Job) -> str:
         subject, key = job.delivery.label, job.delivery.key
         if len(job.deliveries) > 1:
-            subject = f"a batch of {len(job.deliveries):,}, from {subject} on,"
+            subject = f"a batch of {len(job.deliveries):,} that starts with {subject}"
         elif key is not None and job.delivery.headers.get(KEY) != key:  # A test's label has it.
             subject += f" of the key '{shorten(key, 80)}'"
         return subject + (f" on '{self.origin.queue}'" if self.origin.group else "")

@@ -81,7 +81,9 @@ class Worker:
         is_leased = self._proofs is not None and now < self._proofs.lease.expires
         may_be_ready = is_leased and not self.stopping and self.trouble is None
         subscriptions, can_speak = self.subscriptions.values(), self._succession.can_speak
-        return self.tally.vitals(subscriptions, self.at_limit, may_be_ready, can_speak, now)
+        vitals = self.tally.vitals(subscriptions, self.at_limit, may_be_ready, can_speak, now)
+        vitals.is_unfit = self.trouble is not None
+        return vitals
 
     def has_rejoined(self, queues: list[str], old_tags: frozenset[str]) -> bool:
         """Whether the worker is back in line on these queues, or has left them for good."""

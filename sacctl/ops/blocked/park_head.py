@@ -23,6 +23,8 @@ def doubt_about(visit: Visit) -> str | None:
     on it, and the head is then a healthy one. That consumer may also have been closed already.
     """
     active = visit.observation.status.active
+    if active and (held := active.in_hand) and (held.failing or held).batch:
+        return f"{active.label} is on a batch, and no message of it has failed alone yet"
     if (active and active.in_hand) or not (visit.has_consumers or visit.force):
         return None
     if active and active.worker_id:

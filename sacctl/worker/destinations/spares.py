@@ -14,7 +14,7 @@ from sacctl.worker.destinations.stream import StreamHandler
 
 AFTER_HANDOVER = 0.1
 """A start takes the processor, which the successor may need at that moment."""
-STEADY_AFTER = 10.0
+STAYS_UP, STEADY_AFTER = 1.0, 10.0
 
 
 class Spares:
@@ -69,7 +69,9 @@ class Spares:
         self._timer = None
         for queue in self._missing.elements():
             handler = self._make(queue)
-            handler.hooks = Hooks(partial(self._on_end, handler), self._on_ready, self._say)
+            handler.hooks = Hooks(
+                partial(self._on_end, handler), partial(self._on_ready, handler), self._say
+            )
             self._waiting[handler] = queue
             try:
                 handler.start()
@@ -77,8 +79,12 @@ class Spares:
                 self._on_end(handler, Outcome.TROUBLE, f"cannot start it: {error.strerror}", True)
                 return
 
-    def _on_ready(self) -> None:
-        self._report(DestinationChecked(None))
+    def _on_ready(self, handler: StreamHandler) -> None:
+        self._loop.call_later(STAYS_UP, self._vouch_for, handler)
+
+    def _vouch_for(self, handler: StreamHandler) -> None:
+        if handler in self._waiting:
+            self._report(DestinationChecked(None))
 
     def _on_end(self, handler: StreamHandler, outcome: Outcome, reason: str, *_: object) -> None:
         del self._waiting[handler]

@@ -30,7 +30,7 @@ class StreamHandler(Handler):
     _length = 0
     """Of the line that awaits its answer."""
     _batch_size: int | None = None
-    _has_spoken = False
+    _has_answered = _has_hinted = False
 
     def start(self) -> None:
         """Raises OSError if this machine cannot start it."""
@@ -84,7 +84,7 @@ class StreamHandler(Handler):
                 os.close(pipe)
         self._stdin = self._stdout = None
         self._unsent, self._answer, self._length = memoryview(b""), b"", 0
-        self._has_spoken = self.is_starting = False
+        self._has_answered = self.is_starting = False
         return super().let_go()
 
     # Its start, which ends with `ready` or else when it begins to read
@@ -118,7 +118,8 @@ class StreamHandler(Handler):
         self.hooks.started()
 
     def _hint_at_flushing(self) -> None:
-        if self._length and not self._has_spoken:
+        if self._length and not (self._has_answered or self._has_hinted):
+            self._has_hinted = True
             self.hooks.say(
                 f"warning: the handler has not answered its first message after {SLOW:g} s. If it "
                 "is done, its answer is stuck in its own buffer: flush stdout after each answer, "
@@ -177,7 +178,6 @@ class StreamHandler(Handler):
         if line not in READY:
             self.hooks.ended(Outcome.NOT_STARTED, not_ready(line), True)
             return
-        self._has_spoken = True
         self._note_started()
         if self._length:
             self._send_line()
@@ -185,9 +185,9 @@ class StreamHandler(Handler):
     def _on_answer(self, line: bytes) -> None:
         assert self._stdin is not None
         is_early = not self._length or bool(self._unsent or unread_bytes(self._stdin))
-        never_read = self.is_starting and self._is_untouched
+        never_read = not self._has_answered and self._is_untouched
         answer = read_answer(line, self._batch_size, is_early)
-        self._length, self._has_spoken, self.is_starting = 0, True, False
+        self._length, self._has_answered, self.is_starting = 0, True, False
         self._cancel_timer()
         outcome = Outcome.NOT_STARTED if never_read else answer.outcome
         self.hooks.ended(outcome, answer.reason, answer.is_garbled, answer.done)
@@ -200,10 +200,11 @@ class StreamHandler(Handler):
         child = self._child
         self.poll()  # It may have answered first.
         if child is self._child and self._stdin is not None:
-            self._on_gone(f"ended before it answered ({describe_exit(status)})")
+            when = "before it answered" if self._length else "with no message in hand"
+            self._on_gone(f"ended {when} ({describe_exit(status)})")
 
     def _on_gone(self, reason: str) -> None:
         outcome = Outcome.FAILED
         if self._is_untouched:
-            outcome = Outcome.UNREAD if self._has_spoken else Outcome.NOT_STARTED
+            outcome = Outcome.UNREAD if self._has_answered else Outcome.NOT_STARTED
         self.hooks.ended(outcome, reason, True)
