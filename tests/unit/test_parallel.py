@@ -160,9 +160,11 @@ def test_a_key_that_fails_for_the_consumer_timeout_lets_what_runs_finish_and_lea
 
 
 def test_the_drill_tells_apart_two_attempts_that_begin_in_one_instant(tmp_path):
-    testbed = SimpleNamespace(folder=tmp_path, processes=None, broker=SimpleNamespace(nodes=[None]))
+    setup = SimpleNamespace(seed=1, work=0, parallel=2, post=False)
+    broker, fail_file = SimpleNamespace(nodes=[None]), tmp_path / "fail"
+    testbed = SimpleNamespace(
+        folder=tmp_path, processes=None, broker=broker, setup=setup, fail_file=fail_file
+    )
     lines = [b'["q", "turn", "%b", 1, false, 5.0, 5.0, false]' % key for key in (b"a", b"b")]
-    assert [each.key for each in SacctlWorker(testbed, "w", 1).observe(lines, True, 0)] == [
-        "a",
-        "b",
-    ]
+    attempts = SacctlWorker(testbed, "w", 1).observe(lines, True, 0)
+    assert [each.key for each in attempts] == ["a", "b"]
