@@ -165,6 +165,6 @@ def test_the_drill_tells_apart_two_attempts_that_begin_in_one_instant(tmp_path):
     testbed = SimpleNamespace(
         folder=tmp_path, processes=None, broker=broker, setup=setup, fail_file=fail_file
     )
-    lines = [b'["q", "turn", "%b", 1, false, 5.0, 5.0, false]' % key for key in (b"a", b"b")]
+    lines = [b'[["q", "turn", "%b", 1, false, 5.0, 5.0, false]]' % key for key in (b"a", b"b")]
     attempts = SacctlWorker(testbed, "w", 1).observe(lines, True, 0)
     assert [each.key for each in attempts] == ["a", "b"]
