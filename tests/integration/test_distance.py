@@ -25,6 +25,7 @@ def test_distant_workers_are_healthy_and_hand_over(lab, kind, workers, operator)
 
 
 @pytest.mark.parametrize("first", [0, 0.2])
+@pytest.mark.long
 def test_a_distant_group_balances_and_then_stays_still(lab, first):
     lab.declare("classic", "--partitions", 6)
     for name, latency in ("a", first), ("b", 0.2), ("c", 0.2):

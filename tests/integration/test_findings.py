@@ -269,6 +269,7 @@ def test_no_pre_emption_is_reported_where_priorities_are_ignored(lab, reply):
     assert active["name"] == "low" and "preemption-pending" not in found and high.bodies == []
 
 
+@pytest.mark.long
 def test_a_successor_is_not_as_stuck_as_the_one_before(lab, kind):
     lab.declare(kind)
     for tag in "first", "second", "third":

@@ -135,6 +135,7 @@ def test_not_sac_and_a_differing_queue_print_the_command(lab, kind):
     assert "sacctl migrate old-v2 old-v2-v2 --arg x-max-length=5" in said
 
 
+@pytest.mark.long
 def test_the_example(lab):
     assert (
         "0 lost, 0 reordered, 0 repeated" in lab.run(program=ROOT / "examples/migration.sh").stdout

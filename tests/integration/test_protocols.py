@@ -59,6 +59,7 @@ def federation(lab, queue):
     lab.plain("downstream", "down", prefetch=10)
 
 
+@pytest.mark.long
 def test_none_of_them_gets_a_false_finding(lab):
     queues = [f"{name}-{kind}" for name in ("stomp", "shovel") for kind in ("classic", "quorum")]
     queues.append("federation-classic")

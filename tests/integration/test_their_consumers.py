@@ -80,6 +80,7 @@ def test_a_script_gets_the_likely_consumer_without_waiting(lab):
 
 
 @pytest.mark.any_version
+@pytest.mark.long
 def test_a_celery_countdown_is_not_called_stuck(lab):
     lab.start(CLIENTS / "celery_app.py", lab.url, program=sys.executable)
     eventually(lambda: lab.api("GET", "queues", lab.vhost))
@@ -91,6 +92,7 @@ def test_a_celery_countdown_is_not_called_stuck(lab):
 
 
 @pytest.mark.any_version
+@pytest.mark.long
 def test_an_outage_is_not_blamed_on_a_message_or_on_a_slow_handler(lab):
     lab.declare()
     lab.worker("a", "--parallel", 4, "--key", "key", "--prefetch", 8, "--", "false")

@@ -124,6 +124,7 @@ def test_restarted_workers_spend_no_return_and_go_on_when_the_limit_is_lifted(la
     eventually(lambda: "sacctl.limit." not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
 
 
+@pytest.mark.long
 def test_a_limit_that_an_argument_sets_is_left_by_a_migration(lab):
     lab.theirs("quorum", delivery_limit=8)
     with lab.channel() as channel:
