@@ -310,3 +310,15 @@ def test_consumers_that_cannot_be_told_apart_are_one_share():
 
     (share,) = group_status([partition(0), partition(1)]).workers
     assert (share.label, share.partitions) == ("amqp-1.0 consumers", ["g.0", "g.1"])
+
+
+@pytest.mark.parametrize(
+    ("tag", "waiting", "fix"),
+    [("gone", 1, "rabbitmqctl eval"), ("gone", 0, None), (None, 1, "# start a new consumer")],
+)
+def test_a_queue_that_names_a_consumer_whose_row_has_gone_is_wedged(tag, waiting, fix):
+    trends = {"trends": Trends(lengths=lengths(lambda _: waiting))}
+    rows, counts = [Row("standby", connection="c")], Counts(waiting, 1)
+    status = after_a_while(evidence(rows, tag, "quorum", (4, 3), trends, counts=counts))
+    fixes = [each.fix[: len(fix or "")] for each in status.findings if each.code == "no-active"]
+    assert fixes == ([fix] if fix else [])

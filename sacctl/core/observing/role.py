@@ -9,6 +9,7 @@ from sacctl.core.observing.status import State
 
 TAG_LAG = 10.5
 """A quorum queue's counts and its word on who is active are listed after at most this long."""
+_AN_ACTIVE_ONE = "the API to show an active consumer"
 _JUST_NOW = 0.04
 NEW_CONSUMER = "the API to list any new consumer"
 
@@ -136,12 +137,8 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     nobody_counted = evidence.live is not None and not evidence.live.consumers
     rival_at_work = any(each.flows_within(evidence.watched) and each not in agreed for each in line)
     has_ranks = can_preempt and len({candidate.consumer.priority for candidate in line}) > 1
-    why = "the API to show an active consumer"
     if len(agreed) == 1 and _may_be_ghost(evidence, agreed[0]):
-        # A row can lack its connection for other reasons, so messages have to be seen waiting.
-        if standstill(evidence) < TAG_LAG:
-            return Role(waiting_for=f"the API to show the connection of {agreed[0].consumer.label}")
-        return Role("no-active", "statistics", None, why, hold_for=ROW_LAG, is_wedged=True)
+        return _behind_ghost(evidence, agreed[0].consumer.label, ROW_LAG)
     if len(agreed) == 1 and not nobody_counted and not rival_at_work:
         if len(flagged) > 1 or has_ranks:
             why = "the answer to hold, as a consumer may have been pre-empted"
@@ -152,7 +149,19 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     holder = flagged[0] if len(flagged) == 1 and has_ranks and nobody_counted else None
     if (flagged and not holder) or tagged or rival_at_work or unlisted(evidence, line):
         return Role(waiting_for="the API to agree with itself on the active consumer")
-    return Role("no-active", "statistics", waiting_for=why, hold_for=TAG_LAG, holder=holder)
+    is_unexplained = not (holder or evidence.statistics.down_nodes)
+    if tag and is_unexplained and evidence.behaviour.leaves_ghosts:  # Its row goes within minutes.
+        return _behind_ghost(evidence, tag, TAG_LAG)
+    return Role(
+        "no-active", "statistics", waiting_for=_AN_ACTIVE_ONE, hold_for=TAG_LAG, holder=holder
+    )
+
+
+def _behind_ghost(evidence: Evidence, name: str, hold_for: float) -> Role:
+    """The API can lack a connection for other reasons, so messages have to be seen waiting."""
+    if standstill(evidence) < TAG_LAG:
+        return Role(waiting_for=f"the API to show the connection of {name}")
+    return Role("no-active", "statistics", None, _AN_ACTIVE_ONE, hold_for=hold_for, is_wedged=True)
 
 
 def _may_be_ghost(evidence: Evidence, candidate: Candidate) -> bool:
