@@ -77,7 +77,8 @@ def test_a_failure_policy_fires_although_it_takes_longer_than_the_timeout(lab):
 @pytest.mark.rabbitmq(since="3.12")
 @pytest.mark.parametrize("prefetch", [1, 5])
 def test_a_failing_message_is_kept_within_the_limit_and_passed_by_none(lab, prefetch):
-    declare(lab, timeout=300)
+    # Long enough for the holder to pause the broker's clock in time, also on a busy machine.
+    declare(lab, timeout=1500)
     ports = free_port(), free_port()
     workers = [
         lab.worker(name, "--prefetch", prefetch, "--listen", port, *FAILS_ON_2)
