@@ -10,6 +10,9 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import SacctlError
 from sacctl.core.observing.findings import Limits
 
+MOST_WAITING_EVENTS = 50_000
+"""The first look tells several things of every queue at once."""
+
 
 @with_broker
 def exporter(
@@ -43,15 +46,15 @@ def exporter(
     """
     import asyncio
 
-    from sacctl.exporter.events import Events
     from sacctl.exporter.watcher import Watcher
     from sacctl.host.http_server import serve_in_background
+    from sacctl.host.journal import Journal
     from sacctl.host.loop import on_stop_signal, unless
     from sacctl.worker.health import listen_on
 
     selection = selection_of(queues, match, all_vhosts)
     limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
-    listening, journal = listen_on(listen), Events(events)
+    listening, journal = listen_on(listen), Journal(None, None, events, MOST_WAITING_EVENTS)
     watcher = Watcher(broker, selection, limits, interval, journal)
 
     async def watch() -> None:

@@ -1,4 +1,4 @@
-"""What a worker has to tell, as text or as events. A stalled reader cannot hold it up."""
+"""What a long-running command tells, as text or as events. A stalled reader cannot hold it up."""
 
 import os
 import sys
@@ -15,13 +15,22 @@ _Event = dict[str, object]
 
 
 class Journal:
-    def __init__(self, consumer: str, queue: str, events: str | None) -> None:
-        """`events` is a file, or - for stderr in place of the text."""
+    def __init__(
+        self,
+        consumer: str | None,
+        queue: str | None,
+        events: str | None,
+        most_waiting: int = 10_000,
+    ) -> None:
+        """`events` is a file, or - for stderr in place of the text.
+
+        The exporter is no consumer and has no one queue, so each of its events names its own.
+        """
         self._consumer, self._queue, self._as_text = consumer, queue, events != "-"
         self._sink: Sink | None = None
         if events:
             self._sink = sink_of("stderr", 2) if events == "-" else open_log(events, "--events")
-        self._waiting: Queue[_Event | None] = Queue(10_000)
+        self._waiting: Queue[_Event | None] = Queue(most_waiting)
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 
@@ -32,7 +41,8 @@ class Journal:
         """One with no text is only for the events."""
         if text or self._sink:
             about = {"v": VERSION, "time": time.time(), "event": event, "queue": self._queue}
-            details |= {"consumer": self._consumer} | ({"text": text} if text else {})
+            details.setdefault("consumer", self._consumer)
+            details |= {"text": text} if text else {}
             with suppress(Full):
                 self._waiting.put_nowait(about | details)
 
@@ -53,6 +63,7 @@ class Journal:
 
     def _show(self, text: object, moment: object = None) -> None:
         when = time.localtime(moment if isinstance(moment, float) else None)
-        line = printable(f"{time.strftime('%Y-%m-%d %H:%M:%S', when)} {self._consumer}: {text}")
+        speaker = self._consumer or "exporter"
+        line = printable(f"{time.strftime('%Y-%m-%d %H:%M:%S', when)} {speaker}: {text}")
         with suppress(OSError):
             os.write(2, f"{line}\n".encode(sys.stderr.encoding, "backslashreplace"))

@@ -170,10 +170,10 @@ class Survey:
             self.missing += gathering.missing
         if not evidence and (names := self._api.selection.names):
             raise self.missing[0] if self.missing else missing_error(names[0], self.broker.vhost)
-        for stream in (each.queue for each in evidence if each.queue.is_stream):
-            if self._streams is None:
-                (name,) = self._api.selection.names
-                raise stream_error(name, "stream" if name == stream.name else "super stream")
+        stream = next((each.queue for each in evidence if each.queue.is_stream), None)
+        if stream and self._streams is None:
+            (name,) = self._api.selection.names
+            raise stream_error(name, "stream" if name == stream.name else "super stream")
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)
 
     async def _keep_only(self, by_vhost: dict[str, list[Statistics | Unread]]) -> None:
