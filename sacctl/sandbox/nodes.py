@@ -38,29 +38,43 @@ def find_rabbitmq() -> Path:
     )
 
 
-def _free_port(among: range, taken: set[int], offsets: tuple[int, ...] = (0,)) -> int:
-    """Below the range that the kernel hands out, so that it is still free after a restart."""
-    for port in random.sample(among, 200):
-        try:
-            for offset in offsets:
-                socket.create_server(("127.0.0.1", port + offset)).close()
-        except OSError:
-            continue
-        if port not in taken:
-            taken.add(port)
+class Ports:
+    """Loopback ports that no other sandbox takes, also while their node boots or is stopped."""
+
+    def __init__(self) -> None:
+        self._claims: list[socket.socket] = []
+
+    def take(self, among: range, offsets: tuple[int, ...] = (0,)) -> int:
+        """Below the range that the kernel hands out, so that it is still free after a restart."""
+        for port in random.sample(among, min(200, len(among))):
+            claim = socket.socket(socket.AF_UNIX)
+            try:
+                claim.bind(f"\0sacctl-sandbox-port-{port}")  # Such a name goes with its process.
+                for offset in offsets:
+                    socket.create_server(("127.0.0.1", port + offset)).close()
+            except OSError:
+                claim.close()
+                continue
+            self._claims.append(claim)
             return port
-    raise Unreachable("there is no free loopback port for the sandbox", "Stop other sandboxes.")
+        raise Unreachable("there is no free loopback port for the sandbox", "Stop other sandboxes.")
+
+    def close(self) -> None:
+        for claim in self._claims:
+            claim.close()
 
 
 class Cluster:
-    def __init__(self, processes: Processes, folder: Path, size: int, extra_config: str) -> None:
+    def __init__(
+        self, processes: Processes, ports: Ports, folder: Path, size: int, extra_config: str
+    ) -> None:
         self.name = f"sandbox-{secrets.token_hex(4)}"
         self.processes = processes
         self.folder = folder
         self.programs = find_rabbitmq()
         self.extra_config = extra_config
-        self.ports: set[int] = set()
-        self._epmd_port = _free_port(range(10000, 15000), self.ports)
+        self.ports = ports
+        self._epmd_port = self.ports.take(range(10000, 15000))
         self.nodes = [SandboxNode(self, number) for number in range(1, size + 1)]
         self.network = Network(self._epmd_port, [node.distribution_port for node in self.nodes])
         cookie = folder / ".erlang.cookie"
@@ -101,7 +115,7 @@ class Cluster:
 class SandboxNode:
     def __init__(self, cluster: Cluster, number: int) -> None:
         self.name = f"{cluster.name}-{number}@localhost"
-        self.port = _free_port(range(16000, 22000), cluster.ports, (0, API_PORT_OFFSET))
+        self.port = cluster.ports.take(range(16000, 22000), (0, API_PORT_OFFSET))
         prefix = re.search(
             r"^management\.path_prefix *= *(\S+)", cluster.extra_config, re.MULTILINE
         )
@@ -110,7 +124,7 @@ class SandboxNode:
         self.server: Child | None = None
         self._cluster = cluster
         self._folder = cluster.folder / f"node-{number}"
-        self.distribution_port = _free_port(range(10000, 15000), cluster.ports)
+        self.distribution_port = cluster.ports.take(range(10000, 15000))
         self._group = ProcessGroup(cluster.processes)
 
     @property

@@ -24,11 +24,12 @@ from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, on_stop_signal, start, unless
 from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program
-from sacctl.sandbox.nodes import Cluster, SandboxNode, find_rabbitmq
+from sacctl.sandbox.nodes import Cluster, Ports, SandboxNode, find_rabbitmq
 
 FOLDER_VARIABLE = "SACCTL_SANDBOX"
 BOOT_TIMEOUT = 120.0
 JOIN_TIMEOUT = 20.0
+FRESH_STARTS = 2
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_VARIABLES = "SACCTL_QUEUE", "SACCTL_HOST_NAME"
 
@@ -53,17 +54,17 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
     # What the command leaves running becomes our child, so that we can end it.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     folder = Path(tempfile.mkdtemp(prefix="sacctl-sandbox-"))
-    processes = Processes(str(folder))
+    processes, ports = Processes(str(folder)), Ports()
     try:
-        cluster = Cluster(processes, folder, size, extra_config)
+        cluster = Cluster(processes, ports, folder, size, extra_config)
         say(f"starting RabbitMQ ({counted(size, 'node')})")
         await cluster.start_network()
         version = await _form(cluster, say)
         environment = _environment(cluster)
         with _order_socket(str(folder)) as path:
             await asyncio.start_unix_server(partial(_take_order, cluster), path)
-        ports = ", ".join(str(node.port) for node in cluster.nodes)
-        say(f"RabbitMQ {version} is up on 127.0.0.1, port {ports}; it goes when the command ends")
+        where = ", ".join(str(node.port) for node in cluster.nodes)
+        say(f"RabbitMQ {version} is up on 127.0.0.1, port {where}; it goes when the command ends")
         child = processes.spawn(command, environment, {})
         processes.guard(child)
         on_stop_signal(lambda number: _pass_on(child, number))
@@ -72,6 +73,7 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
     finally:
         on_stop_signal(lambda _: None)
         await _clear_away(processes)
+        ports.close()
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -111,8 +113,18 @@ def _environment(cluster: Cluster) -> dict[str, str]:
 
 
 async def _form(cluster: Cluster, say: Say) -> str:
-    """On a busy machine a node can give up looking for the others, and stay alone for good."""
+    """On a busy machine, nodes that boot together can crash, or give up looking for each other."""
+    for _ in range(FRESH_STARTS if len(cluster.nodes) > 1 else 0):
+        with suppress(Unreachable):  # A fault that lasts is reported by the last try.
+            if version := await _try_to_form(cluster):
+                return version
+        say("the nodes have not formed a cluster, so they start afresh")
+        for node in cluster.nodes:
+            await node.wipe()
+    return await _start(cluster, cluster.nodes)
 
+
+async def _try_to_form(cluster: Cluster) -> str | None:
     async def until_overdue() -> None:
         while not all(node.has_booted for node in cluster.nodes):
             await asyncio.sleep(0.5)
@@ -122,14 +134,9 @@ async def _form(cluster: Cluster, say: Say) -> str:
     overdue = asyncio.Event()
     timer = start(until_overdue())
     try:
-        if version := await unless(overdue, _start(cluster, cluster.nodes)):
-            return version
+        return await unless(overdue, _start(cluster, cluster.nodes))
     finally:
         timer.cancel()
-    say("the nodes have not formed a cluster, so they start afresh")
-    for node in cluster.nodes:
-        await node.wipe()
-    return await _start(cluster, cluster.nodes)
 
 
 async def _start(cluster: Cluster, nodes: list[SandboxNode]) -> str:

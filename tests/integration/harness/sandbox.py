@@ -1,9 +1,11 @@
 """A real RabbitMQ for the tests, started by `sacctl sandbox`."""
 
+import fcntl
 import json
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -27,21 +29,35 @@ def installed_version():
     return parse_version(done.stdout.split()[-1])
 
 
+@contextmanager
+def _turn_to_boot():
+    """Clusters that boot side by side starve each other, and are no sooner up."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 class Sandbox:
     def __init__(self, *options, config=""):
         script = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); input()"
         self._folder = tempfile.TemporaryDirectory()
         Path(self._folder.name, "more.conf").write_text(config + "\n")
+        is_cluster = "--nodes" in options and options[options.index("--nodes") + 1] > 1
         options = *options, "--broker-config", "more.conf"
-        self._process = subprocess.Popen(
-            [SACCTL, "sandbox", *map(str, options), "--", sys.executable, "-c", script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=clean_environment(),
-            cwd=self._folder.name,  # A booting node may leave a Mnesia folder there.
-        )
-        line = self._process.stdout.readline()
-        assert line, "these tests need a real RabbitMQ, and the sandbox did not start"
+        said = Path(self._folder.name, "stderr")
+        with said.open("wb") as stderr, _turn_to_boot() if is_cluster else nullcontext():
+            self._process = subprocess.Popen(
+                [SACCTL, "sandbox", *map(str, options), "--", sys.executable, "-c", script],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=clean_environment(),
+                cwd=self._folder.name,  # A booting node may leave a Mnesia folder there.
+            )
+            line = self._process.stdout.readline()
+        if not line:
+            why = " ".join(said.read_text(errors="replace").split())
+            raise RuntimeError(f"these tests need a real RabbitMQ: {why}")
         self.env = json.loads(line)
         self.urls = self.env["SACCTL_URL"].split(",")
         self.apis = self.env["SACCTL_API"].split(",")
