@@ -34,7 +34,7 @@ def consume(
         typer.Option(
             min=1,
             max=LARGEST_PREFETCH,
-            help="A quorum queue's order may need more.  [default: 1, or by --parallel, --batch]",
+            help="A quorum queue's order may need more.  [default: 1, or as other options need]",
         ),
     ] = None,
     parallel: Annotated[
@@ -47,6 +47,9 @@ def consume(
             metavar="FIELD", help="A header, a JSON field, routing_key or a property. Repeatable."
         ),
     ] = None,
+    hold: Annotated[
+        bool, typer.Option("--hold", help="Move a failing key to QUEUE.held, so others go on.")
+    ] = False,
     batch: Annotated[
         int | None,
         typer.Option(min=1, max=LARGEST_BATCH, help="Give a handler up to so many at once."),
@@ -135,6 +138,7 @@ def consume(
     Examples:
       sacctl consume orders --name a --log a.jsonl
       sacctl consume orders --standby -- ./handle-order
+      sacctl consume orders --key order.id --hold -- ./handle-order
       sacctl consume orders --park-on-exit 65 --max-parked 3 -- ./handle-order
       sacctl consume orders --parallel 32 --key order.id --stream -- ./handle-orders
       sacctl consume orders --post http://localhost:8080/events --park-on-status 422
@@ -163,6 +167,7 @@ def consume(
         prefetch=prefetch,
         parallel=parallel,
         key=tuple(key or ()),
+        hold=hold,
         batch=batch,
         batch_wait=batch_wait,
         warm=warm,

@@ -46,11 +46,13 @@ def check(options: Options, has_dashes: bool) -> None:
     ):
         way = "--park-on-status" if options.post else "--park-on-exit"
         raise BadUsage("--max-parked needs a way to park", f"Give {way} CODE.")
-    if options.parallel and not (options.key and all(options.key)):
-        cause = "--parallel needs --key, to know which messages have to stay in order"
+    if (options.parallel or options.hold) and not (options.key and all(options.key)):
+        option = "--parallel" if options.parallel else "--hold"
+        cause = f"{option} needs --key, to know which messages have to stay in order"
         raise BadUsage(cause, "Name the field that holds the entity's id: --key order.id")
-    if options.key and not options.parallel:
-        raise BadUsage("--key needs --parallel", "Say how many to handle at once: --parallel 8")
+    if options.key and not (options.parallel or options.hold):
+        ways = "--parallel 8 handles several keys at once.", "--hold moves a failing key aside."
+        raise BadUsage("--key needs --parallel or --hold", *ways)
     if options.batch_wait and not options.batch:
         raise BadUsage("--batch-wait needs --batch", "Say how many to take at once: --batch 100")
     if options.warm and not options.stream:
@@ -61,6 +63,7 @@ def check(options: Options, has_dashes: bool) -> None:
         or options.timeout
         or options.park_on_exit
         or options.parallel
+        or options.hold
         or options.batch
     )
     if (wants_handler and not options.has_handler) or (has_dashes and not options.command):

@@ -16,6 +16,7 @@ import msgspec
 
 from sacctl.core.failovers import MOST_LISTED, Failover, Stretch, failovers_of
 from sacctl.core.history import (
+    HELD,
     INTERRUPTED,
     PARKED,
     REDELIVERED,
@@ -265,7 +266,9 @@ class _Checker:
                 and before.flags[before_row] & INTERRUPTED
                 and not _in_one_batch(progress.place, place)
             )
-            if _in_one_turn(progress.place, place) and not is_retry:
+            # A worker that dies between a copy and its ack leaves the message in both queues.
+            follows_copies = before.flags[before_row] & HELD and lane.flags[row] & REDELIVERED
+            if _in_one_turn(progress.place, place) and not (is_retry or follows_copies):
                 self._reordered(place, f"came again after {progress.last}, with no failover")
             elif seq < progress.last and not lane.flags[row] & REDELIVERED:
                 progress.unflagged_replay = place

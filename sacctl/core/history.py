@@ -14,7 +14,7 @@ from sacctl.core.failovers import Stretch, Told
 Sequence = tuple[str, str | None, str | None]
 """What is numbered on its own: the queue or group, the test run, and the key."""
 
-REDELIVERED, PARKED, INTERRUPTED, REWRITTEN, SET_ASIDE = 1, 2, 4, 8, 16
+REDELIVERED, PARKED, INTERRUPTED, REWRITTEN, SET_ASIDE, HELD = 1, 2, 4, 8, 16, 32
 UNNUMBERED = -1
 _LARGEST_NUMBER = 2**62
 
@@ -76,6 +76,7 @@ class Entry:
     parked: bool = False
     interrupted: bool = False
     """It never finished, and `finished` is its last sign of life."""
+    held: bool = False
     rewritten: bool = False
     """Rotation may have taken the first record of it, so it was written again."""
     set_aside: bool = False
@@ -133,6 +134,7 @@ class History:
             | PARKED * entry.parked
             | INTERRUPTED * entry.interrupted
             | REWRITTEN * entry.rewritten
+            | HELD * entry.held
             | SET_ASIDE * entry.set_aside
         )
         self._has_rewritten |= entry.rewritten

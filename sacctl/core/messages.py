@@ -38,6 +38,8 @@ class Delivery:
     received: float
     key: str | None = field(default=None, compare=False)
     """By a worker's `--key`."""
+    is_held: bool = field(default=False, compare=False)
+    """Whether it has come from `QUEUE.held`."""
     _digest: str | None = field(default=None, init=False, repr=False, compare=False)
 
     @property

@@ -146,6 +146,29 @@ class InHand(msgspec.Struct):
         return f"a batch of {self.batch:,} from {self.message} on" if self.batch else self.message
 
 
+class HeldKey(msgspec.Struct):
+    key: str
+    """Shortened, if it is long."""
+    messages: int
+    age: float
+    """Of its first message."""
+    last_error: str | None
+    """None while it resumes, or has not been tried in this turn."""
+    identity: str
+
+
+class HeldKeys(msgspec.Struct):
+    is_known: bool
+    """False unless it has read `QUEUE.held`, as a standby has not. Then the counts mean nothing."""
+    keys: int
+    messages: int
+    size: int
+    oldest: list[HeldKey]
+    """Not all of them, if there are many."""
+    obstacle: str | None
+    """Why it cannot use that queue, or cannot hold more."""
+
+
 class Seat(msgspec.Struct):
     """One subscription. Times are ages in seconds, so that clocks need not agree."""
 
@@ -159,6 +182,8 @@ class Seat(msgspec.Struct):
     in_hand: InHand | None
     oldest_timestamp: int | None = None
     """The `timestamp` property of the oldest message that it holds."""
+    held_keys: HeldKeys | None = None
+    """None without `--hold`. No other field counts held messages."""
 
 
 class Report(msgspec.Struct):
@@ -182,6 +207,10 @@ class Report(msgspec.Struct):
     connected_ago: float | None = None
     trouble: str | None = None
     """Why its own handler or service cannot take messages."""
+    holds: bool | None = None
+    """Whether it has `--hold`. A worker that does not tell would pass held messages."""
+    kept_out: list[str] = []
+    """The queues that it keeps out of, since it has no `--hold` and keys are held."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ DISCONNECTED_TIMEOUT = "x-consumer-disconnected-timeout"
 PARTITIONS = "x-sacctl-partitions"
 HASH_EXCHANGE = "x-modulus-hash"
 PARKED_SUFFIX = ".parked"
+HELD_SUFFIX, HOLDS_KEYS = ".held", "x-sacctl-holds-keys"
 DRILL_PREFIX = "sacctl.drill."
 REPLAY_PREFIX = "sacctl.replay."
 MOST_PARTITIONS = 512
@@ -76,6 +77,12 @@ class Queue:
     @property
     def holds_parked(self) -> bool:
         return self.name.endswith(PARKED_SUFFIX)
+
+    @property
+    def holds_for(self) -> str | None:
+        """The queue whose held keys wait in this one. An application's may have such a name too."""
+        is_ours = self.name.endswith(HELD_SUFFIX) and self.arguments.get(HOLDS_KEYS) is True
+        return self.name.removesuffix(HELD_SUFFIX) if is_ours else None
 
     @property
     def topics(self) -> list[str]:
@@ -148,6 +155,10 @@ def target_of(name: str, partitions: int | None) -> Target:
 
 def parked_name(queue: str) -> str:
     return check_name(queue + PARKED_SUFFIX)
+
+
+def held_name(queue: str) -> str:
+    return queue + HELD_SUFFIX
 
 
 def replay_name(queue: str) -> str:

@@ -35,6 +35,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     key: str | None = None
     body: str | None = None
     body_base64: str | None = None
+    held: bool = False
+    """It has waited in `QUEUE.held`."""
     rewritten: bool = False
     """Written a second time, because a rotation of the log may have lost the first."""
 
@@ -66,6 +68,7 @@ class Recorder:
             group=self.group,
             exchange=delivery.exchange,
             properties=delivery.properties or None,
+            held=delivery.is_held,
         )
         if delivery.is_test:
             record.run, record.seq = headers[RUN], headers[SEQ]

@@ -47,6 +47,7 @@ class _Logged(msgspec.Struct, gc=False):
     key: str | int | None = None
     body: str | None = None
     body_base64: str | None = None
+    held: bool = False
     rewritten: bool = False
 
 
@@ -197,7 +198,7 @@ def _entry(record: _Logged, seq_field: str | None, key_fields: Sequence[str]) ->
     entry = Entry(record.queue, record.consumer, record.started, record.finished)
     entry.turn, entry.redelivered = record.turn, record.redelivered
     entry.parked, entry.interrupted = record.outcome == "parked", record.outcome == "interrupted"
-    entry.rewritten = record.rewritten
+    entry.held, entry.rewritten = record.held, record.rewritten
     if record.queue.endswith(PARKED_SUFFIX):
         entry.set_aside = True
         return entry

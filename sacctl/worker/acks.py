@@ -14,12 +14,15 @@ class Acks:
     def __init__(self, channel: Channel, prefetch: int) -> None:
         self._channel = channel
         self._most_owed = prefetch // 4 if prefetch else 100
-        self._delay_when_paused = max(LONGEST_DELAY, min(0.25, prefetch * DELAY_PER_HELD))
+        self.note_unacked(prefetch)
         self._owed: list[tuple[int, bool]] = []
         """Delivery tags, each with whether it covers the earlier ones."""
         self._count = 0
         self._is_paused = False
         self._timer: asyncio.TimerHandle | None = None
+
+    def note_unacked(self, count: int) -> None:
+        self._delay_when_paused = max(LONGEST_DELAY, min(0.25, count * DELAY_PER_HELD))
 
     def add(self, ack: Ack) -> None:
         if ack.and_earlier:

@@ -80,5 +80,7 @@ class Answers:
             key=",".join(self._worker.rules.key),
             at_limit=self._worker.at_limit,
             trouble=self._worker.trouble,
+            holds=self._worker.rules.hold,
+            kept_out=self._worker.kept_out,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
-from sacctl.core.errors import SacctlError
+from sacctl.core.errors import SacctlError, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.working import events
 from sacctl.core.working.actions import Leave, Subscribe
@@ -14,6 +14,7 @@ from sacctl.core.working.events import Event
 from sacctl.host.loop import start
 from sacctl.ops.returns import go_round, let_standbys_move
 from sacctl.worker.acks import Acks
+from sacctl.worker.held_consumer import HeldConsumer
 from sacctl.worker.options import Options
 
 MOST_OPEN_PROOFS = 32
@@ -33,6 +34,10 @@ class Consumer:
         self._is_leaving = False
         self._in_order = asyncio.Lock()
         """Subscribing, settling and leaving happen one after another."""
+        self.held: HeldConsumer | None = None
+        if options.hold:
+            proof_tag = options.identity.proof_tag
+            self.held = HeldConsumer(link, wanted, proof_tag, report, self._on_lost)
 
     async def subscribe(self, admission: asyncio.Semaphore) -> None:
         async with self._in_order, admission:
@@ -49,6 +54,8 @@ class Consumer:
         channel.on_lost = self._on_lost
         self.acks = Acks(channel, wanted.prefetch)
         self._report(events.Subscribing(self._tag))
+        if self.held:  # First, so that whoever is given a message is in that line too.
+            await self.held.subscribe()
         asked = clock()
         await channel.consume(
             self._queue,
@@ -109,9 +116,20 @@ class Consumer:
                     more_may_wait = bool(counts.ready or not counts.consumers)
             self._report(events.Settled(self._tag, more_may_wait))
 
+    async def settle_held(self) -> None:
+        assert self.held
+        try:
+            await self.held.settle()
+        except SacctlError as failure:
+            self._on_lost(Unreachable(failure.cause))
+        else:
+            self._report(events.HeldSettled(self._tag))
+
     async def leave(self, how: Leave) -> None:
         self._is_leaving = True
         async with self._in_order:
+            if self.held:
+                await self.held.leave()
             with suppress(SacctlError):
                 if channel := await self._quiet_channel():
                     if how.after_standbys:

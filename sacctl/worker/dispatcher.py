@@ -13,12 +13,13 @@ from sacctl.broker.link import Channel, Link
 from sacctl.core.clock import clock
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import SacctlError, Silent
+from sacctl.core.queues import Queue
 from sacctl.core.working import actions, events
 from sacctl.core.working.events import Event
 from sacctl.core.working.lease import PROOFS_PER_TERM
 from sacctl.core.working.worker import Worker
 from sacctl.host.journal import Journal
-from sacctl.host.loop import start, unless
+from sacctl.host.loop import start, together, unless
 from sacctl.host.output import Output
 from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.limit_marks import remove_mark, set_mark
@@ -27,6 +28,7 @@ from sacctl.worker.consumer import Consumer
 from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.destinations.choice import open_destination
 from sacctl.worker.destinations.destination import Work
+from sacctl.worker.holding import Holding
 from sacctl.worker.options import Options
 from sacctl.worker.records import RecordWriter, write_failure
 
@@ -54,6 +56,7 @@ class Dispatcher:
         self._parking = Parking(
             broker, options.identity.name, lambda why: say(f"warning: cannot park yet: {why}")
         )
+        self._holding = Holding(broker, options, self.report, say)
         self._consumers: dict[str, Consumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
         """What is under way for each subscription, and ends with it."""
@@ -93,7 +96,8 @@ class Dispatcher:
             await self.until(lambda: not self._worker.subscriptions)
         finally:
             ticking.cancel()
-            await self._parking.close()  # Whatever ended this connection may have hit that one.
+            # Whatever ended this connection may have hit those.
+            await together(self._parking.close(), self._holding.close())
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         return await self._destination.warm_up(queues)
@@ -253,6 +257,30 @@ class Dispatcher:
 
         self._start_chore(action.tag, action.job, park())
 
+    # Held keys
+
+    def _queue_of(self, tag: str) -> Queue:
+        return self._worker.subscription(tag).behaviour.queue
+
+    def _read_held_mark(self, action: actions.ReadHeldMark) -> None:
+        reading = self._holding.read_mark(self._link, self._queue_of(action.tag), action)
+        self._start_chore(action.tag, object(), reading)
+
+    def _set_held_mark(self, action: actions.SetHeldMark) -> None:
+        setting = self._holding.set_mark(self._link, self._queue_of(action.tag), action)
+        self._start_chore(action.tag, object(), setting)
+
+    def _write_held(self, action: actions.WriteHeld) -> None:
+        writing = self._holding.write(self._link, self._queue_of(action.tag), action)
+        self._start_chore(action.tag, object(), writing)
+
+    def _ack_held(self, action: actions.AckHeld) -> None:
+        if held := self._consumers[action.tag].held:
+            held.ack(action.delivery_tags)
+
+    def _settle_held(self, action: actions.SettleHeld) -> None:
+        self._start_chore(action.tag, object(), self._consumers[action.tag].settle_held())
+
     # All else
 
     def _wake(self, action: actions.Wake) -> None:
@@ -287,6 +315,11 @@ _ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
     actions.SetDeadline: Dispatcher._set_deadline,
     actions.Record: Dispatcher._record,
     actions.Park: Dispatcher._park,
+    actions.ReadHeldMark: Dispatcher._read_held_mark,
+    actions.SetHeldMark: Dispatcher._set_held_mark,
+    actions.WriteHeld: Dispatcher._write_held,
+    actions.AckHeld: Dispatcher._ack_held,
+    actions.SettleHeld: Dispatcher._settle_held,
     actions.Wake: Dispatcher._wake,
     actions.Send: Dispatcher._send,
     actions.Tell: Dispatcher._tell,

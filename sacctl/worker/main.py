@@ -113,6 +113,8 @@ class _Life:
         queues, pings = await together(inspecting, link.channel())
         if self._queues is None:
             preflight.check_safety(queues, options, say)
+            if options.hold:
+                await preflight.check_held_queues(broker, link, queues.target)
         self._queues = queues
         if await self._dispatcher.warm_up(queues.target.queues):
             queues = self._queues = await preflight.inspect(broker, link, options, queues)

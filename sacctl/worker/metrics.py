@@ -18,6 +18,8 @@ _BY_QUEUE = [
     ("in_hand", GaugeMetricFamily, "sacctl_messages_in_hand", "Begun, and not yet finished."),
     ("oldest", GaugeMetricFamily, "sacctl_oldest_in_hand_seconds", "Since the oldest was begun."),
     ("is_at_limit", GaugeMetricFamily, "sacctl_at_delivery_limit", "1 while few returns are left."),
+    ("held_keys", GaugeMetricFamily, "sacctl_keys_on_hold", "Keys that it has moved aside."),
+    ("held", GaugeMetricFamily, "sacctl_messages_on_hold", "The messages of those keys."),
 ]
 
 

@@ -22,6 +22,7 @@ class Options:
     prefetch: int | None = None
     parallel: int | None = None
     key: tuple[str, ...] = ()
+    hold: bool = False
     batch: int | None = None
     """With one, also a single message comes as a batch."""
     batch_wait: float = 0.0

@@ -17,7 +17,7 @@ from sacctl.core.observing.statistics import Counts
 from sacctl.core.protocol import Ask, Lower, Report
 from sacctl.core.text import Say, counted
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED, covers
-from sacctl.core.working.rules import usual_prefetch
+from sacctl.core.working.rules import PREFETCH_PER_HANDLER, usual_prefetch
 from sacctl.ops.locate import statistics_of
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
@@ -38,13 +38,15 @@ async def choose_prefetch(
         wanted = f"--parallel {options.parallel}"
     elif chosen != UNLIMITED and chosen < (options.batch or 0):
         wanted = f"--batch {options.batch}"
+    elif options.hold and chosen != options.prefetch and 0 < chosen < PREFETCH_PER_HANDLER:
+        wanted = "--hold"
     if wanted:
         is_shared = chosen != options.prefetch
         whose = ", which this quorum queue's consumers share," * is_shared
         mend = "Give each of them" if is_shared else "Give"
         say(
             f"warning: a prefetch of {chosen}{whose} is too small for {wanted}. "
-            f"{mend} --prefetch {usual_prefetch(options.parallel, options.batch)}."
+            f"{mend} --prefetch {usual_prefetch(options.parallel, options.batch, options.hold)}."
         )
     return chosen
 
@@ -59,7 +61,7 @@ async def _safe_prefetch(
     say: Say,
 ) -> int:
     first, own = queues.behaviours[0], options.prefetch
-    chosen = own or usual_prefetch(options.parallel, options.batch)
+    chosen = own or usual_prefetch(options.parallel, options.batch, options.hold)
     if not first.may_be_quorum:
         return chosen
     if live.consumers:

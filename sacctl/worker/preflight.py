@@ -16,6 +16,8 @@ from sacctl.core.queues import (
     DRILL_PREFIX,
     Queue,
     Target,
+    check_name,
+    held_name,
     not_sac_error,
     parked_name,
     refuse_stream,
@@ -24,8 +26,9 @@ from sacctl.core.text import Say, counted
 from sacctl.core.working.events import Inspection
 from sacctl.core.working.lease import SHORTEST_TERM
 from sacctl.host.loop import together
+from sacctl.ops.held.writer import not_ours_error
 from sacctl.ops.limit_marks import read_mark
-from sacctl.ops.locate import find_target, has_exchange, statistics_of
+from sacctl.ops.locate import exists, find_target, has_exchange, statistics_of
 from sacctl.ops.migration.marks import is_closed, may_be_closed
 from sacctl.worker.options import Options
 
@@ -150,9 +153,24 @@ async def _behaviour(
 async def _require_sac(link: Link, queue: Queue | None, options: Options) -> None:
     if queue:
         refuse_stream(queue)
+    if queue and queue.holds_for:
+        raise WrongKind(
+            f"'{queue.name}' has the held keys of '{queue.holds_for}', whose workers resume them",
+            "Run those with --hold. `sacctl peek --held` shows a key's first message.",
+        )
     on_trial = options.drill_mode != "sac" and options.name.startswith(DRILL_PREFIX)
     if queue and not queue.is_sac and not on_trial:
         raise not_sac_error(queue.name, (await link.counts(queue.name)).consumers)
+
+
+async def check_held_queues(broker: Broker, link: Link, target: Target) -> None:
+    """A declare cannot tell an application's queue of that name from ours, but the API can."""
+    for queue in target.queues:
+        name = check_name(held_name(queue))
+        if await exists(link, name):
+            for each in await statistics_of(broker, link, (name,)):
+                if each.queue.holds_for is None:
+                    raise not_ours_error(queue)
 
 
 def check_safety(queues: Queues, options: Options, say: Say) -> None:
@@ -168,6 +186,11 @@ def check_safety(queues: Queues, options: Options, say: Say) -> None:
         if finding.code == "mirrored":
             say(f"warning: {finding.message}. To mend it: {finding.fix}")
     _check_delivery_limits(queues, options, say)
+    if options.hold and not queues.behaviours[0].queue.policy_is_known:
+        name = held_name(queues.target.queues[0])
+        say(
+            f"warning: policies cannot be read, so see to it that none drops messages from '{name}'"
+        )
 
 
 def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:

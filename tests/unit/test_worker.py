@@ -34,7 +34,11 @@ class Steps:
             self.tell(events.Subscribed(tag))
 
     def tell(self, event, kind=object):
-        return [each for each in self.worker.handle(event, self.now) if isinstance(each, kind)]
+        given = self.worker.handle(event, self.now)
+        for each in given:
+            if isinstance(each, actions.ReadHeldMark):
+                given += self.worker.handle(events.HeldMark(each.tag, False), self.now)
+        return [each for each in given if isinstance(each, kind)]
 
     def end(self, attempt, outcome=Outcome.DONE, kind=object):
         return self.tell(events.AttemptEnded(attempt.origin.tag, attempt.job, outcome, "no"), kind)
@@ -238,7 +242,8 @@ def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():
     (join,) = worker.handle(events.Connected([found], 1, 3.0, listed), 0)
     worker.handle(events.Proved(join.tag, 0, 0), 0)
     again = Delivery(1, True, "", "q", {}, {}, b"", b"", 0)
-    assert isinstance(worker.handle(events.Delivered(join.tag, [again]), 0)[-1], actions.Attempt)
+    worker.handle(events.Delivered(join.tag, [again]), 0)
+    assert isinstance(worker.handle(events.HeldMark(join.tag, False), 0)[-1], actions.Attempt)
 
 
 def test_with_no_echo_it_starts_only_on_a_proof_from_after_its_word():

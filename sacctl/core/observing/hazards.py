@@ -9,11 +9,12 @@ from typing import Any
 from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.observing.fixes import advice, command, replacement, set_policy
 from sacctl.core.observing.status import Finding
-from sacctl.core.queues import NEVER_REACHED, PARTITIONS, Policy, Queue
+from sacctl.core.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, Policy, Queue
 
 PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
 _KNOWN_ARGUMENTS = [
     PARTITIONS,
+    HOLDS_KEYS,
     *(
         f"x-{name}"
         for name in """

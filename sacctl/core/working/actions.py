@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import SacctlError
+from sacctl.core.holding import Commit, Copy, Probe
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import Notice
 from sacctl.core.queues import Queue
@@ -161,6 +162,43 @@ class MarkLimit:
 
 
 @dataclass(slots=True)
+class ReadHeldMark:
+    """HeldMark. The answers to this and the next come in the order of the requests."""
+
+    tag: str
+    after: float = 0.0
+
+
+@dataclass(slots=True)
+class SetHeldMark:
+    """HeldMark."""
+
+    tag: str
+    is_marked: bool
+
+
+@dataclass(slots=True)
+class WriteHeld:
+    """HeldWritten, once `QUEUE.held` has confirmed them all."""
+
+    tag: str
+    contents: list[Copy | Commit | Probe]
+
+
+@dataclass(slots=True)
+class AckHeld:
+    tag: str
+    delivery_tags: list[int]
+
+
+@dataclass(slots=True)
+class SettleHeld:
+    """HeldSettled, once `QUEUE.held` has applied all acks so far."""
+
+    tag: str
+
+
+@dataclass(slots=True)
 class SetDeadline:
     """When the guardian is to kill all handlers."""
 
@@ -197,5 +235,5 @@ class ShutDown:
 Action = (
     Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
     | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
-    | Disconnect | ShutDown
+    | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
 )  # fmt: skip

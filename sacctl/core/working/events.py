@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import SacctlError
+from sacctl.core.holding import Arrival
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import Notice, Takeover
 
@@ -220,6 +221,33 @@ class MoreWereReturned(OfSubscription):
 @dataclass(slots=True)
 class Left(OfSubscription):
     pass
+
+
+@dataclass(slots=True)
+class OfHeldQueue(OfSubscription):
+    pass
+
+
+@dataclass(slots=True)
+class HeldArrived(OfHeldQueue):
+    arrivals: list[Arrival]
+
+
+@dataclass(slots=True)
+class HeldWritten(OfHeldQueue):
+    failure: str | None = None
+
+
+@dataclass(slots=True)
+class HeldSettled(OfHeldQueue):
+    pass
+
+
+@dataclass(slots=True)
+class HeldMark(OfHeldQueue):
+    is_marked: bool | None
+    cause: str | None = None
+    """Why that is not known."""
 
 
 Event = (

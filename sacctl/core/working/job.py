@@ -24,6 +24,8 @@ class Job:
     rest: list[Delivery] = field(default_factory=list)
     """Of a batch that has been split, what comes after this part."""
     step: Step = Step.WAITING
+    due: float = 0.0
+    """When its next attempt is."""
     attempt: int = 0
     attempted: float = 0.0
     """When the last attempt began, leaving out any time for which the worker stood still."""
@@ -47,6 +49,10 @@ class Job:
     @property
     def delivery(self) -> Delivery:
         return self.deliveries[0]
+
+    @property
+    def is_held(self) -> bool:
+        return self.deliveries[0].is_held
 
     @property
     def message_id(self) -> str | None:

@@ -56,7 +56,7 @@ class Proofs:
         if not at_once and now - self._last_round < self._interval:
             return
         self._last_round = now
-        if any(each.window.held for each in subscriptions):
+        if any(each.has_messages for each in subscriptions):
             self._last_busy = now
         joined = [each for each in subscriptions if each.requested is not None]
         in_line = [each.tag for each in joined if each.takes_proofs]

@@ -6,6 +6,8 @@ from sacctl.core.working.returns import LARGEST_PREFETCH
 
 PREFETCH_PER_HANDLER = 8
 """Keys come in bursts, and a failing one takes up room for as long as it fails."""
+HOLDING_PREFETCH = 128
+"""Room for a held key's messages while those before them are being moved."""
 MOST_PARALLEL = 512
 LARGEST_BATCH = 10_000
 BATCH_BYTES = 4 * 1024 * 1024
@@ -31,6 +33,7 @@ class Rules:
     """What the worker takes when no other consumer calls for more."""
     key: tuple[str, ...] = ()
     """Its fields. With a key, messages of different keys may be handled at once."""
+    hold: bool = False
     timeout: float | None = None
     retry_max: float = LONGEST_RETRY
     max_attempts: int | None = None
@@ -61,7 +64,8 @@ class Quota:
         return self.limit is not None and self.finished >= self.limit
 
 
-def usual_prefetch(parallel: int | None, batch: int | None = None) -> int:
+def usual_prefetch(parallel: int | None, batch: int | None = None, hold: bool = False) -> int:
     """With batches, enough for those that are under way and for the next."""
     for_batches = ((parallel or 1) + 1) * batch if batch else 1
-    return min(max(PREFETCH_PER_HANDLER * (parallel or 0), for_batches), LARGEST_PREFETCH)
+    for_handlers = max(PREFETCH_PER_HANDLER * (parallel or 0), HOLDING_PREFETCH * hold)
+    return min(max(for_handlers, for_batches), LARGEST_PREFETCH)

@@ -15,8 +15,10 @@ from sacctl.core.protocol import Seat
 from sacctl.core.working import actions
 from sacctl.core.working.actions import Origin, Tell
 from sacctl.core.working.context import Context
-from sacctl.core.working.events import Inspection
+from sacctl.core.working.events import Inspection, OfHeldQueue
 from sacctl.core.working.headroom import FEW_RETURNS, is_near_limit, returns_left
+from sacctl.core.working.held_queue import HeldQueue
+from sacctl.core.working.hold import Hold
 from sacctl.core.working.job import Job
 from sacctl.core.working.returns import Circuit, counted_returns, plan_circuit, times_returned
 from sacctl.core.working.turn import Stage, Turn
@@ -26,6 +28,8 @@ QUICK = 0.001
 """After a message that took less, the next ack will follow at once."""
 GAP_IN_RETURNS = 0.5
 """The next of a list of returned messages follows our ack sooner than this."""
+TIME_TO_TIDY = 3.0
+"""How long leaving waits for `QUEUE.held`, which an alarm may be blocking."""
 COUNTED = "it had handled its --count"
 
 
@@ -93,6 +97,11 @@ class Subscription:
         """Whether all of this turn's messages have come from a quorum queue's list of returns."""
         self._has_acked = self._is_timeout_paused = False
         self._last_ack: int | None = None
+        self._tidy_by: float | None = None
+        self.hold: Hold | None = None
+        if rules.hold:
+            held = HeldQueue(context, self.tag, self._name, behaviour.queue.type == "quorum")
+            self.hold = Hold(context, self.tag, self.queue, held, self.window)
 
     @property
     def topics(self) -> list[str]:
@@ -122,6 +131,15 @@ class Subscription:
         return self.state in _STARTING and self.turn is not None and self.turn.has_work
 
     @property
+    def has_messages(self) -> bool:
+        return bool(self.window.held or (self.hold and self.hold.keys))
+
+    @property
+    def has_inherited(self) -> bool:
+        """Whether a predecessor may have been at work on what it has."""
+        return bool(self.hold and self.hold.keys) or self.window.oldest.redelivered
+
+    @property
     def returns_left(self) -> int | None:
         """For its oldest message, which has had the most, once this subscription has left."""
         held, circuit = self.window.held, self._circuit
@@ -137,7 +155,7 @@ class Subscription:
         limit = self.behaviour.visible_delivery_limit
         return limit is not None and is_near_limit(self.returns_left, limit)
 
-    def seat(self, now: float) -> Seat | None:
+    def seat(self, now: float, most_keys: int) -> Seat | None:
         if self.requested is None or self.confirmed is None or not self.is_open:
             return None
         return Seat(
@@ -150,6 +168,7 @@ class Subscription:
             leaving=self.is_leaving,
             in_hand=self.turn.in_hand(now) if self.turn else None,
             oldest_timestamp=self.window.oldest_timestamp,
+            held_keys=self.hold.report(self.turn, now, most_keys) if self.hold else None,
         )
 
     def tell(self, event: str, text: str = "", **details: object) -> None:
@@ -196,6 +215,11 @@ class Subscription:
                 self._among_returns = is_new_turn = unbroken
                 self.last_finish = self._context.now
         self.window.add(deliveries)
+        if self.hold and self.turn:
+            self.hold.note_live(deliveries)
+            if self._last_delivery is None:  # The turn began with held keys, which bind all others.
+                is_new_turn = not self.hold.keys
+            unbroken = unbroken and not (is_new_turn and self.hold.keys)
         self._last_delivery = self._context.now
         unbroken = unbroken and not 0 < self.prefetch < len(held)
         if unbroken and is_new_turn and self.state is State.IN_LINE:
@@ -216,18 +240,39 @@ class Subscription:
             name, stage = f"{name}.{self._turns}", Stage.RESETTING
         self._turns += 1
         origin = Origin(self.tag, self.queue, self.group, name)
-        self.turn = Turn(
-            self._context, origin, self.behaviour.queue, self.window, stage, self.prefetch
-        )
+        queue, held = self.behaviour.queue, self.hold.window if self.hold else None
+        self.turn = Turn(self._context, origin, queue, self.window, stage, self.prefetch, held)
         self.tell("active", f"active on '{self.queue}'")
+        if self.hold:
+            self.hold.begin_turn()
+
+    def hear_of_held(self, hold: Hold, event: OfHeldQueue) -> bool:
+        """False if it shows that another consumer has had `QUEUE.held`."""
+        before = len(self.window.held)
+        news = hold.hear(event, self.turn)
+        if len(self.window.held) < before:
+            self._has_acked, self.last_finish = True, self._context.now
+        if news.is_wanted_elsewhere and not self.window.held:
+            self.stop("another worker has the queue, and needs its held keys too")
+        elif hold.keys and self.turn is None and self.state is State.IN_LINE:
+            self._begin_turn()  # The main queue may be idle, and never show that we have it.
+        return not news.is_lost
+
+    def go_on_holding(self, hold: Hold) -> None:
+        if self.is_open:
+            hold.go_on(self.turn, may_move=self.state in _STARTING)
+            self.go_on_leaving()
 
     def finish(self, turn: Turn, job: Job) -> None:
         """Ack a job that is done or parked."""
         context, last = self._context, job.deliveries[-1].tag
         turn.finish(job)
+        if self.hold and job.is_held:
+            self.hold.finish(job)
+            return
         self.last_finish = context.now
         is_last = context.quota.met or (self.is_leaving and not self._must_clear)
-        if is_last and self._can_leave_with_nothing:
+        if is_last and self._can_leave_with_nothing and not self.has_messages:
             self._last_ack = last
             self._end(at_once=False)
             return
@@ -275,7 +320,9 @@ class Subscription:
         if self.state is State.CLEARING and not self._must_clear:
             self._move(State.FINISHING)
         if self.state is State.FINISHING and not (self.turn and self.turn.is_busy):
-            self._end(at_once=False)
+            self._tidy_by = self._tidy_by or self._context.now + TIME_TO_TIDY
+            if not (self.hold and self.hold.is_busy) or self._context.now >= self._tidy_by:
+                self._end(at_once=False)
 
     @property
     def _must_clear(self) -> bool:

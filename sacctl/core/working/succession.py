@@ -112,7 +112,7 @@ class Succession:
                 absentees_may_work = self._absentees_since + term - now
             wait = max(wait, self._greeted_until - now, absentees_may_work)
         # A predecessor that returned nothing was at work on nothing.
-        is_redelivered = subscription.window.oldest.redelivered
+        is_redelivered = subscription.has_inherited
         if wait <= 0 or not is_redelivered:
             self._forget(queue)
             self._up_to_date.add(queue)

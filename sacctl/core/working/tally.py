@@ -25,6 +25,8 @@ class QueueVitals(msgspec.Struct):
     in_hand: int = 0
     oldest: float = 0.0
     is_at_limit: bool = False
+    held_keys: int = 0
+    held: int = 0
 
 
 class Vitals(msgspec.Struct):
@@ -78,10 +80,12 @@ class Tally:
         }
         for each in subscriptions:
             if each.confirmed is not None and each.is_open:
-                vitals, jobs = queues[each.queue], each.turn.jobs if each.turn else {}
+                vitals, jobs = queues[each.queue], each.turn.live_jobs if each.turn else []
                 vitals.role = "active" if each.turn else "waiting"
-                vitals.in_hand = sum(job.size for job in jobs.values())
-                vitals.oldest = round(now - next(iter(jobs.values())).taken, 3) if jobs else 0.0
+                vitals.in_hand = sum(job.size for job in jobs)
+                vitals.oldest = round(now - min((job.taken for job in jobs), default=now), 3)
+                if each.hold:
+                    vitals.held_keys, vitals.held = len(each.hold.keys), len(each.hold.window.held)
         is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(
             is_ready=may_be_ready and is_in_line and not at_limit,

@@ -55,9 +55,11 @@ class Timeouts:
             if job.is_starting:
                 job.attempted = now
             is_running = job.step is Step.RUNNING and not job.is_interrupted
-            if is_running and longest and now - job.attempted >= longest:
+            # The broker's clock is always kept off a held message.
+            limit = longest or (period if job.is_held and behaviour.consumer_timeout else None)
+            if is_running and limit and now - job.attempted >= limit:
                 what = "timed out after" if rules.timeout else "passed the consumer timeout of"
-                turn.interrupt(job, f"{what} {format_duration(longest)}")
+                turn.interrupt(job, f"{what} {format_duration(limit)}")
         if behaviour.consumer_timeout is None:
             return
         if not behaviour.queue_keeps_timeout:
@@ -65,7 +67,7 @@ class Timeouts:
         # A worker that is unfit leaves only for a standby that is known to be fit.
         is_unfit = self._context.outage.trouble is not None
         is_free_to_go = not (subscription.is_leaving or subscription.is_near_limit or is_unfit)
-        if is_free_to_go and any(self._is_hopeless(job, period) for job in turn.jobs.values()):
+        if is_free_to_go and any(self._is_hopeless(job, period) for job in turn.live_jobs):
             cause = (
                 f"a message is unfinished after the consumer timeout of {format_duration(period)}"
             )

@@ -1,7 +1,7 @@
 """One unbroken stretch as a queue's active consumer, and the jobs that it has in hand."""
 
 from enum import Enum, auto
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import islice, takewhile
 
 from sacctl.core.durations import format_duration
@@ -15,7 +15,11 @@ from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import AttemptEnded, Outcome
 from sacctl.core.working.job import Job, Step
+from sacctl.core.working.lane import Lane
 from sacctl.core.working.window import Window
+
+MOST_HURRIED = 100
+"""More held keys than this are not looked through after each failure."""
 
 
 class Stage(Enum):
@@ -49,6 +53,7 @@ class Turn:
         window: Window,
         stage: Stage,
         prefetch: int,
+        held: Window | None,
     ) -> None:
         self.origin, self.stage, self.began = origin, stage, context.now
         self.jobs: dict[int, Job] = {}
@@ -60,8 +65,15 @@ class Turn:
         self._context, self._queue, self._window = context, queue, window
         self._paused_until = 0.0
         self._prefetch, self._batch_due = prefetch, 0.0
-        self._retries: list[tuple[float, int]] = []
-        """A heap of the jobs that are waiting, by when they are due."""
+        self.live, self._held = Lane(window), Lane(held, is_open=True) if held else None
+        self._lanes = [self.live, *filter(None, [self._held])]
+        """The one that has been served last stands last, so that neither starves the other."""
+
+    @property
+    def live_jobs(self) -> list[Job]:
+        if self._held:  # There may be thousands of held ones.
+            return [job for tag in self._window.held if (job := self.jobs.get(tag))]
+        return list(self.jobs.values())
 
     @property
     def is_running(self) -> bool:
@@ -70,21 +82,31 @@ class Turn:
     @property
     def is_busy(self) -> bool:
         """Whether a job is under way, rather than waiting for its next attempt."""
-        return len(self.jobs) > len(self._retries)
+        return len(self.jobs) > sum(len(lane.retries) for lane in self._lanes)
 
     @property
     def is_failing(self) -> bool:
-        jobs = self.jobs.values()
+        jobs = self.live_jobs
         return any(job.setbacks or (job.last_error and not job.must_park) for job in jobs)
 
     @property
     def has_work(self) -> bool:
         context = self._context
-        is_held = context.now < self._paused_until or context.now < context.outage.held_until
-        if is_held or self.stage is Stage.RESETTING:
+        is_paused = context.now < self._paused_until or context.now < context.outage.held_until
+        if is_paused or self.stage is Stage.RESETTING:
             return False
-        can_take = self._window.can_start and context.quota.room(1) > 0
-        return (can_take and self._batch_ripens <= context.now) or self._is_retry_due
+        if context.rules.key and context.quota.parallel is None and self.is_busy:
+            return False  # Its windows go by keys, and would let several start.
+        return self._has_work(self.live) or (self._held is not None and self._has_work(self._held))
+
+    def _has_work(self, lane: Lane) -> bool:
+        now = self._context.now
+        can_take = lane.is_open and lane.window.can_start and self._context.quota.room(1) > 0
+        is_ripe = can_take and (lane is self._held or self._batch_ripens <= now)
+        return is_ripe or lane.is_retry_due(now)
+
+    def _lane_of(self, job: Job) -> Lane:
+        return self._held if self._held and job.is_held else self.live
 
     @property
     def _batch_ripens(self) -> float:
@@ -92,7 +114,7 @@ class Turn:
         rules, held = self._context.rules, len(self._window.held)
         if not rules.batch_wait or held == self._prefetch:
             return 0.0
-        waiting = held - sum(job.size for job in self.jobs.values())
+        waiting = held - sum(job.size for job in self.live_jobs)
         is_full = waiting >= self._context.quota.room(rules.batch)
         return 0.0 if is_full else self._window.next_to_start.received + rules.batch_wait
 
@@ -102,10 +124,9 @@ class Turn:
         return job if job and job.step is step else None
 
     def in_hand(self, now: float) -> InHand | None:
-        if not self.jobs:
+        if not (jobs := self.live_jobs):
             return None
-        jobs, head = self.jobs.values(), self._window.oldest
-        oldest = next(iter(jobs))
+        oldest, head = min(jobs, key=lambda job: job.taken), self._window.oldest
         in_hand = oldest.describe(now, oldest.delivery is head)
         in_hand.count = sum(job.size for job in jobs)
         in_hand.failures = sum(bool(job.last_error) for job in jobs)
@@ -148,8 +169,12 @@ class Turn:
         """Try a job again, or take the next. Only for a turn that `has_work`."""
         if self.stage is not Stage.WORKING:
             self._move(Stage.WORKING)
-        context = self._context
-        job = self.jobs[heappop(self._retries)[1]] if self._is_retry_due else self._take()
+        context, lane = self._context, self.live
+        if self._held:
+            lane = next(filter(self._has_work, self._lanes))
+            self._lanes.sort(key=lambda each: each is lane)
+        is_retry = lane.is_retry_due(context.now)
+        job = self.jobs[heappop(lane.retries)[1]] if is_retry else self._take(lane.window)
         if job is None:
             return
         context.quota.at_work += 1
@@ -163,8 +188,8 @@ class Turn:
             job.attempt, job.attempted_size = job.attempt + 1, len(job.deliveries)
             context.do(Attempt(self.origin, job.id, job.deliveries, job.attempt))
 
-    def _take(self) -> Job | None:
-        context, window, count = self._context, self._window, 1
+    def _take(self, window: Window) -> Job | None:
+        context, count = self._context, 1
         if context.rules.batch > 1:
             count = context.quota.room(min(context.rules.batch, len(window.held)))
         if not context.rules.takes_any_message:
@@ -234,7 +259,7 @@ class Turn:
     def _let_rest_go(self, job: Job) -> None:
         """The message that fails is found, and other keys need not wait for it."""
         self._context.quota.started -= len(job.rest)
-        self._window.release(job.keys - {job.delivery.key})
+        self._lane_of(job).window.release(job.keys - {job.delivery.key})
         job.keys, job.rest = {job.delivery.key}, []
 
     def _hold_all(self, job: Job, reason: str, seconds: float) -> None:
@@ -274,9 +299,9 @@ class Turn:
         self._set_back(job, f"cannot park {self._subject(job)}: {cause}")
 
     def finish(self, job: Job) -> None:
-        context = self._context
+        context, window = self._context, self._lane_of(job).window
         del self.jobs[job.id]
-        self._window.finish(job.deliveries)
+        window.finish(job.deliveries)
         context.quota.finished += len(job.deliveries)
         context.outage.forget(job)
         if job.rest:
@@ -284,16 +309,35 @@ class Turn:
             self.jobs[sequel.id] = sequel
             self._put_off(sequel, 0)
         else:
-            self._window.release(job.keys)
+            window.release(job.keys)
+
+    def is_waiting(self, job: Job) -> bool:
+        return self.jobs.get(job.id) is job and job.step is Step.WAITING and not job.must_park
+
+    def suspend(self, job: Job) -> None:
+        """Its message is being moved aside. Its key stays reserved."""
+        del self.jobs[job.id]
+        self.live.retries.remove((job.due, job.id))
+        heapify(self.live.retries)
+        self._context.quota.started -= 1
+
+    def resume(self, job: Job) -> None:
+        """With its attempts and its pause, wherever its message is now."""
+        if self.stage is not Stage.OVER:
+            self.jobs[job.id] = job
+            self._context.quota.started += 1
+            self._put_off(job, max(0.0, job.due - self._context.now))
 
     def hurry(self) -> bool:
         """An outage is over, so what failed in it need not wait out its pause. True if any did."""
-        now, before = self._context.now, self._retries
-        self._retries = sorted(
-            (min(due, now) if _may_be_victim(self.jobs[job_id]) else due, job_id)
-            for due, job_id in before
-        )
-        return self._retries != sorted(before)
+        now, has_hurried = self._context.now, False
+        for lane in self._lanes:
+            if lane is self.live or len(lane.retries) <= MOST_HURRIED:
+                waiting = [self.jobs[job_id] for _, job_id in lane.retries]
+                for job in filter(_may_be_victim, waiting):
+                    has_hurried, job.due = has_hurried or job.due > now, min(job.due, now)
+                lane.retries = sorted((job.due, job.id) for job in waiting)
+        return has_hurried
 
     def end(self, cause: str) -> None:
         """What is still in hand goes back to the queue."""
@@ -310,7 +354,9 @@ class Turn:
             quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
             if job.step is Step.RUNNING and self._context.rules.has_handler:
                 self._tell(job, "interrupted", "", cause)
-        self.jobs, self._retries = {}, []
+        self.jobs = {}
+        for lane in self._lanes:
+            lane.retries = []
 
     def _move(self, stage: Stage) -> None:
         assert stage in NEXT_STAGES[self.stage], (self.stage, stage)
@@ -324,13 +370,9 @@ class Turn:
         self._context.do(Record(self.origin.tag, job.id, len(job.deliveries), parked_for))
         return False
 
-    @property
-    def _is_retry_due(self) -> bool:
-        return bool(self._retries) and self._retries[0][0] <= self._context.now
-
     def _put_off(self, job: Job, seconds: float) -> None:
-        job.step = Step.WAITING
-        heappush(self._retries, (self._context.now + seconds, job.id))
+        job.step, job.due = Step.WAITING, self._context.now + seconds
+        heappush(self._lane_of(job).retries, (job.due, job.id))
         if seconds:
             self._context.do(Wake(self.origin.tag, seconds))
 

@@ -6,8 +6,8 @@ read, there is one job at a time.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from heapq import heappop, heappush
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heapify, heappop, heappush
 from itertools import islice
 
 from sacctl.core.fields import key_of
@@ -58,6 +58,17 @@ class Window:
                 delivery.key = key_of(delivery, *fields)
         self._behind.extend(deliveries)
         self._admit()
+
+    def of_key(self, key: str | None) -> Sequence[Delivery]:
+        return self._behind if key is None else self._by_key.get(key, ())
+
+    def reserve(self, key: str) -> None:
+        """For a key that no job has. Until `release` none of its messages starts, new ones too."""
+        if key in self._by_key:
+            self._free_keys = [each for each in self._free_keys if each[1] != key]
+            heapify(self._free_keys)
+        else:
+            self._by_key[key] = deque()
 
     def upcoming(self) -> Iterator[Delivery]:
         """With no keys: what `take` will give."""

@@ -16,6 +16,7 @@ from sacctl.core.working.context import Context
 from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.delivery_limit import POLL, DeliveryLimit
 from sacctl.core.working.events import Event
+from sacctl.core.working.held_elsewhere import HeldElsewhere
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.outage import LASTING
 from sacctl.core.working.prefetch import SharedPrefetch
@@ -26,6 +27,9 @@ from sacctl.core.working.succession import Succession, Word
 from sacctl.core.working.tally import Tally, Vitals
 from sacctl.core.working.timeouts import Timeouts
 from sacctl.core.working.turn import Stage, Turn
+
+MOST_KEYS_TOLD = 500
+"""Over all its queues, so that an answer stays small."""
 
 
 class Worker:
@@ -38,7 +42,7 @@ class Worker:
         self.prefetch = SharedPrefetch(context)
         self._by_tag: dict[str, Subscription] = {}
         self._succession, self._timeouts = Succession(context), Timeouts(context)
-        self._crowding = Crowding(context)
+        self._crowding, self._held_elsewhere = Crowding(context), HeldElsewhere(context)
         self._limits: dict[str, DeliveryLimit] = {}
         self._proofs: Proofs | None = None
         """None while it is not connected."""
@@ -67,15 +71,24 @@ class Worker:
         return [queue for queue, limit in self._limits.items() if limit.reached is not None]
 
     @property
+    def kept_out(self) -> list[str]:
+        """The queues that it keeps out of, since keys are held and it has no `--hold`."""
+        return sorted(self._held_elsewhere.queues)
+
+    @property
     def trouble(self) -> str | None:
         """Why its own destination cannot take messages."""
         return self._context.outage.trouble
+
+    def subscription(self, tag: str) -> Subscription:
+        return self._by_tag[tag]
 
     def lasting_trouble(self, now: float) -> str | None:
         return self.trouble if now - self._context.outage.trouble_since >= LASTING else None
 
     def seats(self, now: float) -> list[protocol.Seat]:
-        return [seat for each in self.subscriptions.values() if (seat := each.seat(now))]
+        most_keys = max(1, MOST_KEYS_TOLD // (len(self.subscriptions) or 1))
+        return [seat for each in self.subscriptions.values() if (seat := each.seat(now, most_keys))]
 
     def vitals(self, now: float) -> Vitals:
         is_leased = self._proofs is not None and now < self._proofs.lease.expires
@@ -87,9 +100,9 @@ class Worker:
 
     def has_rejoined(self, queues: list[str], old_tags: frozenset[str]) -> bool:
         """Whether the worker is back in line on these queues, or has left them for good."""
-        at_limit = self.at_limit
+        left_out = self.at_limit + self.kept_out
         return all(
-            each.tag not in old_tags and (each.confirmed is not None or each.queue in at_limit)
+            each.tag not in old_tags and (each.confirmed is not None or each.queue in left_out)
             for each in filter(None, map(self.subscriptions.get, queues))
         )
 
@@ -132,6 +145,8 @@ class Worker:
                 if stood_still:
                     turn.excuse(stood_still)
                 self._watch(subscription, turn, proofs)
+            if subscription.hold:
+                self._review_hold(subscription)
         proofs.ask(subscriptions, at_once=bool(stood_still))
         self._stop_if_idle(subscriptions)
 
@@ -162,7 +177,7 @@ class Worker:
         if timeout is None or self.stopping:
             return
         is_out = all(each.confirmed is None for each in subscriptions) or self.at_limit
-        if is_out or any(each.window.held for each in subscriptions):
+        if is_out or self.kept_out or any(each.has_messages for each in subscriptions):
             self._last_busy = now
         elif now - self._last_busy >= timeout:
             self._context.do(Tell(f"no message for {format_duration(timeout)}"))
@@ -212,7 +227,9 @@ class Worker:
     def _subscribe(self, subscription: Subscription) -> None:
         prefetch = self.prefetch.current
         assert prefetch is not None
-        if self._limits[subscription.queue].reached is None:
+        if subscription.queue in self._held_elsewhere.queues:
+            self._held_elsewhere.look(subscription)
+        elif self._limits[subscription.queue].reached is None:
             subscription.subscribe(prefetch, self._timeouts.lifts(subscription.behaviour, prefetch))
         else:
             subscription.inspect(POLL)
@@ -319,16 +336,43 @@ class Worker:
     # Messages
 
     def _delivered(self, subscription: Subscription, event: events.Delivered) -> None:
-        proofs, before = self._proofs, subscription.turn
+        before, round_trip = subscription.turn, self._proofs.round_trip if self._proofs else 0.0
         self._last_busy = self._context.now
-        if not subscription.delivered(event.deliveries, proofs.round_trip if proofs else 0.0):
+        self._after_arrival(
+            subscription, before, subscription.delivered(event.deliveries, round_trip)
+        )
+
+    def _heard_of_held(self, subscription: Subscription, event: events.OfHeldQueue) -> None:
+        if not subscription.is_open:
+            return
+        if hold := subscription.hold:
+            before = subscription.turn
+            self._after_arrival(subscription, before, subscription.hear_of_held(hold, event))
+        elif isinstance(event, events.HeldMark):
+            self._held_elsewhere.hear(subscription, event)
+            if subscription.state is State.CHECKING and event.is_marked is False:
+                subscription.inspect()
+            self._go_on(subscription)
+
+    def _after_arrival(
+        self, subscription: Subscription, before: Turn | None, is_ours: bool
+    ) -> None:
+        if not is_ours:
             self._lose(subscription, "the queue has taken its messages back")
         elif subscription.turn is not before:
             self.tally.queues[subscription.queue].takeovers += 1
             self.prefetch.announce(subscription)
-        if proofs:
-            proofs.note_work(self.subscriptions.values())
+            if not subscription.hold:
+                self._held_elsewhere.look(subscription)
+        if self._proofs:
+            self._proofs.note_work(self.subscriptions.values())
         self._go_on(subscription)
+
+    def _review_hold(self, subscription: Subscription) -> None:
+        if (hold := subscription.hold) and subscription.is_open:
+            if subscription.turn:
+                hold.choose(subscription.turn, subscription.prefetch)
+            self._go_on(subscription)
 
     def _woken(self, subscription: Subscription, _: object) -> None:
         self._go_on(subscription)
@@ -340,6 +384,8 @@ class Worker:
                 self.tally.attempted(subscription.queue, event.outcome, context.now - job.attempted)
             recovery.note_outcome(context, job, event, self.subscriptions.values())
             is_done = turn.attempt_ended(job, event, subscription.is_leaving)
+            if subscription.hold and job.last_error and event.outcome is not events.Outcome.DONE:
+                subscription.hold.note_failure(job, turn, subscription.prefetch)
             self._after_step(subscription, turn, job if is_done else None)
 
     def _destination_checked(self, event: events.DestinationChecked) -> None:
@@ -370,7 +416,7 @@ class Worker:
     def _after_step(self, subscription: Subscription, turn: Turn, finished: Job | None) -> None:
         if finished:
             self._last_busy = self._context.now
-            is_head = finished.delivery is subscription.window.oldest
+            is_head = not finished.is_held and finished.delivery is subscription.window.oldest
             self.tally.finished(subscription.queue, finished, is_head)
             subscription.finish(turn, finished)
         if turn.failure:
@@ -384,6 +430,8 @@ class Worker:
     def _go_on(self, subscription: Subscription) -> None:
         """Queues share the handlers, and get them in the order in which they asked."""
         waiting, quota = self._awaiting_handler, self._context.quota
+        if subscription.hold:
+            subscription.go_on_holding(subscription.hold)
         if quota.parallel is None:
             self._start(subscription)
             return
@@ -467,6 +515,10 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.Subscribing: Worker._subscribing,
     events.Subscribed: Worker._subscribed,
     events.Delivered: Worker._delivered,
+    events.HeldArrived: Worker._heard_of_held,
+    events.HeldWritten: Worker._heard_of_held,
+    events.HeldSettled: Worker._heard_of_held,
+    events.HeldMark: Worker._heard_of_held,
     events.Woken: Worker._woken,
     events.AttemptEnded: Worker._attempt_ended,
     events.Starting: Worker._starting,

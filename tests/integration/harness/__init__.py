@@ -1,5 +1,6 @@
 """Drives the installed command against a sandbox, as a user would."""
 
+from tests.integration.harness.accounts import Accounts
 from tests.integration.harness.commands import (
     BIN,
     ROOT,
@@ -23,6 +24,7 @@ __all__ = [
     "ROOT",
     "SAC",
     "SACCTL",
+    "Accounts",
     "Killer",
     "Lab",
     "Plain",

@@ -45,7 +45,7 @@ class ModelQueue:
         self.is_quorum, self.setup = setup.kind == "quorum", setup
         self.limit_by_policy, self.mark = setup.limit, None
         self.fresh, self.returned, self.line, self.dropped = deque(), deque(), [], []
-        self.active, self.acked = None, 0
+        self.active, self.acked, self.aside = None, 0, None
 
     @property
     def behaviour(self):
@@ -123,13 +123,16 @@ class ModelQueue:
         while active and self.ready and len(active.unacked) < (active.prefetch or 10**9):
             message, tag = (self.returned or self.fresh).popleft(), next(active.delivery_tags)
             active.unacked[tag] = message, self.world.now
-            headers = {RUN: "r", SEQ: message.seq, KEY: message.key}
-            if self.is_quorum and message.counted:
-                headers["x-delivery-count"] = message.counted
-            if self.is_quorum and message.returns and self.version >= (4, 3):
-                headers["x-acquired-count"] = message.returns
-            again, body = message.returns > 0, b"%d" % message.number
-            active.on_delivery(Delivery(tag, again, "", self.name, headers, {}, b"", body, 0))
+            active.on_delivery(self._as_delivery(message, tag))
+
+    def _as_delivery(self, message, tag):
+        headers = {RUN: "r", SEQ: message.seq, KEY: message.key}
+        if self.is_quorum and message.counted:
+            headers["x-delivery-count"] = message.counted
+        if self.is_quorum and message.returns and self.version >= (4, 3):
+            headers["x-acquired-count"] = message.returns
+        again, body = message.returns > 0, b"%d" % message.number
+        return Delivery(tag, again, "", self.name, headers, {}, b"", body, 0)
 
     def _choose_active(self):
         """None also while the active one is being pre-empted."""
@@ -145,8 +148,11 @@ class ModelQueue:
 
     def _settle(self, consumer, tag, and_earlier):
         for each in [t for t in consumer.unacked if t == tag or (and_earlier and t < tag)]:
-            assert consumer.unacked.pop(each)[0].is_taken, "acked before it was taken"
+            self._check_ack(consumer.unacked.pop(each)[0])
             self.acked += 1
+
+    def _check_ack(self, message):
+        assert message.is_taken or self.aside.has_copy_of(message), "acked before it was taken"
 
     def _take_back(self, consumer):
         for tag in list(consumer.unacked):

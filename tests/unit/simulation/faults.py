@@ -149,6 +149,30 @@ def reset_link(process):
             world.later(0.5, mend, queue, consumer)
 
 
+def write_late(process):
+    """Its next copies are stuck on their way. It may be gone long before they arrive."""
+    world = process.world
+    process.holding.write_delay = world.chance.choice([0.3, 3, 20])
+    world.later(2, setattr, process.holding, "write_delay", 0.0)
+    world.later(world.chance.uniform(0, 2), world.chance.choice([kill, force_close, cut]), process)
+
+
+def alarm(process):
+    world = process.world
+    world.alarm_until = world.now + world.chance.choice([0.5, 8])
+
+
+def refuse_copies(process):
+    for queue in process.world.queues.values():
+        queue.aside.refuses_until = process.world.now + 3
+
+
+def shuffle_held_line(process):
+    """As when workers join at one moment: the two roles then go to different ones."""
+    for queue in process.world.queues.values():
+        process.world.chance.shuffle(queue.aside.line)
+
+
 def _silence(process, seconds, noticed_after):
     connections = [each for each in (process.connection, process.control) if each]
     if all(connection.held is None for connection in connections):
@@ -176,3 +200,4 @@ def _lose_touch(process, seconds, noticed_after):
 
 POLITE = [terminate, hand_over, peek, new_worker]
 HARSH = [kill, force_close, freeze, cut, split, fail_proofs, delay_proofs]
+OF_HOLDING = [write_late, alarm, refuse_copies, shuffle_held_line]

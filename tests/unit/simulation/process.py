@@ -11,6 +11,7 @@ from sacctl.core.working.events import Inspection, Outcome
 from sacctl.core.working.rules import Quota
 from sacctl.core.working.worker import Worker
 from tests.unit.simulation.broker import Consumer
+from tests.unit.simulation.holding import Holding
 
 GUARDIAN_DELAY = 0.005
 STOP_TIMEOUT = 25
@@ -25,10 +26,12 @@ class Connection:
 
 
 class Process:
-    def __init__(self, world, number, latency, may_mark=True, prefetch=None):
+    def __init__(self, world, number, latency, may_mark=True, prefetch=None, holds=True):
         self.world, self.latency, self.may_mark = world, latency, may_mark
         self.identity = Identity(f"w{number}", "host", number, f"{number:08x}")
         self.rules = replace(world.rules, prefetch=prefetch or world.rules.prefetch)
+        self.rules = replace(self.rules, hold=self.rules.hold and holds)
+        self.holding = Holding(self)
         self.worker = self._make_worker()
         self.is_alive, self.inbox, self.said = True, None, []
         self.connection = self.control = self.deadline = None
@@ -173,6 +176,8 @@ class Process:
             case actions.Disconnect():
                 self.up(self.connection, world.drop, self.connection)
                 self.connection = None
+            case _:
+                self.holding.carry_out(action)
 
     def _inspect(self, action):
         if self._inspections[action.tag] is action:
@@ -196,6 +201,8 @@ class Process:
             consumer.lifts_timeout = action.lifts_timeout
             self.consumers[tag] = queue, consumer
             self.tell(events.Subscribing(tag))
+            if self.rules.hold:
+                self.holding.subscribe(connection, tag, queue, on_lost)
             self.up(connection, queue.subscribe, consumer)
             proved = events.Proved(tag, self.world.now, 2 * self.latency)
             self.ask(lambda: proved)
@@ -213,6 +220,7 @@ class Process:
             self.tell(events.MoreWereReturned(action.tag, length))
 
         connection = self.connection
+        self.holding.leave(action.tag)
         if action.after_standbys:
             yield 0.2 + 16 * self.latency
         if action.circuit and connection:
@@ -265,6 +273,7 @@ class Process:
         sequence = origin.queue, "r", message.key
         entry = Entry(origin.queue, self.identity.name, now, now, sequence, message.seq)
         entry.turn, entry.redelivered, entry.interrupted = origin.turn, delivery.redelivered, True
+        entry.held = delivery.is_held
         return entry
 
     def _end(self, job, firsts, ended):

@@ -15,6 +15,7 @@ from sacctl.core.working.events import Outcome
 from sacctl.core.working.returns import Lap
 from sacctl.core.working.rules import Rules
 from tests.unit.simulation.broker import V40, Consumer, Message, ModelQueue
+from tests.unit.simulation.holding import ModelHeldQueue
 from tests.unit.simulation.process import Process
 
 
@@ -54,6 +55,9 @@ class World:
         self.rules = Rules("g", True, logs_attempts=True, takeover_delay=0.1, **setup.rules)
         self.now, self.attempts, self.processes, self.mailboxes = 0.0, [], [], []
         self.queues = {name: ModelQueue(self, name, setup) for name in setup.queues}
+        for queue in self.queues.values():
+            queue.aside = ModelHeldQueue(self, queue, setup)
+        self.alarm_until = 0.0
         self.messages, self.totals = [], Counter()
         self.parked, self.cut_off, self.most_at_once = [], [], 0
         self.batch_sizes = []
@@ -117,7 +121,9 @@ class World:
 
     @property
     def is_drained(self):
-        return not any(queue.ready or queue.held for queue in self.queues.values())
+        return not any(
+            queue.ready or queue.held or queue.aside.copies for queue in self.queues.values()
+        )
 
     def drop(self, connection):
         if connection.is_open:
@@ -125,6 +131,7 @@ class World:
             for queue in self.queues.values():
                 for consumer in [each for each in queue.line if each.connection is connection]:
                     queue.close(consumer)
+                queue.aside.drop(connection)
             if connection in self.mailboxes:
                 self.mailboxes.remove(connection)
             connection.process.down(connection, connection.process.on_closed, connection)
@@ -179,5 +186,6 @@ class World:
             if not (strict and attempt.interrupted):
                 history.add(attempt.consumer, line, attempt)
         judgement = judge(history, strict)
-        assert (judgement.first_violation, judgement.messages) == (None, len(self.messages))
+        assert not judgement.first_violation, judgement.first_violation
+        assert judgement.messages == len(self.messages)
         return judgement

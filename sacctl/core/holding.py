@@ -1,0 +1,91 @@
+"""What `QUEUE.held` contains, in format 1, and which of its copies count.
+
+A worker moves messages aside in three steps. It publishes their copies, then a commit that counts
+them, and only when it has been delivered both does it ack the originals. So a copy that no commit
+counts still has its original, and is void. That is true of all that a replaced worker sends late.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from hashlib import sha256
+
+import msgspec
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.messages import Delivery
+from sacctl.core.observing.hazards import hazards
+from sacctl.core.observing.status import Finding
+
+MOST_HELD = 60_000
+"""Its reader has to have them all at once, and a prefetch ends at 65,535."""
+MOST_HELD_BYTES = 256 * 1024 * 1024
+_LOSING = "delivery-limit", "delayed-retry", "message-ttl", "queue-expires", "length-limit"
+
+
+@dataclass(slots=True)
+class Copy:
+    series: str
+    """One worker's unbroken run of copies. After a failure to write, it begins another."""
+    position: int
+    """It goes on rising from one series to the next, and gives the order of a key's messages."""
+    message: Delivery
+    """With its `key`. It was `received` when it first came from the main queue."""
+
+
+class Commit(msgspec.Struct, tag="commit"):
+    author: str
+    serial: int
+    upto: dict[str, int]
+    """For each series, the last position that counts."""
+    on_trial: list[str] = []
+    """The keys that were moved before any other had been seen to succeed."""
+
+
+class Probe(msgspec.Struct, tag="probe"):
+    """A reader that is delivered its own, and not again, has the role and all that came before."""
+
+    author: str
+    serial: int
+    has_messages: bool = False
+    """Whether its author has the main queue's, so that an idle holder of the role is in its way."""
+
+
+@dataclass(slots=True)
+class Arrival:
+    tag: int
+    redelivered: bool
+    content: Copy | Commit | Probe
+
+
+def held_mark_name(queue: str) -> str:
+    """The exchange that exists for as long as this queue may have held messages."""
+    return f"sacctl.held.{sha256(queue.encode()).hexdigest()[:16]}"
+
+
+def losing_setting(held: Behaviour) -> Finding | None:
+    """One by which `QUEUE.held` could drop a message, or keep it from a reader."""
+    return next((each for each in hazards(held) if each.code in _LOSING), None)
+
+
+def size_of(message: Delivery) -> int:
+    return len(message.body) + len(message.wire_properties)
+
+
+def sort_out(
+    arrivals: Collection[Arrival], may_be_marked: bool
+) -> tuple[list[tuple[int, Copy]], list[int]]:
+    """Of a whole queue: the copies that count, in order and with their tags, and the void tags."""
+    upto: dict[str, int] = {}
+    commits = [each.content for each in arrivals if isinstance(each.content, Commit)]
+    for commit in commits:
+        upto |= {series: max(last, upto.get(series, 0)) for series, last in commit.upto.items()}
+    # Under the mark there is always a commit, unless somebody has taken it. Then all are kept.
+    keeps_all = may_be_marked and not commits
+    counted, void = [], []
+    for each in arrivals:
+        if isinstance(copy := each.content, Copy):
+            if keeps_all or copy.position <= upto.get(copy.series, 0):
+                counted.append((each.tag, copy))
+            else:
+                void.append(each.tag)
+    return sorted(counted, key=lambda pair: pair[1].position), void

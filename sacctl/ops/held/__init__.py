@@ -1,0 +1,1 @@
+"""`QUEUE.held`, where the messages of failing keys wait."""
