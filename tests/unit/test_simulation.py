@@ -342,9 +342,9 @@ def test_a_mark_goes_when_its_messages_have_gone():
     assert queue.mark is None and queue.line
 
 
-@pytest.mark.parametrize("limit", [3, 20])
-def test_any_number_of_polite_exits_finishes_a_healthy_backlog(limit):
-    world = World(0, Setup(limit=limit, handler=healthy(0.3), rules={"prefetch": 60}))
+@pytest.mark.parametrize(("limit", "seed"), [(3, 0), (20, 0), (20, 31), (20, 46)])
+def test_any_number_of_polite_exits_finishes_a_healthy_backlog(limit, seed):
+    world = World(seed, Setup(limit=limit, handler=healthy(0.3), rules={"prefetch": 60}))
     line_up(world)
     world.publish(300)
     while not world.is_drained and world.now < 600:

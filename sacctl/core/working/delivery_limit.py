@@ -12,6 +12,7 @@ from sacctl.core.text import counted
 from sacctl.core.working.actions import MarkLimit, Send
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import Inspection, LimitMark
+from sacctl.core.working.headroom import LARGEST_RESERVE
 from sacctl.core.working.returns import counted_returns
 from sacctl.core.working.subscription import Subscription
 
@@ -46,6 +47,13 @@ class DeliveryLimit:
             subscription.inspect(POLL)
         elif turn and turn.is_failing and subscription.behaviour.may_be_quorum:
             subscription.inspect(POLL_WHILE_FAILING)
+
+    def note_return(self, subscription: Subscription) -> None:
+        """Messages that came as it was leaving may be healthy. Half the reserve is for those."""
+        turn, left = subscription.turn, subscription.returns_left
+        has_tried = turn is not None and turn.has_worked
+        if has_tried or subscription.loss or left is None or left <= LARGEST_RESERVE // 2:
+            self.review(subscription)
 
     def review(self, subscription: Subscription) -> None:
         """For a subscription whose messages fail, or are about to be returned."""

@@ -60,6 +60,7 @@ class Turn:
         """By id, in the order in which they were taken."""
         self.failure: SacctlError | None = None
         """Why the worker cannot go on."""
+        self.has_worked = False
         self.claimed: float | None = None
         """When it found its predecessor gone, and so became the one that a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
@@ -169,6 +170,7 @@ class Turn:
         """Try a job again, or take the next. Only for a turn that `has_work`."""
         if self.stage is not Stage.WORKING:
             self._move(Stage.WORKING)
+            self.has_worked = True
         context, lane = self._context, self.live
         if self._held:
             lane = next(filter(self._has_work, self._lanes))

@@ -291,7 +291,7 @@ class Worker:
         subscription.settled(event.more_may_wait)
 
     def _before_return(self, subscription: Subscription) -> None:
-        self._limits[subscription.queue].review(subscription)
+        self._limits[subscription.queue].note_return(subscription)
         self.prefetch.note_returned(subscription, len(subscription.window.held))
 
     def _more_returned(self, subscription: Subscription, event: events.MoreWereReturned) -> None:
