@@ -13,6 +13,7 @@ from itertools import cycle
 from pathlib import Path
 
 from distance import round_trips
+from holding import holding, others_rate
 from idle import CONSUMERS_OF_A_QUEUE, QUEUES, idle_cost
 from rig import (
     PEER,
@@ -238,6 +239,11 @@ ROWS = [
     ("`--post --parallel 32`, a 20 ms service", "the same, one at a time", "/s", 25,
      lambda kind: posting_rate(kind, 5000, 0.02, 32),
      lambda kind: posting_rate(kind, 100, 0.02, None)),
+    ("`--hold`: the other keys, while a hot one fails", "the same, with none failing", "/s", 0.7,
+     lambda kind: others_rate(kind, True, 40_000), lambda kind: others_rate(kind, False, 40_000)),
+    ("`--hold --parallel 4`, the same", "the same, with none failing", "/s", 0.7,
+     lambda kind: others_rate(kind, True, 40_000, "--parallel", 4),
+     lambda kind: others_rate(kind, False, 40_000, "--parallel", 4)),
 ]  # fmt: skip
 IDLE = f"the broker's CPU, with {QUEUES * CONSUMERS_OF_A_QUEUE} idle workers on {QUEUES} queues"
 
@@ -349,6 +355,8 @@ def main(words):
         handover_gap("With `--warm` and a start of 3 s, it", "--warm", *SLOW_START, warming=3.5)
     if not words or "post" in words:
         posting_memory()
+    if not words or "hold" in words:
+        holding(REPEATS)
     if not words or "terminal" in words:
         first_drawing()
     if not words or "exporter" in words:

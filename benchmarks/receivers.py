@@ -1,6 +1,6 @@
 """Where the messages of the rows about services end. Given a COUNT, it prints its rate.
 
-receivers.py store COUNT | sleep [SECONDS] | serve COUNT SECONDS PORT
+receivers.py store COUNT | sleep [SECONDS] | serve COUNT SECONDS PORT | tally FILE 0|1
 """
 
 import asyncio
@@ -55,6 +55,15 @@ def store(count):
         accounts.apply(events)
         meter.note(len(events))
         os.write(1, b"ok\n")
+
+
+def tally(file, is_broken):
+    """A stream handler that adds a byte to the file for each event, but those of the account 0."""
+    counts = os.open(file, os.O_WRONLY | os.O_APPEND)
+    for line in sys.stdin.buffer:
+        is_other = json.loads(json.loads(line)["body"])["account"] != 0
+        os.write(counts, b"." * is_other)
+        os.write(1, b"ok\n" if is_other or is_broken == "0" else b"retry\n")
 
 
 def sleep(start=None):
