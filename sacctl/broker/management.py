@@ -190,6 +190,9 @@ class Management:
         body = self._table("exchanges", vhost, name, disable_stats="true")
         return Exchange(body["type"], dict(body["arguments"])) if body else None
 
+    def has_exchange(self, vhost: str, name: str) -> bool:
+        return self.exchange(vhost, name) is not None
+
     def exchange_arguments(self, vhost: str) -> dict[str, dict[str, Any]]:
         listed = self._list("exchanges", vhost, columns="name,arguments", disable_stats="true")
         return {each["name"]: dict(each["arguments"]) for each in listed}

@@ -23,6 +23,19 @@ class BrokerFacts:
 
 
 @dataclass(frozen=True)
+class Aside:
+    """What the broker shows of a queue's `QUEUE.held`. None is "not known"."""
+
+    exists: bool | None = None
+    is_marked: bool | None = None
+    statistics: Statistics | None = None
+    counts: Counts | None = None
+
+
+NOTHING_ASIDE = Aside(exists=False)
+
+
+@dataclass(frozen=True)
 class Evidence:
     statistics: Statistics
     broker: BrokerFacts
@@ -44,6 +57,7 @@ class Evidence:
     successor: str | None = None
     """What a finished migration has put in this queue's place."""
     parked: int | None = None
+    aside: Aside = NOTHING_ASIDE
     connections: Mapping[str, Connection] = field(default_factory=dict)
     closings: Series | None = None
     """Of the broker's connections. It is read only where consumers may keep dying."""

@@ -9,6 +9,7 @@ from sacctl.core.durations import format_duration
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.findings import Limits, diagnose, ranked
 from sacctl.core.observing.groups import by_group, group_findings
+from sacctl.core.observing.held import held_of, may_be_told_soon
 from sacctl.core.observing.line import (
     ROW_LAG,
     Candidate,
@@ -67,6 +68,7 @@ class Observer:
         looks = self._streams.split(looks)
         self._memories = {each.key: self._memories.get(each.key) or _Memory() for each in looks}
         observations = [self._observe(each, self._memories[each.key], thorough) for each in looks]
+        observations = list(map(_awaiting_held_keys, observations))
         places = {each.status.key: n for n, each in enumerate(observations)}
         for partitions in by_group([each.status for each in observations if each.status.group]):
             place = places[partitions[0].key]
@@ -147,9 +149,16 @@ class Observer:
             oldest_age=0.0 if ready == unacked == 0 else _oldest_age(evidence, role),
             consumer_group=evidence.consumer_group,
             lag=role.active.position.lag if role.active and role.active.position else None,
+            held=held_of(evidence, role.active.consumer if role.active else None),
         )
         findings = diagnose(evidence, role, status, flapping, self._limits)
         return structs.replace(status, findings=findings)
+
+
+def _awaiting_held_keys(seen: Observation) -> Observation:
+    if seen.settled and may_be_told_soon(seen.evidence, seen.status.held):
+        return replace(seen, waiting_for="a worker to tell which keys are held")
+    return seen
 
 
 def _line_and_role(

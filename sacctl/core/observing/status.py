@@ -6,7 +6,8 @@ from typing import Literal
 import msgspec
 
 from sacctl.core.observing.statistics import Channelless
-from sacctl.core.protocol import InHand
+from sacctl.core.protocol import HeldKey, InHand
+from sacctl.core.text import counted
 
 State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
 Severity = Literal["note", "warning", "critical"]
@@ -85,6 +86,30 @@ class Finding(msgspec.Struct, frozen=True):
         return SEVERITIES.index(self.severity)
 
 
+class Held(msgspec.Struct, frozen=True):
+    """The messages that wait in `QUEUE.held`, or may. Only a worker can tell their keys."""
+
+    keys: list[HeldKey] = []
+    """Those that are known, oldest first. A long one is shortened."""
+    is_whole: bool = False
+    """Whether they are all, and each in full."""
+    key_count: int | None = None
+    messages: int | None = None
+    """Approximate where the keys are not counted."""
+    size: int | None = None
+    oldest_age: float | None = None
+    doubt: str | None = None
+    """Why it is not sure that anything is held."""
+
+    @property
+    def amount(self) -> str:
+        if self.messages is None:
+            return "an unknown number of messages"
+        if self.key_count is None:
+            return f"about {counted(self.messages, 'message')} of unknown keys"
+        return f"{counted(self.messages, 'message')} of {counted(self.key_count, 'key')}"
+
+
 class Status(msgspec.Struct, frozen=True):
     name: str
     vhost: str
@@ -119,6 +144,8 @@ class Status(msgspec.Struct, frozen=True):
     """A stream has a status for each of its groups."""
     lag: int | None = None
     """How many of a stream's messages have not been sent to the group's active consumer."""
+    held: Held | None = None
+    """None if surely nothing is held. No other field counts held messages."""
 
     @property
     def key(self) -> tuple[str, str, str | None]:

@@ -13,6 +13,7 @@ from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import breaks_on_late_bindings
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, SacctlError, Unreachable
+from sacctl.core.holding import held_mark_name
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.protocol import EXCHANGE, Answer, Ask
 from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
@@ -24,6 +25,8 @@ UNEXPECTED_ANSWERS = 1.0
 """How long to wait when no list says who should answer."""
 REQUEST_PATIENCE = 1.5
 _PARALLEL_CHANNELS = 8
+_MARK_KEPT = 10.0
+"""The broker logs an error for each look at a mark that is not there, or may not be read."""
 _HOME_NODE_DOWN = re.compile(r"home node '(.+?)' of")
 
 
@@ -44,6 +47,8 @@ class AmqpSource:
         """Until when a queue is not counted, or with None, the workers are not asked."""
         self._answered: dict[str, bool] = {}
         self._described: dict[str, list[Statistics]] = {}
+        self._marks: dict[str, tuple[bool | None, float]] = {}
+        """Each with the time until which it is not looked at again."""
 
     async def connect(self) -> None:
         if self._doubted:
@@ -138,6 +143,30 @@ class AmqpSource:
 
         await asyncio.gather(*(count_some() for _ in range(_PARALLEL_CHANNELS)))
         return counts
+
+    async def held_marks(self, queues: Collection[str]) -> dict[str, bool]:
+        """Whether each has the mark of held keys. Those that it cannot tell are left out."""
+        if (link := self.link) is None:
+            return {}
+        now = monotonic()
+        marks = self._marks = {q: kept for q, kept in self._marks.items() if kept[1] > now}
+        remaining = iter([queue for queue in queues if queue not in marks])
+
+        async def look_at_some() -> None:
+            for queue in remaining:
+                marks[queue] = None, now + _MARK_KEPT
+                try:
+                    async with asyncio.timeout(REQUEST_PATIENCE + 6 * link.round_trip):
+                        is_marked = await has_exchange(link, held_mark_name(queue))
+                except TimeoutError:
+                    self._is_clogged = True
+                    return
+                except SacctlError:
+                    continue
+                marks[queue] = is_marked, now + _MARK_KEPT * (not is_marked)
+
+        await asyncio.gather(*(look_at_some() for _ in range(_PARALLEL_CHANNELS)))
+        return {q: is_marked for q, (is_marked, _) in marks.items() if is_marked is not None}
 
     async def describe(self, name: str) -> list[Statistics] | None:
         """The queue or the partitions of that name, for when the API fails. None if this does."""

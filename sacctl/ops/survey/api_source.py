@@ -1,7 +1,7 @@
 """Evidence from the management API. A request that fails costs only its own part."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, TypeVar
@@ -12,12 +12,13 @@ from sacctl.broker.statistics import Positions
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Missing, Refused
+from sacctl.core.holding import held_mark_name
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.migration import Predecessor, Retirement, Unfinished
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Connection, Series, Statistics
 from sacctl.core.policies import with_policies
-from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, missing_error, target_of
+from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, held_name, missing_error, target_of
 from sacctl.host.loop import in_thread
 from sacctl.ops.survey.predecessors import read_predecessors
 
@@ -25,6 +26,8 @@ T = TypeVar("T")
 FEW_QUEUES = 100
 """Up to this many are each looked at in full. A longer list is read in bulk, and is as old as
 the broker's statistics."""
+FEW_NAMES = 8
+"""Asking about more than this many takes longer than reading a list."""
 LIST_PATIENCE = 20.0
 """Only the API can list queues, so there is nothing better to do than wait."""
 
@@ -50,8 +53,8 @@ class VhostFacts:
     bound: dict[str, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
     migrations: list[Unfinished] = field(default_factory=list)
-    lots: dict[str, Statistics] | None = None
-    """The `.parked` queues that there are, by name."""
+    companions: dict[str, Statistics] | None = None
+    """The `.parked` and `.held` queues that there are, by name."""
     retirements: list[Retirement] = field(default_factory=list)
     predecessors: list[Predecessor] = field(default_factory=list)
 
@@ -70,7 +73,7 @@ class ApiSource:
         """What was read longest ago comes first."""
         self._everything: list[Statistics] | None = None
         self._vhost, self.selection = broker.vhost, selection
-        self._needs_live_counts = needs_live_counts
+        self.needs_live_counts = needs_live_counts
         self._failures: dict[object, tuple[BrokerError, float]] = {}
         self._slots = asyncio.Semaphore(6)
 
@@ -118,7 +121,7 @@ class ApiSource:
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
         migrations = asyncio.ensure_future(optional("migrations", api.migrations, vhost))
         retired = asyncio.ensure_future(optional("migrations", api.retirements, vhost))
-        lots = asyncio.ensure_future(self._lots(vhost, queues))
+        beside = asyncio.ensure_future(self._companions(vhost, queues))
         alarms, policies, askable, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
             optional("policies", api.policies, vhost),
@@ -127,19 +130,24 @@ class ApiSource:
             self._with_details(vhost, queues),
             asyncio.gather(*(optional("bindings", api.bindings_from, vhost, g) for g in groups)),
         )
+        companions = await beside
         if policies:
             unread += ["operator policies: the API does not list them"] * (policies[1] is None)
-            queues = [
-                replace(each, queue=with_policies(each.queue, version, policies, each.policy_names))
-                for each in queues
-            ]
+
+            def governed(each: Statistics) -> Statistics:
+                queue = with_policies(each.queue, version, policies, each.policy_names)
+                return replace(each, queue=queue)
+
+            queues = list(map(governed, queues))
+            if companions:
+                companions |= {n: governed(s) for n, s in companions.items() if s.queue.holds_for}
         bound = {
             group: [name for name, _ in listed]
             for group, listed in zip(groups, bindings, strict=True)
             if listed is not None
         }
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
-        facts = VhostFacts(queues, broker, askable, bound, lots=await lots)
+        facts = VhostFacts(queues, broker, askable, bound, companions=companions)
         facts.migrations, facts.retirements = await migrations or [], await retired or []
         topics = {topic for each in queues for topic in each.queue.topics}
         if ours := tuple(each for each in facts.retirements if each.new in topics):
@@ -150,6 +158,16 @@ class ApiSource:
 
     async def closings(self) -> Series | None:
         return await self._try(self.management.closings)
+
+    async def held_marks(self, vhost: str, queues: Collection[str]) -> dict[str, bool]:
+        """Whether each has the mark of held keys. Those that the API fails on are left out."""
+        api = self.management
+        if len(queues) > FEW_NAMES:
+            listed = await self._try(api.exchange_arguments, vhost)
+            return {} if listed is None else {q: held_mark_name(q) in listed for q in queues}
+        asking = (self._try(api.has_exchange, vhost, held_mark_name(queue)) for queue in queues)
+        found = zip(queues, await asyncio.gather(*asking), strict=True)
+        return {queue: is_marked for queue, is_marked in found if is_marked is not None}
 
     async def askable_workers(self, vhost: str) -> dict[str, list[Identity]] | None:
         return await self._try(self.management.askable_workers, vhost)
@@ -181,7 +199,9 @@ class ApiSource:
     async def _find_listed(self) -> list[Statistics | Unread]:
         api, vhost = self.management, None if self.selection.all_vhosts else self._vhost
         everything = self._everything = await self._ask(api.queues, vhost)
-        listed = [each for each in everything if self.selection.matches(each.queue)]
+        # Held messages show on the queue that they came from.
+        own = (each for each in everything if not each.queue.holds_for)
+        listed = [each for each in own if self.selection.matches(each.queue)]
         streams = [each for each in everything if self.selection.may_match(each.queue)]
         self.is_bulk = len(listed) > FEW_QUEUES
         found = await self._read_listed(vhost, listed, self.is_bulk)
@@ -232,18 +252,21 @@ class ApiSource:
 
         return list(filter(None, await asyncio.gather(*(in_full(*each) for each in queues))))
 
-    async def _lots(self, vhost: str, queues: list[Statistics]) -> dict[str, Statistics] | None:
+    async def _companions(
+        self, vhost: str, queues: list[Statistics]
+    ) -> dict[str, Statistics] | None:
         api, names = self.management, [each.queue.name + PARKED_SUFFIX for each in queues]
+        names += [held_name(each.queue.name) for each in queues if each.queue.is_sac]
         listed: Iterable[Statistics | None] | None = self._everything
         try:
-            if listed is None and len(names) <= 8:
+            if listed is None and len(queues) <= FEW_NAMES:
                 listed = await asyncio.gather(*(self._ask(api.queue, vhost, n) for n in names))
             elif listed is None:
                 listed = await self._ask(api.queues, vhost)
         except BrokerError:
             return None
         ours = (each for each in listed if each and each.queue.vhost == vhost)
-        return {each.queue.name: each for each in ours if each.queue.holds_parked}
+        return {s.queue.name: s for s in ours if s.queue.holds_parked or s.queue.holds_for}
 
     async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
         """Note the names of their consumers' connections, and fill in fresher counts."""
@@ -277,7 +300,7 @@ class ApiSource:
         }
         if self.overview.version >= (4,) and all(each.rows is not None for each in up):
             found = await asyncio.gather(*(self._try(api.own_counts, vhost, n) for n in names))
-        elif names and (self._needs_live_counts or any(each.rows is None for each in up)):
+        elif names and (self.needs_live_counts or any(each.rows is None for each in up)):
             found = [*(await self._try(api.own_counts_of_all, vhost) or [])]
         else:
             found = []

@@ -6,12 +6,12 @@ from time import monotonic, time
 
 from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.core.errors import BrokerError, Missing, OtherBroker
-from sacctl.core.observing.evidence import BrokerFacts, Evidence
+from sacctl.core.observing.evidence import NOTHING_ASIDE, Aside, BrokerFacts, Evidence
 from sacctl.core.observing.line import line_of
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.observing.turnover import needs_closings
 from sacctl.core.protocol import Answer
-from sacctl.core.queues import PARKED_SUFFIX, SAC
+from sacctl.core.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queue, held_name
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, VhostFacts
 
@@ -24,6 +24,7 @@ class Gathering:
         self._api, self._amqp, self._vhost = api, amqp, vhost
         self._queues: dict[str, Statistics] = {}
         self._no_api: dict[str, BrokerError] = {}
+        self._marks: dict[str, bool] = {}
 
     async def run(
         self, found: list[Statistics | Unread], began: float, looked: float
@@ -31,8 +32,11 @@ class Gathering:
         """`began` is when the question was first asked, and `looked` how much later it is now."""
         await self._read(found)
         watched = monotonic() - began
-        answers = await self._ask()
-        counts = await self._count()  # Last, so that it vouches for the workers that answered.
+        if self._api.needs_live_counts:
+            answers, counts = await self._ask_and_count()
+            await self._read_marks()  # Last, or messages could move aside unseen by both.
+        else:
+            (answers, counts), _ = await asyncio.gather(self._ask_and_count(), self._read_marks())
         evidence = [
             replace(self._evidence(each, answers, counts), looked=looked, watched=watched)
             for each in self._queues.values()
@@ -73,6 +77,26 @@ class Gathering:
         except BrokerError as error:
             amqp.set_aside(MaybeOtherBroker(error.cause))
 
+    async def _ask_and_count(self) -> tuple[dict[str, Answer] | None, dict[str, Counts]]:
+        """The count comes last, so that it vouches for the workers that answered."""
+        return await self._ask(), await self._count()
+
+    async def _read_marks(self) -> None:
+        wanted, api = set[str](), self._api
+        for name, queue in ((name, each.queue) for name, each in self._queues.items()):
+            if queue.holds_for or self._aside(queue, {}).exists is not False:
+                wanted.add(queue.holds_for or name)
+            elif api.needs_live_counts and queue.is_sac:  # `QUEUE.held` may be newer than our list.
+                wanted.add(name)
+        marks = await api.held_marks(self._vhost, wanted - self._no_api.keys())
+        wanted |= {name.removesuffix(HELD_SUFFIX) for name in self._no_api}
+        self._marks = await self._amqp.held_marks(wanted - marks.keys()) | marks
+        for name in self._no_api:  # AMQP does not show the argument that makes such a queue ours.
+            if name.endswith(HELD_SUFFIX) and self._marks.get(name.removesuffix(HELD_SUFFIX)):
+                queue = self._queues[name].queue
+                queue = replace(queue, arguments=queue.arguments | {HOLDS_KEYS: True})
+                self._queues[name] = replace(self._queues[name], queue=queue)
+
     async def _ask(self) -> dict[str, Answer] | None:
         """By the workers' ids."""
         amqp, facts, askable = self._amqp, self._facts, self._facts.askable
@@ -107,8 +131,9 @@ class Gathering:
         if self._api.is_bulk:
             wanted = [s for s in wanted if not (s.rows and all(row.connection for row in s.rows))]
         else:
-            lots = self._facts.lots or {}
-            wanted += filter(None, (lots.get(name + PARKED_SUFFIX) for name in self._queues))
+            companions = self._facts.companions or {}
+            for suffix in PARKED_SUFFIX, HELD_SUFFIX:
+                wanted += filter(None, (companions.get(name + suffix) for name in self._queues))
         return await self._amqp.counts({each.queue.name for each in wanted if not each.is_down})
 
     def _evidence(
@@ -121,7 +146,11 @@ class Gathering:
         )
         askable = [w for topic in queue.topics for w in (facts.askable or {}).get(topic, [])]
         if facts.askable is None or no_api:
-            answers = [answer for answer in (heard or {}).values() if answer.seat(queue.name)]
+            answers = [
+                answer
+                for answer in (heard or {}).values()
+                if answer.seat(queue.name) or queue.name in answer.report.kept_out
+            ]
         else:
             answers = [heard[worker.id] for worker in askable if heard and worker.id in heard]
         kind_is_known = not no_api or queue.is_read_over_amqp
@@ -145,14 +174,27 @@ class Gathering:
             predecessors=tuple(p for p in facts.predecessors if p.retirement.new in queue.topics),
             successor=next((r.new for r in facts.retirements if r.old in queue.topics), None),
             parked=self._parked(queue.name + PARKED_SUFFIX, counts),
+            aside=self._aside(queue, counts),
             connections=self._api.connections,
             is_named=queue.name in self._api.named,
             time=time(),
             unread=tuple(facts.unread),
         )
 
+    def _aside(self, queue: Queue, counts: dict[str, Counts]) -> Aside:
+        companions, name = self._facts.companions, held_name(queue.name)
+        if queue.holds_for:
+            itself = self._queues[queue.name]
+            return Aside(True, self._marks.get(queue.holds_for), itself, counts.get(queue.name))
+        is_known = queue.name not in self._no_api
+        if queue.is_stream or (is_known and not queue.is_sac):
+            return NOTHING_ASIDE
+        exists = name in companions if companions is not None and is_known else None
+        statistics = (companions or {}).get(name)
+        return Aside(exists, self._marks.get(queue.name), statistics, counts.get(name))
+
     def _parked(self, lot: str, counts: dict[str, Counts]) -> int | None:
-        lots, live = self._facts.lots, counts.get(lot)
+        lots, live = self._facts.companions, counts.get(lot)
         if lots is None or lot not in lots:
             return None if lots is None else 0
         return live.ready if live and not live.tells_nothing else lots[lot].ready

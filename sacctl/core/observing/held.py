@@ -1,0 +1,86 @@
+"""What is held of a queue: by the worker that has read `QUEUE.held`, or else by the broker."""
+
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.status import Consumer, Held
+from sacctl.core.protocol import HeldKey, HeldKeys, Report
+from sacctl.core.queues import held_name
+from sacctl.core.text import shorten
+
+TIME_TO_READ = 3.0
+"""For a worker that has just got `QUEUE.held`, or has just emptied it."""
+
+
+def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
+    """None only if surely nothing is held."""
+    told = [(report, keys) for report, keys in holders(evidence) if keys.is_known]
+    # One that knows of no keys may have looked long ago, so only the mark can say "none".
+    if readers := [(report, keys) for report, keys in told if keys.keys]:
+        readers.sort(key=lambda pair: not active or pair[0].worker.id != active.worker_id)
+        return _by_worker(readers[0][1], is_alone=len(readers) == 1)
+    marked, name = is_marked(evidence), held_name(evidence.queue.holds_for or evidence.queue.name)
+    copies = _copies(evidence)
+    if marked is None:
+        why = "neither the API nor AMQP shows its mark"
+        return None if evidence.aside.exists is False else Held(doubt=why)
+    if not marked:
+        # Copies outlast a mark that somebody has deleted, and the next reader goes by them.
+        is_unread = copies and not holders(evidence) and not _has_reader(evidence)
+        return Held(doubt=f"'{name}' has messages, but no mark") if is_unread else None
+    if evidence.aside.exists is False:
+        return Held(doubt=f"the mark is there, but '{name}' is gone")
+    if active and any(report.worker.id == active.worker_id for report, _ in told):
+        return Held(doubt=f"the mark is there, but {active.name} has no held key")
+    if not copies:
+        return Held(doubt=f"the mark is there, and no count shows what '{name}' has")
+    return Held(messages=copies)
+
+
+def holders(evidence: Evidence) -> list[tuple[Report, HeldKeys]]:
+    """The workers in line that have `--hold`."""
+    seated = ((each.report, each.seat(evidence.queue.name)) for each in evidence.answers or [])
+    return [(report, seat.held_keys) for report, seat in seated if seat and seat.held_keys]
+
+
+def is_marked(evidence: Evidence) -> bool | None:
+    if evidence.aside.is_marked is not None:
+        return evidence.aside.is_marked
+    reports = (answer.report for answer in evidence.answers or [])
+    return any(evidence.queue.name in report.kept_out for report in reports) or None
+
+
+def is_named(held: HeldKey) -> bool:
+    """A long key is shortened, and a copy that was made under another `--key` has none."""
+    is_shortened = held.key.endswith("...") and shorten(held.key + " ") == held.key
+    return bool(held.key) and not is_shortened
+
+
+def may_be_told_soon(evidence: Evidence, held: Held | None) -> bool:
+    is_untold = held is not None and held.key_count is None and bool(holders(evidence))
+    return is_untold and evidence.looked < TIME_TO_READ
+
+
+def _by_worker(told: HeldKeys, is_alone: bool) -> Held:
+    are_named = len(told.oldest) == told.keys and all(map(is_named, told.oldest))
+    return Held(
+        keys=told.oldest,
+        is_whole=is_alone and are_named,
+        key_count=told.keys,
+        messages=told.messages,
+        size=told.size,
+        oldest_age=max((each.age for each in told.oldest), default=None),
+    )
+
+
+def _has_reader(evidence: Evidence) -> bool:
+    live, statistics = evidence.aside.counts, evidence.aside.statistics
+    return bool(live.consumers if live else statistics and statistics.consumers)
+
+
+def _copies(evidence: Evidence) -> int | None:
+    """About how many: all of its messages but the commit."""
+    live, statistics = evidence.aside.counts, evidence.aside.statistics
+    if live and not live.consumers and not live.tells_nothing:
+        return max(0, live.ready - 1)
+    if statistics is None or statistics.ready is None or statistics.unacked is None:
+        return None
+    return max(0, statistics.ready + statistics.unacked - 1)
