@@ -1,13 +1,15 @@
 """`consume --hold`, judged by what the handlers wrote."""
 
+import json
 import signal
 import threading
 
 import pytest
 
 from sacctl.core.holding import held_mark_name
-from tests.integration.harness import Accounts, Relay, no_api, sh
+from tests.integration.harness import Accounts, Relay, eventually, no_api, sh
 from tests.integration.harness.accounts import HANDLER
+from tests.service import Service, http_answer
 
 LEAST = {"configure": r"^q\.held$|^sacctl\.", "read": r"^q(\.held)?$|^sacctl\."}
 LEAST["write"] = r"^amq\.default$|^sacctl\."
@@ -31,8 +33,7 @@ def test_the_others_flow_and_a_deploy_of_the_fix_is_the_whole_recovery(lab, acco
     accounts.wait_for("bcd")
     assert not accounts.ledger["a"]
     new = accounts.worker("new", "--retry-max", "1h", "--parallel", 4, "--batch", 5, env=env)
-    old.signal(signal.SIGTERM)
-    old.ends()
+    old.stop()
     new.wait_for("failed", key="a")
     last = accounts.worker("last", "--assume-sac", env=env | no_api())
     accounts.fix()
@@ -40,8 +41,7 @@ def test_the_others_flow_and_a_deploy_of_the_fix_is_the_whole_recovery(lab, acco
     accounts.wait_for()
     accounts.send("abcd")
     accounts.wait_for()
-    last.signal(signal.SIGTERM)
-    last.ends()
+    last.stop()
     assert accounts.repeats == 0 and is_tidy(lab)
     assert lab.verify("--key", "account", "--seq", "version", "--strict")["messages"] == 1205
 
@@ -54,8 +54,7 @@ def test_a_held_message_comes_as_it_was_published_however_long_it_has_waited(lab
     accounts.send("ab", expiration="1000", priority=3, user_id="guest", headers=headers)
     accounts.wait_for("b")
     worker.wait_for("failed", times=len(worker.events("failed")) + 5)
-    worker.signal(signal.SIGTERM)
-    worker.ends()
+    worker.stop()
     accounts.fix()
     second = accounts.worker("second")
     second.wait_for("resumed", key="a")
@@ -78,8 +77,7 @@ def test_a_worker_without_hold_passes_no_held_message(lab, accounts, kind):
     holder = accounts.worker("again")
     accounts.wait_for()
     plain.wait_for("joined", times=2)
-    holder.signal(signal.SIGTERM)
-    holder.ends()
+    holder.stop()
     accounts.send("ab")
     plain.handles(2)
 
@@ -140,3 +138,22 @@ def test_an_applications_queue_of_that_name_is_left_alone(lab):
     lab.theirs("classic", "q.held", overflow="reject-publish")
     refusal = lab.run("consume", "q", "--key", "k", "--hold", *sh("true"), code=None)
     assert refusal.returncode and "another kind of queue" in refusal.stderr
+
+
+@pytest.mark.any_version
+def test_it_works_for_a_service_and_for_each_partition_of_a_group(lab):
+    def reply(request):
+        event = json.loads(request.body)
+        return http_answer(500 if event["key"] in broken and event["seq"] == 2 else 200)
+
+    broken = {"sacctl-key-1", "sacctl-key-2"}
+    lab.declare("quorum", "--partitions", 2)
+    with Service(reply) as service:
+        options = "--key", "key", "--hold", "--retry-max", "300ms", "--post", service.url
+        worker = lab.worker("a", *options, "--prefetch", 8)
+        lab.run("publish", "q", "--count", 400, "--keys", 20)
+        eventually(lambda: len(worker.records) == 400 - 2 * 19)
+        eventually(lambda: {each["key"] for each in worker.events("held")} == broken)
+        broken.clear()
+        eventually(lambda: len(worker.records) == 400)
+    assert lab.verify("--strict")["messages"] == 400

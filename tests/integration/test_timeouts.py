@@ -5,7 +5,7 @@ import json
 import pytest
 import requests
 
-from tests.integration.harness import eventually, free_port, lines_of, no_api, sh
+from tests.integration.harness import Accounts, eventually, free_port, lines_of, no_api, sh
 
 # Before 3.12 only the broker's own timeout exists. Tests that set the queue's give it the same.
 pytestmark = pytest.mark.broker(
@@ -164,3 +164,14 @@ def test_a_limit_that_cannot_be_read_counts_as_the_default(lab):
     worker.said("cannot read policies")
     (lab.folder / "mended").touch()
     assert seen(lab, 4) == [1, 2, 3, 4]
+
+
+def test_a_key_stays_held_through_consumer_timeouts(lab, kind):
+    declare(lab, kind)
+    accounts = Accounts(lab)
+    worker = accounts.worker("a", "--retry-max", "1s")
+    accounts.hold(worker)
+    worker.wait_for("failed", times=len(worker.events("failed")) + 4)
+    accounts.fix()
+    accounts.wait_for()
+    assert not worker.events("lost") + worker.events("left")
