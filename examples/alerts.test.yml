@@ -81,6 +81,25 @@ tests:
           - {labels: '{alertname="SacQueueWarning", queue="c"}', value: 1}
           - {labels: '{alertname="SacActiveConsumerFlaps", queue="e"}', value: 1}
 
+  - name: held keys warn once, and are critical near the limit
+    interval: 1m
+    input_series:
+      - {series: 'sacctl_up', values: 1x11}
+      - {series: 'sacctl_held_messages{queue="a"}', values: 45000x11}
+      - {series: 'sacctl_finding{queue="a", code="held", severity="warning"}', values: 1x11}
+      - {series: 'sacctl_queue_state{queue="a.held", state="active"}', values: 0x11}
+      - {series: 'sacctl_finding{queue="a.held", code="held-queue", severity="note"}', values: 1x11}
+      - {series: 'sacctl_finding{queue="brief", code="held", severity="warning"}', values: _x5 1x5}
+      - {series: 'sacctl_held_messages{queue="many"}', values: 45001x11}
+      - {series: 'sacctl_held_bytes{queue="large"}', values: 210000000x11}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="SacKeysHeld", queue="a"}', value: 1}
+          - {labels: '{alertname="SacHeldNearLimit", queue="many"}', value: 1}
+          - {labels: '{alertname="SacHeldNearLimit", queue="large"}', value: 1}
+
   - name: a text file flaps by its names, and goes stale
     interval: 1m
     input_series:

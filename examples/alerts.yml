@@ -6,7 +6,9 @@ groups:
       # While the broker cannot be seen, the queues' series are absent, so each `for` starts again
       # once it is back. That gives consumers two minutes to reconnect after a restart.
       - alert: SacQueueHasNoActiveConsumer
-        expr: sacctl_queue_state{state="active", queue!~".*[.]parked"} == 0
+        expr: |
+          sacctl_queue_state{state="active", queue!~".*[.]parked"} == 0
+          unless on (vhost, queue) sacctl_finding{code="held-queue"}
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -18,11 +20,26 @@ groups:
         annotations:
           summary: "{{ $labels.queue }}: {{ $labels.code }}. Run sacctl status for the fix."
       - alert: SacQueueWarning
-        expr: sacctl_finding{severity="warning", code!="flapping"} == 1
+        expr: sacctl_finding{severity="warning", code!~"flapping|held"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.queue }}: {{ $labels.code }}. Run sacctl status for the fix."
+      # The finding is also there while it is only likely that messages are held.
+      - alert: SacKeysHeld
+        expr: sacctl_finding{code="held"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Keys of {{ $labels.queue }} are held. Run sacctl status to see why they fail."
+      # At 60,000 messages or 256 MiB, a held key fills the window and stops all the others.
+      - alert: SacHeldNearLimit
+        expr: |
+          max by (vhost, queue) (sacctl_held_messages > 45000 or sacctl_held_bytes > 192 * 2^20)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.queue }} can hold few more messages. Deploy the fix."
       # A deploy makes up to one failover for each process, so raise the 5 if you run more.
       # The finding covers consumers that die too soon to be counted. A text file has no counter,
       # so there the last part counts names.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sacctl.core.deaths import first_death
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
+from sacctl.core.observing.stalls import ADD_HOLD, could_hold
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.visits import knows_returns
 from sacctl.ops.blocked.head import Visit
@@ -42,6 +43,10 @@ def _parking(visit: Visit, head: Delivery) -> Iterator[str]:
     is_counted = knows_returns(visit.observation) or evidence.statistics.returned is not None
     if visit.prefetch and not is_counted:  # By then there may be no consumer to learn it from.
         words += "--prefetch", str(visit.prefetch)
+    active = visit.observation.status.active
+    if active and could_hold(evidence, active):
+        yield "Parking lets the key's later messages pass this one."
+        yield f"If they depend on it, {ADD_HOLD}."
     if doubt := doubt_about(visit):
         yield f"Make sure that the head is at fault, as {doubt}."
     yield f"To park the head, {head.label}, and no other:"

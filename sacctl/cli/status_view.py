@@ -11,9 +11,9 @@ from sacctl.core.confirms import as_ranges
 from sacctl.core.durations import format_duration
 from sacctl.core.observing.groups import Share, by_group, group_status, total
 from sacctl.core.observing.progress import drain_forecast
-from sacctl.core.observing.status import Consumer, Finding, Status, worst_first
+from sacctl.core.observing.status import Consumer, Finding, Held, Status, worst_first
 from sacctl.core.queues import PARKED_SUFFIX
-from sacctl.core.text import counted
+from sacctl.core.text import counted, shorten
 
 _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold red")
 UNKNOWN = "UNKNOWN", "bold magenta"
@@ -27,6 +27,7 @@ _SOURCES = {
     "arguments": "the queue's arguments",
 }
 _FEWEST_ROWS = 6
+_MOST_KEYS = 10
 
 
 class StatusView:
@@ -82,6 +83,8 @@ class StatusView:
         flow = f" ({forecast})" if (forecast := drain_forecast(status)) else ""
         backlog = f"{number(status.ready)} ready, {number(status.unacked)} unacked{flow}"
         backlog += f", {status.parked:,} parked" if status.parked else ""
+        if status.is_holding and not status.holds_for:
+            backlog += f", {_held_count([status])} held"
         kind = f"{status.type or 'a'} queue"
         if status.type == "stream":
             kind, backlog = "stream", f"a lag of {number(status.lag)}"
@@ -99,7 +102,7 @@ class StatusView:
             rows = [Text(), *columns(headings, cells, width, ("peer", "pid", "host", "prefetch"))]
         if status.unlisted:
             rows.append(text(f"and {status.unlisted} more that the API does not show"))
-        return head, rows
+        return head, [*rows, *_held_keys([status], width)]
 
     def _consumer_row(self, status: Status, consumer: Consumer) -> list[Cell]:
         role = text("standby" if status.active else "?")
@@ -137,9 +140,10 @@ class StatusView:
         has_vhosts = len({status.vhost for status in statuses}) > 1
         cells = [self._queue_row(entry, has_vhosts) for entry in entries]
         backlog = "lag" if are_streams else "ready"
-        titles = "", "vhost", "queue", "active", "standbys", backlog, "unacked", "findings"
-        droppable = "unacked", "standbys", backlog, "findings"
+        titles = "", "vhost", "queue", "active", "standbys", backlog, "unacked", "held", "findings"
+        droppable = "unacked", "standbys", "held", backlog, "findings"
         rows += Text(), *columns(titles, cells, width, droppable)
+        rows += _held_keys(statuses, width)
         return [
             text(self._verdict(statuses), "  ", (f"{name}: " * bool(name), "bold"), about)
         ], rows
@@ -164,11 +168,45 @@ class StatusView:
             number(None if None in standbys else min(each.live_standbys for each in members)),
             number(total([each.backlog for each in members])),
             "" if first.type == "stream" else number(total([each.unacked for each in members])),
+            _held_count(members) if any(each.held for each in members) else "",
             next(iter(codes), "") + f" +{len(codes) - 1}" * (len(codes) > 1),
         ]
 
 
+def _held_count(statuses: list[Status]) -> str:
+    held = [status.held for status in statuses if status.held]
+    count = total([each.messages for each in held])
+    is_rough = count is not None and any(each.key_count is None for each in held)
+    return "about " * is_rough + number(count)
+
+
+def _held_keys(statuses: list[Status], width: int) -> list[Text]:
+    """The oldest, with their queues if there are several."""
+    held: list[tuple[str, Held]] = [(each.title, each.held) for each in statuses if each.held]
+    keys = sorted(((name, k) for name, each in held for k in each.keys), key=lambda p: -p[1].age)
+    if not (shown := keys[:_MOST_KEYS]):
+        return []
+    cells = [
+        [
+            shorten(key.key, 40) or "(not known)",
+            name * (len(statuses) > 1),
+            number(key.messages),
+            format_duration(key.age),
+            key.last_error or "none in this turn",
+        ]
+        for name, key in shown
+    ]
+    lines = columns(("held key", "queue", "messages", "age", "last error"), cells, width, ())
+    for line in lines:  # An error can be long, and --json has it in full.
+        line.truncate(width, overflow="ellipsis")
+    if more := sum(each.key_count or 0 for _, each in held) - len(shown):
+        lines.append(text((f"and {counted(more, 'more key')}; see --json", "dim")))
+    return [Text(), *lines]
+
+
 def summary(status: Status) -> str:
+    if status.holds_for:
+        return f"the held keys of '{status.holds_for}' wait here"
     if any(finding.code == "crash-loop" for finding in status.findings):
         return "its consumers keep going at the same message"
     if status.state == "no-consumers" and any(f.code == "migrating" for f in status.findings):

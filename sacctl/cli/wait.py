@@ -20,7 +20,7 @@ def wait(
     any_active: Annotated[bool, typer.Option("--any-active", help="Somebody is active.")] = False,
     standbys: Annotated[int | None, typer.Option(min=0, help="At least so many wait.")] = None,
     drained: Annotated[
-        bool, typer.Option("--drained", help="Nothing is ready or unacked.")
+        bool, typer.Option("--drained", help="Nothing is ready, unacked or held.")
     ] = False,
     timeout: Annotated[float, duration("Exit 1 after this long.")] = 60,
 ) -> None:

@@ -82,7 +82,8 @@ def _gist(status: Status) -> object:
     consumers = [(each.tag, each.identity, each.answers) for each in status.consumers]
     codes = [finding.code for finding in status.findings]
     verdict = status.state, status.is_undecided, codes, status.unknown
-    return status.key, status.backlog, status.unacked, consumers, verdict
+    held = status.held and (status.held.messages, [each.key for each in status.held.keys])
+    return status.key, status.backlog, status.unacked, consumers, verdict, held
 
 
 async def _draw(survey: Survey, name: str | None) -> None:

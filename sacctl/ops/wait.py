@@ -84,6 +84,9 @@ def _unmet(observation: Observation, conditions: Conditions, drain: Drain) -> li
     status, unmet = observation.status, []
     if conditions.drained and (reason := drain.unmet(observation)):
         unmet.append(f"has {reason}")
+    if conditions.drained and (held := status.held):
+        doubt = held.doubt and f"may have held messages: {held.doubt}"
+        unmet.append(doubt or f"has {held.amount} held")
     if conditions.active is not None or conditions.any_active or conditions.standbys:
         if status.state == "not-sac" and status.type != "stream":
             raise not_sac_error(status.name, 0)

@@ -75,8 +75,10 @@ def test_a_failing_key_shows_in_status_fills_the_window_and_is_parked(lab):
     send(lab, "a1 b1 a2 a3 b2 a4 b3", fail="a1")
     worker.said("the key 'a' fills the window")
     assert {line for line in seen(lab) if line[0] == "-"} == {"-b1", "-b2"}
-    found = eventually(lambda: (f := lab.findings()["retrying"])["fix"][0] != "#" and f)
-    lab.fix(found, "--yes")
+    hold, park, _ = lab.findings()["retrying"]["fix"].split("`")
+    assert hold.startswith("# restart the workers with --hold")
+    assert "with --hold" in lab.run("peek", "q", "--yes").stdout
+    lab.fix({"fix": park}, "--yes")
     done = [line for line in seen(lab, "-a4", "-b3") if line.startswith("-a")]
     assert done == ["-a2", "-a3", "-a4"] and lab.ready("q.parked") == 1
 

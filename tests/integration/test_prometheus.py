@@ -124,5 +124,6 @@ def check_dashboard(prometheus, exporter):
     for panel in json.loads(text)["panels"]:
         for target in panel["targets"]:
             query = re.sub(r"\$(vhost|queue)", ".*", target["expr"])
-            is_idle = "stream_lag" in query or "oldest_message" in query  # No stream, no message.
+            # There is no stream, no message and no held key.
+            is_idle = any(part in query for part in ("stream_lag", "oldest_message", "held_"))
             eventually(lambda query=query, is_idle=is_idle: prometheus.query(query) or is_idle)

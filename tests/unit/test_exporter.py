@@ -185,9 +185,9 @@ def test_an_age_and_a_doubt_are_metrics_only_where_there_is_one():
         found = samples(exposition([look("?", **fields).status], 0))
         return {s.name: s.value for s in found if list(s.labels) == ["vhost", "queue"]}
 
-    assert added() == {}
+    assert added() == {"sacctl_held": 0}
     expected = {"sacctl_oldest_message_age_seconds": 7.5, "sacctl_progress_unknown": 1}
-    assert added(oldest_age=7.5, doubt="why") == expected
+    assert added(oldest_age=7.5, doubt="why") == expected | {"sacctl_held": 0}
 
 
 def test_each_group_of_a_stream_has_its_own_series():

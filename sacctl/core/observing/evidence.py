@@ -90,7 +90,7 @@ class Evidence:
     def needs_consumer(self) -> bool:
         is_closed = self.migration is not None and self.migration.new in self.queue.topics
         is_retired = self.successor is not None and self.live is not None and not self.live.ready
-        return not (is_closed or is_retired or self.queue.holds_parked)
+        return not (is_closed or is_retired or self.queue.holds_parked or self.queue.holds_for)
 
     @property
     def leader_is_silent(self) -> bool:

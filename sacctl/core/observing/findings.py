@@ -9,6 +9,7 @@ from sacctl.core.errors import BadUsage
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
 from sacctl.core.observing.hazards import hazards, way_past_limit
+from sacctl.core.observing.held_findings import HELD_CODES, held_findings, holding_options
 from sacctl.core.observing.migrations import migration_findings
 from sacctl.core.observing.progress import (
     drain_forecast,
@@ -32,6 +33,7 @@ CODES = (
     *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
     *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue", "flapping"),
     *("long-unacked", "worker-unfit"),
+    *HELD_CODES,
 )
 
 
@@ -59,9 +61,10 @@ def diagnose(
     findings = list(_broker(evidence))
     if not evidence.queue.is_stream:
         findings += [*migration_findings(evidence), *hazards(evidence.behaviour)]
+        findings += held_findings(evidence, status, limits.stuck_after)
     if status.state == "not-sac":
         findings.append(_not_sac(evidence))
-    elif not evidence.statistics.is_down:
+    elif not (evidence.statistics.is_down or evidence.queue.holds_for):
         if kept_out := _kept_out(evidence):  # More workers would only stay out too.
             findings.append(kept_out)
         elif evidence.needs_consumer:
@@ -103,14 +106,14 @@ def _has_workers(evidence: Evidence, status: Status) -> bool:
     """Whether it is sacctl's workers that serve this queue, and not an application."""
     if status.consumers:
         return any(each.worker_id for each in status.consumers)
-    return bool(evidence.askable or evidence.parked)
+    return bool(evidence.askable or evidence.parked or holding_options(evidence, status))
 
 
 def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
     if not _has_workers(evidence, status):
         what = "another instance of the application" if status.consumers else "its consumers"
         return advice(f"start {what} {where}".strip())
-    flags = ["--standby"] if status.consumers else []
+    flags = [*holding_options(evidence, status), *["--standby"] * bool(status.consumers)]
     consume = command("consume", evidence.queue, *flags, name=evidence.queue.group)
     return f"{consume} -- YOUR-HANDLER" + (f"  # {where}" if where else "")
 
@@ -279,7 +282,8 @@ def _backlog(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fin
 
 def _way_to_catch_up(evidence: Evidence, status: Status) -> str:
     causes = (each.code for each in status.findings if each.code in (*BLOCKED, "no-consumer"))
-    if cause := next(causes, None):
+    obstacles = (each.code for each in status.findings if each.code == "held-obstacle")
+    if cause := next(causes, None) or next(obstacles, None):
         return advice(f"deal with the finding {cause} first")
     if evidence.queue.is_stream:
         return advice("make the consumer faster, or spread the load over a super stream")

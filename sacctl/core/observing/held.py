@@ -35,6 +35,10 @@ def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
     return Held(messages=copies)
 
 
+def unknown_of(held: Held | None) -> list[str]:
+    return [f"whether messages are held: {held.doubt}"] if held and held.doubt else []
+
+
 def holders(evidence: Evidence) -> list[tuple[Report, HeldKeys]]:
     """The workers in line that have `--hold`."""
     seated = ((each.report, each.seat(evidence.queue.name)) for each in evidence.answers or [])

@@ -63,6 +63,7 @@ def line_of(evidence: Evidence) -> list[Candidate]:
                 answers=True,
                 in_hand=seat.in_hand,
                 trouble=answer.report.trouble,
+                holds=answer.report.holds,
                 standing=_STANDINGS.get(answer.report.rank),
             )
             line.append(Candidate(consumer, row.flagged, answer, seat))

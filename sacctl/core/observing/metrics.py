@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from sacctl.core.observing.status import Status
+from sacctl.core.observing.status import Held, Status
 from sacctl.core.text import printable
 
 Sample = tuple[str, str, float]
@@ -21,7 +21,16 @@ STATUS_HELP = {
     "sacctl_oldest_message_age_seconds": "Of the oldest message that is not acked.",
     "sacctl_progress_unknown": "1 if no message is seen to leave, and its acks are not counted.",
     "sacctl_stream_lag": "Messages that the group's active consumer has not been sent.",
+    "sacctl_held": "1 if messages are held, and 0 if surely none are.",
+    "sacctl_held_messages": "Messages of held keys. It is approximate while no worker answers.",
+    "sacctl_held_bytes": "The size of those messages.",
+    "sacctl_held_keys": "Keys that are held.",
+    "sacctl_held_oldest_age_seconds": "For how long the oldest held message has waited.",
+    "sacctl_held_key_messages": "Messages of each of the keys that have been held longest.",
+    "sacctl_held_key_age_seconds": "For how long the first message of such a key has waited.",
 }
+MOST_KEY_SERIES = 10
+"""For each queue, as keys can be as many as customers."""
 _STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
 
 
@@ -77,6 +86,24 @@ def status_samples(status: Status) -> Iterator[Sample]:
     for finding in status.findings:
         what = labels_of(code=finding.code, severity=finding.severity)
         yield "sacctl_finding", f"{queue},{what}", 1
+    if status.type != "stream" and not status.holds_for:
+        yield from _held_samples(status, queue)
+
+
+def _held_samples(status: Status, queue: str) -> Iterator[Sample]:
+    held = status.held or Held()
+    figures = {
+        "sacctl_held": None if held.doubt else int(status.is_holding),
+        "sacctl_held_messages": held.messages,
+        "sacctl_held_bytes": held.size,
+        "sacctl_held_keys": held.key_count,
+        "sacctl_held_oldest_age_seconds": held.oldest_age,
+    }
+    yield from ((name, queue, value) for name, value in figures.items() if value is not None)
+    for each in held.keys[:MOST_KEY_SERIES]:
+        labels = f"{queue},{labels_of(key=each.key)}"
+        yield "sacctl_held_key_messages", labels, each.messages
+        yield "sacctl_held_key_age_seconds", labels, each.age
 
 
 def _escape(label: str) -> str:

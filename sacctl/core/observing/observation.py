@@ -9,7 +9,7 @@ from sacctl.core.durations import format_duration
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.findings import Limits, diagnose, ranked
 from sacctl.core.observing.groups import by_group, group_findings
-from sacctl.core.observing.held import held_of, may_be_told_soon
+from sacctl.core.observing.held import held_of, may_be_told_soon, unknown_of
 from sacctl.core.observing.line import (
     ROW_LAG,
     Candidate,
@@ -126,6 +126,9 @@ class Observer:
         others = 0 if is_plain else unlisted(evidence, line)
         successor = surely_first(waiting) if role.active and not others else None
         ready, unacked = _backlog(evidence, role)
+        held = held_of(evidence, role.active.consumer if role.active else None)
+        if held and not held.doubt and successor and successor.consumer.holds is False:
+            successor = None  # It would leave again at once.
         status = Status(
             name=queue.name,
             vhost=queue.vhost,
@@ -140,7 +143,7 @@ class Observer:
             evidence=[role.source] if role.source else [],
             waiting_for=role.waiting_for if role.state == "unconfirmed" else None,
             not_asked=evidence.not_asked,
-            unknown=list(_unknown(evidence, role, line)),
+            unknown=[*_unknown(evidence, role, line), *unknown_of(held)],
             parked=evidence.parked,
             group=queue.group,
             publish_rate=statistics.publish_rate,
@@ -149,7 +152,8 @@ class Observer:
             oldest_age=0.0 if ready == unacked == 0 else _oldest_age(evidence, role),
             consumer_group=evidence.consumer_group,
             lag=role.active.position.lag if role.active and role.active.position else None,
-            held=held_of(evidence, role.active.consumer if role.active else None),
+            held=held,
+            holds_for=queue.holds_for,
         )
         findings = diagnose(evidence, role, status, flapping, self._limits)
         return structs.replace(status, findings=findings)

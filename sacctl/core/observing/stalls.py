@@ -13,6 +13,7 @@ from sacctl.core.observing.status import Consumer, Finding, Status
 from sacctl.core.protocol import InHand
 from sacctl.core.text import counted
 
+ADD_HOLD = "restart the workers with --hold, so that this key waits aside and the others go on"
 _CELERY_TAG = re.compile("None[0-9]+")
 _ON_PURPOSE = ". It may hang, or wait on purpose, as Celery does for a task's countdown or eta"
 _MEND = "mend what makes the handler fail, and the worker goes on by itself"
@@ -22,6 +23,12 @@ _SEE_ITS_LOG = advice("see in its log what it waits for. If it hangs, restart it
 def cut_off(evidence: Evidence, status: Status) -> str:
     force = command("handover", evidence.queue, "--force")
     return force if status.live_standbys else advice(f"start a standby, and then: {force}")
+
+
+def could_hold(evidence: Evidence, consumer: Consumer) -> bool:
+    """Whether it is a worker with `--key` and without `--hold`."""
+    reports = (answer.report for answer in evidence.answers or [])
+    return any(r.worker.id == consumer.worker_id and r.key and not r.holds for r in reports)
 
 
 def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> Iterator[Finding]:
@@ -35,7 +42,8 @@ def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> It
             )
             is_critical = (held if held.last_error else failing).age >= stuck_after
             is_innocent = active.trouble or failing.batch
-            fix = advice(_MEND) if is_innocent else _way_past_failure(evidence, held, failing)
+            way = _way_past_failure(evidence, active, held, failing)
+            fix = advice(_MEND) if is_innocent else way
             yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
         if held.age >= stuck_after and not held.last_error:
             message = f"{active.name} has been on {held.label} for {format_duration(held.age)}"
@@ -44,8 +52,9 @@ def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> It
         yield from _by_statistics(evidence, status, active, stuck_after)
 
 
-def _way_past_failure(evidence: Evidence, held: InHand, failing: InHand) -> str:
+def _way_past_failure(evidence: Evidence, active: Consumer, held: InHand, failing: InHand) -> str:
     """Parking skips a message, so it is the fix only if other messages succeed meanwhile."""
+    may_hold = could_hold(evidence, active)
     identity = failing.identity or failing.message_id
     park = command("park", evidence.queue, *([f"--id={identity}"] if identity else []))
     if not failing.fails_alone and (held.failures or 0) > 1:
@@ -54,11 +63,12 @@ def _way_past_failure(evidence: Evidence, held: InHand, failing: InHand) -> str:
         way = f"restart the workers with {PARKING_OPTIONS}"
     elif not failing.is_head:
         way = "park it once the messages before it are done"
-    elif failing.fails_alone:
+    elif failing.fails_alone and not (may_hold or active.holds):
         return f"{park}  # or mend the handler"
     else:
         way = f"run `{park}`"
-    return advice(f"{_MEND}. Only if the message itself is bad, {way}")
+    first = f"{ADD_HOLD}; then {_MEND}" if may_hold else _MEND
+    return advice(f"{first}. Only if the message itself is bad, {way}")
 
 
 def _by_statistics(

@@ -39,6 +39,8 @@ class Consumer(msgspec.Struct, frozen=True):
     kind: Channelless | None = None
     trouble: str | None = None
     """Why a worker's own handler or service cannot take messages."""
+    holds: bool | None = None
+    """Whether a worker has `--hold`, if it tells."""
 
     @property
     def has_no_channel(self) -> bool:
@@ -146,6 +148,8 @@ class Status(msgspec.Struct, frozen=True):
     """How many of a stream's messages have not been sent to the group's active consumer."""
     held: Held | None = None
     """None if surely nothing is held. No other field counts held messages."""
+    holds_for: str | None = None
+    """For a `QUEUE.held`, the queue whose keys it holds."""
 
     @property
     def key(self) -> tuple[str, str, str | None]:
@@ -168,9 +172,15 @@ class Status(msgspec.Struct, frozen=True):
         return [self.active, *self.standbys] if self.active else self.standbys
 
     @property
+    def is_holding(self) -> bool:
+        """Whether messages are known to be held."""
+        return self.held is not None and self.held.doubt is None
+
+    @property
     def live_standbys(self) -> int:
         """At least so many."""
-        fit = sum(each.answers is not False and not each.trouble for each in self.standbys)
+        willing = (each for each in self.standbys if not (self.is_holding and each.holds is False))
+        fit = sum(each.answers is not False and not each.trouble for each in willing)
         return fit + (self.unlisted or 0)
 
     @property

@@ -1,0 +1,176 @@
+"""Findings about held keys, about what endangers them, and about a key that had better be held."""
+
+from collections.abc import Iterator
+
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.durations import format_duration
+from sacctl.core.holding import held_mark_name, losing_setting
+from sacctl.core.observing.evidence import Evidence
+from sacctl.core.observing.fixes import advice, command
+from sacctl.core.observing.held import holders, is_marked, is_named
+from sacctl.core.observing.stalls import ADD_HOLD, could_hold, cut_off
+from sacctl.core.observing.status import Finding, Held, Severity, Status
+from sacctl.core.queues import held_name
+from sacctl.core.text import counted, shorten
+
+HELD_CODES = (
+    *("held", "held-queue", "held-obstacle", "held-unsafe"),
+    *("passes-held", "mixed-hold", "log-pinned"),
+)
+_DEPLOY = "deploy the fix"
+
+
+def held_findings(evidence: Evidence, status: Status, stuck_after: float) -> Iterator[Finding]:
+    if owner := evidence.queue.holds_for:
+        yield from _of_held_queue(evidence, status, owner)
+        return
+    losing = _losing(evidence, status)
+    if status.held:
+        yield from _held(evidence, status, status.held)
+    if losing:
+        message = f"on '{held_name(status.name)}', {losing.message}; so no more can be held"
+        yield Finding("held-unsafe", "warning", message, losing.fix)
+    yield from _obstacles(evidence, status, losing, stuck_after)
+    if status.is_holding or is_marked(evidence) or holders(evidence):
+        yield from _others_in_line(evidence, status)
+    yield from _pinned_log(evidence, status, stuck_after)
+
+
+def holding_options(evidence: Evidence, status: Status) -> list[str]:
+    """What a further worker needs, if it is to take over while keys are held."""
+    keys = [report.key for report, _ in holders(evidence)]
+    if not (keys or status.is_holding or (status.held and is_marked(evidence) is not None)):
+        return []
+    fields = next(filter(None, keys), "FIELD").split(",")
+    return [*(f"--key={field}" for field in fields), "--hold"]
+
+
+def _of_held_queue(evidence: Evidence, status: Status, owner: str) -> Iterator[Finding]:
+    fix = command("status", evidence.queue, name=owner)
+    if (held := status.held) and not held.doubt:
+        yield Finding("held", "warning", f"'{owner}' has {held.amount} held here", fix)
+    message = (
+        f"the workers of '{owner}' keep its held keys here, unacked until they resume, "
+        "so this queue needs no consumer of its own"
+    )
+    yield Finding("held-queue", "note", message, fix)
+
+
+def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
+    queue, name = evidence.queue, held_name(status.name)
+    peek = command("peek", queue, "--held", "KEY")
+    start = f"{command('consume', queue, *holding_options(evidence, status))} -- YOUR-HANDLER"
+    if held.doubt:
+        is_tidying = status.active is not None and any(
+            keys.is_known and report.worker.id == status.active.worker_id
+            for report, keys in holders(evidence)
+        )
+        if is_tidying or is_marked(evidence) is None:
+            return
+        message = f"messages may be held: {held.doubt}"
+        fix = advice("a worker with --hold finds out, at the latest with its next message")
+        if evidence.aside.exists is False:
+            fix = advice(f"if it was deleted, delete the exchange {held_mark_name(queue.name)}")
+    else:
+        message = f"'{name}' has {held.amount}"
+        fix = advice(f"{_DEPLOY}, and they resume by themselves. See a key's first with: {peek}")
+        if not status.consumers:
+            fix = f"{start}  # with the handler mended"
+        elif held.key_count is None:
+            message += ", as no worker that has read it answers"
+    if held.keys:
+        first = next((each for each in held.keys if each.last_error), held.keys[0])
+        message += f"; '{shorten(first.key, 80)}' has waited for {format_duration(first.age)}"
+        message += f": {first.last_error}" if first.last_error else ", and is being tried"
+        if is_named(first) and first.key.isprintable():
+            peek = command("peek", queue, f"--held={first.key}")
+            fix = f"{peek}  # then {_DEPLOY}, and they resume by themselves"
+    yield Finding("held", "warning", message, fix)
+
+
+def _losing(evidence: Evidence, status: Status) -> Finding | None:
+    """Not of a queue that is left over from workers that no longer hold."""
+    aside = evidence.aside.statistics
+    if aside is None or not (status.held or aside.consumers or holders(evidence)):
+        return None
+    return losing_setting(Behaviour(aside.queue, evidence.broker.version))
+
+
+def _obstacles(
+    evidence: Evidence, status: Status, losing: Finding | None, stuck_after: float
+) -> Iterator[Finding]:
+    name = held_name(status.name)
+    if evidence.broker.alarms and evidence.answers is None and is_marked(evidence):
+        message = (
+            f"under the alarm nothing can be moved to '{name}', and a worker that takes over "
+            "cannot read it, so then all messages wait"
+        )
+        fix = advice("end the alarm, and until then do not restart or replace the active worker")
+        yield Finding("held-obstacle", "warning", message, fix)
+    for report, keys in holders(evidence):
+        who = report.worker.name
+        seat = next(each for each in report.seats if each.held_keys is keys)
+        # With a full window, every ack brings a delivery.
+        is_full = 0 < (report.prefetch or 0) <= seat.held and not seat.in_hand
+        blocked_for = (seat.delivered_ago or 0) if is_full and status.ready else 0
+        is_blocked = blocked_for > 0 and blocked_for >= stuck_after
+        if not keys.obstacle:
+            if is_blocked and keys.keys:
+                message = (
+                    f"{who} has finished none of its {counted(seat.held, 'live message')} for "
+                    f"{format_duration(blocked_for)}; its handler may hang on a held one"
+                )
+                yield Finding("stuck", "critical", message, cut_off(evidence, status))
+            continue
+        all_wait = is_blocked or not keys.is_known
+        is_setting = losing is not None and keys.obstacle.startswith(losing.message)
+        if all_wait or not is_setting:
+            effect = "all messages wait" if all_wait else "failing keys wait in the window"
+            fix = f"remove that cause, or {_DEPLOY} so that the keys resume"
+            if not keys.is_known:
+                fix = f"end any alarm, and stop any consumer of '{name}' that is not a worker"
+            severity: Severity = "critical" if all_wait else "warning"
+            message = f"{who} cannot use '{name}', so {effect}: {keys.obstacle}"
+            yield Finding("held-obstacle", severity, message, advice(fix))
+
+
+def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
+    """Of a worker that does not answer it is not known, and it has a finding of its own."""
+    passing = [c for c in status.consumers if not c.worker_id or (c.answers and c.holds is None)]
+    if passing:
+        is_passing = status.is_holding and status.active is passing[0]
+        who = _some([consumer.label for consumer in passing])
+        effect = "is passing them now" if is_passing else "would pass them if it were active"
+        message = f"{who} knows nothing of held messages, and {effect}"
+        fix = advice("stop it, or replace it with a worker of this release that has --hold")
+        yield Finding("passes-held", "critical" if is_passing else "warning", message, fix)
+    without = [
+        each.report.worker.name
+        for each in evidence.answers or []
+        if each.report.holds is False
+        and (each.seat(status.name) or status.name in each.report.kept_out)
+    ]
+    if without:
+        message = f"{_some(sorted(without))} has no --hold, so it cannot work while keys are held"
+        options = " ".join(holding_options(evidence, status))
+        yield Finding("mixed-hold", "warning", message, advice(f"restart it with {options}"))
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + f" (like {len(names) - 1:,} more)" * (len(names) > 1)
+
+
+def _pinned_log(evidence: Evidence, status: Status, stuck_after: float) -> Iterator[Finding]:
+    """From 4.3 on, a quorum queue compacts its log around the messages that are left."""
+    active = status.active
+    if status.type != "quorum" or evidence.broker.version >= (4, 3):
+        return
+    if not (active and active.in_hand and could_hold(evidence, active)):
+        return
+    failing = active.in_hand.failing or active.in_hand
+    if failing.last_error and failing.fails_alone and failing.age >= stuck_after:
+        message = (
+            f"{failing.label} has been unacked for {format_duration(failing.age)} while other keys "
+            "flow, so the queue's log cannot be cut, and all traffic since then stays on disk"
+        )
+        yield Finding("log-pinned", "warning", message, advice(ADD_HOLD))
