@@ -107,7 +107,7 @@ def test_an_outage_is_not_blamed_on_a_message_or_on_a_slow_handler(lab):
 
 
 @pytest.mark.any_version
-def test_a_message_that_fails_while_others_succeed_is_to_be_parked(lab):
+def test_a_message_that_fails_while_others_succeed_is_to_be_held_or_parked(lab):
     lab.declare()
     lab.worker("a", "--parallel", 4, "--key", "key", *sh("grep -q good"))
     lab.send(b"bad", headers={"key": "one"})
@@ -115,9 +115,11 @@ def test_a_message_that_fails_while_others_succeed_is_to_be_parked(lab):
     def once_it_is_blamed():
         lab.send(b"good", headers={"key": "other"})
         found = lab.findings().get("retrying")
-        return found and found["fix"].startswith("sacctl park") and found
+        return found and "To skip it" in found["fix"] and found["fix"]
 
-    lab.fix(eventually(once_it_is_blamed), "--yes")
+    hold, park, _ = eventually(once_it_is_blamed).split("`")
+    assert hold.startswith("# restart the workers with --hold")
+    lab.fix({"fix": park}, "--yes")
     assert lab.findings().keys() == {"parked", "no-standby"}
 
 

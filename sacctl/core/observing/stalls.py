@@ -68,7 +68,8 @@ def _way_past_failure(evidence: Evidence, active: Consumer, held: InHand, failin
     else:
         way = f"run `{park}`"
     first = f"{ADD_HOLD}; then {_MEND}" if may_hold else _MEND
-    return advice(f"{first}. Only if the message itself is bad, {way}")
+    when = "To skip it instead" if failing.fails_alone else "Only if the message itself is bad"
+    return advice(f"{first}. {when}, {way}")
 
 
 def _by_statistics(
