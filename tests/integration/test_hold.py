@@ -157,3 +157,11 @@ def test_it_works_for_a_service_and_for_each_partition_of_a_group(lab):
         broken.clear()
         eventually(lambda: len(worker.records) == 400)
     assert lab.verify("--strict")["messages"] == 400
+
+
+@pytest.mark.any_version
+def test_a_held_message_takes_no_room_under_count(lab, accounts):
+    lab.declare()
+    accounts.send("A" + "ab" * 100)
+    accounts.worker("a", "--count", 100).ends()
+    assert accounts.ledger == {"b": list(range(1, 101))}

@@ -102,9 +102,10 @@ class Turn:
 
     def _has_work(self, lane: Lane) -> bool:
         now = self._context.now
-        can_take = lane.is_open and lane.window.can_start and self._context.quota.room(1) > 0
-        is_ripe = can_take and (lane is self._held or self._batch_ripens <= now)
-        return is_ripe or lane.is_retry_due(now)
+        has_room, can_take = self._context.quota.room(1) > 0, lane.is_open and lane.window.can_start
+        if lane is self._held:
+            return has_room and (can_take or lane.is_retry_due(now))
+        return (has_room and can_take and self._batch_ripens <= now) or lane.is_retry_due(now)
 
     def _lane_of(self, job: Job) -> Lane:
         return self._held if self._held and job.is_held else self.live
@@ -180,6 +181,8 @@ class Turn:
         if job is None:
             return
         context.quota.at_work += 1
+        if is_retry and job.is_held:
+            context.quota.started += job.size
         if job.must_park:
             job.step, reason = Step.PARKING, job.last_error or ""
             context.do(
@@ -351,7 +354,7 @@ class Turn:
             if outage.trouble and (job.rest or job.first_failed is not None)
         }
         for job in self.jobs.values():
-            quota.started -= job.size
+            quota.started -= 0 if job.is_held and job.step is Step.WAITING else job.size
             outage.forget(job)
             quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
             if job.step is Step.RUNNING and self._context.rules.has_handler:
@@ -374,6 +377,8 @@ class Turn:
 
     def _put_off(self, job: Job, seconds: float) -> None:
         job.step, job.due = Step.WAITING, self._context.now + seconds
+        if job.is_held:  # It may never succeed, so it takes no room under `--count` while it waits.
+            self._context.quota.started -= job.size
         heappush(self._lane_of(job).retries, (job.due, job.id))
         if seconds:
             self._context.do(Wake(self.origin.tag, seconds))

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from sacctl.broker import held_format
 from sacctl.broker.link import Link, connect
 from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, Conflict, WrongKind
 from sacctl.core.holding import Commit, Copy, Probe, losing_setting
 from sacctl.core.queues import HOLDS_KEYS, SAC, Queue, held_name, target_of
 from sacctl.core.text import Say
+from sacctl.host.loop import start
 from sacctl.ops.declare import declare_durable
 from sacctl.ops.room import Room
 
+API_PATIENCE = 0.25
 _ARGUMENTS = {SAC: True, HOLDS_KEYS: True, "x-overflow": "reject-publish"}
 
 
@@ -32,6 +35,27 @@ def not_ours_error(queue: str) -> WrongKind:
     )
 
 
+class _Settings:
+    """Once they are known, a slow management API does not hold up the copies."""
+
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._known: Behaviour | None = None
+        self._reading: asyncio.Task[None] | None = None
+
+    async def latest(self) -> Behaviour:
+        if self._reading is None or self._reading.done():
+            self._reading = start(self._read())
+            await asyncio.wait([self._reading], timeout=API_PATIENCE)
+        if self._known is None:
+            await asyncio.shield(self._reading)
+        assert self._known
+        return self._known
+
+    async def _read(self) -> None:
+        self._known = await self._room.behaviour()
+
+
 class HeldWriter:
     """It keeps one connection for all queues, which is its own since an alarm may block it."""
 
@@ -40,7 +64,7 @@ class HeldWriter:
         self._broker, self._by, self._on_alarm = broker, by, on_alarm
         self._link: Link | None = None
         self._outboxes: dict[str, Outbox] = {}
-        self._rooms: dict[str, Room] = {}
+        self._settings: dict[str, _Settings] = {}
         self._preparing = asyncio.Lock()
 
     async def write(self, queue: str, contents: Sequence[Copy | Commit | Probe], node: int) -> None:
@@ -49,9 +73,9 @@ class HeldWriter:
         async with self._preparing:
             link = await self._unblocked_link(node)
             outbox = await self._outbox(link, name)
-            room = self._rooms.setdefault(name, Room(self._broker, link, name))
+            settings = self._settings.setdefault(name, _Settings(Room(self._broker, link, name)))
         is_probe = isinstance(contents[0], Probe)
-        if not is_probe and (finding := losing_setting(await room.behaviour())):
+        if not is_probe and (finding := losing_setting(await settings.latest())):
             raise AnswerIsNo(f"{finding.message}. To lift that: {finding.fix}")
         messages = [held_format.encode(each) for each in contents]
         if max(len(properties) for properties, _ in messages) > link.wire.room_for_properties:
@@ -69,7 +93,7 @@ class HeldWriter:
         while self._link and self._link.blocked and not self._link.failure:
             await asyncio.sleep(0.1)
         if self._link is None or self._link.failure:
-            self._outboxes, self._rooms = {}, {}
+            self._outboxes, self._settings = {}, {}
             self._link = await connect(self._broker, f"sacctl holding for {self._by}", first=node)
         return self._link
 
