@@ -21,7 +21,7 @@ def delete(
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Delete a queue or a whole group, with its empty .parked queues.
+    """Delete a queue or a whole group, with its .held and its empty .parked queues.
 
     \b
     Examples:

@@ -35,6 +35,8 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     if plan.parked:
         count = counted(plan.parked, "parked message")
         yield f"The {count} of '{old}' will follow: afterwards, replay '{new}'."
+    if plan.with_held_keys:
+        yield f"Keys of '{old}' are held, and it is not drained until they have resumed."
     yield f"Consumers pause: '{new}' opens only when '{old}' is drained, and at least 11 s later."
     yield f"Start no other library's consumer on '{new}' until this says that it is open."
 

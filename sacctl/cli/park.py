@@ -1,7 +1,7 @@
 import asyncio
 import getpass
 import socket
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,10 +9,14 @@ from sacctl.cli.connection import with_broker
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.cli.visiting import Force, Prefetch, planned, record_of, visiting
+from sacctl.cli.visiting import Force, Held, Prefetch, planned, record_of, visiting
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo
+from sacctl.core.messages import Delivery
 from sacctl.core.queues import parked_name
+
+if TYPE_CHECKING:
+    from sacctl.core.observing.observation import Observation
 
 ANSWER_PATIENCE = 120.0
 """Nobody else gets a message while the question is open."""
@@ -25,6 +29,7 @@ def park(
     identity: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="Refuse any other message.")
     ] = None,
+    held: Held = None,
     reason: Annotated[str, typer.Option(help="It is kept with the message.")] = "parked by hand",
     prefetch: Prefetch = None,
     force: Force = False,
@@ -37,20 +42,47 @@ def park(
     Examples:
       sacctl park orders
       sacctl park orders --id 4711 --reason 'bad currency' --yes
+      sacctl park orders --held account-17
     """
-    from sacctl.ops.blocked.park_head import doubt_about, park_head, require_expected, require_known
+    from sacctl.ops.blocked.park_head import (
+        doubt_about,
+        is_held_up,
+        park_head,
+        require_expected,
+        require_known,
+    )
 
     name = queue_name(queue)
     parked_name(name)
     require_terminal(yes)
 
+    def report(seen: "Observation", message: Delivery) -> None:
+        lot = parked_name(seen.status.name)
+        if as_json:
+            show_json({"queue": lot, "parked": record_of(seen, message, "park")})
+        else:
+            show(f"Parked {message.label} in '{lot}'. `sacctl replay` sends it back.")
+
+    async def park_held(key: str) -> None:
+        from sacctl.cli.held_keys import HeldKeyRequest
+
+        request = HeldKeyRequest(broker, name, key, prefetch, force, yes)
+        visit, first = await request.park(identity, _ask, _operator(), reason)
+        report(visit.observation, first.message)
+
     async def go() -> None:
-        async with planned(broker, name, 1, prefetch, force, to_park=True) as (survey, visit):
+        async with planned(broker, name, 1, prefetch, force, to_park=True) as plan:
+            survey, visit, pointer = plan
+            if pointer and identity is None and not is_held_up(visit):
+                way = "Nothing was parked. To park the head all the same, give its --id."
+                raise AnswerIsNo(
+                    f"nothing shows that the head of '{visit.queue}' fails", way, *pointer
+                )
             if yes and identity is None and not visit.is_empty:
                 require_known(visit)
             async with visiting(survey, visit, False, yes) as head:
                 if head is None:
-                    raise AnswerIsNo(f"'{visit.queue}' is empty", "Nothing was parked.")
+                    raise AnswerIsNo(f"'{visit.queue}' is empty", "Nothing was parked.", *pointer)
                 (message,), lot = head.messages, parked_name(visit.queue)
                 for line in message_lines(message):
                     say(line)
@@ -58,12 +90,9 @@ def park(
                 if not yes:
                     await _ask(lot, doubt_about(visit) if identity is None else None)
                 await park_head(broker, visit, head, _operator(), reason)
-        if as_json:
-            show_json({"queue": lot, "parked": record_of(visit, message, "park")})
-        else:
-            show(f"Parked {message.label} in '{lot}'. `sacctl replay` sends it back.")
+        report(visit.observation, message)
 
-    run(go())
+    run(go() if held is None else park_held(held))
 
 
 async def _ask(lot: str, doubt: str | None) -> None:

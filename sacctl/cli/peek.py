@@ -4,9 +4,9 @@ import typer
 
 from sacctl.cli.connection import with_broker
 from sacctl.cli.message_view import message_lines
-from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
+from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.cli.visiting import Force, Prefetch, planned, record_of, visiting
+from sacctl.cli.visiting import Force, Held, Prefetch, planned, record_of, visiting
 from sacctl.core.endpoints import Broker
 from sacctl.core.messages import Delivery
 from sacctl.core.text import counted
@@ -21,6 +21,7 @@ def peek(
     broker: Broker,
     queue: QueueArgument = None,
     count: Annotated[int, typer.Option(min=1, max=1000, help="At most so many.")] = 1,
+    held: Held = None,
     prefetch: Prefetch = None,
     force: Force = False,
     yes: Yes = False,
@@ -32,29 +33,47 @@ def peek(
     Examples:
       sacctl peek orders
       sacctl peek orders --force --yes --json
+      sacctl peek orders --held account-17
       sacctl peek orders.dead --count 20
     """
     from sacctl.cli.next_steps import next_steps
 
+    at_most_one(held=held is not None, count=count > 1)
     require_terminal(yes)
+
+    async def look_at_key(key: str) -> None:
+        from sacctl.cli.held_keys import HeldKeyRequest, first_lines, way_to_park
+
+        request = HeldKeyRequest(broker, queue_name(queue), key, prefetch, force, yes)
+        visit, first = await request.peek()
+        if as_json:
+            show_json({"messages": [record_of(visit.observation, first.message, "peek")]})
+        else:
+            for line in *first_lines(first), "", *way_to_park(visit, first):
+                show(line)
 
     async def go() -> None:
         name = queue_name(queue)
-        async with planned(broker, name, count, prefetch, force, to_park=False) as (survey, visit):
+        async with planned(broker, name, count, prefetch, force, to_park=False) as plan:
+            survey, visit, pointer = plan
             messages = await _look(survey, visit, yes)
         # Only now, so that a slow reader does not keep the role.
         if 0 < len(messages) == visit.prefetch < count:
             say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
         if as_json:
-            show_json({"messages": [record_of(visit, each, "peek") for each in messages]})
+            show_json(
+                {"messages": [record_of(visit.observation, each, "peek") for each in messages]}
+            )
         elif messages:
             lines = [line for each in messages for line in (*message_lines(each), "")]
             for line in *lines, *next_steps(visit, messages):
                 show(line)
         else:
             show(f"'{visit.queue}' is empty.")
+        for line in pointer:
+            (say if as_json else show)(line)
 
-    run(go())
+    run(go() if held is None else look_at_key(held))
 
 
 async def _look(survey: "Survey", visit: "Visit", yes: bool) -> list[Delivery]:

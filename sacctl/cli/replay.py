@@ -39,7 +39,8 @@ def replay(
         str | None, typer.Option("--id", metavar="ID", help="Only the first with this identity.")
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Even behind a blocked head, or where they may expire.")
+        bool,
+        typer.Option("--force", help="Even behind a blocked head or a held key, or to expire."),
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -85,6 +86,7 @@ def replay(
 
     try:
         plan = run(go())
+        operation.require_none_kept_back(plan)
         _require_complete(plan, tally)
     except SacctlError as error:
         if tally.moved:
@@ -110,6 +112,8 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
     elif request.source:
         which = f"up to {which}"
     yield f"Plan: send {which} back to the tail of '{request.queue}', behind later ones."
+    if not request.force and any(each.status.held for each in plan.observations.values()):
+        yield "Keys are held there, so those that may be of such a key stay."
     if request.source and not request.source.endswith(PARKED_SUFFIX):
         names = [request.queue, *sorted(plan.own_names - {*plan.target.queues})]
         yield f"Those go that first died on {' or '.join(map(repr, names))}."

@@ -1,7 +1,7 @@
 """What `peek` and `park` share: their options, and the steps up to holding the head."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -10,13 +10,16 @@ import typer
 from sacctl.cli.terminal import confirm, say
 from sacctl.core.deaths import first_death
 from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BadUsage, CannotTell
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.status import Consumer
+from sacctl.core.queues import HELD_SUFFIX, Queue
 from sacctl.core.records import Recorder
 from sacctl.core.working.returns import LARGEST_PREFETCH
 
 if TYPE_CHECKING:
-    from sacctl.ops.blocked.head import Head, Visit
+    from sacctl.core.observing.observation import Observation
+    from sacctl.ops.blocked.head import Consent, Head, Visit
     from sacctl.ops.survey.survey import Survey
 
 Prefetch = Annotated[
@@ -26,22 +29,69 @@ Prefetch = Annotated[
 Force = Annotated[
     bool, typer.Option("--force", help="Close the connections of those that will not step aside.")
 ]
+Held = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", help="The first held message of this key, in place of the head."),
+]
 
 
 @asynccontextmanager
 async def planned(
     broker: Broker, name: str, count: int, prefetch: int | None, force: bool, to_park: bool
-) -> AsyncIterator["tuple[Survey, Visit]"]:
+) -> AsyncIterator["tuple[Survey, Visit, list[str]]"]:
+    """The lines point to `--held`. There are none unless keys are held."""
+    from sacctl.broker.link import connected
     from sacctl.ops.blocked.head import blocked_partition, plan_visit
+    from sacctl.ops.held.lookup import refuse_held_queue
     from sacctl.ops.locks import only_one
     from sacctl.ops.survey.survey import surveying
 
+    if name.endswith(HELD_SUFFIX):
+        async with connected(broker, "sacctl look") as link:
+            await refuse_held_queue(broker, link, name)
     async with surveying(broker, name, for_drain=True) as survey:
-        queue = await blocked_partition(survey, name)
+        try:
+            queue = await blocked_partition(survey, name)
+        except BadUsage as error:
+            partitions = [each.status.name for each in await survey.look(thorough=False)]
+            error.advice += tuple(await _pointer_to_held(survey, name, partitions))
+            raise
         survey.narrow_to(queue)
+        pointer = await _pointer_to_held(survey, queue, [queue])
         # Before the look, as nothing else tells the head from an equal message behind it.
         async with only_one(broker, queue) if to_park else nullcontext():
-            yield survey, await plan_visit(survey, count, prefetch, force, say, to_park)
+            yield survey, await plan_visit(survey, count, prefetch, force, say, to_park), pointer
+
+
+async def _pointer_to_held(survey: "Survey", name: str, queues: list[str]) -> list[str]:
+    from sacctl.broker.link import connected
+    from sacctl.ops.held.lookup import ways_to_held, with_held_keys
+
+    with suppress(CannotTell):
+        async with connected(survey.broker, "sacctl look") as link:
+            if await with_held_keys(survey.broker, link, queues):
+                ways = ways_to_held(Queue(name, link.vhost))
+                return [f"Keys of '{name}' are held, apart from its head.", *ways]
+    return []
+
+
+def consent_to_close(survey: "Survey", observation: "Observation", yes: bool) -> "Consent":
+    from sacctl.ops.handover import casualties
+
+    async def consent(consumers: list[Consumer]) -> None:
+        say("This closes:")
+        for consumer in consumers:
+            for line in await casualties(survey, observation, consumer):
+                say(f"  {line}")
+        if not yes:
+            await confirm("Go on?")
+
+    return consent
+
+
+def say_who_steps_aside(visit: "Visit") -> None:
+    if aside := ", ".join(each.report.worker.name for each in visit.workers):
+        say(f"These workers step aside, and come back in their order: {aside}")
 
 
 @asynccontextmanager
@@ -50,34 +100,27 @@ async def visiting(
 ) -> AsyncIterator["Head | None"]:
     """With `ask`, also a visit that closes nothing needs the user's word."""
     from sacctl.ops.blocked.head import holding_head
-    from sacctl.ops.handover import casualties
-
-    async def consent(consumers: list[Consumer]) -> None:
-        say("This closes:")
-        for consumer in consumers:
-            for line in await casualties(survey, visit.observation, consumer):
-                say(f"  {line}")
-        if not yes:
-            await confirm("Go on?")
 
     if visit.is_empty:
         yield None
         return
-    queue, aside = visit.queue, ", ".join(each.report.worker.name for each in visit.workers)
-    say(f"Plan: take the role on '{queue}' for a moment, with a prefetch of {visit.prefetch}.")
-    if aside:
-        say(f"These workers step aside, and come back in their order: {aside}")
+    say(
+        f"Plan: take the role on '{visit.queue}' for a moment, with a prefetch of {visit.prefetch}."
+    )
+    say_who_steps_aside(visit)
     if ask and not yes and not (visit.force and visit.in_the_way):
         await confirm("Go on?")
-    async with holding_head(survey, visit, consent) as head:
+    async with holding_head(
+        survey, visit, consent_to_close(survey, visit.observation, yes)
+    ) as head:
         yield head if head.messages else None
 
 
-def record_of(visit: "Visit", message: Delivery, verb: str) -> dict[str, Any]:
+def record_of(observation: "Observation", message: Delivery, verb: str) -> dict[str, Any]:
     """A worker's record, with the message's identity, and its first death if it has had one."""
     import time
 
-    recorder = Recorder(visit.queue, visit.observation.status.group, f"sacctl {verb}", None)
+    recorder = Recorder(observation.status.name, observation.status.group, f"sacctl {verb}", None)
     record = msgspec.to_builtins(recorder.record(message, time.time(), None, None))
     death = first_death(message.headers)
     return {**record, "identity": message.identity, **({"death": death} if death else {})}

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sacctl.core.errors import AnswerIsNo
+from sacctl.core.fields import key_of
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import BLOCKED, Finding
-from sacctl.core.queues import parked_name
+from sacctl.core.queues import Queue, parked_name
+from sacctl.core.text import counted, shorten
 
 _HALTED = *BLOCKED, "at-delivery-limit"
 _OR_FORCE = "--force sends them all the same."
@@ -75,6 +77,44 @@ def require_ready(seen: Observation, request: Request) -> None:
                 f"nobody consumes '{status.name}', and {finding.message}",
                 f"Nothing was replayed. Start a consumer first. {_OR_FORCE}",
             )
+
+
+def why_behind_held(seen: Observation, message: Delivery) -> str | None:
+    """Why this message would, or might, go behind held ones that wait for it."""
+    name, held = seen.status.name, seen.status.held
+    if held is None:
+        return None
+    reports = [each.report for each in seen.evidence.answers or [] if each.seat(name)]
+    fields = {each.key for each in reports if each.holds and each.key}
+    # A comma joins several fields, but may also be in the name of one.
+    readings = [names for each in fields for names in ([each], each.split(","))]
+    keys = {key for names in readings if (key := key_of(message, *names)) is not None}
+    listed = {each.key for each in held.keys}
+    if found := sorted(key for key in map(shorten, keys) if key in listed):
+        return f"the key '{found[0]}' is held on '{name}'"
+    if fields and held.is_whole:
+        return None
+    return f"its key may be held on '{name}', as no worker says which keys are, or not all of them"
+
+
+def behind_held_error(
+    queue: Queue, request: Request, source: str, count: int, why: str
+) -> AnswerIsNo:
+    way = [
+        "If the held messages wait for a parked one, handle that where it is. They then follow:",
+        f"{command('consume', queue, name=source)} -- YOUR-HANDLER",
+    ]
+    if request.source is not None:
+        way = [
+            "If the held messages wait for it, park each of them with the command below. Then run "
+            "this again, and then replay the parked ones.",
+            command("park", queue, "--held", "KEY", name=request.queue),
+        ]
+    return AnswerIsNo(
+        f"{counted(count, 'message')} would go behind later ones of the same key: {why}",
+        f"{'It stays' if count == 1 else 'They stay'} in '{source}'. {_OR_FORCE}",
+        *way,
+    )
 
 
 def require_outlives(seen: Observation, message: Delivery) -> None:

@@ -86,6 +86,12 @@ def _refuse(behaviour: Behaviour, codes: list[str], danger: str) -> None:
             raise AnswerIsNo(cause, "To lift that:", finding.fix)
 
 
+def needs_holder(observation: Observation) -> bool:
+    """Whether only a worker with `--hold` may be given the role. In doubt, if one has it now."""
+    held, answers = observation.status.held, observation.evidence.answers or []
+    return held is not None and (not held.doubt or any(each.report.holds for each in answers))
+
+
 def knows_returns(observation: Observation) -> bool:
     """Whether the statistics are not needed: a worker's prefetch covers what is returned."""
     status = observation.status

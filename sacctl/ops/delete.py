@@ -15,6 +15,7 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import PARKED_SUFFIX, Target
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
+from sacctl.ops.held.removal import find_held_queues, remove_held_queues, require_none_held
 from sacctl.ops.leads import find_leads
 from sacctl.ops.limit_marks import remove_mark
 from sacctl.ops.locate import exists
@@ -34,12 +35,18 @@ async def delete(
         async with connected(broker, "sacctl delete") as link:
             queues = [each.status.name for each in observations]
             await _require_no_senders(survey, link, Target(name, tuple(queues)), force, say)
+            held = await find_held_queues(broker, link, survey.management, observations)
             if not force:
+                await require_none_held(broker, link, held)
                 await _require_empty(survey)
             lots = await _empty_lots(broker, link, queues, say)
             if not force:
                 await _require_no_stranded(link, observations[0].evidence, queues, lots)
-            say(f"Plan: delete {_describe(name, observations)}" + "".join(f", '{n}'" for n in lots))
+            others = [
+                *(each.description for each in held if each.exists),
+                *map("'{}'".format, lots),
+            ]
+            say(f"Plan: delete {', '.join([_describe(name, observations), *others])}")
             for other in (
                 set(observations[0].evidence.bound or ()) - set(queues) if queues != [name] else ()
             ):
@@ -48,8 +55,11 @@ async def delete(
             for queue in [] if force else queues:  # The user may have taken long.
                 if not (await link.counts(queue)).is_blank:
                     raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
+            if not force:  # After the counts: the mark is up before a message leaves to be held.
+                await require_none_held(broker, link, held)
             is_classic = observations[0].status.type == "classic"
             await _remove(link, name, queues, if_empty=is_classic and not force)
+            await remove_held_queues(link, held, say)
             for lot in lots:
                 if (await link.counts(lot)).is_blank:
                     async with link.borrowed() as channel:

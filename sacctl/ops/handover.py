@@ -12,6 +12,7 @@ from sacctl.core.observing.status import Consumer, Status
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import not_sac_error
 from sacctl.core.text import Say, counted
+from sacctl.core.visits import needs_holder
 from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.preemption import can_pause, paused
@@ -31,6 +32,8 @@ class Plan:
     """True if the active consumer cannot be asked, so that its connection has to be closed."""
     casualties: list[str] = field(default_factory=list)
     """What else a forced close would end."""
+    passed_over: list[Consumer] = field(default_factory=list)
+    """Standbys without `--hold`, while keys are held. They go to the back first."""
 
     @property
     def is_gentle(self) -> bool:
@@ -76,6 +79,8 @@ async def plan_handover(
         raise AnswerIsNo(cause, f"{_UNCHANGED} Restart it, or give --force to risk that.")
     successor = _successor(status, standbys, to) if to is not None else None
     plan = Plan(seen, active, successor, not active.answers or bool(seen.role.holder))
+    if needs_holder(seen):
+        plan.passed_over = _without_hold(plan, standbys)
     if plan.by_force and not force:
         why = "does not answer" if active.worker_id else "is not a sacctl worker"
         if status.not_asked and active.worker_id:
@@ -87,6 +92,23 @@ async def plan_handover(
     if force and (plan.by_force or active.connection):
         plan.casualties = await casualties(survey, seen, active)
     return plan
+
+
+def _without_hold(plan: Plan, standbys: list[Consumer]) -> list[Consumer]:
+    """Those that have to make way, so that the successor is one that resumes held keys."""
+    answers, name = plan.seen.evidence.answers or [], plan.seen.status.name
+    holds = {each.report.worker.id: each.report.holds for each in answers}
+    others = [each for each in standbys if not holds.get(each.worker_id or "")]
+    # Whether a silent worker is to be risked has been decided already.
+    immovable = [each for each in others if not each.worker_id]
+    if plan.successor in others or immovable or len(others) == len(standbys):
+        unfit = plan.successor if plan.successor in others else (immovable or others)[0]
+        assert unfit is not None
+        raise AnswerIsNo(
+            f"keys of '{name}' are held, and {unfit.label} is not known to be a worker with --hold",
+            f"{_UNCHANGED} Stop it, and have a standby that runs with --key FIELD --hold.",
+        )
+    return [each for each in others if each.answers]
 
 
 async def still_valid(survey: Survey, plan: Plan, to: str | None, force: bool) -> Plan:
@@ -187,6 +209,9 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
         if not in_line or not any(_is_same(successor, each) for each in now.status.consumers):
             cause = f"could not put {successor.label} first in line, as the standbys have changed"
             raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
+    elif not await to_back(plan.passed_over, REJOIN_TIMEOUT):
+        cause = "a standby without --hold has not made way, and keys are held"
+        raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
     if plan.by_force or not await to_back([active], timeout):
         if not plan.casualties or active.connection is None:
             raise AnswerIsNo(

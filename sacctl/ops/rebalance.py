@@ -11,6 +11,7 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Status
 from sacctl.core.protocol import ASIDE, Answer, StepAside
 from sacctl.core.queues import Target
+from sacctl.core.visits import needs_holder
 from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
 from sacctl.ops.survey.survey import Survey
 
@@ -43,6 +44,7 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
     deadline, made = monotonic() + timeout, list[Move]()
     async for seen in survey.looks(timeout, thorough=False):
         target, members, asker = _group_in(seen, survey, name)
+        _require_all_hold(seen, members)
         leaving = any(seat.leaving for member in members for seat in member.report.seats)
         steady = is_steady(target, members)
         moves = plan(target, members) if steady else []
@@ -55,6 +57,17 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
         f"'{name}' is not balanced after {timeout:g} s",
         "A worker may still be on a long message. `sacctl status` shows which.",
     )
+
+
+def _require_all_hold(seen: list[Observation], members: list[Answer]) -> None:
+    """A partition with held keys would stop on any other worker, or they would be passed."""
+    held = [each.status.name for each in seen if needs_holder(each)]
+    others = [member.report.worker.name for member in members if not member.report.holds]
+    if held and others:
+        raise AnswerIsNo(
+            f"keys of '{held[0]}' are held, and {others[0]} runs without --hold",
+            "Restart it with --key FIELD --hold, or stop it, and run this again.",
+        )
 
 
 def find_member(members: list[Answer], name: str) -> Answer:
@@ -80,7 +93,9 @@ def with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
 
 async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> list[Move]:
     """The worker stays in line as the last resort, until it is restarted or included."""
-    _, _, asker = await group_of(survey, name)
+    seen = await survey.look(thorough=False)
+    _, members, asker = _group_in(seen, survey, name)
+    _require_all_hold(seen, members)
     order = StepAside(leaver.report.worker.id, [], stay_aside=True)
     if not await asker.step_aside([name], order, timeout):
         raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")

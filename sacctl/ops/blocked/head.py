@@ -57,6 +57,20 @@ class Visit:
         return [each for each in self.observation.evidence.answers or [] if each.seat(self.queue)]
 
     @property
+    def owner(self) -> str | None:
+        """The id of the worker that has the role."""
+        active = self.observation.status.active
+        return active.worker_id if active else owner_of(self.queue, self.workers)
+
+    @property
+    def active_workers(self) -> list[Answer]:
+        return [each for each in self.workers if each.report.worker.id == self.owner]
+
+    @property
+    def patience(self) -> float:
+        return FORCED_PATIENCE if self.force else PATIENCE
+
+    @property
     def in_the_way(self) -> list[Consumer]:
         """Those that cannot be asked to step aside, the active one last."""
         status = self.observation.status
@@ -107,9 +121,9 @@ async def plan_visit(
     (observation,) = await survey.look(thorough=False)
     evidence, status = observation.evidence, observation.status
     if to_park:
-        require_no_alarm(_alarms(survey, observation), "nothing can be parked")
+        require_no_alarm(alarms(survey, observation), "nothing can be parked")
     elif evidence.queue.is_sac and _has_consumers(observation):
-        require_no_alarm(_alarms(survey, observation), _NOBODY_MOVES)
+        require_no_alarm(alarms(survey, observation), _NOBODY_MOVES)
     if evidence.statistics.is_down or not evidence.kind_is_known:
         raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
     if not evidence.queue.is_sac:
@@ -160,7 +174,7 @@ def _has_consumers(observation: Observation) -> bool:
     return is_seated or (live.consumers > 0 if live else evidence.statistics.rows != [])
 
 
-def _alarms(survey: Survey, observation: Observation) -> list[str]:
+def alarms(survey: Survey, observation: Observation) -> list[str]:
     """Without the API, an alarm shows only on the connection that has asked the workers."""
     link = survey.amqp().link
     blocked = [f"an alarm: {link.blocked}"] if link and link.blocked else []
@@ -170,10 +184,21 @@ def _alarms(survey: Survey, observation: Observation) -> list[str]:
 @asynccontextmanager
 async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncIterator[Head]:
     """Its messages are none if the queue is empty. What is not acked goes back in order."""
-    status = visit.observation.status
-    owner = status.active.worker_id if status.active else owner_of(visit.queue, visit.workers)
     if visit.force and visit.in_the_way:
         await consent(visit.in_the_way)
+    async with in_line(survey, visit) as (head, arrivals):
+        if await _take_role(survey, visit, head.channel, arrivals, consent):
+            wanted = min(visit.count, visit.prefetch or visit.count)
+            await arrivals.reaches(wanted, 0.2 + 2 * head.channel.link.round_trip)
+            head.messages = arrivals.deliveries[: visit.count]
+            head.has_moved_on = await _has_finished_more(survey, visit)
+        yield head
+
+
+@asynccontextmanager
+async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arrivals]]:
+    """Join at the back. On leaving, put the workers and the returned messages in their order."""
+    status = visit.observation.status
     async with connected(survey.broker, "sacctl look") as link:
         channel, arrivals = await link.channel(), Arrivals(link)
         await channel.set_prefetch(visit.prefetch)
@@ -187,15 +212,10 @@ async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncI
         await channel.counts(visit.queue)  # Answered once the subscription is committed.
         head = Head([], channel, visit.prefetch)
         try:
-            if await _take_role(survey, visit, owner, channel, arrivals, consent):
-                wanted = min(visit.count, visit.prefetch or visit.count)
-                await arrivals.reaches(wanted, 0.2 + 2 * link.round_trip)
-                head.messages = arrivals.deliveries[: visit.count]
-                head.has_moved_on = await _has_finished_more(survey, visit)
-            yield head
+            yield head, arrivals
         finally:
-            if owner and not link.failure:
-                await _put_first(survey, visit, owner)
+            if visit.owner and not link.failure:
+                await _put_first(survey, visit, visit.owner)
             if not channel.failure:
                 await _keep_returns_in_order(visit, head, arrivals)
             await channel.close()
@@ -229,27 +249,51 @@ async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -
         await go_round(channel, visit.queue, VISITOR_TAG, circuit)
 
 
-async def _take_role(
-    survey: Survey,
-    visit: Visit,
-    owner: str | None,
-    channel: Channel,
-    arrivals: Arrivals,
-    consent: Consent,
-) -> bool:
-    """False if there turns out to be no message."""
-    standbys = [each for each in visit.workers if each.report.worker.id != owner]
+async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
+    """False if the active worker has not stepped aside, and may be closed."""
+    standbys = [each for each in visit.workers if each.report.worker.id != visit.owner]
     await _to_back(survey, visit, standbys, PATIENCE)
     if visit.force:
         await _close(survey, visit.in_the_way)
-    active = [each for each in visit.workers if each.report.worker.id == owner]
-    patience = FORCED_PATIENCE if visit.force else PATIENCE
-    if not await _to_back(survey, visit, active, patience) and not visit.force:
-        require_no_alarm(_alarms(survey, visit.observation), _NOBODY_MOVES)
+    if await _to_back(survey, visit, visit.active_workers, visit.patience):
+        return True
+    if not visit.force:
+        require_no_alarm(alarms(survey, visit.observation), _NOBODY_MOVES)
+        name = visit.active_workers[0].report.worker.name
         raise AnswerIsNo(
-            f"{active[0].report.worker.name} has not finished its attempt after {patience:g} s",
+            f"{name} has not finished its attempt after {visit.patience:g} s",
             "It will still step aside when it has. --force closes its connection instead.",
         )
+    return False
+
+
+async def displace_workers(survey: Survey, visit: Visit, consent: Consent) -> Consumer | None:
+    """For a queue that may be idle. Returns a closed worker that has not said that it stopped."""
+    consumers = visit.observation.status.consumers
+    if not await _clear_the_way(survey, visit):
+        active = [each for each in consumers if each.worker_id == visit.owner]
+        await consent(active)
+        await _close(survey, active)
+        if not await _to_back(survey, visit, visit.active_workers, PATIENCE):
+            return next(iter(active), None)
+    return next((each for each in visit.in_the_way if visit.force and each.worker_id), None)
+
+
+async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
+    """Another command may have moved workers in front of us, before we `joined`."""
+    if asker := survey.amqp().asker:
+        topics = visit.observation.evidence.queue.topics
+        ids = {each.report.worker.id for each in visit.workers}
+        answers = await asker.ask(topics, Ask(), ids or None, asker.patience(1))
+        ahead = [a for a in answers if (seat := a.seat(visit.queue)) and a.joined(seat)[0] < joined]
+        await _to_back(survey, visit, ahead, visit.patience)
+
+
+async def _take_role(
+    survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals, consent: Consent
+) -> bool:
+    """False if there turns out to be no message."""
+    await _clear_the_way(survey, visit)
     deadline, chances = monotonic() + PATIENCE, 2 * len(visit.workers)
     while not await arrivals.reaches(1, 0.5):
         if channel.failure:
@@ -266,7 +310,7 @@ async def _take_role(
         ):
             return False
         if not arrivals.deliveries and (ahead or monotonic() > deadline):
-            require_no_alarm(_alarms(survey, now), _NOBODY_MOVES)
+            require_no_alarm(alarms(survey, now), _NOBODY_MOVES)
         if monotonic() > deadline and not arrivals.deliveries:
             who = ahead.label if ahead else "another consumer"
             way = "See `sacctl status`." if visit.force else "--force closes its connection."
@@ -278,7 +322,7 @@ async def _take_role(
             # Another command has moved it in front of us meanwhile.
             again = [a for a in now.evidence.answers or [] if a.report.worker.id == ahead.worker_id]
             chances -= 1
-            await _to_back(survey, visit, again, patience)
+            await _to_back(survey, visit, again, visit.patience)
     return True
 
 

@@ -4,6 +4,7 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
+from sacctl.core.observing.status import BLOCKED
 from sacctl.core.protocol import InHand
 from sacctl.core.text import shorten
 from sacctl.core.working.returns import times_returned
@@ -34,6 +35,14 @@ def doubt_about(visit: Visit) -> str | None:
         f"there is no way to know which message {who} is stuck on: "
         "if it acks before it works, the head is a later one"
     )
+
+
+def is_held_up(visit: Visit) -> bool:
+    """Whether anything shows that a message of the queue itself is in trouble."""
+    status = visit.observation.status
+    in_hand = status.active.in_hand if status.active else None
+    has_failed = in_hand is not None and (in_hand.failing or in_hand).last_error is not None
+    return has_failed or any(each.code in BLOCKED for each in status.findings)
 
 
 def require_known(visit: Visit) -> None:

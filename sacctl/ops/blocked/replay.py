@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sacctl.broker import properties
 from sacctl.broker.link import connected
@@ -13,16 +13,19 @@ from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
-from sacctl.core.queues import Target, parked_name, target_of
+from sacctl.core.queues import Queue, Target, parked_name, target_of
 from sacctl.core.replays import (
     Origin,
     Request,
+    behind_held_error,
     blockage,
     require_in_use,
     require_outlives,
     require_ready,
+    why_behind_held,
 )
 from sacctl.core.text import Say, counted
+from sacctl.ops.held.lookup import refuse_held_queue
 from sacctl.ops.locate import find_target
 from sacctl.ops.survey.survey import surveying
 from sacctl.ops.transfer.one_return import allowing_one_return, require_may_take
@@ -44,6 +47,8 @@ class Plan:
     """Those that are not empty, each with where its messages go unless they died elsewhere."""
     origins: Counter[Origin] = field(default_factory=Counter)
     """Of the messages that have been looked at."""
+    kept_back: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Those that stay for a held key, by the queue that they are in and the reason."""
 
     @property
     def waiting(self) -> int:
@@ -63,6 +68,8 @@ class Plan:
 
 async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
     async with connected(broker, "sacctl replay") as link:
+        for name in filter(None, (request.queue, request.source)):
+            await refuse_held_queue(broker, link, name)
         try:
             target = await find_target(broker, link, request.queue)
         except Missing as missing:
@@ -138,12 +145,13 @@ async def replay(broker: Broker, plan: Plan, tally: Tally) -> None:
     for backlog, goal in plan.backlogs:
         if not (most := request.most(plan.waiting) - tally.moved):
             return
+        has_held = any(each.status.held for each in plan.observations.values())
         transfer = Transfer(
             backlog,
             plan.target,
-            _Choice(plan, goal, backlog.behaviour.queue.holds_parked),
+            _Choice(plan, goal, backlog.behaviour.queue),
             most,
-            may_pass=request.source is not None or request.identity is not None,
+            may_pass=has_held or request.source is not None or request.identity is not None,
             one_by_one=request.source is None,
             trusts_unknown=request.force,
         )
@@ -151,9 +159,17 @@ async def replay(broker: Broker, plan: Plan, tally: Tally) -> None:
             await carry_out(broker, transfer, tally)
 
 
+def require_none_kept_back(plan: Plan) -> None:
+    for source, why in plan.kept_back:
+        count = sum(n for (name, _), n in plan.kept_back.items() if name == source)
+        queue = plan.observations[plan.target.queues[0]].evidence.queue
+        raise behind_held_error(queue, plan.request, source, count, why)
+
+
 class _Choice:
-    def __init__(self, plan: Plan, usual_goal: Target, is_parked: bool) -> None:
-        self._plan, self._usual_goal, self._is_parked = plan, usual_goal, is_parked
+    def __init__(self, plan: Plan, usual_goal: Target, source: Queue) -> None:
+        self._plan, self._usual_goal = plan, usual_goal
+        self._source, self._is_parked = source.name, source.holds_parked
         self._own_names = plan.own_names
 
     def __call__(self, message: Delivery, user: str | None) -> Copy | None:
@@ -175,7 +191,20 @@ class _Choice:
             wire = properties.as_before_parking(wire, user)
         else:
             wire = properties.as_before_dying(wire, user)
+        copy = Copy(goal, next(fitting, message.routing_key), wire)
+        if not request.force and (why := self._why_it_stays(message, copy)):
+            plan.kept_back[self._source, why] += 1
+            return None
         if not request.force and properties.expires(wire):
             for queue in goal.queues:
                 require_outlives(plan.observations[queue], message)
-        return Copy(goal, next(fitting, message.routing_key), wire)
+        return copy
+
+    def _why_it_stays(self, message: Delivery, copy: Copy) -> str | None:
+        """By the key that a worker would find in the copy, which may reach any of its goal's."""
+        goals = (self._plan.observations[queue] for queue in copy.goal.queues)
+        if not (with_held := [each for each in goals if each.status.held]):
+            return None
+        headers, others = properties.decode(copy.wire_properties)
+        sent = replace(message, routing_key=copy.routing_key, headers=headers, properties=others)
+        return next(filter(None, (why_behind_held(each, sent) for each in with_held)), None)

@@ -17,8 +17,11 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.migration import ABORTING, COPIES, Routes
+from sacctl.core.observing.fixes import command
+from sacctl.core.queues import PARKED_SUFFIX, Queue
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
+from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.locate import exists, find_target, statistics_of
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.checks import require_all_nodes
@@ -92,6 +95,7 @@ class Abort:
         await in_thread(require_all_nodes, self._api, link.vhost)
         self._queues = [queue for queue in plan.new.queues if await exists(link, queue)]
         await self._require_unconsumed()
+        await self._require_none_held()
         if not self._force and await self._waiting():
             await self._require_outlive()
         if not self._has_begun:
@@ -154,6 +158,16 @@ class Abort:
             if (await self._link.counts(queue)).consumers:
                 cause = f"'{queue}' has a consumer, which takes the messages that are to go back"
                 raise AnswerIsNo(cause, "Stop it, and run this again.")
+
+    async def _require_none_held(self) -> None:
+        """A worker that came too early may have held some, which the rest would overtake."""
+        for queue in await with_held_keys(self._broker, self._link, self._queues):
+            park = command("park", Queue(queue, self._plan.vhost), "--held", "KEY")
+            raise AnswerIsNo(
+                f"'{queue}' has held messages, which are older than those that are to go back",
+                f"Park each with `{park}`, handle them in '{queue}{PARKED_SUFFIX}', and run this "
+                "again.",
+            )
 
     async def _require_outlive(self) -> None:
         link = self._link

@@ -14,6 +14,7 @@ from sacctl.core.errors import (
 )
 from sacctl.core.leads import DLK, DLX, by_new_queue
 from sacctl.core.migration import SWITCHABLE, End
+from sacctl.core.observing.fixes import command
 from sacctl.core.observing.hazards import hazards
 from sacctl.core.pause import Sample, losses
 from sacctl.core.policies import with_policies
@@ -36,7 +37,18 @@ def require_safe(plan: Plan) -> None:
             *(f"{lead.sentence} {lead.change}" for lead in plan.leads),
             f"{UNCHANGED} {OR_WITH_A_PAUSE}",
         )
+    if held := plan.with_held_keys:
+        raise AnswerIsNo(
+            f"'{held[0]}' has held messages, and all keys would wait in '{plan.new.name}' for them",
+            way_to_release(plan.vhost, held[0]),
+            f"{UNCHANGED} --force begins all the same, and waits for them.",
+        )
     require_survives_pause(plan, Sample())
+
+
+def way_to_release(vhost: str, queue: str) -> str:
+    park = command("park", Queue(queue, vhost), "--held", "KEY")
+    return f"Run a worker with --hold and a mended handler on it, or skip each with `{park}`."
 
 
 def require_survives_pause(plan: Plan, sample: Sample) -> None:

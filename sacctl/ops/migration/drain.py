@@ -7,7 +7,7 @@ from time import monotonic
 from sacctl.broker.link import Link
 from sacctl.broker.management import Management
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo
+from sacctl.core.errors import AnswerIsNo, CannotTell
 from sacctl.core.migration import COPIES, Routes
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.groups import total
@@ -15,8 +15,9 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.text import Say
 from sacctl.host.loop import in_thread
+from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.migration import marks
-from sacctl.ops.migration.checks import require_unconsumed
+from sacctl.ops.migration.checks import require_unconsumed, way_to_release
 from sacctl.ops.migration.plan import Plan, read_routes
 from sacctl.ops.survey.survey import surveying
 
@@ -58,10 +59,12 @@ class Draining:
                     for each in seen
                     if (reason := self._drains[each.status.name].unmet(each))
                 ]
-                self._note(seen, is_empty=not unmet)
-                if not unmet and monotonic() - self._stirred > TAG_LAG:
+                # After the look: the mark is up before a message leaves the queue to be held.
+                held = await self._about_held()
+                self._note(seen, is_empty=not (unmet or held))
+                if not (unmet or held) and monotonic() - self._stirred > TAG_LAG:
                     return
-                for problem in self._problems(seen):
+                for problem in *self._problems(seen), *held:
                     unmet.insert(0, problem)
                     if problem not in told:
                         told.add(problem)
@@ -73,6 +76,15 @@ class Draining:
             f"New messages wait in '{self._plan.new.name}'. Run the same command to go on.",
             f"To go back instead: {self._plan.abort_command}",
         )
+
+    async def _about_held(self) -> list[str]:
+        plan = self._plan
+        try:
+            held = await with_held_keys(self._broker, self._link, plan.old.queues)
+        except CannotTell as doubt:
+            return [f"cannot tell whether '{plan.old.name}' has held messages: {doubt.cause}"]
+        closed = f"has held messages, so '{plan.new.name}' stays closed."
+        return [f"'{queue}' {closed} {way_to_release(plan.vhost, queue)}" for queue in held]
 
     def _note(self, seen: list[Observation], is_empty: bool) -> None:
         now, statistics = monotonic(), [each.evidence.statistics for each in seen]

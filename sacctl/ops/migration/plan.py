@@ -45,6 +45,8 @@ class Plan:
     """What sends to OLD by its name."""
     unchecked: list[str] = field(default_factory=list)
     parked: int = 0
+    with_held_keys: list[str] = field(default_factory=list)
+    """Those of OLD's queues."""
     left_behind: dict[str, str] = field(default_factory=dict)
     policies_that_stop: list[str] = field(default_factory=list)
     policies_that_start: list[str] = field(default_factory=list)

@@ -30,9 +30,15 @@ from sacctl.core.queues import (
 )
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import Declaration, declare
+from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
 from sacctl.ops.leads import find_leads
 from sacctl.ops.locate import find_target, require_bindings
-from sacctl.ops.migration.checks import UNCHANGED, check_settings, require_switchable
+from sacctl.ops.migration.checks import (
+    UNCHANGED,
+    check_settings,
+    require_switchable,
+    way_to_release,
+)
 from sacctl.ops.migration.permissions import missing_permissions
 from sacctl.ops.migration.plan import Note, Plan, read_routes
 
@@ -62,7 +68,10 @@ async def make_plan(
     if unfinished := await find_unfinished(broker, link, api, old_name, wanted.name):
         _require_as_asked(wanted, unfinished.note, "is being made")
         return unfinished
+    for name in old_name, wanted.name:
+        await refuse_held_queue(broker, link, name)
     old = await find_target(broker, link, old_name)
+    held = await with_held_keys(broker, link, old.queues)
     existing = await _find(broker, link, wanted.name, may_be_part=True)
     await in_thread(_require_no_other, api, vhost, old, wanted.name)
     settings = await in_thread(_settings, api, link, old)
@@ -73,6 +82,9 @@ async def make_plan(
         note = _note_of(await in_thread(_settings, api, link, existing), existing, old_name)
         _require_as_asked(wanted, note, "exists")
         if await _is_done(link, api, old, existing):
+            if held:
+                cause = f"'{existing.name}' is open, but '{held[0]}' still has held messages"
+                raise AnswerIsNo(cause, way_to_release(vhost, held[0]))
             return None
         if existing.is_group:
             await require_bindings(broker, link, existing)
@@ -91,6 +103,7 @@ async def make_plan(
     search = await in_thread(find_leads, api, vhost, link.version, old)
     plan.leads += *search.found, *by_federation(Behaviour(settings, link.version))
     plan.unchecked += search.unchecked
+    plan.with_held_keys = held
     plan.parked = await _count_parked(link, old)
     plan.missing_permissions = await missing_permissions(
         link, old, new, plan.routes.old, note.arguments.get(f"x-{DLX}") if note.declares else None

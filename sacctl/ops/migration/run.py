@@ -11,10 +11,12 @@ from sacctl.broker.management import Management
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, Missing, SacctlError
 from sacctl.core.migration import ABORTING, RETIRED, Retirement
-from sacctl.core.queues import Target, target_of
+from sacctl.core.observing.fixes import command
+from sacctl.core.queues import Queue, Target, held_name, target_of
 from sacctl.core.text import Say
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import declare
+from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.limit_marks import allow_one_more_try
 from sacctl.ops.locate import exists
 from sacctl.ops.migration import marks
@@ -60,8 +62,21 @@ async def migrate(
         if any([await exists(link, queue) for queue in plan.old.queues]):
             raise
         say(f"'{plan.old.name}' is gone")
+        await _require_none_left_held(broker, link, plan)
         require_new_bound(plan, await switch.settled(), force)
     await marks.open_up(link, plan.new)
+
+
+async def _require_none_left_held(broker: Broker, link: Link, plan: Plan) -> None:
+    """Another program has deleted OLD, which leaves its held messages behind."""
+    for queue in await with_held_keys(broker, link, plan.old.queues):
+        if await exists(link, name := held_name(queue)):
+            delete = command("delete", Queue(name, plan.vhost), "--force")
+            raise AnswerIsNo(
+                f"'{name}' still has held messages, so '{plan.new.name}' stays closed",
+                f"Declare '{plan.old.name}' again with no bindings, and run a worker with --hold.",
+                f"Or give them up with `{delete}`. Then run this again.",
+            )
 
 
 async def _declare_closed(broker: Broker, link: Link, plan: Plan) -> None:

@@ -1,0 +1,215 @@
+"""Take the role on `QUEUE.held` for a moment, to see or park one key's first message.
+
+Workers leave both of their queues when they step aside. So the visit stands in the main queue's
+line too, which keeps their order there, and that of the messages that they return.
+"""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from sacctl.broker.link import Link, connected
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import AnswerIsNo, CannotTell, SacctlError
+from sacctl.core.holding import held_mark_name, losing_setting
+from sacctl.core.observing.fixes import command
+from sacctl.core.observing.observation import Observation
+from sacctl.core.protocol import HeldKey
+from sacctl.core.queues import Queue, held_name
+from sacctl.core.text import Say, printable, shorten
+from sacctl.core.visits import require_harmless, require_no_alarm
+from sacctl.ops.blocked.head import (
+    PATIENCE,
+    Consent,
+    Visit,
+    alarms,
+    displace_workers,
+    in_line,
+    move_those_ahead,
+    plan_visit,
+)
+from sacctl.ops.blocked.parked_queue import Parking
+from sacctl.ops.held.contents import First
+from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
+from sacctl.ops.held.reader import Reader, reading
+from sacctl.ops.locate import exists, settings_of
+from sacctl.ops.survey.survey import Survey
+
+MOST_LISTED = 8
+FIRST_ATTEMPT = 3.0
+"""For a worker whose turn has only just begun, as after a `peek`, to read and try its keys."""
+_NOTHING = "Nothing was parked."
+_UNREADABLE = "held messages cannot be read"
+
+
+@dataclass(frozen=True)
+class HeldVisit:
+    observation: Observation
+    held: Behaviour
+    key: str
+    main: Visit | None
+    """None where no worker has to step aside. The main queue is then not touched."""
+
+    @property
+    def queue(self) -> Queue:
+        return self.observation.evidence.queue
+
+
+async def places_of(survey: Survey, name: str, key: str) -> list[str]:
+    """The queue of that name, or those partitions of that group on which the key may be held."""
+    async with connected(survey.broker, "sacctl look") as link:
+        await refuse_held_queue(survey.broker, link, name)
+        seen = {each.status.name: each for each in await survey.look(thorough=False)}
+        marked = await with_held_keys(survey.broker, link, seen)
+    if len(marked) == 1:
+        return marked
+    places = [queue for queue in marked if _reported(seen[queue], key)]
+    lists = {queue: seen[queue].status.held for queue in marked}
+    places = places or [q for q, held in lists.items() if not (held and held.is_whole)]
+    if not places:
+        known = (each.key for held in lists.values() if held for each in held.keys)
+        raise not_held_error(name, key, known)
+    return places
+
+
+def _reported(observation: Observation, key: str) -> HeldKey | None:
+    held, name = observation.status.held, shorten(key)
+    known = held.keys if held else []
+    return next((each for each in known if name in (each.key, printable(each.key))), None)
+
+
+def not_held_error(name: str, key: str, known: Iterable[str | None]) -> AnswerIsNo:
+    keys = [f"'{shorten(each)}'" for each in dict.fromkeys(known) if each is not None]
+    listed = ", ".join(keys[:MOST_LISTED]) + ", and more" * (len(keys) > MOST_LISTED)
+    advice = f"These are: {listed}" if keys else "No key is."
+    return AnswerIsNo(f"the key '{shorten(key)}' is not held on '{name}'", advice)
+
+
+async def plan_held_visit(
+    survey: Survey, key: str, prefetch: int | None, force: bool, say: Say
+) -> HeldVisit:
+    (observation,) = await survey.look(thorough=False)
+    require_no_alarm(alarms(survey, observation), _UNREADABLE)
+    async with connected(survey.broker, "sacctl look") as link:
+        held = await _held_queue(survey.broker, link, observation.status.name)
+        counts = await link.counts(held.queue.name)
+    has_reader = counts.consumers > 0 or counts.tells_nothing
+    has_workers = any(each.worker_id for each in observation.status.consumers)
+    if not (has_reader and (has_workers or observation.status.unlisted != 0)):
+        return HeldVisit(observation, held, key, None)
+    main = await plan_visit(survey, 1, prefetch, force, say, to_park=False)
+    return HeldVisit(main.observation, held, key, main)
+
+
+async def _held_queue(broker: Broker, link: Link, queue: str) -> Behaviour:
+    name = held_name(queue)
+    if not await exists(link, name):
+        raise AnswerIsNo(
+            f"'{name}' has been deleted, with whatever was held in it",
+            f"To let workers without --hold in, delete the exchange '{held_mark_name(queue)}'.",
+        )
+    (settings,) = await settings_of(broker, link, (name,))
+    if settings is None:
+        raise CannotTell(f"cannot read the settings of '{name}'", "Check --api.")
+    held = Behaviour(settings, link.version)
+    require_harmless(held)
+    if finding := losing_setting(held):
+        cause = f"a look could lose held messages: on '{name}', {finding.message}"
+        raise AnswerIsNo(cause, "To lift that:", finding.fix)
+    return held
+
+
+@asynccontextmanager
+async def holding_key(
+    survey: Survey, visit: HeldVisit, consent: Consent, to_park: bool
+) -> AsyncIterator[Reader]:
+    main = visit.main
+    if main and main.force and main.in_the_way:
+        await consent(main.in_the_way)
+    async with (
+        reading(survey.broker, visit.held, visit.key) as reader,
+        in_line(survey, main) if main else nullcontext(),
+    ):
+        joined = monotonic()
+        if main and (unstopped := await displace_workers(survey, main, consent)) and to_park:
+            raise AnswerIsNo(
+                f"the connection of {unstopped.label} is closed, but its handler may still run",
+                f"{_NOTHING} Stop that process, and run this again.",
+            )
+        deadline = monotonic() + PATIENCE
+        while not await reader.probe():
+            if monotonic() > deadline:
+                cause = f"another consumer keeps the role on '{visit.held.queue.name}'"
+                raise AnswerIsNo(cause, "Nothing was changed. See `sacctl status`, and try again.")
+            if main:
+                await move_those_ahead(survey, main, joined)
+        yield reader
+
+
+def doubt_about_key(visit: HeldVisit) -> str | None:
+    """Why the key's first message cannot be taken for the one that fails."""
+    if not (visit.main and visit.main.workers):
+        return None
+    if (told := _reported(visit.observation, visit.key)) is None:
+        return "no worker says which message of that key it is on"
+    if told.last_error is None:
+        return "that key's first message has not failed yet: the key may be resuming"
+    return None
+
+
+async def once_tried(survey: Survey, visit: HeldVisit) -> HeldVisit:
+    if visit.main and doubt_about_key(visit):
+        async for (seen,) in survey.looks(FIRST_ATTEMPT, thorough=False):
+            if (told := _reported(seen, visit.key)) and told.last_error is not None:
+                return replace(visit, observation=seen)
+    return visit
+
+
+def doubt_error(visit: HeldVisit, doubt: str) -> AnswerIsNo:
+    """For a `park` that nobody watches, and that names no message."""
+    held = visit.observation.status.held
+    if held and held.is_whole and not _reported(visit.observation, visit.key):
+        return not_held_error(visit.queue.name, visit.key, (each.key for each in held.keys))
+    peek = command("peek", visit.queue, f"--held={visit.key}")
+    return AnswerIsNo(
+        doubt, f"{_NOTHING} See it with `{peek}`. If it is the bad one, give its --id."
+    )
+
+
+def require_expected_first(visit: HeldVisit, first: First, identity: str | None) -> None:
+    message, told = first.message, _reported(visit.observation, visit.key)
+    if identity is not None:
+        if not message.is_called(identity):
+            cause = f"that key's first message is {message.label}, and its id is not '{identity}'"
+            raise AnswerIsNo(cause, _NOTHING)
+    elif told and told.identity != shorten(message.identity):
+        raise moved_on_error()
+
+
+def moved_on_error() -> AnswerIsNo:
+    cause = "the key has moved on: this is no longer the message that failed"
+    return AnswerIsNo(cause, f"{_NOTHING} To park this one all the same, give its --id.")
+
+
+async def park_first(
+    broker: Broker, visit: HeldVisit, reader: Reader, first: First, by: str, reason: str
+) -> None:
+    await reader.require_subscribed()
+    parking = Parking(broker, by)
+    try:
+        await parking.copy(visit.queue, first.message, shorten(reason, 1000), None)
+    finally:
+        await parking.close()
+    try:
+        await reader.remove(first.tag)
+    except SacctlError as error:
+        error.advice = ("Its copy is parked, and it may also be held still.", *error.advice)
+        raise
+    try:
+        await reader.tidy(visit.queue.name)
+    except SacctlError as error:
+        left = "It is parked. But workers without --hold stay out until one with it has run."
+        error.advice = (left, *error.advice)
+        raise
