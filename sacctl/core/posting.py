@@ -46,6 +46,8 @@ def headers_for(attempt: Attempt, is_batch: bool) -> Headers:
     headers.append((b"Idempotency-Key", _idempotency_key(first, turn)))
     headers.append((b"Sacctl-Routing-Key", _encoded(first.routing_key)))
     headers.append((b"Sacctl-Redelivered", b"%d" % first.redelivered))
+    if first.is_held:
+        headers.append((b"Sacctl-Held", b"1"))
     if first.key is not None:
         headers.append((b"Sacctl-Key", _bounded(first.key)))
     return headers + _content_headers(first.properties) + _own_headers(first.headers)

@@ -167,3 +167,9 @@ MINUTE_ONE = b"Thu, 01 Jan 1970 00:01:00 GMT"
 )
 def test_what_an_answer_means(status, headers, meaning):
     assert meaning_of(status, list(headers.items()), [422], now=10) == meaning
+
+
+def test_only_a_message_that_was_held_says_so():
+    held = message()
+    held.is_held = True
+    assert sent(held)["Sacctl-Held"] == "1" and "Sacctl-Held" not in sent(message())
