@@ -4,6 +4,9 @@ A sequence may step back only at a failover, and must then go on one by one. Any
 reordered: a late first arrival, a step back with no failover, or a jump out of a replay, which
 is the mark of a replaced consumer that kept working.
 
+With `--hold`, a worker that dies before it has acked what it has copied leaves those messages in
+both queues. A later turn then steps back by itself, from the copies to their originals.
+
 The records of one batch share their turn and both times, and count in the order of their lines.
 """
 
@@ -71,6 +74,12 @@ class _Progress:
     gaps: list[tuple[int, int, Place]] | None = None
     """Numbers not seen so far, each range with the record that jumped over it."""
     unflagged_replay: Place | None = None
+    is_inherited: bool = True
+    """Whether all of this turn's records so far may be copies that an earlier turn has made."""
+    left_copies_at: int | None = None
+    """The highest number from which this turn has stepped back, while it `is_inherited`."""
+    jump: tuple[int, Place] | None = None
+    """From which number a successor went up to such copies, until it too has stepped back."""
 
     def skip(self, low: int, high: int, place: Place, front: bool = False) -> None:
         if low <= high:
@@ -127,6 +136,7 @@ class _Checker:
         self._roles: dict[str, _Role] = {}
         self._unfinished: dict[tuple[int, int], Place] = {}
         self._stretches: list[Stretch] = []
+        self._doubt: str | None = None
         self._result = Judgement(
             sequences=len(self._names),
             cut_lines=history.cut_lines,
@@ -152,6 +162,8 @@ class _Checker:
             result.reason = "these logs hold no numbered message"
         elif all_numbered and result.unnumbered:
             result.reason = f"{counted(result.unnumbered, 'record')} could not be numbered"
+        elif self._doubt:
+            result.reason = self._doubt
         else:
             result.verdict = "ok"
         return result
@@ -214,14 +226,20 @@ class _Checker:
             progress.high = seq
             progress.distinct += 1
             progress.unflagged_replay = None
+            self._refuse_jump(progress)
             if in_replay and progress.place is not _LATE:
                 self._reordered(place, f"came straight after a repeat of {progress.last}")
+        elif seq < progress.low and self._may_predate_logs(progress, place):
+            progress.distinct, progress.low = progress.distinct + progress.low - seq, seq
+            self._repeat(progress, place)
+            self._note_doubt(place, "follows later ones that were held", _BEFORE_THE_LOGS)
         elif progress.fill(seq, place):
             progress.distinct += 1
             self._reordered(place, f"was first handled after {progress.high}")
             place = _LATE
         else:
             self._repeat(progress, place)
+        self._follow_copies(progress, (lane, row))
         if not lane.flags[row] & INTERRUPTED:
             self._unfinished.pop((index, seq), None)
         elif progress.distinct > known:
@@ -258,20 +276,68 @@ class _Checker:
         if progress.place is _LATE:
             return
         if seq > progress.last + 1 and not _only_gaps(progress, progress.last + 1, seq - 1):
-            self._reordered(place, f"came straight after a repeat of {progress.last}")
+            self._jump(progress, place)
         elif seq <= progress.last:
+            if progress.jump and seq <= progress.jump[0]:
+                progress.jump = None
             before, before_row = progress.place
             is_retry = (
                 seq >= progress.batch_from
                 and before.flags[before_row] & INTERRUPTED
                 and not _in_one_batch(progress.place, place)
             )
-            # A worker that dies between a copy and its ack leaves the message in both queues.
-            follows_copies = before.flags[before_row] & HELD and lane.flags[row] & REDELIVERED
-            if _in_one_turn(progress.place, place) and not (is_retry or follows_copies):
+            if _follows_copies(progress, place):
+                progress.left_copies_at = max(progress.last, progress.left_copies_at or seq)
+            elif _in_one_turn(progress.place, place) and not is_retry:
                 self._reordered(place, f"came again after {progress.last}, with no failover")
             elif seq < progress.last and not lane.flags[row] & REDELIVERED:
                 progress.unflagged_replay = place
+
+    def _may_be_inherited(self, place: Place) -> bool:
+        """A copy counts only once its maker has been delivered it, so others get it redelivered."""
+        flags = place[0].flags[place[1]]
+        return not self._history.shows_holding or bool(flags & HELD and flags & REDELIVERED)
+
+    def _follow_copies(self, progress: _Progress, place: Place) -> None:
+        """A turn handles the copies that it has inherited before anything else of their key."""
+        if not self._may_be_inherited(place):
+            progress.is_inherited, progress.left_copies_at = False, None
+        elif not _may_share_turn(progress.place, place):
+            progress.is_inherited, progress.left_copies_at = True, None
+
+    def _may_predate_logs(self, progress: _Progress, place: Place) -> bool:
+        """A key can be held for longer than logs are kept."""
+        starts_anywhere = self._names[place[0].sequence[place[1]]][1] is None
+        return starts_anywhere and self._history.shows_holding and _follows_copies(progress, place)
+
+    def _returns_to_copies(self, progress: _Progress, place: Place) -> bool:
+        """A turn that had stepped back among its copies has ended, and its last acks were lost."""
+        lane, row = place
+        return (
+            progress.left_copies_at is not None
+            and lane.seq[row] <= progress.left_copies_at
+            and self._may_be_inherited(place)
+            and not _in_one_turn(progress.place, place)
+        )
+
+    def _jump(self, progress: _Progress, place: Place) -> None:
+        how = f"came straight after a repeat of {progress.last}"
+        if not self._returns_to_copies(progress, place):
+            self._reordered(place, how)
+            return
+        progress.jump = progress.jump or (progress.last, place)
+        if not self._history.shows_holding:
+            self._note_doubt(place, how, _ONLY_IF_HELD)
+
+    def _refuse_jump(self, progress: _Progress) -> None:
+        if progress.jump:
+            (last, place), progress.jump = progress.jump, None
+            self._reordered(place, f"came straight after a repeat of {last}")
+
+    def _note_doubt(self, place: Place, how: str, why: str) -> None:
+        lane, row = place
+        where = f"{lane.file}:{lane.line[row]}"
+        self._doubt = self._doubt or f"at {where}, {self._describe(place)} {how}. {why}"
 
     def _reordered(self, place: Place, how: str) -> None:
         self._result.reordered += 1
@@ -331,6 +397,8 @@ class _Checker:
 
 
 _PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
+_BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"
+_ONLY_IF_HELD = "That is in order only if its key was held, which the workers' own logs would show"
 _LATE: Place = (Lane("", "", ""), 0)
 """Stands for a record that is already counted as reordered, so that the next one is not."""
 
@@ -341,6 +409,22 @@ def _in_one_turn(earlier: Place, later: Place) -> bool:
         return False
     # Where records name no turn, a new file or a redelivery is the only sign of a restart.
     return bool(lane.turn[row]) or (before is lane and not lane.flags[row] & REDELIVERED)
+
+
+def _may_share_turn(earlier: Place, later: Place) -> bool:
+    (before, before_row), (lane, row) = earlier, later
+    return (
+        earlier is not _LATE
+        and before.consumer == lane.consumer
+        and before.turn[before_row] == lane.turn[row]
+    )
+
+
+def _follows_copies(progress: _Progress, place: Place) -> bool:
+    """Whether it can be the first of the originals that an earlier turn has left unacked."""
+    lane, row = place
+    is_returned = bool(lane.flags[row] & REDELIVERED)
+    return progress.is_inherited and is_returned and _may_share_turn(progress.place, place)
 
 
 def _in_one_batch(earlier: Place, later: Place) -> bool:

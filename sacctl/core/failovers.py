@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from math import inf
 
 import msgspec
 
@@ -40,6 +41,8 @@ class Told:
 
     stretch: Stretch | None = None
     cause: str = VANISHED
+    first_failure: float = inf
+    last_failure: float = -inf
 
 
 def failovers_of(recorded: list[Stretch], told: dict[int, Told]) -> list[Failover]:
@@ -49,17 +52,22 @@ def failovers_of(recorded: list[Stretch], told: dict[int, Told]) -> list[Failove
         idle = [each for each in idle if each.started < recorded[-1].started]
     stretches = sorted(recorded + idle, key=lambda each: (each.queue, each.started))
     found = [
-        Failover(
-            old.consumer,
-            new.consumer,
-            new.first_seq,
-            round(max(0.0, new.started - old.finished), 6),
-            queue,
-            new.started,
-            told[old.turn].cause if old.turn in told else None,
-        )
-        for queue, of_queue in groupby(stretches, lambda each: each.queue)
+        _failover(old, new, told)
+        for _, of_queue in groupby(stretches, lambda each: each.queue)
         for old, new in pairwise(of_queue)
         if not new.overlaps
     ]
     return sorted(found, key=lambda failover: failover.at)[:MOST_LISTED]
+
+
+def _failover(old: Stretch, new: Stretch, told: dict[int, Told]) -> Failover:
+    """Failed attempts leave no record, and with a held key there may be no others for days."""
+    before, after = told.get(old.turn), told.get(new.turn)
+    began, ended = new.started, old.finished
+    # A worker that was frozen can tell of a failure after its successor has begun.
+    if after and ended <= after.first_failure < began:
+        began = after.first_failure
+    if before and ended < before.last_failure <= began:
+        ended = before.last_failure
+    gap, cause = round(max(0.0, began - ended), 6), before.cause if before else None
+    return Failover(old.consumer, new.consumer, new.first_seq, gap, new.queue, began, cause)

@@ -94,6 +94,8 @@ class History:
         """Why these records allow no verdict."""
         self.doubt_of_loss: str | None = None
         """Why a message that is missing from them may have been handled."""
+        self.shows_holding = True
+        """Whether its records say if they come from `QUEUE.held`. An application's do not."""
         self.told: dict[int, Told] = {}
         self._has_rewritten = False
         self._lanes: dict[tuple[str, str, str], Lane] = {}
@@ -150,6 +152,9 @@ class History:
             told.cause = cause or event
         elif told.stretch:
             told.stretch.finished = max(told.stretch.finished, time)
+        if event == "failed":
+            told.first_failure = min(told.first_failure, time)
+            told.last_failure = max(told.last_failure, time)
 
     def in_order(self) -> Iterator[Place]:
         """Every record by its start. Ties go to the lower number, never to the order of files."""

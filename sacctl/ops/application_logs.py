@@ -47,6 +47,7 @@ def read_application_history(paths: list[str], fields: Fields) -> History:
 class _Reader:
     def __init__(self, fields: Fields) -> None:
         self._fields, self._history = fields, History()
+        self._history.shows_holding = False
         self._has_zone: bool | None = None
         self._has_number = False
         self._names: dict[tuple[str, str], str] = {}
