@@ -31,12 +31,15 @@ class Mutant:
     """The count that has to be above zero."""
     in_both: tuple[tuple[str, str, str], ...] = ()
     """Changes to the unmutated worker too, without which no drill gets as far as the guard."""
+    also: tuple[tuple[str, str, str], ...] = ()
+    """Further parts of the mutation."""
     policy: str = ""
     """For the drill's queue."""
 
     def write_to(self, folder, mutated=True):
         shutil.copytree(SOURCE, folder / "sacctl", ignore=shutil.ignore_patterns("__pycache__"))
-        for file, old, new in [*self.in_both, *[(self.file, self.old, self.new)] * mutated]:
+        mutation = [(self.file, self.old, self.new), *self.also]
+        for file, old, new in [*self.in_both, *mutation * mutated]:
             path = folder / "sacctl" / file
             source = path.read_text()
             if source.count(old) != 1:
@@ -145,6 +148,31 @@ MUTANTS = [
             ),
             ("core/working/prefetch.py", "and subscription.prefetch != 1:", "and False:"),
             ("core/working/prefetch.py", "if is_listed and self._raise_to(enough):", "if False:"),
+        ),
+    ),
+    Mutant(
+        "held-keys-first", "core/working/hold.py",
+        "(\n                    queue.is_read or queue.is_surely_empty", "(True",
+        "--hold --fault kill --rounds 1", "reordered",
+        # A few held messages are read before the wait for the predecessor is over. Many are not.
+        in_both=(("core/working/held_queue.py", "= now, now + PATIENCE,", "= now + 2, now + 3,"),),
+    ),
+    Mutant(
+        "copy-before-ack", "core/working/hold.py",
+        "            self._queue.store(self._moving)\n",
+        "            self._queue.store(self._moving)\n"
+        "            first, *others = tags = [each.tag for each in self._moving]\n"
+        "            ack = actions.Ack(self._tag, first, len(tags), False, False, others)\n"
+        "            self._context.do(ack)\n",
+        "--hold --fault kill --rounds 3", "lost",
+        also=(("core/working/hold.py", "self._context.do(actions.Ack(", "(actions.Ack("),),
+        in_both=(
+            # With a slow disk, a copy is on its way at nearly any moment.
+            (
+                "worker/holding.py", "        cause = None\n",
+                "        cause = await asyncio.sleep(0.2)\n",
+            ),
+            ("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
         ),
     ),
 ]  # fmt: skip

@@ -20,15 +20,20 @@ FAULTS = int(os.environ.get("FAULTS", 2000))
 AT_ONCE = 4
 SHAPES = [
     "--prefetch 100",
+    "--hold",
     "--parallel 4",
     "--prefetch 1 --latency 50ms",
     "--partitions 3 --prefetch 20",
     "--partitions 2 --parallel 4 --latency 20ms",
+    "--hold --batch 10 --parallel 4",
     "--batch 20 --warm",
     "--post --parallel 4",
     "--batch 10 --parallel 4",
     "--partitions 2 --post --batch 10",
+    "--hold --partitions 2 --post --parallel 4",
+    "--hold --prefetch 20 --latency 20ms",
 ]
+"""A soak of one broker gets only as far as the eighth."""
 CONSUMER_TIMEOUT = 2
 """In seconds."""
 # rabbitmq.conf cannot say how often a broker before 4.3 looks for timeouts.

@@ -18,6 +18,7 @@ from sacctl.cli.verify import EXIT_CODES
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
 from sacctl.core.queues import MOST_PARTITIONS
+from sacctl.core.text import counted
 from sacctl.drill.plan import FAULTS, MODES, Setup
 from sacctl.host.platform import require_linux
 
@@ -69,6 +70,9 @@ def drill(
     post: Annotated[
         bool, typer.Option("--post", help="They post to an HTTP service of the drill's.")
     ] = False,
+    hold: Annotated[
+        bool, typer.Option("--hold", help="Keys fail, are held and resume during the faults.")
+    ] = False,
     heartbeat: Annotated[int, typer.Option(min=1, max=60, help="In seconds.")] = 2,
     work: Annotated[float, duration("What sacctl's workers spend on an attempt.")] = 0.002,
     messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
@@ -95,6 +99,7 @@ def drill(
       sacctl drill --type quorum --fault kill --fault cut --rounds 10
       sacctl drill --type quorum --fault peek --fail-for 1s --prefetch 5
       sacctl drill --batch 20 --parallel 4 --post
+      sacctl drill --hold --type quorum
       sacctl drill --worker 'python my_consumer.py'
       sacctl drill --compare
     """
@@ -126,6 +131,7 @@ def drill(
         batch=batch,
         warm=warm,
         post=post,
+        hold=hold,
     )
     if compare:
         return _compare(broker, setup, as_json)
@@ -151,6 +157,15 @@ def _conditions(report: "DrillReport") -> Iterator[str]:
         refusals = Counter(filter(None, (each.peek_refusal for each in report.rounds)))
         for refusal, times in refusals.most_common(3):
             yield f"  {times:,} refused or gave up: {refusal}"
+    if report.keys_held is not None:
+        rounds = report.rounds
+        yield f"Keys that were held: {report.keys_held:,}. Resumed: {report.keys_resumed:,}."
+        yield (
+            f"  Of {counted(len(rounds), 'fault')}, "
+            f"{sum(bool(each.keys_held) for each in rounds):,} met a held key, "
+            f"{sum(bool(each.keys_resuming) for each in rounds):,} a resuming one, and "
+            f"{sum(bool(each.during_move) for each in rounds):,} began during a move."
+        )
     if report.failed_attempts:
         yield f"Attempts that were made to fail: {report.failed_attempts:,}."
     if report.failed_batches or report.partial_batches:
@@ -231,7 +246,7 @@ def _progress(setup: Setup) -> "Iterator[Callable[[Progress], None]]":
                 text((heading(p), "bold"), f"  {p.stage}  ", (f"{p.handled:,} handled", "dim"))
             )
         return
-    told = {"working", "recovering", "lining up"}
+    told = {"working", "recovering", "lining up", "holding keys"}
 
     def tell(progress: "Progress") -> None:
         line = f"{heading(progress)}: {progress.stage}"

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 from sacctl.core.conduct import Declared
@@ -21,10 +21,12 @@ class Crew:
         self.members = self.kind.make_all(testbed)
         self.latest: dict[str, Attempt] = {}
         """The newest attempt on each queue."""
+        self.latest_of_key: dict[str, Attempt] = {}
+        self.keys_by_queue: dict[str, set[str]] = defaultdict(set)
         self.changes: list[tuple[Attempt, Attempt]] = []
         """The attempts on both sides of each change of turn."""
         self.failed: Attempt | None = None
-        """The newest attempt that the drill has made fail."""
+        """The newest attempt that the drill has made fail, for `--fail-for`."""
         self.handled = self.repeats = self.failed_batches = 0
         self.partial_batches: set[tuple[str, float]] = set()
         """Each by its turn and start."""
@@ -78,6 +80,8 @@ class Crew:
                 self.latest[attempt.queue] = attempt
                 if before and before.turn != attempt.turn:
                     self.changes.append((before, attempt))
+            if attempt.key is not None:
+                self._note_key(attempt.key, attempt)
             self.recent_returns = max(self.recent_returns, attempt.returns)
             self.most_returns = max(self.most_returns, attempt.returns)
             if attempt.is_partial and attempt.done:
@@ -85,7 +89,7 @@ class Crew:
             if attempt.fails_by_chance:
                 self.failed_batches += attempt.done
             elif attempt.fails:
-                self.failed = attempt
+                self.failed = self.failed if attempt.is_bad else attempt
             elif attempt.done:
                 self._count(attempt.key, attempt.seq)
 
@@ -108,6 +112,17 @@ class Crew:
     def handled_in_a_row(self, keys: int) -> int:
         """How many of the first messages are all done, where they are dealt to so many keys."""
         return keys * min(self._highest.values()) if len(self._highest) >= keys else 0
+
+    @property
+    def handled_or_held(self) -> int:
+        """Keys get messages in turn, so each has had about as many as its queue's foremost."""
+        queues = self.keys_by_queue.values()
+        return sum(len(keys) * max(self._highest.get(key, 0) for key in keys) for keys in queues)
+
+    def _note_key(self, key: str, attempt: Attempt) -> None:
+        self.keys_by_queue[attempt.queue].add(key)
+        if attempt.started >= self.latest_of_key.get(key, attempt).started:
+            self.latest_of_key[key] = attempt
 
     def _count(self, key: str | None, seq: int) -> None:
         highest = self._highest[key]

@@ -29,9 +29,9 @@ def _keys_for_handlers(setup: Setup) -> int:
 class Feeder:
     def __init__(self, testbed: Testbed, crew: Crew) -> None:
         target, run = testbed.target, testbed.run
-        self.confirmed = 0
+        self.confirmed, self._holds = 0, testbed.setup.hold
         self.failure: SacctlError | None = None
-        for_partitions = KEYS_PER_PARTITION * len(target.queues) * target.is_group
+        for_partitions = KEYS_PER_PARTITION * len(target.queues) * (target.is_group or self._holds)
         self.keys = max(for_partitions, _keys_for_handlers(testbed.setup)) or None
         self.lock = asyncio.Lock()
         """Held while publishing."""
@@ -55,7 +55,8 @@ class Feeder:
                 # One that acks early takes the backlog along, which only later messages show.
                 if await self._has_run_dry():
                     await self.publish(self._least)
-            await self.publish(self._crew.handled + backlog - self.confirmed)
+            taken = self._crew.handled_or_held if self._holds else self._crew.handled
+            await self.publish(taken + backlog - self.confirmed)
             await asyncio.sleep(0.02)
 
     async def publish(self, count: int) -> None:

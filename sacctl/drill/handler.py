@@ -32,6 +32,8 @@ class Script(NamedTuple):
     """An attempt goes on for as long as this exists."""
     fail_file: str
     """The first to find it renames it after its message, which fails until that file is gone."""
+    bad_folder: str | None = None
+    """A file in it that is named after a key is a `fail_file` for that key alone."""
 
 
 class Handling:
@@ -41,7 +43,11 @@ class Handling:
         self.started, self._script, self._trace = time.time(), script, trace
         is_slow = any((each.get("key") or "").endswith("-1") for each in records)
         self._due = self.started + script.work * (script.first_keys_slowness if is_slow else 1)
-        culprit = next((each for each in records if _must_fail(each, script.fail_file)), None)
+        bad = next((each for each in records if _is_bad(each, script.bad_folder)), None)
+        culprit = bad or next(
+            (each for each in records if _must_fail(each, script.fail_file)), None
+        )
+        self._is_bad = bool(bad)
         self.records, self._fails_by_chance = [culprit] if culprit else records, False
         if len(self.records) > 1:
             first = records[0]
@@ -67,7 +73,7 @@ class Handling:
                 *(each.get(field) for field in ("queue", "turn", "key", "seq", "redelivered")),
                 *(self.started, now, done, self.fails),
                 each["headers"].get("x-delivery-count", 0),
-                *(self._fails_by_chance, self.is_partial),
+                *(self._fails_by_chance, self.is_partial, self._is_bad, each.get("held", False)),
             ]
             for each in self.records
         ]
@@ -75,9 +81,17 @@ class Handling:
 
 
 def _must_fail(record: dict[str, Any], fail: str) -> bool:
-    mark = f"{fail}.{record.get('key')}.{record.get('seq')}"
+    return _is_marked(fail, f"{fail}.{record.get('key')}.{record.get('seq')}")
+
+
+def _is_bad(record: dict[str, Any], folder: str | None) -> bool:
+    request = f"{folder}/{record.get('key')}"
+    return folder is not None and _is_marked(request, f"{request}.{record.get('seq')}")
+
+
+def _is_marked(request: str, mark: str) -> bool:
     try:
-        os.rename(fail, mark)
+        os.rename(request, mark)
     except FileNotFoundError:
         return os.access(mark, os.F_OK)
     return True

@@ -26,6 +26,7 @@ from sacctl.ops.survey.survey import Survey
 from sacctl.sandbox.relay import Relay
 
 STOP_PATIENCE = 30.0
+_COPY, _COMMIT = b'"position":', b'"upto":'
 
 Skipped = Container[tuple[str | None, int]]
 """The keys and numbers of messages that later ones have passed, and that nobody has handled."""
@@ -49,6 +50,10 @@ class Attempt(msgspec.Struct, array_like=True, gc=False):
     """Whether it stands for a batch that fails, though none of its messages would alone."""
     is_partial: bool = False
     """Whether its batch is answered with `ok K`."""
+    is_bad: bool = False
+    """Whether it fails so that its key is held."""
+    held: bool = False
+    """Whether its message came from `QUEUE.held`."""
     consumer: str = ""
 
 
@@ -71,6 +76,11 @@ class Testbed:
     def fail_file(self) -> Path:
         """Asks the handlers to fail on a message."""
         return self.folder / "fail"
+
+    @property
+    def bad_folder(self) -> Path:
+        """Asks the handlers to fail on a message of certain keys."""
+        return self.folder / "bad"
 
     @property
     def environment(self) -> dict[str, str]:
@@ -119,6 +129,7 @@ class Member(ABC):
         self._trace = testbed.folder / f"{name}.trace"
         self._trace.touch()
         self._read = 0
+        self._awaited: tuple[bytes, asyncio.Event] | None = None
 
     @classmethod
     @abstractmethod
@@ -171,12 +182,25 @@ class Member(ABC):
         """The queue, start and end of each request that went on while it was frozen."""
         return []
 
+    def times_told(self, event: str) -> int:
+        """How often its `--events` have had this one."""
+        return 0
+
+    async def wait_for_move(self, at_commit: bool, patience: float) -> bool:
+        """Until the broker sends it a copy from `QUEUE.held`, or else the commit that follows."""
+        self._awaited = (_COMMIT if at_commit else _COPY), (seen := asyncio.Event())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await seen.wait()
+        self._awaited = None
+        return seen.is_set()
+
     async def open_ports(self) -> None:
         broker = self._testbed.broker
         tls = tls_context(broker) if broker.nodes[0].tls else None
         # A relay ends TLS, so it cannot pass on a login by certificate.
         for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
-            tap = partial(self._note_node, number)
+            tap = partial(self._note_traffic, number)
             self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, tap))
             await self.relays[-1].open()
 
@@ -243,7 +267,7 @@ class Member(ABC):
 
     def _record(self, attempt: Attempt) -> Record:
         target, fields = self._testbed.target, msgspec.structs.asdict(attempt)
-        for name in "done", "fails", "returns", "fails_by_chance", "is_partial":
+        for name in "done", "fails", "returns", "fails_by_chance", "is_partial", "is_bad":
             del fields[name]
         if attempt.fails:
             # It can overlap another, but must not count as its message's place in the order.
@@ -258,7 +282,9 @@ class Member(ABC):
             **fields,
         )
 
-    def _note_node(self, number: int, data: bytes) -> bytes:
+    def _note_traffic(self, number: int, data: bytes) -> bytes:
         if SEQ.encode() in data:
             self.node = number
+        if self._awaited and self._awaited[0] in data:
+            self._awaited[1].set()
         return data

@@ -48,10 +48,11 @@ class Setup:
     batch: int | None = None
     warm: bool = False
     post: bool = False
+    hold: bool = False
 
     @property
     def window(self) -> int:
-        return self.prefetch or usual_prefetch(self.parallel, self.batch)
+        return self.prefetch or usual_prefetch(self.parallel, self.batch, self.hold)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Step:
     """For a fault that isolates the worker's node: whether the queue's leader is to be there."""
     peeks_lead: float | None = None
     """How long before the fault a peek begins to act. Below 0, the fault comes first."""
+    at_commit: bool = False
+    """Whether a fault that aims at a move to `QUEUE.held` waits for its commit, or its copies."""
 
 
 def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
@@ -121,15 +124,19 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
                 long = before % 4 == 3  # A peek waits for a long message, and so overlaps less.
             # Four rounds cover both sides on both kinds of message.
             side = bool((setup.seed + (before + 1) // 2) % 2) if fault in ISOLATING_FAULTS else None
-            steps.append(Step(fault, chance.uniform(0.2, 0.6), chance.random(), long, side, lead))
+            delay, pick = chance.uniform(0.2, 0.6), chance.random()
+            at_commit = setup.hold and chance.random() < 0.5
+            steps.append(Step(fault, delay, pick, long, side, lead, at_commit))
     return steps[:rounds]
 
 
 def _check_handling(setup: Setup) -> None:
-    for option in "parallel", "batch", "warm", "post":
+    for option in "parallel", "batch", "warm", "post", "hold":
         if getattr(setup, option) and (setup.worker or setup.mode != "sac"):
             cause = f"--{option} is for sacctl's own workers on a SAC queue"
             raise BadUsage(cause, "Leave out --worker, --mode and --compare.")
+    if setup.hold and setup.rounds == 0:
+        raise BadUsage("--hold makes keys fail in each round", "Leave out --rounds 0.")
     if setup.warm and setup.post:
         raise BadUsage("--warm is for stream handlers, and --post has none", "Leave one out.")
 

@@ -26,6 +26,11 @@ class Round(msgspec.Struct):
     peeked: bool | None = None
     """Where a peek overlapped the fault: whether it took the role and showed a message."""
     peek_refusal: str | None = None
+    keys_held: int | None = None
+    """With --hold: how many of the victim's keys were failing in `QUEUE.held` at the fault."""
+    keys_resuming: int | None = None
+    during_move: bool | None = None
+    """Whether the fault was set off by the sight of messages being moved there."""
 
 
 class DrillReport(Judgement, kw_only=True):
@@ -48,6 +53,9 @@ class DrillReport(Judgement, kw_only=True):
     """Those that were answered with `ok K`."""
     requests_left_open: int | None
     """With --post: those of a frozen worker that went on beside its successor, as they may."""
+    keys_held: int | None
+    keys_resumed: int | None
+    """With --hold: how often the workers told of the events `held` and `resumed`."""
     most_returns: int
     """The highest count of returns that a handler of sacctl's saw. A classic queue has none."""
     limit_lifted: bool

@@ -8,8 +8,11 @@ from dataclasses import replace
 from math import inf
 from time import monotonic
 
+from sacctl.broker.link import connected
 from sacctl.core.conduct import Declared
 from sacctl.core.errors import BrokerError, CannotTell
+from sacctl.core.working.trial import FAILING_FOR
+from sacctl.drill.bad_events import BadEvents, Cast
 from sacctl.drill.crew import Crew
 from sacctl.drill.faults import INJECTORS, Strike
 from sacctl.drill.feeder import Feeder
@@ -20,6 +23,7 @@ from sacctl.drill.plan import ISOLATING_FAULTS, Step
 from sacctl.drill.report import Progress, Round
 from sacctl.host.loop import in_thread, start
 from sacctl.host.processes import describe_exit
+from sacctl.ops.held.mark import has_held_mark
 from sacctl.ops.survey.survey import POLL
 from sacctl.sandbox.run import order_nodes
 
@@ -29,6 +33,8 @@ NODE_LOSS_TIMEOUT = 120.0
 OVERLAP_WINDOW = 0.3
 """How long a long message goes on after its successor has begun, unless it is stopped."""
 LOAD_WITHOUT_FAULTS = 1000
+SMALL_WINDOW = 8
+"""In a smaller one, two keys that begin to fail together look like an outage, and are not held."""
 
 
 class _Stalled(CannotTell):
@@ -58,6 +64,7 @@ class Rounds:
         self._progress = Progress()
         self._was_passed = False
         """Whether a message was handled while an earlier one still failed."""
+        self._bad = BadEvents(testbed, crew) if testbed.setup.hold else None
 
     async def play(self, steps: list[Step]) -> None:
         self._progress.rounds = len(steps)
@@ -69,6 +76,8 @@ class Rounds:
             await self._feeder.publish(self._setup.messages or LOAD_WITHOUT_FAULTS)
         self._crew.set_latency(0)
         await self._drain()
+        if self._bad:
+            await self._until_nothing_is_held()
 
     async def _play_under_load(self, steps: list[Step]) -> None:
         feeding = start(self._feeder.keep_ahead())
@@ -89,9 +98,13 @@ class Rounds:
 
     async def _play(self, step: Step) -> None:
         crew, setup = self._crew, self._setup
+        cast = await self._have_keys_held(self._bad) if self._bad else Cast()
         victim, leader_hit = await self._choose_victim(step)
         # A handover would undo the choice of a side.
         failing = await self._block(step.hit_leader is None) if setup.fail_for else None
+        if bad := self._bad:
+            bad.mend(cast.resuming)
+            await self._until("working", lambda: crew.skipped or bad.have_recovered(cast.resuming))
         seen, repeats = len(crew.changes), crew.repeats
         if failing:
             victim, held = crew.named(crew.latest[failing.queue].consumer), {failing.queue}
@@ -101,7 +114,12 @@ class Rounds:
         victim.expect_fault(step, self._progress.round)
         if step.long:
             held = await self._await_long_messages(victim, held) or held
+        # Nothing is moved while a long message holds the window up.
+        during_move = bad and not step.long and await victim.wait_for_move(step.at_commit, 1)
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
+        if bad:
+            this.keys_held, this.keys_resuming = bad.count_on(held)
+            this.during_move = bool(during_move)
         self.played.append(this)
 
         def moves() -> dict[str, tuple[float, str]]:
@@ -136,10 +154,42 @@ class Rounds:
         if peek:
             this.peek_refusal = await peek.refusal()
             this.peeked = this.peek_refusal is None
+        if bad:
+            await self._until_held(bad, cast.held, time.time(), "recovering")
+            bad.mend(cast.held + cast.late)
         if failing:
             await self._unblock(failing)
         await self._until_handled("recovering", crew.handled + 1)
         this.repeats = crew.repeats - repeats
+
+    async def _have_keys_held(self, bad: BadEvents) -> Cast:
+        crew, keys = self._crew, self._feeder.keys or 1
+        await self._until("working", lambda: len(crew.latest_of_key) >= keys)
+        cast, since = bad.cast(), time.time()
+        if self._setup.window < SMALL_WINDOW:
+            for part in cast.held, cast.resuming:
+                bad.spoil(part)
+                await self._until_held(bad, part, since, "holding keys")
+        else:
+            bad.spoil(cast.held + cast.resuming)
+            await asyncio.sleep(FAILING_FOR / 2)
+        bad.spoil(cast.late)
+        await self._until_held(bad, cast.held + cast.resuming, since, "holding keys")
+        return cast
+
+    async def _until_held(self, bad: BadEvents, keys: list[str], since: float, stage: str) -> None:
+        await self._until(stage, lambda: self._crew.skipped or bad.are_held(keys, since))
+
+    async def _until_nothing_is_held(self) -> None:
+        """No count shows unacked messages, but the workers remove the mark after the last."""
+        broker, deadline = self._testbed.broker, monotonic() + STEP_TIMEOUT
+        async with connected(broker, "sacctl drill") as link:
+            for queue in self._testbed.target.queues:
+                while await has_held_mark(broker, link, queue):
+                    if monotonic() > deadline:
+                        raise CannotTell(f"keys of '{queue}' were still held after the drain")
+                    await asyncio.sleep(POLL)
+        await self._until_quiet()
 
     async def _block(self, and_return: bool) -> Attempt:
         """Have the next message fail, and have it returned once. Gives its first attempt."""
@@ -251,11 +301,14 @@ class Rounds:
         raise CannotTell(f"the workers were not all in line after {STEP_TIMEOUT:g} s: {obstacle}")
 
     async def _drain(self) -> None:
-        crew = self._crew
         # What has not come by now is lost or still queued, and the broker will say which.
         with suppress(_Stalled):
             await self._until_handled("draining", self._feeder.confirmed, 10)
-        # A message that was overtaken may be the last to come.
+        await self._until_quiet()
+
+    async def _until_quiet(self) -> None:
+        """A message that was overtaken may be the last to come."""
+        crew = self._crew
         while True:
             before = crew.handled + crew.repeats
             await asyncio.sleep(0.5)

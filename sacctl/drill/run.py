@@ -17,8 +17,9 @@ from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, BrokerError, CannotTell, SacctlError
 from sacctl.core.history import History
+from sacctl.core.holding import held_mark_name
 from sacctl.core.messages import new_run
-from sacctl.core.queues import DRILL_PREFIX, target_of
+from sacctl.core.queues import DRILL_PREFIX, held_name, target_of
 from sacctl.core.text import counted
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
@@ -66,10 +67,13 @@ async def _drill(
         await processes.close()
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
-        with suppress(SacctlError):  # Then they expire, unless they have --app-defaults.
+        with suppress(SacctlError):  # Then they expire, unless they have --app-defaults or --hold.
             async with connected(broker, "sacctl drill") as link, link.borrowed() as channel:
                 for queue in target.queues:
                     await channel.delete_queue(queue)
+                    if setup.hold:
+                        await channel.delete_queue(held_name(queue))
+                        await channel.delete_exchange(held_mark_name(queue))
 
 
 async def _sandbox_nodes(broker: Broker) -> int:
@@ -105,7 +109,7 @@ async def _play_and_judge(
     queued = None
     if not doubt or limit.failure:
         try:
-            queued = await _still_queued(testbed.survey)
+            queued = await _still_queued(testbed.survey) + await _still_held(testbed)
         except (CannotTell, BrokerError) as failure:
             doubt = doubt or failure.cause
     if limit.failure:
@@ -127,6 +131,13 @@ async def _still_queued(survey: Survey) -> int:
     if not all(live):
         raise CannotTell("the queue could not be counted after the drain")
     return sum(counts.ready for counts in live if counts)
+
+
+async def _still_held(testbed: Testbed) -> int:
+    if not testbed.setup.hold:
+        return 0
+    async with connected(testbed.broker, "sacctl drill") as link:
+        return sum([(await link.counts(held_name(q))).ready for q in testbed.target.queues])
 
 
 def _account_for(report: DrillReport, queued: int) -> None:
@@ -159,6 +170,12 @@ def _judge(
     peeked = [each.peeked for each in rounds.played if each.peeked is not None]
     lanes = history.lanes
     span = lanes and max(max(x.finished) for x in lanes) - min(min(x.started) for x in lanes)
+    held, resumed = (
+        sum(member.times_told(event) for member in crew.members) if setup.hold else None
+        for event in ("held", "resumed")
+    )
+    if setup.hold and not (held and resumed):
+        doubt = doubt or "no key was both held and resumed"
     report = DrillReport(
         **msgspec.structs.asdict(judgement),
         mode=setup.mode,
@@ -175,6 +192,8 @@ def _judge(
         failed_batches=crew.failed_batches,
         partial_batches=len(crew.partial_batches),
         requests_left_open=crew.count_requests_left_open() if setup.post else None,
+        keys_held=held,
+        keys_resumed=resumed,
         most_returns=crew.most_returns,
         limit_lifted=limit.is_lifted,
         declared=testbed.declared,

@@ -25,6 +25,8 @@ _ATTEMPTS = msgspec.json.Decoder(list[Attempt])
 _MOST_QUESTIONS = 6
 SLOW_KEY = 4
 """In parallel, one key takes so many times as long, so that the others overtake it."""
+HOLDING = "--hold", "--retry-max", "250ms"
+"""With short pauses, a key resumes soon after the drill has mended it."""
 
 
 class SacctlWorker(Member):
@@ -35,10 +37,12 @@ class SacctlWorker(Member):
     def __init__(self, testbed: Testbed, name: str, number: int) -> None:
         super().__init__(testbed, name, number)
         self._hold = testbed.folder / f"{name}.hold"
-        self._unfinished: dict[tuple[str, str | None, int, float], Attempt] = {}
-        setup, files = testbed.setup, (self._trace, self._hold, testbed.fail_file)
+        self._unfinished: dict[tuple[str, str | None, int, float, int], Attempt] = {}
+        setup = testbed.setup
+        files = str(self._trace), str(self._hold), str(testbed.fail_file)
+        bad_folder = str(testbed.bad_folder) if setup.hold else None
         slowness = SLOW_KEY if setup.parallel else 1
-        self._script = handler.Script(setup.seed, setup.work, slowness, *map(str, files))
+        self._script = handler.Script(setup.seed, setup.work, slowness, *files, bad_folder)
         self._turns = Turns(testbed.folder / f"{name}.events")
         self._service = (
             Service(self._script, bool(setup.batch), self._turns) if setup.post else None
@@ -64,7 +68,10 @@ class SacctlWorker(Member):
             *(sys.executable, "-P", "-m", "sacctl", "consume", testbed.target.name),
             *("--name", self.name, "--drill-mode", setup.mode, "--retry-connect"),
             *("--prefetch", str(setup.window), "--heartbeat", str(setup.heartbeat)),
-            *(("--parallel", str(setup.parallel), "--key", KEY) if setup.parallel else ()),
+            *(("--parallel", str(setup.parallel)) if setup.parallel else ()),
+            *(("--key", KEY) if setup.parallel or setup.hold else ()),
+            *(HOLDING if setup.hold else ()),
+            *(("--events", str(self._turns.events)) if setup.post or setup.hold else ()),
             *(("--batch", str(setup.batch)) if setup.batch else ()),
             *self._destination(),
         ]
@@ -74,7 +81,7 @@ class SacctlWorker(Member):
 
     def _destination(self) -> list[str]:
         if self._service:
-            return ["--post", self._service.url, "--events", str(self._turns.events)]
+            return ["--post", self._service.url]
         program = [sys.executable, "-ISP", handler.__file__, json.dumps(self._script)]
         if self._testbed.setup.warm:
             return ["--stream", "--warm", "--", *program, "ready"]
@@ -83,6 +90,9 @@ class SacctlWorker(Member):
     @property
     def left_open(self) -> list[tuple[str, float, float]]:
         return self._service.left_open if self._service else []
+
+    def times_told(self, event: str) -> int:
+        return self._turns.times_told(event)
 
     async def open_ports(self) -> None:
         if self._service:
@@ -107,8 +117,9 @@ class SacctlWorker(Member):
         news = {}
         for line in lines:
             with suppress(msgspec.DecodeError):  # A line that a kill cut off.
-                for noted in _ATTEMPTS.decode(line):
-                    which = noted.turn, noted.key, noted.seq, noted.started
+                # A batch from QUEUE.held can have one message twice.
+                for place, noted in enumerate(_ATTEMPTS.decode(line)):
+                    which = noted.turn, noted.key, noted.seq, noted.started, place
                     attempt = news[which] = self._unfinished.setdefault(which, noted)
                     attempt.consumer = self.name
                     attempt.finished, attempt.done = noted.finished, noted.done

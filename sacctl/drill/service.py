@@ -69,6 +69,7 @@ class Service:
             "key": said.get(f"header-{KEY}"),
             "seq": int(said[f"header-{SEQ}"]),
             "redelivered": said["redelivered"] == "1",
+            "held": said.get("held") == "1",
             "headers": {"x-delivery-count": int(said.get("header-x-delivery-count", 0))},
         }
         return [record]

@@ -1,6 +1,7 @@
 """A worker's turns, from its `--events`. The request of a single message does not name its turn."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,14 +11,27 @@ class Turns:
         self.events, self._read = events, 0
         self._latest: dict[str, str] = {}
         self._over: set[str] = set()
+        self._counts = Counter[str]()
+        events.touch()
 
     def start_over(self) -> None:
         """For a new process."""
+        self._catch_up()
         self.events.write_bytes(b"")
         self._read, self._latest = 0, {}
 
     def latest_on(self, queue: str) -> tuple[str | None, bool]:
         """With whether it is still going on."""
+        self._catch_up()
+        turn = self._latest.get(queue)
+        return turn, turn is not None and turn not in self._over
+
+    def times_told(self, event: str) -> int:
+        """By all of its processes."""
+        self._catch_up()
+        return self._counts[event]
+
+    def _catch_up(self) -> None:
         with self.events.open("rb") as events:
             events.seek(self._read)
             *lines, _ = events.read().split(b"\n")
@@ -25,9 +39,8 @@ class Turns:
             self._read += len(line) + 1
             with suppress(ValueError, KeyError):
                 told = json.loads(line)
+                self._counts[told["event"]] += 1
                 if told["event"] == "active":
                     self._latest[told["queue"]] = told["turn"]
                 elif told["event"] in ("left", "lost"):
                     self._over.add(told["turn"])
-        turn = self._latest.get(queue)
-        return turn, turn is not None and turn not in self._over

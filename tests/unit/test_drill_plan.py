@@ -38,6 +38,8 @@ def test_peeks_come_only_on_request():
         ({"warm": True, "mode": "competing"}, "--warm"),
         ({"post": True, "worker": ("true",)}, "--post"),
         ({"post": True, "warm": True}, "--warm"),
+        ({"hold": True, "worker": ("true",)}, "--hold"),
+        ({"hold": True, "rounds": 0}, "--hold"),
     ],
 )
 def test_what_could_not_happen_is_refused(options, named):
