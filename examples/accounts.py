@@ -3,7 +3,7 @@
 
     pip install 'psycopg[binary]'
     psql -f examples/accounts.sql
-    sacctl consume accounts --batch 200 --parallel 8 --key account --warm --max-parked 100 \\
+    sacctl consume accounts --batch 200 --parallel 8 --key account --hold --warm \\
         --stream -- examples/accounts.py
 
 Each body is an event such as {"account": "A-17", "version": 2, "amount": -350}, in cents.
@@ -23,16 +23,20 @@ STORE = """
 """
 
 
+class BadEvent(Exception):
+    """The account's later events depend on this one, so they are held with it."""
+
+
 def event_in(message):
     try:
         event = message.json()
-        account, version, amount = event["account"], event["version"], event["amount"]
+        account, version, amount = event["account"], event.get("version"), event.get("amount")
     except (ValueError, KeyError, TypeError):
-        raise Park("it is not JSON with an account, a version and an amount") from None
+        raise Park("it is not JSON with an account") from None
     if not (type(account) is str and account.isprintable() and len(account) <= 200):
         raise Park("its account is not a name")
     if not (type(version) is int and version >= 1 and type(amount) is int):
-        raise Park("its version is not a whole number from 1, or its amount is not whole")
+        raise BadEvent("its version is not a whole number from 1, or its amount is not whole")
     return account, version, amount
 
 
@@ -49,7 +53,9 @@ def apply(database, events):
             if version <= versions[account]:
                 continue  # A repeat.
             if version > versions[account] + 1:
-                raise Park(f"version {version} comes after a gap, as {versions[account]} is stored")
+                raise BadEvent(
+                    f"version {version} comes after a gap, as {versions[account]} is stored"
+                )
             versions[account] = version
             balances[account] += amount
         database.execute(STORE, [list(versions), list(versions.values()), list(balances.values())])
@@ -72,10 +78,7 @@ def main():
         events = [event_in(message) for message in messages]
         if database is None or database.closed:
             database = connect()  # In an outage this raises, and the worker retries.
-        try:
-            apply(database, events)
-        except psycopg.errors.NumericValueOutOfRange:
-            raise Park("the balance would be out of range") from None
+        apply(database, events)
 
     run_batches(handle)
 

@@ -1,11 +1,14 @@
 #!/usr/bin/env python3
 """A sequential state machine as an idempotent stream handler.
 
-    sacctl consume orders --max-parked 10 --stream -- examples/order_machine.py orders.db
+    sacctl consume orders --key order --hold --stream -- examples/order_machine.py orders.db --retry
 
 Each body is an event such as {"order": "A-17", "version": 2, "event": "paid"}. The state and
 its version change in one transaction, so a repeated message is recognised and does nothing.
 Workers on several hosts need a database that they share, in place of SQLite.
+
+With --retry, an event that its order cannot take fails, and is held with that order's later ones.
+Without it, that event is parked, and so is each later one.
 """
 
 import sqlite3
@@ -21,6 +24,10 @@ TRANSITIONS = {
 }
 
 
+class CannotApply(Exception):
+    pass
+
+
 def event_in(message):
     try:
         match message.json():
@@ -32,7 +39,7 @@ def event_in(message):
     raise Park("it lacks an order, a version from 1, or an event")
 
 
-def apply(database, order, version, event):
+def apply(database, refusal, order, version, event):
     """An error of the database is an outage, which passes, so it is left to cause a retry."""
     with database:
         # The lock keeps a replaced worker's last message from landing between read and write.
@@ -42,7 +49,7 @@ def apply(database, order, version, event):
         if version <= applied:
             return
         if version > applied + 1 or (state, event) not in TRANSITIONS:
-            raise Park(f"{order} is {state} at version {applied}, and cannot take this")
+            raise refusal(f"{order} is {state} at version {applied}, and cannot take this")
         row = order, TRANSITIONS[state, event], version
         database.execute("REPLACE INTO orders VALUES (?, ?, ?)", row)
 
@@ -50,7 +57,8 @@ def apply(database, order, version, event):
 def main():
     database = sqlite3.connect(sys.argv[1])
     database.execute("CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, state, version)")
-    run(lambda message: apply(database, *event_in(message)))
+    refusal = CannotApply if sys.argv[2:] == ["--retry"] else Park
+    run(lambda message: apply(database, refusal, *event_in(message)))
 
 
 if __name__ == "__main__":

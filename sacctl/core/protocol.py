@@ -167,6 +167,8 @@ class HeldKeys(msgspec.Struct):
     """Not all of them, if there are many."""
     obstacle: str | None
     """Why it cannot use that queue, or cannot hold more."""
+    keyless: str | None = None
+    """The identity of a message with no key, which waits for all held ones and stops the queue."""
 
 
 class Seat(msgspec.Struct):

@@ -14,7 +14,18 @@ from tests.integration.postgres import Postgres
 
 pytestmark = [pytest.mark.long, pytest.mark.any_version]
 
-OPTIONS = "--batch", 200, "--parallel", 8, "--key", "account", "--warm", "--retry-max", "1s"
+OPTIONS = (
+    "--batch",
+    200,
+    "--parallel",
+    8,
+    "--key",
+    "account",
+    "--hold",
+    "--warm",
+    "--retry-max",
+    "1s",
+)
 
 
 class Bank:
@@ -85,14 +96,16 @@ def test_every_balance_is_right_after_kills_and_an_outage(lab):
     assert set(database.rows("SELECT * FROM accounts")) == bank.rows
     assert not events("parked")
 
-    # Neither a gap nor a bad event is applied or dropped, and the events around them go on.
-    bad = [event("A-0", 10**6, 5), event("A-1", 0, 5), event("new", 1, 2**63), "not JSON"]
-    lab.run("publish", "q", "--lines", "-", input="\n".join([bank.events(9), *bad, bank.events(9)]))
+    # Neither a gap nor a bad event is applied or dropped, and the other accounts go on.
+    bad = [event("gap", 10**6, 5), event("zero", 0, 5), event("rich", 1, 2**63)]
+    lines = "not JSON", bank.events(9), *bad, event("zero", 1, 5), bank.events(9)
+    lab.run("publish", "q", "--lines", "-", input="\n".join(lines))
+
+    def are_held():
+        lab.run("publish", "q", "--lines", "-", input=bank.events(9))
+        return {each["key"] for each in c.events("held")} >= {"gap", "zero", "rich"}
+
+    eventually(are_held)
     catch_up()
-
-    def parked():
-        return {record["body"] for record in c.records if record["outcome"] == "parked"}
-
-    eventually(lambda: len(parked()) >= len(bad))
-    assert parked() == set(bad)
+    assert [each["body"] for each in c.records if each["outcome"] == "parked"] == ["not JSON"]
     assert set(database.rows("SELECT * FROM accounts")) == bank.rows

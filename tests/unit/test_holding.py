@@ -234,6 +234,7 @@ def test_a_message_with_no_key_passes_no_held_one():
     faults.hand_over(world.active)
     world.run(5)
     assert not world.messages[-1].is_taken
+    assert any("waits for all held keys" in line for line in world.active.said)
     handler.broken.clear()
     finish(world)
 

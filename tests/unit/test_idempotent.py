@@ -54,15 +54,17 @@ def test_the_sql_applies_the_next_skips_a_repeat_and_fails_on_a_gap(messages):
     assert rows == {(order, last, f"state {last}") for order, last in applied.items()}
 
 
-def test_the_example_parks_after_a_gap_and_takes_that_message_later(tmp_path):
+@pytest.mark.parametrize("refusal", ["park", "retry"])
+def test_the_example_refuses_after_a_gap_and_takes_that_message_later(tmp_path, refusal):
     # The second is a step that the order could take, so only its version is against it.
     events = [(1, "placed"), (3, "paid"), (1, "placed"), (2, "paid"), (3, "shipped")]
     bodies = (json.dumps({"order": "a", "version": n, "event": event}) for n, event in events)
+    options = ["--retry"] * (refusal == "retry")
     answers = subprocess.check_output(
-        [sys.executable, ROOT / "examples/order_machine.py", tmp_path / "db"],
+        [sys.executable, ROOT / "examples/order_machine.py", tmp_path / "db", *options],
         input="".join(json.dumps({"body": body}) + "\n" for body in bodies),
         text=True,
     )
-    assert [line.split()[0] for line in answers.splitlines()] == ["ok", "park", "ok", "ok", "ok"]
+    assert [line.split()[0] for line in answers.splitlines()] == ["ok", refusal, "ok", "ok", "ok"]
     with closing(sqlite3.connect(tmp_path / "db")) as database:
         assert list(database.execute("SELECT * FROM orders")) == [("a", "shipped", 3)]

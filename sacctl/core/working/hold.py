@@ -9,6 +9,7 @@ from heapq import nsmallest
 from itertools import islice
 from math import inf
 
+from sacctl.core.fields import why_no_key
 from sacctl.core.holding import MOST_HELD, MOST_HELD_BYTES, Copy, size_of
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import HeldKey, HeldKeys
@@ -62,6 +63,7 @@ class Hold:
         self._emptied: set[str | None] = set()
         self._settling: set[str | None] = set()
         self._told: str | None = None
+        self._told_keyless = 0
 
     @property
     def is_busy(self) -> bool:
@@ -148,7 +150,9 @@ class Hold:
         ]
         is_known = self._queue.is_read or self._queue.is_surely_empty
         obstacle = self._obstacle(turn, now) if turn else None
-        return HeldKeys(is_known, len(self.keys), len(self._tags), self._size, oldest, obstacle)
+        counts = len(self.keys), len(self._tags), self._size
+        keyless = shorten(self._keyless.identity) if self._keyless else None
+        return HeldKeys(is_known, *counts, oldest, obstacle, keyless)
 
     # Moving aside
 
@@ -237,6 +241,10 @@ class Hold:
 
     # Telling
 
+    @property
+    def _keyless(self) -> Delivery | None:
+        return next(iter(self._live.of_key(None)), None) if self.keys else None
+
     def _obstacle(self, turn: Turn, now: float) -> str | None:
         queue = self._queue
         if (
@@ -247,6 +255,10 @@ class Hold:
         return queue.obstacle or (_AT_LIMIT if self._is_full else None)
 
     def _tell_of_obstacle(self, turn: Turn) -> None:
+        if (keyless := self._keyless) and keyless.tag != self._told_keyless:
+            self._told_keyless, why = keyless.tag, why_no_key(keyless, *self._context.rules.key)
+            text = f"{keyless.label} on '{self._name}' {why}, so it waits for all held keys"
+            self._tell("warning", f"warning: {text}, and all later messages wait behind it", turn)
         if (obstacle := self._obstacle(turn, self._context.now)) and obstacle != self._told:
             self._told = obstacle
             waiting = (
