@@ -109,7 +109,6 @@ def test_without_an_id_only_the_message_that_fails_is_parked(lab, accounts):
     parking.ends(1)
     eventually(lambda: len(worker.records) == 3)
     assert [version_of(each) for each in worker.records] == [1, 2, 3]
-    accounts.send("A")
     stop(worker)
     accounts.hold(worker := accounts.worker("unmended"))
     assert version_of(lab.json("park", "q", "--held", "a", "--yes")["parked"]) == 4
