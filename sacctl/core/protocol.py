@@ -153,7 +153,7 @@ class HeldKey(msgspec.Struct):
     age: float
     """Of its first message."""
     last_error: str | None
-    """None while it resumes, or has not been tried in this turn."""
+    """None unless its first message has failed alone in this turn."""
     identity: str
 
 
@@ -169,6 +169,8 @@ class HeldKeys(msgspec.Struct):
     """Why it cannot use that queue, or cannot hold more."""
     keyless: str | None = None
     """The identity of a message with no key, which waits for all held ones and stops the queue."""
+    running_for: float = 0.0
+    """The age of the oldest attempt at a held message that is still running."""
 
 
 class Seat(msgspec.Struct):

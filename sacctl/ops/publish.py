@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from queue import Queue
@@ -15,13 +16,14 @@ from sacctl.broker.link import Link, connect, connected
 from sacctl.broker.outbox import Outbox
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, Forbidden, SacctlError, Silent, Unreachable
+from sacctl.core.errors import BadUsage, CannotTell, Forbidden, SacctlError, Silent, Unreachable
 from sacctl.core.fields import field_of
 from sacctl.core.messages import Outgoing
 from sacctl.core.queues import Target
 from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread, unless
 from sacctl.host.textfiles import read_lines
+from sacctl.ops.held.lookup import refuse_held_queue
 from sacctl.ops.locate import find_target, require_bindings
 
 WINDOW = 2000
@@ -139,6 +141,8 @@ class Publisher:
     async def _connect(self, first: int) -> None:
         link = await connect(self._broker, "sacctl publish", first=first)
         try:
+            with suppress(CannotTell):  # A publisher may have no other permission.
+                await refuse_held_queue(self._broker, link, self._name)
             self._target = await find_target(self._broker, link, self._name)
             if self._target.is_group:
                 await require_bindings(self._broker, link, self._target)

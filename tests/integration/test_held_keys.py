@@ -95,6 +95,8 @@ def test_without_an_id_only_the_message_that_fails_is_parked(lab, accounts):
     assert "--held KEY" in lab.run("peek", "q", "--yes").stdout
     for command in ("peek", "q.held"), ("park", "q.held"), ("replay", "q", "--from", "q.held"):
         assert "sacctl peek q --held KEY" in lab.run(*command, "--yes", code=4).stderr
+    for command in ("publish", "q.held"), ("consume", "q.held", "--drain"):
+        assert "'q'" in lab.run(*command, code=4).stderr
     assert "Name 'q'" in lab.run("migrate", "q.held", "new", "--yes", code=4).stderr
     assert "These are: 'a'" in lab.run("park", "q", "--held", "b", "--yes", code=1).stderr
     stop(worker)

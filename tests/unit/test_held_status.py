@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
@@ -118,6 +119,14 @@ def test_a_move_or_a_slow_resumption_is_not_stuck(delivered_ago, window):
     found = findings(worker(A, keys("a"), delivered_ago, window), ready=5)
     assert found.keys() == {"held", "no-standby"}
     assert "--key=account --hold" in found["no-standby"].fix
+
+
+@pytest.mark.parametrize(
+    ("told", "code"), [({"keyless": "id"}, "held-obstacle"), ({"running_for": 70}, "stuck")]
+)
+def test_it_is_critical_too_while_the_few_live_messages_cannot_start(told, code):
+    found = findings(worker(A, structs.replace(keys("a"), **told), 1, window=2))
+    assert found[code].severity == "critical"
 
 
 def test_a_policy_that_would_drop_is_one_finding_and_only_while_the_queue_is_in_use():

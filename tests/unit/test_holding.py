@@ -179,6 +179,23 @@ def test_with_keys_held_a_successor_waits_out_an_alarm_and_says_so():
     finish(world)
 
 
+def test_on_an_idle_queue_a_successor_waits_for_the_attempt_at_a_held_message():
+    def handler(world, message):
+        return accounts(world, message) if accounts.broken else (1, Outcome.DONE)
+
+    accounts, world = Accounts("a"), world_with(handler, workers=0)
+    distant = world.start_worker(latency=0.4)
+    world.run(3)
+    world.start_worker()
+    world.publish(30, "ab")
+    world.run(20)
+    accounts.broken.clear()
+    world.run(60, lambda: distant.running)
+    for each in held_queue(world).line[:1]:
+        held_queue(world).suspect(each)
+    finish(world)
+
+
 def test_a_mark_that_somebody_removed_lets_no_successor_pass_and_comes_back():
     world = world_with(handler := Accounts("a"))
     world.publish(30, "ab")

@@ -114,13 +114,23 @@ def _obstacles(
         is_full = 0 < (report.prefetch or 0) <= seat.held and not seat.in_hand
         blocked_for = (seat.delivered_ago or 0) if is_full and status.ready else 0
         is_blocked = blocked_for > 0 and blocked_for >= stuck_after
+        hangs = seat.held and not seat.in_hand and keys.running_for >= max(stuck_after, 1)
+        if keys.keyless:
+            message = (
+                f"the message '{keys.keyless}' has no key, so it waits for all held keys, "
+                "and all later messages wait behind it"
+            )
+            skip = command("park", evidence.queue, f"--id={keys.keyless}")
+            fix = advice(f"{_DEPLOY}. If later messages may go ahead of that one: {skip}")
+            yield Finding("held-obstacle", "critical", message, fix)
+        elif not keys.obstacle and keys.keys and (is_blocked or hangs):
+            message = (
+                f"{who} has finished none of its {counted(seat.held, 'live message')} for "
+                f"{format_duration(blocked_for or keys.running_for)}; "
+                "its handler may hang on a held one"
+            )
+            yield Finding("stuck", "critical", message, cut_off(evidence, status))
         if not keys.obstacle:
-            if is_blocked and keys.keys:
-                message = (
-                    f"{who} has finished none of its {counted(seat.held, 'live message')} for "
-                    f"{format_duration(blocked_for)}; its handler may hang on a held one"
-                )
-                yield Finding("stuck", "critical", message, cut_off(evidence, status))
             continue
         all_wait = is_blocked or not keys.is_known
         is_setting = losing is not None and keys.obstacle.startswith(losing.message)

@@ -18,7 +18,7 @@ from sacctl.core.text import counted, shorten
 from sacctl.core.working import actions, events
 from sacctl.core.working.context import Context
 from sacctl.core.working.held_queue import HeldQueue, News
-from sacctl.core.working.job import Job
+from sacctl.core.working.job import Job, Step
 from sacctl.core.working.trial import MOST_ON_TRIAL, Trial
 from sacctl.core.working.turn import Turn
 from sacctl.core.working.window import Window
@@ -85,7 +85,7 @@ class Hold:
         if not job.is_held:
             if job.fails_alone or len(turn.live.retries) <= MOST_ON_TRIAL:
                 self.choose(turn, prefetch)
-        else:
+        elif job.first_failed is not None:
             key = self.keys[job.delivery.key]
             key.last_error = job.last_error
             key.credit = inf if job.attempt >= FAILS_AGAIN else key.credit
@@ -130,10 +130,8 @@ class Hold:
             if self._settling:
                 queue.settle()
         if turn:
-            if not turn.live.is_open or None in self.keys:
-                turn.live.is_open = (
-                    queue.is_read or queue.is_surely_empty
-                ) and None not in self.keys
+            if not turn.live.is_open and None not in self.keys:
+                turn.live.is_open = queue.is_read or queue.is_surely_empty
             self._tell_of_obstacle(turn)
 
     def report(self, turn: Turn | None, now: float, most: int) -> HeldKeys:
@@ -152,7 +150,10 @@ class Hold:
         obstacle = self._obstacle(turn, now) if turn else None
         counts = len(self.keys), len(self._tags), self._size
         keyless = shorten(self._keyless.identity) if self._keyless else None
-        return HeldKeys(is_known, *counts, oldest, obstacle, keyless)
+        jobs = turn.jobs.values() if turn else ()
+        starts = (job.attempted for job in jobs if job.is_held and job.step is Step.RUNNING)
+        running_for = round(now - min(starts, default=now), 3)
+        return HeldKeys(is_known, *counts, oldest, obstacle, keyless, running_for)
 
     # Moving aside
 
