@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
@@ -25,6 +25,14 @@ class BadEvents:
         self._folder, self._crew = testbed.bad_folder, crew
         self._chance = random.Random(testbed.setup.seed)
         self._folder.mkdir()
+
+    def has_keys_to_spare(self) -> bool:
+        """Whether enough have finished resuming for a round to have its own keys moved."""
+        latest = self._crew.latest_of_key
+        return all(
+            sum(not latest[key].held for key in keys) >= min(len(keys), len(fields(Cast)) + 1)
+            for keys in self._crew.keys_by_queue.values()
+        )
 
     def cast(self) -> Cast:
         """On every queue, so that any victim has some. One key of each always succeeds."""

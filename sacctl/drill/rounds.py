@@ -165,6 +165,8 @@ class Rounds:
     async def _have_keys_held(self, bad: BadEvents) -> Cast:
         crew, keys = self._crew, self._feeder.keys or 1
         await self._until("working", lambda: len(crew.latest_of_key) >= keys)
+        with suppress(_Stalled):  # Slow handlers may need longer. The drain sees that they finish.
+            await self._until("recovering", lambda: crew.skipped or bad.has_keys_to_spare())
         cast, since = bad.cast(), time.time()
         if self._setup.window < SMALL_WINDOW:
             for part in cast.held, cast.resuming:
