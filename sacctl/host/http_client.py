@@ -61,7 +61,7 @@ class Connection(asyncio.Protocol):
         may_send: Callable[[], bool],
         on_end: Callable[[Answer | NoAnswer], None],
     ) -> None:
-        """A large request is completed only if `may_send` still holds by then."""
+        """It is begun only if `may_send`, and a large one is completed only if that still holds."""
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
         head = self._http.send(h11.Request(method=b"POST", target=target, headers=headers))
         self._http.send_with_data_passthrough(h11.Data(body))
@@ -69,6 +69,9 @@ class Connection(asyncio.Protocol):
         self._on_end, self._answer, self._has_heard = on_end, None, False
         request = head + body
         self._is_sent = len(request) <= ONE_WRITE
+        # As late as can be: a freeze between this and the write lets the request out at the thaw.
+        if not may_send():
+            return
         if self._is_sent:
             self._transport.write(request)
         else:

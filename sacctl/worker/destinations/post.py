@@ -139,9 +139,8 @@ class Post(Destination):
             if each[0].lower() not in self._replaced
         ]
         request.connection = connection
-        if self._may_send():
-            on_end = partial(self._on_end, request, connection)
-            connection.post(service.target, headers, body, self._may_send, on_end)
+        on_end = partial(self._on_end, request, connection)
+        connection.post(service.target, headers, body, self._may_send, on_end)
 
     def _may_send(self) -> bool:
         """A worker that was frozen may have been replaced since it took the message."""
