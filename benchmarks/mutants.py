@@ -152,7 +152,7 @@ MUTANTS = [
     ),
     Mutant(
         "held-keys-first", "core/working/hold.py",
-        "is_open = queue.is_read or queue.is_surely_empty", "is_open = True",
+        "may_open and (queue.is_read or queue.is_surely_empty)", "may_open",
         "--hold --fault kill --rounds 1", "reordered",
         # A few held messages are read before the wait for the predecessor is over. Many are not.
         in_both=(("core/working/held_queue.py", "= now, now + PATIENCE,", "= now + 2, now + 3,"),),

@@ -57,6 +57,8 @@ class Stopped(msgspec.Struct, tag="stopped"):
 
     queue: str
     tag: str
+    other: Working | None = None
+    """Who may still be at work. A newcomer can have asked one that never began."""
 
 
 class Takeover(msgspec.Struct, tag="takeover"):

@@ -58,7 +58,8 @@ def test_a_probe_that_another_has_had_is_not_the_end():
     reader.deliver(Copy("theirs", 1, message()), Commit("them", 1, {"theirs": 1}), again=True)
     assert not reader.queue.is_read
     reader.context.now += PATIENCE
-    assert len(reader.deliver(*reader.write()).found) == 1
+    reader.deliver(*reader.write())
+    assert len(reader.hear(events.HeldMark("tag", True)).found) == 1
 
 
 def test_a_redelivery_after_the_end_shows_that_the_role_was_lost_and_is_not_acked():

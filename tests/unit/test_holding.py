@@ -85,6 +85,12 @@ def test_no_interleaving_of_faults_loses_reorders_or_overlaps(seed):
     finish(stormy_world(seed, faults.POLITE + faults.HARSH + 2 * faults.OF_HOLDING))
 
 
+@pytest.mark.parametrize("seed", [*range(1, 60, 2), 2423, 4139, 4759])
+def test_nor_does_one_in_which_links_are_reset(seed):
+    choices = faults.POLITE + faults.HARSH + 2 * faults.OF_HOLDING
+    finish(stormy_world(seed, [*choices, faults.reset_link]))
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_polite_operations_repeat_nothing(seed):
     finish(stormy_world(seed, [*faults.POLITE, faults.shuffle_held_line]), strict=True)

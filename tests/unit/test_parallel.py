@@ -160,7 +160,7 @@ def test_a_key_that_fails_for_the_consumer_timeout_lets_what_runs_finish_and_lea
 
 
 def test_the_drill_tells_apart_two_attempts_that_begin_in_one_instant(tmp_path):
-    setup = SimpleNamespace(seed=1, work=0, parallel=2, post=False)
+    setup = SimpleNamespace(seed=1, work=0, parallel=2, post=False, hold=False)
     broker, fail_file = SimpleNamespace(nodes=[None]), tmp_path / "fail"
     testbed = SimpleNamespace(
         folder=tmp_path, processes=None, broker=broker, setup=setup, fail_file=fail_file

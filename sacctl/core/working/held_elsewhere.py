@@ -31,7 +31,7 @@ class HeldElsewhere:
             if self._told.pop(queue, None):
                 subscription.tell("note", f"'{queue}' has no held keys")
             if turn:
-                turn.live.is_open = True
+                turn.open(by_mark=True)
             return
         self._warn(subscription, mark)
         if mark.is_marked:

@@ -112,8 +112,7 @@ class HeldQueue:
             self.is_read = self._has_end = False
             self._read_from, self._probes, self._committed = self._serial + 1, 0, 0
         self._probe_at, self._trust_at, self._is_marked = now, now + PATIENCE, None
-        self._mark_requests += 1
-        self._context.do(actions.ReadHeldMark(self._tag))
+        self._read_mark()
 
     def store(self, originals: list[Delivery]) -> None:
         """Only if it `can_store`. News follows that they are `stored`, or that it `has_failed`."""
@@ -150,6 +149,10 @@ class HeldQueue:
         elif self._commits and self._write is None:
             self.ack(self._commits)
             self._commits, self._committed, self._upto, self.obstacle = [], 0, {}, None
+
+    def _read_mark(self) -> None:
+        self._mark_requests += 1
+        self._context.do(actions.ReadHeldMark(self._tag))
 
     def _set_mark(self, is_marked: bool) -> None:
         if self._mark_answers == self._mark_requests and self._context.now >= self._mark_from:
@@ -226,8 +229,10 @@ class HeldQueue:
             news.is_wanted_elsewhere |= probe.has_messages and not redelivered
         elif redelivered:  # Its last holder may have been given more, which comes behind it.
             self._probe_at = self._context.now
-        elif probe.serial >= (self._read_from or inf):
+        elif probe.serial >= (self._read_from or inf) and not self._has_end:
             self._has_end = True
+            if self._arrived:  # Its last holder may have changed the mark since we looked.
+                self._read_mark()
 
     def _finish_reading(self, news: News) -> None:
         arrived, self._arrived, self.is_read = self._arrived, [], True

@@ -71,7 +71,7 @@ class Hold:
         is_releasing = self._emptied or self._settling
         return bool(self._moving or is_releasing or not (self.keys or self._queue.is_tidy))
 
-    def begin_turn(self) -> None:
+    def find_keys(self) -> None:
         if not self.keys:
             self._queue.read()
 
@@ -130,8 +130,9 @@ class Hold:
             if self._settling:
                 queue.settle()
         if turn:
-            if not turn.live.is_open and None not in self.keys:
-                turn.live.is_open = queue.is_read or queue.is_surely_empty
+            may_open = not turn.live.is_open and None not in self.keys
+            if may_open and (queue.is_read or queue.is_surely_empty):
+                turn.open(by_mark=not queue.is_read)
             self._tell_of_obstacle(turn)
 
     def report(self, turn: Turn | None, now: float, most: int) -> HeldKeys:

@@ -140,6 +140,11 @@ class Subscription:
         return bool(self.hold and self.hold.keys) or self.window.oldest.redelivered
 
     @property
+    def waits_for_held_queue(self) -> bool:
+        turn, hold = self.turn, self.hold
+        return bool(hold and turn and self.window.held and not (turn.live.is_open or hold.keys))
+
+    @property
     def returns_left(self) -> int | None:
         """For its oldest message, which has had the most, once this subscription has left."""
         held, circuit = self.window.held, self._circuit
@@ -243,8 +248,13 @@ class Subscription:
         queue, held = self.behaviour.queue, self.hold.window if self.hold else None
         self.turn = Turn(self._context, origin, queue, self.window, stage, self.prefetch, held)
         self.tell("active", f"active on '{self.queue}'")
+        self.look_for_held_keys()
+
+    def look_for_held_keys(self) -> None:
         if self.hold:
-            self.hold.begin_turn()
+            self.hold.find_keys()
+        else:
+            self._context.do(actions.ReadHeldMark(self.tag))
 
     def hear_of_held(self, hold: Hold, event: OfHeldQueue) -> bool:
         """False if it shows that another consumer has had `QUEUE.held`."""

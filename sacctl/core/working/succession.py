@@ -63,11 +63,14 @@ class Succession:
         turn, me = ours.turn if ours else None, self._context.identity
         match word:
             case Working() if word.worker != me.id:
+                is_new = word.tag != getattr(self._holders.get(word.queue), "tag", None)
                 self._forget(word.queue)
                 self._holders[word.queue] = word
                 self._up_to_date.add(word.queue)
                 # It may have spoken before our echo came.
                 _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
+                # Nobody would tell a turn that has yet to announce itself that it was replaced.
+                return is_new and ours is not None and ours.waits_for_held_queue
             case Working() if turn and word.tag == turn.origin.tag:
                 self._echoed[word.queue] = turn.origin, word.term
                 if turn.stage is Stage.ANNOUNCED:
@@ -85,15 +88,20 @@ class Succession:
                 return True
             case Takeover():
                 topics = ours.topics if ours else sorted({word.queue, self._context.rules.name})
-                self._context.do(Send(Stopped(word.queue, word.tag), topics))
+                other = None if word.queue in self._vanished_at else self._holders.get(word.queue)
+                self._context.do(Send(Stopped(word.queue, word.tag, other), topics))
             case Promoted() if turn and turn.origin.tag != word.successor:
                 return turn.claimed is not None
         return False
 
     def _note_stopped(self, notice: Stopped) -> None:
-        if self._holders.get(notice.queue, notice).tag == notice.tag:
+        holder, other = self._holders.get(notice.queue), notice.other
+        if (holder or notice).tag == notice.tag:
             self._forget(notice.queue)
-            self._stopped_at[notice.queue] = self._context.now
+            if holder and other and other.worker != self._context.identity.id:
+                self._holders[notice.queue] = other
+            else:
+                self._stopped_at[notice.queue] = self._context.now
 
     def take_over(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> bool:
         """Whether a turn that has not begun its work may do so now."""

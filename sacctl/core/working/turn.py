@@ -1,21 +1,21 @@
 """One unbroken stretch as a queue's active consumer, and the jobs that it has in hand."""
 
 from enum import Enum, auto
-from heapq import heapify, heappop, heappush
 from itertools import islice, takewhile
 
 from sacctl.core.durations import format_duration
 from sacctl.core.errors import BadUsage, SacctlError
-from sacctl.core.messages import KEY, Delivery
+from sacctl.core.messages import Delivery
 from sacctl.core.protocol import InHand
 from sacctl.core.queues import Queue, parked_name
 from sacctl.core.text import counted, shorten
 from sacctl.core.working import failures
-from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record, Tell, Wake
+from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record, Wake
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import AttemptEnded, Outcome
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.lane import Lane
+from sacctl.core.working.narrator import Narrator
 from sacctl.core.working.window import Window
 
 MOST_HURRIED = 100
@@ -61,10 +61,12 @@ class Turn:
         self.failure: SacctlError | None = None
         """Why the worker cannot go on."""
         self.has_worked = False
+        self.found_no_mark: float | None = None
+        """When, if that is all by which it knows that no key is held."""
         self.claimed: float | None = None
         """When it found its predecessor gone, and so became the one that a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
-        self._paused_until = 0.0
+        self._narrator, self._paused_until = Narrator(context, origin), 0.0
         self._prefetch, self._batch_due = prefetch, 0.0
         self.live, self._held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self._held])]
@@ -150,6 +152,17 @@ class Turn:
         if patience_for_echo is not None:
             self.pause(patience_for_echo)
 
+    def open(self, by_mark: bool) -> None:
+        """No held message stands in the way of the live ones."""
+        self.live.is_open, self.found_no_mark = True, self._context.now if by_mark else None
+
+    def close_if_outdated(self) -> bool:
+        """A predecessor that was still at work may have held a key since the look for the mark."""
+        is_outdated = self.found_no_mark is not None and self.found_no_mark < (self.claimed or 0)
+        if is_outdated:
+            self.live.is_open, self.found_no_mark = False, None
+        return is_outdated
+
     def hear_echo(self) -> None:
         self._move(Stage.CLEARED)
         self._paused_until = 0.0
@@ -177,7 +190,7 @@ class Turn:
             lane = next(filter(self._has_work, self._lanes))
             self._lanes.sort(key=lambda each: each is lane)
         is_retry = lane.is_retry_due(context.now)
-        job = self.jobs[heappop(lane.retries)[1]] if is_retry else self._take(lane.window)
+        job = lane.next_retry() if is_retry else self._take(lane.window)
         if job is None:
             return
         context.quota.at_work += 1
@@ -235,7 +248,7 @@ class Turn:
         if is_leaving:
             # The signal that stops us may have hit the handler too, so it is no ground to park.
             job.last_error = reason
-            self._tell(job, "interrupted", "", reason)
+            self._narrator.tell(job, "interrupted", "", reason)
             self._put_off(job, 0)
         elif outcome is Outcome.UNREAD:
             job.attempt -= 1
@@ -244,7 +257,9 @@ class Turn:
             self._hold_all(job, reason, ended.pause)
         elif not failures.counts(outcome, context.rules):
             job.attempt, job.last_error = job.attempt - 1, reason
-            self._set_back(job, f"no attempt is counted for {self._subject(job)}: {reason}")
+            self._set_back(
+                job, f"no attempt is counted for {self._narrator.subject(job)}: {reason}"
+            )
         elif len(job.deliveries) > 1:
             self._halve(job, reason)
         else:
@@ -255,8 +270,12 @@ class Turn:
 
     def _halve(self, job: Job, reason: str) -> None:
         """Only a message that fails alone is to blame, so this uses up no attempt."""
-        text = "" if job.rest else f"{self._subject(job)} failed: {reason}; trying it in parts"
-        self._tell(job, "failed", self._line_for(job, text), reason)
+        text = (
+            ""
+            if job.rest
+            else f"{self._narrator.subject(job)} failed: {reason}; trying it in parts"
+        )
+        self._narrator.tell(job, "failed", self._narrator.line_for(job, text), reason)
         job.attempt, job.last_error = 0, None
         job.split(len(job.deliveries) // 2)
         self._put_off(job, 0)
@@ -271,7 +290,7 @@ class Turn:
         context, seconds = self._context, max(seconds, failures.FIRST_RETRY)
         if context.outage.held_until <= context.now:
             text = f"{reason}; all messages wait for {format_duration(seconds)}, as it asks"
-            context.do(Tell(text, "warning", self._about))
+            self._narrator.warn(text)
         context.outage.held_until = max(context.outage.held_until, context.now + seconds)
         if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
             job.split(len(job.deliveries) // 2)
@@ -281,7 +300,7 @@ class Turn:
     def _apply_policy(self, job: Job, is_rejected: bool) -> None:
         rules, quota = self._context.rules, self._context.quota
         pause, text = 0.0, ""
-        match failures.after_failure(job, self._problem(job), is_rejected, rules, quota):
+        match failures.after_failure(job, self._narrator.problem(job), is_rejected, rules, quota):
             case failures.Retry() as retry:
                 pause, text = retry.after, retry.text
             case failures.ParkIt():
@@ -289,19 +308,19 @@ class Turn:
                 job.must_park = True
             case failures.GiveUp(failure):
                 self.failure = self.failure or failure
-        self._tell(job, "failed", self._line_for(job, text), job.last_error)
+        self._narrator.tell(job, "failed", self._narrator.line_for(job, text), job.last_error)
         self._put_off(job, pause)
 
     def parked(self, job: Job) -> bool:
         """True if the job can be acked now."""
         self._context.quota.at_work -= 1
-        text = f"{self._problem(job)}; parked in '{parked_name(self.origin.queue)}'"
-        self._tell(job, "parked", text, job.last_error)
+        text = f"{self._narrator.problem(job)}; parked in '{parked_name(self.origin.queue)}'"
+        self._narrator.tell(job, "parked", text, job.last_error)
         return self._record(job)
 
     def parking_failed(self, job: Job, cause: str) -> None:
         self._context.quota.at_work -= 1
-        self._set_back(job, f"cannot park {self._subject(job)}: {cause}")
+        self._set_back(job, f"cannot park {self._narrator.subject(job)}: {cause}")
 
     def finish(self, job: Job) -> None:
         context, window = self._context, self._lane_of(job).window
@@ -322,8 +341,7 @@ class Turn:
     def suspend(self, job: Job) -> None:
         """Its message is being moved aside. Its key stays reserved."""
         del self.jobs[job.id]
-        self.live.retries.remove((job.due, job.id))
-        heapify(self.live.retries)
+        self.live.remove(job)
         self._context.quota.started -= 1
 
     def resume(self, job: Job) -> None:
@@ -335,14 +353,8 @@ class Turn:
 
     def hurry(self) -> bool:
         """An outage is over, so what failed in it need not wait out its pause. True if any did."""
-        now, has_hurried = self._context.now, False
-        for lane in self._lanes:
-            if lane is self.live or len(lane.retries) <= MOST_HURRIED:
-                waiting = [self.jobs[job_id] for _, job_id in lane.retries]
-                for job in filter(_may_be_victim, waiting):
-                    has_hurried, job.due = has_hurried or job.due > now, min(job.due, now)
-                lane.retries = sorted((job.due, job.id) for job in waiting)
-        return has_hurried
+        lanes = (e for e in self._lanes if e is self.live or len(e.retries) <= MOST_HURRIED)
+        return sum(lane.hurry(self._context.now) for lane in lanes) > 0
 
     def end(self, cause: str) -> None:
         """What is still in hand goes back to the queue."""
@@ -358,7 +370,7 @@ class Turn:
             outage.forget(job)
             quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
             if job.step is Step.RUNNING and self._context.rules.has_handler:
-                self._tell(job, "interrupted", "", cause)
+                self._narrator.tell(job, "interrupted", "", cause)
         self.jobs = {}
         for lane in self._lanes:
             lane.retries = []
@@ -379,46 +391,15 @@ class Turn:
         job.step, job.due = Step.WAITING, self._context.now + seconds
         if job.is_held:  # It may never succeed, so it takes no room under `--count` while it waits.
             self._context.quota.started -= job.size
-        heappush(self._lane_of(job).retries, (job.due, job.id))
+        self._lane_of(job).put_off(job)
         if seconds:
             self._context.do(Wake(self.origin.tag, seconds))
 
     def _set_back(self, job: Job, problem: str) -> None:
         job.setbacks += 1
         retry = failures.retry(job.setbacks, problem, self._context.rules)
-        self._context.do(Tell(self._line_for(job, retry.text), "warning", self._about))
+        self._narrator.warn(self._narrator.line_for(job, retry.text))
         self._put_off(job, retry.after)
-
-    def _line_for(self, job: Job, text: str) -> str:
-        return self._context.outage.line_for(job, text, self._context.now)
-
-    @property
-    def _about(self) -> dict[str, object]:
-        return {"queue": self.origin.queue, "turn": self.origin.turn}
-
-    def _subject(self, job: Job) -> str:
-        subject, key = job.delivery.label, job.delivery.key
-        if len(job.deliveries) > 1:
-            subject = f"a batch of {len(job.deliveries):,} that starts with {subject}"
-        elif key is not None and job.delivery.headers.get(KEY) != key:  # A test's label has it.
-            subject += f" of the key '{shorten(key, 80)}'"
-        return subject + (f" on '{self.origin.queue}'" if self.origin.group else "")
-
-    def _problem(self, job: Job) -> str:
-        return f"attempt {job.attempt} of {self._subject(job)} failed: {job.last_error}"
-
-    def _tell(self, job: Job, event: str, text: str, cause: str | None) -> None:
-        details: dict[str, object] = {"attempt": job.attempt, "cause": cause}
-        details |= {"message": job.delivery.label, "message_id": job.message_id}
-        details |= {"identity": job.delivery.identity, "key": job.delivery.key}
-        if len(job.deliveries) > 1:
-            details["batch"] = len(job.deliveries)
-        self._context.do(Tell(text, event, self._about | details))
-
-
-def _may_be_victim(job: Job) -> bool:
-    """One that has failed beside others' successes keeps its pauses."""
-    return job.attempt + job.setbacks > 1 and not job.fails_alone
 
 
 def _nowhere_to_go(queue: str, delivery: Delivery) -> BadUsage:

@@ -362,8 +362,6 @@ class Worker:
         elif subscription.turn is not before:
             self.tally.queues[subscription.queue].takeovers += 1
             self.prefetch.announce(subscription)
-            if not subscription.hold:
-                self._held_elsewhere.look(subscription)
         if self._proofs:
             self._proofs.note_work(self.subscriptions.values())
         self._go_on(subscription)
@@ -456,6 +454,9 @@ class Worker:
             return False
         is_ours = turn.stage is Stage.WORKING
         if not (is_ours or self._succession.take_over(subscription, turn, proofs)):
+            return False
+        if not is_ours and turn.close_if_outdated():
+            subscription.look_for_held_keys()
             return False
         turn.start()
         if turn.failure:
