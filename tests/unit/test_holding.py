@@ -1,13 +1,14 @@
 """Whole workers with `--hold` in the simulation, judged by what their handlers did."""
 
 import random
+from string import ascii_letters
 
 import pytest
 
 from sacctl.core.messages import KEY
 from sacctl.core.working import hold
 from sacctl.core.working.events import Outcome
-from sacctl.core.working.trial import TRIAL_MESSAGES
+from sacctl.core.working.trial import MOST_TRIED_MESSAGES, TRIAL_MESSAGES
 from tests.unit.simulation import faults
 from tests.unit.simulation.broker import V3, V40, V43
 from tests.unit.simulation.world import Setup, World
@@ -161,11 +162,61 @@ def test_an_outage_does_not_empty_the_queue_however_often_workers_change(layout)
     finish(world, strict=True)
 
 
+@pytest.mark.parametrize("bursts", [["a", "b"], ["abcde"], ["ab", "cd", "e"]])
+def test_a_longer_trial_gets_past_several_bad_keys_in_a_row(bursts):
+    world = world_with(handler := Accounts("abcde"))
+    for keys in bursts:
+        world.publish(100, keys)
+    world.publish(5, "z")
+    world.run(60)
+    assert not unhandled(world, "z")
+    handler.broken.clear()
+    finish(world, strict=True)
+
+
+@pytest.mark.parametrize("keys", ["abcdef", ascii_letters])
+def test_a_long_outage_moves_a_bounded_number_and_is_reported(keys):
+    world = world_with(handler := Accounts(keys))
+    world.publish(2000, keys)
+    for _ in range(3):
+        world.run(100)
+        faults.hand_over(world.active)
+    world.run(100)
+    assert held_queue(world).most_copies <= MOST_TRIED_MESSAGES
+    assert "outage" in world.active.worker.seats(world.now)[0].held_keys.obstacle
+    handler.broken.clear()
+    finish(world, strict=True)
+
+
+def test_a_few_successes_do_not_disguise_an_outage():
+    keys = [chr(0x100 + number) for number in range(200)]
+    world = world_with(handler := Accounts(keys[10:]), prefetch=64)
+    world.publish(3000, keys)
+    world.run(300)
+    assert held_queue(world).most_copies < 100
+    handler.broken.clear()
+    finish(world, strict=True)
+
+
+def test_deploys_use_up_no_delivery_limit_on_a_quiet_queue():
+    world = world_with(handler := Accounts("a"), setup={"limit": 20})
+    world.publish(2, "a")
+    for _ in range(30):
+        world.run(15)
+        world.active.terminate()
+        world.start_worker()
+    world.run(5)
+    assert all(each.is_ready for each in world.alive)
+    handler.broken.clear()
+    finish(world, strict=True)
+
+
 def test_with_nothing_held_an_alarm_stops_no_successor():
     world = world_with(handler := Accounts("a"))
     world.alarm_until = HOUR
     world.publish(10, "ab")
-    world.run(5)
+    world.run(60)
+    assert not any("outage" in line for line in world.active.said)
     handler.broken.clear()
     world.active.kill()
     world.run(5)

@@ -31,6 +31,7 @@ FAILS_AGAIN = 3
 """After so many attempts at one message, a key that was resuming counts as failing."""
 SLOW_TO_READ = 5.0
 _AT_LIMIT = f"it has reached its limit of {MOST_HELD:,} messages or {MOST_HELD_BYTES >> 20} MiB"
+_IN_OUTAGE = "so many keys fail that it looks like an outage, which holding would not help"
 
 
 @dataclass(slots=True)
@@ -183,6 +184,7 @@ class Hold:
             key = job.delivery.key
             if key is not None and self._take(key, inf):
                 turn.suspend(job)
+                self._trial.note_held()
                 self.keys[key], self._suspended[key] = _Key(last_error=job.last_error), job
                 self._with_live.add(key)
         self._chosen = []
@@ -198,7 +200,8 @@ class Hold:
     def _take(self, key: str, most: float) -> int:
         """Adds the key's first live messages to the move, and returns how many."""
         waiting, before = self._live.of_key(key), len(self._moving)
-        for each in islice(waiting, self._trial.allow(key, int(min(most, len(waiting))))):
+        on_trial = before + sum(len(self.window.of_key(each)) for each in self._trial.keys)
+        for each in islice(waiting, self._trial.allow(key, int(min(most, len(waiting))), on_trial)):
             size = self._moving_size + size_of(each)
             if (
                 len(self._tags) + len(self._moving) >= MOST_HELD
@@ -254,7 +257,9 @@ class Hold:
             and now > turn.began + SLOW_TO_READ
         ):
             return "it has not been read yet: an alarm may block that, or another consumer has it"
-        return queue.obstacle or (_AT_LIMIT if self._is_full else None)
+        if queue.obstacle or self._is_full:
+            return queue.obstacle or _AT_LIMIT
+        return _IN_OUTAGE if self._trial.has_given_up else None
 
     def _tell_of_obstacle(self, turn: Turn) -> None:
         if (keyless := self._keyless) and keyless.tag != self._told_keyless:

@@ -11,7 +11,7 @@ LASTING = 2.0
 
 class Outage:
     def __init__(self) -> None:
-        self.last_success_began = -inf
+        self.last_success_began, self.successes = -inf, 0
         self.held_until = 0.0
         """The destination has asked for nothing more before then."""
         self.trouble: str | None = None
@@ -45,6 +45,7 @@ class Outage:
     def note_success(self, began: float) -> int:
         """Returns how many jobs had failed since the one before."""
         self.last_success_began = max(self.last_success_began, began)
+        self.successes += 1
         count = len(self._failing)
         self._failing.clear()
         return count
