@@ -145,6 +145,13 @@ def test_under_an_alarm_no_worker_can_be_asked_and_the_mark_has_to_do():
         assert {each.code for each in found if "held" in each.code} == wanted
 
 
+def test_under_an_alarm_a_worker_that_has_just_started_is_not_told_to_get_permissions():
+    facts = BrokerFacts((4, 0), ["memory"])
+    seen = replace(look(worker(A)).evidence, answers=[], askable=[], broker=facts, aside=MARKED)
+    found = {each.code: each for each in observe(seen).likely.findings}
+    assert "held-obstacle" in found and "alarm" in found["no-control-channel"].fix
+
+
 def test_whoever_would_pass_held_messages_is_named():
     holder, old = worker(A, keys()), worker(B, holds=None)
     assert findings(holder, old, aside=UNMARKED)["passes-held"].message.startswith("b ")

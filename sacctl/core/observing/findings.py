@@ -260,6 +260,8 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
                 "and a successor does not wait for it"
             )
             fix = advice("its stderr says why; it needs all three permissions on ^sacctl\\.")
+            if evidence.broker.alarms:
+                fix = advice("end the alarm, which can keep a worker that starts from opening it")
             yield Finding("no-control-channel", "note", message, fix)
 
 

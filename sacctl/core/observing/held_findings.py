@@ -100,7 +100,7 @@ def _obstacles(
     evidence: Evidence, status: Status, losing: Finding | None, stuck_after: float
 ) -> Iterator[Finding]:
     name = held_name(status.name)
-    if evidence.broker.alarms and evidence.answers is None and is_marked(evidence):
+    if evidence.broker.alarms and not holders(evidence) and is_marked(evidence):
         message = (
             f"under the alarm nothing can be moved to '{name}', and a worker that takes over "
             "cannot read it, so then all messages wait"

@@ -63,8 +63,6 @@ async def places_of(survey: Survey, name: str, key: str) -> list[str]:
         await refuse_held_queue(survey.broker, link, name)
         seen = {each.status.name: each for each in await survey.look(thorough=False)}
         marked = await with_held_keys(survey.broker, link, seen)
-    if len(marked) == 1:
-        return marked
     places = [queue for queue in marked if _reported(seen[queue], key)]
     lists = {queue: seen[queue].status.held for queue in marked}
     places = places or [q for q, held in lists.items() if not (held and held.is_whole)]
