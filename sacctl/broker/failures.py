@@ -52,7 +52,11 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
                 "Check --external against the broker's auth_mechanisms.",
             )
         case exceptions.ProbableAuthenticationError() if "ACCESS_REFUSED" in detail:
-            advice = node.login.advice if node.login else "Check which user its name stands for."
+            advice = (
+                node.login.advice
+                if node.login
+                else "Check that the broker has a user with the name in that certificate."
+            )
             return Refused(f"{node} refused the login of {user}", advice)
         case exceptions.ProbableAccessDeniedError() if "not found" in detail:
             return Refused(
@@ -64,7 +68,7 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
         ):
             return Forbidden(
                 f"{user} has no access to the vhost '{vhost}'",
-                "Grant it with rabbitmqctl set_permissions: docs/permissions.md",
+                "Grant it with rabbitmqctl set_permissions. See: sacctl docs permissions",
             )
         case exceptions.IncompatibleProtocolError() if not error.__cause__:
             return Unreachable(
@@ -93,7 +97,9 @@ def channel_failure(code: int, reply: str | bytes, version: Version) -> SacctlEr
     if code == 403 and "exclusive use" not in text:
         is_strict = passive_declare_needs_configure(version)
         why = [_STRICT_RELEASES] if is_strict and text.startswith("configure access") else []
-        return Forbidden(text, *why, "The permissions that each command needs: docs/permissions.md")
+        return Forbidden(
+            text, *why, "For the permissions that each command needs, see: sacctl docs permissions"
+        )
     if code == 404:
         # A queue whose node is down is also a 404, and comes back.
         return Missing(text) if text.startswith(("no queue", "no exchange")) else Unreachable(text)

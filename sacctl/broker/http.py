@@ -202,6 +202,6 @@ def _refusal(node: Node, reason: str) -> Refused:
     if any(word in reason.lower() for word in ("management", "administrator", "monitor", "access")):
         return Forbidden(
             f"{_where(node)} refuses {node.login}: {reason}",
-            "The tags and permissions that each command needs: docs/permissions.md",
+            "For the tags and permissions that each command needs, see: sacctl docs permissions",
         )
     return Refused(f"{_where(node)} refused the login of {node.login}", node.login.advice)

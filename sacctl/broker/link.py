@@ -166,7 +166,10 @@ class Link:
         except exceptions.NoFreeChannels:
             self._channels.discard(channel)
             cause = "the broker allows too few channels on a connection"
-            raise Refused(cause, "Raise channel_max above the number of partitions.") from None
+            raise Refused(
+                cause,
+                "Raise channel_max in the broker's configuration above the number of partitions.",
+            ) from None
         return channel
 
     @asynccontextmanager

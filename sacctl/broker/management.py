@@ -125,7 +125,8 @@ class Management:
         if status == 404:
             raise Forbidden(
                 f"there is no vhost '{vhost}', or this user has no access to it",
-                "Check --vhost or the URL's path, and the user's permissions: docs/permissions.md",
+                "Check --vhost or the URL's path, and the user's permissions. See: "
+                "sacctl docs permissions",
             )
         if not isinstance(body, list):
             raise self._not_rabbitmq()

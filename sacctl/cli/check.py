@@ -19,17 +19,29 @@ from sacctl.host.config import read_text
 def check(
     broker: Broker,
     queues: QueueArguments = None,
-    min_standbys: Annotated[int, typer.Option(min=0, help="Warn with fewer standbys.")] = 1,
-    max_backlog: Annotated[int | None, typer.Option(min=0, help="Warn with more ready.")] = None,
-    stuck_after: Annotated[float, duration("When a message counts as stuck.", True)] = 60,
+    min_standbys: Annotated[
+        int, typer.Option(min=0, help="Warn if there are fewer standbys than this.")
+    ] = 1,
+    max_backlog: Annotated[
+        int | None, typer.Option(min=0, help="Warn if more messages than this are ready.")
+    ] = None,
+    stuck_after: Annotated[
+        float, duration("Call a consumer stuck when it has not acked for this long.", True)
+    ] = 60,
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,
     definitions: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Check a definitions export, with no broker.")
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Check the queues in a definitions export, without connecting to a broker.",
+        ),
     ] = None,
 ) -> int:
-    """Act as a monitoring plugin. One line, and exit 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN.
+    """Check queues, as a monitoring plugin.
+
+    It prints one line, and exits with 0 for OK, 1 for WARNING, 2 for CRITICAL or 3 for UNKNOWN.
 
     \b
     Examples:

@@ -13,10 +13,14 @@ from sacctl.cli.parsing import duration
 from sacctl.core.endpoints import Broker, Choices, Secret, resolve
 from sacctl.host.config import SecretFile, load_profile
 
+HEADING = "Connecting"
+
 
 def _setting(name: str, metavar: str, help: str, **more: Any) -> Any:
     variable = "SACCTL_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, metavar=metavar, help=help, **more)
+    return typer.Option(
+        f"--{name}", envvar=variable, metavar=metavar, help=help, rich_help_panel=HEADING, **more
+    )
 
 
 def broker_from(
@@ -26,6 +30,7 @@ def broker_from(
             metavar="URL",
             help="amqp[s]://user:password@host:port/vhost. Repeat it, or use commas, for a "
             "cluster. The default is guest on localhost.  [env var: SACCTL_URL]",
+            rich_help_panel=HEADING,
         ),
     ] = None,
     api: Annotated[
@@ -34,39 +39,67 @@ def broker_from(
             metavar="URL",
             help="The management API. The default is the URL's host, at its port plus 10000.  "
             "[env var: SACCTL_API]",
+            rich_help_panel=HEADING,
         ),
     ] = None,
-    vhost: Annotated[str | None, _setting("vhost", "NAME", "In place of the URL's vhost.")] = None,
+    vhost: Annotated[
+        str | None, _setting("vhost", "NAME", "Use this vhost, in place of the URL's.")
+    ] = None,
     profile: Annotated[
         str | None,
         _setting(
-            "profile", "NAME", "A profile of the config file.", autocompletion=completion.profiles
+            "profile",
+            "NAME",
+            "Use this profile of the config file.",
+            autocompletion=completion.profiles,
         ),
     ] = None,
     config: Annotated[
-        str | None, _setting("config", "FILE", "A config file: sacctl's, or rabbitmqadmin v2's.")
+        str | None,
+        _setting(
+            "config", "FILE", "Read this config file, which may be sacctl's or rabbitmqadmin v2's."
+        ),
     ] = None,
     password_file: Annotated[
-        str | None, _setting("password-file", "FILE", "A file that holds the password.")
+        str | None, _setting("password-file", "FILE", "Read the password from this file.")
     ] = None,
     token_file: Annotated[
-        str | None, _setting("token-file", "FILE", "A file that holds an OAuth 2 token.")
+        str | None, _setting("token-file", "FILE", "Read an OAuth 2 token from this file.")
     ] = None,
     ca_file: Annotated[
         str | None, _setting("ca-file", "FILE", "Trust this CA, and no other.")
     ] = None,
-    cert_file: Annotated[str | None, _setting("cert-file", "FILE", "A client certificate.")] = None,
-    key_file: Annotated[str | None, _setting("key-file", "FILE", "That certificate's key.")] = None,
+    cert_file: Annotated[
+        str | None, _setting("cert-file", "FILE", "Present this client certificate.")
+    ] = None,
+    key_file: Annotated[
+        str | None, _setting("key-file", "FILE", "The private key of the client certificate.")
+    ] = None,
     tls_server_name: Annotated[
-        str | None, _setting("tls-server-name", "NAME", "Verify this name, in place of the host's.")
+        str | None,
+        _setting(
+            "tls-server-name",
+            "NAME",
+            "Expect this name in the broker's certificate, in place of the host's.",
+        ),
     ] = None,
     external: Annotated[
         bool,
-        typer.Option("--external", envvar="SACCTL_EXTERNAL", help="Log in with the certificate."),
+        typer.Option(
+            "--external",
+            envvar="SACCTL_EXTERNAL",
+            help="Log in with the client certificate.",
+            rich_help_panel=HEADING,
+        ),
     ] = False,
     api_timeout: Annotated[
         float | None,
-        duration("How long one request to the API may take.", True, envvar="SACCTL_API_TIMEOUT"),
+        duration(
+            "How long one request to the management API may take.",
+            True,
+            envvar="SACCTL_API_TIMEOUT",
+            rich_help_panel=HEADING,
+        ),
     ] = None,
 ) -> Broker:
     def urls(flags: list[str] | None, variable: str) -> tuple[str, ...] | None:

@@ -14,6 +14,12 @@ from sacctl.core.working.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLE
 
 TAKEOVER_DELAY = 0.1
 POST_TIMEOUT = 30.0
+_JOINING = "Joining the queue"
+_HANDLING = "Handling messages"
+_SPEED = "Going faster"
+_FAILING = "When a message fails"
+_STOPPING = "Stopping and failing over"
+_WATCHING = "Logs and metrics"
 
 
 @with_broker
@@ -21,118 +27,268 @@ def consume(
     broker: Broker,
     ctx: typer.Context,
     queue: QueueArgument = None,
-    standby: Annotated[bool, typer.Option("--standby", help="Let a primary go first.")] = False,
     name: Annotated[
-        str | None, typer.Option(help="The worker's name.  [default: HOST-PID]")
-    ] = None,
-    count: Annotated[
-        int | None, typer.Option(min=1, help="Leave after this many messages.")
-    ] = None,
-    idle_timeout: Annotated[float | None, duration("Leave after so long idle.", True)] = None,
-    prefetch: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=LARGEST_PREFETCH,
-            help="A quorum queue's order may need more.  [default: 1, or as other options need]",
-        ),
-    ] = None,
-    parallel: Annotated[
-        int | None,
-        typer.Option(min=1, max=MOST_PARALLEL, help="Handle so many at once, in order per --key."),
-    ] = None,
-    key: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIELD", help="A header, a JSON field, routing_key or a property. Repeatable."
-        ),
-    ] = None,
-    hold: Annotated[
-        bool, typer.Option("--hold", help="Move a failing key to QUEUE.held, so others go on.")
-    ] = False,
-    batch: Annotated[
-        int | None,
-        typer.Option(min=1, max=LARGEST_BATCH, help="Give a handler up to so many at once."),
-    ] = None,
-    batch_wait: Annotated[float, duration("How long a batch may wait for more messages.")] = 0,
-    warm: Annotated[
-        bool, typer.Option("--warm", help="Start stream handlers first. Each prints: ready")
-    ] = False,
-    retry_max: Annotated[
-        float, duration("The longest pause between two attempts.", True)
-    ] = LONGEST_RETRY,
-    listen: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /live, /ready and /metrics.")
-    ] = None,
-    log: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Append records here. - is stdout.")
-    ] = None,
-    events: Annotated[
         str | None,
-        typer.Option(metavar="FILE|-", help="Append all else as JSON. - replaces the text."),
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="The worker's name, which status shows.  [default: HOST-PID]",
+            rich_help_panel=_JOINING,
+        ),
     ] = None,
-    no_body: Annotated[
-        bool, typer.Option("--no-body", help="Keep bodies out of a handler's log.")
+    standby: Annotated[
+        bool,
+        typer.Option(
+            "--standby",
+            help="If the queue has no consumer, wait 3 s so that a primary can join first.",
+            rich_help_panel=_JOINING,
+        ),
     ] = False,
-    drain: Annotated[
-        bool, typer.Option("--drain", help="Let a terminal or pipe take an application's messages.")
+    retry_connect: Annotated[
+        bool,
+        typer.Option(
+            "--retry-connect",
+            help="Keep trying if the broker is not up yet.",
+            rich_help_panel=_JOINING,
+        ),
     ] = False,
+    assume_sac: Annotated[
+        bool,
+        typer.Option(
+            "--assume-sac",
+            help="Start even if this user cannot check that it is a SAC queue.",
+            rich_help_panel=_JOINING,
+        ),
+    ] = False,
+    host_name: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            envvar="SACCTL_HOST_NAME",
+            help="The host name that status shows.",
+            rich_help_panel=_JOINING,
+        ),
+    ] = None,
     stream: Annotated[
-        bool, typer.Option("--stream", help="Keep COMMAND running: a record in, its answer out.")
+        bool,
+        typer.Option(
+            "--stream",
+            help="Keep COMMAND running. It reads a JSON record on each line, and answers ok, "
+            "retry or park.",
+            rich_help_panel=_HANDLING,
+        ),
+    ] = False,
+    warm: Annotated[
+        bool,
+        typer.Option(
+            "--warm",
+            help="With --stream, start COMMAND while the worker is still a standby.",
+            rich_help_panel=_HANDLING,
+        ),
     ] = False,
     post: Annotated[
         str | None,
         typer.Option(
-            metavar="URL", envvar="SACCTL_POST", help="Post each message here. 2xx is done."
+            metavar="URL",
+            envvar="SACCTL_POST",
+            help="Post each message to this address, and ack it after a 2xx answer.",
+            rich_help_panel=_HANDLING,
         ),
     ] = None,
     post_header: Annotated[
         list[str] | None,
         typer.Option(
             metavar="'NAME: VALUE'",
-            help="Send this header too. Repeatable.  [env var: SACCTL_POST_HEADER, one a line]",
+            help="Add this header to each request. Repeat it for several.  [env var: "
+            "SACCTL_POST_HEADER, one on each line]",
+            rich_help_panel=_HANDLING,
         ),
     ] = None,
-    max_attempts: Annotated[int | None, typer.Option(min=1, help="[default: no limit]")] = None,
+    drain: Annotated[
+        bool,
+        typer.Option(
+            "--drain",
+            help="With no handler, ack real messages once they are written to a "
+            "terminal or a pipe.",
+            rich_help_panel=_HANDLING,
+        ),
+    ] = False,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD",
+            help="Keep order only among messages with the same value of this header, "
+            "JSON field or property, or of routing_key. Repeat it for several.",
+            rich_help_panel=_SPEED,
+        ),
+    ] = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MOST_PARALLEL,
+            help="Handle up to this many keys at once.",
+            rich_help_panel=_SPEED,
+        ),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=LARGEST_BATCH,
+            help="Give the handler up to this many messages at once, as a JSON array.",
+            rich_help_panel=_SPEED,
+        ),
+    ] = None,
+    batch_wait: Annotated[
+        float,
+        duration("Let a message wait this long for its batch to fill.", rich_help_panel=_SPEED),
+    ] = 0,
+    prefetch: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=LARGEST_PREFETCH,
+            help="Take up to this many unacked messages. On a quorum queue, "
+            "a worker may take more to keep order.  [default: 1, or as other options need]",
+            rich_help_panel=_SPEED,
+        ),
+    ] = None,
+    hold: Annotated[
+        bool,
+        typer.Option(
+            "--hold",
+            help="Move a failing key's messages to QUEUE.held and retry them there, "
+            "so that the other keys go on.",
+            rich_help_panel=_FAILING,
+        ),
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        duration(
+            "Fail an attempt after this long.  [default: the consumer timeout, or 30s with --post]",
+            True,
+            rich_help_panel=_FAILING,
+        ),
+    ] = None,
+    retry_max: Annotated[
+        float, duration("The longest pause between two attempts.", True, rich_help_panel=_FAILING)
+    ] = LONGEST_RETRY,
+    max_attempts: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Give up on a message after this many attempts.  [default: never]",
+            rich_help_panel=_FAILING,
+        ),
+    ] = None,
     on_failure: Annotated[
-        Literal["stop", "park"], typer.Option(help="What happens after --max-attempts.")
+        Literal["stop", "park"],
+        typer.Option(
+            help="After --max-attempts, stop the worker, or move the message to QUEUE.parked.",
+            rich_help_panel=_FAILING,
+        ),
     ] = "stop",
     park_on_exit: Annotated[
         list[int] | None,
-        typer.Option(metavar="CODE", min=1, max=255, help="Park at once on this exit code."),
+        typer.Option(
+            metavar="CODE",
+            min=1,
+            max=255,
+            help="Park a message at once if COMMAND exits with this code. Repeat it for several.",
+            rich_help_panel=_FAILING,
+        ),
     ] = None,
     park_on_status: Annotated[
         list[int] | None,
-        typer.Option(metavar="CODE", min=300, max=599, help="Park at once on this HTTP status."),
+        typer.Option(
+            metavar="CODE",
+            min=300,
+            max=599,
+            help="Park a message at once if the service answers with this status. "
+            "Repeat it for several.",
+            rich_help_panel=_FAILING,
+        ),
     ] = None,
     max_parked: Annotated[
-        int | None, typer.Option(min=1, help="After so many in a row, retry in place.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="After parking this many messages in a row, "
+            "retry the next in place of parking it.",
+            rich_help_panel=_FAILING,
+        ),
     ] = None,
-    timeout: Annotated[
-        float | None, duration("Fail an attempt after this long.  [default: 30s with --post]", True)
+    count: Annotated[
+        int | None,
+        typer.Option(min=1, help="Stop after this many messages.", rich_help_panel=_STOPPING),
     ] = None,
-    stop_timeout: Annotated[float, duration("How long SIGTERM waits for the message.")] = 25,
+    idle_timeout: Annotated[
+        float | None,
+        duration("Stop when no message has come for this long.", True, rich_help_panel=_STOPPING),
+    ] = None,
+    stop_timeout: Annotated[
+        float,
+        duration("After SIGTERM, give the handler this long to finish.", rich_help_panel=_STOPPING),
+    ] = 25,
     heartbeat: Annotated[
-        int | None, typer.Option(min=1, max=3600, metavar="SECONDS", help="[default: 5]")
+        int | None,
+        typer.Option(
+            min=1,
+            max=3600,
+            metavar="SECONDS",
+            help="The AMQP heartbeat, which sets how soon a silent worker is replaced. "
+            " [default: 5]",
+            rich_help_panel=_STOPPING,
+        ),
     ] = None,
     takeover_delay: Annotated[
         float | None,
-        duration("Time for a vanished worker to stop.  [default: 100ms with a handler, else 0]"),
+        duration(
+            "After a predecessor has crashed, wait this long before starting.  [default: "
+            "100ms with a handler, else 0]",
+            rich_help_panel=_STOPPING,
+        ),
     ] = None,
-    retry_connect: Annotated[
-        bool, typer.Option("--retry-connect", help="Keep trying if the broker is not up yet.")
+    log: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Append a JSON record of each handled message to this file. - is stdout.",
+            rich_help_panel=_WATCHING,
+        ),
+    ] = None,
+    no_body: Annotated[
+        bool,
+        typer.Option(
+            "--no-body",
+            help="Leave the bodies out of that log. This needs a handler.",
+            rich_help_panel=_WATCHING,
+        ),
     ] = False,
-    assume_sac: Annotated[
-        bool, typer.Option("--assume-sac", help="Go on where the queue's kind cannot be read.")
-    ] = False,
-    host_name: Annotated[
-        str | None, typer.Option(envvar="SACCTL_HOST_NAME", help="The host that status shows.")
+    events: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|-",
+            help="Append failures and changes of role to this file, as JSON. "
+            "- writes them to stderr, in place of the text.",
+            rich_help_panel=_WATCHING,
+        ),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="Serve /live, /ready and /metrics at this address.",
+            rich_help_panel=_WATCHING,
+        ),
     ] = None,
     drill_mode: Annotated[str, typer.Option(hidden=True)] = "sac",
 ) -> None:
     """Handle messages in order, as active or standby.
 
-    With `-- COMMAND` at the end, or with --post, a message is acked once that has succeeded.
+    Put the handler at the end, as `-- COMMAND`. It gets a message's body on stdin, and the message
+    is acked when it exits with 0. A message that fails is retried, and later ones wait for it.
 
     \b
     Examples:

@@ -56,7 +56,11 @@ def check(options: Options, has_dashes: bool) -> None:
     if options.batch_wait and not options.batch:
         raise BadUsage("--batch-wait needs --batch", "Say how many to take at once: --batch 100")
     if options.warm and not options.stream:
-        raise BadUsage("--warm needs --stream", "Only a handler that keeps running can wait warm.")
+        raise BadUsage(
+            "--warm needs --stream",
+            "Add --stream, or leave --warm out: "
+            "only a handler that keeps running can be started early.",
+        )
     wants_handler = (
         options.stream
         or options.max_attempts

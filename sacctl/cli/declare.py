@@ -11,11 +11,14 @@ from sacctl.core.errors import BadUsage
 from sacctl.core.queues import MOST_PARTITIONS
 
 Arguments = Annotated[
-    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further queue argument.")
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE", help="Give the new queue this argument. Repeat it for several."
+    ),
 ]
 Partitions = Annotated[
     int | None,
-    typer.Option(min=1, max=MOST_PARTITIONS, help="Make a group of this many queues."),
+    typer.Option(min=1, max=MOST_PARTITIONS, help="Make a partitioned group of this many queues."),
 ]
 
 
@@ -24,19 +27,27 @@ def declare(
     broker: Broker,
     queue: QueueArgument = None,
     type: Annotated[
-        Literal["classic", "quorum"] | None, typer.Option(help="The default is the vhost's.")
+        Literal["classic", "quorum"] | None,
+        typer.Option(help="The queue's type.  [default: the vhost's]"),
     ] = None,
     arg: Arguments = None,
     bind: Annotated[
         list[str] | None,
-        typer.Option(metavar="EXCHANGE[:KEY]", help="Bind to an existing exchange."),
+        typer.Option(
+            metavar="EXCHANGE[:KEY]",
+            help="Bind the queue to an existing exchange. Repeat it for several.",
+        ),
     ] = None,
     partitions: Partitions = None,
     key: Annotated[
         Literal["routing-key"] | None,
-        typer.Option(help="With --partitions and --bind: confirm what names the entity."),
+        typer.Option(
+            help="With --partitions and --bind, confirm that each routing key names one entity."
+        ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would change.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Make a durable single-active-consumer queue. It is safe to run again.
@@ -50,10 +61,11 @@ def declare(
     from sacctl.ops import declare as operation
 
     if key and not partitions:
-        raise BadUsage("--key says what a group is partitioned by", "Give --partitions too.")
+        raise BadUsage("--key is only for a partitioned group", "Give --partitions too.")
     if partitions and bind and not key:
         raise BadUsage(
-            "a group keeps order for each routing key, and --bind brings in other people's keys",
+            "a group keeps order only for each routing key, "
+            "and with --bind your publishers choose those keys",
             "With keys like order.paid, one order's events would be spread out, and reordered.",
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
         )

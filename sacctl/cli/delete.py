@@ -13,15 +13,22 @@ from sacctl.core.queues import check_name
 def delete(
     broker: Broker,
     queue: Annotated[
-        str, typer.Argument(metavar="QUEUE", autocompletion=complete_queues, help="Or a group.")
+        str,
+        typer.Argument(
+            metavar="QUEUE", autocompletion=complete_queues, help="The queue or group to delete."
+        ),
     ],
     force: Annotated[
         bool,
-        typer.Option("--force", help="Even with messages, consumers, or senders that name it."),
+        typer.Option(
+            "--force",
+            help="Delete it even if it has messages or consumers, "
+            "or something sends to it by name.",
+        ),
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Delete a queue or a whole group, with its .held and its empty .parked queues.
+    """Delete a queue or a whole group. Its .held queues and its empty .parked queues go too.
 
     \b
     Examples:

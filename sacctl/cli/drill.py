@@ -34,61 +34,95 @@ def drill(
         typer.Option(
             metavar="NAME",
             autocompletion=lambda: list(FAULTS),
-            help=f"Repeatable: {', '.join(FAULTS)}.  [default: all that apply, but the last three]",
+            help=f"Inject this fault. Repeat it for several of: {', '.join(FAULTS)}.  [default: "
+            "all that apply, but the last three]",
         ),
     ] = None,
     rounds: Annotated[
-        int | None, typer.Option(min=0, max=100_000, help="[default: each fault twice]")
+        int | None,
+        typer.Option(
+            min=0, max=100_000, help="Inject this many faults in all.  [default: each fault twice]"
+        ),
     ] = None,
     type: Annotated[
         Literal["classic", "quorum"], typer.Option(help="The queue's type.")
     ] = "classic",
     mode: Annotated[
-        Literal["sac", "competing", "exclusive"], typer.Option(help="How the workers subscribe.")
+        Literal["sac", "competing", "exclusive"],
+        typer.Option(
+            help="How the workers subscribe. The last two run without faults, for comparison."
+        ),
     ] = "sac",
     compare: Annotated[
-        bool, typer.Option("--compare", help="Run one load in all three modes.")
+        bool,
+        typer.Option("--compare", help="Run the same load in all three modes, and compare them."),
     ] = False,
     worker: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Drill your own consumer.")
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="Drill the consumer that this command starts, in place of sacctl's worker.",
+        ),
     ] = None,
-    workers: Annotated[int, typer.Option(min=2, max=32, help="How many to run.")] = 3,
+    workers: Annotated[int, typer.Option(min=2, max=32, help="How many consumers to run.")] = 3,
     partitions: Annotated[
-        int | None, typer.Option(min=1, max=MOST_PARTITIONS, help="Drill a group.")
+        int | None,
+        typer.Option(min=1, max=MOST_PARTITIONS, help="Drill a group of this many partitions."),
     ] = None,
     prefetch: Annotated[
         int | None,
-        typer.Option(min=1, max=10_000, help="Of sacctl's workers.  [default: as theirs]"),
+        typer.Option(min=1, max=10_000, help="Give the workers this --prefetch."),
     ] = None,
     parallel: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Each handles so many keys at once.")
+        int | None, typer.Option(min=1, max=64, help="Give the workers this --parallel.")
     ] = None,
     batch: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="Each takes up to so many at once.")
+        int | None, typer.Option(min=1, max=1000, help="Give the workers this --batch.")
     ] = None,
-    warm: Annotated[bool, typer.Option("--warm", help="Their handlers start first.")] = False,
+    warm: Annotated[bool, typer.Option("--warm", help="Give the workers --warm.")] = False,
     post: Annotated[
-        bool, typer.Option("--post", help="They post to an HTTP service of the drill's.")
+        bool,
+        typer.Option(
+            "--post", help="Have the workers post to an HTTP service that the drill runs."
+        ),
     ] = False,
     hold: Annotated[
-        bool, typer.Option("--hold", help="Keys fail, are held and resume during the faults.")
+        bool,
+        typer.Option(
+            "--hold",
+            help="Give the workers --hold, and make keys fail and recover during the faults.",
+        ),
     ] = False,
-    heartbeat: Annotated[int, typer.Option(min=1, max=60, help="In seconds.")] = 2,
-    work: Annotated[float, duration("What sacctl's workers spend on an attempt.")] = 0.002,
-    messages: Annotated[int, typer.Option(min=0, help="Handle at least this many.")] = 0,
-    max_gap: Annotated[float | None, duration("Fail a slower failover.")] = None,
-    latency: Annotated[float, duration("Put the workers this far from the broker, each way.")] = 0,
+    heartbeat: Annotated[
+        int, typer.Option(min=1, max=60, help="The workers' heartbeat, in seconds.")
+    ] = 2,
+    work: Annotated[float, duration("How long the workers' handlers take for a message.")] = 0.002,
+    messages: Annotated[
+        int, typer.Option(min=0, help="Go on until at least this many messages are handled.")
+    ] = 0,
+    max_gap: Annotated[
+        float | None, duration("Fail the drill if a failover takes longer than this.")
+    ] = None,
+    latency: Annotated[
+        float, duration("Delay the workers' traffic by this long in each direction.")
+    ] = 0,
     app_defaults: Annotated[
         bool,
-        typer.Option("--app-defaults", help="Declare only SAC and the type, as applications do."),
+        typer.Option(
+            "--app-defaults",
+            help="Declare the queue as applications do, without sacctl's extra arguments.",
+        ),
     ] = False,
     consumer_timeout: Annotated[
-        float | None, duration("The queue's consumer timeout.", True)
+        float | None, duration("Give the queue this consumer timeout.", True)
     ] = None,
     fail_for: Annotated[
-        float | None, duration("A message fails before each fault, and for so long after.", True)
+        float | None,
+        duration("Make a message fail before each fault, and for this long after it.", True),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeat an earlier plan.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Repeat the faults of the drill that had this seed.")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Prove that order survives failure. It breaks real workers on a temporary queue.

@@ -18,25 +18,41 @@ MOST_WAITING_EVENTS = 50_000
 def exporter(
     broker: Broker,
     listen: Annotated[
-        str, typer.Option(metavar="[HOST:]PORT", help="Serve /metrics, /live and /ready.")
+        str,
+        typer.Option(
+            metavar="[HOST:]PORT", help="Serve /metrics, /live and /ready at this address."
+        ),
     ],
     queues: QueueArguments = None,
     events: Annotated[
         str | None,
-        typer.Option(metavar="FILE|-", help="Append each change as JSON. - replaces the text."),
+        typer.Option(
+            metavar="FILE|-",
+            help="Append each change to this file, as JSON. - writes them to stderr, "
+            "in place of the text.",
+        ),
     ] = None,
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,
-    min_standbys: Annotated[int, typer.Option(min=0, help="Warn with fewer standbys.")] = 1,
-    max_backlog: Annotated[int | None, typer.Option(min=0, help="Warn with more ready.")] = None,
-    stuck_after: Annotated[float, duration("When a message counts as stuck.", True)] = 60,
+    min_standbys: Annotated[
+        int, typer.Option(min=0, help="Warn if there are fewer standbys than this.")
+    ] = 1,
+    max_backlog: Annotated[
+        int | None, typer.Option(min=0, help="Warn if more messages than this are ready.")
+    ] = None,
+    stuck_after: Annotated[
+        float, duration("Call a consumer stuck when it has not acked for this long.", True)
+    ] = 60,
     interval: Annotated[
         float | None,
-        duration("The pause between looks. The default is 2s, or 5s for over 20 queues.", True),
+        duration(
+            "The pause between two polls of the broker.  [default: 2s, or 5s for over 20 queues]",
+            True,
+        ),
     ] = None,
 ) -> None:
-    """Watch queues all the time, and serve Prometheus metrics. With no QUEUE, every SAC queue.
+    """Watch queues, and serve Prometheus metrics. With no QUEUE, watch every SAC queue.
 
     \b
     Examples:

@@ -21,7 +21,9 @@ def handover(
     queue: QueueArgument = None,
     to: Annotated[
         str | None,
-        typer.Option(metavar="NAME", autocompletion=complete_workers, help="The successor."),
+        typer.Option(
+            metavar="NAME", autocompletion=complete_workers, help="Give the role to this standby."
+        ),
     ] = None,
     leaver: Annotated[
         str | None,
@@ -29,18 +31,24 @@ def handover(
             "--from",
             metavar="NAME",
             autocompletion=complete_workers,
-            help="In a group, the worker to empty. On a queue, who has to be active now.",
+            help="On a queue, refuse unless this consumer is active. On a group, "
+            "move all partitions away from this worker.",
         ),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Close the connection of one that will not step aside.")
+        bool,
+        typer.Option(
+            "--force", help="Close the active consumer's connection if it will not step aside."
+        ),
     ] = False,
     yes: Yes = False,
     dry_run: DryRun = False,
     timeout: Annotated[
         float | None,
         duration(
-            "How long it may take to finish.  [default: 60s, or 10s if it is no worker]", True
+            "How long the active consumer gets to finish its message.  [default: "
+            "60s for a worker, else 10s]",
+            True,
         ),
     ] = None,
 ) -> None:
@@ -111,7 +119,7 @@ async def _empty(
     target, members, _ = await rebalance.group_of(survey, name)
     member = rebalance.find_member(members, leaver)
     show_moves("Plan", rebalance.plan_without(target, members, member))
-    show(f"{leaver} will then take partitions only as the last resort.")
+    show(f"{leaver} will then take partitions only if no other worker can.")
     show(f"To bring it back, restart it, or run `sacctl rebalance` with --include {leaver}.")
     if await _may_go_on(yes, dry_run):
         await rebalance.empty(survey, name, member, timeout)

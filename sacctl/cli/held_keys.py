@@ -82,7 +82,7 @@ class HeldKeyRequest:
     async def _plan(self, survey: Survey, queue: str) -> HeldVisit:
         survey.narrow_to(queue)
         visit = await plan_held_visit(survey, self.key, self.prefetch, self.force, say)
-        say(f"Plan: take the role on '{visit.held.queue.name}' for a moment.")
+        say(f"Plan: become the active consumer of '{visit.held.queue.name}' for a moment.")
         if visit.main:
             say_who_steps_aside(visit.main)
         return visit

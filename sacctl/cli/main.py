@@ -17,7 +17,7 @@ from sacctl.core.text import printable
 VERBS = (
     *("declare", "publish", "consume", "status", "verify", "check", "exporter", "wait"),
     *("handover", "rebalance", "peek", "park", "replay", "migrate", "delete", "drill"),
-    *("sandbox", "node"),
+    *("sandbox", "node", "docs"),
 )
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
 
@@ -44,6 +44,7 @@ def _root(
       sacctl consume orders --standby -- ./handle-order
       sacctl status orders
       sacctl sandbox -- sacctl drill
+      sacctl docs first-run
     """
 
 
@@ -85,7 +86,12 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE):
             _crash(verb)
-        _fail(verb, BadUsage(f"cannot go on: {error.strerror}", "Check the disk and `ulimit -n`."))
+        _fail(
+            verb,
+            BadUsage(
+                f"cannot go on: {error.strerror}", "Check the free disk space and `ulimit -n`."
+            ),
+        )
     except Exception:
         _crash(verb)
     _exit(code or 0)

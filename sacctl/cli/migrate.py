@@ -46,34 +46,56 @@ class _Job:
 def migrate(
     broker: Broker,
     old: Annotated[
-        str, typer.Argument(metavar="OLD", autocompletion=complete_queues, help="A queue or group.")
+        str,
+        typer.Argument(
+            metavar="OLD",
+            autocompletion=complete_queues,
+            help="The queue or group that gets the traffic now.",
+        ),
     ],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="The one to take its place.")],
+    new: Annotated[
+        str,
+        typer.Argument(
+            metavar="NEW", help="The name of the queue or group that is to take its place."
+        ),
+    ],
     type: Annotated[
-        Literal["classic", "quorum"] | None, typer.Option(help="The default is OLD's.")
+        Literal["classic", "quorum"] | None,
+        typer.Option(help="The type of NEW.  [default: that of OLD]"),
     ] = None,
     arg: Arguments = None,
     partitions: Partitions = None,
     key: Annotated[
         Literal["routing-key"] | None,
-        typer.Option(help="For a group: confirm what names the entity."),
+        typer.Option(help="If NEW is a group, confirm that each routing key names one entity."),
     ] = None,
     watch_for: Annotated[
-        float, duration("First watch OLD's traffic for this long. 0 does not watch.")
+        float,
+        duration(
+            "First watch for this long for publishers that send to OLD by name. 0 skips that."
+        ),
     ] = WATCH,
-    timeout: Annotated[float | None, duration("Exit 1 after this long, resumably.", True)] = None,
+    timeout: Annotated[
+        float | None,
+        duration("Exit 1 after this long. The same command then goes on from there.", True),
+    ] = None,
     abort: Annotated[
-        bool, typer.Option("--abort", help="Go back to OLD, while NEW is not open yet.")
+        bool,
+        typer.Option(
+            "--abort", help="Undo an unfinished migration, and give OLD its traffic back."
+        ),
     ] = False,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Even where messages may be lost or, in an abort, overtaken."),
+        typer.Option(
+            "--force", help="Go on even where messages may be lost or, with --abort, reordered."
+        ),
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Move a live queue's traffic to a new SAC queue or group, in order, while publishers go on.
+    """Move a queue's traffic to a new SAC queue or group. Publishers go on, and order is kept.
 
     \b
     Examples:
@@ -112,7 +134,10 @@ async def _go_on(
             for line in plan_lines(plan):
                 job.tell(line)
             if plan.missing_permissions:
-                advice = "Nothing was changed: docs/permissions.md"
+                advice = (
+                    "Nothing was changed. Grant those that the plan lists. See: "
+                    "sacctl docs permissions"
+                )
                 raise Forbidden("permissions are missing", advice)
             if not (job.force or plan.is_resumed):
                 require_safe(plan)
@@ -160,5 +185,5 @@ async def _go_back(job: _Job) -> None:
     job.report("aborted", asdict(result), list(aborted_lines(job.old, job.new, result)))
     if lost := result.unbound_sources:
         cause = f"the binding to '{lost[0]}' is gone, so '{old}' gets nothing from it"
-        raise AnswerIsNo(cause, "Bind it again.")
+        raise AnswerIsNo(cause, "Bind the queue to that exchange again.")
     return None

@@ -63,10 +63,13 @@ def plan_document(plan: Plan) -> dict[str, object]:
 def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
     already = " already" * was_open
     yield f"'{new.name}' is open{already}. Start other libraries' consumers on it."
-    yield f"Stop those of '{old.name}', but keep that queue for a while: a publisher that names it"
+    yield (
+        f"Stop the consumers of '{old.name}', but keep that queue for a while: "
+        "a publisher that names it"
+    )
     yield "may have been silent. This reports whatever still reaches it, or binds it again:"
     yield f"  {command('check', new)}"
-    yield "Once every publisher has had cause to send, and that has reported neither, run:"
+    yield "Once even your rarest publisher has run, and that command has reported nothing, run:"
     yield f"  {command('delete', old)}"
 
 

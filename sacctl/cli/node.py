@@ -11,10 +11,13 @@ from sacctl.host.platform import require_linux
 def node(
     action: Annotated[
         Literal["stop", "kill", "start", "cut", "mend", "freeze", "thaw"],
-        typer.Argument(help="What to do."),
+        typer.Argument(help="What to do to the nodes."),
     ],
     numbers: Annotated[
-        list[int] | None, typer.Argument(metavar="NUMBER", help="From 1.  [default: all]")
+        list[int] | None,
+        typer.Argument(
+            metavar="NUMBER", help="The nodes to act on, counted from 1.  [default: all]"
+        ),
     ] = None,
 ) -> None:
     """Break or restore a sandbox's nodes. It waits until that is done.

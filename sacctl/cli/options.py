@@ -57,7 +57,7 @@ QueueArgument = Annotated[
 QueueArguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[QUEUE]...",
+        metavar="QUEUE",
         autocompletion=complete_queues,
         help="Queues, or partitioned groups.  [env var: SACCTL_QUEUE]",
         show_default=False,
@@ -65,15 +65,23 @@ QueueArguments = Annotated[
 ]
 Match = Annotated[
     list[str] | None,
-    typer.Option(metavar="GLOB", help="The SAC queues and groups with such a name."),
+    typer.Option(
+        metavar="GLOB",
+        help="Select the SAC queues and groups whose names match. Repeat it for several.",
+    ),
 ]
 Ignore = Annotated[
-    list[str] | None, typer.Option(metavar="CODE", help="Leave out a finding that you accept.")
+    list[str] | None,
+    typer.Option(
+        metavar="CODE", help="Leave out the finding with this code. Repeat it for several."
+    ),
 ]
-AllVhosts = Annotated[bool, typer.Option("--all-vhosts", help="With no QUEUE: every vhost.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+AllVhosts = Annotated[
+    bool, typer.Option("--all-vhosts", help="With no QUEUE, look in every vhost.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def queue_name(queue: str | None) -> str:

@@ -27,16 +27,21 @@ def park(
     broker: Broker,
     queue: QueueArgument = None,
     identity: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="Refuse any other message.")
+        str | None,
+        typer.Option(
+            "--id", metavar="ID", help="Park the message only if it has this id, as peek shows it."
+        ),
     ] = None,
     held: Held = None,
-    reason: Annotated[str, typer.Option(help="It is kept with the message.")] = "parked by hand",
+    reason: Annotated[
+        str, typer.Option(help="Why it is parked. This is kept with the message.")
+    ] = "parked by hand",
     prefetch: Prefetch = None,
     force: Force = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Move the head of a queue to QUEUE.parked, so that the messages behind it can go on.
+    """Move a queue's first message to QUEUE.parked. The others can then go on.
 
     \b
     Examples:

@@ -1,5 +1,6 @@
 """Where sacctl's command lines differ from typer's own parsing."""
 
+import re
 import shlex
 from functools import partial
 from typing import Any
@@ -48,9 +49,30 @@ class Verb(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _validating_only_where_needed(super().get_params(ctx))
 
+    def sections(self, ctx: Any) -> dict[str, list[tuple[str, str]]]:
+        """The lines of its help, by heading. typer itself groups them only when rich draws them."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if parameter.name != "help" and (record := parameter.get_help_record(ctx)):
+                usage = re.sub("<int( range)?>", "N", record[0]).replace("<str>", "TEXT")
+                heading = parameter.rich_help_panel or "Options"
+                if parameter.param_type_name == "argument":
+                    heading, usage = "Arguments", usage.removesuffix(" TEXT").split(" <list")[0]
+                sections.setdefault(heading, []).append((usage.strip(), record[1]))
+        return sections
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for heading, records in self.sections(ctx).items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+        formatter.write(f"\nFor more, run: sacctl docs {self.name}\n")
+
 
 class VerbWithCommand(Verb):
     """Keeps what follows `--` for the verb. Otherwise `consume -- cat` would name a queue."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND [ARGUMENT]...]"]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:

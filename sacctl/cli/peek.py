@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 def peek(
     broker: Broker,
     queue: QueueArgument = None,
-    count: Annotated[int, typer.Option(min=1, max=1000, help="At most so many.")] = 1,
+    count: Annotated[int, typer.Option(min=1, max=1000, help="Show up to this many messages.")] = 1,
     held: Held = None,
     prefetch: Prefetch = None,
     force: Force = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Show the head of a queue. It keeps its messages, and their order.
+    """Show the first messages of a queue. The queue keeps them, in their order.
 
     \b
     Examples:

@@ -26,7 +26,7 @@ def telling() -> "OnLook":
 
     def tell(observations: list[Observation]) -> None:
         pending = next(each for each in observations if not each.settled or each.may_flap)
-        why = pending.waiting_for or "its consumers to stay, as all have only just connected"
+        why = pending.waiting_for or "its consumers to stay connected, as all of them are new"
         if why not in told:
             told.add(why)
             say(f"'{pending.status.title}': waiting for {why}")

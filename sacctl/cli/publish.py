@@ -27,23 +27,39 @@ def publish(
     broker: Broker,
     queue: QueueArgument = None,
     count: Annotated[
-        int | None, typer.Option(min=1, max=2**31 - 1, help="How many.  [default: 100]")
+        int | None,
+        typer.Option(min=1, max=2**31 - 1, help="Send this many test messages.  [default: 100]"),
     ] = None,
     rate: Annotated[
-        float | None, typer.Option(min=0.001, metavar="PER_SECOND", help="At most this fast.")
+        float | None,
+        typer.Option(
+            min=0.001, metavar="PER_SECOND", help="Send at most this many messages a second."
+        ),
     ] = None,
     size: Annotated[
-        int, typer.Option(min=0, max=LARGEST_BODY, metavar="BYTES", help="Pad bodies to this size.")
+        int,
+        typer.Option(
+            min=0, max=LARGEST_BODY, metavar="BYTES", help="Pad the test messages to this size."
+        ),
     ] = 0,
-    keys: Annotated[int | None, typer.Option(min=1, help="Send a sequence for each key.")] = None,
+    keys: Annotated[
+        int | None, typer.Option(min=1, help="Spread the test messages over this many keys.")
+    ] = None,
     lines: Annotated[
-        str | None, typer.Option(metavar="FILE|-", help="Send each line that is not blank.")
+        str | None,
+        typer.Option(
+            metavar="FILE|-", help="Send each line of this file as a message. - is stdin."
+        ),
     ] = None,
     key: Annotated[
         str | None,
-        typer.Option(metavar="FIELD", help="With --lines to a group: the JSON field to route by."),
+        typer.Option(
+            metavar="FIELD", help="With --lines to a group, use this JSON field as the routing key."
+        ),
     ] = None,
-    timeout: Annotated[float, duration("Give up after this long with no confirm.", True)] = 8,
+    timeout: Annotated[
+        float, duration("Give up if the broker confirms nothing for this long.", True)
+    ] = 8,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:

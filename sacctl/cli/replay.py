@@ -28,25 +28,40 @@ def replay(
     queue: QueueArgument = None,
     source: Annotated[
         str | None,
-        typer.Option("--from", metavar="QUEUE", help="Take them from this dead-letter queue."),
+        typer.Option(
+            "--from",
+            metavar="QUEUE",
+            help="Send back the dead letters in this queue, in place of parked messages.",
+        ),
     ] = None,
     died_on: Annotated[
         list[str] | None,
-        typer.Option(metavar="QUEUE", help="With --from: also those that first died on this one."),
+        typer.Option(
+            metavar="QUEUE",
+            help="With --from, also send the messages that first died on this other queue.",
+        ),
     ] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Send only the first N messages.")
+    ] = None,
     message_id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="Only the first with this identity.")
+        str | None,
+        typer.Option(
+            "--id", metavar="ID", help="Send only the message with this id, as peek shows it."
+        ),
     ] = None,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Even behind a blocked head or a held key, or to expire."),
+        typer.Option(
+            "--force",
+            help="Send them even if the queue is blocked, their key is held, or they may expire.",
+        ),
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Send a queue's or group's parked messages, or its dead letters, back to its tail.
+    """Send parked messages or dead letters back. They go to the tail of their queue.
 
     \b
     Examples:
@@ -63,7 +78,7 @@ def replay(
         cause = "replay takes the name of the queue that they came from"
         raise BadUsage(cause, f"Give '{name.removesuffix(PARKED_SUFFIX)}'.")
     if died_on and source is None:
-        raise BadUsage("--died-on chooses among dead letters", "Name their queue with --from.")
+        raise BadUsage("--died-on is only for dead letters", "Name their queue with --from.")
     require_terminal(yes or dry_run)
     source = None if source is None else check_name(source)
     request = Request(name, source, tuple(died_on or ()), count, message_id, dry_run, force)
@@ -113,10 +128,10 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
         which = f"up to {which}"
     yield f"Plan: send {which} back to the tail of '{request.queue}', behind later ones."
     if not request.force and any(each.status.held for each in plan.observations.values()):
-        yield "Keys are held there, so those that may be of such a key stay."
+        yield "That queue has held keys. Messages that may belong to one of them are not sent."
     if request.source and not request.source.endswith(PARKED_SUFFIX):
         names = [request.queue, *sorted(plan.own_names - {*plan.target.queues})]
-        yield f"Those go that first died on {' or '.join(map(repr, names))}."
+        yield f"It sends those that first died on {' or '.join(map(repr, names))}."
         yield "Those with no x-death header go too. Other queues' dead letters stay."
 
 

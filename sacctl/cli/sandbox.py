@@ -12,9 +12,12 @@ from sacctl.host.platform import require_linux
 
 def sandbox(
     ctx: typer.Context,
-    nodes: Annotated[int, typer.Option(metavar="1|3", help="One node, or a cluster.")] = 1,
+    nodes: Annotated[
+        int, typer.Option(metavar="1|3", help="Start one node, or a cluster of three.")
+    ] = 1,
     broker_config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="More lines for each node's rabbitmq.conf.")
+        str | None,
+        typer.Option(metavar="FILE", help="Add this file's lines to each node's rabbitmq.conf."),
     ] = None,
 ) -> int:
     """Start a private, throwaway RabbitMQ. It lasts as long as `-- COMMAND`, or your shell.

@@ -33,17 +33,26 @@ def status(
     active: Annotated[
         bool, typer.Option("--active", help="Print only the active consumer's name.")
     ] = False,
-    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it.")] = False,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print Prometheus metrics.")
+    ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep the view up to date, until Ctrl-C.")
+    ] = False,
     no_wait: Annotated[
-        bool, typer.Option("--no-wait", help="Do not wait for statistics to catch up.")
+        bool,
+        typer.Option(
+            "--no-wait", help="Answer at once, even if the active consumer is not confirmed yet."
+        ),
     ] = False,
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,
-    stuck_after: Annotated[float, duration("When a message counts as stuck.", True)] = 60,
+    stuck_after: Annotated[
+        float, duration("Call a consumer stuck when it has not acked for this long.", True)
+    ] = 60,
 ) -> int | None:
-    """Show who is active, who waits, and what is wrong. With no QUEUE, for every SAC queue.
+    """Show who is active, who waits, and what is wrong. With no QUEUE, list every SAC queue.
 
     \b
     Examples:

@@ -192,7 +192,7 @@ def _held_keys(statuses: list[Status], width: int) -> list[Text]:
             name * (len(statuses) > 1),
             number(key.messages),
             format_duration(key.age),
-            key.last_error or "none in this turn",
+            key.last_error or "none since this worker took over",
         ]
         for name, key in shown
     ]
@@ -208,7 +208,7 @@ def summary(status: Status) -> str:
     if status.holds_for:
         return f"the held keys of '{status.holds_for}' wait here"
     if any(finding.code == "crash-loop" for finding in status.findings):
-        return "its consumers keep going at the same message"
+        return "its consumers keep disconnecting at the same message"
     if status.state == "no-consumers" and any(f.code == "migrating" for f in status.findings):
         return "part of a migration, and nobody is consuming"
     if status.name.endswith(PARKED_SUFFIX) and status.state == "no-consumers":

@@ -44,13 +44,17 @@ def verification_view(judgement: Judgement, history: History, has_seq: bool) -> 
         parts += [Text()]
     parts += _verdict(judgement)
     if skipped := judgement.skipped_lines:
-        parts += [text((f"Skipped: {counted(skipped, 'line')} about no handled message.", "dim"))]
+        parts += [text((f"Skipped: {counted(skipped, 'line')} with no handled message.", "dim"))]
     if judgement.verdict == "unknown" and not (has_seq or judgement.messages):
         parts += [
             text("For an application's own messages, name their fields with --seq and --key.")
         ]
     elif judgement.verdict == "broken" and (judgement.reordered or judgement.overlaps):
-        parts += [text(("This assumes clocks that agree to within a failover's gap.", "dim"))]
+        parts += [
+            text(
+                ("This assumes that the hosts' clocks differ by less than a failover takes.", "dim")
+            )
+        ]
     return Group(*parts)
 
 

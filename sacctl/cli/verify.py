@@ -11,30 +11,52 @@ EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
 
 def verify(
     logs: Annotated[
-        list[str], typer.Argument(metavar="LOG", help="Every consumer's log and events.")
+        list[str],
+        typer.Argument(
+            metavar="LOG", help="The logs of every consumer, and any --events files. - is stdin."
+        ),
     ],
-    strict: Annotated[bool, typer.Option("--strict", help="Fail repeats too.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also fail if a message was handled twice.")
+    ] = False,
     seq: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="The header or JSON field that counts up.")
+        str | None,
+        typer.Option(
+            metavar="FIELD", help="The header or JSON field that numbers an application's messages."
+        ),
     ] = None,
     key: Annotated[
         list[str] | None,
-        typer.Option(metavar="FIELD", help="The field that names the entity. Repeatable."),
+        typer.Option(
+            metavar="FIELD",
+            help="The field within which those numbers count up, such as an account's id. "
+            "Repeat it for several.",
+        ),
     ] = None,
     time: Annotated[
         str | None,
-        typer.Option(metavar="FIELD", help="Judge an application's own JSON logs, by this time."),
+        typer.Option(
+            metavar="FIELD",
+            help="Read an application's own JSON logs, which have their time in this field.",
+        ),
     ] = None,
     consumer: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="With --time.  [default: the pod or file]")
+        str | None,
+        typer.Option(
+            metavar="FIELD",
+            help="With --time, the field that names the consumer.  [default: the pod or file]",
+        ),
     ] = None,
     where: Annotated[
         list[str] | None,
-        typer.Option(metavar="FIELD=VALUE", help="With --time: only such lines. Repeatable."),
+        typer.Option(
+            metavar="FIELD=VALUE",
+            help="With --time, count only the lines that have this value. Repeat it for several.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> int:
-    """Judge logs for loss, reordering, repeats and overlap.
+    """Check consumers' logs for lost and reordered messages.
 
     Logs are merged by their times, so the hosts' clocks must agree to within a failover's gap.
 
@@ -55,7 +77,10 @@ def verify(
         fields = Fields(seq, time, key, consumer, _patterns(where or []))
         history = read_application_history(logs, fields)
     else:
-        raise BadUsage("an application's logs need both --seq and --time", "Name those fields.")
+        raise BadUsage(
+            "an application's logs need both --seq and --time",
+            "Name the fields that hold each message's number and time.",
+        )
     judgement = judge(history, strict, all_numbered=bool(seq or key))
     if as_json:
         show_json(judgement)

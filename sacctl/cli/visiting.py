@@ -24,14 +24,21 @@ if TYPE_CHECKING:
 
 Prefetch = Annotated[
     int | None,
-    typer.Option(min=1, max=LARGEST_PREFETCH, help="The consumers' own, where none is in sight."),
+    typer.Option(
+        min=1,
+        max=LARGEST_PREFETCH,
+        help="The prefetch of the queue's consumers. Give it if sacctl asks for it.",
+    ),
 ]
 Force = Annotated[
-    bool, typer.Option("--force", help="Close the connections of those that will not step aside.")
+    bool,
+    typer.Option("--force", help="Close the connections of consumers that will not step aside."),
 ]
 Held = Annotated[
     str | None,
-    typer.Option(metavar="KEY", help="The first held message of this key, in place of the head."),
+    typer.Option(
+        metavar="KEY", help="Take this key's first held message, in place of the queue's first."
+    ),
 ]
 
 
@@ -71,7 +78,7 @@ async def _pointer_to_held(survey: "Survey", name: str, queues: list[str]) -> li
         async with connected(survey.broker, "sacctl look") as link:
             if await with_held_keys(survey.broker, link, queues):
                 ways = ways_to_held(Queue(name, link.vhost))
-                return [f"Keys of '{name}' are held, apart from its head.", *ways]
+                return [f"'{name}' also has held keys. To see those, give --held KEY.", *ways]
     return []
 
 
@@ -105,7 +112,8 @@ async def visiting(
         yield None
         return
     say(
-        f"Plan: take the role on '{visit.queue}' for a moment, with a prefetch of {visit.prefetch}."
+        f"Plan: become the active consumer of '{visit.queue}' for a moment, "
+        f"with a prefetch of {visit.prefetch}."
     )
     say_who_steps_aside(visit)
     if ask and not yes and not (visit.force and visit.in_the_way):

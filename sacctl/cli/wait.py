@@ -15,16 +15,26 @@ def wait(
     queue: QueueArgument = None,
     active: Annotated[
         str | None,
-        typer.Option(metavar="NAME", autocompletion=complete_workers, help="It is active."),
+        typer.Option(
+            metavar="NAME",
+            autocompletion=complete_workers,
+            help="Wait until this consumer is active.",
+        ),
     ] = None,
-    any_active: Annotated[bool, typer.Option("--any-active", help="Somebody is active.")] = False,
-    standbys: Annotated[int | None, typer.Option(min=0, help="At least so many wait.")] = None,
+    any_active: Annotated[
+        bool, typer.Option("--any-active", help="Wait until any consumer is active.")
+    ] = False,
+    standbys: Annotated[
+        int | None, typer.Option(min=0, help="Wait until there are at least this many standbys.")
+    ] = None,
     drained: Annotated[
-        bool, typer.Option("--drained", help="Nothing is ready, unacked or held.")
+        bool, typer.Option("--drained", help="Wait until no message is ready, unacked or held.")
     ] = False,
     timeout: Annotated[float, duration("Exit 1 after this long.")] = 60,
 ) -> None:
-    """Block until all the conditions hold. With none, until somebody is active.
+    """Wait for an active consumer, standbys or an empty queue.
+
+    It waits until all the conditions hold. With none, it waits until any consumer is active.
 
     \b
     Examples:

@@ -7,7 +7,7 @@ from math import inf
 import msgspec
 
 MOST_LISTED = 10_000
-VANISHED = "it ended without a word, as when it is killed"
+VANISHED = "it ended with no last event, as when it is killed"
 
 
 class Failover(msgspec.Struct):

@@ -58,7 +58,9 @@ def settings_in(url: SplitResult) -> dict[str, Any]:
             case "heartbeat", _ if re.fullmatch(r"[0-9]{1,4}", value):
                 settings["heartbeat"] = int(value)
             case "heartbeat", _:
-                raise BadUsage("the heartbeat in --url is no number", "Write it like ?heartbeat=10")
+                raise BadUsage(
+                    "the heartbeat in --url is not a number", "Write it like ?heartbeat=10"
+                )
             case ("verify", "verify_none") | ("server_name_indication", "disable"):
                 raise BadUsage(
                     f"--url has {key}={value}, but sacctl always verifies the broker",

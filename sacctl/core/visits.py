@@ -18,11 +18,15 @@ def require_harmless(behaviour: Behaviour) -> None:
         raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
     if behaviour.delivery_limit is UNKNOWN:
         raise CannotTell(
-            f"a look counts towards a delivery limit, and that of '{queue.name}' cannot be read",
+            "a message that sacctl takes and gives back counts towards the delivery limit, "
+            f"and that of '{queue.name}' cannot be read",
             f"{_UNTOUCHED} Check --api, and that the user has the management tag.",
         )
     if finding := delivery_limit(behaviour):
-        cause = f"a look is a return, and on '{queue.name}' {finding.message.partition(';')[0]}"
+        cause = (
+            "this takes messages and gives them back, which RabbitMQ counts as a return, "
+            f"and on '{queue.name}' {finding.message.partition(';')[0]}"
+        )
         if queue.is_sac or finding.fix.startswith((SET_POLICY, "#")):
             raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
         # That fix is a new SAC queue, which is no way out for a dead-letter queue.
@@ -37,8 +41,8 @@ def require_alone(queue: str, others: int) -> None:
     if others > 0:
         raise WrongKind(
             f"'{queue}' is a plain queue with {counted(others, 'consumer')}, "
-            "which may hold its head, and would overtake what a look takes",
-            "Look again when nobody consumes it.",
+            "which may hold its first message, and would overtake those that sacctl takes",
+            "Stop its consumers, and run this again.",
         )
 
 
@@ -57,7 +61,8 @@ def require_survives_return(observation: Observation) -> None:
         return
     if status.active and status.active.in_hand and status.active.in_hand.expires:
         cause = (
-            f"a message that is out on '{status.name}' has an expiration, so a look could drop it"
+            f"an unacked message on '{status.name}' has an expiration, "
+            "so RabbitMQ could drop it when it is given back"
         )
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Its worker can park it: --on-failure park.")
     count = None if status.ready is None else status.ready + (status.unacked or 1)
@@ -65,7 +70,7 @@ def require_survives_return(observation: Observation) -> None:
     _refuse(
         evidence.behaviour,
         ["message-ttl", *["length-limit"] * is_full],
-        "a look could lose the head",
+        "the first message could be lost when it is given back",
     )
 
 
@@ -121,6 +126,7 @@ def safe_prefetch(observation: Observation, count: int, given: int | None) -> in
     if least is None and returned is None and (status.ready is None or status.ready > 1):
         raise BadUsage(
             f"this broker does not say how many returned messages wait on '{status.name}'",
-            f"{_UNTOUCHED} Give --prefetch as its consumers have it, or 1 if it has had none.",
+            f"{_UNTOUCHED} Give --prefetch with the number that its consumers use, "
+            "or 1 if it has had none.",
         )
     return max(least or 1, returned or 0)

@@ -26,10 +26,10 @@ _VIEW_HELP = STATUS_HELP | {
 }
 _OWN_HELP = {
     "sacctl_up": "1 while the exporter has a current view of the broker.",
-    STAMP: "When the last look that succeeded began.",
-    "sacctl_status_age_seconds": "How long ago that is.",
-    "sacctl_look_seconds": "How long that look took.",
-    "sacctl_looks_total": "Looks that have succeeded.",
+    STAMP: "When the last successful poll of the broker began.",
+    "sacctl_status_age_seconds": "The age of the last successful poll.",
+    "sacctl_look_seconds": "How long the last successful poll took.",
+    "sacctl_looks_total": "Polls of the broker that have succeeded.",
 }
 
 

@@ -93,8 +93,9 @@ class Watcher:
 
     async def _observe(self, survey: Survey) -> tuple[list[Observation], list[Missing]]:
         overdue = Silent(
-            f"no look has ended for over {self._patience:.0f} s",
-            "The broker is slow, or the exporter stood still. A look may take 3 x --api-timeout.",
+            f"no poll of the broker has finished for over {self._patience:.0f} s",
+            "The broker is slow, or the exporter stood still. To allow more time, "
+            "raise --api-timeout.",
         )
         try:
             async with asyncio.timeout(self._page.expires - clock()):

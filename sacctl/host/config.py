@@ -38,7 +38,7 @@ def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choi
         choices = parsed.choices()
     except ValueError as error:
         cause = f"the profile '{name}' in {path} is wrong: {error}"
-        raise BadUsage(cause, "The keys of a profile: docs/connecting.md") from None
+        raise BadUsage(cause, "For the keys of a profile, see: sacctl docs connection") from None
 
     def beside(file: str | None) -> str | None:
         return file and str(path.parent / os.path.expanduser(file))

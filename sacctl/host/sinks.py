@@ -95,7 +95,9 @@ class File(Sink):
 
     def _follow(self, just_written: bytes) -> None:
         if not self._path and self._file.st_nlink and not os.fstat(self.descriptor).st_nlink:
-            raise FileNotFoundError(errno.ENOENT, "it was deleted, and its folder is closed to us")
+            raise FileNotFoundError(
+                errno.ENOENT, "it was deleted, and this user may not write to its folder"
+            )
         while self._path:
             try:
                 now = os.stat(self._path)

@@ -276,7 +276,7 @@ async def _require_stable_hash(broker: Broker, link: Link) -> None:
             "with the Khepri store, RabbitMQ before 4.3 can move keys to other partitions",
             "Nothing was changed. A new 4.2 broker has that store unless it is told otherwise.",
             "Upgrade to 4.3, or use a single queue with `sacctl consume --parallel`.",
-            "To start a new 4.2 broker without Khepri, see docs/partitions.md.",
+            "To start a new 4.2 broker without Khepri, see: sacctl docs partitions",
         )
 
 

@@ -75,7 +75,7 @@ async def plan_handover(
         raise AnswerIsNo(cause, f"{_UNCHANGED} Start {how}.")
     silent = [standby.name for standby in standbys if standby.answers is False]
     if silent and not force:
-        cause = f"the standby {silent[0]} does not answer, and may be the next in line"
+        cause = f"the standby {silent[0]} does not answer, and may be the next to become active"
         raise AnswerIsNo(cause, f"{_UNCHANGED} Restart it, or give --force to risk that.")
     successor = _successor(status, standbys, to) if to is not None else None
     plan = Plan(seen, active, successor, not active.answers or bool(seen.role.holder))
@@ -207,7 +207,9 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
         in_line = await to_back(others, REJOIN_TIMEOUT)
         (now,) = await survey.look(thorough=False)
         if not in_line or not any(_is_same(successor, each) for each in now.status.consumers):
-            cause = f"could not put {successor.label} first in line, as the standbys have changed"
+            cause = (
+                f"could not put {successor.label} first among the standbys, as they have changed"
+            )
             raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
     elif not await to_back(plan.passed_over, REJOIN_TIMEOUT):
         cause = "a standby without --hold has not made way, and keys are held"
@@ -224,7 +226,10 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
                 cause = f"the broker no longer has the connection of {active.label}"
                 raise Refused(cause, "Try again.")
         if plan.seen.role.holder and plan.seen.evidence.behaviour.leaves_ghosts:
-            say("this broker keeps a pre-empted consumer in line, where it would wedge the queue")
+            say(
+                "this broker keeps a pre-empted consumer in line, "
+                "where it would leave the queue with no active consumer"
+            )
             say(f"to remove it: {restart_queue(plan.seen.evidence.queue)}")
     return await _confirm(survey, plan)
 

@@ -65,7 +65,8 @@ async def paused(
             return
         if evidence.behaviour.leaves_ghosts:
             raise AnswerIsNo(
-                f"{active.label} has not finished, and closing it now would wedge the queue",
+                f"{active.label} has not finished, "
+                "and closing it now would leave the queue with no active consumer",
                 "It gets no more messages until it has acked all that it holds.",
                 f"If it does not, stop it, and free the queue: {restart_queue(evidence.queue)}",
             )

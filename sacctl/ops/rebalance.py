@@ -30,7 +30,7 @@ def _group_in(
     answers, amqp = seen[0].evidence.answers, survey.amqp()
     if answers is None:
         cause = f"cannot ask the workers: {amqp.obstacle}"
-        raise Refused(cause, "The permissions that this needs: docs/permissions.md")
+        raise Refused(cause, "For the permissions that this needs, see: sacctl docs permissions")
     members = members_of(target, answers)
     if not members or amqp.asker is None:
         raise AnswerIsNo(

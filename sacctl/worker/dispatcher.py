@@ -205,7 +205,7 @@ class Dispatcher:
         start(mark(self._link))
 
     def _disconnect(self, action: actions.Disconnect) -> None:
-        silence = Silent(f"no word from {self._link.node} for {action.term:g} s")
+        silence = Silent(f"no answer from {self._link.node} for {action.term:g} s")
         self._loop.call_soon(self._link.abort, silence)
 
     # Messages

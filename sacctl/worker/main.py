@@ -174,7 +174,7 @@ class _Life:
         if self._link:
             self._say("stopping now; an unfinished message stays queued")
             self._dispatcher.report(StopRequested(at_once=True))
-            give_up = Unreachable("the broker did not see us out")
+            give_up = Unreachable("the broker did not confirm that this worker had left")
             asyncio.get_running_loop().call_later(2, self._link.abort, give_up)
 
     def _on_signal(self, _: int) -> None:

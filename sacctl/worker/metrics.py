@@ -15,9 +15,24 @@ from sacctl.core.working.tally import BUCKETS, Role, Vitals
 _BY_QUEUE = [
     ("failed_attempts", CounterMetricFamily, "sacctl_failed_attempts", "Attempts that failed."),
     ("takeovers", CounterMetricFamily, "sacctl_takeovers", "Times that it has become active."),
-    ("in_hand", GaugeMetricFamily, "sacctl_messages_in_hand", "Begun, and not yet finished."),
-    ("oldest", GaugeMetricFamily, "sacctl_oldest_in_hand_seconds", "Since the oldest was begun."),
-    ("is_at_limit", GaugeMetricFamily, "sacctl_at_delivery_limit", "1 while few returns are left."),
+    (
+        "in_hand",
+        GaugeMetricFamily,
+        "sacctl_messages_in_hand",
+        "Messages that the worker has begun, and not yet finished.",
+    ),
+    (
+        "oldest",
+        GaugeMetricFamily,
+        "sacctl_oldest_in_hand_seconds",
+        "For how long it has been on the oldest of those messages.",
+    ),
+    (
+        "is_at_limit",
+        GaugeMetricFamily,
+        "sacctl_at_delivery_limit",
+        "1 while a message is close to the delivery limit.",
+    ),
     ("held_keys", GaugeMetricFamily, "sacctl_keys_on_hold", "Keys that it has moved aside."),
     ("held", GaugeMetricFamily, "sacctl_messages_on_hold", "The messages of those keys."),
 ]
@@ -33,7 +48,9 @@ class _Families(Collector):
         messages = CounterMetricFamily(
             "sacctl_messages", "Messages that it has finished.", labels=["queue", "outcome"]
         )
-        roles = GaugeMetricFamily("sacctl_role", "1 for its role.", labels=["queue", "role"])
+        roles = GaugeMetricFamily(
+            "sacctl_role", "1 for the role that the worker has.", labels=["queue", "role"]
+        )
         for queue, each in vitals.queues.items():
             messages.add_metric([queue, "done"], each.done)
             messages.add_metric([queue, "parked"], each.parked)
@@ -54,7 +71,9 @@ class _Families(Collector):
         )
         reconnects.add_metric([self.name], vitals.reconnects)
         control = GaugeMetricFamily(
-            "sacctl_control_channel", "1 while it can be asked, and hear others.", labels=["queue"]
+            "sacctl_control_channel",
+            "1 while the worker can answer status, and hear from the other workers.",
+            labels=["queue"],
         )
         control.add_metric([self.name], vitals.has_control_channel)
         yield from (times, reconnects, control)

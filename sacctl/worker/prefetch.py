@@ -84,7 +84,10 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
     if theirs == UNLIMITED or theirs > own:
         say(f"{differs}; taking theirs, as a smaller one can reorder what they return")
         return theirs
-    say(f"warning: {differs}; on a quorum queue that can reorder messages in a chain of failovers")
+    say(
+        f"warning: {differs}; on a quorum queue that can reorder messages if two failovers "
+        "come in a row"
+    )
     return own
 
 

@@ -235,6 +235,6 @@ def test_odd_names_work_in_every_command(lab, kind, queue):
 def test_closed_or_full_streams_lose_nothing(lab):
     lab.declare()
     lab.send(b"precious")
-    assert "nowhere to go" in lab.shell("sacctl consume q >&- <&-", code=2).stderr
+    assert "no handler or file" in lab.shell("sacctl consume q >&- <&-", code=2).stderr
     assert "No space left" in lab.shell("sacctl status q > /dev/full", code=2).stderr
     eventually(lambda: lab.ready() == 1)

@@ -72,7 +72,7 @@ def test_a_silent_cut_is_fenced_before_the_standby_starts(lab, kind):
     old = two_workers(lab, kind, env={"SACCTL_URL": relay.url})
     relay.flowing.clear()
     assert_no_overlap(lab)
-    old.said("no word from")
+    old.said("no answer from")
 
 
 def test_a_frozen_workers_handler_is_stopped_for_it(lab, kind):

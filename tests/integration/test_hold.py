@@ -126,7 +126,7 @@ def test_under_a_policy_that_would_drop_them_keys_wait_in_the_window(lab, accoun
     lab.api("PUT", "policies", lab.vhost, "ttl", **policy)
     worker = accounts.worker("a")
     accounts.send("A" + "ab" * 200)
-    worker.said("failing keys wait in the window")
+    worker.said("failing keys can block the others")
     assert not worker.events("held")
     lab.api("DELETE", "policies", lab.vhost, "ttl")
     accounts.wait_for("b")

@@ -73,7 +73,7 @@ def test_a_failing_key_shows_in_status_fills_the_window_and_is_parked(lab):
     lab.declare()
     worker = lab.worker("w", *by_key(1), "--prefetch", 4, *NOTES)
     send(lab, "a1 b1 a2 a3 b2 a4 b3", fail="a1")
-    worker.said("the key 'a' fills the window")
+    worker.said("the key 'a' fills the prefetch")
     assert {line for line in seen(lab) if line[0] == "-"} == {"-b1", "-b2"}
     hold, park, _ = lab.findings()["retrying"]["fix"].split("`")
     assert hold.startswith("# restart the workers with --hold")

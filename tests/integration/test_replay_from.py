@@ -55,7 +55,7 @@ def test_a_delivery_limit_needs_no_policy_until_something_has_been_returned(lab)
     dead_letter_queue(lab, "quorum", **({"x-delivery-limit": 20} if lab.version < (4,) else {}))
     let_die(lab, "q", *numbered("q", range(1200)))
     for partly in ["--dry-run"], ["--count", 1], ["--id", "q1"]:
-        assert "a look is a return" in lab.run(*FROM_DLQ, *partly, code=1).stderr
+        assert "counts as a return" in lab.run(*FROM_DLQ, *partly, code=1).stderr
     lab.run(*FROM_DLQ)
     assert (bodies(lab), lab.ready("dlq")) == (numbered("q", range(1200)), 0)
     let_die(lab, "other", b"theirs")

@@ -28,7 +28,7 @@ def test_a_worker_on_a_cut_off_node_stops_before_its_standby_starts(lab, isolate
     isolated.append(2)
     lab.run("node", "cut", 2)
     assert_no_overlap(lab)
-    old.said("no word from")
+    old.said("no answer from")
 
 
 def test_a_delivery_that_arrives_with_the_heal_is_not_started(lab, isolated):
@@ -72,7 +72,7 @@ def test_through_a_longer_one_a_worker_stops_and_rejoins_in_order(lab, isolated)
     worker.handles()
     isolated.append(3)
     lab.run("node", "cut", 3)
-    worker.said("no word from")
+    worker.said("no answer from")
     (lab.folder / "hurry").touch()
     eventually(lambda: worker.records[-1]["seq"] == 200, 120)
     assert lab.verify()["messages"] == 200

@@ -138,7 +138,7 @@ def test_priorities_bring_a_groups_shares_back_after_a_restart(lab):
     lab.declare("quorum", "--partitions", 6)
     unranked = [process(number, has_priorities=False) for number in range(3)]
     fix = eventually(unbalanced)["fix"]
-    assert "x-priority" in fix and ("wedge" in fix) == (lab.version >= (4, 3))
+    assert "x-priority" in fix and ("no active consumer" in fix) == (lab.version >= (4, 3))
     for each in unranked:
         each.kill()
     processes = [process(number) for number in range(3)]

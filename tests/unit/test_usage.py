@@ -152,7 +152,9 @@ def test_check_is_unknown_after_a_mistake_in_its_options(offline, args):
     assert line.startswith("SAC UNKNOWN - ") and args[0] in line
 
 
-@pytest.mark.parametrize("verb", sorted({*VERBS} - {"sandbox", "node", "verify", "exporter"}))
+@pytest.mark.parametrize(
+    "verb", sorted({*VERBS} - {"sandbox", "node", "verify", "exporter", "docs"})
+)
 def test_each_command_loads_by_itself_and_says_that_the_broker_is_away(offline, monkeypatch, verb):
     # Most tests fork from a process that has imported everything, which hides an import circle.
     monkeypatch.setenv("COLD_START", "1")

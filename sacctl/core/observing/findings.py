@@ -47,7 +47,7 @@ class Limits:
     def __post_init__(self) -> None:
         for code in self.ignored:
             if code not in CODES:
-                known = suggestion(code, CODES) or "The codes are in docs/status.md."
+                known = suggestion(code, CODES) or "For the codes, see: sacctl docs findings"
                 raise BadUsage(f"--ignore: no finding has the code '{code}'", known)
 
     @property
@@ -121,7 +121,9 @@ def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
 def _flapping(sign: str | None) -> Iterator[Finding]:
     if sign:
         fix = advice("see in their logs, or in the broker's, why their connections end")
-        yield Finding("flapping", "warning", f"consumers keep going and coming back: {sign}", fix)
+        yield Finding(
+            "flapping", "warning", f"consumers keep disconnecting and coming back: {sign}", fix
+        )
 
 
 def _start_nodes(evidence: Evidence) -> str:
@@ -147,7 +149,10 @@ def _kept_out(evidence: Evidence) -> Finding | None:
     reports = (answer.report for answer in evidence.answers or [])
     if not any(evidence.queue.name in report.at_limit for report in reports):
         return None
-    message = "no further worker joins, as a message would be dropped after a few more returns"
+    message = (
+        "no further worker joins, as a message is close to the delivery limit, "
+        "and a few more failovers would drop it"
+    )
     behaviour = evidence.behaviour
     fix = way_past_limit(behaviour)
     if behaviour.delivery_limit is None:
@@ -159,7 +164,8 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
     force = command("handover", evidence.queue, "--force")
     if not status.active and status.ready != 0 and (times := redeliveries_in_vain(evidence)):
         message = (
-            f"consumers keep taking the head and going without an ack ({times:,} redeliveries)"
+            "consumers keep taking the first message, "
+            f"and then disconnecting without an ack ({times:,} redeliveries)"
         )
         fix = advice(f"see the message with `{command('peek', evidence.queue)}`, and `park` it")
         yield Finding("crash-loop", "critical", message, fix)
@@ -179,12 +185,17 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
 def _why_nobody_is_active(evidence: Evidence, role: Role) -> tuple[str, str]:
     """The end of the finding's sentence, and its fix."""
     if role.holder:
-        cause = f": {role.holder.consumer.label} was pre-empted, and does not let go"
+        cause = (
+            f": {role.holder.consumer.label} was pre-empted by a higher priority, "
+            "and does not give the role up"
+        )
         return cause, command("handover", evidence.queue, "--force")
     if evidence.statistics.down_nodes:
         return "", _start_nodes(evidence)
     if role.is_wedged:
-        return ": the queue keeps the role for one that has gone", restart_queue(evidence.queue)
+        return ": the queue still treats a consumer that has gone as the active one", restart_queue(
+            evidence.queue
+        )
     if evidence.behaviour.queue_keeps_timeout:
         cause = ". RabbitMQ leaves out a consumer that has passed the consumer timeout"
         return cause, advice("start a new consumer, and restart any that hang")
@@ -228,13 +239,26 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
             fix = advice(f"on {consumer.host}, mend its handler or start its service")
             yield Finding("worker-unfit", "warning", message, fix)
         if consumer.auto_ack:
-            message = f"{consumer.label} acks on delivery, and loses what it holds when it goes"
-            yield Finding("auto-ack", "warning", message, advice("have it ack after handling"))
+            message = (
+                f"{consumer.label} uses automatic acks, "
+                "so the messages that it has are lost when it stops"
+            )
+            yield Finding(
+                "auto-ack",
+                "warning",
+                message,
+                advice(
+                    "turn automatic acks off, and have it ack after it has handled each message"
+                ),
+            )
     acking = [consumer for consumer in status.consumers if not consumer.auto_ack]
     prefetches = sorted({consumer.prefetch for consumer in acking if consumer.prefetch is not None})
     if status.type == "quorum" and len(prefetches) > 1:
         listed = ", ".join(str(prefetch or "unlimited") for prefetch in prefetches)
-        message = f"consumers differ in prefetch ({listed}), which reorders in a chain of failovers"
+        message = (
+            f"consumers differ in prefetch ({listed}), "
+            "so two failovers in a row can reorder messages"
+        )
         common = (status.active and status.active.prefetch) or min(filter(None, prefetches))
         fix = advice(f"restart the others with a prefetch of {common}")
         yield Finding("mixed-prefetch", "warning", message, fix)
@@ -256,10 +280,13 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
     for consumer in status.consumers:
         if consumer.worker_id and consumer.connection and consumer.worker_id not in askable:
             message = (
-                f"{consumer.name} has no control channel, so it cannot be asked or handed over, "
+                f"{consumer.name} has no control channel, so status and handover cannot reach it, "
                 "and a successor does not wait for it"
             )
-            fix = advice("its stderr says why; it needs all three permissions on ^sacctl\\.")
+            fix = advice(
+                "its stderr says why. It needs the configure, "
+                "write and read permissions on ^sacctl\\."
+            )
             if evidence.broker.alarms:
                 fix = advice("end the alarm, which can keep a worker that starts from opening it")
             yield Finding("no-control-channel", "note", message, fix)
@@ -296,4 +323,4 @@ def _way_to_catch_up(evidence: Evidence, status: Status) -> str:
         more = "use --parallel or partitions"
     else:
         more = "use partitions"
-    return advice(f"make the handler faster, or {more}: docs/partitions.md")
+    return advice(f"make the handler faster, or {more}. See: sacctl docs handle-keys-in-parallel")

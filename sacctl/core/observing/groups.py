@@ -99,13 +99,18 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
         yield Finding("partitions-changed", "critical", message, fix)
     if first.broker.uses_khepri and first.behaviour.khepri_moves_keys:
         message = "with the Khepri store, RabbitMQ before 4.3 can move keys to other partitions"
-        fix = advice("stop the publishers, drain it, and go on to 4.3: docs/partitions.md")
+        fix = advice(
+            "stop the publishers, drain it, and upgrade to 4.3. See: sacctl docs partitions"
+        )
         yield Finding("unstable-hash", "warning", message, fix)
     if len(partitions) < count:
         return
     holders = _holders(partitions)
     for worker in (consumer for consumer, _ in holders if consumer.standing == "aside"):
-        message = f"{worker.name} was emptied, and takes partitions only as the last resort"
+        message = (
+            f"{worker.name} was emptied by a handover, "
+            "and takes partitions only if no other worker can"
+        )
         fix = command("rebalance", queue, f"--include={worker.name}", name=group)
         yield Finding("worker-aside", "note", message, fix)
     # Workers balance by themselves. The broker leaves everything with whoever came first.
@@ -123,6 +128,6 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
             if first.behaviour.has_priorities:
                 how = f"give its own share a higher x-priority, or {how}"
             if first.behaviour.leaves_ghosts:
-                how += ". On this version a priority can wedge a queue"
-            fix = advice(f"have each process {how}: docs/partitions.md")
+                how += ". On this version a priority can leave a queue with no active consumer"
+            fix = advice(f"have each process {how}. See: sacctl docs partitions")
             yield Finding("unbalanced", "warning", message, fix)

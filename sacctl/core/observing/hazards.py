@@ -62,9 +62,14 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
         message = f"when the queue is full, its oldest message {_fate(behaviour)}"
         yield warning("length-limit", message, _refuse_when_full(behaviour))
     if not queue.durable:
-        yield warning("not-durable", "the queue and its messages go when the broker restarts")
+        yield warning(
+            "not-durable", "the queue and its messages are deleted when the broker restarts"
+        )
     if queue.auto_delete:
-        yield warning("auto-delete", "the queue and its messages go with its last consumer")
+        yield warning(
+            "auto-delete",
+            "the queue and its messages are deleted when its last consumer disconnects",
+        )
 
 
 def delivery_limit(behaviour: Behaviour) -> Finding | None:

@@ -20,18 +20,24 @@ def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
     marked, name = is_marked(evidence), held_name(evidence.queue.holds_for or evidence.queue.name)
     copies = _copies(evidence)
     if marked is None:
-        why = "neither the API nor AMQP shows its mark"
+        why = "sacctl cannot read the exchange that marks a queue with held keys"
         return None if evidence.aside.exists is False else Held(doubt=why)
     if not marked:
         # Copies outlast a mark that somebody has deleted, and the next reader goes by them.
         is_unread = copies and not holders(evidence) and not _has_reader(evidence)
-        return Held(doubt=f"'{name}' has messages, but no mark") if is_unread else None
+        return (
+            Held(doubt=f"'{name}' has messages, but the queue is not marked as having held keys")
+            if is_unread
+            else None
+        )
     if evidence.aside.exists is False:
-        return Held(doubt=f"the mark is there, but '{name}' is gone")
+        return Held(doubt=f"the queue is marked as having held keys, but '{name}' is gone")
     if active and any(report.worker.id == active.worker_id for report, _ in told):
-        return Held(doubt=f"the mark is there, but {active.name} has no held key")
+        return Held(doubt=f"the queue is marked as having held keys, but {active.name} has none")
     if not copies:
-        return Held(doubt=f"the mark is there, and no count shows what '{name}' has")
+        return Held(
+            doubt=f"the queue is marked as having held keys, and '{name}' cannot be counted"
+        )
     return Held(messages=copies)
 
 

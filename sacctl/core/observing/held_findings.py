@@ -73,7 +73,9 @@ def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
             fix = advice(f"if it was deleted, delete the exchange {held_mark_name(queue.name)}")
     else:
         message = f"'{name}' has {held.amount}"
-        fix = advice(f"{_DEPLOY}, and they resume by themselves. See a key's first with: {peek}")
+        fix = advice(
+            f"{_DEPLOY}, and they resume by themselves. To see a key's first message, run: {peek}"
+        )
         if not status.consumers:
             fix = f"{start}  # with the handler mended"
         elif held.key_count is None:
@@ -135,7 +137,7 @@ def _obstacles(
         all_wait = is_blocked or not keys.is_known
         is_setting = losing is not None and keys.obstacle.startswith(losing.message)
         if all_wait or not is_setting:
-            effect = "all messages wait" if all_wait else "failing keys wait in the window"
+            effect = "all messages wait" if all_wait else "failing keys can block the others"
             fix = f"remove that cause, or {_DEPLOY} so that the keys resume"
             if not keys.is_known:
                 fix = f"end any alarm, and stop any consumer of '{name}' that is not a worker"

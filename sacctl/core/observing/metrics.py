@@ -18,7 +18,7 @@ STATUS_HELP = {
     "sacctl_parked": "Messages that wait in the queue's .parked queue.",
     "sacctl_in_hand_seconds": "For how long the active worker has been on its message.",
     "sacctl_finding": "1 for each finding.",
-    "sacctl_oldest_message_age_seconds": "Of the oldest message that is not acked.",
+    "sacctl_oldest_message_age_seconds": "The age of the oldest message that is not acked.",
     "sacctl_progress_unknown": "1 if no message is seen to leave, and its acks are not counted.",
     "sacctl_stream_lag": "Messages that the group's active consumer has not been sent.",
     "sacctl_held": "1 if messages are held, and 0 if surely none are.",

@@ -53,5 +53,7 @@ def _old_queue(predecessor: Predecessor, queue: Queue) -> Finding:
     else:
         message = f"{subject} is still there, and empty. Its statistics, which a restart clears,"
         message += f" show no message since '{new}' opened"
-    fix = f"once every publisher has had cause to send, run: {command('delete', queue, name=old)}"
+    fix = (
+        f"once even your rarest publisher has run, delete it: {command('delete', queue, name=old)}"
+    )
     return Finding("old-queue", "note", message, advice(fix))

@@ -161,7 +161,7 @@ class Observer:
 
 def _awaiting_held_keys(seen: Observation) -> Observation:
     if seen.settled and may_be_told_soon(seen.evidence, seen.status.held):
-        return replace(seen, waiting_for="a worker to tell which keys are held")
+        return replace(seen, waiting_for="a worker to report which keys are held")
     return seen
 
 

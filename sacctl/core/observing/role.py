@@ -54,7 +54,7 @@ def role_of(evidence: Evidence, line: list[Candidate]) -> Role:
         return Role("not-sac", "arguments")
     if evidence.leader_is_silent and not any(each.flows_within(_JUST_NOW) for each in line):
         is_final = bool(evidence.no_api) and not line
-        return Role(waiting_for="a sign of life from the queue's leader", is_final=is_final)
+        return Role(waiting_for="an answer from the queue's leader", is_final=is_final)
     return _of_occupied(evidence, line) if line else _of_empty(evidence)
 
 
@@ -141,14 +141,17 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
         return _behind_ghost(evidence, agreed[0].consumer.label, ROW_LAG)
     if len(agreed) == 1 and not nobody_counted and not rival_at_work:
         if len(flagged) > 1 or has_ranks:
-            why = "the answer to hold, as a consumer may have been pre-empted"
+            why = (
+                "the API to list any consumer with a higher priority, "
+                "which may have pre-empted this one"
+            )
             return Role("active", "statistics", agreed[0], why, hold_for=TAG_LAG)
         return Role("active", "statistics", agreed[0])
     tagged = any(candidate.consumer.tag == tag for candidate in line)
     # On 4.0, a pre-empted consumer that nacks its last message leaves the role with nobody.
     holder = flagged[0] if len(flagged) == 1 and has_ranks and nobody_counted else None
     if (flagged and not holder) or tagged or rival_at_work or unlisted(evidence, line):
-        return Role(waiting_for="the API to agree with itself on the active consumer")
+        return Role(waiting_for="the API's statistics to agree on the active consumer")
     is_unexplained = not (holder or evidence.statistics.down_nodes)
     if tag and is_unexplained and evidence.behaviour.leaves_ghosts:  # Its row goes within minutes.
         return _behind_ghost(evidence, tag, TAG_LAG)

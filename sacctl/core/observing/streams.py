@@ -59,6 +59,6 @@ def stream_role(evidence: Evidence, line: list[Candidate]) -> Role:
     if len(flagged) != 1 or not flagged[0].has_connection:
         return Role(waiting_for="the API to show one active consumer")
     if any(row.is_of_super_stream for row in rows):
-        why = "the answer to hold, as a super stream moves partitions to new consumers"
+        why = "the roles to settle, as a super stream moves partitions to new consumers"
         return Role("active", "statistics", flagged[0], why, hold_for=TAG_LAG)
     return Role("active", "statistics", flagged[0])

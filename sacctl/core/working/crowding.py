@@ -27,7 +27,7 @@ class Crowding:
             key, count = window.busiest_key
             if count >= max(2, 0.9 * prefetch):
                 text = (
-                    f"the key '{shorten(key, 80)}' fills the window on '{subscription.queue}', "
+                    f"the key '{shorten(key, 80)}' fills the prefetch on '{subscription.queue}', "
                     f"with {count:,} of its {prefetch:,} messages, so other keys wait"
                 )
                 self._warn(subscription, "crowded", text)

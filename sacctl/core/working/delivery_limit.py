@@ -73,14 +73,14 @@ class DeliveryLimit:
 
     def hear(self, subscription: Subscription, limit: int) -> None:
         if self.reached is None:
-            self._reach(subscription, limit, "a message has few returns left")
+            self._reach(subscription, limit, "a message is close to that limit")
             self._is_marked = True
 
     def inspected(self, subscription: Subscription, found: Inspection) -> None:
         limit, mark, now = found.behaviour.visible_delivery_limit, found.mark, self._context.now
         if limit == 0:
             if self.reached is None:
-                self._reach(subscription, 0, "even a polite exit can return a message")
+                self._reach(subscription, 0, "even a graceful stop can return a message")
             return
         if mark is None and self.reached is None:
             return
@@ -97,7 +97,9 @@ class DeliveryLimit:
             self.hear(subscription, limit)
             self._is_marked = True
         elif self._is_marked:
-            self._lift(subscription, "its mark has been removed", has_mark=False)
+            self._lift(
+                subscription, "the exchange that kept workers out has been deleted", has_mark=False
+            )
         else:
             self._context.do(MarkLimit(subscription.queue, self._own_mark))
         if self.reached is not None and subscription.is_near_limit:

@@ -269,7 +269,7 @@ class Hold:
         if (obstacle := self._obstacle(turn, self._context.now)) and obstacle != self._told:
             self._told = obstacle
             waiting = (
-                "failing keys wait in the window" if turn.live.is_open else "all messages wait"
+                "failing keys can block the others" if turn.live.is_open else "all messages wait"
             )
             text = f"warning: cannot use '{held_name(self._name)}', so {waiting}: {obstacle}"
             self._tell("warning", text, turn)

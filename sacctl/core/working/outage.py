@@ -37,7 +37,9 @@ class Outage:
             return ""
         self._quiet_until = now + BETWEEN_LINES
         count = len(self._failing)
-        return f"{text}. {count:,} messages fail and none succeeds, so most failures get no line"
+        return (
+            f"{text}. {count:,} messages fail and none succeeds, so most failures are not printed"
+        )
 
     def forget(self, job: object) -> None:
         self._failing.discard(job)

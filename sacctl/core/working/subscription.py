@@ -320,7 +320,10 @@ class Subscription:
                 self._end(at_once=False)
             elif self._must_clear:
                 self._move(State.CLEARING)
-                text = f"first handling the messages on '{self.queue}' that have few returns left"
+                text = (
+                    f"first handling the messages on '{self.queue}' that are close to the "
+                    "delivery limit"
+                )
                 self.tell("note", text)
             else:
                 self._move(State.FINISHING)

@@ -405,7 +405,8 @@ class Turn:
 def _nowhere_to_go(queue: str, delivery: Delivery) -> BadUsage:
     size = counted(len(delivery.body), "byte")
     return BadUsage(
-        f"the next message on '{queue}' is an application's, with nowhere to go; it stays queued",
+        f"the next message on '{queue}' is a real one, "
+        "and this worker has no handler or file for it, so it stays queued",
         f"{size}: {shorten(delivery.body[:2000].decode(errors='backslashreplace'), 500)}",
         "To take it, give a handler (-- COMMAND), a file (--log FILE, or > FILE), or --drain.",
     )

@@ -140,7 +140,7 @@ class Worker:
             self._excuse_late_proofs(subscriptions, proofs)
         for subscription in subscriptions:
             if subscription.is_open and proofs.is_overdue(subscription.tag):
-                self._lose(subscription, f"no word from the queue for {proofs.lease.term:g} s")
+                self._lose(subscription, f"no answer from the queue for {proofs.lease.term:g} s")
             elif subscription.is_open and (turn := subscription.turn):
                 if stood_still:
                     turn.excuse(stood_still)
@@ -407,7 +407,9 @@ class Worker:
             self._after_step(subscription, turn, job)
 
     def _output_failed(self, subscription: Subscription, event: events.OutputFailed) -> None:
-        cause = event.failure.cause if event.failure else "its reader had had enough"
+        cause = (
+            event.failure.cause if event.failure else "the program that read its output had ended"
+        )
         subscription.abandon("left", cause)
         self._stop(event.failure, cause)
 

@@ -130,7 +130,10 @@ async def plan_visit(
         return await _plan_plain_visit(survey, observation, count, given, say, to_park)
     require_harmless(evidence.behaviour)
     if (unfinished := evidence.migration) and unfinished.new in evidence.queue.topics:
-        raise AnswerIsNo(f"'{status.name}' is closed by a migration", "Finish that first.")
+        raise AnswerIsNo(
+            f"'{status.name}' is closed by a migration",
+            "Finish that migration first, by running its `sacctl migrate` command again.",
+        )
     if not knows_returns(observation) and evidence.statistics.rows is not None:
         say(_FRESH_COUNT)
         observation = await survey.next_report()
@@ -141,7 +144,7 @@ async def plan_visit(
     active = observation.status.active
     if not force and active and active.worker_id and (others := visit.in_the_way):
         raise AnswerIsNo(
-            f"{others[-1].label} is ahead in line, and cannot be asked to step aside",
+            f"{others[-1].label} would become active first, and cannot be asked to step aside",
             f"{_UNTOUCHED} --force closes its connection.",
         )
     return visit
@@ -314,7 +317,9 @@ async def _take_role(
         if monotonic() > deadline and not arrivals.deliveries:
             who = ahead.label if ahead else "another consumer"
             way = "See `sacctl status`." if visit.force else "--force closes its connection."
-            raise AnswerIsNo(f"{who} keeps the role on '{visit.queue}'", f"{_UNTOUCHED} {way}")
+            raise AnswerIsNo(
+                f"{who} is still the active consumer of '{visit.queue}'", f"{_UNTOUCHED} {way}"
+            )
         if visit.force and ahead and ahead.connection and not arrivals.deliveries:
             await consent([ahead])
             await _close(survey, [ahead])

@@ -71,7 +71,7 @@ async def remove_held_queues(link: Link, queues: list[HeldQueue], say: Say) -> N
         except Forbidden as refusal:
             if each.is_marked:
                 cause = f"the queue is deleted, but not all that it held: {refusal.cause}"
-                way = "A new queue of that name would inherit it. See docs/permissions.md."
+                way = "A new queue of that name would inherit it. See: sacctl docs permissions"
                 raise Forbidden(cause, way) from None
             if each.exists and "queue '" in refusal.cause:
                 say(f"'{each.name}' stays: {refusal.cause}")

@@ -114,7 +114,7 @@ async def _held_queue(broker: Broker, link: Link, queue: str) -> Behaviour:
     held = Behaviour(settings, link.version)
     require_harmless(held)
     if finding := losing_setting(held):
-        cause = f"a look could lose held messages: on '{name}', {finding.message}"
+        cause = f"reading held messages could lose them: on '{name}', {finding.message}"
         raise AnswerIsNo(cause, "To lift that:", finding.fix)
     return held
 
@@ -139,7 +139,7 @@ async def holding_key(
         deadline = monotonic() + PATIENCE
         while not await reader.probe():
             if monotonic() > deadline:
-                cause = f"another consumer keeps the role on '{visit.held.queue.name}'"
+                cause = f"another consumer is still active on '{visit.held.queue.name}'"
                 raise AnswerIsNo(cause, "Nothing was changed. See `sacctl status`, and try again.")
             if main:
                 await move_those_ahead(survey, main, joined)

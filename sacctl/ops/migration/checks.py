@@ -25,8 +25,10 @@ from sacctl.core.queues import (
 from sacctl.ops.migration.plan import Plan
 
 UNCHANGED = "Nothing was changed."
-_WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead: docs/migrating.md"
-OR_WITH_A_PAUSE = "You can also move it while its publishers are stopped: docs/migrating.md"
+_WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead. See: sacctl docs migrate-a-queue"
+OR_WITH_A_PAUSE = (
+    "You can also move it while its publishers are stopped. See: sacctl docs migrate-a-queue"
+)
 
 
 def require_safe(plan: Plan) -> None:

@@ -139,7 +139,10 @@ def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
             if target_of(new, note.partitions).queues[0] != name:
                 continue
             if note.old != old:
-                raise AnswerIsNo(f"'{note.old}' is being migrated to '{new}'", "Finish that first.")
+                raise AnswerIsNo(
+                    f"'{note.old}' is being migrated to '{new}'",
+                    "Finish that migration first, by running its `sacctl migrate` command again.",
+                )
             return note
     return None
 

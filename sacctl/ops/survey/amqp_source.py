@@ -105,7 +105,7 @@ class AmqpSource:
             timeout = self._answer_timeout(self.asker, expected)
             answers = await self.asker.ask(topics, Ask(), expected, timeout)
         except TimeoutError:
-            self.obstacle = "the broker does not make a queue for their answers"
+            self.obstacle = "the broker does not create the queue for their answers"
             self._leave_alone(None)
             return None
         except SacctlError as error:
@@ -113,7 +113,7 @@ class AmqpSource:
             self._may_ask = not isinstance(error, Forbidden)
             return None
         if not self.asker.usable:
-            self.obstacle = "the broker does not pass questions on"
+            self.obstacle = "the broker does not deliver requests to them"
             return None
         heard = {answer.report.worker.id for answer in answers}
         self._answered = {worker: worker in heard for worker in expected or ()}

@@ -109,7 +109,7 @@ class Gathering:
             if not (expected := {worker.id for topic in topics for worker in askable[topic]}):
                 return {}
             if facts.broker.alarms:
-                amqp.obstacle = "an alarm blocks questions"
+                amqp.obstacle = "a broker alarm blocks all publishing"
                 return None
         if (answers := await amqp.ask(topics, expected)) is None:
             return None

@@ -93,9 +93,7 @@ class Spares:
             is_again = self._loop.time() - self._last_failure < STEADY_AFTER + self._pause
             self._failures, self._last_failure = self._failures * is_again + 1, self._loop.time()
             again = f"starting another in {format_duration(self._pause)}"
-            self._say(
-                f"warning: a handler that was to wait for a turn has failed: {reason}; {again}"
-            )
+            self._say(f"warning: a warm handler has failed while it waited: {reason}; {again}")
             self._refill_after(self._pause)
         if outcome in (Outcome.NOT_STARTED, Outcome.TROUBLE):
             self._report(DestinationChecked(f"its handler does not start: {reason}"))
