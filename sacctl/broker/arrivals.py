@@ -1,4 +1,4 @@
-"""Deliveries that are waited for together."""
+"""Collects deliveries, so that a caller can wait for a number of them."""
 
 import asyncio
 from contextlib import suppress
@@ -18,7 +18,7 @@ class Arrivals:
         self._grown.set()
 
     async def reaches(self, size: int, patience: float) -> bool:
-        """Waits for as long as more keeps arriving."""
+        """Wait for `size` deliveries. False once nothing has arrived for `patience` seconds."""
         while len(self.deliveries) < size:
             before = len(self.deliveries), self._link.wire.partial_reads
             self._grown.clear()

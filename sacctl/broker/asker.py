@@ -15,7 +15,7 @@ from sacctl.core.messages import Delivery
 from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside, address_of
 
 SLOWEST_ANSWER = 4.0
-"""A later one is from a worker that was frozen, and tells nothing of its distance."""
+"""A slower answer is from a worker that was frozen, and says nothing about its latency."""
 BETWEEN_CHECKS = 0.25
 _REPORTS = msgspec.json.Decoder(Report)
 
@@ -46,7 +46,7 @@ class Asker:
         return not self._channel.failure and not self._channel.link.blocked
 
     def patience(self, least: float) -> float:
-        """Time for every worker to answer, by our distance and by their recent answers."""
+        """How long to wait for all answers, given our round trip and the slowest recent answer."""
         slowest = max((delay for _, delay in self._recent.values()), default=0.0)
         return max(least + 4 * self._channel.link.round_trip, 1.5 * slowest)
 

@@ -1,7 +1,7 @@
 """The exchange of the control channel, over which workers are asked things and talk to each other.
 
-Each end has an exclusive queue on it, so all of it goes with the last connection, where that is
-safe. No end may share a connection with a consumer: an alarm blocks publishers.
+Each client binds an exclusive queue. Where that is safe, the exchange goes with the last client.
+No client may share its connection with a queue's consumer, since an alarm blocks publishers.
 
 A vhost's policies match these queues and exchanges too. Arguments outrank policies, so each setting
 that could refuse our messages, or send them to a user's queue, has an argument against it.
@@ -47,7 +47,7 @@ class Binder:
         return cls(await link.channel())
 
     async def bind(self, bindings: list[tuple[str, str]]) -> None:
-        """Each is a queue and a key."""
+        """Each binding is a queue and a routing key."""
         while True:
             try:
                 return await self._bind(self._channel, bindings)
@@ -80,7 +80,7 @@ class Binder:
 def publish(
     channel: Channel, topics: Iterable[str], message: object, mandatory: bool = False, **props: str
 ) -> None:
-    """A mandatory one comes back if nobody is there to hear it."""
+    """The broker returns a `mandatory` message if no queue is bound to its topic."""
     wire = properties.encode(headers={"BCC": [_DEAD_END]}, **props)
     body = msgspec.json.encode(message)
     for topic in topics:
@@ -88,7 +88,7 @@ def publish(
 
 
 def decode(decoder: "msgspec.json.Decoder[Any]", delivery: Delivery) -> Any:
-    """None for what is not ours. Federation can bring the messages of another broker's workers."""
+    """None if a message is oversized, malformed, or federated from another broker's workers."""
     if len(delivery.body) > LARGEST_MESSAGE or "x-received-from" in delivery.headers:
         return None
     try:

@@ -1,4 +1,4 @@
-"""pika's and the socket's errors, as sacctl's own."""
+"""Translate pika's and the socket's errors into sacctl's own."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from sacctl.core.queues import Version
 _WHICH_PORT = "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps."
 _CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."
 _LIMIT = re.compile(r"(limit .*is reached|maximum allowed (user )?limit of \(?\d+\)?)$")
-"""On channels, queues or exchanges. It passes when somebody else has made room."""
+"""Matches a limit on channels, queues or exchanges, which clears when others make room."""
 _STRICT_RELEASES = (
     "RabbitMQ 4.2.6 and 4.3.0 want that permission even to look at a queue or an exchange. "
     "On those, grant it, or upgrade to 4.2.7 or 4.3.1."
@@ -82,7 +82,7 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
 def link_failure(node: Node, error: BaseException) -> SacctlError:
     if isinstance(error, exceptions.ConnectionClosedByBroker):
         # 320 is a shutdown or an operator, 541 a fault in the broker. The rest are our doing.
-        # Only that a token has run out, or was not renewed, is mended by a new login too.
+        # Of those, a new login can still mend a token that ran out or was not renewed.
         has_token = node.login and node.login.is_token
         passes = error.reply_code in (320, 541) or has_token or _LIMIT.search(str(error.reply_text))
         kind = Unreachable if passes else Refused

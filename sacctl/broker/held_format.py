@@ -1,7 +1,7 @@
 """The messages of `QUEUE.held`, to and from their wire form.
 
-A copy has the original's body. All else is inside one header, where no property of it can expire
-the copy, reroute it or have it refused.
+A copy has the original's body. All else is inside one header, so that none of the original's
+properties can expire the copy, reroute it or have it refused.
 """
 
 import time
@@ -35,7 +35,7 @@ _decode_word = msgspec.json.Decoder(Commit | Probe).decode
 
 
 def encode(content: Copy | Commit | Probe) -> tuple[bytes, bytes]:
-    """Its properties and its body."""
+    """Return the encoded properties and the body of the message to publish."""
     headers: dict[str, object] = {FORMAT: VERSION}
     if isinstance(content, Copy):
         message = content.message
@@ -56,7 +56,7 @@ def encode(content: Copy | Commit | Probe) -> tuple[bytes, bytes]:
 
 
 def decode(deliveries: list[Delivery], queue: str) -> list[Arrival]:
-    """What another program has put there is left out, and so is never acked."""
+    """Other programs' messages are left out of the result, and so are never acked."""
     try:
         return [_decode(each) for each in deliveries if FORMAT in each.headers]
     except (ValueError, TypeError):

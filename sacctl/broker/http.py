@@ -43,7 +43,7 @@ class Http:
         return self._nodes[0]
 
     def user(self) -> dict[str, Any]:
-        """Who we are. Asking that finds a node that answers, as it involves no other node."""
+        """Our user, from /whoami. That involves no other node, so it also finds a working one."""
         with self._greeting:
             self._user = self._user or self._greet()
             return self._user
@@ -90,7 +90,7 @@ class Http:
         raise Unreachable("; ".join(failure.cause for failure in failures), *failures[0].advice)
 
     def _require_intact_paths(self, timeout: float) -> None:
-        """To RabbitMQ itself, whoami%2F is not whoami/."""
+        """Detect a proxy that decodes %2F: RabbitMQ itself does not take whoami%2F for whoami/."""
         response = self._send(self.node, "GET", ("whoami/",), {}, timeout)
         if response.status_code == 200:
             cause = f"a proxy in front of {_where(self.node)} decodes %2F, and so changes names"
@@ -126,7 +126,7 @@ class Http:
 
 
 class _OurTls(HTTPAdapter):
-    """The same context and server name as for AMQP."""
+    """Makes requests use the same TLS context and server name as AMQP does."""
 
     def __init__(self, broker: Broker) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ class _OurTls(HTTPAdapter):
         return super().build_connection_pool_key_attributes(*args, **options)[0], self._tls
 
     def cert_verify(self, *_: Any, **__: Any) -> None:
-        """requests would add its own bundle to the CAs that the context trusts."""
+        """Do nothing, or requests would add its own bundle to the CAs that the context trusts."""
 
 
 def _where(node: Node) -> str:

@@ -10,7 +10,7 @@ OVERHEAD = 2000
 
 
 class Intake(Arrivals):
-    """It stops reading its connection while enough waits, so that connection must be its own."""
+    """Pauses reading while too much is buffered, so it needs a connection of its own."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel.link)
@@ -24,9 +24,9 @@ class Intake(Arrivals):
             self._transport.pause_reading()
 
     async def next(self, patience: float) -> Delivery | None:
-        """None once nothing at all has arrived for that long."""
+        """The next delivery, or None once nothing at all has arrived for `patience` seconds."""
         has_come = await self.reaches(1, patience)
-        # The queue has taken back what we hold, so a copy of it would be a second one.
+        # The queue has taken our deliveries back, so copying one now would duplicate it.
         if self._channel.failure:
             raise self._channel.failure
         if not has_come:

@@ -30,7 +30,7 @@ CLOSE_TIMEOUT = 2.0
 HANDSHAKE_STEPS = 3
 TOKEN_CHECK_INTERVAL = 1.0
 LEADER_TIMEOUT = 0.24
-"""A channel waits 250 ms for a quorum queue's leader, and then counts nothing."""
+"""The broker waits 250 ms for a quorum queue's leader, and then answers with counts of zero."""
 
 # pika logs the errors that it also raises, and we word those ourselves.
 logging.getLogger("pika").disabled = True
@@ -39,7 +39,7 @@ logging.getLogger("pika").propagate = False
 _TX: Any = spec.Tx
 _TX_SELECT, _TX_ROLLBACK, _TX_COMMIT = _TX.Select(), _TX.Rollback(), _TX.Commit()
 _ALL_DELIVERED = 0
-"""As the tag of an ack that covers the earlier ones."""
+"""In an ack with `multiple` set, this tag means every delivery so far."""
 
 Table = dict[str, Any] | None
 OnLost = Callable[[SacctlError], None]
@@ -79,11 +79,11 @@ class Link:
         """The broker's reason, while an alarm stops it from reading what we send."""
         self.ended = asyncio.Event()
         self.request_timeout: float | None = REQUEST_TIMEOUT
-        """None where a lease watches over the connection."""
+        """A worker sets this to None, since its lease already detects a silent connection."""
         self.round_trip = CONNECT_TIMEOUT
-        """The shortest that was measured."""
+        """The shortest round trip measured so far, in seconds."""
         self.mark = secrets.token_hex(8)
-        """By which the management API can show this connection."""
+        """A client property by which we can find this connection in the management API."""
         self._broker = broker
         self._channels: set[Channel] = set()
         self._handshake: asyncio.Future[BaseException | None] = _future()
@@ -132,7 +132,7 @@ class Link:
             self._renew_token(node.login)
 
     async def _shake_hands(self, timeout: float) -> BaseException | None:
-        """For as long as the broker keeps talking, however far away it is."""
+        """Wait for the handshake for as long as the broker keeps talking, however slow the link."""
         began, connection = monotonic(), self.wire.connection
         for _ in range(HANDSHAKE_STEPS):
             heard = connection.bytes_received
@@ -211,7 +211,7 @@ class Link:
         self.abort(Unreachable(f"the connection to {self.node} is closed"))
 
     def abort(self, failure: SacctlError) -> None:
-        """Give the connection up at once. Its channels hear of it before this returns."""
+        """Drop the connection at once. All its channels have failed by the time this returns."""
         if self.failure:
             return
         self.failure = failure
@@ -252,7 +252,7 @@ class Channel:
 
     @asynccontextmanager
     async def pipelined(self) -> AsyncIterator[None]:
-        """Declares and binds inside do not wait, so all of them together take one round trip.
+        """Declares and binds in this block do not wait, so together they take one round trip.
 
         A subscription may come last. The first failure is raised at the end.
         """
@@ -326,7 +326,7 @@ class Channel:
         self.link.wire.receivers[self._number] = receiver
 
     def cancel(self, consumer_tag: str) -> None:
-        """On a SAC queue, the standby then overtakes whatever is still unacked."""
+        """After a cancel on a SAC queue, the standby overtakes whatever we still have unacked."""
         self._send_methods(spec.Basic.Cancel(consumer_tag, nowait=True))
 
     def cancel_and_ack(self, consumer_tag: str, tag: int) -> None:
@@ -337,7 +337,7 @@ class Channel:
     async def confirm(
         self, on_answer: Callable[[int, bool, bool], None], on_return: Receiver
     ) -> None:
-        """`on_answer` gets a message's number, whether it covers earlier ones, and if taken."""
+        """Turn confirms on. `on_answer` gets the number, `multiple`, and whether it is an ack."""
 
         def answered(frame: Any) -> None:
             method = frame.method
@@ -357,17 +357,17 @@ class Channel:
         self.ack_many([(tag, False)])
 
     def ack_many(self, acks: Iterable[tuple[int, bool]]) -> None:
-        """Each is a delivery tag, and whether it covers the earlier ones."""
+        """Each ack is a delivery tag and its `multiple` flag."""
         self._settle(b"".join([ack_frame(self._number, *each) for each in acks]))
 
     def give_back(self, last_tag: int) -> None:
-        """Return that message and all that we hold before it, in one step."""
+        """Requeue that message and all earlier unacked ones, with a single nack."""
         self._settle(method_frames(self._number, spec.Basic.Nack(last_tag, True, requeue=True)))
 
     def pause_timeout(self) -> None:
-        """Keep all that has been delivered so far from the consumer timeout, before RabbitMQ 4.3.
+        """Exempt all deliveries so far from the consumer timeout. For RabbitMQ before 4.3.
 
-        There the channel keeps that timeout, and overlooks messages that are acked in a transaction
+        There the broker's channel runs the timeout, and overlooks messages acked in a transaction
         which is still open. Such an ack takes nothing from the queue, and is never committed: it
         ends with the channel, or is rolled back before each real ack.
         """
@@ -381,7 +381,7 @@ class Channel:
         self._send_methods(_TX_ROLLBACK)
 
     def _settle(self, frames: bytes) -> None:
-        """Every ack and nack goes this way."""
+        """Every real ack and nack must go through here, because of `pause_timeout`."""
         if self._is_transactional:
             number = self._number
             rollback, commit = (method_frames(number, m) for m in (_TX_ROLLBACK, _TX_COMMIT))

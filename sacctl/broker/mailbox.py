@@ -34,7 +34,7 @@ _NOTICES = msgspec.json.Decoder(Notice)
 
 
 class DurableAddress:
-    """A queue for each connection, which is kept when the other nodes lose the worker's."""
+    """A durable queue per connection, which survives when other nodes lose the worker's node."""
 
     def __init__(self, address: str, topic: str) -> None:
         self._address, self._keys = address, (address, durable_topic(topic))
@@ -45,7 +45,7 @@ class DurableAddress:
         return [(self._queues[-1], key) for key in self._keys]
 
     async def open(self, link: Link, receive: Receiver) -> Channel:
-        # A classic queue takes the newer name only once the cluster has the flag of 4.0.
+        # Classic queues accept the newer argument only once the cluster has 4.0's feature flag.
         if link.version >= (4,):
             with suppress(Conflict):
                 return await self._open(link, receive, "x-queue-leader-locator")
@@ -53,7 +53,7 @@ class DurableAddress:
 
     async def _open(self, link: Link, receive: Receiver, locator: str) -> Channel:
         queue, channel = f"{self._address}.{secrets.token_hex(4)}", await link.channel()
-        # It goes with its consumer, or soon after its node has come back without one.
+        # The queue goes with its consumer, or expires soon after its node is back without one.
         arguments = QUEUE_ARGUMENTS | {locator: "client-local", "x-expires": 30_000}
         async with channel.pipelined():
             await channel.declare_queue(queue, arguments, durable=True, auto_delete=True)
@@ -62,7 +62,7 @@ class DurableAddress:
         return channel
 
     async def unbind_former(self, link: Link) -> None:
-        """One that is left on a dead node would hide it when this worker vanishes."""
+        """An earlier queue left on a dead node would make a vanished worker look reachable."""
         for former, key in product(self._queues[:-1], self._keys):
             with suppress(Missing):
                 async with link.borrowed() as channel:
@@ -91,7 +91,7 @@ class Mailbox:
         self._on_request, self._on_notice, self._on_returned = on_request, on_notice, on_returned
 
     async def prepare(self, link: Link) -> None:
-        """The part of opening that needs nothing to be known of the worker's queues."""
+        """Do the part of `open` that can run before the worker's queues are known."""
         self._channel, self._binder = await asyncio.gather(link.channel(), Binder.open(link))
         async with self._channel.pipelined():
             await self._channel.declare_queue(self._queue, QUEUE_ARGUMENTS, exclusive=True)
@@ -116,7 +116,7 @@ class Mailbox:
     async def _is_heard_on(self, topics: list[str]) -> bool:
         self._unheard_greetings = 0
         self.send(Hello(), topics)
-        await self._channel.set_prefetch(0)  # Answered after what comes back.
+        await self._channel.set_prefetch(0)  # The broker answers this after any returns.
         return self._unheard_greetings < len(topics)
 
     async def stay_reachable(self) -> NoReturn:
@@ -131,7 +131,7 @@ class Mailbox:
                 await self._binder.bind(self._bindings)
 
     def send(self, notice: Notice, topics: Iterable[str]) -> None:
-        """A question that nobody hears comes back."""
+        """The broker returns a `Takeover` or a `Hello` that no worker is there to receive."""
         if not self._channel.link.blocked:
             publish(self._channel, topics, notice, isinstance(notice, Takeover | Hello))
 
@@ -161,7 +161,7 @@ class Mailbox:
 
 
 def _start_again_if_lost(channel: Channel) -> None:
-    """A new connection mends a lost queue or exchange."""
+    """Drop the connection if the channel is lost: reconnecting restores queue and exchange."""
 
     def start_again(failure: SacctlError) -> None:
         channel.link.abort(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)

@@ -50,13 +50,13 @@ _KINDS_OF_END = "queues", "exchanges"
 _FEW_CONNECTIONS = 12
 _LISTING_PATIENCE, _LISTING_REST = ROW_LAG + 1, 30.0
 _one_cluster: set[tuple[str, str]] = set()
-"""The names that AMQP and the API give, where they have been shown to mean one cluster."""
+"""Pairs of cluster names, from AMQP and from the API, that are known to mean one cluster."""
 _waited_in_vain: dict[tuple[str, str], float] = {}
-"""For such names, when a wait for the API to list our connection last ran out."""
+"""For each such pair, when we last gave up waiting for the API to list our connection."""
 
 
 class MaybeOtherBroker(OtherBroker):
-    """Nothing shows yet that it is the same cluster, so it is worth asking again."""
+    """AMQP and the API are not yet known to reach one cluster, so it is worth asking again."""
 
     def __init__(self, why: str) -> None:
         super().__init__(f"--url and --api may lead to different brokers: {why}", NAME_THE_CLUSTER)
@@ -90,7 +90,7 @@ class Management:
     def serves(self, overview: Overview, cluster: str, vhost: str, mark: str) -> bool:
         """Whether our AMQP connection, with that mark and cluster name, is to this cluster.
 
-        Raises where that cannot be told: a connection that is not listed may only be listed late.
+        Raises if that cannot be told, since the API may just be late in listing the connection.
         """
         names = cluster, overview.cluster
         if cluster == overview.cluster or not all(map(is_default_name, names)):
@@ -106,7 +106,7 @@ class Management:
 
     @property
     def sees_everyone(self) -> bool:
-        """Others are shown only their own connections, and their own consumers in bulk."""
+        """Without these tags, the API's lists show only a user's own connections and consumers."""
         tags = self._http.user()["tags"]
         tags = tags.split(",") if isinstance(tags, str) else tags
         return "monitoring" in tags or "administrator" in tags
@@ -133,22 +133,22 @@ class Management:
         return [self._parse(queue) for queue in body]
 
     def traffic(self, vhost: str) -> dict[str, Statistics]:
-        """The counts and counters of all queues, of one moment."""
+        """The counts and counters of all queues, from a single request."""
         listed = map(self._parse, self._list("queues", vhost, columns=TRAFFIC_COLUMNS))
         return {each.queue.name: each for each in listed}
 
     def own_counts(self, vhost: str, name: str) -> Statistics | None:
-        """From a classic queue's own process, on 4.x."""
+        """On 4.x, a classic queue's live counts, from its own process and not from statistics."""
         body = self._table("queues", vhost, name, **_FROM_THE_QUEUE)
         return self._parse(body) if body else None
 
     def own_counts_of_all(self, vhost: str) -> list[Statistics]:
-        """The same on any version, and a quorum queue's last count from its leader's node."""
+        """Live counts of classic queues on any version, and quorum leaders' last reported ones."""
         listed = self._list("queues", vhost, columns=LIST_COLUMNS, **_FROM_THE_QUEUE)
         return list(map(self._parse, listed))
 
     def with_consumers(self, vhost: str | None, queues: list[Statistics]) -> list[Statistics]:
-        """Fill in all consumers at once. That is all of them only if the user `sees_everyone`."""
+        """Add the consumers in one request. They are complete only if the user `sees_everyone`."""
         path = "consumers", *([vhost] if vhost else [])
         status, body = self._http.request("GET", *path, tolerate=400)
         if status != 200:
@@ -183,7 +183,7 @@ class Management:
         self._http.request("DELETE", "policies", vhost, name)
 
     def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
-        """Destinations and keys. Bindings are no statistics, so these are live."""
+        """Each binding's destination and key. Unlike statistics, bindings do not lag."""
         body = self._list("exchanges", vhost, exchange, "bindings", "source")
         return [(binding["destination"], binding["routing_key"]) for binding in body]
 
@@ -199,11 +199,11 @@ class Management:
         return {each["name"]: dict(each["arguments"]) for each in listed}
 
     def shovels(self) -> Listed:
-        """Those of every vhost that this user may see, as one can send to another vhost."""
+        """The shovels of all vhosts that this user may see, as a shovel can cross vhosts."""
         return self._list("parameters", "shovel")
 
     def routes_to(self, vhost: str, end: End) -> list[Route]:
-        """Without the default exchange's, which is no binding."""
+        """The bindings that lead to `end`, except the default exchange's implicit one."""
         if end.is_exchange:
             listed = self._list("exchanges", vhost, end.name, "bindings", "destination")
         else:
@@ -235,7 +235,7 @@ class Management:
         return found
 
     def retirements(self, vhost: str) -> list[Retirement]:
-        """Not those whose NEW has been deleted, as OLD may then be in use again."""
+        """Finished migrations, unless NEW has been deleted: OLD may then be in use again."""
         found = []
         for each in self._list("exchanges", vhost, RETIRED, "bindings", "source"):
             noted = {k: v for k, v in dict(each["arguments"]).items() if type(v) is int}
@@ -253,7 +253,7 @@ class Management:
         return {each["user"]: each["read"] for each in self._list("vhosts", vhost, "permissions")}
 
     def partitions(self, vhost: str, group: str) -> int | None:
-        """How many a group was made with, by any partition that is left."""
+        """How many partitions a group was declared with, read from one that still exists."""
         bound = [name for name, _ in self.bindings_from(vhost, group)]
         ours = [name for name in bound if re.fullmatch(rf"{re.escape(group)}\.[0-9]+", name)]
         for name in dict.fromkeys([*ours[:3], f"{group}.0"]):
@@ -262,7 +262,7 @@ class Management:
         return None
 
     def super_stream(self, vhost: str, name: str) -> tuple[str, ...]:
-        """Its partitions, or none if there is no super stream of that name."""
+        """The super stream's partitions. Empty if there is no super stream of that name."""
         exchange = self.exchange(vhost, name)
         if exchange is None or exchange.arguments.get("x-super-stream") is not True:
             return ()
@@ -271,7 +271,7 @@ class Management:
         return tuple(dict.fromkeys(each["destination"] for each in ours))
 
     def stream_positions(self, vhost: str) -> Positions:
-        """Empty without the plugin. It has others' consumers only if the user `sees_everyone`."""
+        """Empty without the stream plugin. Other users' consumers need `sees_everyone`."""
         return parse_positions(self._list("stream", "consumers", vhost))
 
     def closings(self) -> Series:
@@ -309,7 +309,7 @@ class Management:
         return any(flag["name"] == "khepri_db" and flag["state"] == "enabled" for flag in flags)
 
     def connections(self, vhost: str, names: Collection[str]) -> dict[str, Connection]:
-        """Those that this user may not see are blank."""
+        """A connection that this user may not see comes back with empty fields."""
         columns = "name,user_provided_name,connected_at"
         if len(names) > _FEW_CONNECTIONS or not self.sees_everyone:
             found = self._list("vhosts", vhost, "connections", columns=columns)
@@ -338,7 +338,7 @@ class Management:
             raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was closed.") from None
 
     def _require_listed(self, names: tuple[str, str], vhost: str, mark: str) -> None:
-        """Soon after a wait that ran out, it asks once and does not wait again."""
+        """Wait for the API to list our connection. Just after a failed wait, ask only once."""
         began = time.monotonic()
         may_wait = began > _waited_in_vain.get(names, -inf) + _LISTING_REST
         while mark not in self._marks(vhost):
@@ -349,7 +349,7 @@ class Management:
             time.sleep(0.5)
 
     def _marks(self, vhost: str) -> list[object]:
-        """4.3 gives all of a client's properties, whichever of them is asked for."""
+        """Each connection's mark. 4.3 returns all client properties, whichever is asked for."""
         listed = self._list("vhosts", vhost, "connections", columns="client_properties.mark")
         properties = (each.get("client_properties") for each in listed)
         return [each.get("mark") for each in properties if isinstance(each, dict)]
@@ -360,7 +360,7 @@ class Management:
         return parse_statistics(body)
 
     def _table(self, *path: str, **query: Any) -> dict[str, Any]:
-        """Empty if there is no such thing."""
+        """GET a JSON object. The result is empty on a 404."""
         status, body = self._http.request("GET", *path, **query)
         if status == 200 and not isinstance(body, dict):
             raise self._not_rabbitmq()

@@ -13,7 +13,7 @@ from sacctl.core.queues import Target
 from sacctl.core.text import Say
 
 COPY_TIMEOUT = 30.0
-"""For the confirm of a copy, whose original is held meanwhile."""
+"""How long to wait for a copy's confirm, while its original stays unacked."""
 
 
 class Outbox:
@@ -24,7 +24,7 @@ class Outbox:
     def __init__(
         self, target: Target, id_prefix: str, patience: float, on_alarm: Say | None = None
     ) -> None:
-        """With `on_alarm`, an alarm is told of and waited out, however long it takes."""
+        """With `on_alarm`, a broker alarm is reported to it and waited out, however long."""
         self._on_alarm = on_alarm
         self.ledger = Ledger()
         self.failure: SacctlError | None = None
@@ -64,14 +64,14 @@ class Outbox:
         self._channel.send(b"".join(frames))
 
     def send_copy(self, exchange: str, key: str, wire_properties: bytes, body: bytes) -> int:
-        """Returns its number, to `wait_for`."""
+        """Returns the copy's number, to pass to `wait_for`."""
         self._start_watching()
         self.ledger.add(self.ledger.sent + 1)
         self._channel.send(self._channel.frames(exchange, key, wire_properties, body, True))
         return self.ledger.sent
 
     async def wait_for(self, number: int) -> None:
-        """Wait until that message is confirmed, with all before it."""
+        """Wait until that message and all earlier ones are confirmed."""
         await self._until(lambda: bool(self.failure) or self.ledger.confirmed >= number)
         if self.ledger.confirmed < number:
             raise self.failure or AssertionError("a channel that has ended has a failure")
@@ -80,7 +80,10 @@ class Outbox:
         await self._channel.close()
 
     async def wait_for_room(self, most_pending: int) -> None:
-        """Wait until so few are unconfirmed. After a failure, collect all answers and raise it."""
+        """Wait until at most `most_pending` are unconfirmed.
+
+        After a failure, wait for all outstanding answers and then raise it.
+        """
         await self._until(lambda: bool(self.failure) or self.ledger.pending <= most_pending)
         if self.failure:
             await self._until(lambda: not self.ledger.unanswered)
@@ -125,7 +128,7 @@ class Outbox:
         self._changed.set()
 
     def _on_return(self, returned: list[Delivery]) -> None:
-        """A return has no number, and comes just before its message's ack."""
+        """A basic.return has no sequence number, and comes just before its message's confirm."""
         for message in returned:
             prefix, _, position = str(message.properties.get("message_id")).rpartition("-")
             self.ledger.returned(int(position) if prefix and prefix == self._id_prefix else None)

@@ -15,7 +15,7 @@ _FRAME = struct.Struct(">BHI")
 _METHOD, _BODY = 1, 3
 _METHOD_ID = 4
 _PASSIVE = 1
-"""Among the flags that follow the name in a queue.declare."""
+"""The passive bit, in the flags that follow the name in a queue.declare."""
 _AMQP: Any = spec
 _BASIC = _AMQP.Basic
 _OF_INTEREST = {
@@ -50,7 +50,7 @@ class _Channel:
 
 
 class Overhearing:
-    """One connection. Any other protocol passes unread."""
+    """Follows one connection. Any protocol but AMQP 0-9-1 passes through unread."""
 
     def __init__(self, queue: str, listener: Listener) -> None:
         self._queue, self._listener = queue, listener
@@ -59,7 +59,7 @@ class Overhearing:
         self._channels: dict[int, _Channel] = {}
 
     def from_client(self, data: bytes) -> bytes:
-        """What to pass on: the same, but that a declare of the queue only checks that it exists."""
+        """Return the bytes to forward, unchanged except that the queue's declare is passive."""
         if self._is_readable is False:
             return data
         self._from_client += data
@@ -152,7 +152,7 @@ def _take_frames(unread: bytearray) -> Iterator[tuple[int, int, bytearray]]:
 
 
 def _method_in(kind: int, frame: bytearray) -> Any:
-    """None for what is of no interest, or malformed. That is for the broker to answer."""
+    """None for a frame of no interest, or a malformed one, which is left to the broker."""
     payload = bytes(frame[_FRAME.size : -1]) if kind == _METHOD else b""
     if (method := _OF_INTEREST.get(payload[:_METHOD_ID])) is None:
         return None

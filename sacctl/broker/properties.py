@@ -47,7 +47,7 @@ PERSISTENT = 2
 NOTE = "sacctl-parked-"
 _NOTES = "routing-key", "from", "exchange", "reason", "attempts", "by", "at", "cc", "delivery-mode"
 _RETURN_COUNTS = b"x-delivery-count", b"x-acquired-count"
-"""The broker adds these to a delivery, whether or not they fit."""
+"""The broker adds these headers to a delivery, even if they then no longer fit in a frame."""
 
 
 def as_text(raw: bytes) -> str:
@@ -75,7 +75,7 @@ def decode(wire: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
 def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
     """The same properties with notes added, less what would expire, lose or misdirect the copy.
 
-    Notes for which there is no room are left out, the later ones first.
+    Each note is a header. Those that do not fit in `room` bytes are left out, later ones first.
     """
     fields, headers = _split(wire)
     added = {_note("cc"): headers.pop(b"CC")} if b"CC" in headers else {}
@@ -86,7 +86,7 @@ def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
     if (mode := fields.get("delivery_mode", b"\0")[0]) != PERSISTENT:
         added[_note("delivery_mode")] = _encoded(mode)
     fields["headers"], fields["delivery_mode"] = bytes(4), bytes([PERSISTENT])
-    # Those of an earlier parking would be restored as if they were its own.
+    # Drop an earlier parking's notes, or a replay would restore them as if they were this one's.
     stale = {*added, *map(_note, ("expiration", "cc", "delivery_mode"))}
     headers = {key: value for key, value in headers.items() if key not in stale}
     room -= _FLAGS.size + sum(map(len, fields.values()))
@@ -118,7 +118,7 @@ def as_before_parking(wire: bytes, user: str | None) -> bytes:
 
 
 def for_resending(wire: bytes, user: str | None, without: tuple[bytes, ...] = ()) -> bytes:
-    """Without its counts of returns, and the headers that begin with one of `without`.
+    """The properties less the return counts, and less headers with a prefix in `without`.
 
     Another user's id, which the broker would refuse, moves to a header.
     """
@@ -130,7 +130,7 @@ def for_resending(wire: bytes, user: str | None, without: tuple[bytes, ...] = ()
 
 
 def as_before_dying(wire: bytes, user: str | None) -> bytes:
-    """With its old deaths, RabbitMQ could take its next one for a cycle, and drop it."""
+    """Strip the death headers, or RabbitMQ could take the next death for a cycle, and drop it."""
     return for_resending(wire, user, (b"x-death", b"x-first-death-", b"x-last-death-"))
 
 

@@ -1,7 +1,7 @@
 """A queue's arguments over AMQP alone, for where the management API cannot be used.
 
 A declare that differs from the queue is refused with the name and the real value of one
-argument. Adopting that and declaring again ends at the whole set, and changes nothing.
+argument. We adopt that value and declare again until all match, which changes nothing.
 """
 
 import re
@@ -20,7 +20,7 @@ _MOST_ARGUMENTS = 30
 
 
 async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
-    """None where that cannot be learnt. The queue must exist, or this would declare it."""
+    """None if the settings cannot be learnt. The queue must exist, or this could create it."""
     flags: dict[str, Any] = {"durable": True, "auto_delete": False}
     # Never as classic first: with relaxed checks, a quorum queue accepts that without comparing.
     arguments: dict[str, Any] = {TYPE: "quorum", SAC: True}
@@ -57,7 +57,7 @@ async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
 
 
 async def type_by_subscribing(link: Link, name: str) -> str | None:
-    """With only the read permission. A stream's consumer argument is refused by naming the type."""
+    """Needs only the read permission: the refusal of a stream argument names the queue's type."""
     if link.version >= (3, 10):
         try:
             async with link.borrowed() as channel:

@@ -28,7 +28,7 @@ LIST_COLUMNS = ",".join(
     ]
 )
 Positions = dict[tuple[str, str, str], Position]
-"""By stream, connection and tag."""
+"""Keyed by stream, connection name and consumer tag."""
 STREAM_TAG = "stream.subid-"
 _FINISHED = "ack", "deliver_no_ack", "get_no_ack"
 TRAFFIC_COLUMNS = ",".join(
@@ -40,7 +40,7 @@ TRAFFIC_COLUMNS = ",".join(
 
 
 def parse_statistics(body: dict[str, Any]) -> Statistics:
-    """The queue's policy is not known from this: see `with_policies`."""
+    """This leaves the queue's policy unknown. `with_policies` fills it in."""
     queue = Queue(
         name=body["name"],
         vhost=body["vhost"],
@@ -153,7 +153,7 @@ def parse_positions(bodies: list[dict[str, Any]]) -> Positions:
 
 
 def _channelless(tag: str) -> Channelless | None:
-    """By the tags that RabbitMQ gives them. That of an AMQP 1.0 consumer is its link's handle."""
+    """Tell the kind from the tag that RabbitMQ made. For AMQP 1.0, that is the link's handle."""
     if re.fullmatch("[0-9]+", tag):
         return "amqp-1.0"
     return "local-shovel" if re.fullmatch("local_.+_receiver", tag) else None

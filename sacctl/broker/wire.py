@@ -33,7 +33,7 @@ Receiver = Callable[[list[Delivery]], None]
 
 class _Channel(pika.channel.Channel):
     def basic_cancel(self, *args: Any, **kwargs: Any) -> None:
-        """pika's close() calls this, and a cancel lets the standby overtake what we hold."""
+        """Do nothing: pika's close() calls this, and a cancel lets the standby overtake us."""
 
 
 class _Connection(pika.connection.Connection):
@@ -162,7 +162,7 @@ def ack_frame(channel: int, tag: int, and_earlier: bool) -> bytes:
 
 
 def method_frames(channel: int, *methods: Any) -> bytes:
-    """To be sent at once, where pika would wait for each answer in turn."""
+    """Frames that can be sent together, where pika would wait for each answer in turn."""
     return b"".join(pika.frame.Method(channel, method).marshal() for method in methods)
 
 
