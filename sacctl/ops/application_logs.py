@@ -22,7 +22,7 @@ _LATEST = 1e11
 """In seconds, the year 5138. A larger number is in a smaller unit."""
 _CHOOSE = "Choose the lines that mean handled with --where FIELD=VALUE"
 _SAMPLE = 200
-"""How many items show at what depth a file has its records."""
+"""How many items are read ahead to learn how deeply a file's records are nested."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Fields:
     key: str | Sequence[str] | None = None
     """One field, or several whose values together are the key."""
     consumer: str | None = None
-    """Without it, each pod or service that prefixes lines is one consumer, or else each file."""
+    """If None, the consumer is the pod or service in a line's prefix, or else the file."""
     where: dict[str, list[str]] = field(default_factory=dict)
     """A line counts if each of these fields matches one of its patterns."""
 
@@ -90,7 +90,7 @@ class _Reader:
         return is_numbered and field_of(record, self._fields.time) is not None
 
     def _without_quotations(self, items: Iterator[Item]) -> Iterator[Item]:
-        """What lies deeper than the application's lines is a message's body that one quotes."""
+        """Skip what is nested deeper than the application's own lines, as it is a quoted body."""
         sample = list(islice(items, _SAMPLE))
         depth = min((item.depth for item in sample if item.record), default=None)
         for item in chain(sample, items):
@@ -125,7 +125,7 @@ class _Reader:
         entry = Entry("", _text(consumer), moment, moment, redelivered=True)
         if seq is not None and consumer is not None and (key is not None or not fields.key):
             entry.seq, entry.sequence = seq, ("", None, key)
-            own = layers  # With no time of its own, it may be a part of the application's line.
+            own = layers  # A record with no time may be only a part of the application's line.
             if field_of(layers[0], fields.time) is not None:
                 own = (layers[0], *map(usual_labels, item.around), layers[-1])
             message = path, entry.consumer, key, seq
@@ -163,7 +163,7 @@ def _text(value: Any) -> str:
 
 
 def _time(value: Any, where: str, name: str) -> tuple[float, bool]:
-    """Unix seconds, and whether they do not rest on this machine's zone."""
+    """Unix seconds, and whether the value is absolute, rather than read in the local zone."""
     if isinstance(value, str) and re.fullmatch(r"[0-9]{9,19}(\.[0-9]+)?", value):
         value = float(value)
     if type(value) in (int, float) and 0 <= value < _LATEST * 1e9:

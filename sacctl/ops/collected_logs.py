@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from sacctl.core.errors import BadUsage
 
 LARGEST = 64 * 2**20
-"""Of one line or one object. Decoded, it takes several times as much."""
+"""The most bytes in one line or one object. Decoded, it takes several times as much memory."""
 Layers = tuple[dict[str, Any], ...]
 
 _DECODER = json.JSONDecoder()
@@ -35,24 +35,24 @@ _ENVELOPE = re.compile(
 _DOCKER_PART = 16_000
 """Docker splits a line after 16 KiB. Shorter text only lacks its line ending."""
 _MOST_WORK = 2e9
-"""Each failure to decode costs as much as the text is long."""
+"""A cap on failures times text length, since each failed decode costs the text's length."""
 _PUNCTUATION = " \t\r\n,[]"
 
 
 @dataclass(slots=True)
 class Item:
-    """A record, or something that is none."""
+    """A record, or a piece of the log that is not one."""
 
     record: dict[str, Any] | None = None
     undecoded: str = ""
     around: Layers = ()
-    """The objects that hold it, from the inside out, and last what the envelope says."""
+    """The objects that enclose this item, innermost first, and last the envelope's fields."""
     depth: int = 0
-    """How many objects hold it."""
+    """How many objects enclose this item."""
     before: str = ""
     """The text before it on its line."""
     is_skipped: bool = False
-    """A whole line or object that holds no record."""
+    """Whether this is a whole line or object that holds no record."""
     line: int = 0
     source: str | None = None
     """The pod and container, or the service."""
@@ -78,9 +78,9 @@ class CollectedLog:
         number_of: Callable[[dict[str, Any]], Any],
         stands_alone: Callable[[dict[str, Any]], bool],
     ) -> None:
-        """An object is a record if `number_of` it is not None.
+        """An object is a record if `number_of` returns anything but None for it.
 
-        As another object's field it may be a mere detail, so there it must also stand alone.
+        A field of another object may be a mere detail, so it must also satisfy `stands_alone`.
         """
         self.is_array = False
         self._path, self._number_of, self._stands_alone = path, number_of, stands_alone
@@ -126,7 +126,7 @@ class CollectedLog:
             raise BadUsage(f"{self._path} ends before its JSON array does", "Download it again.")
 
     def _unwrapped(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[str | None, _Line]]:
-        """Whole lines, as the application wrote them."""
+        """Strip the envelopes, and rejoin the lines that the collector has split."""
         begun: dict[tuple[str | None, str], _Unsearched] = {}
 
         def joined(parts: _Unsearched) -> _Line:

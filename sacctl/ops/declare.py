@@ -47,7 +47,7 @@ class Declaration:
     type: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     bindings: list[str] = field(default_factory=list)
-    """As `--bind` takes them."""
+    """In the form that `--bind` takes."""
     partitions: int | None = None
     temporary: bool = False
     """Whether a group's exchange goes with its last queue."""
@@ -55,7 +55,7 @@ class Declaration:
 
     @property
     def options(self) -> list[str]:
-        """As `migrate` takes them."""
+        """This declaration as command-line options for `migrate`."""
         words = ["--type", self.type] if self.type else []
         for key, value in self.arguments.items():
             words += as_option(key, value)
@@ -66,7 +66,7 @@ class Declaration:
 class Declared:
     target: Target
     type: str | None
-    """None in a dry run that leaves it to the vhost."""
+    """None in a dry run that leaves the type to the vhost's default."""
     arguments: dict[str, Any]
     created: bool
     bindings: list[Binding]
@@ -95,7 +95,7 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
         if wanted.partitions:
             extra[PARTITIONS] = wanted.partitions
         existing = tuple([queue for queue in target.queues if await exists(link, queue)])
-        # These go first, so that a difference is found before anything is made.
+        # Existing queues go first, so that a difference is found before anything is made.
         settings = await settings_of(broker, link, existing) if existing else []
         for queue, actual in zip(existing, settings, strict=True):
             arguments = await _compare(link, wanted, queue, actual, asked_type, extra)
@@ -146,7 +146,7 @@ async def declare_durable(
 
 
 def full_arguments(kind: str, extra: dict[str, Any]) -> dict[str, Any]:
-    """Those that a new queue of that type gets."""
+    """All the arguments that a new queue of that type gets, including sacctl's defaults."""
     return _arguments(kind, kind, extra)
 
 
@@ -167,7 +167,7 @@ async def _create(
         return await declare_durable(link, queue, kind, extra)
     except Conflict as conflict:
         if target.is_group:
-            with suppress(Conflict):  # Unless the group was there before.
+            with suppress(Conflict):  # A group that existed before keeps its exchange.
                 async with link.borrowed() as channel:
                     await channel.delete_exchange(target.name, if_unused=True)
         raise BadUsage(f"RabbitMQ refuses: {conflict.cause}", "Check --arg and --type.") from None
@@ -181,7 +181,7 @@ async def _compare(
     kind: str | None,
     extra: dict[str, Any],
 ) -> dict[str, Any]:
-    """The broker judges whether it is as asked, but skips arguments that it does not know."""
+    """Have the broker compare the queue by a redeclare, then check the arguments that it skips."""
     if actual and not actual.is_sac:
         refuse_stream(actual)
         raise not_sac_error(queue, (await link.counts(queue)).consumers)

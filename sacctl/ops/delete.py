@@ -55,7 +55,7 @@ async def delete(
             for queue in [] if force else queues:  # The user may have taken long.
                 if not (await link.counts(queue)).is_blank:
                     raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
-            if not force:  # After the counts: the mark is up before a message leaves to be held.
+            if not force:  # After the counts, as the mark is set before a message is moved.
                 await require_none_held(broker, link, held)
             is_classic = observations[0].status.type == "classic"
             await _remove(link, name, queues, if_empty=is_classic and not force)
@@ -103,7 +103,7 @@ async def _require_no_senders(
 async def _require_no_stranded(
     link: Link, evidence: Evidence, queues: list[str], empty_lots: list[str]
 ) -> None:
-    """A migrated queue's parked messages are found through that queue."""
+    """Refuse to strand parked messages: `replay` finds them through the migrated queue."""
     for lot in {queue + PARKED_SUFFIX for queue in queues if evidence.successor} - {*empty_lots}:
         if len(lot.encode()) <= 255 and await exists(link, lot):
             replay = command("replay", evidence.queue, name=evidence.successor)
@@ -160,7 +160,7 @@ async def _empty_lots(broker: Broker, link: Link, queues: list[str], say: Say) -
 
 
 async def _remove(link: Link, name: str, queues: list[str], if_empty: bool) -> None:
-    """Only a classic queue can refuse a message's loss at the last moment."""
+    """Only a classic queue supports `if_empty`, which saves a message that has just arrived."""
     async with link.borrowed() as channel:
         if queues != [name]:
             await channel.delete_exchange(name)  # First, so that no key moves meanwhile.

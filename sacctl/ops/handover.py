@@ -37,7 +37,7 @@ class Plan:
 
     @property
     def is_gentle(self) -> bool:
-        """Whether it can be made to finish what it holds before it is closed."""
+        """Whether the active consumer can be made to finish its messages before it is closed."""
         return self.by_force and can_pause(self.seen)
 
     def answer_of(self, consumer: Consumer) -> Answer:
@@ -95,11 +95,11 @@ async def plan_handover(
 
 
 def _without_hold(plan: Plan, standbys: list[Consumer]) -> list[Consumer]:
-    """Those that have to make way, so that the successor is one that resumes held keys."""
+    """The standbys that must move back, so that the successor is a worker with --hold."""
     answers, name = plan.seen.evidence.answers or [], plan.seen.status.name
     holds = {each.report.worker.id: each.report.holds for each in answers}
     others = [each for each in standbys if not holds.get(each.worker_id or "")]
-    # Whether a silent worker is to be risked has been decided already.
+    # `plan_handover` has already decided whether to risk a silent worker.
     immovable = [each for each in others if not each.worker_id]
     if plan.successor in others or immovable or len(others) == len(standbys):
         unfit = plan.successor if plan.successor in others else (immovable or others)[0]
@@ -122,12 +122,12 @@ async def still_valid(survey: Survey, plan: Plan, to: str | None, force: bool) -
 
 
 def _is_same(one: Consumer, other: Consumer) -> bool:
-    """A worker has a new tag for each subscription. Others may share theirs."""
+    """A worker has a new tag for each subscription, but other consumers may share a tag."""
     return (one.tag, one.identity) == (other.tag, other.identity)
 
 
 def _may_have_unlisted(seen: Observation, to: str | None, force: bool) -> bool:
-    """Whether the API still owes us a consumer that the plan depends on."""
+    """Whether the API may not yet list a consumer that the plan depends on."""
     status, answers = seen.status, seen.evidence.answers or []
     if not status.active or status.active.has_no_channel or seen.evidence.statistics.rows is None:
         return False
@@ -135,7 +135,7 @@ def _may_have_unlisted(seen: Observation, to: str | None, force: bool) -> bool:
         return True
     if status.type != "quorum":
         return False
-    # A quorum queue does not count its standbys. One that is ahead of `to` is older than it.
+    # A quorum queue does not count its standbys. Any standby ahead of `to` joined before it.
     seats = [a.seat(status.name) for a in answers if a.report.worker.name == to]
     return not status.standbys or any(seat and seat.confirmed_ago < ROW_LAG for seat in seats)
 
@@ -241,7 +241,7 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
         new = seen.status.active
         for halt in (each for each in seen.status.findings if each.code == "no-active"):
             raise AnswerIsNo(f"{old.label} has left, but {halt.message}", f"To mend it: {halt.fix}")
-        # A row that has lost its connection may be the old one's.
+        # An API row that has lost its connection may still be the old consumer's.
         is_new = new and (new.tag != old.tag or new.identity not in (None, old.identity))
         if new and is_new and new.tag != VISITOR_TAG:
             came_back = new.worker_id is not None and new.worker_id == old.worker_id

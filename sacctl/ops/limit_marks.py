@@ -17,7 +17,7 @@ _QUEUE, _LIMIT, _LEFT = "x-sacctl-queue", "x-sacctl-delivery-limit", "x-sacctl-r
 
 
 async def read_mark(broker: Broker, link: Link, queue: str) -> LimitMark | None:
-    """None also for a user who may not look, for whom the reserve of returns is kept."""
+    """None if there is no mark, or the user may not look: a reserve of returns covers that."""
     name = limit_mark_name(queue)
     try:
         if not await has_exchange(link, name):
@@ -38,7 +38,7 @@ async def set_mark(link: Link, queue: str, mark: LimitMark) -> None:
 
 
 async def remove_mark(link: Link, queue: str) -> None:
-    """A user who may not remove it leaves that to the workers."""
+    """If this user may not remove the mark, that is left to the workers."""
     with suppress(Missing, Forbidden):
         async with link.borrowed() as channel:
             await channel.delete_exchange(limit_mark_name(queue))

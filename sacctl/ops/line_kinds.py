@@ -8,7 +8,7 @@ from typing import Any
 from sacctl.core.text import shorten
 
 REMEMBERED = 10_000
-"""Messages. The lines of one are at most a consumer's prefetch apart."""
+"""How many messages to remember. One message's lines are at most a prefetch apart."""
 _VARYING = re.compile(r"\S*\d\S*")
 """Ids, times and durations, which differ between two lines of one kind."""
 _OF_A_REPEAT = re.compile(r"redeliver|attempt|duplicate|deliver[a-z]*[-_]?count", re.IGNORECASE)
@@ -27,7 +27,7 @@ class LineKinds:
     def difference(
         self, message: Hashable, line: int, layers: Iterable[dict[str, Any]]
     ) -> str | None:
-        """How this line differs from the last one about the same message, if that is in kind."""
+        """How this line differs in kind from the last about the same message, or None."""
         labels: dict[str, str] = {}
         for layer in layers:
             labels = _labels(layer) | labels
@@ -49,7 +49,7 @@ class LineKinds:
 
 
 def usual_labels(layer: dict[str, Any]) -> dict[str, Any]:
-    """What may be the application's, in an object that may as well be a collector's."""
+    """The fields that are likely the application's, in an object that may be a collector's."""
     return {name: layer[name] for name in (*_USUAL, *_LEVELS) if name in layer}
 
 

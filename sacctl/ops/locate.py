@@ -57,7 +57,7 @@ async def count_partitions(broker: Broker, link: Link, name: str) -> int:
 
 
 async def count_partitions_by_amqp(link: Link, name: str) -> int:
-    """It cannot see a partition past one that is missing."""
+    """Count up to the first missing partition, since AMQP cannot list queues."""
     if not await _may_be_group(link, name):
         return 0
     found = 0
@@ -105,7 +105,7 @@ async def require_bindings(broker: Broker, link: Link, group: Target) -> None:
 async def statistics_of(
     broker: Broker, link: Link, names: tuple[str, ...], patience: float = API_PATIENCE
 ) -> list[Statistics]:
-    """The API's word on these queues: on all of them, or on none."""
+    """The API's statistics for all of these queues, or an empty list if it lacks any."""
 
     def ask(api: "Management") -> list[Statistics]:
         found = [each for name in names if (each := api.queue(broker.vhost, name))]
@@ -124,7 +124,7 @@ async def statistics_of(
 
 
 async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> list[Queue | None]:
-    """By the API or, failing that, over AMQP. None where neither can tell."""
+    """Each queue's settings, from the API or else over AMQP. None where neither can tell."""
     if statistics := await statistics_of(broker, link, names):
         return [each.queue for each in statistics]
     return [await settings_by_redeclaring(link, name) for name in names]
@@ -133,7 +133,7 @@ async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> lis
 async def by_api(
     broker: Broker, link: Link, ask: "Callable[[Management], T]", patience: float = API_PATIENCE
 ) -> T | None:
-    """None if the API is down, refuses, or is another broker's."""
+    """Run `ask` on the API. None if the API is down, refuses, or is another broker's."""
 
     def fetch() -> T | None:
         from sacctl.broker.management import Management

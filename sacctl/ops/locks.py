@@ -12,7 +12,7 @@ from sacctl.core.errors import AnswerIsNo, Forbidden, Refused
 from sacctl.core.queues import PARKED_SUFFIX, TYPE
 
 RELEASE_PATIENCE = 2.0
-"""For the broker to notice that an earlier run was killed."""
+"""How long to wait for the broker to notice that an earlier run was killed."""
 
 
 async def acquire(link: Link, name: str, patience: float = RELEASE_PATIENCE) -> bool:
@@ -33,7 +33,7 @@ async def acquire(link: Link, name: str, patience: float = RELEASE_PATIENCE) -> 
 
 @asynccontextmanager
 async def only_one(broker: Broker, queue: str, patience: float = 0.0) -> AsyncIterator[None]:
-    """For a command that takes messages from the head of a queue.
+    """Lock a queue, for a command that takes messages from its head.
 
     The lock's name ends as a parked queue's does, so that whoever may park may also lock. A user
     who may only read goes on without it.

@@ -6,7 +6,7 @@ from sacctl.core.history import History, Lane, OtherOrder
 
 
 def settle_order(history: History, path: str, is_array: bool, names_consumers: bool) -> None:
-    """Turn a file round if it is newest first, and note any other order that it may have."""
+    """Reverse a file that is newest first, and note any other order that it may have."""
     lanes = [lane for lane in history.lanes if lane.file == path]
     rises = sum(a < b for lane in lanes for a, b in pairwise(lane.finished))
     falls = sum(a > b for lane in lanes for a, b in pairwise(lane.finished))

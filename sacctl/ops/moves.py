@@ -36,7 +36,7 @@ def is_steady(target: Target, members: Sequence[Answer]) -> bool:
 
 def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
     by_id = {member.report.worker.id: member for member in members}
-    # A long message cannot be hurried, so the other partitions move first, and without it.
+    # A long message cannot be hurried, so the other partitions move first, and do not wait.
     queues = sorted(
         target.queues,
         key=lambda q: (not is_changing_hands(q, members), -int(time_in_hand(q, members))),
@@ -52,7 +52,7 @@ def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
 async def carry_out(
     asker: Asker, target: Target, members: Sequence[Answer], moves: list[Move], timeout: float
 ) -> bool:
-    """The others go to the back first, so that the successor is next when the owner leaves."""
+    """Bystanders go to the back first, so that the successor is next when the owner leaves."""
     bystanders = {
         move.queue: [m for m in members if m is not move.source and m is not move.successor]
         for move in moves

@@ -1,7 +1,7 @@
 """Let another library's consumer finish what it holds, by outranking it on a 4.x quorum queue.
 
 On 4.3, a consumer that goes with a message unacked after it was outranked stays in line as a ghost,
-and wedges the queue. Nothing but its own acks undoes that state. So there, only one that is seen to
+and wedges the queue. Only its own acks undo that state. So on 4.3, only a consumer that is seen to
 ack each message is outranked, and it is not closed before it has finished.
 """
 
@@ -27,7 +27,7 @@ TWO_REPORTS = 12.0
 
 
 def can_pause(observation: Observation) -> bool:
-    """It wedges a queue whose node is down, and does nothing for a consumer that never acks."""
+    """Outranking wedges a queue with a node down, and is no use if the consumer never acks."""
     evidence, active = observation.evidence, observation.status.active
     is_hopeless = any(each.code in ("stuck", "retrying") for each in observation.status.findings)
     return (
@@ -42,7 +42,7 @@ def can_pause(observation: Observation) -> bool:
 async def paused(
     survey: Survey, before: Observation, timeout: float, say: Say
 ) -> AsyncIterator[None]:
-    """The active consumer may be closed inside. If it could finish in time, it holds nothing."""
+    """Close the active consumer in this block. If it finished in time, it holds nothing."""
     status, evidence = before.status, before.evidence
     assert status.active is not None
     active, deadline = status.active, monotonic() + timeout
@@ -75,7 +75,7 @@ async def paused(
 
 
 async def _will_finish(survey: Survey, active: Consumer, patience: float) -> bool:
-    """Whether it acks from now on, and one by one: one that acks in batches would wait for more."""
+    """Whether the consumer is acking, and singly: one that acks batches would wait for more."""
     drain, totals, falls = Drain(), set[int](), list[int]()
     async for (now,) in survey.looks(min(patience, TWO_REPORTS), thorough=False):
         trends = now.evidence.statistics.trends
@@ -99,7 +99,7 @@ async def _falls(survey: Survey, queue: str) -> list[int]:
 
 
 async def _has_role(survey: Survey, batch: Arrivals, deadline: float) -> bool:
-    """A delivery shows it or, on an empty queue, the API."""
+    """Wait until we are active, which a delivery shows or, on an empty queue, the API."""
     async for (now,) in survey.looks(deadline - monotonic(), thorough=False):
         rows = now.evidence.statistics.rows or []
         is_flagged = any(row.tag == VISITOR_TAG and row.flagged for row in rows)
@@ -109,7 +109,7 @@ async def _has_role(survey: Survey, batch: Arrivals, deadline: float) -> bool:
 
 
 async def _until_gone(survey: Survey, consumer: Consumer) -> None:
-    """It would be given the role again if we left first."""
+    """Wait for the closed consumer to go, as it would get the role back if we left first."""
     await asyncio.sleep(POLL)
     async for (now,) in survey.looks(5, thorough=False):
         if all(each.connection != consumer.connection for each in now.status.consumers):

@@ -62,7 +62,7 @@ async def use_of(broker: Broker, name: str) -> str | None:
 
 
 class Publisher:
-    """Whatever ends `publish`, `tally` then says what became of every message that was sent."""
+    """However `publish` ends, `tally` then says what became of every message that was sent."""
 
     _link: Link
     _outbox: Outbox
@@ -162,7 +162,7 @@ class Publisher:
                 await self._fail_over(failure)
 
     async def _fail_over(self, failure: Unreachable) -> None:
-        """Go on elsewhere only if that cannot change the order.
+        """Reconnect, starting at the next node, but only if that cannot change the order.
 
         One message in doubt can at worst arrive twice in a row. Of several, any number may be
         queued already, and sending them again would step back.

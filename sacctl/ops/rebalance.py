@@ -60,7 +60,7 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
 
 
 def _require_all_hold(seen: list[Observation], members: list[Answer]) -> None:
-    """A partition with held keys would stop on any other worker, or they would be passed."""
+    """On a worker without --hold, a partition with held keys would stop, or overtake them."""
     held = [each.status.name for each in seen if needs_holder(each)]
     others = [member.report.worker.name for member in members if not member.report.holds]
     if held and others:
@@ -92,7 +92,7 @@ def with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
 
 
 async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> list[Move]:
-    """The worker stays in line as the last resort, until it is restarted or included."""
+    """Move all partitions off a worker. It stays as a last resort until restarted or included."""
     seen = await survey.look(thorough=False)
     _, members, asker = _group_in(seen, survey, name)
     _require_all_hold(seen, members)

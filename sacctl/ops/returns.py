@@ -22,9 +22,11 @@ async def go_round(
     on_step: Callable[[float], None] = lambda _: None,
     on_longer: Callable[[int], None] | None = None,
 ) -> None:
-    """`channel` holds the circuit's messages, and is closed once the list's end is held.
+    """Return and retake messages until the list's end is held, and then close `channel`.
 
-    `on_step` is told when each step began that the queue has committed. `on_longer` is told the
+    `channel` must hold the circuit's messages at the start.
+
+    `on_step` gets the start time of each step that the queue has committed. `on_longer` gets the
     list's length if that is more than was held, and standbys then have a moment to act on it.
 
     New subscriptions get `tag`, and no `x-priority`: on 4.3, a consumer that closes
@@ -41,7 +43,7 @@ async def go_round(
             else:
                 leaving, channel = channel, await link.channel()
                 channel.receive(arrivals.add)
-                try:  # It is in line before the one that it follows leaves.
+                try:  # The new subscription is in line before the old one leaves.
                     await channel.commit_subscription(queue, tag, lap.wanted)
                 finally:
                     await leaving.close()
@@ -59,5 +61,5 @@ async def go_round(
 
 
 async def let_standbys_move(link: Link) -> None:
-    """Keep the role while they act on a notice, by leaving the line or joining it again."""
+    """Keep the role while the standbys act on a notice, by leaving the line or rejoining it."""
     await asyncio.sleep(STANDBYS_MOVE + 8 * link.round_trip)

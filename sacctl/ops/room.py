@@ -16,7 +16,7 @@ from sacctl.core.visits import require_keeps
 from sacctl.ops.locate import statistics_of
 
 SETTINGS_LAST = 5.0
-"""The statistics are no newer than this either."""
+"""How long a queue's settings are cached. The broker's statistics lag by as much anyway."""
 POLL = 0.25
 
 
@@ -28,7 +28,7 @@ class Room:
         self._statistics = Statistics(Queue(queue, link.vhost, policy_is_known=False))
         self._read_at = -inf
         self._most_ready, self._most_bytes = 0, 0
-        """What it last surely held, and all that we have sent since."""
+        """Upper bounds: what the queue was last known to hold, plus all that we sent since."""
 
     async def behaviour(self) -> Behaviour:
         if monotonic() - self._read_at > SETTINGS_LAST:
@@ -36,17 +36,17 @@ class Room:
         return Behaviour(self._statistics.queue, self._link.version)
 
     def forget_settings(self) -> None:
-        """After a refusal, which the user may mend at any moment."""
+        """Call this after a refusal, since the user may mend the settings at any moment."""
         self._read_at = -inf
 
     async def is_limited(self) -> bool:
-        """Whether it may refuse a message, or drop one to make room."""
+        """Whether the queue may refuse a message, or drop one to make room."""
         queue = (await self.behaviour()).queue
         limits = queue.values_of("max-length") + queue.values_of("max-length-bytes")
         return bool(limits) or not queue.policy_is_known
 
     async def require_known(self) -> None:
-        """An empty queue has room, whatever its policy says."""
+        """Refuse if an unreadable policy may limit the queue, unless the queue is empty."""
         deadline = monotonic() + TAG_LAG
         while (await self.behaviour()).drops_head is UNKNOWN and await self._ready() != 0:
             if monotonic() > deadline:

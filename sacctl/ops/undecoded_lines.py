@@ -20,7 +20,7 @@ class UndecodedLines:
         self._seq = _value_of(seq, r"-?\d{1,19}(?![\d.])")
         self._key = _value_of(key, r"""[^"'\\,}]+(?=["'\\,}])""") if key else None
         self._logfmt = re.compile(rf"(?=.*{_pair(time)})(?=.*{_pair(seq)}(-?\d{{1,19}})(?!\S))")
-        """With the number alone, it may well be a line about the application's own version."""
+        """logfmt must have the time too: a number alone may be the application's own version."""
         self._suspects: dict[_Message, str] = {}
         self._last_cut: dict[tuple[str, str | None], tuple[_Message, str]] = {}
 

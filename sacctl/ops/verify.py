@@ -186,7 +186,7 @@ def _is_json(line: bytes) -> bool:
 
 
 def _message_in(record: _Logged) -> Message:
-    """As the worker saw it."""
+    """The message as the worker saw it, with a base64 body decoded."""
     if record.body_base64 is not None:
         with suppress(ValueError):  # A damaged body has no fields, so the verdict is unknown.
             body = b64decode(record.body_base64, validate=True)

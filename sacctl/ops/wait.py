@@ -63,7 +63,7 @@ def _require_sources(observations: list[Observation], needs_api: bool) -> None:
 
 
 def _concerned(observations: list[Observation], conditions: Conditions) -> list[Observation]:
-    """A name is waited for only in those of a stream's groups that have such a consumer."""
+    """On a stream, wait for a named consumer only in the groups that have one of that name."""
     if observations[0].status.type != "stream":
         return observations
     if conditions.drained:

@@ -31,14 +31,14 @@ from sacctl.ops.returns import go_round
 from sacctl.ops.survey.survey import Survey
 
 PATIENCE = 10.0
-"""For a worker to finish its attempt, or for a consumer that crashes to do so."""
+"""How long to wait for a worker to finish its attempt, or for a crashing consumer to crash."""
 FORCED_PATIENCE = 2.0
 _UNTOUCHED = "The queue is as it was."
 _FRESH_COUNT = "waiting for a fresh count of the returned messages"
 _NOBODY_MOVES = "no consumer can be asked to step aside"
 
 Consent = Callable[[list[Consumer]], Awaitable[None]]
-"""Is told whose connections are about to be closed, and raises if they may not be."""
+"""Called with the consumers whose connections are about to be closed. It raises to refuse."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Visit:
 
     @property
     def in_the_way(self) -> list[Consumer]:
-        """Those that cannot be asked to step aside, the active one last."""
+        """The consumers that cannot be asked to step aside, with the active one last."""
         status = self.observation.status
         return [each for each in reversed(status.consumers) if not each.answers]
 
@@ -186,7 +186,7 @@ def alarms(survey: Survey, observation: Observation) -> list[str]:
 
 @asynccontextmanager
 async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncIterator[Head]:
-    """Its messages are none if the queue is empty. What is not acked goes back in order."""
+    """The head has no messages if the queue is empty. What is not acked goes back in order."""
     if visit.force and visit.in_the_way:
         await consent(visit.in_the_way)
     async with in_line(survey, visit) as (head, arrivals):
@@ -200,12 +200,12 @@ async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncI
 
 @asynccontextmanager
 async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arrivals]]:
-    """Join at the back. On leaving, put the workers and the returned messages in their order."""
+    """Subscribe at the back. On leaving, restore the order of workers and returned messages."""
     status = visit.observation.status
     async with connected(survey.broker, "sacctl look") as link:
         channel, arrivals = await link.channel(), Arrivals(link)
         await channel.set_prefetch(visit.prefetch)
-        # The same as the active one's: a lower one would never be next, and a higher one pre-empts.
+        # Match the active consumer's priority: lower would never be next, and higher pre-empts.
         priority = status.active.priority if status.active else 0
         arguments = visit.observation.evidence.behaviour.without_timeout
         arguments |= {"x-priority": priority} if priority else {}
@@ -238,7 +238,7 @@ async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
 
 
 async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -> None:
-    """The list may be longer than any count or prefetch has shown."""
+    """The list of returned messages may be longer than any count or prefetch has shown."""
     behaviour, channel = visit.observation.evidence.behaviour, head.channel
     if not (arrivals.deliveries and visit.prefetch and behaviour.may_be_quorum):
         return
@@ -253,7 +253,7 @@ async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -
 
 
 async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
-    """False if the active worker has not stepped aside, and may be closed."""
+    """Move all workers behind us. False if the active one stays, and --force may close it."""
     standbys = [each for each in visit.workers if each.report.worker.id != visit.owner]
     await _to_back(survey, visit, standbys, PATIENCE)
     if visit.force:
@@ -271,7 +271,10 @@ async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
 
 
 async def displace_workers(survey: Survey, visit: Visit, consent: Consent) -> Consumer | None:
-    """For a queue that may be idle. Returns a closed worker that has not said that it stopped."""
+    """Clear the way without waiting for a delivery, since the queue may be idle.
+
+    Returns a worker whose connection was closed and that has not said that it stopped, if any.
+    """
     consumers = visit.observation.status.consumers
     if not await _clear_the_way(survey, visit):
         active = [each for each in consumers if each.worker_id == visit.owner]
@@ -283,7 +286,7 @@ async def displace_workers(survey: Survey, visit: Visit, consent: Consent) -> Co
 
 
 async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
-    """Another command may have moved workers in front of us, before we `joined`."""
+    """Send back any worker that another command moved ahead of us before we `joined`."""
     if asker := survey.amqp().asker:
         topics = visit.observation.evidence.queue.topics
         ids = {each.report.worker.id for each in visit.workers}
@@ -324,7 +327,7 @@ async def _take_role(
             await consent([ahead])
             await _close(survey, [ahead])
         elif ahead and ahead.answers and chances and not arrivals.deliveries:
-            # Another command has moved it in front of us meanwhile.
+            # Another command has moved that worker in front of us meanwhile.
             again = [a for a in now.evidence.answers or [] if a.report.worker.id == ahead.worker_id]
             chances -= 1
             await _to_back(survey, visit, again, visit.patience)
@@ -338,7 +341,7 @@ async def _close(survey: Survey, consumers: list[Consumer]) -> None:
 
 
 async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience: float) -> bool:
-    """One by one, so that they keep their order."""
+    """Send the workers to the back one by one, so that they keep their order."""
     asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
     seated = [(each, seat) for each in workers if (seat := each.seat(visit.queue))]
     for worker, _ in sorted(seated, key=lambda pair: pair[0].joined(pair[1])):
@@ -352,7 +355,7 @@ async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
     ids = {each.report.worker.id for each in visit.workers}
     if not asker or ids <= {owner}:
         return
-    # After a forced close it has to connect again. Otherwise, one that is not there has exited.
+    # After a forced close the owner has to reconnect. Otherwise, an absent owner has exited.
     deadline = monotonic() + PATIENCE * visit.force
     while True:
         answers = await asker.ask(topics, Ask(), ids, asker.patience(1))

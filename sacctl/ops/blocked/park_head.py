@@ -14,11 +14,11 @@ from sacctl.ops.transfer.source import confirm_acks
 
 _NOTHING = "Nothing was parked."
 _UNNAMED = "a message"
-"""What a worker that tells no identity calls any message with no id."""
+"""The label for any message without an id, from a worker that reports no identity."""
 
 
 def doubt_about(visit: Visit) -> str | None:
-    """Why the head cannot be taken for the message that holds a consumer up.
+    """Why the head may not be the message that a consumer is stuck on, or None.
 
     Only a worker tells which message it is on. Another library may ack a message before it starts
     on it, and the head is then a healthy one. That consumer may also have been closed already.
@@ -46,7 +46,7 @@ def is_held_up(visit: Visit) -> bool:
 
 
 def require_known(visit: Visit) -> None:
-    """Before a `park` that nobody watches, and that names no message."""
+    """Refuse an unattended `park` without --id if the head may be the wrong message."""
     if doubt := doubt_about(visit):
         peek = command("peek", visit.observation.evidence.queue, *["--force"] * visit.force)
         way = f"See the head with `{peek}`. If it is the bad one, give its --id."

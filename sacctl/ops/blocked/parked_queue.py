@@ -24,10 +24,10 @@ class _ParkedQueue:
 
 
 class Parking:
-    """It keeps one connection for all copies, which is its own since an alarm may block it."""
+    """Sends all copies over one connection of its own, since an alarm may block it."""
 
     def __init__(self, broker: Broker, by: str, on_alarm: Say | None = None) -> None:
-        """With `on_alarm`, an alarm is waited out. A copy that was given up could still arrive."""
+        """With `on_alarm`, an alarm is waited out, since an abandoned copy could still arrive."""
         self._broker, self._by, self._on_alarm = broker, by, on_alarm
         self._link: Link | None = None
         self._queues: dict[str, _ParkedQueue] = {}
@@ -38,7 +38,7 @@ class Parking:
     ) -> None:
         """Returns once the copy is confirmed."""
         name = parked_name(queue.name)
-        # Those that say where it belongs come first, in case there is no room for all.
+        # The notes that a replay needs to route it come first, in case not all of them fit.
         notes = {
             "routing-key": delivery.routing_key,
             "from": queue.name,
@@ -64,7 +64,7 @@ class Parking:
             await link.close()
 
     async def _unblocked_link(self, node: int) -> Link:
-        """A request on a blocked one would time out, and take the unconfirmed copies along."""
+        """Wait out an alarm: a request would time out, and fail the unconfirmed copies too."""
         while self._link and self._link.blocked and not self._link.failure:
             await asyncio.sleep(0.1)
         if self._link is None or self._link.failure:
@@ -82,7 +82,7 @@ class Parking:
             outbox = Outbox(target_of(name, None), "", COPY_TIMEOUT, self._on_alarm)
             await outbox.open(link)
             parked = self._queues[name] = _ParkedQueue(outbox, Room(self._broker, link, name))
-        behaviour = await parked.room.behaviour()  # A policy may match it.
+        behaviour = await parked.room.behaviour()  # A policy may apply to the parked queue.
         if behaviour.setting("message-ttl") is not None or behaviour.setting("expires") is not None:
             parked.room.forget_settings()
             require_keeps(behaviour, 0, 0, for_long=True)

@@ -25,9 +25,9 @@ _OUT_OF_ORDER = "Nothing is lost, but its returned messages may be out of order 
 
 
 class GrowingLap(Lap):
-    """With no other consumer to think of, a step may be as long as the list is known to be.
+    """A lap whose steps grow to the list's known length, as there is no other consumer.
 
-    So a small look at a long list takes a few steps, and still does not lengthen it.
+    A small `peek` thus goes round a long list of returns in a few steps, without lengthening it.
     """
 
     def take(self, deliveries: Iterable[Delivery]) -> None:
@@ -68,7 +68,7 @@ async def read_head(broker: Broker, visit: Visit) -> list[Delivery]:
 
 
 async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> None:
-    """Each step leaves before the next subscribes, which would otherwise be served beside it."""
+    """Each step closes before the next subscribes, or a plain queue would serve both at once."""
     lap, queue = GrowingLap(held), behaviour.queue.name
     try:
         while lap.wanted:
@@ -103,7 +103,7 @@ async def _take_and_return(
 async def _counts(
     link: Link, queue: str, is_awaited: Callable[[Counts], bool] = lambda _: True
 ) -> Counts:
-    """The first that are awaited, or the last when time is up. A slow leader's blank is none."""
+    """Poll until `is_awaited` holds or time is up. A slow leader's zeros are never returned."""
     deadline = monotonic() + PATIENCE
     while True:
         counts, is_late = await link.counts(queue), monotonic() > deadline

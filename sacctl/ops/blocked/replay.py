@@ -42,13 +42,13 @@ class Plan:
     request: Request
     target: Target
     observations: dict[str, Observation]
-    """Of the target's queues."""
+    """One for each of the target's queues, by name."""
     backlogs: list[tuple[Backlog, Target]] = field(default_factory=list)
-    """Those that are not empty, each with where its messages go unless they died elsewhere."""
+    """The non-empty sources, each with the goal for messages that did not die elsewhere."""
     origins: Counter[Origin] = field(default_factory=Counter)
-    """Of the messages that have been looked at."""
+    """Where and why the messages seen so far died."""
     kept_back: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Those that stay for a held key, by the queue that they are in and the reason."""
+    """How many messages stay because of a held key, by their queue and the reason."""
 
     @property
     def waiting(self) -> int:
@@ -56,12 +56,12 @@ class Plan:
 
     @property
     def own_names(self) -> set[str]:
-        """A message that first died on one of these is the target's."""
+        """A message that first died on one of these queues belongs to the target."""
         return {*self.target.queues, *self.former_queues, *self.request.died_on}
 
     @property
     def former_queues(self) -> list[str]:
-        """Those that the target was migrated from, and that are still there."""
+        """The queues that the target was migrated from, and that still exist."""
         evidence = self.observations[self.target.queues[0]].evidence
         return [name for old in evidence.predecessors for name in old.queues]
 
@@ -102,7 +102,7 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
 
 
 async def check_again(broker: Broker, plan: Plan, say: Say) -> None:
-    """After a wait for the user."""
+    """Repeat the plan's checks, since the user may have taken long to confirm."""
     plan.observations = (await make_plan(broker, plan.request, say)).observations
 
 
@@ -140,7 +140,7 @@ def _require_no_dead_letters(seen: Observation) -> None:
 
 
 async def replay(broker: Broker, plan: Plan, tally: Tally) -> None:
-    """In a dry run it only looks, and fills in the plan's origins."""
+    """A dry run moves nothing, and only fills in the plan's origins."""
     request = plan.request
     for backlog, goal in plan.backlogs:
         if not (most := request.most(plan.waiting) - tally.moved):
@@ -201,7 +201,7 @@ class _Choice:
         return copy
 
     def _why_it_stays(self, message: Delivery, copy: Copy) -> str | None:
-        """By the key that a worker would find in the copy, which may reach any of its goal's."""
+        """Look for the copy's key among the held keys of every queue that it may reach."""
         goals = (self._plan.observations[queue] for queue in copy.goal.queues)
         if not (with_held := [each for each in goals if each.status.held]):
             return None

@@ -16,7 +16,7 @@ class First:
     tag: int
     copy: Copy
     count: int
-    """Of all that key's held messages."""
+    """How many of that key's messages are held."""
 
     @property
     def message(self) -> Delivery:
@@ -29,13 +29,13 @@ class First:
 
 
 def spellings(key: str) -> set[str]:
-    """A report shortens a long key, and a terminal is shown its control characters spelt out."""
+    """The forms in which a user may have seen a key: shortened, or with escaped characters."""
     return {key, printable(key), shorten(key), printable(shorten(key))}
 
 
 class Contents:
-    """Which copies count is known only at the end. But a series counts from its start, so the
-    first of each series is all that has to be kept whole, and only for the key that is wanted.
+    """Keeps few bodies, although which copies count is known only at the end. A series counts
+    from its start, so only each series' first copy of the wanted key has to be kept whole.
     """
 
     def __init__(self, wanted: str) -> None:

@@ -16,7 +16,7 @@ async def with_held_keys(broker: Broker, link: Link, queues: Iterable[str]) -> l
 
 
 async def refuse_held_queue(broker: Broker, link: Link, name: str) -> None:
-    """Only the API shows that a queue is one. Without it, the mark shows one that is in use."""
+    """Refuse a `QUEUE.held`. The API identifies one; without it, the mark shows one in use."""
     if not name.endswith(HELD_SUFFIX):
         return
     queue = name.removesuffix(HELD_SUFFIX)

@@ -1,6 +1,6 @@
 """The mark that says that a queue may have held messages.
 
-It is an exchange with no bindings. Unlike a count it is exact, and looking at it publishes nothing.
+It is an exchange with no bindings. Unlike a count it is exact, and checking it publishes nothing.
 """
 
 from sacctl.broker.link import Link

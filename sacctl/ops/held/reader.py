@@ -21,7 +21,7 @@ from sacctl.ops.held.mark import set_held_mark
 from sacctl.ops.transfer.source import confirm_acks
 
 CONFIRM_PATIENCE = 10.0
-"""Shorter than for a copy, as the workers wait meanwhile."""
+"""Shorter than `COPY_TIMEOUT`, since the workers wait meanwhile."""
 SILENCE = 0.5
 
 
@@ -77,7 +77,10 @@ class Reader:
                 self.contents.add(each)
 
     async def probe(self) -> bool:
-        """Whether it has the role, and all that is in the queue. An idle holder gives way to it."""
+        """Whether we have the role and have read the whole queue.
+
+        The probe also makes an idle worker give up the role.
+        """
         await self._send_probe()
         wire = self._channel.link.wire
         while not (self._end_serial or self._failure or self._returned_serial == self._serial):
@@ -104,7 +107,7 @@ class Reader:
         await self._settle()
 
     async def tidy(self, queue: str) -> None:
-        """If nothing is held any more. The commits go last, as a mark without one keeps all."""
+        """Clear up if no key is held. Commits go last: with a mark and none, all copies count."""
         if self.contents.by_key():
             return
         if void := self.contents.tags(Copy):
@@ -121,9 +124,9 @@ class Reader:
                 await confirm_acks(self._channel, self._queue, LARGEST_PREFETCH)
 
     async def _settle(self) -> None:
-        """Make the acks last, or their messages could come back after later ones."""
+        """Make the acks durable, or their messages could come back after later ones."""
         await self.confirm_acks()
-        if self._queue.type != "quorum":  # It stores acks along with a confirmed message.
+        if self._queue.type != "quorum":  # A classic queue stores acks with its next confirm.
             await self._send_probe()
             await self.require_subscribed()
 

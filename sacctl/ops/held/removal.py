@@ -21,7 +21,7 @@ _OR_FORCE = "Nothing was deleted. --force deletes them all the same."
 class HeldQueue:
     owner: str
     exists: bool
-    """False also where it is an application's queue, or the very one that the user has named."""
+    """False also if the queue of that name is an application's, or the user named it itself."""
     is_marked: bool
 
     @property
@@ -60,7 +60,10 @@ async def require_none_held(broker: Broker, link: Link, queues: list[HeldQueue])
 
 
 async def remove_held_queues(link: Link, queues: list[HeldQueue], say: Say) -> None:
-    """After their owners, whose workers would declare them again. The mark goes last."""
+    """Call this after deleting the main queues, or their workers would declare these again.
+
+    Each mark goes last.
+    """
     for each in queues:
         try:
             if each.exists:

@@ -39,7 +39,7 @@ from sacctl.ops.survey.survey import Survey
 
 MOST_LISTED = 8
 FIRST_ATTEMPT = 3.0
-"""For a worker whose turn has only just begun, as after a `peek`, to read and try its keys."""
+"""How long a worker whose turn has just begun, as after a `peek`, gets to try its held keys."""
 _NOTHING = "Nothing was parked."
 _UNREADABLE = "held messages cannot be read"
 
@@ -50,7 +50,7 @@ class HeldVisit:
     held: Behaviour
     key: str
     main: Visit | None
-    """None where no worker has to step aside. The main queue is then not touched."""
+    """The visit to the main queue. None if no worker has to step aside: it is then untouched."""
 
     @property
     def queue(self) -> Queue:
@@ -147,7 +147,7 @@ async def holding_key(
 
 
 def doubt_about_key(visit: HeldVisit) -> str | None:
-    """Why the key's first message cannot be taken for the one that fails."""
+    """Why the key's first message may not be the one that fails, or None."""
     if not (visit.main and visit.main.workers):
         return None
     if (told := _reported(visit.observation, visit.key)) is None:
@@ -166,7 +166,7 @@ async def once_tried(survey: Survey, visit: HeldVisit) -> HeldVisit:
 
 
 def doubt_error(visit: HeldVisit, doubt: str) -> AnswerIsNo:
-    """For a `park` that nobody watches, and that names no message."""
+    """The error for an unattended `park` without --id, when the message is in doubt."""
     held = visit.observation.status.held
     if held and held.is_whole and not _reported(visit.observation, visit.key):
         return not_held_error(visit.queue.name, visit.key, (each.key for each in held.keys))

@@ -21,7 +21,7 @@ _ARGUMENTS = {SAC: True, HOLDS_KEYS: True, "x-overflow": "reject-publish"}
 
 
 async def declare_held(link: Link, queue: Queue) -> None:
-    """Of the same type, so that a message is as safe there as it was."""
+    """`QUEUE.held` gets the main queue's type, so that a message is as safe there as it was."""
     try:
         await declare_durable(link, held_name(queue.name), queue.type, _ARGUMENTS)
     except Conflict:
@@ -36,7 +36,7 @@ def not_ours_error(queue: str) -> WrongKind:
 
 
 class _Settings:
-    """Once they are known, a slow management API does not hold up the copies."""
+    """Caches the settings of `QUEUE.held`, so that a slow API does not hold up the copies."""
 
     def __init__(self, room: Room) -> None:
         self._room = room
@@ -57,7 +57,7 @@ class _Settings:
 
 
 class HeldWriter:
-    """It keeps one connection for all queues, which is its own since an alarm may block it."""
+    """Writes to all queues over one connection of its own, since an alarm may block it."""
 
     def __init__(self, broker: Broker, by: str, on_alarm: Say | None = None) -> None:
         """With `on_alarm`, an alarm is waited out."""
@@ -68,7 +68,7 @@ class HeldWriter:
         self._preparing = asyncio.Lock()
 
     async def write(self, queue: str, contents: Sequence[Copy | Commit | Probe], node: int) -> None:
-        """Returns once they are all confirmed."""
+        """Returns once the broker has confirmed all of `contents`."""
         name = held_name(queue)
         async with self._preparing:
             link = await self._unblocked_link(node)

@@ -33,7 +33,7 @@ from sacctl.ops.transfer.run import Tally, Transfer, carry_out, find_backlog
 from sacctl.ops.transfer.sender import Copy
 
 QUIET = 3.0
-"""For so long NEW has to receive nothing, for its publishers to count as quiet."""
+"""Publishers count as quiet if NEW receives nothing for this many seconds."""
 MOST_PASSES = 4
 
 
@@ -41,12 +41,12 @@ MOST_PASSES = 4
 class Aborted:
     moved: int = 0
     late: int = 0
-    """Moved after OLD had its traffic again, so perhaps behind later messages."""
+    """How many were moved after OLD had its traffic again, so perhaps behind later messages."""
     has_copies: bool = False
     was_interrupted: bool = False
-    """A kill of an earlier run may have left some in both queues, which have now come twice."""
+    """If an earlier run was killed, messages that it left in both queues have now come twice."""
     left: int = 0
-    """What has reached NEW since, by its name."""
+    """How many messages have reached NEW since the move, from publishers that name it."""
     unbound_sources: tuple[str, ...] = ()
     """The exchanges that once led to OLD, and now lead to neither."""
 
@@ -75,7 +75,7 @@ class Abort:
         self._has_begun, self._tally = ABORTING in plan.flags, Tally()
         self._result = Aborted(has_copies=COPIES in plan.flags, was_interrupted=self._has_begun)
         self._queues: list[str] = []
-        """Those of NEW that exist."""
+        """NEW's queues that exist."""
 
     async def run(self) -> Aborted:
         try:
@@ -117,7 +117,7 @@ class Abort:
         return result
 
     async def _begin(self) -> None:
-        """Bring the forward switch to one of its ends, from which the one back can start."""
+        """Finish or undo the forward switch, so that the switch back has a clean start."""
         link, plan, routes = self._link, self._plan, self._plan.routes
         if routes.have_switched or routes.new:
             await self._require_quiet()
@@ -134,7 +134,7 @@ class Abort:
         return await in_thread(read_routes, self._api, self._link.vhost, plan.new, plan.old)
 
     async def _catch_up(self) -> None:
-        """Until NEW is empty, or as near to that as its publishers allow."""
+        """Move messages back until NEW is empty, or as near to that as its publishers allow."""
         for _ in range(MOST_PASSES):
             await self._move_all()
             if not await self._waiting():
@@ -160,7 +160,7 @@ class Abort:
                 raise AnswerIsNo(cause, "Stop it, and run this again.")
 
     async def _require_none_held(self) -> None:
-        """A worker that came too early may have held some, which the rest would overtake."""
+        """A worker that started too early may have held messages, which the rest would overtake."""
         for queue in await with_held_keys(self._broker, self._link, self._queues):
             park = command("park", Queue(queue, self._plan.vhost), "--held", "KEY")
             raise AnswerIsNo(

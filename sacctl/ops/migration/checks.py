@@ -32,7 +32,7 @@ OR_WITH_A_PAUSE = (
 
 
 def require_safe(plan: Plan) -> None:
-    """What `--force` overrides, as far as settings show it."""
+    """The checks that `--force` overrides, as far as they need no look at the traffic."""
     if plan.leads:
         raise AnswerIsNo(
             f"messages reach '{plan.old.name}' by its name, and those would not move",
@@ -140,7 +140,7 @@ def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
 
 
 def _carry_dead_lettering(plan: Plan, old: Behaviour, new: Behaviour) -> None:
-    """Where a policy gave it to OLD alone, NEW would drop what its consumers reject for a retry."""
+    """Give NEW the dead-lettering that a policy gives only OLD, or it would drop retries."""
     if old.setting(DLX) is not None and new.setting(DLX) is None:
         if not plan.note.declares:
             raise WrongKind(

@@ -23,9 +23,9 @@ from sacctl.ops.survey.survey import surveying
 
 POLL = 0.3
 LATE_REPORT = TAG_LAG + 2
-"""A counter that changes this long after some moment counts a message from after that moment."""
+"""Statistics lag, so only a counter change this long after a moment proves later traffic."""
 OnProgress = Callable[[int | None], None]
-"""Is given how many messages OLD still has."""
+"""Called with the number of messages that OLD still has."""
 
 
 class Draining:
@@ -51,7 +51,7 @@ class Draining:
         async with surveying(self._broker, old, for_drain=True) as survey:
             async for seen in survey.looks(deadline - monotonic(), thorough=False, pause=POLL):
                 await require_unconsumed(self._link, self._plan.new, must_be_empty=False)
-                if not any(each.evidence.no_api for each in seen):  # Then none counts as drained.
+                if not any(each.evidence.no_api for each in seen):  # No API: none counts as empty.
                     await self._require_routes(survey.management)
                 on_progress(total([n for o in seen for n in (o.status.ready, o.status.unacked)]))
                 unmet = [
@@ -59,7 +59,7 @@ class Draining:
                     for each in seen
                     if (reason := self._drains[each.status.name].unmet(each))
                 ]
-                # After the look: the mark is up before a message leaves the queue to be held.
+                # After the look, since a worker sets the mark before it moves a message out.
                 held = await self._about_held()
                 self._note(seen, is_empty=not (unmet or held))
                 if not (unmet or held) and monotonic() - self._stirred > TAG_LAG:

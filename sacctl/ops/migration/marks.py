@@ -15,7 +15,7 @@ from sacctl.ops.locks import acquire
 
 
 async def lock(link: Link, names: Iterable[str]) -> None:
-    """For as long as the connection lasts that every step is taken on."""
+    """The locks last as long as `link`, so every step must be taken on that connection."""
     for name in sorted(names):
         if not await acquire(link, helper_name(name, "lock")):
             cause = f"another `sacctl migrate` is at work on '{name}'"
@@ -23,7 +23,8 @@ async def lock(link: Link, names: Iterable[str]) -> None:
 
 
 async def close(link: Link, old: str, new: Target, note: str) -> None:
-    """The first mark comes first and goes last, so it alone says that there is a migration."""
+    """Mark NEW's queues. The first one's mark is set first and removed last, so it decides
+    alone whether there is a migration."""
     async with link.borrowed() as channel:
         for queue in new.queues:
             await channel.declare_exchange(
@@ -35,7 +36,7 @@ async def close(link: Link, old: str, new: Target, note: str) -> None:
 
 
 async def flag(link: Link, old: str, new: Target, name: str) -> None:
-    """While NEW is closed. The flag goes with its marks."""
+    """Record a flag while NEW is closed. It is removed with NEW's marks."""
     async with link.borrowed() as channel:
         await channel.bind_exchange(new.queues[0], REGISTRY, old, {"to": new.name, name: True})
 
@@ -59,7 +60,10 @@ async def open_up(link: Link, new: Target) -> None:
 
 @asynccontextmanager
 async def _registry_to_ourselves(link: Link) -> AsyncIterator[None]:
-    """It goes with its last migration, which no binding may race: `breaks_on_late_bindings`."""
+    """Lock the registry exchange, which is auto-deleted with its last migration.
+
+    No new binding may race that deletion: see `breaks_on_late_bindings`.
+    """
     await acquire(link, helper_name(REGISTRY, "lock"), patience=inf)
     yield
     async with link.borrowed() as channel:
@@ -73,11 +77,11 @@ async def may_be_closed(link: Link, queue: str) -> bool:
     except Forbidden:
         if passive_declare_needs_configure(link.version):
             raise
-        return False  # Then it may not read the queue either.
+        return False  # Then the user may not read the queue either.
 
 
 async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
-    """For a worker."""
+    """Whether a migration has closed this queue, so that a worker has to wait."""
     if not await may_be_closed(link, queue):
         return False
     found = await by_api(

@@ -1,4 +1,4 @@
-"""Which permissions a migration lacks. The broker checks them even for a void request."""
+"""Which permissions a migration lacks. The broker checks them even for a request with no effect."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

@@ -20,7 +20,7 @@ from sacctl.ops.declare import Declaration, full_arguments
 
 
 class Note(msgspec.Struct):
-    """What the marks hold, so that any machine can go on."""
+    """What the marks store, so that the migration can be resumed from any machine."""
 
     old: str
     type: str
@@ -28,7 +28,7 @@ class Note(msgspec.Struct):
     partitions: int | None
     declares: bool
     sources: list[str] = []
-    """The exchanges that OLD was bound to. A note of 0.2.0 has none."""
+    """The exchanges that OLD was bound to. Empty in a note written by sacctl 0.2.0."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Plan:
     unchecked: list[str] = field(default_factory=list)
     parked: int = 0
     with_held_keys: list[str] = field(default_factory=list)
-    """Those of OLD's queues."""
+    """OLD's queues that have held keys."""
     left_behind: dict[str, str] = field(default_factory=dict)
     policies_that_stop: list[str] = field(default_factory=list)
     policies_that_start: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def all_arguments(self) -> dict[str, Any]:
-        """NEW's, as an application has to declare them."""
+        """NEW's arguments, as an application has to declare them."""
         note = self.note
         if not note.declares:
             return note.arguments

@@ -63,7 +63,7 @@ async def find_unfinished(
 async def make_plan(
     broker: Broker, link: Link, api: Management, old_name: str, wanted: Declaration, keyed: bool
 ) -> Plan | None:
-    """None if it is done already."""
+    """None if the migration is done already."""
     vhost = broker.vhost
     if unfinished := await find_unfinished(broker, link, api, old_name, wanted.name):
         _require_as_asked(wanted, unfinished.note, "is being made")
@@ -129,7 +129,7 @@ async def _find(broker: Broker, link: Link, name: str, may_be_part: bool = False
     except WrongKind:
         if not may_be_part:
             raise
-        return None  # A kill has cut its declare short, or `declare` will say what is wrong.
+        return None  # A killed run left the group half made, or `declare` will say what is wrong.
 
 
 def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
@@ -162,7 +162,7 @@ def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> Non
 
 
 def _settings(api: Management, link: Link, target: Target) -> Queue:
-    """Those of its first queue."""
+    """The settings of the target's first queue, with its policies."""
     found = api.queue(link.vhost, target.queues[0])
     if found is None or (target.is_group and found.queue.group != target.name):
         raise WrongKind(f"'{target.name}' is neither a queue nor one of sacctl's groups", UNCHANGED)

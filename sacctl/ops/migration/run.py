@@ -53,7 +53,7 @@ async def migrate(
         await switch.flip()
         say(f"switched: new messages go to '{plan.new.name}'")
     await switch.tidy_up()
-    for queue in plan.old.queues:  # Workers that keep off it for its delivery limit must drain it.
+    for queue in plan.old.queues:  # Workers kept off by its delivery limit have to drain it.
         await allow_one_more_try(broker, link, queue, say)
     try:
         await Draining(broker, link, plan, force, say).run(deadline, on_progress)
@@ -132,7 +132,7 @@ async def _holds_any(link: Link, target: Target) -> bool:
 async def _retire(link: Link, api: Management, plan: Plan) -> None:
     old, traffic = plan.old, await in_thread(api.traffic, link.vhost)
     earlier = await in_thread(api.retirements, link.vhost)
-    # What OLD has replaced is now NEW's to report.
+    # Queues that were once migrated to OLD now count as NEW's predecessors.
     inherited = [each for each in earlier if each.new == old.name and each.old != plan.new.name]
     outdated = [old, plan.new, *(target_of(each.old, each.partitions) for each in inherited)]
     for end in map(end_of, outdated):

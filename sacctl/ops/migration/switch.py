@@ -1,6 +1,6 @@
 """Move one end's bindings to the other, so that every message goes to exactly one of them.
 
-Each step can be taken twice, and traffic flows after each.
+Each step is idempotent, and traffic keeps flowing after each.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from sacctl.host.loop import in_thread
 from sacctl.ops.migration.plan import end_of, read_routes
 
 SETTLING = 0.5
-"""A message is routed by one look at each exchange. No two steps may fall between its looks."""
+"""The pause between steps. Routing reads each exchange in turn, and must not span two steps."""
 
 
 class Switch:
@@ -25,7 +25,7 @@ class Switch:
         self._ahead = End(helper_name(old.name, "ahead"), True)
 
     async def divert(self) -> None:
-        """Until all of the old end's traffic comes through the switch."""
+        """Rebind until all of the old end's traffic comes through the switch exchange."""
         ahead, switch, routes = self._ahead.name, self._switch.name, await self.settled()
         async with self._link.borrowed() as channel:
             await channel.declare_exchange(ahead, "fanout", durable=True, internal=True)
@@ -46,11 +46,11 @@ class Switch:
         await self._unbind(self._old, [Route(self._switch.name, "")])
 
     async def tidy_up(self) -> None:
-        """After the flip."""
+        """After the flip, move the switch's bindings to the new end, and remove the helpers."""
         await self._dissolve_into(self._new)
 
     async def undo(self) -> None:
-        """In place of the flip."""
+        """Instead of the flip, give the old end its bindings back, and remove the helpers."""
         await self._dissolve_into(self._old)
 
     async def remove_helpers(self) -> None:

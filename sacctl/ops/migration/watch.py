@@ -51,7 +51,10 @@ async def watch_traffic(link: Link, api: Management, plan: Plan, seconds: float,
 async def _count_by_name(
     link: Link, api: Management, plan: Plan, seconds: float, sample: Sample
 ) -> int | None:
-    """It ends at the first that it is sure of. None if the statistics are too slow to tell."""
+    """Count the messages sent to OLD by name, and stop as soon as any is certain.
+
+    None if the statistics are too slow to tell.
+    """
     tap, inflow = helper_name(plan.old.name, f"tap.{secrets.token_hex(4)}"), Inflow()
     async with link.borrowed() as channel:
         await channel.declare_queue(tap, _TAP_ARGUMENTS, exclusive=True)

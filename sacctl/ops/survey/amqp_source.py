@@ -20,13 +20,13 @@ from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
 from sacctl.ops.locate import count_partitions_by_amqp, has_exchange
 
 SILENT_AFTER = 2.5
-"""A worker's answer takes three of its round trips, which we cannot measure from here."""
+"""When a worker counts as silent. An answer takes three of its round trips, unknown to us."""
 UNEXPECTED_ANSWERS = 1.0
 """How long to wait when no list says who should answer."""
 REQUEST_PATIENCE = 1.5
 _PARALLEL_CHANNELS = 8
 _MARK_KEPT = 10.0
-"""The broker logs an error for each look at a mark that is not there, or may not be read."""
+"""How long a miss is cached: the broker logs an error for each absent or forbidden mark."""
 _HOME_NODE_DOWN = re.compile(r"home node '(.+?)' of")
 
 
@@ -44,11 +44,11 @@ class AmqpSource:
         self._may_connect = self._may_ask = True
         self._is_clogged = False
         self._left_alone: dict[str | None, float] = {}
-        """Until when a queue is not counted, or with None, the workers are not asked."""
+        """Until when each queue is not counted. The key None is for asking the workers."""
         self._answered: dict[str, bool] = {}
         self._described: dict[str, list[Statistics]] = {}
         self._marks: dict[str, tuple[bool | None, float]] = {}
-        """Each with the time until which it is not looked at again."""
+        """For each queue, whether it has the held mark, and until when that is cached."""
 
     async def connect(self) -> None:
         if self._doubted:
@@ -97,7 +97,7 @@ class AmqpSource:
         try:
             if not self.asker or not self.asker.usable:
                 async with asyncio.timeout(2 * REQUEST_PATIENCE + 12 * link.round_trip):
-                    # There the exchange stays once it is made, so only a worker should make it.
+                    # On these versions the exchange is never removed, so only a worker may make it.
                     stays = breaks_on_late_bindings(link.version)
                     if stays and not await has_exchange(link, EXCHANGE):
                         return []
@@ -145,7 +145,7 @@ class AmqpSource:
         return counts
 
     async def held_marks(self, queues: Collection[str]) -> dict[str, bool]:
-        """Whether each has the mark of held keys. Those that it cannot tell are left out."""
+        """Whether each queue has the mark of held keys. Queues in doubt are left out."""
         if (link := self.link) is None:
             return {}
         now = monotonic()
@@ -169,7 +169,7 @@ class AmqpSource:
         return {q: is_marked for q, (is_marked, _) in marks.items() if is_marked is not None}
 
     async def describe(self, name: str) -> list[Statistics] | None:
-        """The queue or the partitions of that name, for when the API fails. None if this does."""
+        """Describe a queue or a group's partitions without the API. None if AMQP fails too."""
         if self.link and name not in self._described:
             try:
                 found = await self._describe(self.link, name)
@@ -216,7 +216,7 @@ class AmqpSource:
     def _answer_timeout(self, asker: Asker, expected: set[str] | None) -> float:
         if expected is None:
             return asker.patience(UNEXPECTED_ANSWERS)
-        # One that has had its time need not hold up every further look.
+        # A worker that was silent last time need not hold up every further look.
         known = expected <= self._answered.keys() and not all(map(self._answered.get, expected))
         return asker.patience(0.6 if known else SILENT_AFTER) + len(expected) / 1000
 

@@ -24,10 +24,10 @@ from sacctl.ops.survey.predecessors import read_predecessors
 
 T = TypeVar("T")
 FEW_QUEUES = 100
-"""Up to this many are each looked at in full. A longer list is read in bulk, and is as old as
+"""Up to this many queues are read one by one. A longer list is read in bulk, and is as old as
 the broker's statistics."""
 FEW_NAMES = 8
-"""Asking about more than this many takes longer than reading a list."""
+"""Asking about more than this many names takes longer than reading the whole list."""
 LIST_PATIENCE = 20.0
 """Only the API can list queues, so there is nothing better to do than wait."""
 
@@ -54,7 +54,7 @@ class VhostFacts:
     unread: list[str] = field(default_factory=list)
     migrations: list[Unfinished] = field(default_factory=list)
     companions: dict[str, Statistics] | None = None
-    """The `.parked` and `.held` queues that there are, by name."""
+    """The `.parked` and `.held` queues that exist, by name."""
     retirements: list[Retirement] = field(default_factory=list)
     predecessors: list[Predecessor] = field(default_factory=list)
 
@@ -70,7 +70,7 @@ class ApiSource:
         self.takes_turns = False
         """Whether a look at a long list reads only some of the trends, and remembers the rest."""
         self._trends: dict[tuple[str, str], Statistics] = {}
-        """What was read longest ago comes first."""
+        """Each queue's last full reading, oldest first."""
         self._everything: list[Statistics] | None = None
         self._vhost, self.selection = broker.vhost, selection
         self.needs_live_counts = needs_live_counts
@@ -102,7 +102,7 @@ class ApiSource:
         )
 
     def keep_only(self, queues: list[Statistics]) -> None:
-        """Forget the connections that no longer consume from any of these."""
+        """Forget the connections that no longer consume from any of these queues."""
         there = {row.connection for each in queues for row in each.rows or []}
         self.connections = {name: each for name, each in self.connections.items() if name in there}
 
@@ -160,7 +160,7 @@ class ApiSource:
         return await self._try(self.management.closings)
 
     async def held_marks(self, vhost: str, queues: Collection[str]) -> dict[str, bool]:
-        """Whether each has the mark of held keys. Those that the API fails on are left out."""
+        """Whether each queue has the mark of held keys. Queues in doubt are left out."""
         api = self.management
         if len(queues) > FEW_NAMES:
             listed = await self._try(api.exchange_arguments, vhost)
@@ -231,7 +231,7 @@ class ApiSource:
     async def _in_turn(
         self, suspects: dict[tuple[str, str], Statistics]
     ) -> list[Statistics | Unread]:
-        """An outage can stall every queue at once, and a look still has to end in time."""
+        """Read only some suspects per look: an outage can stall all queues, and a look must end."""
         kept = {key: each for key, each in self._trends.items() if key in suspects}
         due = [*(key for key in suspects if key not in kept), *kept][:FEW_QUEUES]
         read = await self._each_in_full(due)
@@ -269,7 +269,7 @@ class ApiSource:
         return {s.queue.name: s for s in ours if s.queue.holds_parked or s.queue.holds_for}
 
     async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
-        """Note the names of their consumers' connections, and fill in fresher counts."""
+        """Note the names of the consumers' connections, and fill in fresher counts."""
         rows = (row for each in queues for row in each.rows or [] if not parse_identity(row.tag))
         if new := {row.connection for row in rows if row.connection} - self.connections.keys():
             found = await self._try(self.management.connections, vhost, frozenset(new))
@@ -292,7 +292,7 @@ class ApiSource:
         ]
 
     async def _own_counts(self, vhost: str, queues: list[Statistics]) -> dict[str, Statistics]:
-        """A classic queue's statistics can be any age. A quorum queue's are not tied to that."""
+        """Fetch fresher counts: unlike a quorum queue's, a classic one's stats can be any age."""
         assert self.overview is not None
         api, up = self.management, [each for each in queues if not each.is_down]
         names = {
@@ -313,7 +313,7 @@ class ApiSource:
             return None
 
     async def _ask(self, function: Callable[..., T], *args: Any) -> T:
-        """What was slow to fail is left alone for a while, so that it holds up no later look."""
+        """A request that was slow to fail is not repeated for a while, to spare later looks."""
         async with self._slots:
             began, question = monotonic(), (function, args)
             self._failures = {k: v for k, v in self._failures.items() if v[1] > began}
@@ -348,7 +348,7 @@ def _with_positions(stream: Statistics, positions: Positions) -> Statistics:
 
 
 def _not_shown(vhost: str, name: str) -> Unread:
-    """Unless it was just deleted, which AMQP will show."""
+    """For a listed queue that has no page. If it was just deleted, AMQP will show that."""
     cause = "the management API lists a queue, and then has no page for it"
     return Unread(vhost, name, Refused(cause, "Check what a proxy in front of it does to paths."))
 

@@ -29,12 +29,12 @@ class Gathering:
     async def run(
         self, found: list[Statistics | Unread], began: float, looked: float
     ) -> list[Evidence]:
-        """`began` is when the question was first asked, and `looked` how much later it is now."""
+        """`began` is when the survey started, and `looked` how much later this look did."""
         await self._read(found)
         watched = monotonic() - began
         if self._api.needs_live_counts:
             answers, counts = await self._ask_and_count()
-            await self._read_marks()  # Last, or messages could move aside unseen by both.
+            await self._read_marks()  # Last, or both could miss messages that are being held.
         else:
             (answers, counts), _ = await asyncio.gather(self._ask_and_count(), self._read_marks())
         evidence = [
@@ -98,7 +98,7 @@ class Gathering:
                 self._queues[name] = replace(self._queues[name], queue=queue)
 
     async def _ask(self) -> dict[str, Answer] | None:
-        """By the workers' ids."""
+        """The workers' answers by their ids, or None if they cannot be asked."""
         amqp, facts, askable = self._amqp, self._facts, self._facts.askable
         topics = {topic for each in self._queues.values() for topic in each.queue.topics}
         # Only the API shows that a queue is a partition.
@@ -114,7 +114,7 @@ class Gathering:
         if (answers := await amqp.ask(topics, expected)) is None:
             return None
         heard = {answer.report.worker.id: answer for answer in answers}
-        # One that has left since it was listed is not silent.
+        # A worker that has left since it was listed does not count as silent.
         is_anyone_silent = expected is not None and not expected <= heard.keys()
         if (
             askable
@@ -155,7 +155,7 @@ class Gathering:
             answers = [heard[worker.id] for worker in askable if heard and worker.id in heard]
         kind_is_known = not no_api or queue.is_read_over_amqp
         if not kind_is_known and any(not answer.report.assumes_sac for answer in answers):
-            checked = replace(queue, arguments=queue.arguments | {SAC: True})  # By that worker.
+            checked = replace(queue, arguments=queue.arguments | {SAC: True})  # The worker checked.
             statistics, kind_is_known = replace(statistics, queue=checked), True
         may_have_workers = bool(askable) or facts.askable is None
         migrations = (each for each in facts.migrations if {each.old, each.new} & {*queue.topics})

@@ -36,7 +36,7 @@ async def surveying(
     for_drain: bool = False,
     groups: StreamGroups | None = None,
 ) -> AsyncIterator["Survey"]:
-    """A plain name is that of a queue or group to act on, so a stream is refused."""
+    """A string for `what` names a queue or group to act on, so a stream is then refused."""
     selection = Selection((what,)) if isinstance(what, str) else what
     api = ApiSource(broker, selection, for_drain)
     streams = (groups or StreamGroups()) if selection is what else None
@@ -53,9 +53,9 @@ class Survey:
     ) -> None:
         self.broker, self.management = broker, api.management
         self.on_statistics: OnLook | None = None
-        """Is given what the API alone suggests, before the workers are asked."""
+        """Called with what the API alone suggests, before the workers are asked."""
         self.missing: list[Missing] = []
-        """Of the names that were given, as of the last look. They hide no other."""
+        """The given names that the last look did not find. The others are still reported."""
         self._api, self._limits = api, limits
         self._sources: dict[str, AmqpSource] = {}
         self._streams = streams
@@ -69,7 +69,7 @@ class Survey:
         return self._sources[vhost]
 
     def start_over(self) -> None:
-        """Forget what was seen, after a change that makes it old."""
+        """Forget what was seen, after a change that makes it stale."""
         self._began, self._api.overview = monotonic(), None
         self._observer = Observer(self._limits, self._streams)
         self.try_again()
@@ -122,7 +122,7 @@ class Survey:
         return observations
 
     async def next_report(self) -> Observation:
-        """Of one quorum queue, once its statistics are from after this call."""
+        """Observe the one quorum queue, once its statistics are newer than this call."""
         revisions = set[int | None]()
         async for (observation,) in self.looks(2 * PATIENCE, thorough=False, pause=2 * POLL):
             revisions |= {observation.evidence.statistics.revision} - {None}
@@ -131,7 +131,7 @@ class Survey:
         raise CannotTell("the queue does not report its counts", "See `sacctl status`.")
 
     async def once_listed(self) -> Observation:
-        """Of one queue, once the API has had time to list its consumers and their connections."""
+        """Observe the one queue, once the API has had time to list consumers and connections."""
         async for (observation,) in self.looks(ROW_LAG + 1, thorough=False):
             status = observation.status
             if not status.unlisted and all(each.connection for each in status.consumers):
@@ -139,7 +139,7 @@ class Survey:
         return observation
 
     def take_turns(self) -> None:
-        """For a long watch: spread the reading of many stalled queues over several looks."""
+        """For a long watch, spread the reading of many stalled queues over several looks."""
         self._api.takes_turns = True
 
     def narrow_to(self, queue: str) -> None:

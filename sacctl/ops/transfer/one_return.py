@@ -1,7 +1,7 @@
-"""Sending back all of a queue that has a delivery limit.
+"""Guards the delivery limit of a queue when a run is to send back all of its messages.
 
-That returns nothing, unless the run fails or meets another queue's dead letters, which no count
-shows beforehand. So a mark stands from its start until it is known to have returned nothing, and
+Such a run requeues nothing, unless it fails or meets another queue's dead letters, which no count
+shows beforehand. So it sets a mark, and removes it only if it has requeued nothing. That mark
 keeps further runs from using up the limit.
 """
 

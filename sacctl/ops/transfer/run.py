@@ -19,11 +19,11 @@ from sacctl.ops.transfer.sender import Copy, Sender
 from sacctl.ops.transfer.source import Backlog, Source, taken
 
 SLOW_HEARTBEAT = 60
-"""The source's connection is not read while the goal is slow to confirm."""
+"""Long, because the source's connection is not read while the goal is slow to confirm."""
 ACKS_AT_ONCE = 100
 
 Choose = Callable[[Delivery, str | None], Copy | None]
-"""Is also given the user who would send the copy. None passes the message."""
+"""Given a message and the user who would publish it, returns its copy, or None to skip it."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Tally:
     moved: int = 0
     passed: int = 0
     is_cut_short: bool = False
-    """Whether it could pass no more messages, with some still unseen."""
+    """Whether skipped messages filled the prefetch while others were still unseen."""
     on_change: Callable[["Tally"], None] = field(default=lambda _: None, repr=False)
 
 
@@ -43,7 +43,7 @@ class Transfer:
     most: int
     may_pass: bool = False
     one_by_one: bool = False
-    """So that a kill leaves at most one message in both queues."""
+    """Confirm and ack each message singly, so that a kill leaves at most one in both queues."""
     trusts_unknown: bool = False
 
 
@@ -62,7 +62,7 @@ async def find_backlog(broker: Broker, link: Link, queue: str) -> Backlog:
 
 
 async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
-    """`tally` is right also after a failure."""
+    """`tally` is accurate even after a failure."""
     backlog = transfer.backlog
     # Publishing has its own connection, as an alarm that blocks it must not hold up acks.
     async with (
@@ -118,7 +118,7 @@ class _Pass:
         self._tally.is_cut_short = chosen < transfer.most and source.seen < transfer.backlog.waiting
 
     def _rescue(self, message: Delivery) -> Copy | None:
-        """One that its return would drop goes to the tail of its own queue instead."""
+        """If requeueing a skipped message would drop it, copy it to its own queue's tail."""
         backlog = self._transfer.backlog
         if (returns_left(message, backlog.behaviour, 1) or 0) >= 0:
             return None

@@ -16,7 +16,7 @@ class Copy:
     """How a message is to be published again."""
 
     goal: Target
-    """A group's exchange chooses the partition."""
+    """If this is a group, its exchange chooses the partition."""
     routing_key: str
     wire_properties: bytes
 
@@ -35,7 +35,7 @@ class Sender:
 
     @property
     def confirmed(self) -> int:
-        """How many of the copies have been taken, with no gap."""
+        """How many copies the broker has confirmed, up to the first gap."""
         return self._outbox.ledger.confirmed
 
     async def open(self) -> None:
@@ -64,9 +64,10 @@ class Sender:
         self._unconfirmed_bytes = 0
 
     async def _open_way(self, goal: Target) -> str:
-        """A fanout keeps the routing key, ignores a CC header, and reaches no other queue.
+        """The exchange to publish to: a group's own, or a fanout bound to the single queue.
 
-        It lasts as long as the queue, since the messages name it when they die again.
+        A fanout keeps the routing key, ignores a CC header, and reaches no other queue. It lasts
+        as long as the queue, since the messages name it when they die again.
         """
         exchange = self._exchanges[goal.name] = (
             goal.name if goal.is_group else replay_name(goal.name)

@@ -13,7 +13,7 @@ from sacctl.core.queues import Queue
 from sacctl.core.working.returns import LARGEST_PREFETCH
 
 WIDE_WINDOW = 10_000
-"""How many messages can be passed. It also covers whatever an earlier run has returned."""
+"""How many messages can be skipped. It also covers whatever an earlier run has returned."""
 NARROW_WINDOW = 500
 PATIENCE, MOST_SILENCES = 3.0, 6
 ACKS_PASS_ON = 0.25
@@ -36,7 +36,7 @@ class Backlog:
         return self.behaviour.delivery_limit is not None
 
     def window(self, most_taken: int | None) -> int:
-        """`most_taken` is None where some may be passed."""
+        """The prefetch to use. `most_taken` is None if some messages may be skipped."""
         if not self.behaviour.may_be_quorum:
             return WIDE_WINDOW if most_taken is None else min(most_taken, NARROW_WINDOW)
         usual = min(self.waiting, NARROW_WINDOW) if self.counts_returns else WIDE_WINDOW
@@ -66,7 +66,7 @@ class Source:
         self._is_subscribed = True
 
     async def next(self) -> Delivery | None:
-        """No more than were there at the start, since a consumer may send them back at once."""
+        """Stop after as many as were there at the start, as moved ones may come straight back."""
         if self.seen == self._backlog.waiting:
             return None
         name, was_empty = self._backlog.name, False
@@ -76,7 +76,7 @@ class Source:
                 return message
             if was_empty:
                 return None  # The rest has expired, or was purged.
-            # It counts at least us, unless its leader is slow or missing.
+            # The queue counts at least our consumer, unless its leader is slow or missing.
             counts = await self._channel.counts(name)
             was_empty = not counts.ready and counts.consumers > 0
         if not self.seen and self._backlog.behaviour.queue.is_sac:
@@ -84,7 +84,7 @@ class Source:
         raise CannotTell(f"'{name}' has stopped delivering", "See `sacctl status`, and try again.")
 
     def ack(self, tags: list[int]) -> None:
-        """Where returns count, the last acks wait: each would bring a message that came later."""
+        """Under a delivery limit, hold the last acks back: each would fetch a newer message."""
         self._owed += tags
         count = len(self._owed)
         if self._backlog.counts_returns and self._is_subscribed:
@@ -95,7 +95,7 @@ class Source:
 
     async def leave(self) -> None:
         channel, queue = self._channel, self._backlog.behaviour.queue
-        channel.link.request_timeout = None  # Each answer comes behind all that is on its way.
+        channel.link.request_timeout = None  # Each answer queues behind the deliveries in flight.
         self._intake.discard_rest()
         has_all = self.acked + len(self._owed) == self._backlog.waiting
         # A cancel lets a SAC queue's standby overtake what we hold.
