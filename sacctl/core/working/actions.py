@@ -1,4 +1,4 @@
-"""What a worker decides to do. Each action that takes time ends in the event that it names."""
+"""What a worker decides to do. An action that takes time ends in an event that reports back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Origin:
 
 @dataclass(slots=True)
 class Inspect:
-    """Inspected. It takes the place of an earlier one that has not ended."""
+    """Ends in `Inspected`. It replaces an earlier inspection that has not ended."""
 
     tag: str
     behaviour: Behaviour
@@ -34,7 +34,7 @@ class Inspect:
 
 @dataclass(slots=True)
 class Subscribe:
-    """Subscribing and Subscribed, or Lost."""
+    """Ends in `Subscribing` and then `Subscribed`, or in `Lost`."""
 
     tag: str
     behaviour: Behaviour
@@ -44,19 +44,19 @@ class Subscribe:
 
 @dataclass(slots=True)
 class Prove:
-    """Proved, if the queue still takes commands from our node."""
+    """Ends in `Proved`, if the queue still takes commands from our node."""
 
     tag: str
     urgent: bool = False
 
 
 class Ping:
-    """Pinged. It shows a live connection, and nothing about any queue."""
+    """Ends in `Pinged`, which shows a live connection and nothing about any queue."""
 
 
 @dataclass(slots=True)
 class Attempt:
-    """AttemptEnded, or OutputFailed."""
+    """Ends in `AttemptEnded` or `OutputFailed`."""
 
     origin: Origin
     job: int
@@ -66,7 +66,7 @@ class Attempt:
 
 @dataclass(slots=True)
 class Interrupt:
-    """AttemptEnded, as a failure unless it had ended already."""
+    """Ends in `AttemptEnded`, which is a failure unless the attempt had ended already."""
 
     tag: str
     job: int
@@ -75,7 +75,7 @@ class Interrupt:
 
 @dataclass(slots=True)
 class Park:
-    """Parked or ParkingFailed."""
+    """Ends in `Parked` or `ParkingFailed`."""
 
     tag: str
     job: int
@@ -87,12 +87,12 @@ class Park:
 
 @dataclass(slots=True)
 class Record:
-    """Recorded or OutputFailed. It puts the job's last attempt into the log."""
+    """Put the job's last attempt into the log. Ends in `Recorded` or `OutputFailed`."""
 
     tag: str
     job: int
     count: int
-    """How many of its messages are finished."""
+    """How many of the job's messages are finished."""
     parked_for: str | None
 
 
@@ -110,7 +110,7 @@ class Ack:
 
 @dataclass(slots=True)
 class PauseTimeout:
-    """Keep what is unacked out of the sight of the broker's consumer timeout, or stop doing so."""
+    """Hide the unacked messages from the broker's consumer timeout, or stop doing so."""
 
     tag: str
     is_paused: bool
@@ -118,7 +118,7 @@ class PauseTimeout:
 
 @dataclass(slots=True)
 class Wake:
-    """Woken."""
+    """Ends in `Woken`."""
 
     tag: str
     after: float
@@ -126,7 +126,7 @@ class Wake:
 
 @dataclass(slots=True)
 class StopDestination:
-    """DestinationStopped. An idle handler is given time to end by itself, unless `at_once`."""
+    """Ends in `DestinationStopped`. Unless `at_once`, an idle handler gets time to exit."""
 
     tag: str
     at_once: bool
@@ -134,7 +134,7 @@ class StopDestination:
 
 @dataclass(slots=True)
 class Settle:
-    """Settled, or Lost. With `by_commit`, a majority has to show that it has applied our acks."""
+    """Ends in `Settled` or `Lost`. With `by_commit`, a majority must have applied our acks."""
 
     tag: str
     by_commit: bool
@@ -142,15 +142,15 @@ class Settle:
 
 @dataclass(slots=True)
 class Leave:
-    """Left. The channel is closed with no cancel, so that what is unacked goes back first."""
+    """Close the channel with no cancel, so that unacked messages go back first. Ends in `Left`."""
 
     tag: str
     last_ack: int | None = None
     """A delivery tag to ack after a cancel, which then leaves nothing unacked."""
     circuit: Circuit | None = None
-    """To be gone round first."""
+    """How to go round the queue's returned messages before closing, if that is needed."""
     after_standbys: bool = False
-    """Whether to give those a moment to leave first, so that they spend no return."""
+    """Whether to give the standbys a moment to leave first, so that they spend no return."""
 
 
 @dataclass(slots=True)
@@ -163,7 +163,7 @@ class MarkLimit:
 
 @dataclass(slots=True)
 class ReadHeldMark:
-    """HeldMark. The answers to this and the next come in the order of the requests."""
+    """Ends in `HeldMark`. Reads and sets of the mark are answered in the order of the requests."""
 
     tag: str
     after: float = 0.0
@@ -171,7 +171,7 @@ class ReadHeldMark:
 
 @dataclass(slots=True)
 class SetHeldMark:
-    """HeldMark."""
+    """Ends in `HeldMark`."""
 
     tag: str
     is_marked: bool
@@ -179,7 +179,7 @@ class SetHeldMark:
 
 @dataclass(slots=True)
 class WriteHeld:
-    """HeldWritten, once `QUEUE.held` has confirmed them all."""
+    """Ends in `HeldWritten`, once `QUEUE.held` has confirmed all the contents."""
 
     tag: str
     contents: list[Copy | Commit | Probe]
@@ -193,7 +193,7 @@ class AckHeld:
 
 @dataclass(slots=True)
 class SettleHeld:
-    """HeldSettled, once `QUEUE.held` has applied all acks so far."""
+    """Ends in `HeldSettled`, once `QUEUE.held` has applied all acks so far."""
 
     tag: str
 
@@ -222,7 +222,7 @@ class Tell:
 
 @dataclass(slots=True)
 class Disconnect:
-    """The lease has lapsed."""
+    """Drop the connection, because the lease has lapsed."""
 
     term: float
 

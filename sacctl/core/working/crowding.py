@@ -1,4 +1,4 @@
-"""The warnings of a worker that goes by keys, for when it cannot work in parallel."""
+"""Warns when a worker with `--key` cannot work in parallel."""
 
 from sacctl.core.fields import why_no_key
 from sacctl.core.text import shorten

@@ -17,15 +17,15 @@ from sacctl.core.working.returns import counted_returns
 from sacctl.core.working.subscription import Subscription
 
 POLL = 2.0
-"""How often a worker at the limit looks whether it has been lifted."""
+"""How often a worker at the delivery limit checks whether the limit has been lifted."""
 POLL_WHILE_FAILING = 30.0
-"""A policy may also bring a limit, while a message is being retried."""
+"""How often to check while a message is being retried, as a new policy may bring a limit."""
 TWO_REPORTS = 12.0
-"""The statistics lag, so one look at them does not show that a mark has lost its reason."""
+"""How long the lagging statistics have to show no returned message before a mark is removed."""
 
 
 class DeliveryLimit:
-    """For one queue, over all of a worker's subscriptions and connections."""
+    """Tracks one queue's limit across all of a worker's subscriptions and connections."""
 
     def __init__(self, context: Context) -> None:
         self.reached: int | None = None
@@ -49,14 +49,14 @@ class DeliveryLimit:
             subscription.inspect(POLL_WHILE_FAILING)
 
     def note_return(self, subscription: Subscription) -> None:
-        """Messages that came as it was leaving may be healthy. Half the reserve is for those."""
+        """Messages that came while leaving may be healthy, so they may use half the reserve."""
         turn, left = subscription.turn, subscription.returns_left
         has_tried = turn is not None and turn.has_worked
         if has_tried or subscription.loss or left is None or left <= LARGEST_RESERVE // 2:
             self.review(subscription)
 
     def review(self, subscription: Subscription) -> None:
-        """For a subscription whose messages fail, or are about to be returned."""
+        """Mark the queue if messages that fail, or are about to go back, are near the limit."""
         self._lift_if_worked_off(subscription)
         limit = subscription.behaviour.visible_delivery_limit
         if self.reached is None and limit is not None and subscription.is_near_limit:
@@ -103,7 +103,7 @@ class DeliveryLimit:
         else:
             self._context.do(MarkLimit(subscription.queue, self._own_mark))
         if self.reached is not None and subscription.is_near_limit:
-            # One that was starting may have missed both the notice and the mark.
+            # A worker that was starting may have missed both the notice and the mark.
             self._call_standbys_out(subscription, self.reached)
 
     def _lift_if_worked_off(self, subscription: Subscription) -> None:

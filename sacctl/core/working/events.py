@@ -16,13 +16,13 @@ class Outcome(Enum):
     REJECTED = auto()
     """The handler calls the message itself bad, and wants it parked."""
     TROUBLE = auto()
-    """The worker's own, so it does not count against the message."""
+    """The fault is the worker's own, so it does not count against the message."""
     UNREAD = auto()
-    """The destination went between two messages, and has failed neither."""
+    """The destination went away between two messages, so neither counts as failed."""
     NOT_STARTED = auto()
     """A stream handler failed before it had read any message."""
     BUSY = auto()
-    """The destination asks for a pause, from all messages."""
+    """The destination asks to be sent no message at all for a while."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +30,9 @@ class LimitMark:
     """Left on the broker by a worker whose messages had come close to the delivery limit."""
 
     limit: int | None
-    """The limit at that time. Only the management API can show these two."""
+    """The delivery limit at that time. Only the management API can show either field."""
     returns_left: int | None = None
-    """How many more the message survives, once that worker has returned it."""
+    """How many more returns the message survives, once that worker has returned it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Inspection:
     has_no_returns: bool = False
     """Whether the queue seems to have no message that has been delivered before."""
     policy_is_old: bool = False
-    """Whether its policies could not be read this time, and are those of an earlier look."""
+    """Whether the policies could not be read this time, and come from an earlier inspection."""
 
 
 @dataclass(slots=True)
@@ -87,22 +87,22 @@ class ControlChanged:
     has_company: bool = False
     """Whether other workers of these queues had a control channel before this one."""
     has_absentees: bool = False
-    """Whether there are some, but all on nodes that ours has lost."""
+    """Whether there are other workers, but all on nodes that ours has lost."""
 
 
 @dataclass(slots=True)
 class Vanished:
-    """This question came back, as its worker's control channel has gone."""
+    """A `Takeover` came back undelivered, as the predecessor's control channel has gone."""
 
     question: Takeover
 
 
 @dataclass(slots=True)
 class DestinationChecked:
-    """What it has found out apart from any attempt."""
+    """The destination has found out, outside any attempt, whether it can take messages."""
 
     trouble: str | None
-    """Why it cannot take messages."""
+    """Why the destination cannot take messages, or None if it can."""
 
 
 @dataclass(slots=True)
@@ -117,7 +117,7 @@ class StopRequested:
 
 @dataclass(slots=True)
 class OfSubscription:
-    """It is ignored once that subscription is gone."""
+    """An event about one subscription. The worker ignores it once that subscription is gone."""
 
     tag: str
 
@@ -154,14 +154,14 @@ class AttemptEnded(OfSubscription):
     outcome: Outcome
     reason: str = ""
     done: int | None = None
-    """How many of a batch are DONE, if not all."""
+    """How many messages of a batch are DONE, if not all."""
     pause: float = 0.0
-    """For how long it is BUSY."""
+    """How many seconds of pause a BUSY destination asks for."""
 
 
 @dataclass(slots=True)
 class Starting(OfSubscription):
-    """An attempt waits for its handler to start, or has just ceased to."""
+    """An attempt is waiting for its handler to start. With `is_over`, that wait has ended."""
 
     job: int
     is_over: bool = False
@@ -186,7 +186,7 @@ class Recorded(OfSubscription):
 @dataclass(slots=True)
 class OutputFailed(OfSubscription):
     failure: SacctlError | None
-    """None if the reader has merely had enough."""
+    """None if the program that reads the output has merely stopped reading."""
 
 
 @dataclass(slots=True)
@@ -247,7 +247,7 @@ class HeldSettled(OfHeldQueue):
 class HeldMark(OfHeldQueue):
     is_marked: bool | None
     cause: str | None = None
-    """Why that is not known."""
+    """Why `is_marked` is not known."""
 
 
 Event = (

@@ -30,7 +30,7 @@ class GiveUp:
 
 
 def counts(outcome: Outcome, rules: Rules) -> bool:
-    """Whether it is held against the message.
+    """Whether this outcome counts as a failed attempt at the message.
 
     A handler that dies at its start can end the worker, but never has a message parked.
     """

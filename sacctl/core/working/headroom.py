@@ -6,7 +6,7 @@ from sacctl.core.working.returns import counted_returns
 
 LARGEST_RESERVE = 5
 FEW_RETURNS = 10
-"""Standbys that are stopped together with the active worker could each spend one of them."""
+"""With this few returns left, standbys leave first. Each could otherwise spend one as it stops."""
 
 
 def reserve(limit: int) -> int:
@@ -15,7 +15,7 @@ def reserve(limit: int) -> int:
 
 
 def returns_left(delivery: Delivery, behaviour: Behaviour, cost: int) -> int | None:
-    """How many more it survives after an exit that returns it `cost` times. None with no limit.
+    """How many returns the message has left after an exit that costs `cost`. None with no limit.
 
     A limit that cannot be read counts as the version's default, until a message has outlived that.
     """

@@ -17,7 +17,7 @@ POLL = 1.0
 class HeldElsewhere:
     def __init__(self, context: Context) -> None:
         self.queues: set[str] = set()
-        """Those that it keeps out of."""
+        """The queues that this worker keeps out of, because keys are held there."""
         self._context = context
         self._told: dict[str, str] = {}
 
@@ -36,7 +36,7 @@ class HeldElsewhere:
         self._warn(subscription, mark)
         if mark.is_marked:
             self.queues.add(queue)
-        # Leaving returns its messages, which they may not be able to afford.
+        # Leaving returns the messages, which they cannot afford near the delivery limit.
         if (
             mark.is_marked
             and subscription.state is State.IN_LINE

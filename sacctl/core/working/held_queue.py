@@ -1,7 +1,7 @@
 """One subscription's dealings with `QUEUE.held`: reading it, adding to it, and tidying it.
 
-Every worker that holds is in that queue's line too, and whoever has its role is delivered all of
-it. No count and no silence shows that all has come, so a reader publishes a probe, and waits for
+Every `--hold` worker subscribes to that queue too, and the active one is delivered all of it.
+No count and no silence shows that all has come, so a reader publishes a probe, and waits for
 that. Under an alarm no probe gets through. Then only the absence of the mark lets a turn start.
 """
 
@@ -15,13 +15,13 @@ from sacctl.core.working import actions, events
 from sacctl.core.working.context import Context
 
 PATIENCE = 1.0
-"""For a write that an alarm may be blocking, where the worker can also go on without it."""
+"""How long to wait for a write that an alarm may block, where the worker can go on without it."""
 PATIENCE_FOR_ROLE = 15.0
-"""More for a probe that went to another consumer, which is likely to be on its way out."""
+"""The extra wait if a probe went to another consumer, which is likely to be on its way out."""
 AFTER_FAILURE = 2.0
 FIRST_PROBE, LAST_PROBE = 0.25, 30.0
 MARK_AGAIN = 5.0
-"""A replaced worker's removal of the mark can land late, and so can an operator's."""
+"""How often the mark is set again: a replaced worker's or an operator's removal can land late."""
 
 
 @dataclass(slots=True)
@@ -31,17 +31,17 @@ class News:
     found: list[tuple[int, Copy]] = field(default_factory=list)
     """The copies that the queue had, each with its delivery tag."""
     stored: list[tuple[int, Copy]] = field(default_factory=list)
-    """Ours, whose originals can be acked now."""
+    """This worker's newly committed copies, whose originals can be acked now."""
     has_failed: bool = False
-    """The messages that it was to store have to stay where they are."""
+    """Whether a write failed, so that the messages to be moved stay in the main queue."""
     is_wanted_elsewhere: bool = False
     is_lost: bool = False
-    """Another consumer has had the role in between."""
+    """Whether another consumer has been active on `QUEUE.held` in between."""
 
 
 @dataclass(slots=True)
 class _Write:
-    """The one that is under way."""
+    """The write to `QUEUE.held` that is under way."""
 
     serial: int
     awaited: int
@@ -74,12 +74,12 @@ class HeldQueue:
         # Writing
         self._upto: dict[str, int] = {}
         self._commits: list[int] = []
-        """The delivery tags of those that are in the queue."""
+        """The delivery tags of the commits that are in the queue."""
         self._committed = 0
-        """The serial of our last one, while it is there."""
+        """The serial of our last commit while it is in the queue, and otherwise 0."""
         self._storing: list[tuple[int, Copy]] = []
         self._sync: tuple[int, float] | None = None
-        """The serial of the commit that will put our acks on the disk, and how long to wait."""
+        """The serial of the commit that will put our acks on the disk, and when to stop waiting."""
 
     @property
     def _series(self) -> str:
@@ -87,7 +87,7 @@ class HeldQueue:
 
     @property
     def is_surely_empty(self) -> bool:
-        """For a queue that could not be read."""
+        """Whether the missing mark shows that nothing is held, if the queue cannot be read."""
         has_copy = any(isinstance(each.content, Copy) for each in self._arrived)
         return self._knows(is_marked=False) and self._context.now >= self._trust_at and not has_copy
 
@@ -106,7 +106,7 @@ class HeldQueue:
     # What the subscription asks for
 
     def read(self) -> None:
-        """Find out what it has now, although it had nothing before."""
+        """Find out what `QUEUE.held` has now, even if it was empty at the last reading."""
         now = self._context.now
         if self.is_read or self._read_from is None:
             self.is_read = self._has_end = False
@@ -115,7 +115,7 @@ class HeldQueue:
         self._read_mark()
 
     def store(self, originals: list[Delivery]) -> None:
-        """Only if it `can_store`. News follows that they are `stored`, or that it `has_failed`."""
+        """Write copies, if `can_store`. Later `News` has them in `stored`, or `has_failed`."""
         first, self._position = self._position + 1, self._position + len(originals)
         self._send([Copy(self._series, n, each) for n, each in enumerate(originals, first)])
 
@@ -124,12 +124,12 @@ class HeldQueue:
             self._context.do(actions.AckHeld(self._tag, tags))
 
     def settle(self) -> None:
-        """Make our acks last, or their messages could be repeated after later ones."""
+        """Make our acks durable, or their messages could be repeated after later ones."""
         self.is_settling = True
         self._context.do(actions.SettleHeld(self._tag))
 
     def go_on(self, is_needed: bool, has_messages: bool) -> None:
-        """It `is_needed` while a key is held or about to be. `has_messages` means live ones."""
+        """`is_needed`: a key is held or about to be. `has_messages`: live messages wait."""
         now = self._context.now
         if self._sync and (self._committed >= self._sync[0] or now >= self._sync[1]):
             self._sync, self.is_settling = None, False
@@ -141,7 +141,7 @@ class HeldQueue:
         elif is_needed:
             if may_write and (self._sync or not self._committed):
                 self._commit()
-            # Not before a write has got through, as the mark would keep a successor from starting.
+            # Mark only after a write has got through, or the mark could keep a successor waiting.
             if self._committed and (not self._is_marked or now >= self._marked_at + MARK_AGAIN):
                 self._set_mark(True)
         elif not self._knows(is_marked=False):
@@ -214,12 +214,12 @@ class HeldQueue:
         elif not self._has_end:
             self._arrived.append(arrival)
         elif arrival.redelivered:
-            return  # It may count, and is for our successor to judge.
+            return  # The copy may count, and is for our successor to judge.
         elif isinstance(content, Copy) and write and content.series == self._series:
             self._storing.append((arrival.tag, content))
             write.awaited -= 1
         else:
-            self.ack([arrival.tag])  # It has come late.
+            self.ack([arrival.tag])  # It came late, from a replaced worker or a failed write.
 
     def _is_ours(self, commit: Commit, write: _Write) -> bool:
         return (commit.author, commit.serial) == (self._author, write.serial)
@@ -227,11 +227,11 @@ class HeldQueue:
     def _take_probe(self, probe: Probe, redelivered: bool, news: News) -> None:
         if probe.author != self._author:
             news.is_wanted_elsewhere |= probe.has_messages and not redelivered
-        elif redelivered:  # Its last holder may have been given more, which comes behind it.
+        elif redelivered:  # The previous reader may have had more, which comes behind the probe.
             self._probe_at = self._context.now
         elif probe.serial >= (self._read_from or inf) and not self._has_end:
             self._has_end = True
-            if self._arrived:  # Its last holder may have changed the mark since we looked.
+            if self._arrived:  # The previous reader may have changed the mark since we looked.
                 self._read_mark()
 
     def _finish_reading(self, news: News) -> None:
@@ -262,7 +262,7 @@ class HeldQueue:
             news.stored, self._storing, self.obstacle = self._storing, [], None
 
     def _fail(self, cause: str, news: News) -> None:
-        """Some may have arrived and others not, so none of them may ever count."""
+        """Give up a failed write. Only some of its copies may have arrived, so none may count."""
         now = self._context.now
         self.ack([tag for tag, _ in self._storing])
         self._failures += 1

@@ -24,11 +24,11 @@ from sacctl.core.working.turn import Turn
 from sacctl.core.working.window import Window
 
 FIRST_ID = 2**62
-"""Copies are numbered from here, so that no job of theirs has the id of a live one."""
+"""Copies are numbered from here, so that a held job never has the id of a live one."""
 MOVED_PER_FINISHED = 0.5
-"""Below 1, so that a key which resumes catches up with its live messages, however hot it is."""
+"""Live messages moved per finished copy. Below 1, so that even a hot key catches up."""
 FAILS_AGAIN = 3
-"""After so many attempts at one message, a key that was resuming counts as failing."""
+"""After this many attempts at one message, a key that was resuming counts as failing."""
 SLOW_TO_READ = 5.0
 _AT_LIMIT = f"it has reached its limit of {MOST_HELD:,} messages or {MOST_HELD_BYTES >> 20} MiB"
 _IN_OUTAGE = "so many keys fail that it looks like an outage, which holding would not help"
@@ -38,7 +38,7 @@ _IN_OUTAGE = "so many keys fail that it looks like an outage, which holding woul
 class _Key:
     copies: int = 0
     credit: float = inf
-    """How many more of its live messages may be moved."""
+    """How many more of the key's live messages may be moved."""
     last_error: str | None = None
 
 
@@ -48,7 +48,7 @@ class Hold:
     ) -> None:
         self.window = Window(context.rules.key)
         self.keys: dict[str | None, _Key] = {}
-        """None stands for copies that were made under another `--key`, and lack ours."""
+        """The held keys. None stands for copies made under another `--key`, which lack ours."""
         self._context, self._tag, self._name, self._queue = context, tag, name, queue
         self._live, self._trial = live, Trial(context)
         self._tags: dict[int, int] = {}
@@ -113,7 +113,7 @@ class Hold:
         return news
 
     def choose(self, turn: Turn, prefetch: int) -> None:
-        """Look for keys to hold. It takes time, so it is not for every message."""
+        """Look for keys to hold. This is too slow to run for every message."""
         self._chosen = self._trial.choose(turn.live_jobs, self._live, prefetch)
 
     def go_on(self, turn: Turn | None, may_move: bool) -> None:

@@ -18,14 +18,14 @@ class Step(Enum):
 @dataclass(eq=False, slots=True)
 class Job:
     keys: set[str | None]
-    """Those that it has reserved, also for its `rest`."""
+    """The keys that the job has reserved, including those of its `rest`."""
     deliveries: list[Delivery]
     taken: float
     rest: list[Delivery] = field(default_factory=list)
-    """Of a batch that has been split, what comes after this part."""
+    """The messages that come after this part, if a batch has been split."""
     step: Step = Step.WAITING
     due: float = 0.0
-    """When its next attempt is."""
+    """When the next attempt is due."""
     attempt: int = 0
     attempted: float = 0.0
     """When the last attempt began, leaving out any time for which the worker stood still."""
@@ -43,7 +43,7 @@ class Job:
 
     @property
     def id(self) -> int:
-        """Its first delivery tag, which also gives its place in the queue."""
+        """The first message's delivery tag, which also gives the job's place in the queue."""
         return self.deliveries[0].tag
 
     @property
@@ -63,11 +63,11 @@ class Job:
         return len(self.deliveries) + len(self.rest)
 
     def split(self, count: int) -> None:
-        """Keep so many for now."""
+        """Keep the first `count` messages, and move the others to the front of `rest`."""
         self.deliveries, self.rest = self.deliveries[:count], self.deliveries[count:] + self.rest
 
     def sequel(self, now: float) -> "Job":
-        """The next part, after this one's success. It may be twice as large."""
+        """The job for the batch's next part, once this part is done. It may be twice as large."""
         job = Job(self.keys, self.rest, now)
         job.split(2 * self.attempted_size)
         return job
@@ -86,7 +86,7 @@ class Job:
         )
 
     def note_failure(self, reason: str, now: float, last_success_began: float) -> None:
-        """Only work that began after its first failure shows that there is no outage."""
+        """Only a success that began after this job's first failure shows there is no outage."""
         self.last_error = reason
         if self.first_failed is None:
             self.first_failed = now

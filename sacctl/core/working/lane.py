@@ -28,7 +28,7 @@ class Lane:
         heapify(self.retries)
 
     def hurry(self, now: float) -> bool:
-        """Make due what may have failed only through an outage. True if any was not due."""
+        """Make jobs due now if an outage may be why they failed. True if any was not yet due."""
         late = [job for due, _, job in self.retries if due > now and _may_be_victim(job)]
         for job in late:
             job.due = now
@@ -38,5 +38,5 @@ class Lane:
 
 
 def _may_be_victim(job: Job) -> bool:
-    """One that has failed beside others' successes keeps its pauses."""
+    """A job that has failed while others succeeded is no victim of an outage."""
     return job.attempt + job.setbacks > 1 and not job.fails_alone

@@ -9,7 +9,7 @@ SHORTEST_TERM = 0.375
 
 
 class Lease:
-    """Runs from the moment a proof was asked for, once it has come. A lapse is final."""
+    """Each proof extends the lease, counted from when it was asked for. A lapse is final."""
 
     def __init__(self, term: float, now: float) -> None:
         self.term = term
@@ -42,10 +42,10 @@ class Lease:
             self._extend(asked)
 
     def excuse(self, now: float, successors_patience: float | None) -> None:
-        """A message is arriving, and proofs wait behind it.
+        """Extend the lease while a large message is arriving, and proofs wait behind it.
 
         That shows a live connection, but not the role. So work that is under way may go on only for
-        as long as a successor would wait for it. With none under way, give no patience.
+        as long as a successor would wait for it. With no such work, `successors_patience` is None.
         """
         if now < self.expires:
             until = now + self.term / 2

@@ -24,7 +24,7 @@ class Narrator:
         return f"attempt {job.attempt} of {self.subject(job)} failed: {job.last_error}"
 
     def line_for(self, job: Job, text: str) -> str:
-        """In an outage, most failures get none."""
+        """The line to print for this failure. In an outage, it is empty for most failures."""
         return self._context.outage.line_for(job, text, self._context.now)
 
     def warn(self, text: str) -> None:

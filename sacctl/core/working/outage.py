@@ -6,19 +6,19 @@ TOLD_IN_FULL = 3
 """While more messages than this fail and none succeeds, only some failures get a line."""
 BETWEEN_LINES = 10.0
 LASTING = 2.0
-"""A service that is back sooner is not worth a failover."""
+"""How long trouble has to last, as a service that is back sooner is not worth a failover."""
 
 
 class Outage:
     def __init__(self) -> None:
         self.last_success_began, self.successes = -inf, 0
         self.held_until = 0.0
-        """The destination has asked for nothing more before then."""
+        """The time before which the destination has asked to be sent nothing."""
         self.trouble: str | None = None
         """Why this worker's own destination cannot take messages, though another's may."""
         self.trouble_since = inf
         self.given_up: dict[str, dict[str, tuple[int, int]]] = {}
-        """The failed attempts and the size of each job that it has left while unfit, by queue and
+        """The failed attempts and size of each job that the worker left while unfit, by queue and
         first message. The message may have brought the service down, and so must not start anew."""
         self._failing: set[object] = set()
         """The jobs that have failed since the last success."""
@@ -45,7 +45,7 @@ class Outage:
         self._failing.discard(job)
 
     def note_success(self, began: float) -> int:
-        """Returns how many jobs had failed since the one before."""
+        """Returns how many jobs had failed since the previous success."""
         self.last_success_began = max(self.last_success_began, began)
         self.successes += 1
         count = len(self._failing)

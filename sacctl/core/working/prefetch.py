@@ -1,7 +1,7 @@
 """The prefetch that a quorum queue's workers have to share.
 
 A standby that takes fewer messages than the active consumer can return would hold only part of
-them. So it follows a larger prefetch at once, and all come down together when that has no reason.
+them. So it follows a larger prefetch at once, and all lower theirs together once none needs it.
 """
 
 from collections.abc import Collection
@@ -36,7 +36,7 @@ class SharedPrefetch:
             self._context.do(Send(notice, subscription.topics))
 
     def note_returned(self, subscription: Subscription, count: int) -> None:
-        """This many are about to wait in the queue's list of returned messages."""
+        """Raise the prefetch to cover `count` messages that are about to be returned."""
         enough = count if count <= LARGEST_PREFETCH else UNLIMITED
         is_listed = subscription.behaviour.may_be_quorum and count and not subscription.loss
         if is_listed and self._raise_to(enough):
@@ -63,7 +63,7 @@ class SharedPrefetch:
         self._rejoin_from = context.now + place * BETWEEN_REJOINS
         for subscription in subscriptions:
             subscription.stop("it could do with a smaller prefetch")
-        # One that has had a message just now stays as it is, and answers this with its prefetch.
+        # A worker that has just had a message keeps its prefetch, and announces that in reply.
         context.do(Send(Hello(), [context.rules.name]))
 
     def _raise_to(self, prefetch: int) -> bool:

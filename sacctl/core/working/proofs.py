@@ -32,7 +32,7 @@ class Proofs:
         self._is_idle = False
         self._position, self._due_while_idle = 0, 0.0
         self._owed_since: dict[str, float] = {}
-        """By consumer tag."""
+        """Since when each subscription, by consumer tag, has owed a proof."""
         self._round_trips: deque[float] = deque(maxlen=3)
 
     @property
@@ -40,7 +40,7 @@ class Proofs:
         return min(self._round_trips, default=0.0)
 
     def expect(self, tag: str) -> None:
-        """A subscription is its own first proof."""
+        """The broker's confirmation of a new subscription serves as its first proof."""
         self._owed_since[tag] = self._context.now
 
     def forget(self, tag: str) -> None:

@@ -1,4 +1,4 @@
-"""What one attempt's end means for the whole worker: whether it is fit, and an outage over."""
+"""What an attempt's end shows of the whole worker: whether it is fit, and if an outage is over."""
 
 from collections.abc import Iterable
 

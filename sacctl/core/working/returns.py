@@ -17,14 +17,14 @@ RETURNS_OF_A_CIRCUIT = 3
 
 
 def times_returned(delivery: Delivery) -> int | None:
-    """None unless it comes from that list."""
+    """How often the message has been returned. None unless it comes from the list of returns."""
     headers = delivery.headers
     count = headers.get("x-acquired-count", headers.get("x-delivery-count"))
     return count if delivery.redelivered and type(count) is int else None
 
 
 def counted_returns(delivery: Delivery) -> int:
-    """Those that count towards the delivery limit, which on 4.3 are not all."""
+    """The returns that count towards the delivery limit. On 4.3, not all of them do."""
     count = delivery.headers.get("x-delivery-count")
     return count if delivery.redelivered and type(count) is int else 0
 
@@ -46,7 +46,7 @@ class Circuit:
 
 
 def plan_circuit(held: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
-    """None where it could cost a message, which is worse than that message being out of order."""
+    """How to go round the list. None if that could drop a message, a worse harm than reordering."""
     limit, by_nack = behaviour.delivery_limit, behaviour.nacks_keep_order(len(held))
     if limit is UNKNOWN:
         return None
@@ -66,7 +66,7 @@ class Lap:
 
     def __init__(self, held: Sequence[Delivery]) -> None:
         self.wanted = self._size = len(held)
-        """How many to return and take next. 0 when there is no more to do."""
+        """How many messages to return and take next. 0 when there is no more to do."""
         self.length: int | None = None
         self._first_seen: dict[int, tuple[int, int]] = {}
         """The position and the count of returns, by fingerprint."""
@@ -76,7 +76,7 @@ class Lap:
     def take(self, deliveries: Iterable[Delivery]) -> None:
         for delivery in deliveries:
             count = times_returned(delivery)
-            if count is None:  # All before it have expired.
+            if count is None:  # All returned messages ahead of this one have expired.
                 self.wanted = 0
                 return
             if self.length is None:

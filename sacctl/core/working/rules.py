@@ -18,7 +18,7 @@ LONGEST_RETRY = 30.0
 @dataclass(frozen=True, slots=True)
 class Rules:
     name: str = ""
-    """The queue or group."""
+    """The name of the queue or group."""
     has_handler: bool = False
     """Whether the user's code does the work, which has to be over before a successor's begins."""
     logs_attempts: bool = False
@@ -30,9 +30,9 @@ class Rules:
     batch_wait: float = 0.0
     """How long a message may wait for its batch to fill."""
     prefetch: int = 1
-    """What the worker takes when no other consumer calls for more."""
+    """The prefetch that the worker uses when no other consumer calls for more."""
     key: tuple[str, ...] = ()
-    """Its fields. With a key, messages of different keys may be handled at once."""
+    """The fields of `--key`. With a key, messages of different keys may be handled at once."""
     hold: bool = False
     timeout: float | None = None
     retry_max: float = LONGEST_RETRY
@@ -44,7 +44,7 @@ class Rules:
 
 
 class Quota:
-    """For `--count`, `--parallel` and `--max-parked`."""
+    """Counts work across all queues, for `--count`, `--parallel` and `--max-parked`."""
 
     def __init__(self, limit: int | None = None, parallel: int | None = None) -> None:
         self.limit, self.parallel = limit, parallel
@@ -65,7 +65,7 @@ class Quota:
 
 
 def usual_prefetch(parallel: int | None, batch: int | None = None, hold: bool = False) -> int:
-    """With batches, enough for those that are under way and for the next."""
+    """The default prefetch. With batches, it covers those under way and the next one."""
     for_batches = ((parallel or 1) + 1) * batch if batch else 1
     for_handlers = max(PREFETCH_PER_HANDLER * (parallel or 0), HOLDING_PREFETCH * hold)
     return min(max(for_handlers, for_batches), LARGEST_PREFETCH)

@@ -25,9 +25,9 @@ from sacctl.core.working.turn import Stage, Turn
 from sacctl.core.working.window import Window
 
 QUICK = 0.001
-"""After a message that took less, the next ack will follow at once."""
+"""After a message that took less than this, the next ack is expected to follow at once."""
 GAP_IN_RETURNS = 0.5
-"""The next of a list of returned messages follows our ack sooner than this."""
+"""The next message of a list of returns follows our ack within this time."""
 TIME_TO_TIDY = 3.0
 """How long leaving waits for `QUEUE.held`, which an alarm may be blocking."""
 COUNTED = "it had handled its --count"
@@ -39,15 +39,15 @@ class State(Enum):
     IN_LINE = auto()
     """Active or standby: only a delivery shows which."""
     CLEARING = auto()
-    """Asked to leave. First it works off the messages that cannot afford another return."""
+    """Asked to leave, it first works off the messages that cannot afford another return."""
     FINISHING = auto()
     """Nothing more starts, and what is under way may finish."""
     STOPPING = auto()
-    """Its handlers are being stopped."""
+    """The subscription's handlers are being stopped."""
     SETTLING = auto()
-    """Its last acks are on their way."""
+    """The subscription's last acks are on their way to the queue."""
     REREADING = auto()
-    """It may hold only some of the returned messages, and reads the settings that bear on that."""
+    """It may hold only part of the list of returns, so it reads the delivery limit afresh."""
     CLOSING = auto()
 
 
@@ -73,7 +73,7 @@ class Subscription:
         behaviour: Behaviour,
         before_return: Callable[["Subscription"], None],
     ) -> None:
-        """`before_return` is called when its window is about to go back to the queue."""
+        """`before_return` is called when the unacked messages are about to go back."""
         rules, queue = context.rules, behaviour.queue
         self.tag, self.queue, self.behaviour = context.identity.tag(number), queue.name, behaviour
         self.group = rules.name if rules.name != queue.name else queue.group
@@ -84,7 +84,7 @@ class Subscription:
         self.requested: float | None = None
         self.confirmed: float | None = None
         self.loss: SacctlError | None = None
-        """What took the queue from it."""
+        """The error that cost this subscription its queue, if any."""
         self.lifts_timeout = False
         self._circuit: Circuit | None = None
         self._inspection_due = inf
@@ -110,7 +110,7 @@ class Subscription:
 
     @property
     def is_open(self) -> bool:
-        """Whether it may still have work under way."""
+        """Whether the subscription may still have work under way."""
         return self.state in _OPEN
 
     @property
@@ -136,7 +136,7 @@ class Subscription:
 
     @property
     def has_inherited(self) -> bool:
-        """Whether a predecessor may have been at work on what it has."""
+        """Whether a predecessor may have been at work on this subscription's messages."""
         return bool(self.hold and self.hold.keys) or self.window.oldest.redelivered
 
     @property
@@ -146,7 +146,7 @@ class Subscription:
 
     @property
     def returns_left(self) -> int | None:
-        """For its oldest message, which has had the most, once this subscription has left."""
+        """The returns that the oldest, most returned message will have left after leaving."""
         held, circuit = self.window.held, self._circuit
         if not held:
             return None
@@ -183,7 +183,7 @@ class Subscription:
     # Joining
 
     def inspect(self, after: float = 0.0) -> None:
-        """Unless an inspection is due by then already."""
+        """Ask for an inspection in `after` seconds, unless one is due by then already."""
         if (due := self._context.now + after) < self._inspection_due:
             self._inspection_due = due
             self._context.do(actions.Inspect(self.tag, self.behaviour, after))
@@ -209,7 +209,7 @@ class Subscription:
     # Messages
 
     def delivered(self, deliveries: list[Delivery], round_trip: float) -> bool:
-        """False if they show that the queue has taken back messages that we hold."""
+        """Add deliveries. False if they show that the queue has taken back messages we hold."""
         held, unbroken, is_new_turn = self.window.held, True, self.turn is None
         for delivery in deliveries:
             if not delivery.redelivered or times_returned(delivery) is None:
@@ -239,7 +239,7 @@ class Subscription:
 
     def _begin_turn(self) -> None:
         name, stage = self._name, Stage.WAITING
-        if self.turn:  # What its handlers remember is out of date.
+        if self.turn:  # What the last turn's handlers remember is out of date.
             self.turn.end("another consumer has had the queue")
             self._context.do(actions.StopDestination(self.tag, at_once=False))
             name, stage = f"{name}.{self._turns}", Stage.RESETTING
@@ -257,7 +257,7 @@ class Subscription:
             self._context.do(actions.ReadHeldMark(self.tag))
 
     def hear_of_held(self, hold: Hold, event: OfHeldQueue) -> bool:
-        """False if it shows that another consumer has had `QUEUE.held`."""
+        """False if the event shows that another consumer has been active on `QUEUE.held`."""
         before = len(self.window.held)
         news = hold.hear(event, self.turn)
         if len(self.window.held) < before:
@@ -292,7 +292,7 @@ class Subscription:
             and_earlier = job.delivery.key is None
             context.do(actions.Ack(self.tag, last, len(job.deliveries), and_earlier, more_at_once))
             return
-        # One ack covers only those before the oldest that is unfinished, which has another key.
+        # A multiple ack has to stop short of the oldest unfinished message, which has another key.
         tags = [each.tag for each in job.deliveries]
         covered = bisect_left(tags, self.window.oldest.tag) if self.window.held else len(tags)
         first, *others = tags[max(0, covered - 1) :]
@@ -300,7 +300,7 @@ class Subscription:
 
     @property
     def _can_leave_with_nothing(self) -> bool:
-        """A plain ack would bring the next message, only for it to be returned."""
+        """Whether to cancel before the last ack, which would bring a message only to return it."""
         behaviour = self.behaviour
         return_matters = self._among_returns or behaviour.visible_delivery_limit is not None
         return self.prefetch == 1 and behaviour.may_be_quorum and return_matters
@@ -386,7 +386,7 @@ class Subscription:
             return
         if more_may_wait and self._may_hold_part_of_returns:
             self._move(State.REREADING)
-            self._inspection_due = inf  # One that is under way may have begun too long ago.
+            self._inspection_due = inf  # An inspection under way may have begun too long ago.
             self.inspect()
         else:
             self._close()

@@ -15,7 +15,7 @@ from sacctl.core.working.subscription import Subscription
 from sacctl.core.working.turn import Stage, Turn
 
 WORD_LASTS = 2.0
-"""After that, another library's consumer may have come and gone."""
+"""How long a `Stopped` is trusted. Later, another library's consumer may have come and gone."""
 GREETING = 1.0
 """How long a distant worker may take to tell a newcomer that it is at work."""
 NEAR = 0.01
@@ -36,7 +36,7 @@ class Succession:
         self._greeted_until = 0.0
         self._absentees_since: float | None = None
         self._announced: dict[str, tuple[Origin, float]] = {}
-        """Our own last word on each queue: of which turn, and how long to wait for it."""
+        """Our last `Working` on each queue: its turn, and how long a successor should wait."""
         self._echoed: dict[str, tuple[Origin, float]] = {}
 
     def control_changed(self, change: ControlChanged) -> None:
@@ -59,7 +59,7 @@ class Succession:
             self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
 
     def hear(self, word: Word, ours: Subscription | None, proofs: Proofs | None) -> bool:
-        """`ours` is this worker's subscription to that queue. True if it has been replaced."""
+        """`ours` is our subscription to the word's queue. True if `ours` has been replaced."""
         turn, me = ours.turn if ours else None, self._context.identity
         match word:
             case Working() if word.worker != me.id:
@@ -67,7 +67,7 @@ class Succession:
                 self._forget(word.queue)
                 self._holders[word.queue] = word
                 self._up_to_date.add(word.queue)
-                # It may have spoken before our echo came.
+                # The other worker may have spoken before our echo came.
                 _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
                 # Nobody would tell a turn that has yet to announce itself that it was replaced.
                 return is_new and ours is not None and ours.waits_for_held_queue
@@ -79,7 +79,7 @@ class Succession:
                 self._note_stopped(word)
                 _reconsider(turn, Stage.WAITING)
                 if ours and turn and turn.stage is Stage.WORKING:
-                    self.announce(ours, proofs)  # Such late word has said that nobody works.
+                    self.announce(ours, proofs)  # The late `Stopped` implied that nobody works.
             case Vanished(question):
                 if (holder := self._holders.get(question.queue)) and holder.tag == question.tag:
                     self._vanished_at.setdefault(question.queue, self._context.now)
@@ -161,7 +161,7 @@ class Succession:
     # What we say
 
     def announce(self, subscription: Subscription, proofs: Proofs | None) -> None:
-        """Say again that it is at work, if it is."""
+        """Tell the other workers again that this subscription is at work, if it is."""
         turn = subscription.turn
         if proofs and turn and turn.claimed is not None and not subscription.has_stopped:
             self._say_working(subscription, turn, proofs)
@@ -169,7 +169,7 @@ class Succession:
     def _say_working(
         self, subscription: Subscription, turn: Turn, proofs: Proofs, patience: float = 0.0
     ) -> bool:
-        """False if there is nobody to tell, or no need."""
+        """Send `Working`. False if there is no control channel, or no need to send it."""
         context, queue = self._context, subscription.queue
         if not (self.can_speak and (context.rules.has_handler or proofs.round_trip > NEAR)):
             return False
@@ -183,7 +183,7 @@ class Succession:
         return _of_turn(self._announced, turn) > 0
 
     def ask_for_patience(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> float:
-        """Proofs are late behind a large message. Returns how long a successor would wait now."""
+        """Ask successors to wait longer, as proofs are late. Returns how long they would now."""
         if _of_turn(self._announced, turn) < SPLIT_HORIZON:
             self._say_working(subscription, turn, proofs, SPLIT_HORIZON)
         # A worker that has never had a control channel is not waited for in any case.

@@ -35,7 +35,7 @@ class Vitals(msgspec.Struct):
     reconnects: int
     queues: dict[str, QueueVitals]
     attempts: list[int]
-    """How many ended in each of the `BUCKETS`, and beyond."""
+    """How many attempts ended in each of the `BUCKETS`, and beyond the last."""
     handler_seconds: float
     is_unfit: bool = False
 
@@ -43,7 +43,7 @@ class Vitals(msgspec.Struct):
 class Tally:
     def __init__(self, name: str) -> None:
         self.queues = {name: QueueVitals()}
-        """A group's partitions take its place once they are known."""
+        """By queue. A group's entry is replaced by its partitions' once they are known."""
         self.heads: Counter[str] = Counter()
         self._connections, self._seconds = 0, 0.0
         self._attempts = [0] * (len(BUCKETS) + 1)

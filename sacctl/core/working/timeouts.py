@@ -23,7 +23,7 @@ from sacctl.core.working.subscription import Subscription
 from sacctl.core.working.turn import Turn
 
 NO_WAIT = 1.0
-"""Less time in the window than this is not worth keeping from the broker's clock."""
+"""A message that has waited less than this is not worth hiding from the broker's timeout."""
 
 
 class Timeouts:

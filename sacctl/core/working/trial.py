@@ -7,17 +7,17 @@ from sacctl.core.working.window import Window
 FAILING_FOR = 1.0
 """A key that recovers sooner, and takes little room meanwhile, is not worth moving."""
 SPARE_KEYS = 20
-"""So many can be held in a row. Each further one needs a success, or most keys are failing."""
+"""This many keys can be held in a row. Each further one needs a success, to rule out an outage."""
 MOST_ON_TRIAL = 3
 TRIAL_MESSAGES, TRIAL_PERIOD = 500, 30.0
-"""While nothing shows that other keys would succeed, so many are moved in so long."""
+"""Until another key is seen to succeed, at most this many messages are moved in each period."""
 WIDER_AFTER = 10.0
 MOST_TRIED_KEYS, MOST_TRIED_MESSAGES = 10, 1000
 """After `WIDER_AFTER` with nothing else to try, a trial takes in more keys, up to these totals."""
 
 
 class Trial:
-    """A key that has filled the window leaves nothing else to try, until some of it is moved."""
+    """Moves part of a failing key that fills the window, to find out whether other keys succeed."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -35,7 +35,7 @@ class Trial:
 
     @property
     def has_given_up(self) -> bool:
-        """Whether it moves no more until something succeeds."""
+        """Whether the trial moves no more messages until something succeeds."""
         return self._has_stalled or (self._is_spent and bool(self.keys))
 
     def begin(self, keys: set[str]) -> None:
@@ -43,7 +43,7 @@ class Trial:
         self._began = self._renewed = self._context.now
 
     def choose(self, jobs: list[Job], window: Window, prefetch: int) -> list[Job]:
-        """Those of the window's jobs whose keys are to be held now."""
+        """The window's jobs whose keys are to be held now."""
         now = self._context.now
         failing = {key: job for job in jobs if (key := _failing_key(job)) is not None}
         suspects = {key for key, job in failing.items() if not job.fails_alone} - self.keys
@@ -80,7 +80,7 @@ class Trial:
         self._spare -= 1
 
     def allow(self, key: str, wanted: int, on_trial: int) -> int:
-        """How many more of this key's messages may be moved, beside the `on_trial` that are."""
+        """How many more of this key's messages may be moved, with `on_trial` moved already."""
         if key not in self.keys:
             return wanted
         if self._context.now >= self._renewed + TRIAL_PERIOD:

@@ -19,7 +19,7 @@ from sacctl.core.working.narrator import Narrator
 from sacctl.core.working.window import Window
 
 MOST_HURRIED = 100
-"""More held keys than this are not looked through after each failure."""
+"""With more held keys than this, looking through them all at an outage's end costs too much."""
 
 
 class Stage(Enum):
@@ -62,15 +62,15 @@ class Turn:
         """Why the worker cannot go on."""
         self.has_worked = False
         self.found_no_mark: float | None = None
-        """When, if that is all by which it knows that no key is held."""
+        """When the turn found no held mark, if only that shows that no key is held."""
         self.claimed: float | None = None
-        """When it found its predecessor gone, and so became the one that a successor waits for."""
+        """When this turn found its predecessor gone, and became the one a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
         self._narrator, self._paused_until = Narrator(context, origin), 0.0
         self._prefetch, self._batch_due = prefetch, 0.0
         self.live, self._held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self._held])]
-        """The one that has been served last stands last, so that neither starves the other."""
+        """The lane that was served last stands last, so that neither starves the other."""
 
     @property
     def live_jobs(self) -> list[Job]:
@@ -99,7 +99,7 @@ class Turn:
         if is_paused or self.stage is Stage.RESETTING:
             return False
         if context.rules.key and context.quota.parallel is None and self.is_busy:
-            return False  # Its windows go by keys, and would let several start.
+            return False  # With a key, the windows would let several jobs start.
         return self._has_work(self.live) or (self._held is not None and self._has_work(self._held))
 
     def _has_work(self, lane: Lane) -> bool:
@@ -123,7 +123,7 @@ class Turn:
         return 0.0 if is_full else self._window.next_to_start.received + rules.batch_wait
 
     def job_at(self, step: Step, job_id: int) -> Job | None:
-        """None for news that has come too late."""
+        """The job, if it is still at this step. None means that an event has come too late."""
         job = self.jobs.get(job_id)
         return job if job and job.step is step else None
 
@@ -153,11 +153,11 @@ class Turn:
             self.pause(patience_for_echo)
 
     def open(self, by_mark: bool) -> None:
-        """No held message stands in the way of the live ones."""
+        """Let live messages start, now that no held message stands in their way."""
         self.live.is_open, self.found_no_mark = True, self._context.now if by_mark else None
 
     def close_if_outdated(self) -> bool:
-        """A predecessor that was still at work may have held a key since the look for the mark."""
+        """Close the lane again if a predecessor may have held a key since the mark was read."""
         is_outdated = self.found_no_mark is not None and self.found_no_mark < (self.claimed or 0)
         if is_outdated:
             self.live.is_open, self.found_no_mark = False, None
@@ -281,7 +281,7 @@ class Turn:
         self._put_off(job, 0)
 
     def _let_rest_go(self, job: Job) -> None:
-        """The message that fails is found, and other keys need not wait for it."""
+        """The failing message has been found, so release the batch's other keys."""
         self._context.quota.started -= len(job.rest)
         self._lane_of(job).window.release(job.keys - {job.delivery.key})
         job.keys, job.rest = {job.delivery.key}, []
@@ -339,25 +339,25 @@ class Turn:
         return self.jobs.get(job.id) is job and job.step is Step.WAITING and not job.must_park
 
     def suspend(self, job: Job) -> None:
-        """Its message is being moved aside. Its key stays reserved."""
+        """Take a job out while its message is being moved aside. Its key stays reserved."""
         del self.jobs[job.id]
         self.live.remove(job)
         self._context.quota.started -= 1
 
     def resume(self, job: Job) -> None:
-        """With its attempts and its pause, wherever its message is now."""
+        """Put a suspended job back with its attempts and pause, whether or not it was moved."""
         if self.stage is not Stage.OVER:
             self.jobs[job.id] = job
             self._context.quota.started += 1
             self._put_off(job, max(0.0, job.due - self._context.now))
 
     def hurry(self) -> bool:
-        """An outage is over, so what failed in it need not wait out its pause. True if any did."""
+        """Retry now the jobs that failed in an outage which is over. True if any was waiting."""
         lanes = (e for e in self._lanes if e is self.live or len(e.retries) <= MOST_HURRIED)
         return sum(lane.hurry(self._context.now) for lane in lanes) > 0
 
     def end(self, cause: str) -> None:
-        """What is still in hand goes back to the queue."""
+        """End the turn and forget its jobs, whose messages go back to the queue."""
         self._move(Stage.OVER)
         quota, outage = self._context.quota, self._context.outage
         outage.given_up[self.origin.queue] = {
@@ -389,7 +389,7 @@ class Turn:
 
     def _put_off(self, job: Job, seconds: float) -> None:
         job.step, job.due = Step.WAITING, self._context.now + seconds
-        if job.is_held:  # It may never succeed, so it takes no room under `--count` while it waits.
+        if job.is_held:  # A held job may never succeed, so it uses no `--count` while it waits.
             self._context.quota.started -= job.size
         self._lane_of(job).put_off(job)
         if seconds:

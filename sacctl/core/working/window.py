@@ -18,13 +18,13 @@ from sacctl.core.working.rules import BATCH_BYTES
 class Window:
     def __init__(self, key_fields: tuple[str, ...]) -> None:
         self.held: dict[int, Delivery] = {}
-        """By tag, in queue order."""
+        """The unacked messages by delivery tag, in queue order."""
         self._fields = key_fields
         self._by_key: dict[str, deque[Delivery]] = {}
         self._free_keys: list[tuple[int, str]] = []
         """A heap of the keys that no job has reserved, by their oldest message."""
         self._behind: deque[Delivery] = deque()
-        """From the first message with no key on."""
+        """The first message with no key, and all that came after it."""
         self.is_alone = False
         """Whether messages with no key are in hand."""
 
@@ -63,7 +63,7 @@ class Window:
         return self._behind if key is None else self._by_key.get(key, ())
 
     def reserve(self, key: str) -> None:
-        """For a key that no job has. Until `release` none of its messages starts, new ones too."""
+        """Keep a key that no job has from starting until `release`, new messages included."""
         if key in self._by_key:
             self._free_keys = [each for each in self._free_keys if each[1] != key]
             heapify(self._free_keys)
@@ -71,11 +71,11 @@ class Window:
             self._by_key[key] = deque()
 
     def upcoming(self) -> Iterator[Delivery]:
-        """With no keys: what `take` will give."""
+        """The messages that `take` will give, for a worker without `--key`."""
         return iter(self._behind)
 
     def take(self, most: int = 1) -> list[Delivery]:
-        """The oldest that `can_start`, in queue order. Their keys are reserved until `release`."""
+        """Take the oldest messages that can start, and reserve their keys until `release`."""
         if self._free_keys:
             return self._take_by_keys(most)
         self.is_alone, taken, size = True, list[Delivery](), 0
@@ -87,13 +87,13 @@ class Window:
         return taken
 
     def finish(self, deliveries: list[Delivery]) -> None:
-        """Each has to be the oldest of its key."""
+        """Remove finished messages. Each has to be the oldest of its key."""
         for delivery in deliveries:
             del self.held[delivery.tag]
             (self._behind if delivery.key is None else self._by_key[delivery.key]).popleft()
 
     def release(self, keys: Iterable[str | None]) -> None:
-        """What is left of those keys may start again."""
+        """Let the remaining messages of these keys start again."""
         for key in keys:
             if key is None:
                 self.is_alone = False
@@ -104,7 +104,7 @@ class Window:
                 del self._by_key[key]
 
     def _take_by_keys(self, most: int) -> list[Delivery]:
-        """Merges the free keys' messages with the further ones of the keys that it has taken."""
+        """Take messages in queue order, from the free keys and from the keys taken so far."""
         free, further, taken, size = self._free_keys, list[tuple[int, str]](), list[Delivery](), 0
         rests: dict[str, Iterator[Delivery]] = {}
         while len(taken) < most and (free or further):

@@ -29,14 +29,14 @@ from sacctl.core.working.timeouts import Timeouts
 from sacctl.core.working.turn import Stage, Turn
 
 MOST_KEYS_TOLD = 500
-"""Over all its queues, so that an answer stays small."""
+"""The most held keys that a worker reports over all its queues, so that its answer stays small."""
 
 
 class Worker:
     def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
         self._context = context = Context(identity, rules, quota)
         self.subscriptions: dict[str, Subscription] = {}
-        """By queue. While it is connected and not stopping, every queue has one."""
+        """By queue. While the worker is connected and not stopping, every queue has one."""
         self.rules, self.stopping = rules, False
         self.tally = Tally(rules.name)
         self.prefetch = SharedPrefetch(context)
@@ -45,7 +45,7 @@ class Worker:
         self._crowding, self._held_elsewhere = Crowding(context), HeldElsewhere(context)
         self._limits: dict[str, DeliveryLimit] = {}
         self._proofs: Proofs | None = None
-        """None while it is not connected."""
+        """None while the worker is not connected."""
         self._awaiting_handler: deque[Subscription] = deque()
         self._numbers = count(1)
         self._failed_joins: Counter[str] = Counter()
@@ -56,7 +56,7 @@ class Worker:
     def handle(self, event: Event, now: float) -> list[Action]:
         context = self._context
         context.now, context.actions = now, []
-        # First, so that nothing is renewed, started or counted as a failure after a lapse.
+        # Check the lease first, so that nothing is renewed, started or failed after a lapse.
         if self._proofs and now >= self._proofs.lease.expires:
             self._lapse(event)
         if not isinstance(event, events.OfSubscription):
@@ -67,17 +67,17 @@ class Worker:
 
     @property
     def at_limit(self) -> list[str]:
-        """The queues that it keeps out of, for their delivery limit."""
+        """The queues that the worker keeps out of, because their delivery limit is near."""
         return [queue for queue, limit in self._limits.items() if limit.reached is not None]
 
     @property
     def kept_out(self) -> list[str]:
-        """The queues that it keeps out of, since keys are held and it has no `--hold`."""
+        """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
         return sorted(self._held_elsewhere.queues)
 
     @property
     def trouble(self) -> str | None:
-        """Why its own destination cannot take messages."""
+        """Why the worker's own destination cannot take messages."""
         return self._context.outage.trouble
 
     def subscription(self, tag: str) -> Subscription:
@@ -198,7 +198,7 @@ class Worker:
             could_start = proofs.lease.may_start(self._context.now)
             proofs.proved(subscription.tag, event.asked, event.round_trip)
             self._context.do(actions.SetDeadline(proofs.lease.expires))
-            # Each in an event of its own, so that each start has its own look at the clock.
+            # Each starts in an event of its own, so that each checks the lease at a fresh time.
             for each in () if could_start else self.subscriptions.values():
                 if each.has_work:
                     self._context.do(Wake(each.tag, 0))
@@ -307,7 +307,7 @@ class Worker:
             new, pause = self._add_subscription(old.behaviour), self.prefetch.time_until_rejoin
             if failures := self._failed_joins[old.queue]:
                 pause = reconnect_pause(failures)
-            # After a loss it may have been deleted, or declared again as another kind.
+            # After a loss the queue may have been deleted, or declared again as another kind.
             new.inspect(pause) if old.loss or pause else self._subscribe(new)
 
     def _asked_aside(self, event: events.AskedAside) -> None:
@@ -441,12 +441,12 @@ class Worker:
             if self._start(subscription := waiting.popleft()):
                 waiting.append(subscription)
                 if not quota.is_full and any(each.has_work for each in waiting):
-                    # Each start has its own look at the clock.
+                    # Start the next job in a new event, which checks the lease at a fresh time.
                     self._context.do(Wake(subscription.tag, 0))
                 return
 
     def _start(self, subscription: Subscription) -> bool:
-        """Every attempt passes here."""
+        """Start one job if lease and succession allow it. Every attempt passes through here."""
         proofs, turn = self._proofs, subscription.turn
         if not (proofs and turn and subscription.has_work):
             if turn and self._context.rules.batch_wait:
