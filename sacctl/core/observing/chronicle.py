@@ -7,9 +7,9 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import Consumer, Severity, State, Status
 
 LONGEST_DOUBT = 30.0
-"""After nobody was confirmed for longer than this, it is not known when the next one took over."""
+"""If no consumer was confirmed for longer than this, the time of the next takeover is unknown."""
 GONE_KEPT = 600.0
-"""A queue that is back within this time goes on with its count."""
+"""A queue that reappears within this time keeps its count of failovers."""
 
 Key = tuple[str, str, str | None]
 Event = tuple[str, dict[str, object]]
@@ -18,13 +18,13 @@ _Subscription = tuple[str | None, str]
 
 @dataclass(slots=True)
 class Story:
-    """Of one queue, or one group of a stream."""
+    """What successive looks have shown of one queue, or of one group of a stream."""
 
     failovers: int = 0
     since: float | None = None
     """When the active consumer took over, if that was seen."""
     first_seen: float | None = None
-    """It has been active for at least this long. Both are None while nobody is identified."""
+    """When that consumer was first seen active. Both times are None while nobody is identified."""
     gone_at: float | None = None
 
 
@@ -40,13 +40,13 @@ class _Tenure:
 class _Queue:
     story: Story = field(default_factory=Story)
     tenure: _Tenure | None = None
-    """Of the last active consumer that could be identified."""
+    """The tenure of the last active consumer that could be identified."""
     is_interrupted: bool = False
-    """Since then the role has been vacant, or with a consumer that cannot be identified."""
+    """Whether the role has since been vacant, or with a consumer that cannot be identified."""
     sure_at: float | None = None
     """When the role was last known to be that consumer's, or vacant. None after a gap."""
     may_count: bool = False
-    """There has been no gap since that consumer was last seen to be active."""
+    """Whether a change of consumer counts as a failover. It does not after a gap in the looks."""
     line: frozenset[_Subscription] = frozenset()
     revision: int | None = None
     has_reported: bool = False
@@ -91,7 +91,7 @@ class _Queue:
         return (is_fresh or was_cut_off) and not self.line & line_before
 
     def _follow_role(self, status: Status, now: float, can_lose_role: bool) -> bool:
-        """True for a failover."""
+        """Note who is active, and return whether that is a failover."""
         active, before, story = status.active, self.tenure, self.story
         story.since = story.first_seen = None
         if status.state in ("no-consumers", "no-active"):
@@ -141,7 +141,7 @@ class Chronicle:
             queue.state = queue.announced = queue.story.since = queue.story.first_seen = None
 
     def record(self, look: list[Observation], now: float, was_cut_off: bool = False) -> list[Event]:
-        """What has changed. `was_cut_off` says that our connection broke since the last look."""
+        """Return what has changed. `was_cut_off`: our connection broke since the last look."""
         events = []
         for seen in look:
             status = seen.status

@@ -4,14 +4,14 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
 
 FRESH_REVISION = 3
-"""The second revision that is seen can still be of a report from before the first look."""
+"""How many revisions to wait for. The second can still be a report from before the first look."""
 REPORT_TRAVELS = 1.0
 """A report can be on its way for a moment, and the API can answer with only a part of it."""
 _TOO_OLD = "counts that are too old to show that it is empty"
 
 
 class Drain:
-    """Of one queue, over successive looks."""
+    """Follows one queue over successive looks, until it is surely empty."""
 
     def __init__(self) -> None:
         self._since: float | None = None
@@ -19,7 +19,7 @@ class Drain:
         self._fresh_since: float | None = None
 
     def unmet(self, observation: Observation) -> str | None:
-        """What it still has. None once fresh evidence shows nothing ready and nothing unacked."""
+        """What the queue still has. None once fresh evidence shows nothing ready or unacked."""
         evidence, status = observation.evidence, observation.status
         statistics = evidence.statistics
         # A worker knows what it holds, but not what a consumer that has cancelled still does.

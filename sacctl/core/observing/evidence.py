@@ -14,7 +14,7 @@ from sacctl.core.queues import Queue, Version
 
 @dataclass(frozen=True)
 class BrokerFacts:
-    """None is "not known"."""
+    """What is known of the broker as a whole. None is "not known"."""
 
     version: Version
     alarms: list[str] | None = None
@@ -43,15 +43,15 @@ class Evidence:
     askable: list[Identity] = field(default_factory=list)
     """The workers that the API shows can be asked about this queue."""
     answers: list[Answer] | None = None
-    """None if they could not be asked."""
+    """The workers' answers, or None if the workers could not be asked."""
     not_asked: str | None = None
     no_amqp: BrokerError | None = None
     no_api: BrokerError | None = None
-    """Why the statistics are not the API's, but only what AMQP shows of the settings."""
+    """Why the API failed. `statistics` then has only what AMQP shows of the settings."""
     kind_is_known: bool = True
-    """Whether it is a SAC queue."""
+    """False if no source could show whether this is a SAC queue."""
     bound: list[str] | None = None
-    """The queues that its group's exchange hashes over."""
+    """The queues that the group's exchange hashes over, if this queue is a partition."""
     migration: Unfinished | None = None
     predecessors: tuple[Predecessor, ...] = ()
     successor: str | None = None
@@ -60,7 +60,7 @@ class Evidence:
     aside: Aside = NOTHING_ASIDE
     connections: Mapping[str, Connection] = field(default_factory=dict)
     closings: Series | None = None
-    """Of the broker's connections. It is read only where consumers may keep dying."""
+    """The broker's count of closed connections, read only where consumers may keep dying."""
     consumer_group: str | None = None
     """Set where the evidence is of one group of a stream."""
     is_named: bool = True
@@ -68,11 +68,11 @@ class Evidence:
     unread: tuple[str, ...] = ()
     """What else the API did not give, and why."""
     looked: float = 0.0
-    """For how long the question had been open when this look began."""
+    """Seconds from the start of the survey to the start of this look."""
     watched: float = 0.0
-    """The same when the workers were asked."""
+    """Seconds from the start of the survey to when the workers were asked."""
     time: float | None = None
-    """By the wall clock."""
+    """When this look was taken, by the wall clock."""
 
     @property
     def key(self) -> tuple[str, str, str | None]:
@@ -97,12 +97,12 @@ class Evidence:
         counts = self.counts
         if counts is None or not counts.is_blank or not self.behaviour.may_be_quorum:
             return False
-        # With no leader the blank comes at once, and only the API shows that there is one.
+        # With no leader, zero counts come at once. Only the API can tell that from an empty queue.
         return counts.came_late or self.no_api is not None or self.statistics.leader_is_down
 
     @property
     def live(self) -> Counts | None:
-        """The counts, if they are the queue's own."""
+        """The live counts, unless they are only the zeros that stand in for a silent leader."""
         return None if self.leader_is_silent else self.counts
 
     @property

@@ -79,7 +79,7 @@ def diagnose(
 
 
 def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
-    """Worst first, and without those that are accepted."""
+    """The findings, worst first, without those that the user ignores."""
     wanted = [finding for finding in findings if finding.code not in limits.ignored]
     by_policy = [
         each for each in wanted if each.fix.startswith(SET_POLICY) and _AGAIN not in each.fix
@@ -183,7 +183,7 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
 
 
 def _why_nobody_is_active(evidence: Evidence, role: Role) -> tuple[str, str]:
-    """The end of the finding's sentence, and its fix."""
+    """Return the end of the `no-active` finding's sentence, and its fix."""
     if role.holder:
         cause = (
             f": {role.holder.consumer.label} was pre-empted by a higher priority, "
@@ -217,7 +217,7 @@ def _standbys(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
 
 
 def _only_host(consumers: list[Consumer]) -> str | None:
-    """Workers know their host names. Of others there is only an address, perhaps a balancer's."""
+    """Workers report their host. Other consumers have only an address, perhaps a balancer's."""
     if all(consumer.worker_id for consumer in consumers):
         hosts = {c.host and f"is on {c.host}" for c in consumers}
     else:

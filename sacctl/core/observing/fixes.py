@@ -33,7 +33,7 @@ def type_flag(queue: Queue) -> list[str]:
 
 
 def replacement(queue: Queue, without: Collection[str]) -> str:
-    """A new queue or group, with the other arguments of this one."""
+    """The command that declares a new queue or group like this one, less some arguments."""
     words = type_flag(queue)
     if queue.group:
         words += "--partitions", str(queue.arguments[PARTITIONS])
@@ -59,7 +59,7 @@ def restart_queue(queue: Queue) -> str:
 
 
 def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
-    """Only one policy applies to a queue, so this one outranks the present one and repeats it."""
+    """Only one policy applies to a queue, so the new one outranks and repeats the present one."""
     queue, present = behaviour.queue, behaviour.queue.policy
     if not queue.policy_is_known:
         return advice(f"change {setting} in the queue's policy, which could not be read")

@@ -21,7 +21,7 @@ class Share(msgspec.Struct):
     connection_name: str | None
     standing: str | None
     label: str
-    """A name that tells it from others with the same tag."""
+    """A name that tells this consumer from others with the same tag."""
 
 
 class GroupStatus(msgspec.Struct):
@@ -41,7 +41,7 @@ def document_of(statuses: list[Status]) -> dict[str, object]:
 
 
 def by_group(statuses: list[Status]) -> list[list[Status]]:
-    """Each group's partitions, and each other queue alone, in the order of their first."""
+    """One list for each group's partitions and for each other queue, in order of appearance."""
     members: dict[tuple[str, str | None, str], list[Status]] = {}
     for status in statuses:
         key = status.vhost, status.group, "" if status.group else status.title
@@ -77,7 +77,7 @@ def _holders(partitions: list[Status]) -> list[tuple[Consumer, list[Status]]]:
     held: dict[str, tuple[Consumer, list[Status]]] = {}
     for status in partitions:
         for consumer in status.consumers:
-            # Those with no channel cannot be told apart, so they all count as one share.
+            # Consumers with no channel cannot be told apart, so they count as one share.
             who = consumer.worker_id or consumer.connection or consumer.kind or consumer.tag
             _, queues = held.setdefault(who, (consumer, []))
             if consumer is status.active:

@@ -85,7 +85,7 @@ def delivery_limit(behaviour: Behaviour) -> Finding | None:
 
 
 def way_past_limit(behaviour: Behaviour) -> str:
-    """For a queue that its workers keep off. A migration lets them drain it on their reserve."""
+    """The fix for a queue that workers keep off. A migration drains it on the returns left."""
     queue, fix = behaviour.queue, _lift_delivery_limit(behaviour)
     if queue.group or fix != safe_replacement(queue):
         return fix
@@ -94,7 +94,7 @@ def way_past_limit(behaviour: Behaviour) -> str:
 
 
 def _lift_delivery_limit(behaviour: Behaviour) -> str:
-    """A policy, or a new queue where an argument sets the limit."""
+    """The fix for a delivery limit: a policy, or a new queue if an argument sets the limit."""
     for source in "operator_policy", "arguments":
         lifted = Policy("", 0, {"delivery-limit": NEVER_REACHED})
         alone = Queue("", "", "quorum", policy=lifted, **{source: getattr(behaviour.queue, source)})
@@ -111,7 +111,7 @@ def _new_queue(behaviour: Behaviour) -> str:
 
 
 def safe_replacement(queue: Queue) -> str:
-    """Without any of the arguments that have a finding."""
+    """The command that declares a new queue without the arguments that have a finding."""
     risky = ["x-delivery-limit", "x-max-priority", "x-message-ttl", "x-expires"]
     arguments = queue.arguments
     risky += [key for key in arguments if key.startswith("x-delayed-retry-")]
@@ -138,7 +138,7 @@ def _fate(behaviour: Behaviour) -> str:
 
 
 def _lift(behaviour: Behaviour, setting: str) -> str | None:
-    """None if only a new queue is rid of it."""
+    """The fix that removes this setting, or None if that takes a new queue."""
     queue = behaviour.queue
     if _by_operator(queue, setting) is not None:
         return _ask_operator(queue)

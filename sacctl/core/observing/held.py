@@ -1,4 +1,4 @@
-"""What is held of a queue: by the worker that has read `QUEUE.held`, or else by the broker."""
+"""A queue's held messages, according to the worker that has read `QUEUE.held`, or the broker."""
 
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.status import Consumer, Held
@@ -7,13 +7,13 @@ from sacctl.core.queues import held_name
 from sacctl.core.text import shorten
 
 TIME_TO_READ = 3.0
-"""For a worker that has just got `QUEUE.held`, or has just emptied it."""
+"""How long to wait for word from a worker that has just got `QUEUE.held`, or just emptied it."""
 
 
 def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
     """None only if surely nothing is held."""
     told = [(report, keys) for report, keys in holders(evidence) if keys.is_known]
-    # One that knows of no keys may have looked long ago, so only the mark can say "none".
+    # A worker that reports no keys may have looked long ago, so only the mark can say "none".
     if readers := [(report, keys) for report, keys in told if keys.keys]:
         readers.sort(key=lambda pair: not active or pair[0].worker.id != active.worker_id)
         return _by_worker(readers[0][1], is_alone=len(readers) == 1)
@@ -59,7 +59,7 @@ def is_marked(evidence: Evidence) -> bool | None:
 
 
 def is_named(held: HeldKey) -> bool:
-    """A long key is shortened, and a copy that was made under another `--key` has none."""
+    """Whether the key is given in full, unlike a long one or one held under another `--key`."""
     is_shortened = held.key.endswith("...") and shorten(held.key + " ") == held.key
     return bool(held.key) and not is_shortened
 
@@ -87,7 +87,7 @@ def _has_reader(evidence: Evidence) -> bool:
 
 
 def _copies(evidence: Evidence) -> int | None:
-    """About how many: all of its messages but the commit."""
+    """Roughly how many copies `QUEUE.held` has: all of its messages but the commit."""
     live, statistics = evidence.aside.counts, evidence.aside.statistics
     if live and not live.consumers and not live.tells_nothing:
         return max(0, live.ready - 1)

@@ -37,7 +37,7 @@ def held_findings(evidence: Evidence, status: Status, stuck_after: float) -> Ite
 
 
 def holding_options(evidence: Evidence, status: Status) -> list[str]:
-    """What a further worker needs, if it is to take over while keys are held."""
+    """The options that another worker needs in order to take over while keys are held."""
     keys = [report.key for report, _ in holders(evidence)]
     if not (keys or status.is_holding or (status.held and is_marked(evidence) is not None)):
         return []
@@ -91,7 +91,7 @@ def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
 
 
 def _losing(evidence: Evidence, status: Status) -> Finding | None:
-    """Not of a queue that is left over from workers that no longer hold."""
+    """A setting of `QUEUE.held` that could lose messages, unless that queue is out of use."""
     aside = evidence.aside.statistics
     if aside is None or not (status.held or aside.consumers or holders(evidence)):
         return None
@@ -147,7 +147,7 @@ def _obstacles(
 
 
 def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
-    """Of a worker that does not answer it is not known, and it has a finding of its own."""
+    """Findings about consumers that cannot hold. A silent worker has a finding of its own."""
     passing = [c for c in status.consumers if not c.worker_id or (c.answers and c.holds is None)]
     if passing:
         is_passing = status.is_holding and status.active is passing[0]

@@ -33,7 +33,7 @@ class Candidate:
         return self.seat is not None and self.seat.delivered_ago is not None
 
     def flows_within(self, seconds: float) -> bool:
-        """Whether it holds a message, or has had one so lately."""
+        """Whether this worker holds a message, or got one within `seconds` (`ROW_LAG` at most)."""
         seat = self.seat
         if seat is None or seat.delivered_ago is None:
             return False
@@ -41,7 +41,7 @@ class Candidate:
 
 
 def line_of(evidence: Evidence) -> list[Candidate]:
-    """By name, as no source shows the order."""
+    """The queue's consumers, sorted by name, as no source shows their order in line."""
     answers = {answer.report.worker.id: answer for answer in evidence.answers or []}
     asked = evidence.askable if evidence.answers is not None else []
     silent = {worker.id: worker for worker in asked if worker.id not in answers}
@@ -75,8 +75,8 @@ def line_of(evidence: Evidence) -> list[Candidate]:
 def may_have_gone(candidate: Candidate, evidence: Evidence) -> bool:
     """A classic queue's consumer can be listed for two minutes after it has gone.
 
-    That is so for one on another node, whose row then has no connection, and for one that speaks
-    AMQP 1.0, whose row never had one. Nor has a very new row.
+    That happens to a consumer on another node, whose row then has no connection, and to an
+    AMQP 1.0 consumer, whose row never had one. A very new row has no connection either.
     """
     is_listed = evidence.statistics.rows is not None
     return is_listed and evidence.queue.type == "classic" and not candidate.has_connection
@@ -85,8 +85,8 @@ def may_have_gone(candidate: Candidate, evidence: Evidence) -> bool:
 def survivor(doubted: list[Candidate], line: list[Candidate], counted: int) -> list[Candidate]:
     """One row that can stand for the active consumer, when some of the `doubted` have gone.
 
-    A classic queue with consumers always has an active one. If that is none of the others, it has
-    a flagged row here, as has each dead predecessor. That names it if they all read the same.
+    A classic queue with consumers always has an active one. If no other row is flagged, a doubted
+    row is that consumer's. Dead predecessors keep their flags, so all flagged tags have to match.
     """
     flagged = [each for each in doubted if each.flagged]
     others = [each for each in line if each not in doubted]
@@ -96,7 +96,7 @@ def survivor(doubted: list[Candidate], line: list[Candidate], counted: int) -> l
 
 
 def surely_first(line: list[Candidate]) -> Candidate | None:
-    """If all are workers that answer, and one surely subscribed before the others."""
+    """The consumer that surely subscribed first. None unless all are workers that answer."""
     seated = [(each.answer, each.seat) for each in line if each.answer and each.seat]
     first = first_in_line(seated) if len(seated) == len(line) else None
     return next((each for each in line if first and each.answer is first), None)

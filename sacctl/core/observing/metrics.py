@@ -30,7 +30,7 @@ STATUS_HELP = {
     "sacctl_held_key_age_seconds": "For how long the first message of such a key has waited.",
 }
 MOST_KEY_SERIES = 10
-"""For each queue, as keys can be as many as customers."""
+"""The limit for each queue, since there can be as many keys as customers."""
 _STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
 
 

@@ -47,7 +47,7 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
 
 
 def definitions_result(checked: list[tuple[Queue, list[Finding]]]) -> tuple[int, list[str]]:
-    """The verdict's line, and one more for each finding."""
+    """The exit code, and the output: a line for the verdict, and one for each finding."""
     found = [(queue, finding) for queue, findings in checked for finding in findings]
     lines = [f"{q.vhost} {q.name}: {f.severity} {f.code}: {f.message}" for q, f in found]
     unsure = [queue for queue, _ in checked if not queue.policy_is_known]

@@ -35,9 +35,9 @@ class Observation:
     waiting_for: str | None
     """Why another look is called for."""
     due: float | None = None
-    """When that will be so, counted like `Evidence.looked`."""
+    """When the answer will have stood long enough, on the clock of `Evidence.looked`."""
     may_flap: bool = False
-    """Whether further looks could show that its consumers keep dying."""
+    """Whether further looks could show that the queue's consumers keep dying."""
 
     @property
     def settled(self) -> bool:
@@ -52,7 +52,7 @@ class _Memory:
         self._seen: dict[str, tuple[object, float]] = {}
 
     def since(self, what: str, value: object, now: float) -> float:
-        """When it last changed."""
+        """Note the present value of `what`, and return when it last changed."""
         if what not in self._seen or self._seen[what][0] != value:
             self._seen[what] = value, now
         return self._seen[what][1]
@@ -168,9 +168,9 @@ def _awaiting_held_keys(seen: Observation) -> Observation:
 def _line_and_role(
     evidence: Evidence, line: list[Candidate], memory: _Memory
 ) -> tuple[list[Candidate], Role, float | None]:
-    """Also when the rows that it leaves out for now can be trusted.
+    """Return the line, the role, and when the rows that are left out for now can be trusted.
 
-    The count gives away a row that has outlived its consumer, once newcomers are listed.
+    Once newcomers are listed, the consumer count exposes a row that has outlived its consumer.
     """
     if evidence.queue.is_stream:
         return line, role_if_down(evidence) or stream_role(evidence, line), None
@@ -219,7 +219,7 @@ def _oldest_age(evidence: Evidence, role: Role) -> float | None:
 
 def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
     statistics, seat = evidence.statistics, role.active and role.active.seat
-    if evidence.queue.is_stream:  # It keeps its messages, so their number is no backlog.
+    if evidence.queue.is_stream:  # A stream keeps its messages, so their number is no backlog.
         return None, None
     if statistics.is_down or evidence.leader_is_silent:
         return None, seat.held if seat else None

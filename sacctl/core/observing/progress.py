@@ -6,9 +6,9 @@ from sacctl.core.observing.statistics import SAMPLE_INTERVAL, Series
 from sacctl.core.observing.status import BLOCKED, Status
 
 LONGEST_INTERVAL = 300
-"""Of `collect_statistics_interval`, in seconds, for which a stall is told from a silence."""
+"""The longest `collect_statistics_interval`, in seconds, at which a stall is told from silence."""
 LONGEST_PAUSE = 330
-"""Between two starts of a crashing consumer. Kubernetes waits up to five minutes."""
+"""The longest pause between a crashing consumer's starts. Kubernetes waits up to five minutes."""
 _SLACK = 2 * SAMPLE_INTERVAL
 """Two figures of one moment can be sampled this far apart."""
 
@@ -35,7 +35,7 @@ def stalled_for(evidence: Evidence) -> float | None:
         since = max([since, *_changes_after(trends.redeliveries, since)])
     if end - since > LONGEST_INTERVAL:
         return end - since
-    if evidence.queue.type == "classic":  # It reports as often as a channel does.
+    if evidence.queue.type == "classic":  # A classic queue reports as often as a channel does.
         has_reported = statistics.is_idle or len(_changes_after(trends.revisions, since)) >= 2
         return end - since if has_reported else None
     if any(
@@ -69,21 +69,21 @@ def standstill(evidence: Evidence) -> float:
 
 
 def oldest_age(evidence: Evidence, timestamp: int | None) -> float | None:
-    """By its publisher's word, unless that cannot be a time in seconds."""
+    """A message's age by its `timestamp` property, unless that cannot be a time in seconds."""
     if not timestamp or evidence.time is None or timestamp > evidence.time + LONGEST_INTERVAL:
         return None
     return round(max(0.0, evidence.time - timestamp), 1)
 
 
 def is_redelivering(evidence: Evidence) -> bool:
-    """More often than a failover or two would explain."""
+    """Whether the queue keeps redelivering more than a failover or two would explain."""
     statistics = evidence.statistics
     is_often = redeliveries_in_vain(evidence) >= 3 * max(1, statistics.unacked or 0)
     return is_often and statistics.trends.redeliveries.is_still_changing
 
 
 def _last_settled(evidence: Evidence) -> float:
-    """The last sign that messages went without a counted ack, as by a reject."""
+    """The time of the last sign that messages left without a counted ack, as by a reject."""
     statistics, trends = evidence.statistics, evidence.statistics.trends
     again, fresh, settled = dict(trends.redeliveries.changes), 0, 0.0
     for at, step in reversed(trends.deliveries.changes):
@@ -97,7 +97,7 @@ def _last_settled(evidence: Evidence) -> float:
 
 
 def redeliveries_in_vain(evidence: Evidence) -> int:
-    """How many there were since the last ack, if they came in several reports and not long ago."""
+    """The redeliveries since the last ack, or 0 unless they span several reports and are recent."""
     trends = evidence.statistics.trends
     since = max((at for at, _ in trends.acks.changes), default=0.0)
     later = [(at, step) for at, step in trends.redeliveries.changes if at > since]
@@ -106,7 +106,7 @@ def redeliveries_in_vain(evidence: Evidence) -> int:
 
 
 def is_growing(evidence: Evidence, ready: int) -> bool:
-    """Over the last two reports, and since."""
+    """Whether the backlog has grown in each of the last two reports, and not fallen since."""
     series = evidence.statistics.trends.ready
     rising = all(step > 0 for _, step in series.changes[-2:])
     return series.is_still_changing and rising and ready >= series.samples[-1][1]

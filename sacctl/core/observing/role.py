@@ -16,18 +16,18 @@ NEW_CONSUMER = "the API to list any new consumer"
 
 @dataclass(frozen=True)
 class Role:
-    """An answer, and how long to look before it can be trusted."""
+    """Who is active, and how long to keep looking before that answer can be trusted."""
 
     state: State = "unconfirmed"
     source: str | None = None
     active: Candidate | None = None
     waiting_for: str | None = None
     watch_for: float = 0.0
-    """Since the first look: time for a consumer that joined just before it to be listed."""
+    """Seconds from the first look, so that a consumer that joined just before it gets listed."""
     hold_for: float = 0.0
-    """Since this answer was first seen: time for a wrong answer to change."""
+    """Seconds for which this answer has to stand, so that a wrong one has time to change."""
     is_final: bool = False
-    """Looking again will not confirm it."""
+    """Whether it is pointless to look again for a confirmation."""
     preempted_by: Candidate | None = None
     holder: Candidate | None = None
     """During a pre-emption, the consumer whose acks are awaited."""
@@ -116,13 +116,13 @@ def _by_workers(evidence: Evidence, line: list[Candidate]) -> Candidate | None:
 
 
 def _is_whole(evidence: Evidence, line: list[Candidate]) -> bool:
-    """A classic queue counts its standbys."""
+    """Whether `line` has every consumer. Only a classic queue shows that, as it counts standbys."""
     live = evidence.live
     return evidence.queue.type == "classic" and live is not None and live.consumers == len(line)
 
 
 def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
-    """A row's flag needs the queue's tag, or the live count, to agree."""
+    """Trust a row's active flag only if the queue's active tag, or the live count, agrees."""
     tag, can_preempt = evidence.statistics.active_tag, evidence.behaviour.has_priorities
     if evidence.statistics.rows is None:
         return Role(waiting_for=_listing(evidence))
@@ -168,6 +168,6 @@ def _behind_ghost(evidence: Evidence, name: str, hold_for: float) -> Role:
 
 
 def _may_be_ghost(evidence: Evidence, candidate: Candidate) -> bool:
-    """A new consumer's row gains its connection within seconds, and a ghost's never."""
+    """A ghost has gone but stays in line. Its row has no connection; a new row soon gets one."""
     should_have_one = not candidate.consumer.has_no_channel
     return evidence.behaviour.leaves_ghosts and should_have_one and not candidate.has_connection

@@ -18,9 +18,9 @@ Channelless = Literal["amqp-1.0", "local-shovel"]
 @dataclass(frozen=True)
 class Connection:
     name: str | None = None
-    """What its application calls it."""
+    """The name that the application has given the connection."""
     since: float | None = None
-    """By the broker's clock."""
+    """When the connection was opened, by the broker's clock."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Series:
 
     @cached_property
     def changes(self) -> list[tuple[float, int]]:
-        """When, and by how much."""
+        """The time and the size of each change."""
         return [(at, new - old) for (_, old), (at, new) in pairwise(self.samples) if new != old]
 
     @property
     def is_still_changing(self) -> bool:
-        """Whether its next change, at the pace of the last two, is not overdue."""
+        """Whether the next change, at the pace of the last two, is not yet overdue."""
         times = [at for at, _ in self.changes[-2:]]
         return len(times) == 2 and self.samples[-1][0] <= 2 * times[1] - times[0] + SAMPLE_INTERVAL
 
@@ -106,21 +106,21 @@ class Statistics:
     ready: int | None = None
     unacked: int | None = None
     size: int | None = None
-    """Of all its messages, in bytes."""
+    """The size of all the queue's messages, in bytes."""
     head_timestamp: int | None = None
     """The `timestamp` property of a classic queue's oldest message."""
     withheld: int | None = None
-    """Neither ready nor unacked: delayed after a return, or waiting to be dead-lettered."""
+    """Messages neither ready nor unacked: delayed after a return, or awaiting dead-lettering."""
     counts_are_live: bool = False
     revision: int | None = None
-    """It changes whenever the queue reports its counts."""
+    """A number that changes whenever the queue reports its counts."""
     is_idle: bool = False
     """A classic queue reports once more as it falls idle."""
     returned: int | None = None
     """The length of a quorum queue's list of returned messages."""
     published: int | None = None
     finished: int | None = None
-    """How many were acked, or handed out with no need for that."""
+    """How many messages were acked, or delivered with automatic acks."""
     publish_rate: float | None = None
     ack_rate: float | None = None
     growth_rate: float | None = None
@@ -129,11 +129,11 @@ class Statistics:
     leader_is_down: bool = False
     down_nodes: tuple[str, ...] = ()
     policy_names: tuple[str | None, str | None] | None = None
-    """Of the policy and the operator policy. Not shown in a queue's first seconds."""
+    """The names of the policy and the operator policy. None in a queue's first seconds."""
 
     @property
     def has_consumer_without_counters(self) -> bool:
-        """An AMQP 1.0 or MQTT one. On a classic queue its row can stay after it has gone."""
+        """Whether an AMQP 1.0 or MQTT consumer is there. A classic queue may list a dead one."""
         rows = self.rows or []
         with_channel = sum(row.channel is not None for row in rows)
         there = len(rows) if self.consumers is None else min(len(rows), self.consumers)
@@ -154,7 +154,7 @@ class Counts:
 
     @property
     def is_blank(self) -> bool:
-        """Which is also the answer for a quorum queue whose leader is slow or missing."""
+        """Whether both counts are 0, as they also are if a quorum leader is slow or missing."""
         return not self.ready and not self.consumers
 
     @property

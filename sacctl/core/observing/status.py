@@ -14,7 +14,7 @@ Severity = Literal["note", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
 
 BLOCKED = "retrying", "stuck", "crash-loop"
-"""The codes of a queue whose head holds up the rest."""
+"""The codes of the findings which mean that a queue's head holds up the rest."""
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -31,10 +31,10 @@ class Consumer(msgspec.Struct, frozen=True):
     worker_id: str | None = None
     """Set for a sacctl worker."""
     answers: bool | None = None
-    """None unless it is a sacctl worker and was asked."""
+    """Whether the consumer answered. None unless it is a sacctl worker and was asked."""
     in_hand: InHand | None = None
     standing: Literal["regular", "standby", "aside"] | None = None
-    """Of a worker that answers."""
+    """The worker's rank. Set only for a worker that answers."""
     channel: str | None = None
     kind: Channelless | None = None
     trouble: str | None = None
@@ -44,12 +44,12 @@ class Consumer(msgspec.Struct, frozen=True):
 
     @property
     def has_no_channel(self) -> bool:
-        """For good, unlike a consumer that is too new to have its channel listed."""
+        """Whether the consumer never has a channel, unlike one too new to have it listed."""
         return self.kind is not None
 
     @property
     def identity(self) -> str | None:
-        """The same for as long as it is the same consumer. None where the API does not show that.
+        """An id that lasts as long as the consumer does. None if the API shows too little.
 
         Many libraries give every process the same tags, so a tag alone says nothing.
         """
@@ -58,7 +58,7 @@ class Consumer(msgspec.Struct, frozen=True):
 
     @property
     def process_label(self) -> str:
-        """What people call its process. The address tells apart those that share a name."""
+        """The process's name for people. The address tells apart those that share a name."""
         if self.worker_id:
             return self.name
         if self.kind == "amqp-1.0":
@@ -67,7 +67,7 @@ class Consumer(msgspec.Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        """What people call it. That includes its channel's number, unless that is 1."""
+        """The consumer's name for people, with its channel's number unless that is 1."""
         number = None if self.worker_id else re.search(r" \((?!1\))([0-9]+)\)$", self.channel or "")
         return self.process_label + (f"/{number[1]}" if number else "")
 
@@ -81,7 +81,7 @@ class Finding(msgspec.Struct, frozen=True):
     severity: Severity
     message: str
     fix: str
-    """A command that clears it. Where there is none, advice in the form of a shell's comment."""
+    """A command that clears the finding or, where there is none, advice as a shell comment."""
 
     @property
     def gravity(self) -> int:
@@ -92,12 +92,12 @@ class Held(msgspec.Struct, frozen=True):
     """The messages that wait in `QUEUE.held`, or may. Only a worker can tell their keys."""
 
     keys: list[HeldKey] = []
-    """Those that are known, oldest first. A long one is shortened."""
+    """The held keys that are known, oldest first. A long key is shortened."""
     is_whole: bool = False
-    """Whether they are all, and each in full."""
+    """Whether `keys` lists every held key, and each in full."""
     key_count: int | None = None
     messages: int | None = None
-    """Approximate where the keys are not counted."""
+    """The count is approximate while `key_count` is None."""
     size: int | None = None
     oldest_age: float | None = None
     doubt: str | None = None
@@ -125,7 +125,7 @@ class Status(msgspec.Struct, frozen=True):
     findings: list[Finding] = []
     next: str | None = None
     unlisted: int | None = 0
-    """Consumers that the broker counts, but that no source names. None if it does not count."""
+    """How many consumers the broker counts but no source names. None if they are not counted."""
     evidence: list[str] = []
     waiting_for: str | None = None
     not_asked: str | None = None
@@ -139,9 +139,9 @@ class Status(msgspec.Struct, frozen=True):
     likely: Consumer | None = None
     """Who seems to be active, while the state is `unconfirmed`."""
     doubt: str | None = None
-    """Why it cannot be called healthy, although no finding may say otherwise."""
+    """Why the queue cannot be called healthy, even if it has no finding."""
     oldest_age: float | None = None
-    """Of the oldest message that is not acked, in seconds."""
+    """The age of the oldest message that is not acked, in seconds."""
     consumer_group: str | None = None
     """A stream has a status for each of its groups."""
     lag: int | None = None
@@ -178,7 +178,7 @@ class Status(msgspec.Struct, frozen=True):
 
     @property
     def live_standbys(self) -> int:
-        """At least so many."""
+        """A lower bound on the number of standbys that could take over."""
         willing = (each for each in self.standbys if not (self.is_holding and each.holds is False))
         fit = sum(each.answers is not False and not each.trouble for each in willing)
         return fit + (self.unlisted or 0)

@@ -11,7 +11,7 @@ REMEMBERED_FOR = 3600.0
 
 
 class StreamGroups:
-    """Remembers the groups that it has seen, so that one does not just vanish when it fails."""
+    """Remembers the groups seen so far, so that one whose consumers have all gone is reported."""
 
     def __init__(self) -> None:
         self._last_seen: dict[tuple[str, str], dict[str, float]] = {}

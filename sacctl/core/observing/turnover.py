@@ -15,7 +15,7 @@ from sacctl.core.observing.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL
 
 FEWEST = 5
 FEWEST_UNSEEN = 8
-"""Higher, as one look cannot know how many consumers there were before a deploy."""
+"""Higher than `FEWEST`, as one look cannot know how many consumers there were before a deploy."""
 JUST_CONNECTED = 45.0
 WATCH_FOR = 12.0
 """How long a single look goes on when only watching can tell a crash from a deploy."""
@@ -23,16 +23,16 @@ _LEAST_CALM = 30.0
 
 
 class Turnover:
-    """Of one queue, over successive looks."""
+    """Follows one queue's consumers as they come and go over successive looks."""
 
     def __init__(self) -> None:
         self._joined: dict[str, float | None] | None = None
         """When each consumer came, if that is known."""
         self._went: list[tuple[float, bool]] = []
-        """When one went soon after it had come, and whether all had only just been replaced."""
+        """When each short-lived consumer went, and whether all had only just been replaced."""
         self._were_all_new = False
         self._sizes: dict[int, float] = {}
-        """When there last were so many consumers."""
+        """For each number of consumers, when the queue last had that many."""
 
     def note(self, evidence: Evidence, line: list[Candidate]) -> None:
         if evidence.statistics.rows is None:
@@ -58,7 +58,7 @@ class Turnover:
             )
 
     def sign(self, evidence: Evidence, line: list[Candidate]) -> str | None:
-        """What shows that they keep dying."""
+        """Describe the evidence that consumers keep dying, or return None if there is none."""
         went, enough = [at for at, _ in self._went], _beyond_deploys(max(self._sizes, default=0))
         is_often = len(went) >= enough or sum(x for _, x in self._went) >= 2
         if is_often and _goes_on(went, evidence.looked):
@@ -94,7 +94,7 @@ def is_hidden(evidence: Evidence, line: list[Candidate]) -> bool:
 
 
 def were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
-    """All consumers are new, and the queue is not."""
+    """Whether all consumers are new, while the queue is not."""
     oldest, reports = _oldest(evidence, line), evidence.statistics.trends.revisions.changes
     if oldest is None or oldest > JUST_CONNECTED or not reports:
         return False
@@ -104,7 +104,7 @@ def were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
 def _takeovers(evidence: Evidence, line: list[Candidate]) -> list[float]:
     """When the queue redelivered, if a consumer's end can have been the cause each time.
 
-    A consumer that is still here has seen at most those ahead of it go. So more redeliveries than
+    A consumer that is still here can only have seen those ahead of it go. More redeliveries than
     that in its lifetime are requeues.
     """
     times = _redeliveries(evidence)
@@ -132,7 +132,7 @@ def _beyond_deploys(consumers: int) -> int:
 
 
 def _goes_on(times: list[float], now: float) -> bool:
-    """Whether the next is not overdue, allowing for pauses that double."""
+    """Whether the next of these events is not yet overdue, allowing for pauses that double."""
     longest = max((later - earlier for earlier, later in pairwise(times[-4:])), default=0)
     return now - times[-1] <= min(max(_LEAST_CALM, 2.5 * longest), LONGEST_PAUSE)
 
@@ -159,6 +159,6 @@ def _age(candidate: Candidate, evidence: Evidence) -> float | None:
 
 
 def _broker_time(evidence: Evidence) -> float:
-    """Of its last sample, so that our own clock need not agree with it."""
+    """The time of the broker's last sample, so that our own clock need not agree with it."""
     samples = evidence.statistics.trends.lengths.samples
     return samples[-1][0] if samples else 0.0
