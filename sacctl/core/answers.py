@@ -21,16 +21,16 @@ class Answer(NamedTuple):
     outcome: Outcome
     reason: str = ""
     is_garbled: bool = False
-    """Its next line could be taken for the answer to another message, so it has to start afresh."""
+    """The handler has to restart, or its next line could pass for another message's answer."""
     done: int | None = None
-    """How many of a batch are done, if not all."""
+    """How many messages of a batch are done, if not all."""
 
 
 _OK = Answer(Outcome.DONE)
 
 
 def read_answer(line: bytes, batch_size: int | None, is_early: bool) -> Answer:
-    """`is_early` says that it had not read the whole message yet."""
+    """`is_early` means that the handler answered before it had read the whole message."""
     some = _SOME.fullmatch(line) if batch_size else None
     is_ok, refusal = line in (b"ok\n", b"ok\r\n"), _REFUSAL.fullmatch(line)
     if line.startswith(READY):

@@ -25,7 +25,7 @@ def owner_of(queue: str, answers: Sequence[Answer]) -> str | None:
 
 
 def is_changing_hands(queue: str, answers: Sequence[Answer]) -> bool:
-    """Its owner has been asked to step aside, and is still on its message."""
+    """Whether the queue's owner has been asked to step aside, and is still finishing."""
     return any(seat.leaving for answer in answers if (seat := answer.seat(queue)))
 
 
@@ -49,7 +49,7 @@ def plan_moves(owners: Mapping[str, str | None], workers: Sequence[str]) -> dict
         return {}
     load = Counter(owner for owner in owners.values() if owner in workers)
     share, spare = divmod(len(owners), len(workers))
-    # The larger shares go to those that hold most already.
+    # The larger shares go to the workers that already hold the most partitions.
     ranked = sorted(workers, key=lambda worker: (-load[worker], worker))
     room = {worker: share + (rank < spare) for rank, worker in enumerate(ranked)}
     homeless = []

@@ -34,12 +34,12 @@ def breaks_on_late_bindings(version: Version) -> bool:
 
 
 def passive_declare_needs_configure(version: Version) -> bool:
-    """Earlier releases check no permission for it, and later ones take any of the three."""
+    """Earlier releases check no permission, and later ones accept configure, write or read."""
     return version in ((4, 2, 6), (4, 3, 0))
 
 
 def crashes_on_missing(version: Version, name: str) -> bool:
-    """Whether it ends the connection in place of saying that nothing has this name."""
+    """Whether the broker closes the connection instead of reporting this name as not found."""
     return (3, 12) <= version < (4, 0, 5) and max(name, default="") > "\xff"
 
 
@@ -90,12 +90,12 @@ class Behaviour:
 
     @property
     def delays_returns(self) -> bool:
-        """Whether a returned message waits while later ones go on. That needs a delay, too."""
+        """Whether a returned message waits while later ones go on. It does only with a delay."""
         is_on = self.setting("delayed-retry-type") not in (None, "disabled")
         return is_on and (bool(self.setting("delayed-retry-min")) or not self.queue.policy_is_known)
 
     def refuses(self, argument: str) -> bool:
-        """Whether a new queue of this type cannot have it, though an older or other queue can."""
+        """Whether the broker refuses this argument on a new queue of this type."""
         if self.may_be_quorum:
             return argument in _ONLY_CLASSIC
         if argument in ("x-consumer-timeout", "x-queue-master-locator"):
@@ -103,13 +103,13 @@ class Behaviour:
         return argument == "x-queue-leader-locator" and self.version < (4,)
 
     def refuses_in_policy(self, key: str) -> bool:
-        """Whether a new policy cannot have it, though one from before an upgrade can."""
+        """Whether a new policy cannot have this key, though one from before an upgrade can."""
         if key.startswith("ha-"):
             return self.version >= (4,)
         return key == "queue-master-locator" and self.version >= (4, 3)
 
     def setting(self, name: str) -> Any:
-        """Among argument, policy and operator policy, as the queue's own source resolves it."""
+        """The value in force among argument, policy and operator policy, by RabbitMQ's rules."""
         if self._ignores(name):
             return None
         argument, policies = self.queue.arguments.get(f"x-{name}"), self.queue.by_policies(name)
@@ -148,7 +148,7 @@ class Behaviour:
 
     @property
     def visible_delivery_limit(self) -> int | None:
-        """The same, by those settings that could be read."""
+        """The delivery limit, going only by the settings that could be read."""
         if not self.may_be_quorum:
             return None
         limits = self.queue.values_of("delivery-limit")
@@ -158,7 +158,7 @@ class Behaviour:
         return max(limit, 0) if limit < NEVER_REACHED // 2 else None
 
     def nacks_keep_order(self, count: int) -> bool:
-        """Whether a nack of so many messages at once puts them on the list of returns, in order.
+        """Whether one nack of `count` messages puts them on the list of returns, in order.
 
         With no delivery limit at all, a quorum queue puts them behind all other messages. Before
         4.0.5, a queue from 3.x may not have been given the default limit yet.
@@ -202,7 +202,7 @@ class Behaviour:
 
     @property
     def consumer_timeout(self) -> float | None:
-        """Unless the broker's configuration sets another, which no client can read."""
+        """In seconds. The broker's configuration may set another, which no client can read."""
         if self.version >= (4, 3) and not self.may_be_quorum:
             return None
         milliseconds = self.setting("consumer-timeout")
@@ -212,9 +212,9 @@ class Behaviour:
         return self.may_be_quorum and not 0 < prefetch <= UNCONFIRMED_ACKS
 
     def lease_term(self, heartbeat: int) -> float:
-        """Shorter than each of the times after which the broker replaces a consumer.
+        """The lease's length: shorter than any time after which the broker replaces a consumer.
 
-        It drops a silent client after two to three heartbeats. A quorum queue also gives up a
+        RabbitMQ drops a silent client after two to three heartbeats. A quorum queue also gives up a
         consumer whose node it has lost, after its disconnected timeout.
         """
         timeouts = self.queue.values_of("consumer-disconnected-timeout")

@@ -10,7 +10,7 @@ _SEPARATOR = re.compile(r"(?<!\\):")
 
 
 def readings(text: str) -> list[Binding]:
-    """A split at each colon that is not escaped, and the whole as an exchange's name."""
+    """The ways to read `text`: split at any unescaped colon, or all of it as the exchange."""
     found = []
     for end in [*(colon.start() for colon in _SEPARATOR.finditer(text)), len(text)]:
         exchange, key = text[:end].replace("\\:", ":"), text[end + 1 :]

@@ -13,11 +13,11 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Unreadable(ValueError):
-    """Its text ends the sentence "the body ..."."""
+    """The error's text completes the sentence "the body ..."."""
 
 
 def unpacked(body: bytes, content_encoding: str | None) -> bytes:
-    """Publishers that use gzip do not all say so, but its first bytes do."""
+    """Not every publisher declares gzip in `content_encoding`, so the first bytes decide."""
     is_deflated = content_encoding is not None and "deflate" in content_encoding.lower()
     if not (is_deflated or body.startswith(b"\x1f\x8b")):
         return body
@@ -41,7 +41,7 @@ def document_in(body: bytes | str, content_encoding: str | None) -> Any:
     with suppress(ValueError, RecursionError):
         return msgspec.json.decode(body)
     plain = unpacked(body if isinstance(body, bytes) else body.encode(), content_encoding)
-    try:  # It is slower, but takes a byte-order mark, UTF-16 and NaN.
+    try:  # `json` is slower than msgspec, but takes a byte-order mark, UTF-16 and NaN.
         return json.loads(plain)
     except (ValueError, RecursionError):
         coding = f" (its content_encoding is {content_encoding})" if content_encoding else ""

@@ -67,11 +67,11 @@ class Cause(msgspec.Struct):
     code: str
     summary: str
     evidence: str
-    """The first time that it was seen to do harm."""
+    """Describes the first time that this cause was seen to do harm."""
     remedy: str
     consumer: str | None = None
     round: int | None = None
-    """With `fault`: what had struck that consumer. None if the cause needs no fault."""
+    """The round in which `fault` struck that consumer. Both are None if no fault came first."""
     fault: str | None = None
 
 
@@ -101,7 +101,7 @@ class _Delivery:
 
     @property
     def was_held_at_cancel(self) -> bool:
-        """pika requeues what it has not begun just before it cancels, as a part of that step."""
+        """pika requeues unstarted messages just before it cancels, so those count as held too."""
         own = self.subscription
         is_part = self.act == "requeue" and self.settled > own.last_print
         return own.cancelled < inf and (self.settled > own.cancelled or is_part)
@@ -112,7 +112,7 @@ class _Harm:
     code: str
     subscription: _Subscription
     at: float
-    """A fault that came later has no part in it."""
+    """When the harm was done. A later fault is not blamed for it."""
     what: str
     is_loss: bool = False
 
@@ -131,7 +131,7 @@ class _Account:
 def causes_of(
     judgement: Judgement, sightings: Iterable[Sighting], delivery_limit: int | None = None
 ) -> list[Cause]:
-    """One of each kind that was seen, and `unknown` for what none of them explains."""
+    """One cause of each kind that was seen, and `unknown` for what none of them explains."""
     if judgement.verdict != "broken":
         return []
     account, harms = _account_of(sightings), list[_Harm]()
@@ -197,7 +197,7 @@ def _account_of(sightings: Iterable[Sighting]) -> _Account:
 
 
 def _source_of_line(deliveries: list[_Delivery], process: Process) -> _Delivery | None:
-    """None where a process that has reconnected holds the message twice."""
+    """The delivery behind a printed line. None if a reconnected process holds it twice."""
     held = [d for d in deliveries if d.subscription.process == process and d.printed == inf]
     held = [each for each in held if each.act != "requeue"] or held[-1:]
     return held[0] if len(held) == 1 else None
@@ -221,7 +221,7 @@ def _losses(account: _Account, delivery_limit: int | None) -> Iterator[_Harm]:
 
 
 def _overtakings(account: _Account) -> Iterator[_Harm]:
-    """For each message that was finished late: where was it when the first to pass it set out?"""
+    """Explain each late message by where it was when the first to overtake it was delivered."""
     earliest: dict[str, tuple[int, _Delivery | None]] = {}
     for message in sorted(account.first_prints, reverse=True):
         key, first = message[0], account.first_prints[message]
@@ -269,7 +269,7 @@ def _repeats(account: _Account) -> Iterator[_Harm]:
 
 
 def _work_after_replacement(account: _Account) -> Iterator[_Harm]:
-    """The one message that was in hand may finish late, so this takes two."""
+    """A replaced consumer may finish its message in hand, so only two or more late ones count."""
     successors: dict[str, _Subscription] = {}
     late: dict[int, list[_Delivery]] = defaultdict(list)
     for delivery in account.printed:

@@ -70,16 +70,16 @@ class _Progress:
     place: Place
     distinct: int = 0
     batch_from: int = 0
-    """The first number in the batch of the last one."""
+    """The first number in the batch that `last` belongs to."""
     gaps: list[tuple[int, int, Place]] | None = None
     """Numbers not seen so far, each range with the record that jumped over it."""
     unflagged_replay: Place | None = None
     is_inherited: bool = True
     """Whether all of this turn's records so far may be copies that an earlier turn has made."""
     left_copies_at: int | None = None
-    """The highest number from which this turn has stepped back, while it `is_inherited`."""
+    """The highest number from which this turn has stepped back while `is_inherited` was true."""
     jump: tuple[int, Place] | None = None
-    """From which number a successor went up to such copies, until it too has stepped back."""
+    """The number from which a successor jumped to inherited copies, until it too steps back."""
 
     def skip(self, low: int, high: int, place: Place, front: bool = False) -> None:
         if low <= high:
@@ -87,7 +87,7 @@ class _Progress:
             self.gaps.insert(0 if front else len(self.gaps), (low, high, place))
 
     def fill(self, seq: int, place: Place) -> bool:
-        """Note a number below the highest. True if this is its first time."""
+        """Note a number below the highest. True if the number has not been seen before."""
         if seq < self.low:
             self.skip(seq + 1, self.low - 1, place, front=True)
             self.low = seq
@@ -111,7 +111,7 @@ class _Role:
     past_turns: set[int] = field(default_factory=set)
     came_back: bool = False
     before: tuple[Lane, float] | None = None
-    """The stretch before this one: whose it was, and its end."""
+    """The lane and the end time of the previous stretch."""
 
 
 def judge(history: History, strict: bool = False, all_numbered: bool = False) -> Judgement:
@@ -294,7 +294,7 @@ class _Checker:
                 progress.unflagged_replay = place
 
     def _may_be_inherited(self, place: Place) -> bool:
-        """A copy counts only once its maker has been delivered it, so others get it redelivered."""
+        """A held copy counts only once delivered to its maker, so successors get a redelivery."""
         flags = place[0].flags[place[1]]
         return not self._history.shows_holding or bool(flags & HELD and flags & REDELIVERED)
 
@@ -311,7 +311,7 @@ class _Checker:
         return starts_anywhere and self._history.shows_holding and _follows_copies(progress, place)
 
     def _returns_to_copies(self, progress: _Progress, place: Place) -> bool:
-        """A turn that had stepped back among its copies has ended, and its last acks were lost."""
+        """Whether a new turn repeats copies that the last turn handled, as their acks were lost."""
         lane, row = place
         return (
             progress.left_copies_at is not None
@@ -365,7 +365,7 @@ class _Checker:
                 self._flag("lost", f"{_span(progress.high + 1, total, name)} {_PERHAPS_QUEUED}")
         for (index, seq), place in self._unfinished.items():
             result.messages -= 1
-            # The last one of an open-ended sequence is simply where the logs end.
+            # An unfinished last message of an open-ended sequence is simply where the logs end.
             if index in self._history.totals or seq < highest[index]:
                 result.lost += 1
                 self._flag("lost", f"{self._describe(place)} was begun, and never finished", place)
@@ -400,7 +400,7 @@ _PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
 _BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"
 _ONLY_IF_HELD = "That is in order only if its key was held, which the workers' own logs would show"
 _LATE: Place = (Lane("", "", ""), 0)
-"""Stands for a record that is already counted as reordered, so that the next one is not."""
+"""Replaces a record that was counted as reordered, so that the next one is not counted too."""
 
 
 def _in_one_turn(earlier: Place, later: Place) -> bool:
@@ -421,7 +421,7 @@ def _may_share_turn(earlier: Place, later: Place) -> bool:
 
 
 def _follows_copies(progress: _Progress, place: Place) -> bool:
-    """Whether it can be the first of the originals that an earlier turn has left unacked."""
+    """Whether this record can be the first original that an earlier turn has left unacked."""
     lane, row = place
     is_returned = bool(lane.flags[row] & REDELIVERED)
     return progress.is_inherited and is_returned and _may_share_turn(progress.place, place)

@@ -2,7 +2,7 @@
 
 
 def is_default_name(cluster: str) -> bool:
-    """With no `cluster_name` set, each node gives its own name, on its host's full name."""
+    """With no `cluster_name` set, a node reports its own name, with its full host name."""
     return cluster.count("@") == 1
 
 

@@ -5,12 +5,12 @@ from typing import Any, Literal
 import msgspec
 
 Message = tuple[str, int]
-"""Its key, which is empty if it has none, and its number within that key."""
+"""A message's key, which is empty if it has none, and its number within that key."""
 Act = Literal["ack", "auto-ack", "requeue", "reject"]
 
 
 class Declared(msgspec.Struct, frozen=True):
-    """How it declares its queue."""
+    """How the user's consumer declares its queue."""
 
     arguments: dict[str, Any]
     durable: bool = True
@@ -54,5 +54,5 @@ class Struck(msgspec.Struct, frozen=True, gc=False):
 
 
 Sighting = Delivered | Settled | Cancelled | Printed | Struck
-"""A list of them is in the order of sight. A line that was printed before an ack was sent always
-comes before that ack, so an ack that comes first was really sent first."""
+"""Sightings are listed in the order in which the drill saw them. A line that was printed before
+an ack was sent is always listed before it, so an ack that is listed first was sent first."""

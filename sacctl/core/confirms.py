@@ -4,13 +4,13 @@ from collections import deque
 
 
 class Ledger:
-    """Messages are numbered from 1 as they are sent. Each has a position that the user knows."""
+    """Messages are numbered from 1 as sent. A position is the user's own number for one."""
 
     def __init__(self) -> None:
         self.confirmed = 0
-        """How many are confirmed and routed, with no gap."""
+        """How many messages, from the first on with no gap, are confirmed and routed."""
         self.reach = 0
-        """The position of the last of those."""
+        """The position of the last message that `confirmed` counts."""
         self._open: deque[int] = deque()
         self._verdicts: dict[int, bool] = {}
 
@@ -46,7 +46,7 @@ class Ledger:
         self._verdicts[self.confirmed + 1 + index] = False
 
     def positions(self, verdict: bool | None) -> list[int]:
-        """Past the reach: those taken (True), refused (False) or in doubt (None)."""
+        """The positions past `reach` that are taken (True), refused (False) or open (None)."""
         numbered = enumerate(self._open, self.confirmed + 1)
         return [position for number, position in numbered if self._verdicts.get(number) is verdict]
 

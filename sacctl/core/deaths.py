@@ -9,11 +9,11 @@ class Death:
     queue: str
     reason: str
     routing_key: str | None
-    """The one with which it had come to that queue."""
+    """The routing key with which the message had come to that queue."""
 
 
 def first_death(headers: dict[str, Any]) -> Death | None:
-    """`x-death` moves an entry to its front when it happens again, so its order does not tell."""
+    """A repeated death moves to the front of `x-death`, so its order does not show the first."""
     listed = headers.get("x-death")
     entries = [
         each

@@ -13,7 +13,7 @@ from sacctl.core.policies import Listed, with_policies
 from sacctl.core.queues import SAC, TYPE, Queue, Selection, Version, parse_version
 
 NEWEST = (4, 3)
-"""For a file that names no version, since it has the most hazards."""
+"""The version assumed for a file that names none, since the newest has the most hazards."""
 _IMPORTS_DEFAULT, _IMPORTS_UNDEFINED = (3, 11), (3, 13, 4)
 _NUMBERS = "message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"
 _Scope = Literal["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"]
@@ -66,7 +66,7 @@ class Checked:
 
 
 def check_definitions(text: str, selection: Selection, limits: Limits) -> list[Checked]:
-    """Raises ValueError, in words that say where."""
+    """Raises ValueError for a malformed export, with a message that says where the fault is."""
     export = msgspec.json.decode(text, type=_Export)
     version = parse_version(export.rabbit_version or "") or NEWEST
     operators = [
@@ -121,7 +121,7 @@ def _imported_type(export: _Export, queue: _Queue, version: Version) -> str:
 
 
 def _default_type(export: _Export, vhost: str | None) -> str:
-    """Some exports repeat it beside the metadata, where an import does not look."""
+    """Some exports repeat the default type outside the metadata, where an import ignores it."""
     own = next((each for each in export.vhosts if each.name == vhost), None)
     kind = dict((own.metadata if own else export.metadata) or ()).get("default_queue_type")
     return str(kind) if kind in ("quorum", "stream") else "classic"

@@ -12,7 +12,7 @@ DEFAULT_URL = "amqp://guest:guest@localhost:5672/%2F"
 API_PORT_OFFSET = 10000
 
 Secret = str | Callable[[], str]
-"""Itself, or how to get its present value."""
+"""A password or token, or a function that returns its current value."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Login:
 
     @property
     def advice(self) -> str:
-        """For when it is refused."""
+        """What to tell the user when the broker refuses this login."""
         if self.is_token:
             return "Check its expiry, audience and scopes, and that the broker has OAuth 2 on."
         return "Check the user name and password. 'guest' may log in from localhost only."
@@ -81,7 +81,7 @@ class Node:
         return f"{'amqps' if self.tls else 'amqp'}://{self._who}{self}/{quote(vhost, '')}"
 
     def api_url_with_login(self) -> str:
-        """The same for the API."""
+        """The API's URL, password included: for a child process, never for output."""
         return self.api_url.replace("://", f"://{self._who}", 1)
 
     @property

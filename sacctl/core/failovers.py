@@ -18,7 +18,7 @@ class Failover(msgspec.Struct):
     queue: str
     at: float
     cause: str | None = None
-    """Known only from the events of the one that went."""
+    """Why the old consumer went. Only that worker's events can tell."""
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Stretch:
     finished: float
     first_seq: int | None = None
     overlaps: bool = False
-    """With the stretch before it, which is then no failover."""
+    """Whether this stretch overlaps the one before it, in which case it is no failover."""
 
 
 @dataclass(slots=True)

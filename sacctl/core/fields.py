@@ -45,7 +45,7 @@ def look_up(message: Message, name: str) -> Any:
 
 
 def key_of(message: Message, *names: str) -> str | None:
-    """None unless it has all those fields."""
+    """The message's key, made of the named fields. None if any of them is missing."""
     parts = [_as_text(value) for value in _values(message, names)]
     if len(parts) == 1:
         return parts[0]
@@ -53,7 +53,7 @@ def key_of(message: Message, *names: str) -> str | None:
 
 
 def why_no_key(message: Message, *names: str) -> str:
-    """The end of the sentence "the message ..."."""
+    """Why the message has no key, as the end of the sentence "the message ..."."""
     name = next((name for name in names if key_of(message, name) is None), names[0])
     try:
         _document(message)
@@ -63,7 +63,7 @@ def why_no_key(message: Message, *names: str) -> str:
 
 
 def _values(message: Message, names: tuple[str, ...]) -> Iterator[Any]:
-    """Each is a header, else a field of the JSON body, else the routing key or an AMQP property."""
+    """Look each name up in the headers, then the JSON body, then routing key and properties."""
     document: Any = _UNREAD
     for name in names:
         if (value := field_of(message.headers, name)) is None:
@@ -74,7 +74,7 @@ def _values(message: Message, names: tuple[str, ...]) -> Iterator[Any]:
                     document = None
             value = field_of(document, name)
         if value is None:
-            is_routing_key = name in ("routing_key", "routing-key")  # The latter is `declare`'s.
+            is_routing_key = name in ("routing_key", "routing-key")  # As in `declare --key`.
             value = message.routing_key if is_routing_key else message.properties.get(name)
         yield value
 

@@ -53,7 +53,7 @@ class OtherOrder:
     lane: Lane
     cause: str
     is_one_consumer: bool = False
-    """Then a file whose own order is faultless shows that only the clock was wrong."""
+    """If true, a file that is faultless in its own order shows that only the clock was wrong."""
 
 
 Place = tuple[Lane, int]
@@ -75,12 +75,12 @@ class Entry:
     redelivered: bool = False
     parked: bool = False
     interrupted: bool = False
-    """It never finished, and `finished` is its last sign of life."""
+    """Whether the attempt never ended. Then `finished` is its last sign of life."""
     held: bool = False
     rewritten: bool = False
-    """Rotation may have taken the first record of it, so it was written again."""
+    """Whether the record was written again, as a log rotation may have lost the first."""
     set_aside: bool = False
-    """From a `.parked` queue, whose messages form no unbroken sequence."""
+    """Whether the message is from a `.parked` queue, whose numbers form no unbroken sequence."""
 
 
 class History:
@@ -93,9 +93,9 @@ class History:
         self.doubt: str | None = None
         """Why these records allow no verdict."""
         self.doubt_of_loss: str | None = None
-        """Why a message that is missing from them may have been handled."""
+        """Why a message that is missing from the records may still have been handled."""
         self.shows_holding = True
-        """Whether its records say if they come from `QUEUE.held`. An application's do not."""
+        """Whether the records mark messages from `QUEUE.held`. An application's logs do not."""
         self.told: dict[int, Told] = {}
         self._has_rewritten = False
         self._lanes: dict[tuple[str, str, str], Lane] = {}

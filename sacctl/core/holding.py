@@ -2,7 +2,7 @@
 
 A worker moves messages aside in three steps. It publishes their copies, then a commit that counts
 them, and only when it has been delivered both does it ack the originals. So a copy that no commit
-counts still has its original, and is void. That is true of all that a replaced worker sends late.
+counts still has its original, and is void. So is anything that a replaced worker sends late.
 """
 
 from collections.abc import Collection
@@ -17,7 +17,7 @@ from sacctl.core.observing.hazards import hazards
 from sacctl.core.observing.status import Finding
 
 MOST_HELD = 60_000
-"""Its reader has to have them all at once, and a prefetch ends at 65,535."""
+"""A worker has to keep every held message unacked at once, and a prefetch ends at 65,535."""
 MOST_HELD_BYTES = 256 * 1024 * 1024
 _LOSING = "delivery-limit", "delayed-retry", "message-ttl", "queue-expires", "length-limit"
 
@@ -25,11 +25,11 @@ _LOSING = "delivery-limit", "delayed-retry", "message-ttl", "queue-expires", "le
 @dataclass(slots=True)
 class Copy:
     series: str
-    """One worker's unbroken run of copies. After a failure to write, it begins another."""
+    """Names one worker's unbroken run of copies. A failed write begins a new series."""
     position: int
-    """It goes on rising from one series to the next, and gives the order of a key's messages."""
+    """Positions keep rising from one series to the next, and order a key's messages."""
     message: Delivery
-    """With its `key`. It was `received` when it first came from the main queue."""
+    """Its `key` is set, and `received` is when the original came from the main queue."""
 
 
 class Commit(msgspec.Struct, tag="commit"):
@@ -42,12 +42,12 @@ class Commit(msgspec.Struct, tag="commit"):
 
 
 class Probe(msgspec.Struct, tag="probe"):
-    """A reader that is delivered its own, and not again, has the role and all that came before."""
+    """A reader that gets its own probe, not redelivered, has the role and all earlier messages."""
 
     author: str
     serial: int
     has_messages: bool = False
-    """Whether its author has the main queue's, so that an idle holder of the role is in its way."""
+    """Whether the author has live messages. An idle reader of `QUEUE.held` then gives way."""
 
 
 @dataclass(slots=True)
@@ -63,7 +63,7 @@ def held_mark_name(queue: str) -> str:
 
 
 def losing_setting(held: Behaviour) -> Finding | None:
-    """One by which `QUEUE.held` could drop a message, or keep it from a reader."""
+    """A setting by which `QUEUE.held` could drop a message, or keep it from a reader."""
     return next((each for each in hazards(held) if each.code in _LOSING), None)
 
 
@@ -74,12 +74,12 @@ def size_of(message: Delivery) -> int:
 def sort_out(
     arrivals: Collection[Arrival], may_be_marked: bool
 ) -> tuple[list[tuple[int, Copy]], list[int]]:
-    """Of a whole queue: the copies that count, in order and with their tags, and the void tags."""
+    """Split all of `QUEUE.held` into the copies that count, tagged and in order, and void tags."""
     upto: dict[str, int] = {}
     commits = [each.content for each in arrivals if isinstance(each.content, Commit)]
     for commit in commits:
         upto |= {series: max(last, upto.get(series, 0)) for series, last in commit.upto.items()}
-    # Under the mark there is always a commit, unless somebody has taken it. Then all are kept.
+    # A marked queue always has a commit, unless somebody removed it. Then every copy is kept.
     keeps_all = may_be_marked and not commits
     counted, void = [], []
     for each in arrivals:

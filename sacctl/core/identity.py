@@ -6,7 +6,7 @@ import msgspec
 
 _LABEL = re.compile(r"sacctl:(.+)@([^@:]*):([0-9]{1,10}):([0-9a-f]{8})(?:\.[0-9]+)?", re.DOTALL)
 VISITOR_TAG = "sacctl-look"
-"""Of the brief subscriptions of `peek`, `park`, `replay` and `handover`."""
+"""The consumer tag of the brief subscriptions of `peek`, `park`, `replay` and `handover`."""
 LONGEST_NAME = 120
 LONGEST_HOST = 64
 
@@ -28,7 +28,7 @@ class Identity(msgspec.Struct, frozen=True):
 
     @property
     def proof_tag(self) -> str:
-        """Of the brief subscriptions that renew a lease. Turns count from 1."""
+        """The tag of the brief subscriptions that renew a lease. Real ones count from 1."""
         return self.tag(0)
 
 

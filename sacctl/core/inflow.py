@@ -1,8 +1,8 @@
 """Whether more reaches a queue than its bindings bring.
 
-A *tap* is a temporary queue that is bound as that one is. What the queue gets beyond the tap's
-share has come by its name. AMQP 1.0 publishers and dead letters count in no publish rate, so the
-queue's depth, and what its consumers finish, are held against the tap too.
+A *tap* is a temporary queue with the same bindings. What the queue gets beyond the tap's
+share was sent to it by name. AMQP 1.0 publishers and dead letters count in no publish rate, so the
+queue's depth, and what its consumers finish, are compared with the tap too.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sacctl.core.observing.role import TAG_LAG
 
 READINGS_THAT_AGREE = 3
-"""The API can answer in the middle of an update."""
+"""One reading is not enough, as the API can answer in the middle of an update."""
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,10 @@ class Reading:
     at: float
     """Seconds since the tap was bound."""
     tapped: int
-    """All that the tap has got, counted live and last."""
+    """How many messages the tap has got, counted live and after the other figures."""
     tap_revision: int | None
     depth: int
-    """The larger of the live count and the statistics' own, with what is unacked."""
+    """The larger of the live ready count and the statistics' ready plus unacked."""
     finished: int
     published_beyond_tap: int
     """A channel reports its publishes to both queues at once, so this is exact."""
@@ -37,7 +37,7 @@ class Inflow:
 
     @property
     def by_name(self) -> int:
-        """How many have surely come by name since the baseline."""
+        """How many messages have surely been sent to the queue by name since the baseline."""
         latest = self._surpluses[-READINGS_THAT_AGREE:]
         return max(0, min(latest)) if len(latest) == READINGS_THAT_AGREE else 0
 

@@ -20,7 +20,7 @@ _EXCHANGE_ADDRESSES = "/exchanges/", "/exchange/"
 class Lead:
     what: str
     change: str
-    """How to make it stop."""
+    """What the user has to change so that nothing is sent this way any more."""
 
     @property
     def sentence(self) -> str:
@@ -28,17 +28,17 @@ class Lead:
 
 
 def is_named(target: Target, exchange: object, key: object) -> bool:
-    """Whether a message that is published so reaches it with no binding of the user's."""
+    """Whether this exchange and key reach the target without any binding of the user's."""
     return key in target.queues if exchange == "" else target.is_group and exchange == target.name
 
 
 def keeps_its_key(queue: Behaviour) -> bool:
-    """Whether its dead letters go to whichever queue their routing key names."""
+    """Whether the queue's dead letters go to whichever queue their routing key names."""
     return queue.setting(DLX) == "" and queue.setting(DLK) is None
 
 
 def by_policies(target: Target, policies: Listed) -> Iterator[Lead]:
-    """Also one that matches nothing now, as some retry queues exist only while they are needed."""
+    """Policies that match no queue now count too, as some retry queues exist only when needed."""
     for policy in policies:
         definition, name = policy["definition"], policy["name"]
         if is_named(target, definition.get(DLX), definition.get(DLK)):
@@ -52,7 +52,7 @@ def by_policies(target: Target, policies: Listed) -> Iterator[Lead]:
 def by_dead_letters(
     target: Target, queue: Behaviour, routes: list[Route], targets_own_exchange: str | None
 ) -> Iterator[Lead]:
-    """`routes` lead to `queue`, and matter only if it `keeps_its_key`."""
+    """`routes` are the bindings of `queue`, and matter only if `keeps_its_key(queue)`."""
     name, exchange, key = queue.queue.name, queue.setting(DLX), queue.setting(DLK)
     is_by_key = keeps_its_key(queue) and any(
         route.key in target.queues or route.source == targets_own_exchange for route in routes
@@ -103,7 +103,7 @@ def by_shovels(target: Target, vhost: str, shovels: Listed) -> Iterator[Lead]:
 
 
 def _destination(settings: dict[str, Any]) -> tuple[object, object]:
-    """An exchange and a routing key."""
+    """The exchange and routing key to which a shovel publishes."""
     if "dest-queue" in settings:
         return "", settings["dest-queue"]
     if "dest-address" not in settings:

@@ -13,7 +13,7 @@ from sacctl.core.text import printable
 
 RUN, SEQ, TOTAL, KEY = "sacctl-run", "sacctl-seq", "sacctl-total", "sacctl-key"
 COUNT = "sacctl-count"
-"""The sum over all keys. Without it, a key that is lost whole would leave no trace."""
+"""The header with the total over all keys, so that the loss of a whole key shows."""
 LARGEST_BODY = 512 * 1024 * 1024
 """No RabbitMQ can be configured to accept more."""
 _CHANGING_PROPERTIES = "expiration", "user_id", "delivery_mode"
@@ -29,7 +29,7 @@ class Delivery:
     exchange: str
     routing_key: str
     headers: dict[str, Any]
-    """As JSON values."""
+    """The header values are converted to JSON values."""
     properties: dict[str, Any]
     """The other AMQP properties that are set."""
     wire_properties: bytes
@@ -37,9 +37,9 @@ class Delivery:
     body: bytes
     received: float
     key: str | None = field(default=None, compare=False)
-    """By a worker's `--key`."""
+    """The message's key under the worker's `--key`."""
     is_held: bool = field(default=False, compare=False)
-    """Whether it has come from `QUEUE.held`."""
+    """Whether the message has come from `QUEUE.held`."""
     _digest: str | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
@@ -48,19 +48,19 @@ class Delivery:
 
     @property
     def fingerprint(self) -> int:
-        """Without the headers, in which a quorum queue counts its returns."""
+        """A hash that leaves out the headers, in which a quorum queue counts returns."""
         return hash((self.body, repr(self.properties)))
 
     @property
     def identity(self) -> str:
-        """What `--id` takes: its `message_id`, or else a digest of what its publisher sent."""
+        """What `--id` takes: the `message_id`, or else a digest of what the publisher sent."""
         if message_id := self.properties.get("message_id"):
             return str(message_id)
         self._digest = self._digest or self._digest_as_published()
         return self._digest
 
     def is_called(self, identity: str) -> bool:
-        """Also by the spelling in which a terminal was shown an id with control characters."""
+        """An id with control characters also matches in the escaped form that sacctl prints."""
         return identity in (self.identity, printable(self.identity))
 
     def _digest_as_published(self) -> str:

@@ -1,4 +1,4 @@
-"""What a migration keeps in the broker, and how far that shows it to have come.
+"""What a migration keeps in the broker, and what that shows of its progress.
 
 OLD's bindings first move to a fanout `switch` that leads to OLD. Its alternate exchange leads to
 NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindings itself.
@@ -29,7 +29,7 @@ MARK = "x-sacctl-migration"
 That name is the only one that a worker with the least permissions may ask about.
 """
 ABORTING, COPIES = "aborting", "copies"
-"""Flags, as further bindings from the registry. With COPIES, some messages went to both ends."""
+"""Flags, kept as further bindings from the registry. COPIES: some messages went to both ends."""
 RETIRED = "sacctl.retired"
 """An exchange that is bound to each OLD whose migration is done, with NEW as the key.
 
@@ -37,7 +37,7 @@ That binding goes with OLD. The exchange stays: see `breaks_on_late_bindings`.
 """
 HELPER_PREFIX = "sacctl.migrate."
 SWITCHABLE = "direct", "fanout", "topic", "headers"
-"""The other types choose among their bindings, so one more would change where messages go."""
+"""Other exchange types choose among their bindings, so one more would change the routing."""
 
 _ONLY_QUORUM = (
     *("x-dead-letter-strategy", "x-quorum-initial-group-size", "x-quorum-target-group-size"),
@@ -53,11 +53,11 @@ class Route:
     key: str
     arguments: dict[str, Any] = field(default_factory=dict)
     handle: str = field(default="", compare=False)
-    """By which the API names it among those between the same two ends."""
+    """The API's name for this binding, among those between the same source and destination."""
 
     @property
     def is_exact(self) -> bool:
-        """Whether the API's JSON has its arguments as they are. It garbles other kinds of value."""
+        """Whether the API's JSON shows the arguments faithfully. It garbles some value types."""
         values = [
             v
             for each in self.arguments.values()
@@ -75,7 +75,7 @@ class Route:
 
     @property
     def is_ours(self) -> bool:
-        """Then it brings none of the application's traffic."""
+        """Whether sacctl made this binding, which then carries no application traffic."""
         return self.source == RETIRED or self.source.startswith((HELPER_PREFIX, REPLAY_PREFIX))
 
     def __str__(self) -> str:
@@ -84,7 +84,7 @@ class Route:
 
 @dataclass(frozen=True)
 class End:
-    """Where a binding leads. A group's is its exchange."""
+    """A binding's destination. For a group, that is the group's exchange."""
 
     name: str
     is_exchange: bool
@@ -112,13 +112,13 @@ class Retirement:
 
 @dataclass(frozen=True)
 class Predecessor:
-    """How such an OLD is doing. None is "not known"."""
+    """The present state of an OLD whose migration is done. None is "not known"."""
 
     retirement: Retirement
     routes: list[Route]
     holds: int | None
     received: int | None
-    """Since NEW opened."""
+    """How many messages OLD has received since NEW opened."""
     parked: int | None
 
     @property
@@ -128,7 +128,7 @@ class Predecessor:
 
 @dataclass(frozen=True)
 class Routes:
-    """Those that lead to each end, other than from the helpers."""
+    """The bindings that lead to OLD, the switch and NEW, leaving out sacctl's own."""
 
     old: list[Route]
     switch: list[Route]
@@ -137,12 +137,12 @@ class Routes:
 
     @property
     def have_switched(self) -> bool:
-        """The switch gets routes only once it leads to OLD, and NEW only once it has stopped to."""
+        """The switch is bound only after it leads to OLD, and NEW only after that has ended."""
         return not self.switch_leads_to_old and bool(self.new or self.switch)
 
     @property
     def lead_to_both(self) -> bool:
-        """Then each of them gets a copy of some messages."""
+        """Whether some messages are routed to both OLD and NEW."""
         return bool(self.old) if self.have_switched else bool(self.new)
 
     @property

@@ -8,12 +8,12 @@ from sacctl.core.durations import format_duration
 from sacctl.core.messages import Delivery
 
 LONGEST_PAUSE = 300.0
-"""The wait for OLD to fall quiet, and then for somebody to start NEW's consumers."""
+"""The time allowed for OLD to fall quiet, and then for somebody to start NEW's consumers."""
 
 
 @dataclass
 class Sample:
-    """Of the traffic that is to move."""
+    """A sample of the traffic that the migration will move to NEW."""
 
     seconds: float = 0.0
     count: int = 0

@@ -1,6 +1,6 @@
 """Which of a vhost's policies apply to a queue, by the rules of `rabbit_policy.erl`.
 
-The lists are live, where a queue's statistics show its policy late or never.
+The API's lists of policies are current, while a queue's statistics show its policy late or never.
 """
 
 import re
@@ -11,7 +11,7 @@ from sacctl.core.queues import Policy, Queue, Version
 
 Listed = list[dict[str, Any]]
 _READ_DIFFERENTLY = re.compile(r"\[:|\[\^?\[|\{,|\[[^]]*(--|&&|~~|\|\|)")
-"""By Python, and by the broker's PCRE."""
+"""Pattern syntax that Python's `re` and the broker's PCRE read differently."""
 _FOR_STREAMS = {"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
 _NOT_FOR_QUORUM = {
     *("max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params"),
@@ -31,7 +31,7 @@ def with_policies(
     lists: tuple[Listed, Listed | None],
     names: tuple[str | None, str | None] | None,
 ) -> Queue:
-    """`lists` and the `names` that the statistics show are of policies and operator policies."""
+    """`lists` and `names` are pairs: policy, then operator policy. The statistics give `names`."""
     found, is_known = [], lists[1] is not None or (names is not None and names[1] is None)
     for index, listed in enumerate(lists):
         try:

@@ -16,7 +16,7 @@ from sacctl.core.working.actions import Attempt
 from sacctl.core.working.events import Outcome
 
 HEADER_BYTES, MOST_HEADERS = 4096, 50
-"""For a message's own headers. Common servers refuse over 8 KiB or 100 headers in all."""
+"""The limits on a message's own headers. Common servers refuse over 8 KiB or 100 in all."""
 LONGEST_KEY = 512
 SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 300.0
 
@@ -38,7 +38,7 @@ def headers_for(attempt: Attempt, is_batch: bool) -> Headers:
         (b"Sacctl-Attempt", b"%d" % attempt.number),
         (b"Sacctl-Queue", _encoded(attempt.origin.queue)),
     ]
-    if is_batch:  # Its records say the rest.
+    if is_batch:  # The records in the body carry each message's details.
         keys = b"\n".join(_idempotency_key(each, turn) for each in deliveries)
         headers.append((b"Idempotency-Key", _digest(keys)))
         headers.append((b"Content-Type", b"application/json"))
@@ -54,7 +54,7 @@ def headers_for(attempt: Attempt, is_batch: bool) -> Headers:
 
 
 def _idempotency_key(delivery: Delivery, turn: str) -> bytes:
-    """Never from the content: a service would drop the second of two equal messages."""
+    """The key is never a content hash: a service would drop the second of two equal messages."""
     if message_id := delivery.properties.get("message_id"):
         return _bounded(str(message_id))
     if delivery.is_test:
@@ -95,7 +95,7 @@ def _own_headers(own: dict[str, Any]) -> Headers:
 
 
 def _trace_context(own: dict[str, Any]) -> list[str]:
-    """The headers that go under their own names."""
+    """The tracing headers, which are posted without the `Sacctl-Header-` prefix."""
     names = ["baggage"]
     if isinstance(parent := own.get("traceparent"), str) and _is_traceparent(parent):
         names = ["traceparent", "tracestate", "baggage"]
@@ -124,7 +124,7 @@ def _digest(data: bytes) -> bytes:
 def meaning_of(
     status: int, headers: Headers, park_on: Collection[int], now: float
 ) -> tuple[Outcome, float]:
-    """With the pause that it asks for. Names are in lower case, and `now` is in Unix time."""
+    """The outcome, and the pause asked for. Header names are lower case; `now` is Unix time."""
     if 200 <= status < 300:
         return Outcome.DONE, 0.0
     if status in park_on:
@@ -134,7 +134,7 @@ def meaning_of(
     if asked.isdigit():
         pause = float(asked)
     elif (until := _moment(asked)) is not None:
-        pause = until - (_moment(named.get(b"date", b"")) or now)  # Its clock may not be ours.
+        pause = until - (_moment(named.get(b"date", b"")) or now)  # Clocks may differ.
     else:
         return Outcome.FAILED, 0.0
     return Outcome.BUSY, min(max(pause, SHORTEST_PAUSE), LONGEST_PAUSE)

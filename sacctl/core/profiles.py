@@ -36,7 +36,7 @@ class Profile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Alias(msgspec.Struct):
-    """rabbitmqadmin has more keys than these, and the others are not ours to judge."""
+    """A rabbitmqadmin alias. It may have more keys than these, which sacctl ignores."""
 
     hostname: str = "localhost"
     port: int | None = None
@@ -60,7 +60,7 @@ _ALIAS_ONLY = {
 
 
 def parse_profile(table: dict[str, Any], may_be_alias: bool) -> Profile:
-    """Raises ValueError, in words that name the key and never a value."""
+    """Raises ValueError, with a message that names the key and never a value."""
     try:
         if may_be_alias and _ALIAS_ONLY & table.keys() and not {"url", "api"} & table.keys():
             return _from_alias(msgspec.convert(table, _Alias))

@@ -40,7 +40,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
 
 
 class Hello(msgspec.Struct, tag="hello"):
-    """A worker has opened its control channel, and has missed who is at work."""
+    """The sender has just opened its control channel, and has missed who is at work."""
 
 
 class Working(msgspec.Struct, tag="working"):
@@ -48,7 +48,7 @@ class Working(msgspec.Struct, tag="working"):
     tag: str
     worker: Annotated[str, msgspec.Meta(max_length=8)]
     term: _Seconds
-    """How long after its last proof it may still be at work."""
+    """How long after its last proof the sender may still be at work."""
     round_trip: _Seconds
 
 
@@ -58,18 +58,18 @@ class Stopped(msgspec.Struct, tag="stopped"):
     queue: str
     tag: str
     other: Working | None = None
-    """Who may still be at work. A newcomer can have asked one that never began."""
+    """A worker that may still be at work, in case a newcomer asked one that never began."""
 
 
 class Takeover(msgspec.Struct, tag="takeover"):
-    """To a predecessor: its messages have gone to another. It stops, and says so."""
+    """Tells a predecessor that it has been replaced. It stops, and answers `Stopped`."""
 
     queue: str
     tag: str
 
 
 class Promoted(msgspec.Struct, tag="promoted"):
-    """The same from one that does not know its predecessor. Whoever else is at work stops."""
+    """A `Takeover` from a worker that does not know its predecessor. Any other at work stops."""
 
     queue: str
     successor: str
@@ -79,7 +79,7 @@ _Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
 class Holding(msgspec.Struct, tag="holding"):
-    """So many messages may be returned at once, which a standby's prefetch has to cover."""
+    """Up to `prefetch` messages may be returned at once, so standbys need that prefetch too."""
 
     queue: str
     prefetch: _Prefetch
@@ -130,16 +130,16 @@ class InHand(msgspec.Struct):
     expires: bool = False
     """Whether any message that the worker holds has an expiration."""
     count: int = 1
-    """How many are in hand, this one included."""
+    """How many messages are in hand, this one included."""
     is_head: bool = True
     failing: "InHand | None" = None
-    """The first in queue order that has failed, if that is another."""
+    """The first message in queue order that has failed, unless that is this one."""
     identity: str | None = None
     """What `park --id` takes. A worker of an earlier release does not tell it."""
     batch: int | None = None
-    """The size of its batch, where it is only the first of several."""
+    """The size of the batch, if this message is the first of several."""
     failures: int | None = None
-    """How many of those in hand have failed."""
+    """How many of the jobs in hand have failed."""
     fails_alone: bool = False
     """Whether another message has been handled between two failures of this one."""
 
@@ -150,25 +150,25 @@ class InHand(msgspec.Struct):
 
 class HeldKey(msgspec.Struct):
     key: str
-    """Shortened, if it is long."""
+    """A long key is shortened."""
     messages: int
     age: float
-    """Of its first message."""
+    """The age of the key's first message."""
     last_error: str | None
-    """None unless its first message has failed alone in this turn."""
+    """None unless the key's first message has failed alone in this turn."""
     identity: str
 
 
 class HeldKeys(msgspec.Struct):
     is_known: bool
-    """False unless it has read `QUEUE.held`, as a standby has not. Then the counts mean nothing."""
+    """Whether the worker has read `QUEUE.held`, unlike a standby. If not, ignore the counts."""
     keys: int
     messages: int
     size: int
     oldest: list[HeldKey]
-    """Not all of them, if there are many."""
+    """The keys that have been held longest. The list is cut short if there are many."""
     obstacle: str | None
-    """Why it cannot use that queue, or cannot hold more."""
+    """Why the worker cannot use `QUEUE.held`, or cannot hold more."""
     keyless: str | None = None
     """The identity of a message with no key, which waits for all held ones and stops the queue."""
     running_for: float = 0.0
@@ -187,13 +187,13 @@ class Seat(msgspec.Struct):
     leaving: bool
     in_hand: InHand | None
     oldest_timestamp: int | None = None
-    """The `timestamp` property of the oldest message that it holds."""
+    """The `timestamp` property of the subscription's oldest unacked message."""
     held_keys: HeldKeys | None = None
     """None without `--hold`. No other field counts held messages."""
 
 
 class Report(msgspec.Struct):
-    """A worker of an earlier release leaves out the last fields, which are then not known."""
+    """A worker's answer to `Ask`. An earlier release omits the last fields, which stay unknown."""
 
     worker: Identity
     rank: int
@@ -203,20 +203,20 @@ class Report(msgspec.Struct):
     seats: list[Seat]
     assumes_sac: bool = False
     finished: dict[str, int] = {}
-    """How often it has finished the head of each queue."""
+    """How often the worker has finished the head of each queue."""
     own_prefetch: int | None = None
-    """What it would take if no other consumer called for more."""
+    """The prefetch that the worker would use if no other consumer called for more."""
     key: str | None = None
-    """Its `--key`, joined by commas if there are several. It is empty if it has none."""
+    """The worker's `--key` fields, joined by commas. Empty if it has no `--key`."""
     at_limit: list[str] = []
-    """The queues that it keeps out of, for their delivery limit."""
+    """The queues that the worker keeps out of, because their delivery limit is near."""
     connected_ago: float | None = None
     trouble: str | None = None
-    """Why its own handler or service cannot take messages."""
+    """Why the worker's own handler or service cannot take messages."""
     holds: bool | None = None
-    """Whether it has `--hold`. A worker that does not tell would pass held messages."""
+    """Whether the worker has `--hold`. One too old to tell would pass held messages."""
     kept_out: list[str] = []
-    """The queues that it keeps out of, since it has no `--hold` and keys are held."""
+    """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
 
 
 @dataclass(frozen=True)
@@ -238,7 +238,7 @@ class Answer:
 
 
 def first_in_line(seated: list[tuple[Answer, Seat]]) -> Answer | None:
-    """Who surely subscribed before all the others. Succession follows that order."""
+    """The worker that surely subscribed before all the others. Succession follows that order."""
     line = sorted(seated, key=lambda pair: pair[0].joined(pair[1]))
     if not line:
         return None

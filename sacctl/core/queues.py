@@ -55,7 +55,7 @@ class Queue:
     auto_delete: bool = False
     policy_is_known: bool = True
     is_read_over_amqp: bool = False
-    """Read over AMQP, which shows at most those arguments that the broker knows."""
+    """AMQP shows at most those arguments that the broker knows."""
 
     @property
     def is_stream(self) -> bool:
@@ -63,7 +63,7 @@ class Queue:
 
     @property
     def is_sac(self) -> bool:
-        """A stream never is: there it is the consumers that ask to be a group."""
+        """False for a stream, where the consumers themselves ask to form a SAC group."""
         return self.arguments.get(SAC) is True and not self.is_stream
 
     @property
@@ -80,7 +80,7 @@ class Queue:
 
     @property
     def holds_for(self) -> str | None:
-        """The queue whose held keys wait in this one. An application's may have such a name too."""
+        """The queue whose held keys wait in this one. A `.held` name alone does not show that."""
         is_ours = self.name.endswith(HELD_SUFFIX) and self.arguments.get(HOLDS_KEYS) is True
         return self.name.removesuffix(HELD_SUFFIX) if is_ours else None
 
@@ -162,7 +162,7 @@ def held_name(queue: str) -> str:
 
 
 def replay_name(queue: str) -> str:
-    """Of the exchange through which messages are sent back to that queue."""
+    """The name of the exchange through which messages are sent back to that queue."""
     return REPLAY_PREFIX + hashlib.sha256(queue.encode()).hexdigest()[:16]
 
 

@@ -17,7 +17,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     consumer: str
     started: float
     finished: float | None
-    """None only on the way to a stream handler."""
+    """None only in a record that is sent to a stream handler."""
     outcome: str | None
     redelivered: bool
     routing_key: str
@@ -36,9 +36,9 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     body: str | None = None
     body_base64: str | None = None
     held: bool = False
-    """It has waited in `QUEUE.held`."""
+    """Whether the message has waited in `QUEUE.held`."""
     rewritten: bool = False
-    """Written a second time, because a rotation of the log may have lost the first."""
+    """Whether this is a second write, made because a log rotation may have lost the first."""
 
 
 @dataclass(slots=True)

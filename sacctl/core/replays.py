@@ -118,7 +118,7 @@ def behind_held_error(
 
 
 def require_outlives(seen: Observation, message: Delivery) -> None:
-    """For a message that has an expiration of its own."""
+    """Refuse to replay a message with an expiration to a queue that nobody consumes."""
     if not _is_consumed(seen):
         raise AnswerIsNo(
             f"{message.label} has an expiration, and nobody consumes '{seen.status.name}'",

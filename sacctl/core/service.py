@@ -28,10 +28,10 @@ class Service:
     port: int
     is_tls: bool
     name: str
-    """Its scheme, host and port, which is all that may be shown."""
+    """The scheme, host and port: the only parts of the URL that may be shown."""
     target: bytes = field(repr=False)
     headers: Headers = field(repr=False)
-    """Those of every request. They replace a message's own of the same name."""
+    """The headers sent with every request. They replace a message's own of the same name."""
 
 
 def service_at(url: str, header_lines: Sequence[str] = ()) -> Service:
@@ -55,7 +55,7 @@ def service_at(url: str, header_lines: Sequence[str] = ()) -> Service:
 
 
 def _split(url: str) -> tuple[SplitResult, str]:
-    """Also returns the host, in ASCII."""
+    """Validate the URL, and return its parts and its host in ASCII."""
     example = "Write it like http://localhost:8080/events"
     if not url.lower().startswith(("http://", "https://")):
         raise BadUsage("--post must start with http:// or https://", example)

@@ -51,7 +51,7 @@ def _one_for_each_host(text: str) -> list[str]:
 
 
 def settings_in(url: SplitResult) -> dict[str, Any]:
-    """What the query says, by the names of a profile's keys."""
+    """The settings in the URL's query, under the names that a profile uses."""
     settings: dict[str, Any] = {}
     for key, value in parse_qsl(url.query):
         match key, value.lower():

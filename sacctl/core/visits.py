@@ -12,7 +12,7 @@ _UNTOUCHED = "The queue was not touched."
 
 
 def require_harmless(behaviour: Behaviour) -> None:
-    """A look is a return, and only a delivery shows how many a message has had."""
+    """Refuse if a visit could do harm. It adds a return, and only a delivery shows the count."""
     queue = behaviour.queue
     if queue.auto_delete:
         raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
@@ -37,7 +37,7 @@ def require_harmless(behaviour: Behaviour) -> None:
 
 
 def require_alone(queue: str, others: int) -> None:
-    """On a plain queue, where nobody can be asked to step aside."""
+    """Refuse a plain queue with consumers, since nobody there can be asked to step aside."""
     if others > 0:
         raise WrongKind(
             f"'{queue}' is a plain queue with {counted(others, 'consumer')}, "
@@ -55,7 +55,7 @@ def require_no_alarm(alarms: list[str], effect: str) -> None:
 
 
 def require_survives_return(observation: Observation) -> None:
-    """What a consumer holds is safe from a TTL and a length limit only while it holds it."""
+    """Refuse if a TTL or a length limit could drop an unacked message once it is returned."""
     status, evidence = observation.status, observation.evidence
     if status.state == "no-consumers" or status.unacked == 0:
         return
@@ -77,7 +77,7 @@ def require_survives_return(observation: Observation) -> None:
 def require_keeps(
     behaviour: Behaviour, ready: int | None, size: int | None, for_long: bool
 ) -> None:
-    """Before a message is put on this queue."""
+    """Refuse if this queue could lose a message that is about to be put on it."""
     codes = ["length-limit"] * behaviour.is_nearly_full(ready, size)
     _refuse(
         behaviour, codes + ["message-ttl", "queue-expires"] * for_long, "a message could be lost"
@@ -92,20 +92,24 @@ def _refuse(behaviour: Behaviour, codes: list[str], danger: str) -> None:
 
 
 def needs_holder(observation: Observation) -> bool:
-    """Whether only a worker with `--hold` may be given the role. In doubt, if one has it now."""
+    """Whether only a `--hold` worker may get the role. In doubt, yes if such a worker answers."""
     held, answers = observation.status.held, observation.evidence.answers or []
     return held is not None and (not held.doubt or any(each.report.holds for each in answers))
 
 
 def knows_returns(observation: Observation) -> bool:
-    """Whether the statistics are not needed: a worker's prefetch covers what is returned."""
+    """Whether no count of returns is needed: a worker's prefetch covers them, or no list exists."""
     status = observation.status
     is_ours = status.active is not None and all(each.answers for each in status.consumers)
     return is_ours or not observation.evidence.behaviour.may_be_quorum
 
 
 def safe_prefetch(observation: Observation, count: int, given: int | None) -> int:
-    """On a quorum queue: all that is returned or will be, and no more than its consumers take."""
+    """The prefetch for a visit.
+
+    On a quorum queue it covers all that is or will be returned, and is otherwise no more than the
+    queue's consumers take.
+    """
     evidence, status = observation.evidence, observation.status
     if not evidence.behaviour.may_be_quorum:
         return min(count, LARGEST_PREFETCH)
@@ -117,7 +121,7 @@ def safe_prefetch(observation: Observation, count: int, given: int | None) -> in
         # The two counts can be of different moments, and so of the same messages. Going round the
         # list makes up for too small a prefetch, but nothing shortens a list that has grown.
         returned = max(returned, statistics.unacked or 0)
-    if not evidence.queue.is_sac:  # It has no consumers whose prefetch would have to be met.
+    if not evidence.queue.is_sac:  # A plain queue has no consumers' prefetch to match.
         given = given or count
     # 4.x also puts a standby with a smaller prefetch behind the others for good.
     least = min(theirs, key=lambda prefetch: prefetch or LARGEST_PREFETCH + 1, default=given)
