@@ -55,7 +55,7 @@ class Message:
     redelivered: bool = False
 
     def json(self) -> Any:
-        """The body's JSON, also from gzip or deflate. Raises ValueError if it has none."""
+        """Parse the body as JSON, unpacking gzip or deflate. Raises ValueError if that fails."""
         try:
             return _parsed(self.body)
         except ValueError:
@@ -103,7 +103,7 @@ class _Caller(ExitStack):
         self._runner: Any = None
 
     def refusal_of(self, argument: object) -> str | None:
-        """The answer to a failure, or None after a success."""
+        """Call the function. Return the `park` or `retry` answer, or None if it succeeded."""
         try:
             result = self._function(argument)
             if result is not None and inspect.isawaitable(result):
@@ -128,7 +128,7 @@ class _Caller(ExitStack):
         return self._runner.run(result())
 
     def _report(self, error: Exception) -> str:
-        """The reason leaves out the error's text, which may quote the body."""
+        """Print the traceback. Return a reason without the error's text, which may quote a body."""
         text = "".join(traceback.format_exception(error))
         if text != self._last_traceback:  # An outage would otherwise fill the log.
             print(text, end="", file=sys.stderr, flush=True)
@@ -137,7 +137,7 @@ class _Caller(ExitStack):
 
 
 def _serve(answer: Callable[[list[Message]], str]) -> None:
-    if _is_a_command():  # Its exit code would ack the message, whatever it had answered.
+    if _is_a_command():  # Without --stream, exit code 0 would ack even a failed message.
         sys.exit("sacctl.handler: this is a stream handler. Give `sacctl consume` --stream.")
     source, sink = _take_pipes()
     with open(source, "rb", closefd=False) as lines:
@@ -205,7 +205,7 @@ def _unpacked(body: bytes) -> bytes:
 
 
 def _is_a_command() -> bool:
-    """A worker sets this variable only for a command, which it starts for each attempt."""
+    """Whether the worker runs us once per attempt. Only then does it set this variable."""
     return "SACCTL_ATTEMPT" in os.environ
 
 

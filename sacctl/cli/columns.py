@@ -13,7 +13,7 @@ _GAP = 2
 def columns(
     headings: Sequence[str], rows: Sequence[Sequence[Cell]], width: int, droppable: Sequence[str]
 ) -> list[Text]:
-    """The heading and each row as a line. Columns are dropped, in that order, until it fits."""
+    """Lay out the headings and rows as lines. `droppable` columns go, in order, until they fit."""
     cells = [[text((heading, "dim")) for heading in headings]]
     cells += [[text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = {

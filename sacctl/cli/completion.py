@@ -1,4 +1,4 @@
-"""Names for TAB. It must never print an error, or keep the shell waiting."""
+"""Names for shell completion, which must never print an error or keep the shell waiting."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def offer(find: Callable[[], Iterable[str]]) -> list[str]:
     thread = threading.Thread(target=look, daemon=True)
     thread.start()
     thread.join(PATIENCE)
-    # zsh's script evaluates what it is given, and bash's inserts it as it is.
+    # zsh's completion script evaluates these names, and bash's inserts them unquoted.
     safe = [
         name for name in found if printable(name) == name and not re.search(r"""['"\\$`]""", name)
     ]

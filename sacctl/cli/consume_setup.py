@@ -95,7 +95,7 @@ def _check_post(options: Options, has_dashes: bool) -> None:
 
 
 def with_program(options: Options) -> Options:
-    """It is found once, not again for every message."""
+    """Resolve the handler's path once, so that PATH is not searched for every message."""
     if not options.command:
         return options
     require_linux("running a handler")
@@ -114,7 +114,7 @@ def identity(name: str | None, host_name: str | None) -> Identity:
 
 
 def output(options: Options, log: str | None) -> Output:
-    if log or not sys.stdout.isatty():  # Only there can we see that a record has arrived.
+    if log or not sys.stdout.isatty():  # Only Linux shows that a record has arrived.
         require_linux("writing records to a file or a pipe")
     to_stdout = not options.has_handler or log == "-"
     sinks = [open_log(log)] if log and log != "-" else []

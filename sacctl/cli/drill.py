@@ -183,7 +183,7 @@ def drill(
 
 
 def _conditions(report: "DrillReport") -> Iterator[str]:
-    """What the workers were really up against, which a plan alone does not settle."""
+    """Describe what the workers were really up against, which the plan alone does not settle."""
     if report.peeks_started:
         numbers = [str(n) for n, each in enumerate(report.rounds, 1) if each.peeked]
         which = f", in round{'s' * (len(numbers) > 1)} {', '.join(numbers)}" * bool(numbers)
@@ -257,7 +257,7 @@ def _compare(broker: Broker, setup: Setup, as_json: bool) -> int:
 
 
 def _command_line(setup: Setup) -> str:
-    """From the setup rather than from argv, which may hold a password."""
+    """Rebuild the drill's command from the setup, because argv may hold a password."""
     words, defaults = ["sacctl", "drill", "--seed", str(setup.seed)], vars(Setup(setup.seed))
     for name, value in vars(setup).items():
         if name == "faults":

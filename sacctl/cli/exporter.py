@@ -11,7 +11,7 @@ from sacctl.core.errors import SacctlError
 from sacctl.core.observing.findings import Limits
 
 MOST_WAITING_EVENTS = 50_000
-"""The first look tells several things of every queue at once."""
+"""The first look logs several events for every queue at once."""
 
 
 @with_broker

@@ -31,9 +31,9 @@ from sacctl.ops.locks import only_one
 from sacctl.ops.survey.survey import Survey, surveying
 
 LOCK_PATIENCE = 60.0
-"""A look waits for another command, which would hide from it where the workers stand."""
+"""How long to wait for another command's lock, as that command hides where the workers stand."""
 Ask = Callable[[str, str | None], Awaitable[None]]
-"""Is given the parked queue and any doubt, and raises unless the user agrees."""
+"""A callback that gets the parked queue's name and any doubt, and raises unless the user agrees."""
 
 
 @dataclass(frozen=True)

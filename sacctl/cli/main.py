@@ -98,7 +98,7 @@ def main() -> None:
 
 
 def _crash(verb: str) -> NoReturn:
-    """Python's own exit code would be 1, which scripts read as "no"."""
+    """Report a bug with its own exit code. Python's would be 1, which scripts read as "no"."""
     import traceback
 
     traceback.print_exc()
@@ -108,14 +108,14 @@ def _crash(verb: str) -> NoReturn:
 def _prepare_streams() -> None:
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
-            # It was closed, and our next socket would take its number.
+            # The stream was closed at startup, and our next socket would take its descriptor.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
             os.set_inheritable(getattr(sys, name).fileno(), True)
         getattr(sys, name).reconfigure(errors="backslashreplace")
 
 
 def _exit(code: int) -> NoReturn:
-    """Without the interpreter's teardown, which takes longer than most commands' work."""
+    """Exit without the interpreter's teardown, which takes longer than most commands' work."""
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(code)

@@ -60,7 +60,7 @@ def _body_lines(body: bytes) -> Iterator[str]:
 
 
 def _pretty(text: str) -> str:
-    """Formatted and not parsed, so that numbers and repeated keys stay as they were sent."""
+    """Indent JSON without parsing it, so that numbers and repeated keys stay as they were sent."""
     import msgspec
 
     try:

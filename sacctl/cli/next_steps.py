@@ -41,7 +41,7 @@ def _parking(visit: Visit, head: Delivery) -> Iterator[str]:
     if visit.force:
         words.append("--force")
     is_counted = knows_returns(visit.observation) or evidence.statistics.returned is not None
-    if visit.prefetch and not is_counted:  # By then there may be no consumer to learn it from.
+    if visit.prefetch and not is_counted:  # `park` may find no consumer to learn it from.
         words += "--prefetch", str(visit.prefetch)
     active = visit.observation.status.active
     if active and could_hold(evidence, active):

@@ -57,7 +57,7 @@ def peek(
         async with planned(broker, name, count, prefetch, force, to_park=False) as plan:
             survey, visit, pointer = plan
             messages = await _look(survey, visit, yes)
-        # Only now, so that a slow reader does not keep the role.
+        # Print only after the visit, so that a slow reader of stdout cannot make us keep the role.
         if 0 < len(messages) == visit.prefetch < count:
             say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
         if as_json:

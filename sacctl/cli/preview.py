@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from sacctl.ops.survey.survey import OnLook, Survey
 
 GLIMPSE_AFTER = 0.1
-"""A look that ends sooner is not worth two drawings."""
+"""The delay before a preview. A look that ends sooner is not worth drawing twice."""
 
 
 def telling() -> "OnLook":
-    """Says each reason to wait once, on stderr."""
+    """Return a callback that prints each reason for waiting once, on stderr."""
     told: set[str] = set()
 
     def tell(observations: list[Observation]) -> None:

@@ -9,7 +9,7 @@ from sacctl.cli.terminal import console
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[int | None], None]]:
-    """Yields a function that takes how many are left. The most that were left is the whole."""
+    """Yield a function that takes how many are left. The highest count so far is the total."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

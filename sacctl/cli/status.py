@@ -117,7 +117,7 @@ def _active_name(statuses: list[Status], name: str | None) -> str:
         if each.active is None:
             raise AnswerIsNo(f"nobody is active on '{each.title}' ({each.state})")
     actives = [each.active for each in statuses if each.active]
-    # Workers go by their names. Others can share a tag, and have one for each partition.
+    # Workers are told apart by name, others by connection: their tags may be shared or many.
     processes = {each.name if each.worker_id else each.connection for each in actives}
     if len(actives) > 1 and None in processes:
         raise CannotTell(f"the API does not show whether one process is active on all of '{name}'")

@@ -31,9 +31,9 @@ _MOST_KEYS = 10
 
 
 class StatusView:
-    """With a `height`, for redrawing in place: all lines wrap, and what matters least gives way.
+    """Draws statuses. With a `height`, all lines wrap, and the least important are cut to fit.
 
-    The `pending` statuses are only likely, and are marked so.
+    That is for redrawing in place. The `pending` statuses are only likely, and are marked so.
     """
 
     def __init__(
@@ -181,7 +181,7 @@ def _held_count(statuses: list[Status]) -> str:
 
 
 def _held_keys(statuses: list[Status], width: int) -> list[Text]:
-    """The oldest, with their queues if there are several."""
+    """List the oldest held keys, with their queues if there are several."""
     held: list[tuple[str, Held]] = [(each.title, each.held) for each in statuses if each.held]
     keys = sorted(((name, k) for name, each in held for k in each.keys), key=lambda p: -p[1].age)
     if not (shown := keys[:_MOST_KEYS]):
@@ -249,12 +249,12 @@ def _findings(statuses: list[Status], with_names: bool) -> Iterator[Text]:
     for line, finding in described:
         yield line
         fix = text(("  fix: ", "dim"), finding.fix)
-        fix.no_wrap, fix.overflow = True, "ignore"  # It is there to be copied.
+        fix.no_wrap, fix.overflow = True, "ignore"  # Keep it whole, for copying.
         yield fix
 
 
 def _findings_in_brief(statuses: list[Status], with_names: bool) -> Iterator[Text]:
-    """One line each. A fix that is cut off would be worse than none."""
+    """Yield one line per finding and no fixes, as a fix that is cut off is worse than none."""
     if described := _described(statuses, with_names):
         yield text(("Findings in brief. `sacctl status` has them in full, with fixes.", "dim"))
     for line, _ in described:

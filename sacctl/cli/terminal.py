@@ -48,7 +48,7 @@ def require_terminal(has_answer: bool) -> None:
 
 
 def can_ask() -> bool:
-    """A background job that read from its terminal would be stopped."""
+    """Whether we can prompt. A background job that read from its terminal would be stopped."""
     try:
         return os.tcgetpgrp(0) == os.getpgrp()
     except OSError:
@@ -79,7 +79,7 @@ def console(stderr: bool = False) -> "Console":
 
 
 def text(*parts: str | tuple[str, str]) -> "Text":
-    """Text from plain parts and (part, style) pairs. Every user's word goes through here."""
+    """Join plain parts and (part, style) pairs, made printable. All users' text must pass here."""
     from rich.text import Text
 
     styled = [(part, "") if isinstance(part, str) else part for part in parts]

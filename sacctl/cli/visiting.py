@@ -46,7 +46,7 @@ Held = Annotated[
 async def planned(
     broker: Broker, name: str, count: int, prefetch: int | None, force: bool, to_park: bool
 ) -> AsyncIterator["tuple[Survey, Visit, list[str]]"]:
-    """The lines point to `--held`. There are none unless keys are held."""
+    """Plan a visit. Yield the survey, the visit, and a hint about `--held` if keys are held."""
     from sacctl.broker.link import connected
     from sacctl.ops.blocked.head import blocked_partition, plan_visit
     from sacctl.ops.held.lookup import refuse_held_queue
@@ -65,7 +65,7 @@ async def planned(
             raise
         survey.narrow_to(queue)
         pointer = await _pointer_to_held(survey, queue, [queue])
-        # Before the look, as nothing else tells the head from an equal message behind it.
+        # Lock before looking, as nothing else tells the head from an equal message behind it.
         async with only_one(broker, queue) if to_park else nullcontext():
             yield survey, await plan_visit(survey, count, prefetch, force, say, to_park), pointer
 
@@ -105,7 +105,7 @@ def say_who_steps_aside(visit: "Visit") -> None:
 async def visiting(
     survey: "Survey", visit: "Visit", ask: bool, yes: bool
 ) -> AsyncIterator["Head | None"]:
-    """With `ask`, also a visit that closes nothing needs the user's word."""
+    """Hold the queue's head. With `ask`, prompt even if the visit closes no connection."""
     from sacctl.ops.blocked.head import holding_head
 
     if visit.is_empty:

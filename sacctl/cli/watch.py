@@ -32,7 +32,7 @@ async def keep_watching(survey: Survey, name: str | None, as_json: bool) -> NoRe
 
 
 async def _looks(survey: Survey) -> AsyncIterator[list[Status] | str]:
-    """The statuses, or why there are none just now. Only the first look may fail for good."""
+    """Yield the statuses, or why there are none just now. Only the first look's failure raises."""
     has_seen = False
     while True:
         try:

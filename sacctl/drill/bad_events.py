@@ -1,4 +1,4 @@
-"""For `--hold`: the messages that fail until the drill mends them, and their keys' fate."""
+"""For `--hold`: makes messages fail until the drill mends them, and tracks their keys."""
 
 import random
 from collections.abc import Iterable
@@ -15,11 +15,11 @@ class Cast:
     held: list[str] = field(default_factory=list)
     resuming: list[str] = field(default_factory=list)
     late: list[str] = field(default_factory=list)
-    """They have failed for about as long as a worker waits before it moves a key."""
+    """Keys that have failed for about as long as a worker waits before it holds a key."""
 
 
 class BadEvents:
-    """Only one message of a key fails, so a worker that passes it succeeds with the next."""
+    """Only one message of a key fails, so a worker that wrongly skips it handles the next."""
 
     def __init__(self, testbed: Testbed, crew: Crew) -> None:
         self._folder, self._crew = testbed.bad_folder, crew
@@ -27,7 +27,7 @@ class BadEvents:
         self._folder.mkdir()
 
     def has_keys_to_spare(self) -> bool:
-        """Whether enough have finished resuming for a round to have its own keys moved."""
+        """Whether enough keys have finished resuming for a new round to have its own held."""
         latest = self._crew.latest_of_key
         return all(
             sum(not latest[key].held for key in keys) >= min(len(keys), len(fields(Cast)) + 1)
@@ -35,30 +35,30 @@ class BadEvents:
         )
 
     def cast(self) -> Cast:
-        """On every queue, so that any victim has some. One key of each always succeeds."""
+        """Pick keys on every queue, so any victim has some. One key per queue always succeeds."""
         cast = Cast()
         for _, keys in sorted(self._crew.keys_by_queue.items()):
             shuffled = self._chance.sample(sorted(keys), len(keys))
-            # Those of the last round may still be resuming, and are left to finish that.
+            # The last round's keys may still be resuming, so they are picked last.
             chosen = sorted(shuffled, key=lambda key: self._crew.latest_of_key[key].held)[:-1]
             for part, key in zip((cast.held, cast.resuming, cast.late), chosen, strict=False):
                 part.append(key)
         return cast
 
     def spoil(self, keys: Iterable[str]) -> None:
-        """The next message of each will fail."""
+        """Make the next message of each of these keys fail."""
         for key in keys:
             (self._folder / key).touch()
 
     def mend(self, keys: Iterable[str]) -> None:
         for key in keys:
-            # First, as a handler may be just about to rename it.
+            # Remove the request first, as a handler may be about to rename it to a mark.
             (self._folder / key).unlink(missing_ok=True)
             for mark in self._folder.glob(f"{key}.*"):
                 mark.unlink()
 
     def are_held(self, keys: Iterable[str], since: float) -> bool:
-        """Whether a handler has since then failed on each, with its message from `QUEUE.held`."""
+        """Whether each key's latest attempt began after `since`, and failed in `QUEUE.held`."""
         attempts = map(self._crew.latest_of_key.__getitem__, keys)
         return all(each.held and each.is_bad and each.started > since for each in attempts)
 

@@ -24,14 +24,14 @@ class Crew:
         self.latest_of_key: dict[str, Attempt] = {}
         self.keys_by_queue: dict[str, set[str]] = defaultdict(set)
         self.changes: list[tuple[Attempt, Attempt]] = []
-        """The attempts on both sides of each change of turn."""
+        """The last attempt before each change of turn, and the first after it."""
         self.failed: Attempt | None = None
         """The newest attempt that the drill has made fail, for `--fail-for`."""
         self.handled = self.repeats = self.failed_batches = 0
         self.partial_batches: set[tuple[str, float]] = set()
-        """Each by its turn and start."""
+        """The batches that were answered with `ok K`, each as its turn and start time."""
         self.most_returns = self.recent_returns = 0
-        """Of any message, in the whole drill and in this round."""
+        """The highest return count of any message, in the whole drill and in this round."""
         self.skipped: set[tuple[str | None, int]] = set()
         self._busy_within = BUSY_WITHIN + 3 * testbed.setup.latency
         self._highest: Counter[str | None] = Counter()
@@ -41,7 +41,7 @@ class Crew:
             member.set_latency(seconds)
 
     def start_missing(self) -> None:
-        """Do what a supervisor would."""
+        """Start the members that are not running, as a supervisor would."""
         for member in self.members:
             if not member.running:
                 if not member.may_end:
@@ -57,7 +57,7 @@ class Crew:
         return next(member for member in self.members if member.name == name)
 
     def at_work(self, member: Member) -> list[Attempt]:
-        """Its newest attempt on each queue that it is busy on."""
+        """The member's newest attempt on each queue that it is busy on."""
         since = time.time() - self._busy_within
         return [a for a in self.latest.values() if a.consumer == member.name and a.finished > since]
 
@@ -66,8 +66,8 @@ class Crew:
 
     def sweep(self) -> None:
         """Take in what the workers have done since the last sweep."""
-        # Where the drill times the lines itself, one from before a successor's first has to be
-        # seen first. So those that are at work are read last, and observed first.
+        # The drill itself timestamps a user's consumer's lines, and must see a predecessor's
+        # before its successor's first. So the active members are read last, and observed first.
         current = {attempt.consumer for attempt in self.latest.values()}
         order = sorted(self.members, key=lambda member: member.name in current)
         read = [(member, member.read_lines()) for member in order]
@@ -94,7 +94,7 @@ class Crew:
                 self._count(attempt.key, attempt.seq)
 
     def count_requests_left_open(self) -> int:
-        """Those of a frozen worker that were still under way when its successor began."""
+        """Count the frozen workers' requests that were still under way when a successor began."""
         return sum(
             any(
                 new.queue == queue and started < new.started < ended
@@ -110,12 +110,12 @@ class Crew:
         return self._highest[attempt.key] >= attempt.seq
 
     def handled_in_a_row(self, keys: int) -> int:
-        """How many of the first messages are all done, where they are dealt to so many keys."""
+        """How many messages from the start are all done, if they are dealt to `keys` keys."""
         return keys * min(self._highest.values()) if len(self._highest) >= keys else 0
 
     @property
     def handled_or_held(self) -> int:
-        """Keys get messages in turn, so each has had about as many as its queue's foremost."""
+        """An estimate: keys get messages in turn, so all on a queue are about equally far along."""
         queues = self.keys_by_queue.values()
         return sum(len(keys) * max(self._highest.get(key, 0) for key in keys) for keys in queues)
 

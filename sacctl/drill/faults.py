@@ -1,4 +1,4 @@
-"""Each fault, as a context: it is in force inside, and healed on the way out."""
+"""Each fault is a context manager: it is in force inside, and healed on the way out."""
 
 import asyncio
 import signal
@@ -18,7 +18,7 @@ from sacctl.sandbox.run import Action, order_nodes
 LONG_MESSAGE = 0.5
 """How long a message goes on after a request to leave politely."""
 LATE_DELIVERIES = 2.0
-"""After a heal, how long what was on its way is given to arrive."""
+"""How long deliveries that were stuck in transit get to arrive, after a node is healed."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ STANDSTILL = 1.0
 
 
 def _keys_for_handlers(setup: Setup) -> int:
-    """One batch must not take all keys, and some batch has to hold several messages of one."""
+    """Enough keys that no batch takes them all, yet some batch has several messages of one."""
     parallel = setup.parallel or 0
     return max(KEYS_PER_HANDLER * parallel, (parallel - 1) * (setup.batch or 0) + 1)
 
@@ -41,7 +41,7 @@ class Feeder:
         self._link: Link | None = None
 
     async def keep_ahead(self) -> None:
-        """About half a second of work stays queued."""
+        """Keep publishing, so that about half a second of work stays queued."""
         backlog, measured, handled = self._least, monotonic(), 0
         moved = measured
         while not self.failure:
@@ -52,7 +52,7 @@ class Feeder:
                 measured, handled = monotonic(), self._crew.handled
             if monotonic() - moved > STANDSTILL:
                 moved = monotonic()
-                # One that acks early takes the backlog along, which only later messages show.
+                # A consumer that acks early loses the backlog, which only later messages show.
                 if await self._has_run_dry():
                     await self.publish(self._least)
             taken = self._crew.handled_or_held if self._holds else self._crew.handled
@@ -83,7 +83,7 @@ class Feeder:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """For a fault that breaks the broker, which would leave a publish in doubt."""
+        """Stop publishing during a fault of the broker, which would leave a publish in doubt."""
         async with self.lock:
             await self.close()
             yield

@@ -29,15 +29,15 @@ class Script(NamedTuple):
     first_keys_slowness: int
     trace_file: str
     hold_file: str
-    """An attempt goes on for as long as this exists."""
+    """An attempt goes on for as long as this file exists."""
     fail_file: str
-    """The first to find it renames it after its message, which fails until that file is gone."""
+    """A handler that finds this file renames it after its message, which fails until it is gone."""
     bad_folder: str | None = None
     """A file in it that is named after a key is a `fail_file` for that key alone."""
 
 
 class Handling:
-    """One attempt. Only the messages that it is going to handle are noted, or one that fails."""
+    """One attempt. Its trace has only the messages that it will handle, or the one that fails."""
 
     def __init__(self, script: Script, trace: int, records: Records, may_do_part: bool) -> None:
         self.started, self._script, self._trace = time.time(), script, trace
@@ -62,7 +62,7 @@ class Handling:
         self.is_partial = not self.fails and len(self.records) < len(records)
 
     def next_pause(self) -> float | None:
-        """None once the work is over."""
+        """How long to sleep before the next sign of life, or None once the work is over."""
         if (left := self._due - time.time()) > 0:
             return min(left, PULSE)
         return PULSE if os.access(self._script.hold_file, os.F_OK) else None

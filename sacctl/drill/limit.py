@@ -18,9 +18,9 @@ from sacctl.drill.member import Testbed
 from sacctl.host.loop import in_thread
 
 RETURNS_IN_A_ROUND = 10
-"""More than one round's fault, peek and handovers add to a message's count."""
+"""An upper bound on what one round's fault, peek and handovers add to a message's returns."""
 _COUNTS, _BETWEEN_COUNTS = 6, 0.5
-"""Workers that only rejoin are not away for so long."""
+"""The line must be empty at this many counts in a row. A mere rejoin does not take so long."""
 
 
 class NotLifted(CannotTell):
@@ -44,7 +44,7 @@ class DeliveryLimit:
                 f"Drill in a vhost where it is {RETURNS_IN_A_ROUND} or more.",
             )
         self.returns = limit
-        """How many a message survives. None if there is no limit, or no longer."""
+        """How many returns a message survives. None if there is no limit, or it was lifted."""
         self.is_lifted = self._may_have_policy = False
         self.failure: NotLifted | None = None
         self._testbed, self._crew, self._queue = testbed, crew, evidence.queue
@@ -58,7 +58,7 @@ class DeliveryLimit:
     async def remove_policy(self) -> None:
         if self._may_have_policy:
             delete = self._testbed.survey.management.delete_policy
-            with suppress(BrokerError):  # It matches no other queue.
+            with suppress(BrokerError):  # A leftover policy matches no other queue.
                 await in_thread(delete, self._queue.vhost, self._queue.name)
 
     async def _is_line_empty(self) -> bool:

@@ -40,7 +40,7 @@ class Attempt(msgspec.Struct, array_like=True, gc=False):
     redelivered: bool
     started: float
     finished: float
-    """Its last sign of life, unless it is done."""
+    """When the attempt ended, or its last sign of life if it is not done."""
     done: bool
     fails: bool = False
     """Whether the drill makes it fail, so that its message is not handled even once it is done."""
@@ -51,7 +51,7 @@ class Attempt(msgspec.Struct, array_like=True, gc=False):
     is_partial: bool = False
     """Whether its batch is answered with `ok K`."""
     is_bad: bool = False
-    """Whether it fails so that its key is held."""
+    """Whether the drill makes it fail in order to have its key held."""
     held: bool = False
     """Whether its message came from `QUEUE.held`."""
     consumer: str = ""
@@ -69,22 +69,22 @@ class Testbed:
     processes: Processes
     survey: Survey
     declared: Declared | None = None
-    """The consumer's own declaration, once the queue has been made by it."""
+    """The user's consumer's own declaration, once the drill has made its queue to match."""
     sightings: list[Sighting] = field(default_factory=list)
 
     @property
     def fail_file(self) -> Path:
-        """Asks the handlers to fail on a message."""
+        """The file whose creation makes the next message fail."""
         return self.folder / "fail"
 
     @property
     def bad_folder(self) -> Path:
-        """Asks the handlers to fail on a message of certain keys."""
+        """A file in this folder makes the next message of the key with its name fail."""
         return self.folder / "bad"
 
     @property
     def environment(self) -> dict[str, str]:
-        """For a process that is to use the same broker. It still needs SACCTL_URL."""
+        """The variables for a child that uses the same broker, except for SACCTL_URL."""
         broker = self.broker
         ours = {
             "SACCTL_API": ",".join(map(Node.api_url_with_login, broker.apis)),
@@ -107,7 +107,7 @@ def last_words(stderr: Path) -> str:
 
 class Member(ABC):
     POLL: float
-    """How often its output is read."""
+    """The seconds between two reads of the member's output."""
     TAKEOVER_PATIENCE: float
     MAY_CANCEL: bool
     """Whether it might cancel its subscription before it closes."""
@@ -120,9 +120,9 @@ class Member(ABC):
         self.group = ProcessGroup(testbed.processes)
         self.child: Child | None = None
         self.may_end = True
-        """Whether it is in order for the process to be gone."""
+        """Whether the process may be gone without that being an error."""
         self.declares: Declared | None = None
-        """How it was heard to declare its queue."""
+        """The queue declaration that the drill has overheard from this member."""
         self._testbed = testbed
         self._home = (number - 1) % len(testbed.broker.nodes)
         self._stderr = testbed.folder / f"{name}.stderr"
@@ -138,12 +138,12 @@ class Member(ABC):
     @classmethod
     @abstractmethod
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
-        """How many are subscribed to each queue, at least."""
+        """How many members, at least, are subscribed to every queue."""
 
     @classmethod
     @abstractmethod
     def needed_in_line(cls, setup: Setup) -> int:
-        """How many the next round waits for."""
+        """How many members have to be in line before the next round starts."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -164,15 +164,15 @@ class Member(ABC):
 
     @abstractmethod
     async def step_aside(self) -> bool:
-        """False if this kind cannot be asked."""
+        """Ask the member to give up the active role. False if this kind cannot be asked."""
 
     @abstractmethod
     def lose_connection(self) -> None:
-        """The broker has stopped, so whatever it handles next is in a new turn."""
+        """Note that the broker has stopped, so the member's next message is in a new turn."""
 
     @abstractmethod
     async def return_home(self) -> None:
-        """A node has been away, and is back."""
+        """Put the member back on its preferred node, after a node has been away."""
 
     @abstractmethod
     def log_unfinished(self) -> None: ...
@@ -183,11 +183,11 @@ class Member(ABC):
         return []
 
     def times_told(self, event: str) -> int:
-        """How often its `--events` have had this one."""
+        """How often this event has appeared in the member's `--events`."""
         return 0
 
     async def wait_for_move(self, at_commit: bool, patience: float) -> bool:
-        """Until the broker sends it a copy from `QUEUE.held`, or else the commit that follows."""
+        """Wait until it is sent a copy from `QUEUE.held` or, if `at_commit`, the move's commit."""
         self._awaited = (_COMMIT if at_commit else _COPY), (seen := asyncio.Event())
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
@@ -198,7 +198,7 @@ class Member(ABC):
     async def open_ports(self) -> None:
         broker = self._testbed.broker
         tls = tls_context(broker) if broker.nodes[0].tls else None
-        # A relay ends TLS, so it cannot pass on a login by certificate.
+        # A relay terminates TLS, so it cannot pass on a login by certificate.
         for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
             tap = partial(self._note_traffic, number)
             self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, tap))
@@ -252,7 +252,7 @@ class Member(ABC):
         return [relay.port for relay in self.relays]
 
     def _urls(self) -> list[str]:
-        """Each worker prefers another node."""
+        """The broker's URLs, rotated so that each member prefers a different node."""
         broker = self._testbed.broker
         nodes = [
             replace(node, host="127.0.0.1", port=port, tls=False)
@@ -270,7 +270,7 @@ class Member(ABC):
         for name in "done", "fails", "returns", "fails_by_chance", "is_partial", "is_bad":
             del fields[name]
         if attempt.fails:
-            # It can overlap another, but must not count as its message's place in the order.
+            # A failed attempt can overlap another, but must not count in the message order.
             fields["seq"] = None
         return Record(
             v=VERSION,

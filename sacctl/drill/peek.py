@@ -32,9 +32,9 @@ class Peek:
             )
 
     async def get_ahead_by(self, seconds: float) -> None:
-        """Return when it is time for the fault. For that to come first, the peek is held up.
+        """Return when the fault is due. Negative `seconds` suspend the peek for that long.
 
-        Its start takes too long, and varies too much, to time anything by. But it prints its plan
+        A peek's startup is too slow and uneven to time anything by. But it prints its plan
         just before it acts, which is also where it would wait for an operator's word.
         """
         with suppress(TimeoutError):
@@ -48,7 +48,7 @@ class Peek:
             await asyncio.sleep(seconds)
 
     async def refusal(self) -> str | None:
-        """Wait for its end. None if it took the role and showed a message."""
+        """Wait for the peek to end. Return why it showed no message, or None if it showed one."""
         try:
             async with asyncio.timeout(PATIENCE):
                 status = await self._child.wait()

@@ -11,9 +11,9 @@ from sacctl.core.working.rules import usual_prefetch
 PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"
 ISOLATING_FAULTS = "split", "node-freeze"
-"""Only on request: RabbitMQ takes a minute to give up a silent node."""
+"""These run only on request, as RabbitMQ takes a minute to give up a silent node."""
 PEEK = "peek"
-"""Only on request. Its round is that of another fault, which it overlaps."""
+"""This runs only on request. A peek has no round of its own, but overlaps another fault."""
 FAULTS = *PROCESS_FAULTS, *NODE_FAULTS, *ISOLATING_FAULTS, PEEK
 MODES = "sac", "competing", "exclusive"
 _FOR_ANY_WORKER = "kill", "term", "disconnect"
@@ -21,7 +21,7 @@ _POLITE_FAULTS = "handover", "term"
 MOST_PROCESSES = 128
 MOST_LATENCY = 0.3
 _PEEKS_LEAD = -0.4, 0.1
-"""A peek on a nearby broker has taken the role a tenth of a second after it begins to act."""
+"""The range of `Step.peeks_lead`. With a nearby broker, a peek has the role 0.1 s after it acts."""
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,19 @@ class Step:
     pick: float
     """Which of several busy workers is hit, as a share from 0 to 1."""
     long: bool
-    """Whether it lands on a message that takes long."""
+    """Whether the fault lands on a message that takes long."""
     hit_leader: bool | None
     """For a fault that isolates the worker's node: whether the queue's leader is to be there."""
     peeks_lead: float | None = None
     """How long before the fault a peek begins to act. Below 0, the fault comes first."""
     at_commit: bool = False
-    """Whether a fault that aims at a move to `QUEUE.held` waits for its commit, or its copies."""
+    """With --hold: whether the fault waits for a move's commit, rather than for its copies."""
 
 
 def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     """Each fault comes once, in a shuffled order, before any comes again.
 
-    Its first time is on a long message and its second on short ones, and so on in turn.
+    A fault lands on a long message the first time, on short ones the second, and so on in turn.
     """
     _check_latency(setup, can_relay)
     _check_conditions(setup)
@@ -122,7 +122,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
             if fault == PEEK:
                 fault, lead = chance.choice(overlapped), chance.uniform(*_PEEKS_LEAD)
                 long = before % 4 == 3  # A peek waits for a long message, and so overlaps less.
-            # Four rounds cover both sides on both kinds of message.
+            # Four rounds cover the leader's node and another, on both long and short messages.
             side = bool((setup.seed + (before + 1) // 2) % 2) if fault in ISOLATING_FAULTS else None
             delay, pick = chance.uniform(0.2, 0.6), chance.random()
             at_commit = setup.hold and chance.random() < 0.5

@@ -24,7 +24,7 @@ _SHORTEN_TICK = "rabbitmqctl eval 'application:set_env(rabbit, channel_tick_inte
 
 
 def setup_for(declared: Declared, setup: Setup) -> Setup:
-    """With the type that the consumer declares. Without one, --type stands for the vhost's."""
+    """Take the queue type from the consumer. If it gives none, --type stands for the vhost's."""
     kind = declared.arguments.get(TYPE, setup.type)
     if kind not in ("classic", "quorum"):
         cause = f"the consumer declares its queue with the type '{kind}'"
@@ -69,7 +69,7 @@ async def declare_for_drill(
 async def _declare_as(
     declared: Declared, link: Link, setup: Setup, name: str, ours: dict[str, Any]
 ) -> None:
-    """Never with dead-lettering, which would put the drill's messages into the user's queues."""
+    """Declare as the consumer does, but without dead-lettering into the user's real queues."""
     theirs = {k: v for k, v in declared.arguments.items() if not str(k).startswith(_DEAD_LETTERS)}
     arguments, target = theirs | {TYPE: setup.type} | ours, target_of(name, setup.partitions)
     if target.is_group:
@@ -113,7 +113,7 @@ async def _require_timeouts(link: Link, queue: Queue, timeout: float) -> None:
 
 
 async def _times_out(link: Link, queue: str, patience: float) -> bool:
-    """No client can read the interval, so hold a message that is overdue at once."""
+    """Test for a timeout with a message that is overdue at once. No client can read the tick."""
     channel, lost = await link.channel(), asyncio.Event()
     channel.on_lost = lambda _: lost.set()
     await channel.declare_queue(queue, {TYPE: "classic", CONSUMER_TIMEOUT: 1}, exclusive=True)

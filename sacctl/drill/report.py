@@ -15,11 +15,11 @@ class Round(msgspec.Struct):
     worker: str | None
     at: float
     long: bool = False
-    """Whether it landed on a message that took long."""
+    """Whether the fault landed on a message that took long."""
     leader_hit: bool | None = None
     """For a fault of the worker's node: whether the queue's leader was on that node too."""
     hit: bool = False
-    """Whether it met a worker that was active and busy, whose role then moved."""
+    """Whether the fault met a worker that was active and busy, whose role then moved."""
     gap: float | None = None
     repeats: int = 0
     took_over: str | None = None
@@ -30,7 +30,7 @@ class Round(msgspec.Struct):
     """With --hold: how many of the victim's keys were failing in `QUEUE.held` at the fault."""
     keys_resuming: int | None = None
     during_move: bool | None = None
-    """Whether the fault was set off by the sight of messages being moved there."""
+    """Whether the fault was triggered by messages being moved to `QUEUE.held`."""
 
 
 class DrillReport(Judgement, kw_only=True):
@@ -45,23 +45,23 @@ class DrillReport(Judgement, kw_only=True):
     refused: int
     peeks_started: int
     peeks_run: int
-    """Those that took the role and showed a message."""
+    """The peeks that took the role and showed a message."""
     failed_attempts: int
     failed_batches: int
-    """Those of the failed attempts that were a whole batch, with no message to blame."""
+    """The failed attempts in which a whole batch failed, with no message to blame."""
     partial_batches: int
-    """Those that were answered with `ok K`."""
+    """The batches that were answered with `ok K`."""
     requests_left_open: int | None
-    """With --post: those of a frozen worker that went on beside its successor, as they may."""
+    """With --post: a frozen worker's requests that overlapped its successor, which is allowed."""
     keys_held: int | None
     keys_resumed: int | None
-    """With --hold: how often the workers told of the events `held` and `resumed`."""
+    """With --hold: how often the workers logged the events `held` and `resumed`."""
     most_returns: int
     """The highest count of returns that a handler of sacctl's saw. A classic queue has none."""
     limit_lifted: bool
     """Whether the workers stopped short of the delivery limit, and the drill lifted it."""
     causes: list[Cause] = msgspec.field(default_factory=list)
-    """Why it is broken."""
+    """Why the verdict is `broken`."""
     declared: Declared | None = None
     """How the user's consumer declares its queue, if it does."""
     logs: str | None = None

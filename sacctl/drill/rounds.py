@@ -34,7 +34,7 @@ OVERLAP_WINDOW = 0.3
 """How long a long message goes on after its successor has begun, unless it is stopped."""
 LOAD_WITHOUT_FAULTS = 1000
 SMALL_WINDOW = 8
-"""In a smaller one, two keys that begin to fail together look like an outage, and are not held."""
+"""In a smaller window, two keys that fail together look like an outage, and are not held."""
 
 
 class _Stalled(CannotTell):
@@ -100,7 +100,7 @@ class Rounds:
         crew, setup = self._crew, self._setup
         cast = await self._have_keys_held(self._bad) if self._bad else Cast()
         victim, leader_hit = await self._choose_victim(step)
-        # A handover would undo the choice of a side.
+        # A handover would undo the choice of a victim on, or off, the leader's node.
         failing = await self._block(step.hit_leader is None) if setup.fail_for else None
         if bad := self._bad:
             bad.mend(cast.resuming)
@@ -114,7 +114,7 @@ class Rounds:
         victim.expect_fault(step, self._progress.round)
         if step.long:
             held = await self._await_long_messages(victim, held) or held
-        # Nothing is moved while a long message holds the window up.
+        # No key is moved to `QUEUE.held` while a long message holds the window up.
         during_move = bad and not step.long and await victim.wait_for_move(step.at_commit, 1)
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
         if bad:
@@ -183,7 +183,7 @@ class Rounds:
         await self._until(stage, lambda: self._crew.skipped or bad.are_held(keys, since))
 
     async def _until_nothing_is_held(self) -> None:
-        """No count shows unacked messages, but the workers remove the mark after the last."""
+        """Wait until the workers remove the held mark, as no count shows unacked messages."""
         broker, deadline = self._testbed.broker, monotonic() + STEP_TIMEOUT
         async with connected(broker, "sacctl drill") as link:
             for queue in self._testbed.target.queues:
@@ -194,7 +194,7 @@ class Rounds:
         await self._until_quiet()
 
     async def _block(self, and_return: bool) -> Attempt:
-        """Have the next message fail, and have it returned once. Gives its first attempt."""
+        """Make the next message fail, and get its first attempt. `and_return` adds a handover."""
         crew = self._crew
         crew.failed = None
         self._testbed.fail_file.touch()
@@ -207,7 +207,7 @@ class Rounds:
         return first
 
     async def _unblock(self, failing: Attempt) -> None:
-        """Let it go on failing for as long as was asked, and then succeed."""
+        """Let the message go on failing for `--fail-for`, and then succeed."""
         crew, seconds = self._crew, self._setup.fail_for or 0
         crew.start_missing()
         until = monotonic() + seconds
@@ -227,7 +227,7 @@ class Rounds:
         return peek
 
     async def _work_off_returns(self) -> None:
-        """Crashes rightly count towards a delivery limit, so no message may meet two rounds."""
+        """Work off returned messages, so none nears the delivery limit by meeting two rounds."""
         crew, keys = self._crew, self._feeder.keys or 1
         # The user's consumer may have prefetched all that there is.
         delivered = (
@@ -238,7 +238,7 @@ class Rounds:
         crew.recent_returns = 0
 
     async def _choose_victim(self, step: Step) -> tuple[Member, bool | None]:
-        """A busy worker. For a fault of its node, one that is on the planned side of the leader."""
+        """Pick a busy worker. For a node fault, try for one on or off the leader's, as planned."""
         crew, tries = self._crew, self._setup.workers
         while True:
             await asyncio.sleep(step.delay)
@@ -262,7 +262,7 @@ class Rounds:
         return names.index(leader) + 1 == member.node if leader in names else None
 
     async def _await_long_messages(self, victim: Member, queues: set[str]) -> set[str]:
-        """The queues on which it is now held up. One may have run dry, or moved."""
+        """Return the queues where the victim is on a long message. Others ran dry, or moved."""
 
         def held_up() -> set[str]:
             attempts = self._crew.at_work(victim)
@@ -273,7 +273,7 @@ class Rounds:
         return held_up()
 
     async def _line_up(self, first: bool) -> None:
-        """Restart what has gone, and wait until the workers are in line."""
+        """Restart the workers that have ended, and wait until enough are in line."""
         crew, setup, deadline = self._crew, self._setup, monotonic() + STEP_TIMEOUT
         wanted, tries = setup.workers if first else crew.kind.needed_in_line(setup), 0
         crew.start_missing()
@@ -309,7 +309,7 @@ class Rounds:
         await self._until_quiet()
 
     async def _until_quiet(self) -> None:
-        """A message that was overtaken may be the last to come."""
+        """Wait until nothing more is handled, as an overtaken message may be the last to come."""
         crew = self._crew
         while True:
             before = crew.handled + crew.repeats
@@ -318,7 +318,7 @@ class Rounds:
                 return
 
     async def _until_handled(self, stage: str, count: int, patience: float = STEP_TIMEOUT) -> None:
-        """Patience runs from the last message that was handled."""
+        """Wait until `count` messages are handled. The patience restarts with each message."""
         while (handled := self._crew.handled) < count:
             await self._until(stage, lambda: self._crew.handled > handled, patience)
 

@@ -67,7 +67,7 @@ async def _drill(
         await processes.close()
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
-        with suppress(SacctlError):  # Then they expire, unless they have --app-defaults or --hold.
+        with suppress(SacctlError):  # Leftover queues expire, except with --app-defaults or --hold.
             async with connected(broker, "sacctl drill") as link, link.borrowed() as channel:
                 for queue in target.queues:
                     await channel.delete_queue(queue)
@@ -210,7 +210,7 @@ def _judge(
 
 
 def _expect(history: History, published: int, keys: int) -> None:
-    """The messages could not say how many there would be, so tell the checker now."""
+    """Give the checker the totals, which were not known when the messages were published."""
     for (group, run, key), index in history.sequences.items():
         lane = int(key.rpartition("-")[2]) - 1 if key else 0
         history.totals[index] = published // keys + (lane < published % keys)

@@ -24,7 +24,7 @@ from sacctl.ops.survey.survey import PATIENCE
 _ATTEMPTS = msgspec.json.Decoder(list[Attempt])
 _MOST_QUESTIONS = 6
 SLOW_KEY = 4
-"""In parallel, one key takes so many times as long, so that the others overtake it."""
+"""With --parallel, one key takes this many times as long, so that the others overtake it."""
 HOLDING = "--hold", "--retry-max", "250ms"
 """With short pauses, a key resumes soon after the drill has mended it."""
 
@@ -105,7 +105,7 @@ class SacctlWorker(Member):
             self._service.close()
 
     def signal(self, number: int) -> None:
-        """The worker alone. Ending its group would make the drill clear its handlers away."""
+        """Signal only the worker. Signalling its group would stop its handlers for it."""
         if self.child:
             self.child.signal(number)
         if self._service and number == signal.SIGSTOP:
@@ -152,10 +152,10 @@ class SacctlWorker(Member):
         raise CannotTell(f"{self.name} does not answer")
 
     def lose_connection(self) -> None:
-        """It names its own turns."""
+        """There is nothing to note, as a sacctl worker names its own turns."""
 
     async def return_home(self) -> None:
-        # It may have moved to another node, where it would share the next fault with its standby.
+        # Restart it: on another node, the worker would share the next fault with its standby.
         await self.end(signal.SIGTERM)
 
 

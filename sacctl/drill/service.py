@@ -54,7 +54,7 @@ class Service:
         return Handling(self._script, self._trace, records, may_do_part=False)
 
     def name_turn(self, handling: Handling, last_chance: bool) -> bool:
-        """True once it has one. A request that no new turn accounts for belongs to the last."""
+        """Try to give the request its turn. At the last chance, a turn that is over will do."""
         record = handling.records[0]
         if record["turn"] is None:
             turn, goes_on = self._turns.latest_on(record["queue"])

@@ -15,19 +15,19 @@ class Turns:
         events.touch()
 
     def start_over(self) -> None:
-        """For a new process."""
+        """Empty the events file, for a new worker process."""
         self._catch_up()
         self.events.write_bytes(b"")
         self._read, self._latest = 0, {}
 
     def latest_on(self, queue: str) -> tuple[str | None, bool]:
-        """With whether it is still going on."""
+        """Return the worker's latest turn on the queue, and whether that is still going on."""
         self._catch_up()
         turn = self._latest.get(queue)
         return turn, turn is not None and turn not in self._over
 
     def times_told(self, event: str) -> int:
-        """By all of its processes."""
+        """Count this event across all of the worker's restarts."""
         self._catch_up()
         return self._counts[event]
 

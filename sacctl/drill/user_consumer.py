@@ -54,7 +54,7 @@ class UserConsumer(Member):
 
     @classmethod
     def make_all(cls, testbed: Testbed) -> list[Member]:
-        """One process for each partition, so that a consumer of one queue needs no change."""
+        """Run one process per worker and partition, so a single-queue consumer needs no change."""
         target = testbed.target
         members = [
             cls(testbed, f"worker-{number}{queue.removeprefix(target.name)}", number, queue)
@@ -102,7 +102,7 @@ class UserConsumer(Member):
             self._spawn(setup.worker, variables, stdout.fileno())
 
     def note_lines(self) -> None:
-        """Add all that it has printed by now to the sightings."""
+        """Add all that the consumer has printed by now to the sightings."""
         lines = super().read_lines()
         self._unobserved += lines
         for body in filter(None, map(self.parse, lines)):
@@ -138,7 +138,7 @@ class UserConsumer(Member):
         return seen
 
     def log_unfinished(self) -> None:
-        """It tells only of what it has finished."""
+        """There is nothing to log, as a user's consumer prints only what it has finished."""
 
     def connection_in(self, seen: Observation) -> str | None:
         active = seen.status.active
@@ -149,7 +149,7 @@ class UserConsumer(Member):
         self._was_hit = True
 
     def finish_long_message(self) -> None:
-        """The drill has no say in how long it takes."""
+        """Do nothing, as the drill has no say in how long the user's consumer takes."""
 
     async def step_aside(self) -> bool:
         return False
@@ -158,7 +158,7 @@ class UserConsumer(Member):
         self._new_turn()
 
     async def return_home(self) -> None:
-        """It knows one node, and returns to that."""
+        """Do nothing, as the consumer knows only one node, and reconnects to that."""
 
     def _ports(self) -> list[int]:
         return [wiretap.port for wiretap in self._wiretaps]
@@ -181,7 +181,7 @@ class UserConsumer(Member):
 
 @dataclass
 class _Witness:
-    """Notes what one connection does, each time after the lines that were printed before it."""
+    """Records what one connection does, in order with the lines that the consumer prints."""
 
     consumer: UserConsumer
     process: Process
@@ -198,7 +198,7 @@ class _Witness:
         if (parsed := self.consumer.parse(body)) is None:
             return None
         if subscription != self._active:
-            # So that no line from before this takeover passes for one from after it.
+            # Read all output now, so no line from before this takeover seems to follow it.
             self._active = subscription
             for each in self.consumer.on_same_queue:
                 each.note_lines()

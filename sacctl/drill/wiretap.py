@@ -1,6 +1,6 @@
 """The loopback port that a user's consumer connects to, where the drill overhears it.
 
-It lies before the relay, so latency and a cut do not delay what is heard.
+It sits between the consumer and the relay, so latency and a cut do not delay what it hears.
 """
 
 import asyncio

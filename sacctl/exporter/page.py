@@ -38,7 +38,7 @@ class Look:
     number: int
     timestamp: float
     began: float
-    """By `core.clock`, as are the other times here."""
+    """A `core.clock` time, as is `Page.expires`."""
     seconds: float
 
 
@@ -49,11 +49,11 @@ class Page:
     view: bytes | None = None
     """None while the broker cannot be seen."""
     counters: bytes = b""
-    """They say what has been counted, which stays true without a view."""
+    """The counters stay true without a view, so they are served even then."""
     last_look: Look | None = None
 
     def respond(self, path: str, now: float, grace: float) -> tuple[int, bytes]:
-        """It is live until `grace` after it has expired, as each look ends in a new page."""
+        """Answer a request. /live fails `grace` after expiry, as every look renews the page."""
         view = self.view if now <= self.expires else None
         if path == "/metrics":
             own = render(_OWN_HELP, self._own_samples(view is not None, now)).encode()

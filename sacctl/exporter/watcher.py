@@ -22,9 +22,9 @@ from sacctl.ops.survey.survey import Survey, surveying
 
 LOOK_PATIENCE = 20.0
 SHORT_PAUSE, SHORT_LIST = 2.0, 20
-"""A longer list is looked at only as often as the broker's statistics change."""
+"""More queues than SHORT_LIST are polled only as often as the broker's statistics change."""
 AMQP_PAUSE = 10.0
-"""Between two attempts to connect, while the API alone has to do."""
+"""The pause between attempts to connect over AMQP, while only the API answers."""
 
 
 class Watcher:
@@ -48,7 +48,7 @@ class Watcher:
         return self._page.respond(path, clock(), grace=2 * self._patience)
 
     async def run(self) -> NoReturn:
-        """Until it has seen the broker once, a failure that waiting will not mend ends it."""
+        """Watch for ever. Before the first good look, any failure but Unreachable is fatal."""
         what, groups = self._selection, StreamGroups()
         while True:
             async with surveying(self._broker, what, self._limits, groups=groups) as survey:
@@ -71,7 +71,7 @@ class Watcher:
                 survey.try_again()
 
     async def _look(self, survey: Survey) -> float:
-        """Returns the pause before the next."""
+        """Look once, replace the page, and return the pause before the next look."""
         timestamp, began, link = time.time(), clock(), survey.amqp().link
         if was_cut_off := bool(link and link.failure):
             survey.start_over()  # The broker may be back with another version.
@@ -117,7 +117,7 @@ class Watcher:
             self._journal.tell("blind", text, cause=failure.cause, since=last and last.timestamp)
 
     def _warn(self, seen: list[Observation], missing: list[Missing]) -> None:
-        """Of each thing once, for as long as it lasts."""
+        """Give each warning once, for as long as its cause lasts."""
         warnings = {each.cause for each in missing}
         for evidence in (each.evidence for each in seen):
             for source, failure in ("the API", evidence.no_api), ("AMQP", evidence.no_amqp):
@@ -135,7 +135,7 @@ class Watcher:
 
 
 def _sources(seen: list[Observation]) -> dict[str, bool]:
-    """With no queue, nothing shows whether they work."""
+    """Whether the API and AMQP work. With no queue nothing shows that, so the result is empty."""
     api = not any(each.evidence.no_api for each in seen)
     amqp = not any(each.evidence.no_amqp for each in seen)
     return {"api": api, "amqp": amqp} if seen else {}

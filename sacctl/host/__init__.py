@@ -1,1 +1,1 @@
-"""This machine: processes, files and the sandbox's nodes."""
+"""This machine: child processes, files, output and HTTP connections."""

@@ -8,11 +8,11 @@ _ARG_START = 48
 
 
 def blank_values(*options: str) -> None:
-    """Overwrite their values in place, so that the environment behind them stays as it is."""
+    """Overwrite these options' values in place, leaving the environment after argv intact."""
     words = Path("/proc/self/cmdline").read_bytes().split(b"\0")
     after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
     address = int(after_name[_ARG_START - 3])
-    if not address:  # Some sandboxes do not tell.
+    if not address:  # Some container sandboxes hide the address.
         return
     names, before = [option.encode() for option in options], b""
     for word in words:

@@ -18,7 +18,7 @@ def usual_config() -> Path:
 
 
 def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choices:
-    """With no file and no profile named, `[default]` applies unless a URL says where to go."""
+    """Load a profile. If no file or profile is named, `[default]` applies unless a URL is set."""
     named = bool(config or profile)
     if not named and has_url:
         return Choices()
@@ -70,7 +70,7 @@ def read_profiles(path: Path) -> dict[str, dict[str, Any]]:
 
 
 class SecretFile:
-    """Gives its present content, or the last one while it is being replaced."""
+    """Each call rereads the file, and falls back on the last secret while it is being replaced."""
 
     def __init__(self, path: str, what: str) -> None:
         self._path, self._what = Path(path).expanduser(), what

@@ -1,8 +1,8 @@
 """A small process that outlives its parent, in order to end what the parent started.
 
-It kills them when its input closes, as that does even on `kill -9`, or when the last deadline that
-it read there passes, as that does when the parent is frozen. Their pids are in a shared file, which
-it reads only then, so that starting a handler never has to wake it.
+It kills those processes when its stdin closes, which happens even on `kill -9`, or when the last
+deadline sent on stdin passes, which happens when the parent is frozen. Their pids are in a shared
+file that it reads only at that point, so starting a handler never has to wake it.
 
     guardian.py PARENT_PID SECRET FOLDER_TO_REMOVE
 """
@@ -18,7 +18,7 @@ from contextlib import suppress
 
 PIDS_DESCRIPTOR = 3
 MARK = "SACCTL_GUARDED"
-"""A variable that names a process's group, and stays with one that leaves it as a daemon."""
+"""This variable names a process's group, and still does after a daemon has left the group."""
 
 
 def suspend_groups(groups: Collection[int]) -> None:
@@ -50,7 +50,7 @@ def kill_groups(groups: Collection[int], secret: str) -> None:
 
 
 def _processes() -> Iterator[tuple[int, int, int, int]]:
-    """Each with its parent, group and start. psutil takes ten times as long, inside a handover."""
+    """Yield (pid, parent, group, start). psutil is ten times slower, and would delay handovers."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
             fields = stat.read(1024).rpartition(b")")[2].split(None, 20)
@@ -88,8 +88,8 @@ def main() -> None:
             deadline = array("d", data)[-1]
         else:
             break
-    # The pipe closes just before the parent is gone. Were a group stopped in between, the kernel
-    # would hang it up, and we could no longer find its descendants.
+    # The pipe closes just before the parent is gone. If we stopped a group in between, the kernel
+    # would send it SIGHUP, and we could no longer find its descendants.
     for _ in range(100):
         if os.getppid() == parent:
             time.sleep(0.0002)

@@ -18,7 +18,7 @@ from sacctl.host.loop import in_thread
 
 CONNECT_PATIENCE = 5.0
 ONE_WRITE = 8192
-"""The kernel takes so much at once from a connection that has nothing else to send."""
+"""The kernel accepts this many bytes in one write, if the connection has nothing else to send."""
 SEND_POLL = 0.002
 _RESET_ON_CLOSE, _FLUSH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
@@ -32,19 +32,19 @@ class Answer:
 @dataclass(slots=True)
 class NoAnswer:
     cause: str
-    """It ends the sentence "the service ...", and quotes nothing that the service has sent."""
+    """Completes the sentence "the service ...". It never quotes what the service has sent."""
     was_stale: bool = False
-    """Whether a kept connection closed in silence, as it does when its idle time is up."""
+    """Whether a reused connection closed with no answer, as happens at an idle timeout."""
 
 
 class NotConnected(Exception):
-    """Its text is the cause."""
+    """No connection could be made. The exception's text says why."""
 
 
 class Connection(asyncio.Protocol):
     _tcp: asyncio.Transport
     _transport: asyncio.Transport
-    """The same, or TLS on top of it."""
+    """What requests are written to: `_tcp` itself, or TLS on top of it."""
 
     def __init__(self) -> None:
         self.is_open, self.idle_since = True, 0.0
@@ -61,7 +61,7 @@ class Connection(asyncio.Protocol):
         may_send: Callable[[], bool],
         on_end: Callable[[Answer | NoAnswer], None],
     ) -> None:
-        """It is begun only if `may_send`, and a large one is completed only if that still holds."""
+        """Send a request if `may_send()`. A large one is completed only if that still holds."""
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
         head = self._http.send(h11.Request(method=b"POST", target=target, headers=headers))
         self._http.send_with_data_passthrough(h11.Data(body))
@@ -69,13 +69,13 @@ class Connection(asyncio.Protocol):
         self._on_end, self._answer, self._has_heard = on_end, None, False
         request = head + body
         self._is_sent = len(request) <= ONE_WRITE
-        # As late as can be: a freeze between this and the write lets the request out at the thaw.
+        # Checked last: after a freeze between here and the write, the request still goes out.
         if not may_send():
             return
         if self._is_sent:
             self._transport.write(request)
         else:
-            # asyncio would send what it has buffered even after a freeze, so it never gets all.
+            # Keep the last byte back, as asyncio would send its buffer even after a freeze.
             self._transport.write(memoryview(request)[:-1])
             asyncio.get_running_loop().call_soon(self._complete, request[-1:], may_send)
 
@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
         self._tcp.abort()
 
     def close(self) -> None:
-        """Politely, for one that has no request under way."""
+        """Close without a reset. This is for a connection with no request under way."""
         if self.is_open:
             self._set_linger(_FLUSH_ON_CLOSE)
             self._transport.close()
@@ -117,7 +117,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._on_end is None:
-            self.close()  # What nobody has asked for must not pass for the next answer.
+            self.close()  # Unrequested data must not be taken for the next answer.
             return
         self._has_heard = True
         self._read(data)
@@ -156,7 +156,7 @@ class Connection(asyncio.Protocol):
         if not (on_end and answer) or http.their_state is h11.SEND_BODY:
             return
         if not self._is_sent and answer.status < 300:
-            return  # It may accept a message first and read it afterwards.
+            return  # The service may answer 2xx first, and read the body afterwards.
         self._on_end = None
         if not self._is_sent:
             self.abort()
@@ -174,7 +174,7 @@ class Connection(asyncio.Protocol):
             on_end(NoAnswer(cause, was_stale))
 
     def _set_linger(self, linger: bytes) -> None:
-        with suppress(OSError):  # It is closed already.
+        with suppress(OSError):  # The socket is closed already.
             ours = self._tcp.get_extra_info("socket")
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
@@ -188,7 +188,7 @@ def system_trust() -> ssl.SSLContext:
 
 
 async def connect(service: Service, tls: ssl.SSLContext | None) -> Connection:
-    """To the first of its addresses that works. Raises NotConnected."""
+    """Connect to the first of the service's addresses that works. Raises NotConnected."""
     try:
         async with asyncio.timeout(2 * CONNECT_PATIENCE):
             found = await in_thread(

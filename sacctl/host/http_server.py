@@ -14,7 +14,7 @@ MOST_CLIENTS = 32
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Respond = Callable[[str], tuple[int, bytes]]
-"""From /live, /ready or /metrics to a status and a body. Each client's thread calls it."""
+"""Maps /live, /ready or /metrics to a status and a body. Each client's thread calls it."""
 
 
 def serve_in_background(listening: socket.socket, respond: Respond) -> None:
@@ -28,7 +28,7 @@ class _Server(ThreadingHTTPServer):
         self._clients: deque[socket.socket] = deque()
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        """The oldest client makes room, so that slow ones can shut out no probe."""
+        """At the limit, drop the oldest client, so that slow clients cannot shut out a probe."""
         self._clients = deque(each for each in (*self._clients, request) if each.fileno() >= 0)
         if len(self._clients) > MOST_CLIENTS:
             with suppress(OSError):
@@ -60,4 +60,4 @@ class _Request(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Probes would drown the program's own lines."""
+        """Log nothing, as health probes would drown the program's own lines."""

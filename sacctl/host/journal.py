@@ -1,4 +1,4 @@
-"""What a long-running command tells, as text or as events. A stalled reader cannot hold it up."""
+"""A long-running command's messages, as text or as events. A stalled reader cannot block it."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ class Journal:
     ) -> None:
         """`events` is a file, or - for stderr in place of the text.
 
-        The exporter is no consumer and has no one queue, so each of its events names its own.
+        The exporter gives no `consumer` or `queue`, as each of its events names its own.
         """
         self._consumer, self._queue, self._as_text = consumer, queue, events != "-"
         self._sink: Sink | None = None
@@ -38,7 +38,7 @@ class Journal:
         self.tell("warning" if text.startswith("warning:") else "note", text)
 
     def tell(self, event: str, text: str = "", /, **details: object) -> None:
-        """One with no text is only for the events."""
+        """Log an event. One with no text goes only to `--events`."""
         if text or self._sink:
             about = {"v": VERSION, "time": time.time(), "event": event, "queue": self._queue}
             details.setdefault("consumer", self._consumer)

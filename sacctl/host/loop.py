@@ -20,7 +20,7 @@ class Interrupted(Exception):
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """Run `main`. A stop signal cancels it once, unless it has taken those signals itself."""
+    """Run `main`. The first stop signal cancels it, unless it has set its own signal handlers."""
     raised: list[BaseException] = []
 
     async def guarded() -> T:
@@ -53,7 +53,7 @@ def on_stop_signal(callback: Callable[[int], None]) -> None:
 
 
 def on_signal(number: int, callback: Callable[[], None]) -> None:
-    """asyncio alone would drop the signal while many children end at once."""
+    """Call back on a signal. asyncio's own handler can miss one when many children end at once."""
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(number, lambda: None)  # So that the signal wakes the loop.
     signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
@@ -87,7 +87,7 @@ async def unless(event: asyncio.Event, work: Awaitable[T]) -> T | None:
 
 
 async def together(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:
-    """Both results. Unlike asyncio.gather, a failure of one cancels the other."""
+    """Await both and return their results. Unlike in `gather`, a failure cancels the other."""
     tasks = asyncio.ensure_future(first), asyncio.ensure_future(second)
     try:
         return await asyncio.gather(*tasks)

@@ -1,4 +1,4 @@
-"""Files that need no file system, which may be read-only."""
+"""Files in memory, since the file system may be read-only."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memory_file(content: bytes = b"") -> int:
-    """Its descriptor, at the start of the content."""
+    """Create a file with this content, and return its descriptor, positioned at the start."""
     # Not os.memfd_create, which conda's Python lacks.
     descriptor: int = _libc.memfd_create(b"sacctl", _CLOSE_ON_EXEC)
     if descriptor < 0:

@@ -31,12 +31,12 @@ class Output:
         self._is_awaited = False
 
     def open(self, on_failure: Callable[[OSError], None]) -> None:
-        """`on_failure` hears of trouble between writes."""
+        """Start the writer thread. `on_failure` is called for errors that occur between writes."""
         self._loop, self._on_failure = asyncio.get_running_loop(), on_failure
         threading.Thread(target=self._work, daemon=True).start()
 
     def write_now(self, records: list[Record]) -> bool:
-        """On the loop, for when a slow disk can hold up nothing else. False if it is not done."""
+        """Try to write on the loop, for when a slow disk delays nothing else. False if skipped."""
         if not self._only_files or self._pending or not self._busy.acquire(blocking=False):
             return False
         try:
@@ -46,8 +46,8 @@ class Output:
         return True
 
     def write(self, records: list[Record], only_copy: bool, done: Done) -> bool:
-        """True if it is done already. Otherwise `done` is called later."""
-        # A file's page cache answers in microseconds, which is sooner than the loop would.
+        """Write in the thread. Return True if that has finished, or else call `done` later."""
+        # Wait briefly for files: the page cache answers in microseconds, sooner than the loop.
         self._is_awaited = self._only_files and not only_copy and not self._pending
         self._pending += 1
         self._jobs.put((records, only_copy, done))
@@ -65,7 +65,7 @@ class Output:
         return False
 
     async def close(self) -> None:
-        """One last look for a rotation, unless a write is stuck."""
+        """Check one last time whether the log was rotated, unless a write is stuck."""
         if self.keeps_messages and not self._pending:
             looked: Future[OSError | None] = Future()
             self._pending, self._is_awaited = 1, False
@@ -116,7 +116,7 @@ class Output:
 
 
 def _expected(error: Exception) -> OSError:
-    """Anything else is a bug, which has to end the program rather than only the thread."""
+    """Return an OSError. Raise any other: a bug has to end the program, not just the thread."""
     if not isinstance(error, OSError):
         raise error
     return error

@@ -1,4 +1,4 @@
-"""What needs Linux says so."""
+"""A clear error for the features that need Linux."""
 
 from sys import platform
 

@@ -60,7 +60,7 @@ class Processes:
         self._deadline: float | None = None
         self.null = os.open(os.devnull, os.O_RDWR)
         self._orders = os.dup(self.null)
-        # Never written. Its readers live exactly as long as we do.
+        # Nothing is written to this pipe, so its readers wait exactly as long as we live.
         self._lifeline, self._lifeline_end = os.pipe()
         on_signal(signal.SIGCHLD, self.reap)
         self._start_guardian()
@@ -85,7 +85,7 @@ class Processes:
         return child
 
     def open_group(self) -> Child:
-        """An idle process that holds a new group open.
+        """Start an idle process that holds a new process group open.
 
         The guardian thus knows the group before any work starts in it.
         """
@@ -98,7 +98,7 @@ class Processes:
         return anchor
 
     def guard(self, child: Child) -> None:
-        """Kill this child, and any group that it comes to lead, if we go while it runs."""
+        """Have this child, and any group that it comes to lead, killed if we die first."""
         self._guarded.add(child.pid)
         guardian.write_pids(self._pids_file, self._guarded)
 
@@ -107,7 +107,7 @@ class Processes:
         return self._guardian.status is None
 
     def suspend(self, *children: Child | None) -> set[int]:
-        """Stop those that we guard, with their groups, and return their pids for `kill`."""
+        """SIGSTOP the guarded ones among these, with their groups. Return pids for `kill`."""
         pids = self._guarded & {child.pid for child in children if child}
         guardian.suspend_groups(pids)
         return pids
@@ -118,9 +118,9 @@ class Processes:
             self._release(pids)
 
     def kill_at(self, deadline: float) -> None:
-        """Have all of them killed at this `clock` time, unless a later one is set before."""
+        """Have the guardian kill all guarded processes at this `clock` time, unless renewed."""
         self._deadline = deadline
-        with suppress(BrokenPipeError, BlockingIOError):  # Its replacement will be told.
+        with suppress(BrokenPipeError, BlockingIOError):  # The next guardian will be told.
             os.write(self._orders, array("d", [deadline]))
 
     def dismiss_guardian(self) -> None:
@@ -150,7 +150,7 @@ class Processes:
             self._guardian = self.spawn(
                 [sys.executable, "-SP", *arguments], unmarked, stdio, setpgroup=0
             )
-            # In the old one's place, so that there is always a descriptor to write to.
+            # Replace the old pipe in place, so that there is always a descriptor to write to.
             os.dup2(writer, self._orders, inheritable=False)
         finally:
             os.close(orders)
@@ -184,7 +184,7 @@ class Processes:
         for child, status in ended:
             if child.on_exit:
                 child.on_exit(status)
-        # Only now, so that what a failed child leaves behind could still be killed by its pid.
+        # Release last, so that `on_exit` can still kill by pid what a failed child left behind.
         if ended:
             self._release({child.pid for child, _ in ended})
 
@@ -205,7 +205,7 @@ class ProcessGroup:
             self._anchor = processes.open_group()
         marked = {**environment, guardian.MARK: f"{processes.secret}:{self._anchor.pid}"}
         self._latest = processes.spawn(command, marked, stdio, setpgroup=self._anchor.pid)
-        # It may leave for a group of its own, as `timeout` does.
+        # Guard the child too, as it may move to a group of its own, as `timeout` does.
         processes.guard(self._latest)
         return self._latest
 
@@ -214,7 +214,7 @@ class ProcessGroup:
             os.killpg(os.getpgid(self._latest.pid), number)
 
     def let_go(self) -> set[int]:
-        """Suspend them, and return their pids for killing."""
+        """Suspend the group's processes, and return their pids for killing."""
         pids = self._processes.suspend(self._anchor, self._latest)
         self._anchor = self._latest = None
         return pids

@@ -20,7 +20,7 @@ Format = Callable[[Record], bytes]
 TRUNCATION_WINDOW, MOST_REMEMBERED = 5.0, 32 * 2**20
 """The seconds and bytes of records that a `copytruncate` may have dropped after its copy."""
 QUICKEST_ROTATION = 0.001
-"""No rotator starts its compressor sooner after the rename."""
+"""No log rotator starts to compress a file sooner than this after renaming it."""
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
@@ -47,7 +47,7 @@ class Sink:
 
 class Pipe(Sink):
     def write(self, records: Sequence[Any], only_copy: bool) -> None:
-        """What lies in a pipe is lost when its reader exits, so it is not yet taken."""
+        """Write, and wait until it is read: data left in a pipe is lost if the reader exits."""
         super().write(records, only_copy)
         pause = 0.00002
         while unread_bytes(self.descriptor):
@@ -58,16 +58,16 @@ class Pipe(Sink):
 
 
 class File(Sink):
-    """Follows its name through a rotation, and writes again what that may have lost."""
+    """A log file. After a rotation it reopens its path, and rewrites what may have been lost."""
 
     _size: int
 
     def __init__(self, name: str, descriptor: int) -> None:
         super().__init__(name, descriptor)
-        # A shell's > writes at its old offset after a truncation, which hides it behind a hole.
+        # A shell's > keeps its offset after a truncation, which a hole would then hide. So append.
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
         self._note_file()
-        # Its own path, also behind /dev/stdout or a link. One that we were handed may be hidden.
+        # Find the real path, even behind /dev/stdout or a link. An inherited file's may be hidden.
         link = f"/proc/self/fd/{descriptor}"
         path = os.readlink(link)
         self._path = path if os.path.exists(path) and os.path.samefile(path, link) else None
@@ -102,11 +102,11 @@ class File(Sink):
             try:
                 now = os.stat(self._path)
             except FileNotFoundError:
-                time.sleep(0.05)  # The rotator is about to make it, and minds if we were first.
+                time.sleep(0.05)  # The rotator is about to create the file, and must be first.
                 at_risk = just_written
             else:
                 if not os.path.samestat(now, self._file):
-                    at_risk = just_written  # The old file may have been packed before our write.
+                    at_risk = just_written  # The old file may have been compressed already.
                 elif now.st_size < self._size:
                     at_risk = b"".join(data for _, data in self._recent)
                 else:

@@ -14,7 +14,7 @@ LONGEST_LINE = 2**30
 
 
 def each_once(paths: list[str]) -> list[str]:
-    """A log that is named twice would look like a second consumer's."""
+    """Drop repeated paths, as a log that is named twice would look like a second consumer's."""
     return list({os.path.realpath(path): path for path in paths}.values())
 
 

@@ -45,11 +45,11 @@ class Ports:
         self._claims: list[socket.socket] = []
 
     def take(self, among: range, offsets: tuple[int, ...] = (0,)) -> int:
-        """Below the range that the kernel hands out, so that it is still free after a restart."""
+        """Claim a port. `among` is below the ephemeral range, so a restart finds it still free."""
         for port in random.sample(among, min(200, len(among))):
             claim = socket.socket(socket.AF_UNIX)
             try:
-                claim.bind(f"\0sacctl-sandbox-port-{port}")  # Such a name goes with its process.
+                claim.bind(f"\0sacctl-sandbox-port-{port}")  # The name dies with this process.
                 for offset in offsets:
                     socket.create_server(("127.0.0.1", port + offset)).close()
             except OSError:

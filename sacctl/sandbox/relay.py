@@ -24,7 +24,7 @@ class Relay:
         tap: Tap = bytes,
     ) -> None:
         self.latency = 0.0
-        """Seconds, in each direction."""
+        """The added delay in seconds, in each direction."""
         self._upstream = host, port
         self._tls, self._server_name = tls, server_name if tls else None
         self._tap = tap

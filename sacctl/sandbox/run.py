@@ -98,7 +98,7 @@ async def _clear_away(processes: Processes) -> None:
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    """Without the user's own settings, which would point at another broker."""
+    """The command's environment, less the user's settings that would point at another broker."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -113,7 +113,7 @@ def _environment(cluster: Cluster) -> dict[str, str]:
 
 
 async def _form(cluster: Cluster, say: Say) -> str:
-    """On a busy machine, nodes that boot together can crash, or give up looking for each other."""
+    """Boot the cluster, with retries: on a busy machine, nodes can crash or miss each other."""
     for _ in range(FRESH_STARTS if len(cluster.nodes) > 1 else 0):
         with suppress(Unreachable):  # A fault that lasts is reported by the last try.
             if version := await _try_to_form(cluster):
@@ -180,7 +180,7 @@ async def _version_if_ready(cluster: Cluster, node: SandboxNode) -> str | None:
 
 @contextmanager
 def _order_socket(folder: str) -> Iterator[str]:
-    """A short path to it, as a socket's may not pass 107 bytes."""
+    """Yield a short path to the socket in `folder`, as a socket's path is at most 107 bytes."""
     descriptor = os.open(folder, os.O_PATH)
     try:
         yield f"/proc/self/fd/{descriptor}/orders"

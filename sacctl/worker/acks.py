@@ -1,4 +1,4 @@
-"""Acks, gathered while messages fly by."""
+"""Collects acks while messages finish quickly, and sends them together."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ from sacctl.core.working.actions import Ack
 
 LONGEST_DELAY = 0.002
 DELAY_PER_HELD = 0.00002
-"""While the timeout is paused, each ack costs the broker time for every message that we hold."""
+"""While the consumer timeout is paused, an ack costs the broker time for each unacked message."""
 
 
 class Acks:

@@ -42,7 +42,7 @@ class Answers:
             return
         self._open.append(task)
         task.add_done_callback(self._open.remove)
-        # Whoever asked first has given up by now. A request is still carried out, unanswered.
+        # The oldest asker has given up by now. Its request still takes effect, unanswered.
         if len(self._open) > MOST_OPEN_REQUESTS:
             self._open[-MOST_OPEN_REQUESTS - 1].cancel()
 
@@ -53,7 +53,7 @@ class Answers:
         reply(self.report())
 
     async def _step_aside(self, request: StepAside, reply: Reply) -> None:
-        """Answers once those subscriptions have left and new ones stand at the back."""
+        """Reply once the named subscriptions have left, and new ones are at the back in line."""
         if request.stay_aside:
             self.rank = ASIDE
             self._say("standing aside until restarted or included again")

@@ -17,10 +17,10 @@ from sacctl.ops.moves import carry_out, is_steady, keep_standbys_last, members_o
 ROUND = 0.5
 ANSWER_TIMEOUT = 0.5
 SUCCESSION = 2.5
-"""After this long without a question from a lower id, take over."""
+"""A worker starts balancing after this long without a question from one with a lower id."""
 SILENCE_PATIENCES = 3
 MOVE_PATIENCES = 6
-"""A worker that is on a longer message still steps aside when it is done."""
+"""The wait for a move, in answer timeouts. A slower worker still steps aside when it is done."""
 
 
 class Balancer:

@@ -1,4 +1,4 @@
-"""One subscription on the broker: its channel, its proofs, and the one way out."""
+"""One subscription on the broker: its channel, its proofs, and how it leaves the queue."""
 
 import asyncio
 from collections.abc import Callable
@@ -54,7 +54,7 @@ class Consumer:
         channel.on_lost = self._on_lost
         self.acks = Acks(channel, wanted.prefetch)
         self._report(events.Subscribing(self._tag))
-        if self.held:  # First, so that whoever is given a message is in that line too.
+        if self.held:  # First, so that the active consumer is in line on `QUEUE.held` too.
             await self.held.subscribe()
         asked = clock()
         await channel.consume(
@@ -81,20 +81,20 @@ class Consumer:
             task.add_done_callback(self._proofs.discard)
 
     async def _prove(self, urgent: bool, is_wanted: Callable[[], bool]) -> None:
-        """Show that the queue takes commands from our node. One that is cut off answers all else.
+        """Prove that the queue takes commands from our node, as a cut-off node answers all else.
 
-        A classic queue counts for itself. On a quorum queue, a majority commits a subscription.
-        That one stands behind our own, with the same prefetch, and leaves without a cancel. So even
-        if it were promoted, it would do no more than a standby that leaves at once.
+        A classic queue answers a passive declare itself. On a quorum queue, a majority commits a
+        second subscription. It stands behind our own with the same prefetch, and leaves without a
+        cancel, so even if promoted it would do no more than a standby that leaves at once.
         """
         queue, began = self._queue, clock()
-        with suppress(SacctlError):  # Then it is still owed.
+        with suppress(SacctlError):  # The proof then simply stays outstanding.
             async with self._link.borrowed() as channel:
                 asked = clock()
                 round_trip = asked - began
                 if not self._wanted.behaviour.may_be_quorum:
                     await channel.counts(queue)
-                # With no leader it counts none, and a subscription would cost us the connection.
+                # A leaderless queue counts 0 consumers, and subscribing would end the connection.
                 elif (urgent or (await channel.counts(queue)).consumers) and is_wanted():
                     asked, tag = clock(), self._options.identity.proof_tag
                     await channel.commit_subscription(queue, tag, self._wanted.prefetch)
@@ -112,7 +112,7 @@ class Consumer:
                     if by_commit:
                         await self._prove(False, lambda: True)
                         counts = await channel.counts(self._queue)
-                    # A slow leader counts nothing at all, not even us.
+                    # A queue whose leader is slow reports zeros, even for our own consumer.
                     more_may_wait = bool(counts.ready or not counts.consumers)
             self._report(events.Settled(self._tag, more_may_wait))
 
@@ -139,7 +139,7 @@ class Consumer:
                 await self._channel.close()
 
     async def _quiet_channel(self) -> Channel | None:
-        """With all acks sent, and with no proof in line that could be promoted in our place."""
+        """Send all acks, and wait for open proofs, as one could be promoted in our place."""
         if self._channel is None or self._channel.failure:
             return None
         self.acks.flush()

@@ -22,7 +22,7 @@ from sacctl.worker.preflight import Queues
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
 QUIET_FAILURES = 4
 LONGEST_PAUSE = 300.0
-"""Each refusal is a line in the broker's log, and some users never get the permission."""
+"""The longest retry pause. The broker logs each refusal, and some users never get permission."""
 
 
 class ControlChannel:
@@ -43,7 +43,7 @@ class ControlChannel:
         self._has_complained = False
 
     async def connect(self, node: int) -> None:
-        """Start afresh on `node`. Whatever ended the worker's connection may have hit this one."""
+        """Reconnect at `node`. Whatever ended the worker's connection may have hit this one too."""
         if self._link:
             self._link.abort(Unreachable("the worker has reconnected"))
         await self.close()
@@ -52,7 +52,7 @@ class ControlChannel:
         self._task = start(self._stay_open(node))
 
     async def open(self, queues: Queues, round_trip: float) -> None:
-        """Begin to hear and answer. The worker goes on without, if that takes too long."""
+        """Start listening and answering. If that is slow, the worker goes on without waiting."""
         self._queues.set_result(queues)
         with suppress(TimeoutError):
             async with asyncio.timeout(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip):
@@ -108,7 +108,7 @@ class ControlChannel:
         await mailbox.stay_reachable()
 
     def _note_failure(self, failure: SacctlError) -> float:
-        """Returns the pause before the next try. A permission may be granted at any time, too."""
+        """Return the pause before the next try. Refusals are retried, as permissions can change."""
         self._failures += 1
         may_pass_soon = isinstance(failure, Unreachable | Missing)
         is_lasting = self._failures >= QUIET_FAILURES or not may_pass_soon

@@ -1,6 +1,6 @@
 """Joins the worker's state machine to the world: events go in, and its actions are carried out.
 
-No action calls back before it has returned. One that is done at once returns its event.
+No action calls `report` before it has returned. One that finishes at once returns its event.
 """
 
 import asyncio
@@ -59,9 +59,9 @@ class Dispatcher:
         self._holding = Holding(broker, options, self.report, say)
         self._consumers: dict[str, Consumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
-        """What is under way for each subscription, and ends with it."""
+        """Each subscription's background tasks, which are cancelled when it leaves."""
         self._unrecorded: dict[str, dict[int, Work]] = {}
-        """Each job's last attempt, by subscription, where there is a log for it."""
+        """Each job's last attempt, by subscription. It is kept only if attempts are logged."""
         self._admission, self._marking = asyncio.Semaphore(JOINS_AT_ONCE), asyncio.Lock()
         self._line_changed = asyncio.Event()
         self._wall_time = self._last_record = 0.0
@@ -74,18 +74,18 @@ class Dispatcher:
             self.report(events.Resumed())
         news = [event]
         for each in news:
-            # Read before the lease is, so that no record can claim a moment after that check.
+            # Read before the lease is checked, so that no record is dated after that check.
             self._wall_time = time.time()
             for action in self._worker.handle(each, clock()):
                 if outcome := _ACTIONS[type(action)](self, action):
                     news.append(outcome)
 
     def note_resumed(self) -> None:
-        """From a signal handler, which may interrupt anything."""
+        """Only set a flag, as the caller is a signal handler, which may interrupt anything."""
         self._was_resumed = True
 
     async def serve(self, link: Link, pings: Channel, connected: events.Connected) -> None:
-        """Until the worker has stopped and left, or the connection is lost."""
+        """Run on this connection until the worker has stopped and left, or the link is lost."""
         self._link, self._pings = link, pings
         link.request_timeout = None
         ticking = start(self._keep_ticking(min(TICK, connected.term / PROOFS_PER_TERM)))
@@ -96,19 +96,19 @@ class Dispatcher:
             await self.until(lambda: not self._worker.subscriptions)
         finally:
             ticking.cancel()
-            # Whatever ended this connection may have hit those.
+            # Whatever ended this connection may have hit those for parking and holding too.
             await together(self._parking.close(), self._holding.close())
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         return await self._destination.warm_up(queues)
 
     async def until(self, reached: Callable[[], bool]) -> None:
-        """Looks again whenever a subscription has joined or left."""
+        """Wait until `reached` holds, checking it whenever a subscription joins or leaves."""
         while not reached():
             await self._line_changed.wait()
 
     async def ping(self) -> None:
-        with suppress(SacctlError):  # The link has told everyone.
+        with suppress(SacctlError):  # The link reports its own failure.
             asked = clock()
             await self._pings.set_prefetch(1)
             self.report(events.Pinged(asked, clock() - asked))
@@ -126,7 +126,7 @@ class Dispatcher:
             self.report(events.Tick(receiving=wire.partial_reads > before))
 
     def _start_chore(self, tag: str, name: object, chore: Coroutine[Any, Any, None]) -> None:
-        """In place of an earlier one of that name."""
+        """Start a background task for a subscription, cancelling an earlier one of that name."""
         chores = self._chores.setdefault(tag, {})
         if name in chores:
             chores[name].cancel()
@@ -177,7 +177,7 @@ class Dispatcher:
     def _leave(self, action: actions.Leave) -> None:
         async def leave() -> None:
             async with self._marking:
-                pass  # A mark has to stand before the messages that it protects are returned.
+                pass  # A delivery-limit mark must be set before the messages it protects go back.
             if consumer := self._consumers.get(action.tag):
                 await consumer.leave(action)
                 del self._consumers[action.tag]
@@ -196,7 +196,7 @@ class Dispatcher:
     def _mark_limit(self, action: actions.MarkLimit) -> None:
         async def mark(link: Link) -> None:
             async with self._marking:
-                with suppress(SacctlError):  # The next inspection shows it, and a reserve is kept.
+                with suppress(SacctlError):  # The next inspection shows this; a reserve is kept.
                     if action.mark is None:
                         await remove_mark(link, action.queue)
                     else:
@@ -234,7 +234,7 @@ class Dispatcher:
             record.attempt, record.reason = work.attempt.number, action.parked_for
             if self._options.no_body:
                 record.body = record.body_base64 = None
-        # At this pace the thread would halve the rate, and no handler is left waiting.
+        # At this pace the writer thread would halve the rate, and blocking delays no handler.
         may_block = now - self._last_record < RAPID and not self._destination.is_at_work
         self._last_record = now
         done = events.Recorded(action.tag, action.job)

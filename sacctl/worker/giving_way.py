@@ -1,6 +1,6 @@
 """A worker whose own handler or service is down lets a standby try, if one could do better.
 
-Each rejoin returns the window, so when all are down, whoever has the role keeps it.
+Each rejoin returns the unacked messages, so when all workers are down, the active one stays.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ ROUND = 1.0
 
 
 async def give_way_while_unfit(worker: Worker, dispatcher: Dispatcher, say: Say) -> None:
-    """For a single queue. In a group, the balancer empties a worker that is unfit."""
+    """Only for a single queue. In a group, the balancer moves an unfit worker's partitions."""
     has_tried_blindly = False
     while True:
         await asyncio.sleep(ROUND)

@@ -1,4 +1,4 @@
-"""The HTTP server of `--listen`. Its stdin is a socket to the worker, and it ends when that does.
+"""The HTTP server of `--listen`. Its stdin is a socket to the worker, and it ends with the worker.
 
 health_server.py LISTENING_DESCRIPTOR QUEUE
 """
@@ -21,7 +21,7 @@ WORKER_PATIENCE = 3.0
 
 
 class _Worker:
-    """Those who ask together share one answer, which is newer than their questions."""
+    """Asks the worker for vitals. Concurrent requests share one answer, newer than them all."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -41,7 +41,7 @@ class _Worker:
             return self._vitals if self._changed.wait_for(is_answered, WORKER_PATIENCE) else None
 
     def take_answers(self) -> None:
-        with suppress(ConnectionError, msgspec.DecodeError):  # It was killed.
+        with suppress(ConnectionError, msgspec.DecodeError):  # The worker was killed.
             for line in sys.stdin.buffer:
                 with self._changed:
                     self._vitals = msgspec.json.decode(line, type=Vitals)

@@ -58,7 +58,7 @@ class HeldConsumer:
         self._has_acked = False
         self._acks.flush()
         await self._channel.counts(self._queue)
-        # The channel may be keeping acks back until its earlier ones are committed, hence twice.
+        # Commit twice, as the channel may hold acks back until its earlier ones are committed.
         for _ in range(2 * self._behaviour.may_be_quorum):
             async with self._link.borrowed() as channel:
                 await channel.commit_subscription(self._queue, self._proof_tag, LARGEST_PREFETCH)
@@ -85,5 +85,5 @@ class HeldConsumer:
             self._report(events.HeldArrived(self._tag, arrivals))
 
     def _lose(self, failure: SacctlError) -> None:
-        """Only the main queue's going ends the worker. This one is declared again."""
+        """Only a deleted main queue ends the worker. A deleted `QUEUE.held` is declared again."""
         self._on_lost(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)

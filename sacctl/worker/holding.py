@@ -64,7 +64,7 @@ class Holding:
         try:
             return await has_held_mark(self._broker, link, queue.name)
         except CannotTell as doubt:
-            # One that is set up to do without the API would wait for ever.
+            # A worker that is set up to do without the API would otherwise wait for ever.
             if self._options.hold or not (self._options.assume_sac or queue.is_read_over_amqp):
                 raise
             if not self._has_warned:

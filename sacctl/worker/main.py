@@ -57,7 +57,7 @@ class _Life:
 
     async def run(self) -> None:
         on_stop_signal(self._on_signal)
-        # Not through the loop: this has to run before the message that was about to start.
+        # Not an asyncio handler: after a freeze, this has to run before the next message starts.
         signal.signal(signal.SIGCONT, lambda *_: self._dispatcher.note_resumed())
         self._chores.append(start(self._enforce_stop_timeout()))
         if server := self._options.listener:
@@ -89,7 +89,7 @@ class _Life:
                         await link.ended.wait()
                         raise link.failure or AssertionError("an ended link has a failure")
             except (Unreachable, Forbidden) as failure:
-                # A permission that it has had may only be missing while somebody sets it anew.
+                # A permission that the worker once had may be missing only while it is set anew.
                 may_pass = isinstance(failure, Unreachable) or self._worker.has_been_in_line
                 if not may_pass or (self._queues is None and not options.retry_connect):
                     raise
@@ -105,7 +105,7 @@ class _Life:
             await unless(stopping, asyncio.sleep(reconnect_pause(failures)))
 
     async def _prepare(self, link: Link) -> tuple[Channel, Connected]:
-        """All that can is done side by side, as each step costs a distant worker a round trip."""
+        """Get ready to subscribe. Steps overlap where they can, as each costs a round trip."""
         broker, options, say = self._broker, self._options, self._say
         control, prefetch = self._dispatcher.control, self._worker.prefetch.current
         await control.connect(link.index)

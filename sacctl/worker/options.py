@@ -24,7 +24,7 @@ class Options:
     key: tuple[str, ...] = ()
     hold: bool = False
     batch: int | None = None
-    """With one, also a single message comes as a batch."""
+    """The largest batch. If it is set, even a single message is given as a batch."""
     batch_wait: float = 0.0
     warm: bool = False
     retry_max: float = LONGEST_RETRY

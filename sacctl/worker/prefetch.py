@@ -1,7 +1,7 @@
 """A prefetch that keeps a quorum queue in order.
 
-Whoever holds only part of its returned messages reorders them by dying. So a worker takes no less
-than those that wait, or than the other consumers could return.
+A consumer that holds only part of the returned messages reorders them if it dies. So a worker's
+prefetch covers the returned messages that wait, and all that the other consumers could return.
 """
 
 import asyncio
@@ -92,9 +92,10 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
 
 
 async def _most_returned(link: Link, queues: Queues) -> int:
-    """By the statistics, which lag: what they show as held has come back, if nobody is there.
+    """Estimate the longest list of returned messages, from the statistics, which lag.
 
-    The two counts can be of different moments, and so of the same messages. Their sum could then
+    With no consumer left, what they show as unacked has come back too. The two counts are not
+    added: they may be from different moments, and so of the same messages. Their sum could then
     lengthen the list beyond what the application's own consumers take.
     """
     most = 0
@@ -131,7 +132,10 @@ async def _prefetch_of_others(
 async def plan_lowering(
     broker: Broker, link: Link, queues: Queues, me: Report, asker: Asker | None
 ) -> Lower | None:
-    """None unless the line is idle, nobody in it needs this much, and it is for us to say so."""
+    """Plan a lower prefetch, if the line is idle, nobody needs this much, and we are to say so.
+
+    That falls to the worker with the lowest id among those whose prefetch is too large.
+    """
     queue = queues.behaviours[0].queue.name
     answers = await asker.ask(queues.topics, Ask(), None, asker.patience(0.3)) if asker else []
     seated = sorted(
@@ -155,5 +159,5 @@ async def plan_lowering(
 
 
 def _largest(prefetches: Iterable[int | None]) -> int:
-    """One that is not known may be unlimited."""
+    """Return the largest prefetch. An unknown one counts as unlimited."""
     return max((each or UNLIMITED for each in prefetches), key=lambda n: n or LARGEST_PREFETCH + 1)

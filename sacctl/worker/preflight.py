@@ -34,9 +34,9 @@ from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
 SPARE_FILES, FILES_PER_HANDLER = 64, 3
-"""A stream handler's two pipes, or a command's body and headers, and one to spare."""
+"""A handler needs two pipes, or files for a body and its headers, and gets one to spare."""
 FILES_PER_REQUEST = 2
-"""Its connection, and one that is closing or a look-up of the name."""
+"""A request needs its connection, and one more file for a closing connection or a DNS lookup."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Queues:
     target: Target
     behaviours: list[Behaviour]
     statistics: list[Statistics]
-    """Of all of them, or of none."""
+    """There is an entry for every queue, or the list is empty."""
     may_be_closed: bool
-    """Whether it has an exchange of its name, as a migration's new queue does."""
+    """Whether an exchange has the first queue's name, as while a migration keeps it closed."""
 
     @property
     def topics(self) -> list[str]:
@@ -58,7 +58,10 @@ class Queues:
 
     @property
     def listed_active(self) -> dict[str, str]:
-        """One that has gone can keep its flag, but not its connection."""
+        """Each queue's active tag, by the API. A consumer that is gone may still be flagged.
+
+        It is then listed without a connection, so a consumer that has one is preferred.
+        """
         return {
             each.queue.name: max(flagged, key=lambda row: bool(row.connection)).tag
             for each in self.statistics
@@ -82,7 +85,7 @@ async def inspect(broker: Broker, link: Link, options: Options, known: Queues | 
         target = known.target if known else await find_target(broker, link, options.name)
         return target, await may_be_closed(link, target.queues[0])
 
-    # Most names are those of one queue, so the API need not wait to hear that.
+    # Most names are a single queue's, so ask the API without waiting for `locate`.
     guess = known.target.queues if known else (options.name,)
     (target, has_namesake), statistics = await together(
         locate(), statistics_of(broker, link, guess)
@@ -109,14 +112,14 @@ async def with_marks(broker: Broker, link: Link, queues: Queues) -> list[Inspect
 async def inspect_again(
     broker: Broker, link: Link, options: Options, before: Behaviour
 ) -> Inspection:
-    """It may have been deleted, declared again as another kind, or given other policies."""
+    """Inspect a queue that may have been deleted, redeclared or given other policies since."""
     name = before.queue.name
     live = await link.counts(name)
     listed = next(iter(await statistics_of(broker, link, (name,))), None)
     settings = listed.queue if listed else None
     behaviour = await _behaviour(link, options, name, settings, before.queue)
     if before.queue.type not in (None, behaviour.queue.type):
-        # Its lease, its prefetch and its control channel all depend on that.
+        # Reconnect, as the lease, the prefetch and the control channel all depend on the type.
         link.abort(Unreachable(f"'{name}' is a {behaviour.queue.type} queue now"))
     has_no_returns = live.is_blank and not live.came_late
     if listed and listed.unacked is not None:
@@ -164,7 +167,7 @@ async def _require_sac(link: Link, queue: Queue | None, options: Options) -> Non
 
 
 async def check_held_queues(broker: Broker, link: Link, target: Target) -> None:
-    """A declare cannot tell an application's queue of that name from ours, but the API can."""
+    """Refuse a `QUEUE.held` that is an application's. The API can tell, and a declare cannot."""
     for queue in target.queues:
         name = check_name(held_name(queue))
         if await exists(link, name):
@@ -230,7 +233,7 @@ def _make_room_for_files(files: int, what: str) -> None:
 async def wait_until_open(
     broker: Broker, link: Link, target: Target, is_trusted: bool, say: Say
 ) -> None:
-    """A migration keeps its new queue closed. Where that cannot be read, `is_trusted` decides."""
+    """Wait while a migration keeps the queue closed. If unsure, go on only if `is_trusted`."""
     queue = target.queues[0]
     try:
         if not await is_closed(broker, link, queue):
@@ -246,7 +249,7 @@ async def wait_until_open(
 
 
 async def wait_for_primary(link: Link, target: Target) -> bool:
-    """True if somebody is on every queue before the grace is over."""
+    """Return True if every queue has a consumer before the grace period is over."""
     deadline = monotonic() + PRIMARY_GRACE
     for queue in target.queues:
         while not (await link.counts(queue)).consumers:

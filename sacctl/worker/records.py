@@ -16,7 +16,7 @@ class RecordWriter:
     def write(
         self, records: list[Record], done: OfSubscription, only_copy: bool, may_block: bool
     ) -> Event | None:
-        """Ends in `done` or OutputFailed, which is returned if that is known at once.
+        """Write records, then report `done` or OutputFailed, or return it if known at once.
 
         With `may_block`, a slow disk can hold up nothing else, so a thread is not worth its cost.
         """
@@ -33,7 +33,7 @@ class RecordWriter:
 
 
 def write_failure(error: OSError) -> SacctlError | None:
-    """None if the reader has merely had enough."""
+    """Return the error to exit with, or None if the reader has merely closed the pipe."""
     if isinstance(error, BrokenPipeError):
         return None
     cause = f"cannot write to {error.filename or 'the log'}: {error.strerror}"

@@ -38,7 +38,7 @@ class CommandHandler(Handler):
         self._child.on_exit = self._on_exit
 
     def poll(self) -> None:
-        """Its answer is its exit code, which comes with reaping."""
+        """There is nothing to poll: a command answers with its exit code, when it is reaped."""
 
     def finish(self, on_exit: Callable[[], None]) -> bool:
         return False
@@ -84,7 +84,7 @@ def _variable(text: str) -> bytes:
 
 
 def _whole_input(body: bytes) -> int:
-    """The body, complete before the handler starts: it cannot block us, or see half of it."""
+    """Return a stdin that already holds the whole body, so no handler blocks us or reads half."""
     if len(body) > select.PIPE_BUF:
         return memory_file(body)
     reader, writer = os.pipe()

@@ -23,7 +23,7 @@ class Work:
     _records: list[Record] | None = None
 
     def records(self, finished: float | None, outcome: str | None) -> list[Record]:
-        """A stream handler's input becomes the log's record, so they are made only once."""
+        """Return the records. They are built once, and serve both the handler and the log."""
         if self._records is None:
             origin = self.attempt.origin
             make = Recorder(origin.queue, origin.group, self.consumer, origin.turn).record
@@ -48,18 +48,18 @@ class Work:
 
 
 class Destination(ABC):
-    """No method reports before it has returned. One that is done at once returns its event.
+    """No method calls `report` before returning. If it finishes at once, it returns the event.
 
     Subscriptions are named by their consumer tags.
     """
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
-        """Before the worker joins them. True if that took time."""
+        """Get ready before the worker joins these queues. Return True if that took time."""
         return False
 
     @abstractmethod
     def take(self, work: Work) -> Event | None:
-        """Ends in AttemptEnded or OutputFailed, unless its subscription is stopped before."""
+        """Start an attempt, which ends in AttemptEnded or OutputFailed unless `stop` is first."""
 
     @abstractmethod
     def interrupt(self, tag: str, job: int, reason: str) -> Event | None:
@@ -67,7 +67,7 @@ class Destination(ABC):
 
     @abstractmethod
     def stop(self, tag: str, at_once: bool) -> Event | None:
-        """Ends in DestinationStopped, once none of this subscription's work can start or go on."""
+        """Stop a subscription's work. DestinationStopped follows once none of it can go on."""
 
     @property
     def is_at_work(self) -> bool:
@@ -83,5 +83,5 @@ class Destination(ABC):
         return
 
     async def close(self) -> None:
-        """Free what it has kept between attempts."""
+        """Free whatever the destination keeps between attempts."""
         return

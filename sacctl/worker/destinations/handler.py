@@ -43,13 +43,13 @@ class Hooks:
 
 
 class Handler(ABC):
-    """Serves one attempt at a time."""
+    """Runs the user's program, for one attempt at a time."""
 
     shared_output: tuple[int, ...]
     """The worker's descriptors that the program writes to."""
 
     hooks: Hooks
-    """Set by whoever has it."""
+    """Set by the handler's current owner, `Handlers` or `Spares`."""
     is_starting = False
 
     def __init__(self, group: ProcessGroup, options: Options, queue: str) -> None:
@@ -67,18 +67,18 @@ class Handler(ABC):
 
     @abstractmethod
     def begin(self, work: Work) -> None:
-        """Raises OSError if this machine cannot start it."""
+        """Start an attempt. Raises OSError if the program cannot be started."""
 
     @abstractmethod
     def poll(self) -> None:
-        """Take an answer that is there, without waiting for the loop."""
+        """Read an answer that has already arrived, without waiting for the event loop."""
 
     @abstractmethod
     def finish(self, on_exit: Callable[[], None]) -> bool:
         """Ask an idle handler to end by itself. False if nothing is running."""
 
     def let_go(self) -> set[int]:
-        """Hear no more of its processes, and return their pids for killing."""
+        """Suspend the handler's processes, stop watching them, and return their pids to kill."""
         if self._child:
             self._child.on_exit = None
             self._child = None

@@ -29,16 +29,16 @@ from sacctl.worker.options import Options
 AnyHandler = TypeVar("AnyHandler", bound=Handler)
 EXIT_PATIENCE = 5.0
 ANOTHER_TRY = 300.0
-"""Only an attempt shows whether a handler starts, and a standby makes none. So it counts as fit
-again once its program has changed, or after this long, and then twice as long each time."""
+"""Only an attempt shows whether a handler starts, and a standby makes none. So a worker counts as
+fit again once its program has changed, or after this long, and then twice as long each time."""
 
 
 @dataclass(eq=False, slots=True)
 class _Slot:
     tag: str
-    """The subscription that it has served last, and with which it ends."""
+    """The subscription that the slot served last. The handler stops when that one does."""
     queue: str
-    """What its handler is told that it serves."""
+    """The queue or group that the handler was started for."""
     handler: Handler
     work: Work | None = None
     exit_timer: asyncio.TimerHandle | None = None
@@ -115,7 +115,7 @@ class Handlers(Destination):
         return None if self._options.parallel else tag
 
     def _slot_for(self, origin: Origin) -> _Slot:
-        """The one that was last at work, so that no more processes run than the load needs."""
+        """Reuse the idle slot that worked last, so that no more processes run than needed."""
         tag = origin.tag
         if idle := self._idle.setdefault(self._pool(tag), {}):
             slot, _ = idle.popitem()
@@ -165,20 +165,20 @@ class Handlers(Destination):
             self._loop.call_soon(self._report, DestinationChecked(None))
 
     def _program_version(self) -> object:
-        """It changes when the file is replaced, edited or given other permissions."""
+        """Return a value that changes when the program's file is replaced, edited or chmodded."""
         try:
             return os.stat(self._options.command[0]).st_ctime_ns
         except OSError:
             return None
 
     def _settle(self, slot: _Slot) -> Work | None:
-        """Returns what was under way."""
+        """Clear the slot's work, and return it if there was any."""
         work, slot.work = slot.work, None
         self._at_work -= work is not None
         return work
 
     def _cut_off(self, slot: _Slot, work: Work, reason: str) -> None:
-        # It may have ended in time, while we were not looking.
+        # The attempt may have ended in time, without the loop having noticed yet.
         self._processes.reap()
         slot.handler.poll()
         if slot.work is work:
@@ -200,7 +200,7 @@ class Handlers(Destination):
             self._report_after_kill(DestinationStopped(tag))
 
     def _kill(self, handler: Handler) -> None:
-        """Suspend it now. One search for descendants serves all that go together."""
+        """Suspend the handler now and kill it next, so one scan for descendants serves many."""
         self._doomed |= handler.let_go()
         self._report_after_kill(None)
 

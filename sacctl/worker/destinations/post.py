@@ -30,7 +30,7 @@ from sacctl.worker.destinations.destination import Destination, Report, Work
 from sacctl.worker.options import Options
 
 CHECK_ROUND = 2.0
-"""A connection that has been idle for a round is closed, before a firewall can forget it."""
+"""The pause between checks. A connection idle for so long is closed, before a firewall drops it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +38,7 @@ class _Request:
     work: Work
     connecting: asyncio.Task[None] | None = None
     connection: Connection | None = None
-    """Set once the service may have seen any of it."""
+    """Set once the service may have seen any part of the request."""
 
     def abort(self) -> None:
         if self.connection:
@@ -54,7 +54,7 @@ class Post(Destination):
         self._tls = system_trust() if service.is_tls else None
         self._replaced = {name.lower() for name, _ in service.headers}
         self._requests: dict[tuple[str, int], _Request] = {}
-        """By subscription and job."""
+        """The requests under way, by consumer tag and job."""
         self._unread: set[tuple[str, int]] = set()
         self._kept: list[Connection] = []
         self._deadline, self._last_answer = 0.0, -inf
@@ -62,7 +62,7 @@ class Post(Destination):
         self._was_down = False
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
-        """The first check comes before it joins, so that it is never ready by mistake."""
+        """Check the service before the worker joins, so the worker is never ready by mistake."""
         if self._checking:
             return False
         began = clock()
@@ -75,7 +75,7 @@ class Post(Destination):
         request = self._requests[name] = _Request(work)
         connection = self._kept_connection()
         if connection and (work.attempt.number > 1 or name in self._unread):
-            # Only on a new connection is a close in silence surely the service's failure.
+            # Retry on a new connection: only there is a silent close surely the service's fault.
             connection.close()
             connection = None
         self._unread.discard(name)
@@ -143,7 +143,7 @@ class Post(Destination):
         connection.post(service.target, headers, body, self._may_send, on_end)
 
     def _may_send(self) -> bool:
-        """A worker that was frozen may have been replaced since it took the message."""
+        """Whether the lease still holds. A worker that was frozen may have been replaced."""
         if clock() < self._deadline:
             return True
         self._loop.call_soon(self._report, DeadlineMissed())
@@ -153,7 +153,7 @@ class Post(Destination):
         name = self._service.name
         if isinstance(end, NoAnswer):
             outcome = Outcome.UNREAD if end.was_stale else Outcome.FAILED
-            # Later, as the next attempt must not start before this one's socket has closed.
+            # Deferred, as the next attempt must not start before this one's socket has closed.
             self._loop.call_soon(self._end, request, outcome, f"{name} {end.cause}")
             return
         self._last_answer = clock()

@@ -13,12 +13,12 @@ from sacctl.worker.destinations.handler import Handler, Hooks
 from sacctl.worker.destinations.stream import StreamHandler
 
 AFTER_HANDOVER = 0.1
-"""A start takes the processor, which the successor may need at that moment."""
+"""The delay before a refill. Starting a handler takes CPU that the successor may need just then."""
 STAYS_UP, STEADY_AFTER = 1.0, 10.0
 
 
 class Spares:
-    """By the queue that each is told to serve. Each serves one turn, and is then replaced."""
+    """Keeps warm handlers for each queue. A handler serves one turn, and is then replaced."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Spares:
         self._failures, self._last_failure = 0, 0.0
 
     async def fill(self, wanted: Counter[str]) -> bool:
-        """Until all are ready. True if that meant waiting."""
+        """Start the wanted handlers, and wait until all are ready. True if that meant waiting."""
         self._wanted, has_waited = wanted, False
         self._refill_after(0)
         while self._missing or any(each.is_starting for each in self._waiting):
@@ -44,7 +44,7 @@ class Spares:
         return has_waited
 
     def lend(self, queue: str) -> StreamHandler | None:
-        """One that is still starting is better than none. Call `replace` either way."""
+        """Hand out a spare, even one still starting, or None. Call `replace` later either way."""
         self._lent[queue] += 1
         ours = (each for each, its_queue in self._waiting.items() if its_queue == queue)
         if handler := min(ours, key=lambda each: each.is_starting, default=None):
@@ -89,7 +89,7 @@ class Spares:
     def _on_end(self, handler: StreamHandler, outcome: Outcome, reason: str, *_: object) -> None:
         del self._waiting[handler]
         self._kill(handler)
-        if self._timer is None:  # Those that fail together count once.
+        if self._timer is None:  # Handlers that fail together count as one failure.
             is_again = self._loop.time() - self._last_failure < STEADY_AFTER + self._pause
             self._failures, self._last_failure = self._failures * is_again + 1, self._loop.time()
             again = f"starting another in {format_duration(self._pause)}"

@@ -19,7 +19,7 @@ START_POLL = 0.02
 
 
 class StreamHandler(Handler):
-    """Serves one turn, so that it never acts on state from an earlier one."""
+    """A stream handler serves one turn, so that it never acts on state from an earlier one."""
 
     shared_output = (2,)
     _stdin: int | None = None
@@ -28,12 +28,12 @@ class StreamHandler(Handler):
     _unsent = memoryview(b"")
     _answer = b""
     _length = 0
-    """Of the line that awaits its answer."""
+    """The length of the input line that awaits its answer, or 0 if there is none."""
     _batch_size: int | None = None
     _has_answered = _has_hinted = False
 
     def start(self) -> None:
-        """Raises OSError if this machine cannot start it."""
+        """Start the program. Raises OSError if that is not possible."""
         self._loop = asyncio.get_running_loop()
         theirs = {}
         try:
@@ -87,7 +87,7 @@ class StreamHandler(Handler):
         self._has_answered = self.is_starting = False
         return super().let_go()
 
-    # Its start, which ends with `ready` or else when it begins to read
+    # Startup, which ends when the handler prints `ready` (with --warm) or begins to read
 
     @property
     def _awaits_ready(self) -> bool:
@@ -135,7 +135,7 @@ class StreamHandler(Handler):
             self._timer.cancel()
             self._timer = None
 
-    # Its pipes
+    # The handler's pipes
 
     def _send_line(self) -> None:
         self._send()
@@ -163,7 +163,7 @@ class StreamHandler(Handler):
         except BlockingIOError:
             return
         if not data:
-            # Its exit code is the better reason, if it comes at once.
+            # The handler's exit code makes the better reason, so wait a moment for it.
             self._loop.remove_reader(self._stdout)
             self._loop.call_later(0.2, self._on_silence, self._child)
             return
@@ -198,7 +198,7 @@ class StreamHandler(Handler):
 
     def _on_exit(self, status: int) -> None:
         child = self._child
-        self.poll()  # It may have answered first.
+        self.poll()  # The handler may have answered before it exited.
         if child is self._child and self._stdin is not None:
             when = "before it answered" if self._length else "with no message in hand"
             self._on_gone(f"ended {when} ({describe_exit(status)})")
