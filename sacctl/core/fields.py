@@ -26,7 +26,9 @@ def field_of(document: Any, name: str) -> Any:
     """A field of a JSON value by a dotted path, whose parts may have dots too. None if absent."""
     if isinstance(document, list):
         index, dot, rest = name.partition(".")
-        if not (index.isascii() and index.isdigit() and int(index[:20]) < len(document)):
+        if not (index.isascii() and index.isdigit() and len(index) < 20):
+            return None
+        if int(index) >= len(document):
             return None
         return field_of(document[int(index)], rest) if dot else document[int(index)]
     if not isinstance(document, dict):

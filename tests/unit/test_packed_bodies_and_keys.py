@@ -8,7 +8,7 @@ import pytest
 
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.verify import verify
-from sacctl.core.fields import key_of
+from sacctl.core.fields import field_of, key_of
 from sacctl.core.messages import Delivery
 from sacctl.core.records import Recorder
 from sacctl.core.text import json_line
@@ -83,3 +83,8 @@ def test_every_key_counts(tmp_path, time, handled, keys, code):
     else:
         workers_log(log, handled, "gzip")
     assert verify([str(log)], strict=True, seq="n", key=keys, time=time, as_json=True) == code
+
+
+@pytest.mark.parametrize("index", ["1", "0" * 20 + "5", "9" * 5000])
+def test_an_index_past_the_end_of_an_array_is_a_missing_field(index):
+    assert field_of([1], index) is None
