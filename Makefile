@@ -12,7 +12,7 @@ PATH := $(BROKER)/bin:$(PATH)
 endif
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test test-long lint lint-examples completions bench soak mutants migrations frameworks picture
+.PHONY: setup demo test test-long lint lint-examples docs completions bench soak mutants migrations frameworks picture
 
 setup: $(VENV)/installed
 ifdef RABBITMQ
@@ -53,6 +53,9 @@ lint: $(VENV)/installed
 lint-examples: $(VENV)/installed
 	scripts/install-packages systemd
 	scripts/lint-examples
+
+docs: $(VENV)/installed
+	python scripts/command_pages.py
 
 completions: $(VENV)/installed
 	scripts/completions completions

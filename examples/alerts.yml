@@ -1,5 +1,5 @@
 # Prometheus rules for `sacctl exporter`, or for `sacctl status --prometheus` in a text file.
-# docs/monitoring.md explains them, and `promtool test rules alerts.test.yml` tests them.
+# `sacctl docs set-up-alerts` explains them, and `promtool test rules alerts.test.yml` tests them.
 groups:
   - name: sacctl
     rules:

@@ -1,4 +1,4 @@
-"""Drill the consumers in examples/frameworks, and write their verdicts into docs/frameworks.md.
+"""Drill the consumers in examples/frameworks, and write their verdicts into the manual.
 
     python scripts/drill_frameworks.py [--only WORD] [FOLDER]...
 
@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-EXAMPLES, PAGE = ROOT / "examples/frameworks", ROOT / "docs/frameworks.md"
+EXAMPLES, PAGE = ROOT / "examples/frameworks", ROOT / "docs/reference/client-libraries.md"
 INSTALLED = Path(sys.prefix) / "frameworks"
 SACCTL = sys.executable, "-m", "sacctl"
 LIBRARIES = {
@@ -111,7 +111,7 @@ def table(columns):
     for library, examples in LIBRARIES.items():
         for label, example in zip(("defaults", "mended"), examples, strict=True):
             if cells := [column[example] for column in columns.values() if example in column]:
-                link = f"[{label}](../examples/frameworks/{example})"
+                link = f"[{label}](../../examples/frameworks/{example})"
                 rows.append([f"{library} {version_of(library)}", link, *cells])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

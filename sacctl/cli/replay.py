@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sacctl.ops.blocked.replay import Plan
     from sacctl.ops.transfer.run import Tally
 
-_LATE = "They now follow the messages that were published after them."
+_LATE = "behind the messages that were published later."
 MOST_ORIGINS = 20
 
 
@@ -177,7 +177,7 @@ def _result_lines(plan: "Plan", tally: "Tally") -> Iterator[str]:
     if request.dry_run:
         yield "This is a dry run, so nothing was changed."
     elif tally.moved:
-        yield f"Replayed {counted(tally.moved, 'message')} to '{request.queue}'. {_LATE}"
+        yield f"Replayed {counted(tally.moved, 'message')} to '{request.queue}', {_LATE}"
     else:
         yield f"Nothing was replayed, as no message first died on '{request.queue}'."
         yield "To send it those of another queue, name that one with --died-on."

@@ -15,7 +15,8 @@ def files() -> dict[str, Path]:
     root = _PACKAGE / "manual" if (_PACKAGE / "manual").is_dir() else _PACKAGE.parent
     pages = {path.stem: path for path in (root / "docs").rglob("*.md")}
     examples = (path for path in (root / "examples").rglob("*") if path.is_file())
-    return pages | {path.name: path for path in examples if path.suffix != ".pyc"}
+    to_copy = _PACKAGE / "handler.py", *examples
+    return pages | {path.name: path for path in to_copy if path.suffix != ".pyc"}
 
 
 def find(name: str) -> Path:

@@ -64,7 +64,10 @@ async def sandbox(command: list[str], size: int, extra_config: str, say: Say) ->
         with _order_socket(str(folder)) as path:
             await asyncio.start_unix_server(partial(_take_order, cluster), path)
         where = ", ".join(str(node.port) for node in cluster.nodes)
-        say(f"RabbitMQ {version} is up on 127.0.0.1, port {where}; it goes when the command ends")
+        say(
+            f"RabbitMQ {version} is up on 127.0.0.1, port {where}; "
+            "it is removed when the command or shell ends"
+        )
         child = processes.spawn(command, environment, {})
         processes.guard(child)
         on_stop_signal(lambda number: _pass_on(child, number))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.harness import ROOT, SACCTL, eventually, lines_of, no_api, sh
+from tests.integration.harness import SACCTL, eventually, lines_of, no_api, sh
 
 CRASHES = sys.executable, Path(__file__).with_name("crashing_consumer.py")
 FAILS = sh('n=$(cat); [ "$n" != 5 ] && echo $n >> seen')
@@ -209,7 +209,7 @@ def test_a_parked_queue_needs_no_consumer_and_shows_on_its_own(lab):
     assert "parked" not in lab.findings()
 
 
-def test_the_runbooks_steps(lab):
+def test_peek_park_and_replay_in_a_row_keep_the_other_messages_order(lab):
     lab.declare("quorum", queue="orders")
     handler = lab.folder / "handle-order"
     handler.write_text(
@@ -220,11 +220,11 @@ def test_the_runbooks_steps(lab):
         lab.worker(name, "--", "./handle-order", queue="orders")
     send_thirty(lab, "orders")
     lab.workers[0].wait_for("failed", attempt=2)
-    page = (ROOT / "docs/runbook.md").read_text()
-    section = page[page.index("## One message") : page.index("## Nobody")]
-    diagnose, mend, replay = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
-    for steps in diagnose, mend.replace("4711", "id-5"), "touch mended", replay:
-        lab.shell("set -e\n" + re.sub(r"(sacctl (?:peek|park|replay) .*)", r"\1 --yes", steps))
+    lab.run("peek", "orders", "--yes")
+    lab.run("park", "orders", "--id=id-5", "--yes")
+    (lab.folder / "mended").touch()
+    lab.run("replay", "orders", "--yes")
+    lab.run("wait", "orders", "--drained")
     assert seen(lab) == [*GOOD, "5"]
     assert json.loads(lab.run("status", "orders", "--json").stdout)["queues"][0]["parked"] == 0
 

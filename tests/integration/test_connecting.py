@@ -102,7 +102,7 @@ def test_profiles_and_a_rabbitmqadmin_alias(lab):
 
 
 def test_the_least_permissions_of_each_command(lab):
-    """As docs/permissions.md lists them."""
+    """As docs/reference/permissions.md lists them."""
     own = r"^sacctl\."
     lab.run("declare", "q", "--type", "quorum", env=lab.user(configure="^q$"))
     worker = lab.user("management", own, own, f"^q$|{own}")

@@ -173,7 +173,6 @@ def test_the_examples_refer_to_what_exists(lab):
     metrics = exporter.get("metrics").text
     assert "time() - sacctl_status_timestamp_seconds" in rules
     assert all(f"# TYPE {name} " in metrics for name in re.findall(r"sacctl_\w+", rules))
-    assert all((ROOT / page).exists() for page in re.findall(r"docs/\w+\.md", rules))
     # systemd's %I turns each dash into a slash.
     assert "%I" not in (ROOT / "examples/sacctl-worker@.service").read_text()
 

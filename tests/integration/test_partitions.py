@@ -39,7 +39,7 @@ def test_a_key_stays_on_its_partition_across_a_restart(lab):
 
 
 def enable_khepri_under_a_group(lab):
-    """By the steps of docs/partitions.md."""
+    """By the steps of docs/reference/partitions.md."""
     lab.declare("classic", "--partitions", 12)
     worker = lab.worker("a")
 

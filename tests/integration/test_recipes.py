@@ -1,4 +1,4 @@
-"""The recipe of docs/migrating.md with a pause, with a backlog in flight."""
+"""The recipe of docs/how-to/migrate-a-queue.md with a pause, with a backlog in flight."""
 
 import json
 

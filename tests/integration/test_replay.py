@@ -35,7 +35,7 @@ def test_a_message_comes_back_as_it_was_and_to_no_other_queue(lab, kind):
     park_all(lab, 2)
     lab.send(b"later")
     assert "has an expiration" in lab.run("replay", "q", "--yes", code=1).stderr
-    assert "now follow" in lab.run("replay", "q", "--yes", "--force").stdout
+    assert "published later" in lab.run("replay", "q", "--yes", "--force").stdout
     later, first, second = take_all(lab)
     assert later[2] == b"later" and lab.ready("order.paid") == lab.ready("copied") == 0
     assert first == ("order.paid", rich, b"\xff")

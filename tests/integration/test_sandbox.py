@@ -15,6 +15,7 @@ from tests.integration.harness import (
     is_gone,
     run,
 )
+from tests.integration.harness.manual import Reader
 
 pytestmark = pytest.mark.any_version
 
@@ -67,7 +68,7 @@ def test_says_why_a_broker_does_not_start(env, tmp_path):
 
 @pytest.mark.parametrize(("installer", "source"), [("pip", "wheel"), ("uv", "git")])
 @pytest.mark.long
-def test_installs_outside_the_checkout(env, tmp_path, installer, source):
+def test_an_installed_copy_runs_the_first_run(env, tmp_path, installer, source):
     def call(*command):
         subprocess.run(list(map(str, command)), check=True, cwd=tmp_path, env=env)
 
@@ -78,6 +79,11 @@ def test_installs_outside_the_checkout(env, tmp_path, installer, source):
     call(BIN / "python", "-m", "venv", "venv")
     pip = [BIN / "uv", "pip"] if installer == "uv" else ["venv/bin/pip"]
     call(*pip, "install", "--quiet", *(["--python", "venv"] if installer == "uv" else []), package)
-    installed = str(tmp_path / "venv/bin/sacctl")
-    drill = installed, "drill", "--fault", "kill", "--rounds", 1
-    assert "OK  " in run("sandbox", "--", *drill, program=installed, env=env, cwd=tmp_path).stdout
+    env = env | {"PATH": f"{tmp_path / 'venv/bin'}:{env['PATH']}"}
+    page = run("docs", "first-run", program=tmp_path / "venv/bin/sacctl", env=env, cwd=tmp_path)
+    assert "$ sacctl sandbox" in page.stdout
+    reader = Reader(env, tmp_path)
+    try:
+        reader.follow(page.stdout)
+    finally:
+        reader.kill()

@@ -74,7 +74,7 @@ def test_a_worker_that_may_only_read_never_passes_a_migration(lab):
 
 
 def test_a_group_hashes_cc_and_bcc_with_the_key(lab):
-    """docs/partitions.md warns of it, as no binding or argument turns it off."""
+    """docs/reference/partitions.md warns of it, as no binding or argument turns it off."""
     lab.declare("classic", "--partitions", 8)
     with lab.channel() as channel:
         channel.confirm_delivery()

@@ -1,4 +1,4 @@
-"""docs/frameworks.md shows the examples that were drilled, and all that was changed in them."""
+"""The manual shows the examples that were drilled, and all that was changed in them."""
 
 import re
 from pathlib import Path

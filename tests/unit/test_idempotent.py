@@ -1,4 +1,4 @@
-"""The SQL of docs/idempotent.md, and the example handler, on repeats and on gaps."""
+"""The manual's SQL for an idempotent handler, and the example handler, on repeats and on gaps."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/idempotent.md").read_text()
+PAGE = (ROOT / "docs/how-to/make-a-handler-idempotent.md").read_text()
 SCHEMA, FOR_EACH_MESSAGE = re.findall(r"```sql\n(.*?);\n```", PAGE, re.DOTALL)
 
 

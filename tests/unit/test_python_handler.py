@@ -109,7 +109,7 @@ def test_a_body_without_json_is_a_value_error(body):
 
 
 def test_the_pages_handler_passes_the_pages_test(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/write-a-python-handler.md").read_text()
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(code)
     subprocess.run([sys.executable, "-m", "pytest", "test_orders.py"], cwd=tmp_path, check=True)
