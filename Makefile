@@ -1,8 +1,6 @@
 VENV ?= .venv
 PYTHON ?= python3
 SEEDS ?= 3
-# The tests mostly wait, so there are more of these than cores.
-PROCESSES ?= 8
 NODE_CLIENTS := $(VENV)/node/node_modules/express
 
 # RABBITMQ=4.3 uses that version, from Debian, in place of the system's.
@@ -39,6 +37,9 @@ demo: setup
 # TESTS narrows the run: make test TESTS=tests/unit
 test: MARKED ?= not long
 test-long: MARKED ?= long
+# The tests mostly wait, so there are more processes than cores. The long ones start whole clusters.
+test: PROCESSES ?= 8
+test-long: PROCESSES ?= 6
 test test-long: setup $(NODE_CLIENTS)
 	scripts/install-packages zsh fish logrotate postgresql prometheus
 	python -m compileall -q sacctl

@@ -153,7 +153,10 @@ def _require_complete(plan: "Plan", tally: "Tally") -> None:
 
 def _about_limit(plan: "Plan", tally: "Tally") -> list[str]:
     finding = delivery_limit(plan.backlogs[0][0].behaviour) if tally.passed else None
-    text = "Passing them has counted towards their queue's delivery limit. Before the next replay:"
+    text = (
+        f"It passed {counted(tally.passed, 'other dead letter')}, which counts towards the "
+        "dead-letter queue's delivery limit. Before the next replay, lift that limit:"
+    )
     return [text, finding.fix] if finding else []
 
 

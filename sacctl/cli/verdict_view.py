@@ -76,7 +76,7 @@ def drill_view(outcome: "Outcome") -> RenderableType:
             for index, (each, (_, mark)) in enumerate(zip(report.rounds, marks, strict=True), 1)
         ]
         parts += [
-            table(("round", "fault", "hit", "message", "gap", "repeats", "took over"), rows),
+            table(("round", "fault", "hit", "message", "gap", "finished twice", "took over"), rows),
             Text(),
         ]
     if report.refused:

@@ -97,8 +97,8 @@ def consent_to_close(survey: "Survey", observation: "Observation", yes: bool) ->
 
 
 def say_who_steps_aside(visit: "Visit") -> None:
-    if aside := ", ".join(each.report.worker.name for each in visit.workers):
-        say(f"These workers step aside, and come back in their order: {aside}")
+    if aside := ", ".join(sorted(each.report.worker.name for each in visit.workers)):
+        say(f"These workers step aside, and then get their roles back: {aside}")
 
 
 @asynccontextmanager

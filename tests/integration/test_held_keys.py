@@ -72,7 +72,7 @@ def test_with_no_worker_the_last_park_lets_workers_without_hold_in(lab, accounts
     worker.wait_for("held", key="a")
     accounts.wait_for("b")
     stop(worker)
-    assert "These are: 'a'" in lab.run("park", "q", "--held", "b", "--yes", code=1).stderr
+    assert "are held: 'a'" in lab.run("park", "q", "--held", "b", "--yes", code=1).stderr
     (seen,) = lab.json("peek", "q", "--held", "a", "--yes")["messages"]
     assert seen["headers"] == {"trace": "t"} and seen["routing_key"] == "q"
     for version in 1, 2:
@@ -98,7 +98,7 @@ def test_without_an_id_only_the_message_that_fails_is_parked(lab, accounts):
     for command in ("publish", "q.held"), ("consume", "q.held", "--drain"):
         assert "'q'" in lab.run(*command, code=4).stderr
     assert "Name 'q'" in lab.run("migrate", "q.held", "new", "--yes", code=4).stderr
-    assert "These are: 'a'" in lab.run("park", "q", "--held", "b", "--yes", code=1).stderr
+    assert "are held: 'a'" in lab.run("park", "q", "--held", "b", "--yes", code=1).stderr
     stop(worker)
     (seen,) = lab.json("peek", "q", "--held", "a", "--yes")["messages"]
     slow = sh("touch started; until [ -e go ]; do sleep 0.1; done")

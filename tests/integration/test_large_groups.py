@@ -25,10 +25,11 @@ def test_long_messages_finish_while_508_partitions_move(lab, event):
     slow = "case $SACCTL_QUEUE in q.7|q.170|q.340|q.500) true;; *) false;; esac"
     hold = "echo $SACCTL_CONSUMER >> began; until [ -e go ]; do sleep 0.1; done"
     script = f"read -r _; if {slow}; then {hold}; echo $SACCTL_CONSUMER >> ended; fi; echo ok"
-    options = "--stop-timeout", "5m", *stream(f"{script}; {ANSWERS}")
+    # Beside other tests' clusters, starting 512 handlers can take longer than the default lease.
+    options = "--stop-timeout", "5m", "--heartbeat", 20, *stream(f"{script}; {ANSWERS}")
     first = lab.worker("a", *options)
     eventually(
-        lambda: len(lines_of(lab.folder / "began")) == 4 and len(lines_of(first.log)) > 4800, 120
+        lambda: len(lines_of(lab.folder / "began")) == 4 and len(lines_of(first.log)) > 4800, 240
     )
     second = lab.worker("b", *["--standby"] * (event == "sigterm"), *options)
     if event == "sigterm":

@@ -61,6 +61,11 @@ def test_held_keys_on_an_idle_queue_are_one_warning(kind):
     assert shlex.split(finding.fix, comments=True) == ["sacctl", "peek", "q", "--held=a b"]
 
 
+def test_the_fix_is_not_a_peek_that_a_delivery_limit_would_refuse():
+    fix = findings(worker(A, keys("a")), kind="quorum", version=(4, 3))["held"].fix
+    assert fix.startswith("#") and "lift the delivery limit" in fix
+
+
 def test_having_the_held_keys_does_not_make_a_worker_active():
     status = look(worker(A, keys(is_known=False)), worker(B, keys("a"))).status
     assert (status.active.name, status.held.key_count) == ("a", 1)

@@ -87,6 +87,10 @@ def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
         if is_named(first) and first.key.isprintable():
             peek = command("peek", queue, f"--held={first.key}")
             fix = f"{peek}  # then {_DEPLOY}, and they resume by themselves"
+    if not held.doubt and status.consumers and isinstance(evidence.behaviour.delivery_limit, int):
+        # `peek` refuses on such a queue.
+        look = f"To see a held message, first lift the delivery limit, and then run: {peek}"
+        fix = advice(f"{_DEPLOY}, and they resume by themselves. {look}")
     yield Finding("held", "warning", message, fix)
 
 

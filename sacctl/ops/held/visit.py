@@ -81,8 +81,11 @@ def _reported(observation: Observation, key: str) -> HeldKey | None:
 def not_held_error(name: str, key: str, known: Iterable[str | None]) -> AnswerIsNo:
     keys = [f"'{shorten(each)}'" for each in dict.fromkeys(known) if each is not None]
     listed = ", ".join(keys[:MOST_LISTED]) + ", and more" * (len(keys) > MOST_LISTED)
-    advice = f"These are: {listed}" if keys else "No key is."
-    return AnswerIsNo(f"the key '{shorten(key)}' is not held on '{name}'", advice)
+    return AnswerIsNo(
+        f"the key '{shorten(key)}' is not held on '{name}'",
+        f"These keys are held: {listed}" if keys else "No key is held there.",
+        "A key that has only just begun to fail may be held soon. `sacctl status` shows it.",
+    )
 
 
 async def plan_held_visit(
