@@ -4,8 +4,16 @@ from typing import Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import AllVhosts, Ignore, Match, QueueArguments, selection_of
-from sacctl.cli.parsing import duration
+from sacctl.cli.options import (
+    AllVhosts,
+    Ignore,
+    Match,
+    MaxBacklog,
+    MinStandbys,
+    QueueArguments,
+    StuckAfter,
+    selection_of,
+)
 from sacctl.cli.terminal import run, show
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
@@ -19,15 +27,9 @@ from sacctl.host.config import read_text
 def check(
     broker: Broker,
     queues: QueueArguments = None,
-    min_standbys: Annotated[
-        int, typer.Option(min=0, help="Warn if there are fewer standbys than this.")
-    ] = 1,
-    max_backlog: Annotated[
-        int | None, typer.Option(min=0, help="Warn if more messages than this are ready.")
-    ] = None,
-    stuck_after: Annotated[
-        float, duration("Call a consumer stuck when it has not acked for this long.", True)
-    ] = 60,
+    min_standbys: MinStandbys = 1,
+    max_backlog: MaxBacklog = None,
+    stuck_after: StuckAfter = 60,
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,

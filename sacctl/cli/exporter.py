@@ -3,7 +3,16 @@ from typing import Annotated
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import AllVhosts, Ignore, Match, QueueArguments, selection_of
+from sacctl.cli.options import (
+    AllVhosts,
+    Ignore,
+    Match,
+    MaxBacklog,
+    MinStandbys,
+    QueueArguments,
+    StuckAfter,
+    selection_of,
+)
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.core.endpoints import Broker
@@ -35,15 +44,9 @@ def exporter(
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,
-    min_standbys: Annotated[
-        int, typer.Option(min=0, help="Warn if there are fewer standbys than this.")
-    ] = 1,
-    max_backlog: Annotated[
-        int | None, typer.Option(min=0, help="Warn if more messages than this are ready.")
-    ] = None,
-    stuck_after: Annotated[
-        float, duration("Call a consumer stuck when it has not acked for this long.", True)
-    ] = 60,
+    min_standbys: MinStandbys = 1,
+    max_backlog: MaxBacklog = None,
+    stuck_after: StuckAfter = 60,
     interval: Annotated[
         float | None,
         duration(

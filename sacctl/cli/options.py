@@ -8,6 +8,7 @@ import typer
 
 from sacctl.cli.completion import PATIENCE, offer
 from sacctl.cli.connection import CONNECTION_OPTIONS, broker_from
+from sacctl.cli.parsing import duration
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
 from sacctl.core.queues import DEFAULT_QUEUE, Selection, check_name
@@ -75,6 +76,15 @@ Ignore = Annotated[
     typer.Option(
         metavar="CODE", help="Leave out the finding with this code. Repeat it for several."
     ),
+]
+MinStandbys = Annotated[
+    int, typer.Option(min=0, help="Warn if there are fewer standbys than this.")
+]
+MaxBacklog = Annotated[
+    int | None, typer.Option(min=0, help="Warn if more messages than this are ready.")
+]
+StuckAfter = Annotated[
+    float, duration("Call a consumer stuck when it has not acked for this long.", True)
 ]
 AllVhosts = Annotated[
     bool, typer.Option("--all-vhosts", help="With no QUEUE, look in every vhost.")

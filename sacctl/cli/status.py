@@ -12,10 +12,10 @@ from sacctl.cli.options import (
     Json,
     Match,
     QueueArguments,
+    StuckAfter,
     at_most_one,
     selection_of,
 )
-from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import console, run, say, show, show_json
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
@@ -48,9 +48,7 @@ def status(
     match: Match = None,
     all_vhosts: AllVhosts = False,
     ignore: Ignore = None,
-    stuck_after: Annotated[
-        float, duration("Call a consumer stuck when it has not acked for this long.", True)
-    ] = 60,
+    stuck_after: StuckAfter = 60,
 ) -> int | None:
     """Show who is active, who waits, and what is wrong. With no QUEUE, list every SAC queue.
 

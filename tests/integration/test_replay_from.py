@@ -60,7 +60,7 @@ def test_a_delivery_limit_needs_no_policy_until_something_has_been_returned(lab)
     assert (bodies(lab), lab.ready("dlq")) == (numbered("q", range(1200)), 0)
     let_die(lab, "other", b"theirs")
     let_die(lab, "q", b"ours")
-    assert "counted towards" in lab.run(*FROM_DLQ).stdout
+    assert "counts towards" in lab.run(*FROM_DLQ).stdout
     assert "an earlier replay has returned" in lab.run(*FROM_DLQ, code=1).stderr
     assert (bodies(lab), bodies(lab, "dlq")) == ([b"ours"], [b"theirs"])
 
