@@ -10,13 +10,15 @@ from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import CannotTell
 from sacctl.core.observing.role import TAG_LAG
-from sacctl.core.observing.statistics import Statistics
+from sacctl.core.observing.statistics import SAMPLE_INTERVAL, Statistics
 from sacctl.core.queues import Queue
 from sacctl.core.visits import require_keeps
 from sacctl.ops.locate import statistics_of
 
 SETTINGS_LAST = 5.0
 """How long a queue's settings are cached. The broker's statistics lag by as much anyway."""
+SIZE_LAG = SAMPLE_INTERVAL + 1
+"""The broker collects a queue's count and its size apart, so the size can be one report older."""
 POLL = 0.25
 
 
@@ -29,6 +31,8 @@ class Room:
         self._read_at = -inf
         self._most_ready, self._most_bytes = 0, 0
         """Upper bounds: what the queue was last known to hold, plus all that we sent since."""
+        self._listed_since = inf
+        """Since when the statistics have shown their present count."""
 
     async def behaviour(self) -> Behaviour:
         if monotonic() - self._read_at > SETTINGS_LAST:
@@ -70,13 +74,14 @@ class Room:
 
     async def _contents(self, needs_size: bool) -> tuple[int | None, int | None]:
         """How many messages are ready, and at most how many bytes they have."""
-        deadline = monotonic() + TAG_LAG
+        deadline = monotonic() + TAG_LAG + SIZE_LAG
         while True:
             ready, statistics = await self._ready(), self._statistics
+            size = statistics.size if self._read_at - self._listed_since >= SIZE_LAG else None
             if ready == 0:
                 self._most_ready, self._most_bytes = 0, 0
-            elif ready is not None and ready == statistics.ready and statistics.size is not None:
-                self._most_ready, self._most_bytes = ready, statistics.size
+            elif ready is not None and ready == statistics.ready and size is not None:
+                self._most_ready, self._most_bytes = ready, size
             if ready is not None and ready <= self._most_ready:
                 return ready, self._most_bytes
             if not needs_size or monotonic() > deadline:
@@ -89,6 +94,8 @@ class Room:
 
     async def _read(self) -> None:
         for found in await statistics_of(self._broker, self._link, (self._queue,)):
+            if found.ready != self._statistics.ready:
+                self._listed_since = monotonic()
             self._statistics = found
         self._read_at = monotonic()
 
