@@ -57,6 +57,10 @@ class StuckCopies(Relay):
             self.is_stuck.set()
             self.may_go.wait(120)
 
+    def keeps_open(self):
+        # A broker can drop a publish if the connection's end comes right behind it.
+        return self.may_go.is_set()
+
 
 def test_a_copy_that_arrives_after_its_key_has_resumed_is_not_handled(lab, kind):
     lab.declare(kind)

@@ -48,6 +48,10 @@ class Relay:
     def on_answer(self):
         """Called before each read from the broker is passed on."""
 
+    def keeps_open(self):
+        """Called when one side has closed. If true, the other side is not told."""
+        return False
+
     def _pump(self, source, target, is_answer):
         in_flight = Queue(16)
         threading.Thread(target=self._pass_on, args=(in_flight, target), daemon=True).start()
@@ -55,7 +59,8 @@ class Relay:
             while data := source.recv(65536):
                 self.on_answer() if is_answer else self.on_request(data)
                 in_flight.put((time.monotonic() + self.latency, data))
-        in_flight.put((time.monotonic() + self.latency, b""))
+        if not self.keeps_open():
+            in_flight.put((time.monotonic() + self.latency, b""))
 
     def _pass_on(self, in_flight, target):
         for due, data in iter(in_flight.get, None):
