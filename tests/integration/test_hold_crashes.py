@@ -44,6 +44,9 @@ def test_a_kill_at_any_step_of_holding_and_resuming_keeps_every_account_right(la
             break
     print(f"it was killed at {step // STRIDE} of {step} steps")
     assert victim.events("held") and step
+    # The last kill may have come between a handler's write and the worker's record of it.
+    accounts.worker("last", *options)
+    lab.run("wait", "q", "--drained")
     assert lab.verify("--key", "account", "--seq", "version")["messages"] == accounts.sent.total()
 
 
