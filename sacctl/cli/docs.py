@@ -1,6 +1,5 @@
 import re
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -41,8 +40,8 @@ def _for_terminal(markdown: str) -> str:
     known = manual.files()
 
     def command(link: re.Match[str]) -> str:
-        name = Path(link[2]).name.removesuffix(".md")
+        name = manual.name_in(link[2])
         return f"{link[1]} (sacctl docs {name})" if name in known else link[1]
 
     markdown = re.sub(r"<!--.*?-->\n", "", markdown)
-    return re.sub(r"\[([^\[\]]+)\]\(([^)#]*)[^)]*\)", command, markdown)
+    return re.sub(r"\[([^\[\]]+)\]\(([^)]*)\)", command, markdown)

@@ -19,9 +19,14 @@ def files() -> dict[str, Path]:
     return pages | {path.name: path for path in to_copy if path.suffix != ".pyc"}
 
 
+def name_in(link: str) -> str:
+    """The name under which `files` has the target of a link."""
+    return Path(link.partition("#")[0]).name.removesuffix(".md")
+
+
 def find(name: str) -> Path:
     """It also takes the path in a link, so that one can be pasted."""
-    known, wanted = files(), Path(name.partition("#")[0]).name.removesuffix(".md")
+    known, wanted = files(), name_in(name)
     if wanted not in known:
         advice = suggestion(wanted, list(known)) or "For the list of pages, run: sacctl docs"
         raise BadUsage(f"the manual has no page or example '{name}'", advice)

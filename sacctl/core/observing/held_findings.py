@@ -57,41 +57,47 @@ def _of_held_queue(evidence: Evidence, status: Status, owner: str) -> Iterator[F
 
 
 def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
-    queue, name = evidence.queue, held_name(status.name)
-    peek = command("peek", queue, "--held", "KEY")
-    start = f"{command('consume', queue, *holding_options(evidence, status))} -- YOUR-HANDLER"
     if held.doubt:
-        is_tidying = status.active is not None and any(
-            keys.is_known and report.worker.id == status.active.worker_id
-            for report, keys in holders(evidence)
-        )
-        if is_tidying or is_marked(evidence) is None:
-            return
-        message = f"messages may be held: {held.doubt}"
-        fix = advice("a worker with --hold finds out, at the latest with its next message")
-        if evidence.aside.exists is False:
-            fix = advice(f"if it was deleted, delete the exchange {held_mark_name(queue.name)}")
-    else:
-        message = f"'{name}' has {held.amount}"
-        fix = advice(
-            f"{_DEPLOY}, and they resume by themselves. To see a key's first message, run: {peek}"
-        )
-        if not status.consumers:
-            fix = f"{start}  # with the handler mended"
-        elif held.key_count is None:
-            message += ", as no worker that has read it answers"
-    if held.keys:
-        first = next((each for each in held.keys if each.last_error), held.keys[0])
+        yield from _perhaps_held(evidence, status, held.doubt)
+        return
+    message = f"'{held_name(status.name)}' has {held.amount}"
+    if status.consumers and held.key_count is None:
+        message += ", as no worker that has read it answers"
+    first = next((each for each in held.keys if each.last_error), next(iter(held.keys), None))
+    if first:
         message += f"; '{shorten(first.key, 80)}' has waited for {format_duration(first.age)}"
         message += f": {first.last_error}" if first.last_error else ", and is being tried"
-        if is_named(first) and first.key.isprintable():
-            peek = command("peek", queue, f"--held={first.key}")
-            fix = f"{peek}  # then {_DEPLOY}, and they resume by themselves"
-    if not held.doubt and status.consumers and isinstance(evidence.behaviour.delivery_limit, int):
+    key = first.key if first and is_named(first) and first.key.isprintable() else None
+    yield Finding("held", "warning", message, _way_to_resume(evidence, status, key))
+
+
+def _perhaps_held(evidence: Evidence, status: Status, doubt: str) -> Iterator[Finding]:
+    is_tidying = status.active is not None and any(
+        keys.is_known and report.worker.id == status.active.worker_id
+        for report, keys in holders(evidence)
+    )
+    if is_tidying or is_marked(evidence) is None:
+        return
+    way = "a worker with --hold finds out, at the latest with its next message"
+    if evidence.aside.exists is False:
+        way = f"if it was deleted, delete the exchange {held_mark_name(evidence.queue.name)}"
+    yield Finding("held", "warning", f"messages may be held: {doubt}", advice(way))
+
+
+def _way_to_resume(evidence: Evidence, status: Status, key: str | None) -> str:
+    """`key` is a held one that can be typed into a command, if there is any."""
+    queue, resume = evidence.queue, f"{_DEPLOY}, and they resume by themselves"
+    peek = command("peek", queue, *([f"--held={key}"] if key else ["--held", "KEY"]))
+    if status.consumers and isinstance(evidence.behaviour.delivery_limit, int):
         # `peek` refuses on such a queue.
         look = f"To see a held message, first lift the delivery limit, and then run: {peek}"
-        fix = advice(f"{_DEPLOY}, and they resume by themselves. {look}")
-    yield Finding("held", "warning", message, fix)
+        return advice(f"{resume}. {look}")
+    if key:
+        return f"{peek}  # then {resume}"
+    if status.consumers:
+        return advice(f"{resume}. To see a key's first message, run: {peek}")
+    start = command("consume", queue, *holding_options(evidence, status))
+    return f"{start} -- YOUR-HANDLER  # with the handler mended"
 
 
 def _losing(evidence: Evidence, status: Status) -> Finding | None:
