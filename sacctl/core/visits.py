@@ -54,6 +54,13 @@ def require_no_alarm(alarms: list[str], effect: str) -> None:
         )
 
 
+def needs_fresh_size(observation: Observation) -> bool:
+    """Whether a limit in bytes could drop a message that a consumer holds, once it is returned."""
+    behaviour = observation.evidence.behaviour
+    is_limited = behaviour.drops_head is True and behaviour.setting("max-length-bytes") is not None
+    return is_limited and observation.status.state != "no-consumers"
+
+
 def require_survives_return(observation: Observation) -> None:
     """Refuse if a TTL or a length limit could drop an unacked message once it is returned."""
     status, evidence = observation.status, observation.evidence
@@ -66,7 +73,7 @@ def require_survives_return(observation: Observation) -> None:
         )
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Its worker can park it: --on-failure park.")
     count = None if status.ready is None else status.ready + (status.unacked or 1)
-    is_full = evidence.behaviour.is_nearly_full(count, evidence.statistics.size)
+    is_full = evidence.behaviour.is_nearly_full(count, evidence.statistics.size_at(count))
     _refuse(
         evidence.behaviour,
         ["message-ttl", *["length-limit"] * is_full],

@@ -10,15 +10,13 @@ from sacctl.core.behaviour import UNKNOWN, Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import CannotTell
 from sacctl.core.observing.role import TAG_LAG
-from sacctl.core.observing.statistics import SAMPLE_INTERVAL, Statistics
+from sacctl.core.observing.statistics import SIZE_LAG, Statistics
 from sacctl.core.queues import Queue
 from sacctl.core.visits import require_keeps
 from sacctl.ops.locate import statistics_of
 
 SETTINGS_LAST = 5.0
 """How long a queue's settings are cached. The broker's statistics lag by as much anyway."""
-SIZE_LAG = SAMPLE_INTERVAL + 1
-"""The broker collects a queue's count and its size apart, so the size can be one report older."""
 POLL = 0.25
 
 

@@ -270,6 +270,25 @@ def test_a_head_that_would_not_survive_its_return_is_left_alone(lab, arguments, 
     assert eventually(lambda: worker.records)[0]["body"] == "held"
 
 
+def test_the_head_of_a_queue_that_has_just_filled_up_in_bytes_is_left_alone(lab):
+    lab.theirs("classic", max_length_bytes=1000)
+    worker = lab.worker("a", *sh("[ -e mended ]"))
+    lab.send(b"held")
+    worker.wait_for("failed", attempt=1)
+    # The next report is 5 s away, and until then the queue looks almost empty.
+    eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("message_bytes") == 4)
+    lab.send(*[b"%100d" % number for number in range(10)])
+    assert "could be lost" in lab.run("peek", "q", "--yes", code=1).stderr
+    (lab.folder / "mended").touch()
+    assert eventually(lambda: worker.records)[0]["body"] == "held"
+
+
+def test_a_queue_far_from_its_limit_in_bytes_can_be_peeked_at(lab):
+    lab.theirs("classic", max_length_bytes=10**6)
+    retrying(lab)
+    assert lab.json("peek", "q", "--yes")["messages"][0]["body"] == "5"
+
+
 def test_messages_with_no_id_are_not_mistaken_for_each_other(lab):
     lab.declare()
     slow = lab.worker("a", "--prefetch", 5, *sh("until [ -e go ]; do sleep 0.02; done"))

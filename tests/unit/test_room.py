@@ -37,3 +37,11 @@ def test_a_size_that_is_older_than_the_count_lets_nothing_in(monkeypatch, late):
     take_300_bytes(monkeypatch, 100, late)
     with pytest.raises(AnswerIsNo, match="could be lost"):
         take_300_bytes(monkeypatch, 1000, late)
+
+
+@pytest.mark.parametrize(
+    ("listed", "count", "size"),
+    [(10, 10, 400), (10, 5, 400), (10, 30, 1200), (0, 30, None), (10, None, None)],
+)
+def test_a_size_grows_with_the_messages_that_the_statistics_have_missed(listed, count, size):
+    assert Statistics(QUEUE, ready=listed, size=40 * listed).size_at(count) == size

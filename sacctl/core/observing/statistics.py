@@ -8,6 +8,8 @@ from typing import Literal
 from sacctl.core.queues import Queue
 
 SAMPLE_INTERVAL = 5
+SIZE_LAG = SAMPLE_INTERVAL + 1
+"""The broker collects a queue's count and its size apart, so the size can be one report older."""
 LONGEST_HISTORY = 600
 """The API keeps its 5 s samples for this long."""
 
@@ -138,6 +140,13 @@ class Statistics:
         with_channel = sum(row.channel is not None for row in rows)
         there = len(rows) if self.consumers is None else min(len(rows), self.consumers)
         return with_channel < there
+
+    def size_at(self, count: int | None) -> int | None:
+        """Estimate the size in bytes, for a count of messages that may be newer than ours."""
+        listed = (self.ready or 0) + (self.unacked or 0)
+        if self.size is None or count is None or not listed:
+            return None
+        return self.size * max(count, listed) // listed
 
     @property
     def is_down(self) -> bool:

@@ -13,11 +13,13 @@ from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
+from sacctl.core.observing.statistics import SIZE_LAG
 from sacctl.core.observing.status import BLOCKED, Consumer
 from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
 from sacctl.core.visits import (
     knows_returns,
+    needs_fresh_size,
     require_alone,
     require_harmless,
     require_no_alarm,
@@ -134,6 +136,11 @@ async def plan_visit(
             f"'{status.name}' is closed by a migration",
             "Finish that migration first, by running its `sacctl migrate` command again.",
         )
+    if needs_fresh_size(observation):
+        say("waiting for the queue's present size in bytes")
+        await asyncio.sleep(SIZE_LAG)
+        (observation,) = await survey.look(thorough=False)
+        evidence, status = observation.evidence, observation.status
     if not knows_returns(observation) and evidence.statistics.rows is not None:
         say(_FRESH_COUNT)
         observation = await survey.next_report()
