@@ -129,7 +129,9 @@ def test_refusals_change_nothing(lab):
 def test_not_sac_and_a_differing_queue_print_the_command(lab, kind):
     plain_queue(lab, **{"x-queue-type": kind})
     assert "sacctl migrate old old-v2" in lab.run("declare", "old", code=4).stderr
-    lab.fix(lab.findings("old")["not-sac"], "--yes", *UNWATCHED)
+    not_sac = lab.findings("old")["not-sac"]
+    assert "a dead-letter or retry queue is fine" in not_sac["message"]
+    lab.fix(not_sac, "--yes", *UNWATCHED)
     assert lab.findings("old-v2").keys() == {"no-consumer", "old-queue"}
     said = lab.run("declare", "old-v2", "--arg", "x-max-length=5", code=4).stderr
     assert "sacctl migrate old-v2 old-v2-v2 --arg x-max-length=5" in said

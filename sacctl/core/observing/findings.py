@@ -95,6 +95,8 @@ def _not_sac(evidence: Evidence) -> Finding:
         fix = advice("subscribe over the stream protocol, as single active consumers of one name")
         return Finding("not-sac", "critical", message, fix)
     message = "this is not a single-active-consumer queue, so its consumers compete"
+    if evidence.live and not evidence.live.consumers:
+        message += "; it has none now, and a dead-letter or retry queue is fine as it is"
     new = evidence.migration.new if evidence.migration else f"{evidence.queue.name}-v2"
     fix = command("migrate", evidence.queue, new)
     if evidence.successor:
