@@ -81,6 +81,19 @@ tests:
           - {labels: '{alertname="SacQueueWarning", queue="c"}', value: 1}
           - {labels: '{alertname="SacActiveConsumerFlaps", queue="e"}', value: 1}
 
+  - name: a hung consumer that then loses its connection pages two minutes after it hung
+    interval: 1m
+    input_series:
+      - {series: 'sacctl_finding{vhost="/", queue="a", code="stuck", severity="critical"}', values: 1 1 stale}
+      - {series: 'sacctl_finding{vhost="/", queue="a", code="no-consumer", severity="critical"}', values: _ _ 1x3}
+      - {series: 'sacctl_finding{vhost="/", queue="a", code="parked", severity="warning"}', values: 1x5}
+    alert_rule_test:
+      - alertname: SacQueueCritical
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {vhost: /, queue: a, severity: critical}
+            exp_annotations: {summary: "a: no-consumer. Run sacctl status for the fix."}
+
   - name: held keys warn once, and are critical near the limit
     interval: 1m
     input_series:

@@ -13,12 +13,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No active consumer is confirmed on {{ $labels.queue }}"
+      # Without the code, the two minutes go on when one finding gives way to another, as when a
+      # stuck consumer loses its connection.
       - alert: SacQueueCritical
-        expr: sacctl_finding{severity="critical", code!="flapping"} == 1
+        expr: max without (code) (sacctl_finding{severity="critical", code!="flapping"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.queue }}: {{ $labels.code }}. Run sacctl status for the fix."
+          summary: >-
+            {{ $labels.queue }}:
+            {{- range query (printf "sacctl_finding{severity='critical', vhost=%q, queue=%q}"
+            $labels.vhost $labels.queue) }} {{ .Labels.code }}.{{ end }}
+            Run sacctl status for the fix.
       - alert: SacQueueWarning
         expr: sacctl_finding{severity="warning", code!~"flapping|held"} == 1
         for: 10m

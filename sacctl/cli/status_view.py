@@ -158,14 +158,15 @@ class StatusView:
         else:
             holders = [share for share in group_status(members).workers if share.partitions]
             active = counted(len(holders), "consumer") if holders[1:] else holders[0].label
-        standbys = [None if each.unlisted is None else each.live_standbys for each in members]
+        # While none is confirmed as active, one of those that seem to wait may be the active one.
+        is_known = all(s.unlisted is not None and s.state != "unconfirmed" for s in members)
         codes = dict.fromkeys(f.code for s in members for f in s.findings if f.severity != "note")
         return [
             text((_MARKS.get(verdict, verdict), style)),
             first.vhost * with_vhost,
             name,
             active,
-            number(None if None in standbys else min(each.live_standbys for each in members)),
+            number(min(each.live_standbys for each in members) if is_known else None),
             number(total([each.backlog for each in members])),
             "" if first.type == "stream" else number(total([each.unacked for each in members])),
             _held_count(members) if any(each.held for each in members) else "",

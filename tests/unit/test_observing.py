@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
 
+from sacctl.cli.status_view import StatusView
 from sacctl.core.identity import Identity
 from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
@@ -61,6 +63,17 @@ def answer(worker, joined_ago, delivered_ago=None, turn=1):
 def test_evidence_that_does_not_agree_names_nobody(rows, tag):
     status = likely(rows, tag)
     assert (status.state, status.active, status.ready) == ("unconfirmed", None, None)
+
+
+@pytest.mark.parametrize(("tag", "standbys"), [("b", "0"), ("dead", "?")])
+def test_a_list_does_not_count_an_unconfirmed_consumer_as_a_standby(tag, standbys):
+    seen = evidence([Row("b", flagged=True)], tag, "quorum", statistics={"consumers": 1})
+    console = Console(width=100, record=True)
+    console.print(
+        StatusView([observe(seen).likely, Status("other", "/", "classic", "not-sac")], None)
+    )
+    rows = [line.split() for line in console.export_text().splitlines()]
+    assert [row[3] for row in rows if row[1:2] == ["q"]] == [standbys]
 
 
 def test_only_a_classic_queues_live_count_stands_in_for_its_tag():
