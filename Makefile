@@ -66,7 +66,7 @@ bench: setup
 	sacctl sandbox -- python benchmarks/bench.py $(ONLY)
 
 # BROKERS lists folders that each hold a rabbitmq-server. The default is the one on PATH.
-# FAULTS is how many there are in all, 2,000 by default.
+# FAULTS is how many there are in all, 3,000 by default.
 soak: setup
 	python benchmarks/soak.py $(BROKERS)
 

@@ -4,6 +4,7 @@ Each folder holds a rabbitmq-server. With none, the one that `sacctl sandbox` fi
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,22 +17,27 @@ from sacctl.core.queues import parse_version
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PEEK, PROCESS_FAULTS
 from sacctl.sandbox.nodes import find_rabbitmq
 
-FAULTS = int(os.environ.get("FAULTS", 2000))
-AT_ONCE = 4
+FAULTS = int(os.environ.get("FAULTS", 3000))
+AT_ONCE = 8
+SHARES = {(True, 3): 2, (True, 1): 3, (False, 3): 4, (False, 1): 5}
+"""A drill's share of the faults, by whether its queue is an application's, and by its nodes.
+
+Those with slower rounds get fewer, so that all take about as long.
+"""
 SHAPES = [
+    "--prefetch 1 --latency 50ms",
+    "--partitions 2 --post --batch 10",
     "--prefetch 100",
     "--hold",
-    "--parallel 4",
-    "--prefetch 1 --latency 50ms",
-    "--partitions 3 --prefetch 20",
-    "--partitions 2 --parallel 4 --latency 20ms",
-    "--hold --batch 10 --parallel 4",
-    "--batch 20 --warm",
-    "--post --parallel 4",
-    "--batch 10 --parallel 4",
-    "--partitions 2 --post --batch 10",
     "--hold --partitions 2 --post --parallel 4",
+    "--partitions 3 --prefetch 20",
+    "--batch 20 --warm",
+    "--hold --batch 10 --parallel 4",
+    "--partitions 2 --parallel 4 --latency 20ms",
+    "--batch 10 --parallel 4",
+    "--post --parallel 4",
     "--hold --prefetch 20 --latency 20ms",
+    "--parallel 4",
 ]
 """A soak of one broker gets only as far as the eighth."""
 CONSUMER_TIMEOUT = 2
@@ -59,15 +65,15 @@ def as_an_application_has_it(version, kind, shape):
     return options, ""
 
 
-def soak(seed, setting, share):
-    nodes, folder, is_applications, kind = setting
+def soak(seed, setting, faults_per_share):
+    is_applications, folder, kind, nodes = setting
     version, shape = version_in(folder), SHAPES[seed % len(SHAPES)]
-    # Only the other drill of a setting is sure to have peeks, as they refuse a delivery limit.
-    conditions, config = " --fail-for 200ms", ""
+    # With --fail-for, every fault meets a blocked queue. Without it, faults meet flowing messages.
+    conditions, config = "", ""
     if is_applications:
         conditions, config = as_an_application_has_it(parse_version(version), kind, shape)
     shape += conditions
-    rounds = -(-FAULTS // share)
+    rounds = math.ceil(faults_per_share * SHARES[is_applications, nodes])
     options = {"type": kind, "seed": seed, "rounds": rounds, "heartbeat": 2, "work": 0.01}
     drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
     drill += shape.split()
@@ -103,13 +109,14 @@ def print_row(labels, figures, verdict):
 
 
 def main(folders):
-    settings = list(product((3, 1), folders, (False, True), ("classic", "quorum")))
+    settings = list(product((True, False), folders, ("classic", "quorum"), (3, 1)))
+    per_share = FAULTS / sum(SHARES[setting[0], setting[-1]] for setting in settings)
     headings = (
         "RabbitMQ,Type,Nodes,Options,Faults,Peeks,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
     )
     print(f"| {headings.replace(',', ' | ')} |\n{'|---' * 12}|", flush=True)
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(lambda job: soak(*job, len(settings)), enumerate(settings)))
+        results = list(pool.map(lambda job: soak(*job, per_share), enumerate(settings)))
     passed = all(result and result[1] == "ok" for result in results)
     totals = map(sum, zip(*(result[0] for result in results if result), strict=True))
     print_row(["**All**", "", "", ""], totals, "ok" if passed else "failed")
