@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -19,11 +20,6 @@ from sacctl.sandbox.nodes import find_rabbitmq
 
 FAULTS = int(os.environ.get("FAULTS", 3000))
 AT_ONCE = 8
-SHARES = {(True, 3): 2, (True, 1): 3, (False, 3): 4, (False, 1): 5}
-"""A drill's share of the faults, by whether its queue is an application's, and by its nodes.
-
-Those with slower rounds get fewer, so that all take about as long.
-"""
 SHAPES = [
     "--prefetch 1 --latency 50ms",
     "--partitions 2 --post --batch 10",
@@ -45,6 +41,8 @@ CONSUMER_TIMEOUT = 2
 # rabbitmq.conf cannot say how often a broker before 4.3 looks for timeouts.
 CHECK_OFTEN = "rpc:multicall(application, set_env, [rabbit, channel_tick_interval, 500])."
 
+Setting = namedtuple("Setting", "seed shape is_applications folder kind nodes")
+
 
 def version_in(folder):
     program = Path(folder or find_rabbitmq(), "rabbitmqctl")
@@ -65,15 +63,22 @@ def as_an_application_has_it(version, kind, shape):
     return options, ""
 
 
-def soak(seed, setting, faults_per_share):
-    is_applications, folder, kind, nodes = setting
-    version, shape = version_in(folder), SHAPES[seed % len(SHAPES)]
+def share_of_faults(setting):
+    """A drill with slower rounds gets fewer, so that all take about as long."""
+    # Without batches, most of a round with held keys goes on working off what was held.
+    resumes_slowly = "--hold" in setting.shape and "--batch" not in setting.shape
+    slowness = (2 if setting.is_applications else 1) * (1.5 if setting.nodes > 1 else 1)
+    return 1 / (slowness * (3 if resumes_slowly else 1))
+
+
+def soak(setting, rounds):
+    seed, shape, is_applications, folder, kind, nodes = setting
+    version = version_in(folder)
     # With --fail-for, every fault meets a blocked queue. Without it, faults meet flowing messages.
     conditions, config = "", ""
     if is_applications:
         conditions, config = as_an_application_has_it(parse_version(version), kind, shape)
     shape += conditions
-    rounds = math.ceil(faults_per_share * SHARES[is_applications, nodes])
     options = {"type": kind, "seed": seed, "rounds": rounds, "heartbeat": 2, "work": 0.01}
     drill = ["sacctl", "drill", "--json", *(f"--{key}={value}" for key, value in options.items())]
     drill += shape.split()
@@ -109,14 +114,16 @@ def print_row(labels, figures, verdict):
 
 
 def main(folders):
-    settings = list(product((True, False), folders, ("classic", "quorum"), (3, 1)))
-    per_share = FAULTS / sum(SHARES[setting[0], setting[-1]] for setting in settings)
+    grid = product((True, False), folders, ("classic", "quorum"), (3, 1))
+    settings = [Setting(seed, SHAPES[seed % len(SHAPES)], *each) for seed, each in enumerate(grid)]
+    shares = list(map(share_of_faults, settings))
+    rounds = [math.ceil(FAULTS * share / sum(shares)) for share in shares]
     headings = (
         "RabbitMQ,Type,Nodes,Options,Faults,Peeks,Messages,Lost,Reordered,Overlaps,Repeated,Verdict"
     )
     print(f"| {headings.replace(',', ' | ')} |\n{'|---' * 12}|", flush=True)
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(lambda job: soak(*job, per_share), enumerate(settings)))
+        results = list(pool.map(soak, settings, rounds))
     passed = all(result and result[1] == "ok" for result in results)
     totals = map(sum, zip(*(result[0] for result in results if result), strict=True))
     print_row(["**All**", "", "", ""], totals, "ok" if passed else "failed")
