@@ -27,7 +27,8 @@ from sacctl.host.programs import find_program
 from sacctl.sandbox.nodes import Cluster, Ports, SandboxNode, find_rabbitmq
 
 FOLDER_VARIABLE = "SACCTL_SANDBOX"
-BOOT_TIMEOUT = 120.0
+BOOT_TIMEOUT = 300.0
+"""As long as RabbitMQ lets a node wait for its peers. A crash is reported without this wait."""
 JOIN_TIMEOUT = 20.0
 FRESH_STARTS = 2
 _PR_SET_CHILD_SUBREAPER = 36
