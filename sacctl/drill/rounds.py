@@ -113,7 +113,9 @@ class Rounds:
             held = {attempt.queue for attempt in crew.at_work(victim)}
         victim.expect_fault(step, self._progress.round)
         if step.long:
-            held = await self._await_long_messages(victim, held) or held
+            held_up = await self._await_long_messages(victim, held)
+            # A failing message stops the feeder, so another partition may have no next message.
+            held = held if failing else held_up or held
         # No key is moved to `QUEUE.held` while a long message holds the window up.
         during_move = bad and not step.long and await victim.wait_for_move(step.at_commit, 1)
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
