@@ -18,7 +18,9 @@ def start_the_fix(lab, found, env=None):
 
 def test_from_nobody_to_healthy(lab, kind):
     lab.declare(kind)
-    assert finding(lab, "no-consumer")["fix"] == "# start its consumers"
+    assert finding(lab, "no-consumer")["fix"] == (
+        "# start its consumers, or restart any that still run but have lost their connection"
+    )
     lab.worker("first", "--", "true")
     start_the_fix(lab, finding(lab, "no-standby"))
     found = finding(lab, "one-host")

@@ -203,4 +203,5 @@ def test_watch_shows_every_queue_with_findings_and_advice_that_fits(lab):
     for code in "message-ttl", "queue-expires", "length-limit", "auto-ack", "no-standby":
         assert f"warning {code}" in shown
     whole = lab.run("status").stdout
-    assert "# start another instance of the application" in whole and "sacctl consume" not in whole
+    assert "# start another instance of the application, or restart" in whole
+    assert "sacctl consume" not in whole

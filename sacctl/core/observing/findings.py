@@ -114,7 +114,9 @@ def _has_workers(evidence: Evidence, status: Status) -> bool:
 def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
     if not _has_workers(evidence, status):
         what = "another instance of the application" if status.consumers else "its consumers"
-        return advice(f"start {what} {where}".strip())
+        # A process that hangs can miss its heartbeats, and then stays alive with no connection.
+        or_restart = ", or restart any that still run but have lost their connection"
+        return advice(f"start {what} {where}" if where else f"start {what}{or_restart}")
     flags = [*holding_options(evidence, status), *["--standby"] * bool(status.consumers)]
     consume = command("consume", evidence.queue, *flags, name=evidence.queue.group)
     return f"{consume} -- YOUR-HANDLER" + (f"  # {where}" if where else "")
