@@ -12,7 +12,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No active consumer is confirmed on {{ $labels.queue }}"
+          summary: "{{ $labels.queue }}: no active consumer is confirmed. Run sacctl status for the fix."
       # Without the code, the two minutes go on when one finding gives way to another, as when a
       # stuck consumer loses its connection.
       - alert: SacQueueCritical
@@ -93,7 +93,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "sacctl has reported no queue for 5 minutes"
+          summary: "sacctl has reported no queue for 5 minutes. See whether its exporter runs."
       - alert: SacMetricsStale
         expr: time() - sacctl_status_timestamp_seconds > 300 unless on (job, instance) sacctl_up
         labels: {severity: warning}
