@@ -20,12 +20,19 @@ class Steps:
     """One worker that is in line on its queues, and is told of one event at a time."""
 
     def __init__(
-        self, queues="q", limit=None, shared=5, parallel=None, arguments=QUORUM_ARGUMENTS, **rules
+        self,
+        queues="q",
+        limit=None,
+        shared=5,
+        parallel=None,
+        arguments=QUORUM_ARGUMENTS,
+        term=3.0,
+        **rules,
     ):
         self.now, self._delivery_tags = 100.0, iter(range(1, 10**6))
         self.worker = Worker(ME, Rules("q", **rules), Quota(limit, parallel))
         found = [Inspection(Behaviour(Queue(q, "/", "quorum", arguments), (4, 3))) for q in queues]
-        joins = self.tell(events.Connected(found, shared, 3.0), actions.Subscribe)
+        joins = self.tell(events.Connected(found, shared, term), actions.Subscribe)
         self.tags = [join.tag for join in joins]
         self.tag = self.tags[0] if joins else None
         for tag in self.tags:
@@ -108,6 +115,36 @@ def test_a_proof_that_comes_after_the_lapse_revives_nothing():
     steps.now += 3.1
     assert steps.tell(events.Proved(steps.tag, steps.now - 0.1, 0.001), actions.Disconnect)
     assert not steps.deliver(kind=actions.Attempt)
+
+
+def test_a_starved_worker_wakes_its_queues_once_and_not_for_each_late_proof():
+    steps = Steps("abcdefgh", has_handler=True)
+    before, steps.now = steps.now, steps.now + 1
+    for tag in steps.tags:
+        assert not steps.deliver(tag=tag, kind=actions.Attempt)
+
+    def wakes_after_proofs(asked):
+        proofs = [events.Proved(tag, asked, 0.001) for tag in steps.tags]
+        return [wake.tag for proof in proofs for wake in steps.tell(proof, actions.Wake)]
+
+    assert wakes_after_proofs(steps.now) == []  # No tick has shown yet that it runs again.
+    steps.tell(events.Tick(False))
+    assert wakes_after_proofs(before) == []
+    assert wakes_after_proofs(steps.now) == steps.tags
+
+
+def test_a_starved_worker_asks_for_few_proofs_between_rounds_and_still_goes_round():
+    steps = Steps([f"q.{number}" for number in range(512)], has_handler=True, term=24)
+    steps.deliver()
+    asked = []
+    for _ in range(30):
+        steps.now += 1
+        proofs = steps.tell(events.Tick(False), actions.Prove)
+        for proof in proofs:
+            steps.tell(events.Proved(proof.tag, steps.now, 0.001))
+        asked.append({proof.tag for proof in proofs})
+    assert all(0 < len(tags) <= 4 for tags in asked[:3])
+    assert set().union(*asked[:16]) == set().union(*asked[14:]) == set(steps.tags)
 
 
 def test_a_handler_that_the_guardian_killed_has_not_failed():

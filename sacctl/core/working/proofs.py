@@ -12,6 +12,8 @@ from sacctl.core.working.subscription import Subscription
 
 ROUND_OF_ALL = SPLIT_HORIZON / 2
 TERMS_BETWEEN_IDLE_PROOFS = 2
+MOST_BETWEEN_ROUNDS = 4
+"""One proof ends a doubt. A whole round after each stall would be enough work to cause the next."""
 
 
 class Proofs:
@@ -53,22 +55,26 @@ class Proofs:
 
     def ask(self, subscriptions: Collection[Subscription], at_once: bool) -> None:
         now, owed_since = self._context.now, self._owed_since
-        if not at_once and now - self._last_round < self._interval:
+        is_due = now - self._last_round >= self._interval
+        if is_due:
+            self._last_round = now
+        elif not at_once:
             return
-        self._last_round = now
         if any(each.has_messages for each in subscriptions):
             self._last_busy = now
         joined = [each for each in subscriptions if each.requested is not None]
         in_line = [each.tag for each in joined if each.takes_proofs]
         has_rested = now - self._last_busy >= self.lease.term and len(in_line) == len(joined)
         self._is_idle = not joined or (has_rested and not owed_since)
-        for _ in range(self._how_many(len(in_line))):
+        how_many, chosen = self._how_many(len(in_line)), []
+        for _ in range(how_many if is_due else min(how_many, MOST_BETWEEN_ROUNDS)):
             self._position += 1
-            owed_since.setdefault(in_line[self._position % len(in_line)], now)
+            chosen.append(in_line[self._position % len(in_line)])
+            owed_since.setdefault(chosen[-1], now)
         if self._is_idle and not owed_since:
             self._context.do(Ping())
-        # An earlier question may be stuck with a leader that has since been replaced.
-        for tag in in_line:
+        # A round repeats open questions: one may be stuck with a leader that has been replaced.
+        for tag in in_line if is_due else chosen:
             if tag in owed_since:
                 self._context.do(Prove(tag, self.lease.is_running_out(owed_since[tag], now)))
 

@@ -198,8 +198,10 @@ class Worker:
             could_start = proofs.lease.may_start(self._context.now)
             proofs.proved(subscription.tag, event.asked, event.round_trip)
             self._context.do(actions.SetDeadline(proofs.lease.expires))
+            # Waking every queue for a proof that frees none would keep a starved worker starved.
+            is_freed = not could_start and proofs.lease.may_start(self._context.now)
             # Each starts in an event of its own, so that each checks the lease at a fresh time.
-            for each in () if could_start else self.subscriptions.values():
+            for each in self.subscriptions.values() if is_freed else ():
                 if each.has_work:
                     self._context.do(Wake(each.tag, 0))
 
