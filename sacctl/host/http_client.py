@@ -69,11 +69,10 @@ class Connection(asyncio.Protocol):
         self._on_end, self._answer, self._has_heard = on_end, None, False
         request = head + body
         self._is_sent = len(request) <= ONE_WRITE
-        # Checked last: after a freeze between here and the write, the request still goes out.
         if not may_send():
             return
         if self._is_sent:
-            self._transport.write(request)
+            self._write_end(request, may_send)
         else:
             # Keep the last byte back, as asyncio would send its buffer even after a freeze.
             self._transport.write(memoryview(request)[:-1])
@@ -85,11 +84,24 @@ class Connection(asyncio.Protocol):
         if self._tcp.get_write_buffer_size() or self._transport.get_write_buffer_size():
             asyncio.get_running_loop().call_later(SEND_POLL, self._complete, rest, may_send)
         elif rest:
-            self._transport.write(rest)
+            self._write_end(rest, may_send)
             self._complete(b"", may_send)
         else:
             self._is_sent = True
             self._end_if_answered()
+
+    def _write_end(self, end: bytes, may_send: Callable[[], bool]) -> None:
+        """Complete a request in such a way that no freeze can put it off until the thaw.
+
+        TCP_CORK makes the kernel hold back the last packet, for about 0.2 s at most. After a freeze
+        before the write, the check below discards it. In a later freeze, it leaves without us.
+        """
+        self._set_option(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        self._transport.write(end)
+        if may_send():
+            self._set_option(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+        else:
+            self.abort()
 
     async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         loop = asyncio.get_running_loop()
@@ -174,9 +186,11 @@ class Connection(asyncio.Protocol):
             on_end(NoAnswer(cause, was_stale))
 
     def _set_linger(self, linger: bytes) -> None:
+        self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+
+    def _set_option(self, level: int, option: int, value: int | bytes) -> None:
         with suppress(OSError):  # The socket is closed already.
-            ours = self._tcp.get_extra_info("socket")
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            self._tcp.get_extra_info("socket").setsockopt(level, option, value)
 
 
 def system_trust() -> ssl.SSLContext:

@@ -1,24 +1,58 @@
 import asyncio
+import select
+import socket
+from contextlib import suppress
 
 import pytest
 
 from sacctl.core.service import service_at
-from sacctl.host.http_client import connect
+from sacctl.host.http_client import ONE_WRITE, connect
+
+SIZES = pytest.mark.parametrize("size", [1, 2 * ONE_WRITE])
 
 
-@pytest.mark.parametrize("may_send", [True, False])
-def test_the_lease_is_checked_once_the_request_is_built(may_send):
-    async def heard():
-        accepted = asyncio.Queue()
-        server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
-        service = service_at(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
+def post(size, may_send):
+    """Whether the service gets the whole request. `may_send` is given the service's socket."""
+
+    async def heard(listener):
+        service = service_at(f"http://127.0.0.1:{listener.getsockname()[1]}/")
         connection = await connect(service, None)
-        reader, writer = await accepted.get()
-        connection.post(service.target, service.headers, b"x", lambda: may_send, lambda _: None)
-        connection.close()
-        data = await reader.read()
-        writer.close()
-        server.close()
-        return data
+        with listener.accept()[0] as theirs:
+            body = b"!".rjust(size)
+            connection.post(service.target, service.headers, body, lambda: may_send(theirs), print)
+            await asyncio.sleep(0)  # A large request is completed in the loop's next round.
+            connection.close()
+            await asyncio.sleep(0)
+            data = b""
+            with suppress(ConnectionResetError):
+                while more := theirs.recv(1 << 16):
+                    data += more
+            return data
 
-    assert asyncio.run(heard()).startswith(b"POST") == may_send
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return asyncio.run(heard(listener)).endswith(b"!")
+
+
+@SIZES
+@pytest.mark.parametrize("may_send", [True, False])
+def test_the_lease_is_checked_once_the_request_is_built(size, may_send):
+    assert post(size, lambda _: may_send) == may_send
+
+
+@pytest.mark.parametrize(
+    ("size", "checks_passed"), [(1, 1), (2 * ONE_WRITE, 1), (2 * ONE_WRITE, 2)]
+)
+def test_a_freeze_between_a_check_and_its_write_lets_no_request_out(size, checks_passed):
+    answers = iter([True] * checks_passed)
+    assert not post(size, lambda _: next(answers, False))
+
+
+def test_a_freeze_after_the_last_check_does_not_keep_the_request_for_the_thaw():
+    has_arrived = []
+
+    def stand_still_at_the_second_check(theirs):
+        has_arrived.append(bool(select.select([theirs], [], [], 30 * len(has_arrived))[0]))
+        return True
+
+    assert post(1, stand_still_at_the_second_check)
+    assert has_arrived == [False, True]
