@@ -94,6 +94,21 @@ tests:
           - exp_labels: {vhost: /, queue: a, severity: critical}
             exp_annotations: {summary: "a: no-consumer. Run sacctl status for the fix."}
 
+  - name: a moment with no confirmed consumer does not restart the two minutes, and a recovery does
+    interval: 1m
+    input_series:
+      - {series: 'sacctl_finding{queue="a", code="stuck", severity="critical"}', values: 1 stale}
+      - {series: 'sacctl_queue_state{queue="a", state="unconfirmed"}', values: 0 1 0}
+      - {series: 'sacctl_finding{queue="a", code="no-consumer", severity="critical"}', values: _ _ 1}
+      - {series: 'sacctl_finding{queue="b", code="stuck", severity="critical"}', values: 1 stale 1}
+      - {series: 'sacctl_queue_state{queue="b", state="unconfirmed"}', values: 0 0 0}
+      - {series: 'sacctl_queue_state{queue="c", state="unconfirmed"}', values: 1 1 1}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="SacQueueCritical", queue="a"}', value: 1}
+
   - name: held keys warn once, and are critical near the limit
     interval: 1m
     input_series:

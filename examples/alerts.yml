@@ -14,9 +14,13 @@ groups:
         annotations:
           summary: "{{ $labels.queue }}: no active consumer is confirmed. Run sacctl status for the fix."
       # Without the code, the two minutes go on when one finding gives way to another, as when a
-      # stuck consumer loses its connection.
+      # stuck consumer loses its connection. The second part bridges the seconds in between.
       - alert: SacQueueCritical
-        expr: max without (code) (sacctl_finding{severity="critical", code!="flapping"}) == 1
+        expr: |
+          max without (code) (sacctl_finding{severity="critical", code!="flapping"}) == 1
+          or max without (code) (
+            max_over_time(sacctl_finding{severity="critical", code!="flapping"}[90s])
+          ) and ignoring (severity, state) sacctl_queue_state{state="unconfirmed"} == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -88,14 +92,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "sacctl exporter sees less without {{ $labels.source }}. Its log says why."
+      # The last two are critical, as no rule about a queue can be trusted while one of them fires.
       - alert: SacMetricsMissing
         expr: absent(sacctl_queue_state) unless on () sacctl_up == 0
         for: 5m
-        labels: {severity: warning}
+        labels: {severity: critical}
         annotations:
           summary: "sacctl has reported no queue for 5 minutes. See whether its exporter runs."
       - alert: SacMetricsStale
         expr: time() - sacctl_status_timestamp_seconds > 300 unless on (job, instance) sacctl_up
-        labels: {severity: warning}
+        labels: {severity: critical}
         annotations:
           summary: "sacctl status has not run for 5 minutes, so its metrics are old"
