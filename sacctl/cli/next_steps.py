@@ -49,5 +49,7 @@ def _parking(visit: Visit, head: Delivery) -> Iterator[str]:
         yield f"If they depend on it, {ADD_HOLD}."
     if doubt := doubt_about(visit):
         yield f"Make sure that the head is at fault, as {doubt}."
+    elif not visit.has_consumers:
+        yield "Nobody consumes now, so check in a consumer's log that the head is at fault."
     yield f"To park the head, {head.label}, and no other:"
     yield f"  {command('park', evidence.queue, *words)}"

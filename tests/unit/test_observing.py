@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 from rich.console import Console
 
 from sacctl.cli.status_view import StatusView
@@ -13,7 +14,7 @@ from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.groups import group_status
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.observation import Observer
-from sacctl.core.observing.progress import stalled_for
+from sacctl.core.observing.progress import drain_forecast, stalled_for
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.observing.statistics import Counts, Position, Row, Series, Statistics, Trends
 from sacctl.core.observing.status import Consumer, Status
@@ -221,9 +222,45 @@ def test_a_consumer_that_rejects_is_not_stalled():
     assert not stalled_for(evidence([], statistics={"trends": trends}))
 
 
+def abandoned(redelivered_at=(), ready=6, **more):
+    """The status of a queue that nobody consumes, and that last reported six messages."""
+    trends = Trends(redeliveries=lengths(lambda at: 6 * sum(at >= t for t in redelivered_at)))
+    statistics = {"trends": trends, "consumers": 0, "ready": 6, "unacked": 0, "ack_rate": 0.02}
+    seen = evidence([], statistics=statistics, counts=Counts(ready, 0), **more)
+    return observe(seen).status
+
+
+def fixes_in(status):
+    return {finding.code: finding.fix for finding in status.findings}
+
+
+@pytest.mark.parametrize(
+    ("redelivered_at", "ready", "is_loop"),
+    [((400, 500, 590), 6, True), ((400, 590), 6, False), ((400, 500, 590), 5, False)],
+    ids=["three crashes", "a failover and a peek", "the head was parked a moment ago"],
+)
+def test_a_crash_loop_needs_three_returns_and_the_same_head(redelivered_at, ready, is_loop):
+    assert ("crash-loop" in fixes_in(abandoned(redelivered_at, ready))) == is_loop
+
+
+def test_whoever_restarts_hung_consumers_is_first_sent_to_the_head():
+    assert "`sacctl peek q`" in fixes_in(abandoned())["no-consumer"]
+    assert "peek" not in fixes_in(abandoned(ready=0))["no-consumer"]
+
+
+def test_a_parked_message_does_not_show_that_workers_serve_the_queue():
+    assert fixes_in(abandoned(parked=1))["no-consumer"] == fixes_in(abandoned())["no-consumer"]
+
+
+def test_a_queue_that_nobody_consumes_has_no_time_to_drain():
+    status = abandoned()
+    assert "drain" not in drain_forecast(status)
+    assert "drain" in drain_forecast(structs.replace(status, state="active"))
+
+
 def fixes(queue):
     seen = Evidence(Statistics(queue), BrokerFacts((4, 0)))
-    return {finding.code: finding.fix for finding in observe(seen).status.findings}
+    return fixes_in(observe(seen).status)
 
 
 def test_fixes_that_would_undo_each_other_say_so():

@@ -13,8 +13,8 @@ from sacctl.core.observing.held_findings import HELD_CODES, held_findings, holdi
 from sacctl.core.observing.migrations import migration_findings
 from sacctl.core.observing.progress import (
     drain_forecast,
+    is_crash_loop,
     is_growing,
-    redeliveries_in_vain,
 )
 from sacctl.core.observing.role import Role
 from sacctl.core.observing.stalls import cut_off, stall_findings
@@ -108,7 +108,7 @@ def _has_workers(evidence: Evidence, status: Status) -> bool:
     """Whether it is sacctl's workers that serve this queue, and not an application."""
     if status.consumers:
         return any(each.worker_id for each in status.consumers)
-    return bool(evidence.askable or evidence.parked or holding_options(evidence, status))
+    return bool(evidence.askable or holding_options(evidence, status))
 
 
 def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
@@ -116,6 +116,12 @@ def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
         what = "another instance of the application" if status.consumers else "its consumers"
         # A process that hangs can miss its heartbeats, and then stays alive with no connection.
         or_restart = ", or restart any that still run but have lost their connection"
+        if status.ready and not status.consumers and not evidence.queue.is_stream:
+            peek = command("peek", evidence.queue)
+            or_restart = (
+                ". If they still run, they may have hung on the first message: "
+                f"see it with `{peek}` before you restart them"
+            )
         return advice(f"start {what} {where}" if where else f"start {what}{or_restart}")
     flags = [*holding_options(evidence, status), *["--standby"] * bool(status.consumers)]
     consume = command("consume", evidence.queue, *flags, name=evidence.queue.group)
@@ -166,12 +172,15 @@ def _kept_out(evidence: Evidence) -> Finding | None:
 
 def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
     force = command("handover", evidence.queue, "--force")
-    if not status.active and status.ready != 0 and (times := redeliveries_in_vain(evidence)):
+    if not status.active and status.ready != 0 and is_crash_loop(evidence):
         message = (
-            "consumers keep taking the first message, "
-            f"and then disconnecting without an ack ({times:,} redeliveries)"
+            "consumers keep taking the first message, and then disconnecting without an ack. "
+            "Repeated peeks look the same"
         )
-        fix = advice(f"see the message with `{command('peek', evidence.queue)}`, and `park` it")
+        fix = advice(
+            f"see the message with `{command('peek', evidence.queue)}`. If a consumer's log shows "
+            "that it fails on that one, mend the consumer, or `park` the message"
+        )
         yield Finding("crash-loop", "critical", message, fix)
     if status.state == "no-consumers":
         message = f"nobody consumes this {'stream' if evidence.queue.is_stream else 'queue'}"

@@ -9,6 +9,8 @@ LONGEST_INTERVAL = 300
 """The longest `collect_statistics_interval`, in seconds, at which a stall is told from silence."""
 LONGEST_PAUSE = 330
 """The longest pause between a crashing consumer's starts. Kubernetes waits up to five minutes."""
+FEWEST_CRASHES = 3
+"""A failover and a `peek` after it already redeliver twice."""
 _SLACK = 2 * SAMPLE_INTERVAL
 """Two figures of one moment can be sampled this far apart."""
 
@@ -78,8 +80,18 @@ def oldest_age(evidence: Evidence, timestamp: int | None) -> float | None:
 def is_redelivering(evidence: Evidence) -> bool:
     """Whether the queue keeps redelivering more than a failover or two would explain."""
     statistics = evidence.statistics
-    is_often = redeliveries_in_vain(evidence) >= 3 * max(1, statistics.unacked or 0)
+    is_often = sum(_redeliveries_in_vain(evidence)) >= 3 * max(1, statistics.unacked or 0)
     return is_often and statistics.trends.redeliveries.is_still_changing
+
+
+def is_crash_loop(evidence: Evidence) -> bool:
+    """Whether the same head keeps being delivered and coming back."""
+    live, statistics = evidence.live, evidence.statistics
+    reported = (statistics.ready or 0) + (statistics.unacked or 0)
+    # The statistics show a `park` only later, and the next message must not get the blame.
+    if live and not live.consumers and live.ready < reported:
+        return False
+    return len(_redeliveries_in_vain(evidence)) >= FEWEST_CRASHES
 
 
 def _last_settled(evidence: Evidence) -> float:
@@ -96,13 +108,13 @@ def _last_settled(evidence: Evidence) -> float:
     return max([settled, *(at for at, step in trends.ready.changes if step < 0)])
 
 
-def redeliveries_in_vain(evidence: Evidence) -> int:
-    """The redeliveries since the last ack, or 0 unless they span several reports and are recent."""
+def _redeliveries_in_vain(evidence: Evidence) -> list[int]:
+    """Each report's redeliveries since the last ack, if there are several and they are recent."""
     trends = evidence.statistics.trends
     since = max((at for at, _ in trends.acks.changes), default=0.0)
     later = [(at, step) for at, step in trends.redeliveries.changes if at > since]
     is_loop = len(later) >= 2 and trends.redeliveries.samples[-1][0] - later[-1][0] < LONGEST_PAUSE
-    return sum(step for _, step in later) if is_loop else 0
+    return [step for _, step in later] if is_loop else []
 
 
 def is_growing(evidence: Evidence, ready: int) -> bool:
@@ -115,7 +127,8 @@ def is_growing(evidence: Evidence, ready: int) -> bool:
 def drain_forecast(status: Status) -> str | None:
     coming, going, ready = status.publish_rate, status.ack_rate, status.ready
     known = [f"{n:,.1f}/s {way}" for n, way in ((coming, "in"), (going, "out")) if n is not None]
-    if any(finding.code in BLOCKED for finding in status.findings):
+    is_unserved = status.state in ("no-consumers", "no-active")
+    if is_unserved or any(finding.code in BLOCKED for finding in status.findings):
         ready = None  # The rates are from before it stopped.
     if ready and going and coming is not None and going > coming:
         known.append(f"drains in {format_duration(ready / (going - coming))}")

@@ -81,7 +81,7 @@ def _by_statistics(
         if stalled >= SAMPLE_INTERVAL:
             peek = command("peek", evidence.queue, "--force")
             fix = advice(f"see the head with `{peek}`, and park it if it is the one that fails")
-            message = f"{active.label} is given the same messages again and again, and acks none"
+            message = f"the same messages keep being delivered, and {active.label} acks none"
             yield Finding("retrying", "warning", message, fix)
     elif stalled >= stuck_after and evidence.statistics.active_tag == active.tag:
         message = f"{active.label} has acked nothing for at least {format_duration(stalled)}"
