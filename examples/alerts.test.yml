@@ -109,6 +109,18 @@ tests:
         exp_samples:
           - {labels: '{alertname="SacQueueCritical", queue="a"}', value: 1}
 
+  - name: an alert that outlasts its finding says why
+    interval: 1m
+    input_series:
+      - {series: 'sacctl_finding{queue="a", code="stuck", severity="critical"}', values: 1 1 stale}
+      - {series: 'sacctl_queue_state{queue="a", state="unconfirmed"}', values: 0 0 1}
+    alert_rule_test:
+      - alertname: SacQueueCritical
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {queue: a, severity: critical}
+            exp_annotations: {summary: "a: its consumers are changing. Run sacctl status for the fix."}
+
   - name: held keys warn once, and are critical near the limit
     interval: 1m
     input_series:

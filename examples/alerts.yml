@@ -27,7 +27,8 @@ groups:
           summary: >-
             {{ $labels.queue }}:
             {{- range query (printf "sacctl_finding{severity='critical', vhost=%q, queue=%q}"
-            $labels.vhost $labels.queue) }} {{ .Labels.code }}.{{ end }}
+            $labels.vhost $labels.queue) }} {{ .Labels.code }}.
+            {{- else }} its consumers are changing.{{ end }}
             Run sacctl status for the fix.
       - alert: SacQueueWarning
         expr: sacctl_finding{severity="warning", code!~"flapping|held"} == 1

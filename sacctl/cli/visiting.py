@@ -111,10 +111,8 @@ async def visiting(
     if visit.is_empty:
         yield None
         return
-    say(
-        f"Plan: become the active consumer of '{visit.queue}' for a moment, "
-        f"with a prefetch of {visit.prefetch}."
-    )
+    prefetch = f"a prefetch of {visit.prefetch}" if visit.prefetch else "an unlimited prefetch"
+    say(f"Plan: become the active consumer of '{visit.queue}' for a moment, with {prefetch}.")
     say_who_steps_aside(visit)
     if ask and not yes and not (visit.force and visit.in_the_way):
         await confirm("Go on?")
