@@ -138,7 +138,7 @@ async def plan_visit(
         )
     if needs_fresh_size(observation):
         say("waiting for the queue's present size in bytes")
-        await asyncio.sleep(SIZE_LAG)
+        await asyncio.sleep(2 * SIZE_LAG)  # One lag for the queue's report, one for its collection.
         (observation,) = await survey.look(thorough=False)
         evidence, status = observation.evidence, observation.status
     if not knows_returns(observation) and evidence.statistics.rows is not None:
