@@ -8,17 +8,17 @@ import pytest
 from sacctl.core.service import service_at
 from sacctl.host.http_client import ONE_WRITE, connect
 
-SIZES = pytest.mark.parametrize("size", [1, 2 * ONE_WRITE])
+LAST_BYTE = b"!"
 
 
 def post(size, may_send):
-    """Whether the service gets the whole request. `may_send` is given the service's socket."""
+    """What the service gets. `may_send` is given the service's socket."""
 
     async def heard(listener):
         service = service_at(f"http://127.0.0.1:{listener.getsockname()[1]}/")
         connection = await connect(service, None)
         with listener.accept()[0] as theirs:
-            body = b"!".rjust(size)
+            body = LAST_BYTE.rjust(size)
             connection.post(service.target, service.headers, body, lambda: may_send(theirs), print)
             await asyncio.sleep(0)  # A large request is completed in the loop's next round.
             connection.close()
@@ -30,13 +30,14 @@ def post(size, may_send):
             return data
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return asyncio.run(heard(listener)).endswith(b"!")
+        return asyncio.run(heard(listener))
 
 
-@SIZES
+@pytest.mark.parametrize("size", [1, 2 * ONE_WRITE])
 @pytest.mark.parametrize("may_send", [True, False])
 def test_the_lease_is_checked_once_the_request_is_built(size, may_send):
-    assert post(size, lambda _: may_send) == may_send
+    got = post(size, lambda _: may_send)
+    assert got.startswith(b"POST") == got.endswith(LAST_BYTE) == may_send
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def test_the_lease_is_checked_once_the_request_is_built(size, may_send):
 )
 def test_a_freeze_between_a_check_and_its_write_lets_no_request_out(size, checks_passed):
     answers = iter([True] * checks_passed)
-    assert not post(size, lambda _: next(answers, False))
+    assert not post(size, lambda _: next(answers, False)).endswith(LAST_BYTE)
 
 
 def test_a_freeze_after_the_last_check_does_not_keep_the_request_for_the_thaw():
@@ -54,5 +55,5 @@ def test_a_freeze_after_the_last_check_does_not_keep_the_request_for_the_thaw():
         has_arrived.append(bool(select.select([theirs], [], [], 30 * len(has_arrived))[0]))
         return True
 
-    assert post(1, stand_still_at_the_second_check)
+    assert post(1, stand_still_at_the_second_check).endswith(LAST_BYTE)
     assert has_arrived == [False, True]
