@@ -19,11 +19,10 @@ from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.progress import is_redelivering
+from sacctl.core.observing.statistics import TWO_REPORTS
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
 from sacctl.ops.survey.survey import POLL, Survey
-
-TWO_REPORTS = 12.0
 
 
 def can_pause(observation: Observation) -> bool:

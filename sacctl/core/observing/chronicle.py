@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sacctl.core.observing.observation import Observation
-from sacctl.core.observing.status import Consumer, Severity, State, Status
+from sacctl.core.observing.status import UNSERVED, Consumer, Severity, State, Status
 
 LONGEST_DOUBT = 30.0
 """If no consumer was confirmed for longer than this, the time of the next takeover is unknown."""
@@ -94,7 +94,7 @@ class _Queue:
         """Note who is active, and return whether that is a failover."""
         active, before, story = status.active, self.tenure, self.story
         story.since = story.first_seen = None
-        if status.state in ("no-consumers", "no-active"):
+        if status.state in UNSERVED:
             self.sure_at, self.is_interrupted = now, True
         if active is None or active.identity is None:
             self.is_interrupted |= active is not None and active.has_no_channel

@@ -3,7 +3,7 @@
 from sacctl.core.durations import format_duration
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.statistics import SAMPLE_INTERVAL, Series
-from sacctl.core.observing.status import BLOCKED, Status
+from sacctl.core.observing.status import BLOCKED, UNSERVED, Status
 
 LONGEST_INTERVAL = 300
 """The longest `collect_statistics_interval`, in seconds, at which a stall is told from silence."""
@@ -86,10 +86,9 @@ def is_redelivering(evidence: Evidence) -> bool:
 
 def is_crash_loop(evidence: Evidence) -> bool:
     """Whether the same head keeps being delivered and coming back."""
-    live, statistics = evidence.live, evidence.statistics
-    reported = (statistics.ready or 0) + (statistics.unacked or 0)
+    live = evidence.live
     # The statistics show a `park` only later, and the next message must not get the blame.
-    if live and not live.consumers and live.ready < reported:
+    if live and not live.consumers and live.ready < evidence.statistics.listed:
         return False
     return len(_redeliveries_in_vain(evidence)) >= FEWEST_CRASHES
 
@@ -127,8 +126,7 @@ def is_growing(evidence: Evidence, ready: int) -> bool:
 def drain_forecast(status: Status) -> str | None:
     coming, going, ready = status.publish_rate, status.ack_rate, status.ready
     known = [f"{n:,.1f}/s {way}" for n, way in ((coming, "in"), (going, "out")) if n is not None]
-    is_unserved = status.state in ("no-consumers", "no-active")
-    if is_unserved or any(finding.code in BLOCKED for finding in status.findings):
+    if status.state in UNSERVED or any(finding.code in BLOCKED for finding in status.findings):
         ready = None  # The rates are from before it stopped.
     if ready and going and coming is not None and going > coming:
         known.append(f"drains in {format_duration(ready / (going - coming))}")

@@ -10,6 +10,8 @@ from sacctl.core.queues import Queue
 SAMPLE_INTERVAL = 5
 SIZE_LAG = SAMPLE_INTERVAL + 1
 """The broker collects a queue's count and its size apart, so the size can be one report older."""
+TWO_REPORTS = 12.0
+"""How long a change takes to show: the queue reports it, and then the API collects that report."""
 LONGEST_HISTORY = 600
 """The API keeps its 5 s samples for this long."""
 
@@ -141,12 +143,16 @@ class Statistics:
         there = len(rows) if self.consumers is None else min(len(rows), self.consumers)
         return with_channel < there
 
+    @property
+    def listed(self) -> int:
+        """The ready and unacked messages, as far as they are reported."""
+        return (self.ready or 0) + (self.unacked or 0)
+
     def size_at(self, count: int | None) -> int | None:
         """Estimate the size in bytes, for a count of messages that may be newer than ours."""
-        listed = (self.ready or 0) + (self.unacked or 0)
-        if self.size is None or count is None or not listed:
+        if self.size is None or count is None or not self.listed:
             return None
-        return self.size * max(count, listed) // listed
+        return self.size * max(count, self.listed) // self.listed
 
     @property
     def is_down(self) -> bool:

@@ -13,6 +13,8 @@ State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
 Severity = Literal["note", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
 
+UNSERVED = "no-consumers", "no-active"
+"""The states in which it is known that no consumer is active."""
 BLOCKED = "retrying", "stuck", "crash-loop"
 """The codes of the findings which mean that a queue's head holds up the rest."""
 

@@ -7,6 +7,7 @@ They hear of that from the holder, or read the mark that it leaves on the broker
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.observing.hazards import way_past_limit
+from sacctl.core.observing.statistics import TWO_REPORTS
 from sacctl.core.protocol import AtLimit, limit_mark_name
 from sacctl.core.text import counted
 from sacctl.core.working.actions import MarkLimit, Send
@@ -20,8 +21,6 @@ POLL = 2.0
 """How often a worker at the delivery limit checks whether the limit has been lifted."""
 POLL_WHILE_FAILING = 30.0
 """How often to check while a message is being retried, as a new policy may bring a limit."""
-TWO_REPORTS = 12.0
-"""How long the lagging statistics have to show no returned message before a mark is removed."""
 
 
 class DeliveryLimit:

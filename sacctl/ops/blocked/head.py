@@ -13,7 +13,7 @@ from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
-from sacctl.core.observing.statistics import SIZE_LAG
+from sacctl.core.observing.statistics import TWO_REPORTS
 from sacctl.core.observing.status import BLOCKED, Consumer
 from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
@@ -138,7 +138,7 @@ async def plan_visit(
         )
     if needs_fresh_size(observation):
         say("waiting for the queue's present size in bytes")
-        await asyncio.sleep(2 * SIZE_LAG)  # One lag for the queue's report, one for its collection.
+        await asyncio.sleep(TWO_REPORTS)
         (observation,) = await survey.look(thorough=False)
         evidence, status = observation.evidence, observation.status
     if not knows_returns(observation) and evidence.statistics.rows is not None:
