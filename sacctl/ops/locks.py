@@ -9,10 +9,14 @@ from time import monotonic
 from sacctl.broker.link import Link, connected
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, Forbidden, Refused
+from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import PARKED_SUFFIX, TYPE
+from sacctl.core.text import Say
 
 RELEASE_PATIENCE = 2.0
 """How long to wait for the broker to notice that an earlier run was killed."""
+CONSUMER_PATIENCE = 5.0
+"""The same for that run's consumer, which goes later if deliveries were on their way to it."""
 
 
 async def acquire(link: Link, name: str, patience: float = RELEASE_PATIENCE) -> bool:
@@ -45,3 +49,16 @@ async def only_one(broker: Broker, queue: str, patience: float = 0.0) -> AsyncIt
                 cause = f"another sacctl command is at work on '{queue}'"
                 raise AnswerIsNo(cause, "This one changed nothing. Let that one finish.")
         yield
+
+
+async def counts_after_kill(broker: Broker, link: Link, queue: str, say: Say) -> Counts:
+    """A queue's counts, once the broker has had time to drop a killed run's consumer."""
+    if not (counts := await link.counts(queue)).consumers:
+        return counts
+    # A run that is alive cancels before it returns its messages, so only its lock shows its end.
+    async with only_one(broker, queue, RELEASE_PATIENCE):
+        say(f"waiting to see whether the consumer of '{queue}' has gone")
+        deadline = monotonic() + CONSUMER_PATIENCE
+        while (counts := await link.counts(queue)).consumers and monotonic() < deadline:
+            await asyncio.sleep(0.1)
+    return counts

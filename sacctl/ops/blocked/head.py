@@ -28,6 +28,7 @@ from sacctl.core.visits import (
 )
 from sacctl.core.working.returns import plan_circuit, times_returned
 from sacctl.host.loop import in_thread
+from sacctl.ops.locks import counts_after_kill
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.returns import go_round
 from sacctl.ops.survey.survey import Survey
@@ -166,8 +167,11 @@ async def _plan_plain_visit(
             f"`park` needs a single-active-consumer queue, and '{name}' is not one",
             f"{_UNTOUCHED} `sacctl peek` shows a plain queue that nobody consumes.",
         )
-    if evidence.live:
-        require_alone(name, evidence.live.consumers)
+    if evidence.live and evidence.live.consumers:
+        async with connected(survey.broker, "sacctl look") as link:
+            require_alone(name, (await counts_after_kill(survey.broker, link, name, say)).consumers)
+        (observation,) = await survey.look(thorough=False)
+        evidence = observation.evidence
     require_harmless(evidence.behaviour)
     # Where the broker has no such count, going round the list finds its length.
     if evidence.statistics.returned is not None and observation.status.ready != 0:

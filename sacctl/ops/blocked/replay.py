@@ -86,7 +86,7 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
         require_in_use(first.evidence, request)
         for name, goal in _sources(plan):
             try:
-                backlog = await find_backlog(broker, link, name)
+                backlog = await find_backlog(broker, link, name, say)
             except Missing:
                 if request.source:
                     raise Missing(f"there is no queue '{name}'", "Check --from.") from None

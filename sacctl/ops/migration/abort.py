@@ -23,6 +23,7 @@ from sacctl.core.text import Say, counted
 from sacctl.host.loop import in_thread
 from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.locate import exists, find_target, statistics_of
+from sacctl.ops.locks import counts_after_kill
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.checks import require_all_nodes
 from sacctl.ops.migration.plan import Plan, read_routes
@@ -155,7 +156,7 @@ class Abort:
 
     async def _require_unconsumed(self) -> None:
         for queue in self._queues:
-            if (await self._link.counts(queue)).consumers:
+            if (await counts_after_kill(self._broker, self._link, queue, self._say)).consumers:
                 cause = f"'{queue}' has a consumer, which takes the messages that are to go back"
                 raise AnswerIsNo(cause, "Stop it, and run this again.")
 
@@ -195,7 +196,7 @@ class Abort:
             return Copy(old, message.routing_key, wire)
 
         for queue in self._queues:
-            backlog = await find_backlog(broker, self._link, queue)
+            backlog = await find_backlog(broker, self._link, queue, self._say)
             if not backlog.waiting:
                 continue
             await require_may_take(self._link, backlog, takes_all=True)

@@ -12,9 +12,10 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import CannotTell, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import Target, refuse_stream, target_of
+from sacctl.core.text import Say
 from sacctl.core.working.headroom import returns_left
 from sacctl.ops.locate import ONLY_API_PATIENCE, settings_of, statistics_of
-from sacctl.ops.locks import RELEASE_PATIENCE, only_one
+from sacctl.ops.locks import RELEASE_PATIENCE, counts_after_kill, only_one
 from sacctl.ops.transfer.sender import Copy, Sender
 from sacctl.ops.transfer.source import Backlog, Source, taken
 
@@ -47,8 +48,8 @@ class Transfer:
     trusts_unknown: bool = False
 
 
-async def find_backlog(broker: Broker, link: Link, queue: str) -> Backlog:
-    counts = await link.counts(queue)
+async def find_backlog(broker: Broker, link: Link, queue: str, say: Say) -> Backlog:
+    counts = await counts_after_kill(broker, link, queue, say)
     statistics = await statistics_of(broker, link, (queue,), ONLY_API_PATIENCE)
     (settings,) = [each.queue for each in statistics] or await settings_of(broker, link, (queue,))
     if settings is None or counts.tells_nothing:
