@@ -191,6 +191,7 @@ class SandboxNode:
 
     async def wipe(self) -> None:
         await self.kill()
+        self.server = None
         shutil.rmtree(self._folder)
 
     def last_words(self) -> list[str]:

@@ -66,6 +66,15 @@ def test_says_why_a_broker_does_not_start(env, tmp_path):
     assert "only inside a sandbox" in run("node", "stop", code=2).stderr
 
 
+def test_a_cluster_starts_afresh_before_it_gives_up(env, tmp_path):
+    # The nodes end at once, where real ones with a bad setting would take minutes in all.
+    (tmp_path / "rabbitmq-server").write_text("#!/bin/sh\necho BOOT FAILED on purpose\n")
+    (tmp_path / "rabbitmq-server").chmod(0o700)
+    env |= {"PATH": f"{tmp_path}:{env['PATH']}"}
+    said = run("sandbox", "--nodes", 3, "--", "true", env=env, code=3).stderr
+    assert said.count("start afresh") == 2 and "on purpose" in said
+
+
 @pytest.mark.parametrize(("installer", "source"), [("pip", "wheel"), ("uv", "git")])
 @pytest.mark.long
 def test_an_installed_copy_runs_the_first_run(env, tmp_path, installer, source):
