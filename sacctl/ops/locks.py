@@ -16,7 +16,7 @@ from sacctl.core.text import Say
 RELEASE_PATIENCE = 2.0
 """How long to wait for the broker to notice that an earlier run was killed."""
 CONSUMER_PATIENCE = 5.0
-"""The same for that run's consumer, which goes later if deliveries were on their way to it."""
+"""The same for that run's consumer, which goes later if it held many messages."""
 
 
 async def acquire(link: Link, name: str, patience: float = RELEASE_PATIENCE) -> bool:
