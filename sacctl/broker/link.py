@@ -202,6 +202,15 @@ class Link:
         async with self.asking_about(queue) as channel:
             return await channel.counts(queue)
 
+    async def counts_once(
+        self, queue: str, is_awaited: Callable[[Counts], bool], patience: float
+    ) -> Counts:
+        """Poll until `is_awaited` holds or time is up, and return the last counts either way."""
+        deadline = monotonic() + patience
+        while not is_awaited(counts := await self.counts(queue)) and monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        return counts
+
     async def close(self) -> None:
         if not self.failure and not self.blocked and self.wire.connection.is_open:
             self.wire.connection.close()

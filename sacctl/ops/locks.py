@@ -58,7 +58,4 @@ async def counts_after_kill(broker: Broker, link: Link, queue: str, say: Say) ->
     # A run that is alive cancels before it returns its messages, so only its lock shows its end.
     async with only_one(broker, queue, RELEASE_PATIENCE):
         say(f"waiting to see whether the consumer of '{queue}' has gone")
-        deadline = monotonic() + CONSUMER_PATIENCE
-        while (counts := await link.counts(queue)).consumers and monotonic() < deadline:
-            await asyncio.sleep(0.1)
-    return counts
+        return await link.counts_once(queue, lambda now: not now.consumers, CONSUMER_PATIENCE)

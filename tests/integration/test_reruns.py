@@ -1,5 +1,7 @@
 """A command that is run again at once, while the broker still counts the killed run's consumer."""
 
+import json
+
 import pytest
 
 from tests.integration.harness import eventually
@@ -32,7 +34,8 @@ def test_replay_moves_what_that_consumer_held(lab, dead_letters):
 
 
 def test_peek_shows_what_that_consumer_held(lab, dead_letters):
-    assert "first" in run_as_a_consumer_goes(lab, "dlq", "peek", "dlq", "--yes")
+    shown = json.loads(run_as_a_consumer_goes(lab, "dlq", "peek", "dlq", "--yes", "--json"))
+    assert [each["body"] for each in shown["messages"]] == ["first"]
 
 
 def test_an_abort_takes_back_what_that_consumer_held(lab):

@@ -1,11 +1,9 @@
 """Read the first messages of a plain queue that nobody consumes, and leave it in its order."""
 
-import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from hashlib import sha256
-from time import monotonic
 
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Link, connected
@@ -104,11 +102,9 @@ async def _counts(
     link: Link, queue: str, is_awaited: Callable[[Counts], bool] = lambda _: True
 ) -> Counts:
     """Poll until `is_awaited` holds or time is up. A slow leader's zeros are never returned."""
-    deadline = monotonic() + PATIENCE
-    while True:
-        counts, is_late = await link.counts(queue), monotonic() > deadline
-        if not counts.tells_nothing and (is_late or is_awaited(counts)):
-            return counts
-        if is_late:
-            raise CannotTell(f"the leader of '{queue}' does not answer", "See `sacctl status`.")
-        await asyncio.sleep(0.02)
+    counts = await link.counts_once(
+        queue, lambda now: not now.tells_nothing and is_awaited(now), PATIENCE
+    )
+    if counts.tells_nothing:
+        raise CannotTell(f"the leader of '{queue}' does not answer", "See `sacctl status`.")
+    return counts
