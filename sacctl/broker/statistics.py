@@ -63,6 +63,9 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
     total, ready = _number(body, "messages"), _number(body, "messages_ready")
     unacked = _number(body, "messages_unacknowledged")
     publishes, acks = _series(traffic, "publish"), _series(traffic, "ack")
+    revisions = _series(body, "reductions")
+    # Where it gives a history, the API rounds time up for the counts and down for `reductions`.
+    is_in_step = "messages_ready" in body and not revisions.samples
     return Statistics(
         queue=queue,
         rows=None if rows is None else parse_rows(rows),
@@ -74,7 +77,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         size=_number(body, "message_bytes"),
         head_timestamp=_number(body, "head_message_timestamp"),
         withheld=None if total is None else max(0, total - (ready or 0) - (unacked or 0)),
-        revision=_number(body, "reductions") if "messages_ready" in body else None,
+        revision=_number(body, "reductions") if is_in_step else None,
         is_idle="idle_since" in body,
         returned=_number(body, "messages_ready_returned"),
         published=_number(traffic, "publish"),
@@ -90,7 +93,7 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
             acks=acks,
             deliveries=_series(traffic, "deliver"),
             redeliveries=_series(traffic, "redeliver"),
-            revisions=_series(body, "reductions"),
+            revisions=revisions,
         ),
         has_majority=state != "minority" and not (members and 2 * len(down) >= len(members)),
         leader_is_down=is_stopped or body.get("leader") in down,

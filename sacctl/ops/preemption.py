@@ -76,6 +76,7 @@ async def paused(
 async def _will_finish(survey: Survey, active: Consumer, patience: float) -> bool:
     """Whether the consumer is acking, and singly: one that acks batches would wait for more."""
     drain, totals, falls = Drain(), set[int](), list[int]()
+    survey.count_freshly()
     async for (now,) in survey.looks(min(patience, TWO_REPORTS), thorough=False):
         trends = now.evidence.statistics.trends
         totals.update(total for _, total in trends.acks.samples[-1:])

@@ -17,7 +17,7 @@ from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.metrics import exposition
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import Role
-from sacctl.core.observing.statistics import Statistics
+from sacctl.core.observing.statistics import Series, Statistics, Trends
 from sacctl.core.observing.status import Consumer, Finding, Status
 from sacctl.core.queues import SAC, Queue, Selection
 from sacctl.exporter import watcher
@@ -51,7 +51,7 @@ def look(word, kind="classic", name="q", **more):
     first, *standbys = who.split("+")
     statistics = Statistics(
         Queue(name, "/", kind, {SAC: True}),
-        revision=1 if special == "young" else 9,
+        trends=Trends(revisions=Series([(0, 1 if special == "young" else 9)])),
         policy_names=None if special == "fresh" else (None, None),
         has_majority=special != "down",
     )

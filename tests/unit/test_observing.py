@@ -158,7 +158,7 @@ def test_a_blank_count_that_came_late_is_no_count():
 def test_a_quorum_queue_is_drained_only_by_a_report_from_after_the_first_look():
     def unmet(revision, unacked=0):
         statistics = {"ready": 0, "unacked": unacked, "revision": revision}
-        at = 2 * next(looks)
+        at = 3 * next(looks)
         seen = evidence([], kind="quorum", counts=Counts(0, 0), statistics=statistics, looked=at)
         return drain.unmet(observe(seen))
 

@@ -83,7 +83,8 @@ class _Queue:
         Its statistics then start again, as they do under a new leader, and no subscription is left.
         """
         statistics, line_before = seen.evidence.statistics, self.line
-        revision, has_reported = statistics.revision, statistics.policy_names is not None
+        revision = statistics.trends.revisions.last
+        has_reported = statistics.policy_names is not None
         went_back = revision is not None and revision < (self.revision or 0)
         is_fresh = went_back or (self.has_reported and not has_reported)
         self.revision, self.has_reported = revision or self.revision, has_reported

@@ -71,6 +71,10 @@ class Series:
         return [(at, new - old) for (_, old), (at, new) in pairwise(self.samples) if new != old]
 
     @property
+    def last(self) -> int | None:
+        return self.samples[-1][1] if self.samples else None
+
+    @property
     def is_still_changing(self) -> bool:
         """Whether the next change, at the pace of the last two, is not yet overdue."""
         times = [at for at, _ in self.changes[-2:]]
@@ -117,7 +121,10 @@ class Statistics:
     """Messages neither ready nor unacked: delayed after a return, or awaiting dead-lettering."""
     counts_are_live: bool = False
     revision: int | None = None
-    """A number that changes whenever the queue reports its counts."""
+    """A number that grows whenever the queue reports its counts.
+
+    None beside `trends`, whose last revision can be of the report before these counts.
+    """
     is_idle: bool = False
     """A classic queue reports once more as it falls idle."""
     returned: int | None = None

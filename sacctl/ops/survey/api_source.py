@@ -278,12 +278,14 @@ class ApiSource:
             positions = await self._try(self.management.stream_positions, vhost) or {}
             queues = [_with_positions(s, positions) if s.queue.is_stream else s for s in queues]
         own = {} if self.is_bulk else await self._own_counts(vhost, queues)
+        own |= await self._last_reports(vhost, queues) if self.needs_live_counts else {}
         return [
             replace(
                 each,
                 ready=counted.ready,
                 unacked=counted.unacked,
                 withheld=counted.withheld,
+                revision=counted.revision,
                 counts_are_live=each.queue.type == "classic",
             )
             if (counted := own.get(each.queue.name)) and counted.unacked is not None
@@ -305,6 +307,12 @@ class ApiSource:
         else:
             found = []
         return {each.queue.name: each for each in found if each and each.queue.name in names}
+
+    async def _last_reports(self, vhost: str, queues: list[Statistics]) -> dict[str, Statistics]:
+        """Read quorum queues without their trends, as only then do counts come with a revision."""
+        quorum = (each for each in queues if each.queue.type == "quorum" and each.rows is not None)
+        asking = (self._try(self.management.queue, vhost, each.queue.name) for each in quorum)
+        return {each.queue.name: each for each in await asyncio.gather(*asking) if each}
 
     async def _try(self, function: Callable[..., T], *args: Any) -> T | None:
         try:

@@ -9,7 +9,7 @@ from time import monotonic
 
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import CannotTell, Missing
-from sacctl.core.observing.drain import FRESH_REVISION
+from sacctl.core.observing.drain import Reports
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.line import ROW_LAG
@@ -123,10 +123,10 @@ class Survey:
 
     async def next_report(self) -> Observation:
         """Observe the one quorum queue, once its statistics are newer than this call."""
-        revisions = set[int | None]()
+        self.count_freshly()
+        reports = Reports()
         async for (observation,) in self.looks(2 * PATIENCE, thorough=False, pause=2 * POLL):
-            revisions |= {observation.evidence.statistics.revision} - {None}
-            if len(revisions) >= FRESH_REVISION:
+            if reports.is_fresh(observation.evidence.statistics.revision):
                 return observation
         raise CannotTell("the queue does not report its counts", "See `sacctl status`.")
 
@@ -137,6 +137,10 @@ class Survey:
             if not status.unlisted and all(each.connection for each in status.consumers):
                 break
         return observation
+
+    def count_freshly(self) -> None:
+        """Spend more requests from now on, so that a look can show a queue to be empty."""
+        self._api.needs_live_counts = True
 
     def take_turns(self) -> None:
         """For a long watch, spread the reading of many stalled queues over several looks."""
