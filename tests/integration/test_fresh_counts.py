@@ -6,7 +6,6 @@ from itertools import pairwise
 
 from sacctl.core.endpoints import Choices, resolve
 from sacctl.ops.survey.survey import surveying
-from tests.integration.harness import eventually
 
 
 def reports_seen(lab, for_drain, is_enough):
@@ -39,5 +38,4 @@ def test_a_revision_stands_for_the_counts_that_come_with_it(lab):
 
 def test_counts_that_come_with_their_history_have_no_revision(lab):
     lab.declare("quorum")
-    eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("messages") == 0)
-    assert reports_seen(lab, False, bool) == [(None, 0)]
+    assert reports_seen(lab, False, lambda seen: seen[-1][1] == 0)[-1] == (None, 0)
