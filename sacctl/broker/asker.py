@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from itertools import pairwise
 from time import monotonic
 
 import msgspec
@@ -17,6 +18,8 @@ from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, Ste
 SLOWEST_ANSWER = 4.0
 """A slower answer is from a worker that was frozen, and says nothing about its latency."""
 BETWEEN_CHECKS = 0.25
+MOST_REPEATS = 5
+"""Workers that joined at the same moment never get a sure order, however often we ask."""
 _REPORTS = msgspec.json.Decoder(Report)
 
 
@@ -81,6 +84,28 @@ class Asker:
         finally:
             del self._open[question]
         return list(answers.values())
+
+    async def in_line(
+        self, topics: Collection[str], queue: str, answers: Iterable[Answer]
+    ) -> list[Answer]:
+        """Those that have a seat on the queue, in the order in which they took it.
+
+        A slow answer blurs when that was, so while the order is in doubt we ask again.
+        """
+        seated = {seat.tag: (each, seat) for each in answers if (seat := each.seat(queue))}
+        windows = {tag: answer.joined(seat) for tag, (answer, seat) in seated.items()}
+        workers = {answer.report.worker.id for answer, _ in seated.values()}
+        for _ in range(MOST_REPEATS):
+            if all(one[1] < other[0] for one, other in pairwise(sorted(windows.values()))):
+                break
+            again = await self.ask(topics, Ask(), workers, self.patience(1))
+            for answer in again:
+                if (seat := answer.seat(queue)) and (known := windows.get(seat.tag)):
+                    earliest, latest = answer.joined(seat)
+                    windows[seat.tag] = max(known[0], earliest), min(known[1], latest)
+            if not workers <= {answer.report.worker.id for answer in again}:
+                break  # Each further question would wait for the silent worker as well.
+        return [seated[tag][0] for tag in sorted(windows, key=windows.__getitem__)]
 
     async def step_aside(self, topics: Iterable[str], request: StepAside, timeout: float) -> bool:
         """True once the worker has left those subscriptions and rejoined, or has gone for good."""

@@ -138,11 +138,7 @@ async def plan_lowering(
     """
     queue = queues.behaviours[0].queue.name
     answers = await asker.ask(queues.topics, Ask(), None, asker.patience(0.3)) if asker else []
-    seated = sorted(
-        (a.joined(seat), a.report.worker.id) for a in answers if (seat := a.seat(queue))
-    )
-    line = [worker for _, worker in seated]
-    reports = [me, *(answer.report for answer in answers if answer.report.worker.id in line)]
+    reports = [me, *(answer.report for answer in answers if answer.seat(queue))]
     # A worker of an earlier release does not say what it needs, and would keep what it has.
     needed = _largest(each.own_prefetch or each.prefetch for each in reports)
     takes_more = [r.worker.id for r in reports if not covers(needed, r.prefetch or UNLIMITED)]
@@ -155,7 +151,10 @@ async def plan_lowering(
     heard = {each.worker.id for each in reports}
     others = (r for r in listed[0].rows if not (w := parse_identity(r.tag)) or w.id not in heard)
     needed = _largest([needed, *(row.prefetch for row in others)])
-    return None if covers(needed, me.prefetch or UNLIMITED) else Lower(needed, line)
+    if covers(needed, me.prefetch or UNLIMITED):
+        return None
+    line = await asker.in_line(queues.topics, queue, answers) if asker else []
+    return Lower(needed, [each.report.worker.id for each in line])
 
 
 def _largest(prefetches: Iterable[int | None]) -> int:

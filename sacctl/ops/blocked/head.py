@@ -354,9 +354,10 @@ async def _close(survey: Survey, consumers: list[Consumer]) -> None:
 async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience: float) -> bool:
     """Send the workers to the back one by one, so that they keep their order."""
     asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
-    seated = [(each, seat) for each in workers if (seat := each.seat(visit.queue))]
-    for worker, _ in sorted(seated, key=lambda pair: pair[0].joined(pair[1])):
-        if not (asker and await send_to_back(asker, topics, {visit.queue: [worker]}, patience)):
+    if asker is None:
+        return not any(each.seat(visit.queue) for each in workers)
+    for worker in await asker.in_line(topics, visit.queue, workers):
+        if not await send_to_back(asker, topics, {visit.queue: [worker]}, patience):
             return False
     return True
 
