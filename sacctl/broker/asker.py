@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import pairwise
-from time import monotonic
 
 import msgspec
 
@@ -14,6 +13,7 @@ from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside, address_of
+from sacctl.host.clock import monotonic
 
 SLOWEST_ANSWER = 4.0
 """A slower answer is from a worker that was frozen, and says nothing about its latency."""

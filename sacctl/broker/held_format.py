@@ -9,10 +9,10 @@ import time
 import msgspec
 
 from sacctl.broker import properties
-from sacctl.core.clock import clock
 from sacctl.core.errors import WrongKind
 from sacctl.core.holding import Arrival, Commit, Copy, Probe
 from sacctl.core.messages import Delivery
+from sacctl.host.clock import clock
 
 VERSION = 1
 FORMAT, NOTE = "sacctl-held-format", "sacctl-held"

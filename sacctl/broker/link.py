@@ -5,7 +5,6 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from time import monotonic
 from typing import Any
 
 import pika
@@ -21,6 +20,7 @@ from sacctl.core.endpoints import Broker, Login, Node, join_address
 from sacctl.core.errors import Missing, Refused, SacctlError, Silent, Unreachable
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import Version, parse_version
+from sacctl.host.clock import monotonic
 
 HEARTBEAT = 10
 CONNECT_TIMEOUT = 4.0

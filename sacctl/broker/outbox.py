@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from time import monotonic
 
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
@@ -11,6 +10,7 @@ from sacctl.core.errors import Missing, Refused, SacctlError, Silent
 from sacctl.core.messages import Delivery, Outgoing
 from sacctl.core.queues import Target
 from sacctl.core.text import Say
+from sacctl.host.clock import monotonic
 
 COPY_TIMEOUT = 30.0
 """How long to wait for a copy's confirm, while its original stays unacked."""

@@ -5,7 +5,6 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
-from time import monotonic
 
 from sacctl.broker.link import Link, connect
 from sacctl.broker.outbox import Outbox
@@ -14,6 +13,7 @@ from sacctl.core.messages import numbered
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import Setup
+from sacctl.host.clock import monotonic
 
 KEYS_PER_PARTITION, KEYS_PER_HANDLER = 8, 2
 SMALLEST_BACKLOG, LARGEST_BACKLOG = 300, 10_000

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
-from time import monotonic
 
 from sacctl.broker.link import connected
 from sacctl.core.conduct import Declared
@@ -21,6 +20,7 @@ from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.peek import Peek
 from sacctl.drill.plan import ISOLATING_FAULTS, Step
 from sacctl.drill.report import Progress, Round
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread, start
 from sacctl.host.processes import describe_exit
 from sacctl.ops.held.mark import has_held_mark

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import count
 from typing import NoReturn
 
-from sacctl.core.clock import clock
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Missing, SacctlError, Silent, Unreachable
 from sacctl.core.observing.chronicle import Chronicle
@@ -17,6 +16,7 @@ from sacctl.core.observing.streams import StreamGroups
 from sacctl.core.queues import Selection, missing_error
 from sacctl.core.text import counted
 from sacctl.exporter.page import Look, Page, counters_text, view_text
+from sacctl.host.clock import clock
 from sacctl.host.journal import Journal
 from sacctl.ops.survey.survey import Survey, surveying
 

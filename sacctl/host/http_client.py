@@ -12,8 +12,8 @@ from typing import cast
 
 import h11
 
-from sacctl.core.clock import clock
 from sacctl.core.service import Headers, Service
+from sacctl.host.clock import clock
 from sacctl.host.loop import in_thread
 
 CONNECT_PATIENCE = 5.0

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from hashlib import sha256
-from time import monotonic
 
 from sacctl.broker.link import Link, connected
 from sacctl.core.endpoints import Broker
@@ -12,6 +11,7 @@ from sacctl.core.errors import AnswerIsNo, Forbidden, Refused
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import PARKED_SUFFIX, TYPE
 from sacctl.core.text import Say
+from sacctl.host.clock import monotonic
 
 RELEASE_PATIENCE = 2.0
 """How long to wait for the broker to notice that an earlier run was killed."""

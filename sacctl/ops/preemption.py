@@ -9,7 +9,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import pairwise
-from time import monotonic
 
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import connected
@@ -22,6 +21,7 @@ from sacctl.core.observing.progress import is_redelivering
 from sacctl.core.observing.statistics import TWO_REPORTS
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
+from sacctl.host.clock import monotonic
 from sacctl.ops.survey.survey import POLL, Survey
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from queue import Queue
-from time import monotonic
 
 import msgspec
 
@@ -21,6 +20,7 @@ from sacctl.core.fields import field_of
 from sacctl.core.messages import Outgoing
 from sacctl.core.queues import Target
 from sacctl.core.text import Say, counted
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread, unless
 from sacctl.host.textfiles import read_lines
 from sacctl.ops.held.lookup import refuse_held_queue

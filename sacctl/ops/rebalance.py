@@ -1,7 +1,6 @@
 """Spread a group's partitions on demand, or take them all off one worker."""
 
 from dataclasses import replace
-from time import monotonic
 
 import msgspec
 
@@ -12,6 +11,7 @@ from sacctl.core.observing.status import Status
 from sacctl.core.protocol import ASIDE, Answer, StepAside
 from sacctl.core.queues import Target
 from sacctl.core.visits import needs_holder
+from sacctl.host.clock import monotonic
 from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
 from sacctl.ops.survey.survey import Survey
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, Link
-from sacctl.core.clock import clock
 from sacctl.core.working.returns import Circuit, Lap
+from sacctl.host.clock import clock
 
 PATIENCE_IN_LINE, PATIENCE_WITH_ROLE = 0.5, 2.0
 """A new subscription may be behind a standby, and then gets nothing."""

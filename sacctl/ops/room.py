@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import replace
 from math import inf
-from time import monotonic
 
 from sacctl.broker.link import Link
 from sacctl.core.behaviour import UNKNOWN, Behaviour
@@ -13,6 +12,7 @@ from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.observing.statistics import SIZE_LAG, Statistics
 from sacctl.core.queues import Queue
 from sacctl.core.visits import require_keeps
+from sacctl.host.clock import monotonic
 from sacctl.ops.locate import statistics_of
 
 SETTINGS_LAST = 5.0

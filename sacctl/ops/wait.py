@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
-from time import monotonic
 
 from sacctl.broker.management import MaybeOtherBroker
 from sacctl.core.endpoints import Broker
@@ -12,6 +11,7 @@ from sacctl.core.observing.drain import Drain
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import Selection, not_sac_error
 from sacctl.core.text import counted
+from sacctl.host.clock import monotonic
 from sacctl.ops.survey.survey import POLL, surveying
 
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Literal
 
 import msgspec
@@ -21,6 +20,7 @@ from sacctl.broker.management import Management
 from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import BadUsage, BrokerError, SacctlError, Unreachable
 from sacctl.core.text import Say, counted
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread, on_stop_signal, start, unless
 from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program

@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 
 from sacctl.broker.mailbox import Reply
-from sacctl.core.clock import clock
 from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, UNFIT, Ask, Report, Request, StepAside
 from sacctl.core.text import Say
 from sacctl.core.working.events import AskedAside
 from sacctl.core.working.worker import Worker
+from sacctl.host.clock import clock
 from sacctl.host.loop import start
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.dispatcher import Dispatcher

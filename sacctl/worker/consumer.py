@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sacctl.broker.link import Channel, Link
-from sacctl.core.clock import clock
 from sacctl.core.errors import SacctlError, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.working import events
 from sacctl.core.working.actions import Leave, Subscribe
 from sacctl.core.working.events import Event
+from sacctl.host.clock import clock
 from sacctl.host.loop import start
 from sacctl.ops.returns import go_round, let_standbys_move
 from sacctl.worker.acks import Acks

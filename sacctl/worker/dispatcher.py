@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 from sacctl.broker.link import Channel, Link
-from sacctl.core.clock import clock
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import SacctlError, Silent
 from sacctl.core.queues import Queue
@@ -18,6 +17,7 @@ from sacctl.core.working import actions, events
 from sacctl.core.working.events import Event
 from sacctl.core.working.lease import PROOFS_PER_TERM
 from sacctl.core.working.worker import Worker
+from sacctl.host.clock import clock
 from sacctl.host.journal import Journal
 from sacctl.host.loop import start, together, unless
 from sacctl.host.output import Output

@@ -5,12 +5,12 @@ Each rejoin returns the unacked messages, so when all workers are down, the acti
 
 import asyncio
 
-from sacctl.core.clock import clock
 from sacctl.core.protocol import Ask
 from sacctl.core.text import Say
 from sacctl.core.working.events import AskedAside
 from sacctl.core.working.subscription import Subscription
 from sacctl.core.working.worker import Worker
+from sacctl.host.clock import clock
 from sacctl.worker.dispatcher import Dispatcher
 
 ROUND = 1.0

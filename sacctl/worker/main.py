@@ -2,10 +2,8 @@
 
 import asyncio
 import signal
-from time import monotonic
 
 from sacctl.broker.link import Channel, Link, connect
-from sacctl.core.clock import clock
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Unreachable
@@ -15,6 +13,7 @@ from sacctl.core.working.events import Connected, StopRequested
 from sacctl.core.working.returns import covers
 from sacctl.core.working.rules import Quota
 from sacctl.core.working.worker import Worker
+from sacctl.host.clock import clock, monotonic
 from sacctl.host.journal import Journal
 from sacctl.host.loop import on_stop_signal, start, together, unless
 from sacctl.host.output import Output

@@ -6,7 +6,6 @@ prefetch covers the returned messages that wait, and all that the other consumer
 
 import asyncio
 from collections.abc import Iterable
-from time import monotonic
 
 from sacctl.broker.asker import Asker
 from sacctl.broker.link import Link
@@ -18,6 +17,7 @@ from sacctl.core.protocol import Ask, Lower, Report
 from sacctl.core.text import Say, counted
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED, covers
 from sacctl.core.working.rules import PREFETCH_PER_HANDLER, usual_prefetch
+from sacctl.host.clock import monotonic
 from sacctl.ops.locate import statistics_of
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues

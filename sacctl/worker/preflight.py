@@ -3,7 +3,6 @@
 import asyncio
 import resource
 from dataclasses import dataclass, replace
-from time import monotonic
 
 from sacctl.broker.link import Link
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
@@ -25,6 +24,7 @@ from sacctl.core.queues import (
 from sacctl.core.text import Say, counted
 from sacctl.core.working.events import Inspection
 from sacctl.core.working.lease import SHORTEST_TERM
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import together
 from sacctl.ops.held.writer import not_ours_error
 from sacctl.ops.limit_marks import read_mark

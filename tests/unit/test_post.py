@@ -10,9 +10,9 @@ import sys
 import pytest
 import trustme
 
-from sacctl.core.clock import clock
 from sacctl.core.service import service_at
 from sacctl.core.working.events import AttemptEnded, DeadlineMissed, DestinationChecked, Outcome
+from sacctl.host.clock import clock
 from sacctl.worker.destinations import post
 from tests.service import Service, http_answer
 from tests.unit.rig import TAG, Rig, run_scene, until

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from time import monotonic
 
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, connected
@@ -27,6 +26,7 @@ from sacctl.core.visits import (
     safe_prefetch,
 )
 from sacctl.core.working.returns import plan_circuit, times_returned
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread
 from sacctl.ops.locks import counts_after_kill
 from sacctl.ops.moves import send_to_back

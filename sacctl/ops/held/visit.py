@@ -7,7 +7,6 @@ line too, which keeps their order there, and that of the messages that they retu
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
-from time import monotonic
 
 from sacctl.broker.link import Link, connected
 from sacctl.core.behaviour import Behaviour
@@ -20,6 +19,7 @@ from sacctl.core.protocol import HeldKey
 from sacctl.core.queues import Queue, held_name
 from sacctl.core.text import Say, printable, shorten
 from sacctl.core.visits import require_harmless, require_no_alarm
+from sacctl.host.clock import monotonic
 from sacctl.ops.blocked.head import (
     PATIENCE,
     Consent,

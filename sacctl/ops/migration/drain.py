@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from time import monotonic
 
 from sacctl.broker.link import Link
 from sacctl.broker.management import Management
@@ -14,6 +13,7 @@ from sacctl.core.observing.groups import total
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.text import Say
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread
 from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.migration import marks

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from math import inf
-from time import monotonic
 
 import msgspec
 
@@ -14,6 +13,7 @@ from sacctl.core.migration import ABORTING, RETIRED, Retirement
 from sacctl.core.observing.fixes import command
 from sacctl.core.queues import Queue, Target, held_name, target_of
 from sacctl.core.text import Say
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread
 from sacctl.ops.declare import declare
 from sacctl.ops.held.lookup import with_held_keys

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from time import monotonic
 
 from sacctl.broker.control_exchange import QUEUE_ARGUMENTS
 from sacctl.broker.link import Channel, Link
@@ -15,6 +14,7 @@ from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.pause import Sample
 from sacctl.core.text import Say, counted
 from sacctl.core.visits import require_no_alarm
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread
 from sacctl.ops.migration.checks import OR_WITH_A_PAUSE, UNCHANGED, require_survives_pause
 from sacctl.ops.migration.plan import Plan

@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from time import monotonic
 
 from sacctl.broker.asker import Asker
 from sacctl.broker.link import Channel, Link, connect
@@ -17,6 +16,7 @@ from sacctl.core.holding import held_mark_name
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.protocol import EXCHANGE, Answer, Ask
 from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
+from sacctl.host.clock import monotonic
 from sacctl.ops.locate import count_partitions_by_amqp, has_exchange
 
 SILENT_AFTER = 2.5

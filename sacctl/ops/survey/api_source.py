@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
-from time import monotonic
 from typing import Any, TypeVar
 
 from sacctl.broker.link import Link
@@ -19,6 +18,7 @@ from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Connection, Series, Statistics
 from sacctl.core.policies import with_policies
 from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, held_name, missing_error, target_of
+from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread
 from sacctl.ops.survey.predecessors import read_predecessors
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import replace
-from time import monotonic, time
 
 from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.core.errors import BrokerError, Missing, OtherBroker
@@ -12,6 +11,7 @@ from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.observing.turnover import needs_closings
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queue, held_name
+from sacctl.host.clock import monotonic, unix_time
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, VhostFacts
 
@@ -177,7 +177,7 @@ class Gathering:
             aside=self._aside(queue, counts),
             connections=self._api.connections,
             is_named=queue.name in self._api.named,
-            time=time(),
+            time=unix_time(),
             unread=tuple(facts.unread),
         )
 

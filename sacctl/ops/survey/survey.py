@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from math import inf
-from time import monotonic
 
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import CannotTell, Missing
@@ -17,6 +16,7 @@ from sacctl.core.observing.observation import Observation, Observer
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.observing.streams import StreamGroups
 from sacctl.core.queues import Selection, missing_error, stream_error
+from sacctl.host.clock import monotonic
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, where
 from sacctl.ops.survey.gathering import Gathering

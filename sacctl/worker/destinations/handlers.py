@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from sacctl.core.clock import clock
 from sacctl.core.text import Say
 from sacctl.core.working.actions import Origin
 from sacctl.core.working.events import (
@@ -18,6 +17,7 @@ from sacctl.core.working.events import (
     Outcome,
     Starting,
 )
+from sacctl.host.clock import clock
 from sacctl.host.pipes import reader_is_gone
 from sacctl.host.processes import Processes, ProcessGroup
 from sacctl.worker.destinations.destination import Destination, Report, Work

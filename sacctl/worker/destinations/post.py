@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from sacctl.core.clock import clock
 from sacctl.core.posting import headers_for, meaning_of
 from sacctl.core.service import Service
 from sacctl.core.text import Say
@@ -17,6 +16,7 @@ from sacctl.core.working.events import (
     Event,
     Outcome,
 )
+from sacctl.host.clock import clock
 from sacctl.host.http_client import (
     Answer,
     Connection,
