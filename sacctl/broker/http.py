@@ -1,8 +1,9 @@
 """Requests to the management API, on whichever node answers."""
 
+import asyncio
 import ssl
-import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -13,6 +14,7 @@ from requests.auth import HTTPBasicAuth
 from sacctl.broker.tls import tls_context, tls_failure
 from sacctl.core.endpoints import Broker, Node
 from sacctl.core.errors import BrokerError, Forbidden, Refused, Silent, Unreachable
+from sacctl.host.loop import in_thread
 
 GREETING_TIMEOUT, ALL_NODES_TIMEOUT = 5.0, 8.0
 _CHECK_API = (
@@ -29,7 +31,7 @@ class Http:
         self._greeting_timeout = broker.api_timeout or min(patience, share)
         self._patience = broker.api_timeout or patience
         self._round_trip = 0.0
-        self._greeting = threading.Lock()
+        self._greeting = asyncio.Lock()
         self._user: dict[str, Any] | None = None
         self._paths_are_intact = False
         self._session = requests.Session()
@@ -42,24 +44,25 @@ class Http:
     def node(self) -> Node:
         return self._nodes[0]
 
-    def user(self) -> dict[str, Any]:
+    async def user(self) -> dict[str, Any]:
         """Our user, from /whoami. That involves no other node, so it also finds a working one."""
-        with self._greeting:
-            self._user = self._user or self._greet()
+        async with self._greeting:
+            self._user = self._user or await self._greet()
             return self._user
 
-    def request(
+    async def request(
         self, method: str, *path: str, tolerate: int = 200, body: object = None, **query: object
     ) -> tuple[int, Any]:
         """The status and the JSON body, for a success, a 404, or the status to `tolerate`."""
         may_try_another = len(self._nodes) > 1
         while True:
-            self.user()
+            await self.user()
             node, timeout = self.node, self._patience + 4 * self._round_trip
             try:
                 if not self._paths_are_intact and "/" in "".join(path):
-                    self._require_intact_paths(timeout)
-                return _read(node, self._send(node, method, path, query, timeout, body), tolerate)
+                    await self._require_intact_paths(timeout)
+                response = await self._send(node, method, path, query, timeout, body)
+                return _read(node, response, tolerate)
             except Silent:
                 self._user = None
                 raise Silent(
@@ -73,11 +76,11 @@ class Http:
                     raise
                 may_try_another = False
 
-    def _greet(self) -> dict[str, Any]:
+    async def _greet(self) -> dict[str, Any]:
         failures = []
         for node in self._nodes:
             try:
-                response = self._send(node, "GET", ("whoami",), {}, self._greeting_timeout)
+                response = await self._send(node, "GET", ("whoami",), {}, self._greeting_timeout)
                 user = None if response.status_code == 404 else _read(node, response, 200)[1]
             except Unreachable as failure:
                 failures.append(failure)
@@ -89,15 +92,15 @@ class Http:
             return user
         raise Unreachable("; ".join(failure.cause for failure in failures), *failures[0].advice)
 
-    def _require_intact_paths(self, timeout: float) -> None:
+    async def _require_intact_paths(self, timeout: float) -> None:
         """Detect a proxy that decodes %2F: RabbitMQ itself does not take whoami%2F for whoami/."""
-        response = self._send(self.node, "GET", ("whoami/",), {}, timeout)
+        response = await self._send(self.node, "GET", ("whoami/",), {}, timeout)
         if response.status_code == 200:
             cause = f"a proxy in front of {_where(self.node)} decodes %2F, and so changes names"
             raise Refused(cause, _KEEP_PATHS)
         self._paths_are_intact = response.status_code in (400, 404, 405)
 
-    def _send(
+    async def _send(
         self,
         node: Node,
         method: str,
@@ -111,7 +114,8 @@ class Http:
             raise Refused(cause, "Set SACCTL_USERNAME and SACCTL_PASSWORD.")
         secret = login.password().encode()
         try:
-            return self._session.request(
+            return await fetch(
+                self._session,
                 method,
                 "/".join([node.api_url, *(quote(part, safe="") for part in path)]),
                 params=query,
@@ -123,6 +127,13 @@ class Http:
             )
         except requests.RequestException as error:
             raise _transport_failure(node, error) from None
+
+
+async def fetch(
+    session: requests.Session, method: str, url: str, **options: Any
+) -> requests.Response:
+    """The one call that blocks on the network."""
+    return await in_thread(partial(session.request, method, url, **options))
 
 
 class _OurTls(HTTPAdapter):

@@ -1,7 +1,7 @@
-"""What sacctl asks of the management API. Every call blocks, so run it in a thread."""
+"""What sacctl asks of the management API."""
 
+import asyncio
 import re
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -36,6 +36,7 @@ from sacctl.core.observing.statistics import (
 )
 from sacctl.core.policies import Listed
 from sacctl.core.queues import PARTITIONS, Policy, Version, parse_version
+from sacctl.host.clock import monotonic
 
 PATIENCE = 5.0
 NAME_THE_CLUSTER = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
@@ -79,15 +80,15 @@ class Management:
     def __init__(self, broker: Broker, patience: float = PATIENCE) -> None:
         self._http = Http(broker, patience)
 
-    def overview(self) -> Overview:
-        body = self._table("overview", columns="rabbitmq_version,cluster_name,rates_mode")
+    async def overview(self) -> Overview:
+        body = await self._table("overview", columns="rabbitmq_version,cluster_name,rates_mode")
         if "rabbitmq_version" not in body:
             raise self._not_rabbitmq()
         mode = body.get("rates_mode")
         version = parse_version(body["rabbitmq_version"])
         return Overview(version, str(body.get("cluster_name")), mode and mode != "none")
 
-    def serves(self, overview: Overview, cluster: str, vhost: str, mark: str) -> bool:
+    async def serves(self, overview: Overview, cluster: str, vhost: str, mark: str) -> bool:
         """Whether our AMQP connection, with that mark and cluster name, is to this cluster.
 
         Raises if that cannot be told, since the API may just be late in listing the connection.
@@ -96,31 +97,32 @@ class Management:
         if cluster == overview.cluster or not all(map(is_default_name, names)):
             return cluster == overview.cluster
         if names not in _one_cluster:
-            by_names = is_member(*names, list(self.node_states(vhost)))
+            by_names = is_member(*names, list(await self.node_states(vhost)))
             if by_names is False:
                 return False
             if by_names is None:
-                self._require_listed(names, vhost, mark)
+                await self._require_listed(names, vhost, mark)
             _one_cluster.add(names)
         return True
 
-    @property
-    def sees_everyone(self) -> bool:
+    async def sees_everyone(self) -> bool:
         """Without these tags, the API's lists show only a user's own connections and consumers."""
-        tags = self._http.user()["tags"]
+        tags = (await self._http.user())["tags"]
         tags = tags.split(",") if isinstance(tags, str) else tags
         return "monitoring" in tags or "administrator" in tags
 
-    def queue(self, vhost: str, name: str, with_trends: bool = False) -> Statistics | None:
-        body = self._table("queues", vhost, name, **(_WITH_TRENDS if with_trends else {}))
+    async def queue(self, vhost: str, name: str, with_trends: bool = False) -> Statistics | None:
+        body = await self._table("queues", vhost, name, **(_WITH_TRENDS if with_trends else {}))
         return self._parse(body) if body else None
 
-    def queues(self, vhost: str | None, with_statistics: bool = True) -> list[Statistics]:
+    async def queues(self, vhost: str | None, with_statistics: bool = True) -> list[Statistics]:
         """Every queue of a vhost, or of all vhosts, without its consumers."""
         path = "queues", *([vhost] if vhost else [])
         bare = str(not with_statistics).lower()
-        status, body = self._http.request("GET", *path, columns=LIST_COLUMNS, disable_stats=bare)
-        if status == 404 and not self._table("whoami"):
+        status, body = await self._http.request(
+            "GET", *path, columns=LIST_COLUMNS, disable_stats=bare
+        )
+        if status == 404 and not await self._table("whoami"):
             raise Unreachable("the management API is stopping or starting", "Try again.")
         if status == 404:
             raise Forbidden(
@@ -132,25 +134,25 @@ class Management:
             raise self._not_rabbitmq()
         return [self._parse(queue) for queue in body]
 
-    def traffic(self, vhost: str) -> dict[str, Statistics]:
+    async def traffic(self, vhost: str) -> dict[str, Statistics]:
         """The counts and counters of all queues, from a single request."""
-        listed = map(self._parse, self._list("queues", vhost, columns=TRAFFIC_COLUMNS))
+        listed = map(self._parse, await self._list("queues", vhost, columns=TRAFFIC_COLUMNS))
         return {each.queue.name: each for each in listed}
 
-    def own_counts(self, vhost: str, name: str) -> Statistics | None:
+    async def own_counts(self, vhost: str, name: str) -> Statistics | None:
         """On 4.x, a classic queue's live counts, from its own process and not from statistics."""
-        body = self._table("queues", vhost, name, **_FROM_THE_QUEUE)
+        body = await self._table("queues", vhost, name, **_FROM_THE_QUEUE)
         return self._parse(body) if body else None
 
-    def own_counts_of_all(self, vhost: str) -> list[Statistics]:
+    async def own_counts_of_all(self, vhost: str) -> list[Statistics]:
         """Live counts of classic queues on any version, and quorum leaders' last reported ones."""
-        listed = self._list("queues", vhost, columns=LIST_COLUMNS, **_FROM_THE_QUEUE)
+        listed = await self._list("queues", vhost, columns=LIST_COLUMNS, **_FROM_THE_QUEUE)
         return list(map(self._parse, listed))
 
-    def with_consumers(self, vhost: str | None, queues: list[Statistics]) -> list[Statistics]:
+    async def with_consumers(self, vhost: str | None, queues: list[Statistics]) -> list[Statistics]:
         """Add the consumers in one request. They are complete only if the user `sees_everyone`."""
         path = "consumers", *([vhost] if vhost else [])
-        status, body = self._http.request("GET", *path, tolerate=400)
+        status, body = await self._http.request("GET", *path, tolerate=400)
         if status != 200:
             return queues
         rows: dict[tuple[str, str], list[Row]] = {}
@@ -159,19 +161,20 @@ class Management:
             rows.setdefault(where, []).extend(parse_rows([row]))
         return [replace(s, rows=rows.get((s.queue.vhost, s.queue.name), [])) for s in queues]
 
-    def policies(self, vhost: str) -> tuple[Listed, Listed | None]:
+    async def policies(self, vhost: str) -> tuple[Listed, Listed | None]:
         """The vhost's policies, and its operator policies unless they are kept from us."""
-        if not isinstance(own := self._http.request("GET", "policies", vhost)[1], list):
+        if not isinstance(own := (await self._http.request("GET", "policies", vhost))[1], list):
             raise Refused("the management API does not list them")
         with suppress(Refused):
-            if isinstance(found := self._http.request("GET", "operator-policies", vhost)[1], list):
+            _, found = await self._http.request("GET", "operator-policies", vhost)
+            if isinstance(found, list):
                 return own, found
         return own, None
 
-    def set_policy(self, vhost: str, pattern: str, policy: Policy) -> None:
+    async def set_policy(self, vhost: str, pattern: str, policy: Policy) -> None:
         body = {"pattern": pattern, "apply-to": "queues", **asdict(policy)}
         try:
-            status, _ = self._http.request(
+            status, _ = await self._http.request(
                 "PUT", "policies", vhost, policy.name, tolerate=201, body=body
             )
         except Refused:
@@ -179,35 +182,37 @@ class Management:
         if status == 404:
             raise Forbidden(f"there is no vhost '{vhost}', or this user has no access to it")
 
-    def delete_policy(self, vhost: str, name: str) -> None:
-        self._http.request("DELETE", "policies", vhost, name)
+    async def delete_policy(self, vhost: str, name: str) -> None:
+        await self._http.request("DELETE", "policies", vhost, name)
 
-    def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
+    async def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
         """Each binding's destination and key. Unlike statistics, bindings do not lag."""
-        body = self._list("exchanges", vhost, exchange, "bindings", "source")
+        body = await self._list("exchanges", vhost, exchange, "bindings", "source")
         return [(binding["destination"], binding["routing_key"]) for binding in body]
 
-    def exchange(self, vhost: str, name: str) -> Exchange | None:
-        body = self._table("exchanges", vhost, name, disable_stats="true")
+    async def exchange(self, vhost: str, name: str) -> Exchange | None:
+        body = await self._table("exchanges", vhost, name, disable_stats="true")
         return Exchange(body["type"], dict(body["arguments"])) if body else None
 
-    def has_exchange(self, vhost: str, name: str) -> bool:
-        return self.exchange(vhost, name) is not None
+    async def has_exchange(self, vhost: str, name: str) -> bool:
+        return await self.exchange(vhost, name) is not None
 
-    def exchange_arguments(self, vhost: str) -> dict[str, dict[str, Any]]:
-        listed = self._list("exchanges", vhost, columns="name,arguments", disable_stats="true")
+    async def exchange_arguments(self, vhost: str) -> dict[str, dict[str, Any]]:
+        listed = await self._list(
+            "exchanges", vhost, columns="name,arguments", disable_stats="true"
+        )
         return {each["name"]: dict(each["arguments"]) for each in listed}
 
-    def shovels(self) -> Listed:
+    async def shovels(self) -> Listed:
         """The shovels of all vhosts that this user may see, as a shovel can cross vhosts."""
-        return self._list("parameters", "shovel")
+        return await self._list("parameters", "shovel")
 
-    def routes_to(self, vhost: str, end: End) -> list[Route]:
+    async def routes_to(self, vhost: str, end: End) -> list[Route]:
         """The bindings that lead to `end`, except the default exchange's implicit one."""
         if end.is_exchange:
-            listed = self._list("exchanges", vhost, end.name, "bindings", "destination")
+            listed = await self._list("exchanges", vhost, end.name, "bindings", "destination")
         else:
-            listed = self._list("queues", vhost, end.name, "bindings")
+            listed = await self._list("queues", vhost, end.name, "bindings")
         return [
             Route(
                 each["source"], each["routing_key"], dict(each["arguments"]), each["properties_key"]
@@ -216,141 +221,146 @@ class Management:
             if each["source"]
         ]
 
-    def unbind(self, vhost: str, end: End, route: Route) -> None:
+    async def unbind(self, vhost: str, end: End, route: Route) -> None:
         kind = "e" if end.is_exchange else "q"
-        self._http.request(
+        await self._http.request(
             "DELETE", "bindings", vhost, "e", route.source, kind, end.name, route.handle
         )
 
-    def migrations(self, vhost: str) -> list[Unfinished]:
+    async def migrations(self, vhost: str) -> list[Unfinished]:
         flags: dict[tuple[str, str], set[str]] = {}
-        for each in self._list("exchanges", vhost, REGISTRY, "bindings", "source"):
+        for each in await self._list("exchanges", vhost, REGISTRY, "bindings", "source"):
             arguments = dict(each["arguments"])
             ends = each["routing_key"], str(arguments.pop("to", None))
             flags.setdefault(ends, set()).update(arguments)
         found = []
         for (old, new), set_flags in flags.items():
-            lock = self._table("queues", vhost, helper_name(old, "lock"), disable_stats="true")
+            lock = await self._table(
+                "queues", vhost, helper_name(old, "lock"), disable_stats="true"
+            )
             found.append(Unfinished(old, new, bool(lock), frozenset(set_flags)))
         return found
 
-    def retirements(self, vhost: str) -> list[Retirement]:
+    async def retirements(self, vhost: str) -> list[Retirement]:
         """Finished migrations, unless NEW has been deleted: OLD may then be in use again."""
         found = []
-        for each in self._list("exchanges", vhost, RETIRED, "bindings", "source"):
+        for each in await self._list("exchanges", vhost, RETIRED, "bindings", "source"):
             noted = {k: v for k, v in dict(each["arguments"]).items() if type(v) is int}
             counters = noted.get("published", 0), noted.get("finished", 0)
             ends = each["destination"], each["routing_key"]
-            if any(self._table(kind, vhost, ends[1], columns="name") for kind in _KINDS_OF_END):
+            if any(
+                [await self._table(kind, vhost, ends[1], columns="name") for kind in _KINDS_OF_END]
+            ):
                 found.append(Retirement(*ends, noted.get("partitions"), *counters))
         return found
 
-    def node_states(self, vhost: str) -> dict[str, str]:
-        listed = self._list("vhosts", columns="name,cluster_state")
+    async def node_states(self, vhost: str) -> dict[str, str]:
+        listed = await self._list("vhosts", columns="name,cluster_state")
         return next((dict(each["cluster_state"]) for each in listed if each["name"] == vhost), {})
 
-    def read_permissions(self, vhost: str) -> dict[str, str]:
-        return {each["user"]: each["read"] for each in self._list("vhosts", vhost, "permissions")}
+    async def read_permissions(self, vhost: str) -> dict[str, str]:
+        listed = await self._list("vhosts", vhost, "permissions")
+        return {each["user"]: each["read"] for each in listed}
 
-    def partitions(self, vhost: str, group: str) -> int | None:
+    async def partitions(self, vhost: str, group: str) -> int | None:
         """How many partitions a group was declared with, read from one that still exists."""
-        bound = [name for name, _ in self.bindings_from(vhost, group)]
+        bound = [name for name, _ in await self.bindings_from(vhost, group)]
         ours = [name for name in bound if re.fullmatch(rf"{re.escape(group)}\.[0-9]+", name)]
         for name in dict.fromkeys([*ours[:3], f"{group}.0"]):
-            if (found := self.queue(vhost, name)) and found.queue.group == group:
+            if (found := await self.queue(vhost, name)) and found.queue.group == group:
                 return int(found.queue.arguments[PARTITIONS])
         return None
 
-    def super_stream(self, vhost: str, name: str) -> tuple[str, ...]:
+    async def super_stream(self, vhost: str, name: str) -> tuple[str, ...]:
         """The super stream's partitions. Empty if there is no super stream of that name."""
-        exchange = self.exchange(vhost, name)
+        exchange = await self.exchange(vhost, name)
         if exchange is None or exchange.arguments.get("x-super-stream") is not True:
             return ()
-        listed = self._list("exchanges", vhost, name, "bindings", "source")
+        listed = await self._list("exchanges", vhost, name, "bindings", "source")
         ours = (each for each in listed if "x-stream-partition-order" in each["arguments"])
         return tuple(dict.fromkeys(each["destination"] for each in ours))
 
-    def stream_positions(self, vhost: str) -> Positions:
+    async def stream_positions(self, vhost: str) -> Positions:
         """Empty without the stream plugin. Other users' consumers need `sees_everyone`."""
-        return parse_positions(self._list("stream", "consumers", vhost))
+        return parse_positions(await self._list("stream", "consumers", vhost))
 
-    def closings(self) -> Series:
+    async def closings(self) -> Series:
         """How many connections have closed, on all nodes and vhosts."""
-        return parse_closings(self._table("overview", columns="churn_rates", **_WITH_TRENDS))
+        return parse_closings(await self._table("overview", columns="churn_rates", **_WITH_TRENDS))
 
-    def askable_workers(self, vhost: str) -> dict[str, list[Identity]]:
+    async def askable_workers(self, vhost: str) -> dict[str, list[Identity]]:
         """The workers that can be asked, by the queue or group that they serve."""
         workers: dict[str, list[Identity]] = {}
-        for queue, topic in self.bindings_from(vhost, protocol.EXCHANGE):
+        for queue, topic in await self.bindings_from(vhost, protocol.EXCHANGE):
             label = queue.removeprefix(protocol.WORKER_PREFIX)
             if label != queue and (worker := parse_identity(label)):
                 workers.setdefault(topic, []).append(worker)
         return workers
 
-    def alarms(self) -> list[str]:
-        status, body = self._http.request("GET", "health", "checks", "alarms", tolerate=503)
+    async def alarms(self) -> list[str]:
+        status, body = await self._http.request("GET", "health", "checks", "alarms", tolerate=503)
         if status == 200:
             return []
         if not isinstance(body, dict) or not body.get("alarms"):
             raise Refused(f"the management API's check failed (HTTP {status})")
         return [f"{alarm.get('resource')} alarm on {alarm.get('node')}" for alarm in body["alarms"]]
 
-    def leader(self, vhost: str, queue: str) -> str | None:
+    async def leader(self, vhost: str, queue: str) -> str | None:
         """The name of the node that leads a quorum queue."""
-        name = self._table("queues", vhost, queue, columns="leader").get("leader")
+        name = (await self._table("queues", vhost, queue, columns="leader")).get("leader")
         return name if isinstance(name, str) else None
 
-    def node_count(self) -> int:
-        return len(self._list("nodes", columns="name"))
+    async def node_count(self) -> int:
+        return len(await self._list("nodes", columns="name"))
 
-    def uses_khepri(self) -> bool:
-        if not (flags := self._list("feature-flags")):
+    async def uses_khepri(self) -> bool:
+        if not (flags := await self._list("feature-flags")):
             raise self._not_rabbitmq()
         return any(flag["name"] == "khepri_db" and flag["state"] == "enabled" for flag in flags)
 
-    def connections(self, vhost: str, names: Collection[str]) -> dict[str, Connection]:
+    async def connections(self, vhost: str, names: Collection[str]) -> dict[str, Connection]:
         """A connection that this user may not see comes back with empty fields."""
         columns = "name,user_provided_name,connected_at"
-        if len(names) > _FEW_CONNECTIONS or not self.sees_everyone:
-            found = self._list("vhosts", vhost, "connections", columns=columns)
+        if len(names) > _FEW_CONNECTIONS or not await self.sees_everyone():
+            found = await self._list("vhosts", vhost, "connections", columns=columns)
         else:
-            found = [self._table("connections", each, columns=columns) for each in names]
+            found = [await self._table("connections", each, columns=columns) for each in names]
         by_name = {each.get("name"): each for each in found}
         return {name: parse_connection(by_name.get(name, {})) for name in names}
 
-    def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
+    async def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
         """The queue and tag of each consumer on a connection."""
-        rows = self._list("consumers", vhost)
+        rows = await self._list("consumers", vhost)
         on_it = [row for row in rows if any(r.connection == connection for r in parse_rows([row]))]
         return [(row["queue"]["name"], row["consumer_tag"]) for row in on_it]
 
-    def channels_on(self, connection: str) -> int:
+    async def channels_on(self, connection: str) -> int:
         try:
-            return len(self._list("connections", connection, "channels"))
+            return len(await self._list("connections", connection, "channels"))
         except Forbidden:
             raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.") from None
 
-    def close_connection(self, connection: str) -> bool:
+    async def close_connection(self, connection: str) -> bool:
         """False if there is no such connection."""
         try:
-            return self._http.request("DELETE", "connections", connection)[0] == 204
+            return (await self._http.request("DELETE", "connections", connection))[0] == 204
         except Forbidden:
             raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was closed.") from None
 
-    def _require_listed(self, names: tuple[str, str], vhost: str, mark: str) -> None:
+    async def _require_listed(self, names: tuple[str, str], vhost: str, mark: str) -> None:
         """Wait for the API to list our connection. Just after a failed wait, ask only once."""
-        began = time.monotonic()
+        began = monotonic()
         may_wait = began > _waited_in_vain.get(names, -inf) + _LISTING_REST
-        while mark not in self._marks(vhost):
-            if not may_wait or time.monotonic() > began + _LISTING_PATIENCE:
+        while mark not in await self._marks(vhost):
+            if not may_wait or monotonic() > began + _LISTING_PATIENCE:
                 if may_wait:
-                    _waited_in_vain[names] = time.monotonic()
+                    _waited_in_vain[names] = monotonic()
                 raise MaybeOtherBroker("the API has not listed sacctl's own connection")
-            time.sleep(0.5)
+            await asyncio.sleep(0.5)
 
-    def _marks(self, vhost: str) -> list[object]:
+    async def _marks(self, vhost: str) -> list[object]:
         """Each connection's mark. 4.3 returns all client properties, whichever is asked for."""
-        listed = self._list("vhosts", vhost, "connections", columns="client_properties.mark")
+        listed = await self._list("vhosts", vhost, "connections", columns="client_properties.mark")
         properties = (each.get("client_properties") for each in listed)
         return [each.get("mark") for each in properties if isinstance(each, dict)]
 
@@ -359,15 +369,15 @@ class Management:
             raise self._not_rabbitmq()
         return parse_statistics(body)
 
-    def _table(self, *path: str, **query: Any) -> dict[str, Any]:
+    async def _table(self, *path: str, **query: Any) -> dict[str, Any]:
         """GET a JSON object. The result is empty on a 404."""
-        status, body = self._http.request("GET", *path, **query)
+        status, body = await self._http.request("GET", *path, **query)
         if status == 200 and not isinstance(body, dict):
             raise self._not_rabbitmq()
         return body if status == 200 else {}
 
-    def _list(self, *path: str, **query: Any) -> list[dict[str, Any]]:
-        status, body = self._http.request("GET", *path, **query)
+    async def _list(self, *path: str, **query: Any) -> list[dict[str, Any]]:
+        status, body = await self._http.request("GET", *path, **query)
         if status == 200 and not isinstance(body, list):
             raise self._not_rabbitmq()
         return body if status == 200 else []

@@ -1,8 +1,8 @@
 """Arguments and options that several verbs share, and what TAB offers for them."""
 
 import os
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -13,13 +13,16 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
 from sacctl.core.queues import DEFAULT_QUEUE, Selection, check_name
 
+if TYPE_CHECKING:
+    from sacctl.broker.management import Management
+
+T = TypeVar("T")
+
 
 def complete_queues(ctx: typer.Context, incomplete: str) -> list[str]:
     def names() -> Iterable[str]:
-        from sacctl.broker.management import Management
-
         broker = _broker(ctx)
-        listed = Management(broker, PATIENCE).queues(broker.vhost, with_statistics=False)
+        listed = _ask(broker, lambda api: api.queues(broker.vhost, with_statistics=False))
         return {topic for each in listed if each.queue.is_sac for topic in each.queue.topics}
 
     return offer(names)
@@ -27,16 +30,22 @@ def complete_queues(ctx: typer.Context, incomplete: str) -> list[str]:
 
 def complete_workers(ctx: typer.Context, incomplete: str) -> list[str]:
     def names() -> Iterable[str]:
-        from sacctl.broker.management import Management
-
         broker = _broker(ctx)
         # While an option lacks its value, the parser leaves the queue among the loose arguments.
         queue = next(iter(ctx.args), None) or ctx.params.get("queue") or DEFAULT_QUEUE
-        askable = Management(broker, PATIENCE).askable_workers(broker.vhost)
+        askable = _ask(broker, lambda api: api.askable_workers(broker.vhost))
         workers = askable.get(queue) or askable.get(queue.rpartition(".")[0], [])
         return {worker.name for worker in workers}
 
     return offer(names)
+
+
+def _ask(broker: Broker, question: "Callable[[Management], Coroutine[Any, Any, T]]") -> T:
+    import asyncio
+
+    from sacctl.broker.management import Management
+
+    return asyncio.run(question(Management(broker, PATIENCE)))
 
 
 def _broker(ctx: typer.Context) -> Broker:

@@ -11,7 +11,6 @@ from sacctl.core.errors import CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed
-from sacctl.host.loop import in_thread
 from sacctl.ops.survey.survey import PATIENCE
 from sacctl.sandbox.run import Action, order_nodes
 
@@ -86,7 +85,7 @@ async def _disconnect(strike: Strike) -> AsyncIterator[None]:
     close = survey.management.close_connection
     async for seen in survey.looks(2 * PATIENCE, thorough=False):
         for connection in set(map(strike.victim.connection_in, seen)):
-            if connection is not None and await in_thread(close, connection):
+            if connection is not None and await close(connection):
                 yield
                 return
     raise CannotTell(f"the API did not show the connection of {strike.victim.name}")

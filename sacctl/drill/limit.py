@@ -15,7 +15,6 @@ from sacctl.core.observing.fixes import LEAST_PRIORITY
 from sacctl.core.queues import NEVER_REACHED, Policy
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
-from sacctl.host.loop import in_thread
 
 RETURNS_IN_A_ROUND = 10
 """An upper bound on what one round's fault, peek and handovers add to a message's returns."""
@@ -59,7 +58,7 @@ class DeliveryLimit:
         if self._may_have_policy:
             delete = self._testbed.survey.management.delete_policy
             with suppress(BrokerError):  # A leftover policy matches no other queue.
-                await in_thread(delete, self._queue.vhost, self._queue.name)
+                await delete(self._queue.vhost, self._queue.name)
 
     async def _is_line_empty(self) -> bool:
         with suppress(BrokerError):
@@ -80,7 +79,7 @@ class DeliveryLimit:
         put = self._testbed.survey.management.set_policy
         self._may_have_policy = True
         try:
-            await in_thread(put, queue.vhost, f"^{re.escape(queue.name)}$", policy)
+            await put(queue.vhost, f"^{re.escape(queue.name)}$", policy)
         except BrokerError as error:
             cause = "the workers stopped short of the delivery limit, and no policy could lift it"
             self.failure = NotLifted(f"{cause} ({error.cause})")

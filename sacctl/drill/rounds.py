@@ -21,7 +21,7 @@ from sacctl.drill.peek import Peek
 from sacctl.drill.plan import ISOLATING_FAULTS, Step
 from sacctl.drill.report import Progress, Round
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread, start
+from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
 from sacctl.ops.held.mark import has_held_mark
 from sacctl.ops.survey.survey import POLL
@@ -260,7 +260,7 @@ class Rounds:
     async def _is_with_leader(self, member: Member) -> bool | None:
         testbed, names = self._testbed, (await order_nodes("describe")).nodes
         queue = next(q for q, last in self._crew.latest.items() if last.consumer == member.name)
-        leader = await in_thread(testbed.survey.management.leader, testbed.broker.vhost, queue)
+        leader = await testbed.survey.management.leader(testbed.broker.vhost, queue)
         return names.index(leader) + 1 == member.node if leader in names else None
 
     async def _await_long_messages(self, victim: Member, queues: set[str]) -> set[str]:

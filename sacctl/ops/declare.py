@@ -37,7 +37,6 @@ from sacctl.core.queues import (
     refuse_stream,
     target_of,
 )
-from sacctl.host.loop import in_thread
 from sacctl.ops.locate import count_partitions, exists, has_exchange, settings_of
 
 
@@ -265,7 +264,7 @@ async def _require_stable_hash(broker: Broker, link: Link) -> None:
     from sacctl.broker.management import Management
 
     try:
-        unstable = await in_thread(Management(broker).uses_khepri)
+        unstable = await Management(broker).uses_khepri()
     except BrokerError as error:
         raise CannotTell(
             "cannot tell whether this broker keeps a key on its partition across restarts",

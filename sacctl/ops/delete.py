@@ -14,7 +14,6 @@ from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import PARKED_SUFFIX, Target
 from sacctl.core.text import Say, counted
-from sacctl.host.loop import in_thread
 from sacctl.ops.held.removal import find_held_queues, remove_held_queues, require_none_held
 from sacctl.ops.leads import find_leads
 from sacctl.ops.limit_marks import remove_mark
@@ -83,10 +82,10 @@ async def _require_no_senders(
     survey: Survey, link: Link, target: Target, force: bool, say: Say
 ) -> None:
     api, vhost = survey.management, link.vhost
-    leads = await in_thread(find_leads, api, vhost, link.version, target)
+    leads = await find_leads(api, vhost, link.version, target)
     signs = [lead.sentence for lead in leads.found]
-    if own := [each for each in await in_thread(api.retirements, vhost) if each.old == target.name]:
-        for each in await in_thread(read_predecessors, api, vhost, own):
+    if own := [each for each in await api.retirements(vhost) if each.old == target.name]:
+        for each in await read_predecessors(api, vhost, own):
             since = f"since it was migrated to '{each.retirement.new}'."
             signs += [f"It has been bound again {since}"] * bool(each.routes)
             if each.received:

@@ -13,7 +13,6 @@ from sacctl.core.protocol import Answer
 from sacctl.core.queues import not_sac_error
 from sacctl.core.text import Say, counted
 from sacctl.core.visits import needs_holder
-from sacctl.host.loop import in_thread
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.preemption import can_pause, paused
 from sacctl.ops.survey.survey import PATIENCE, Survey
@@ -183,9 +182,9 @@ async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> l
         cause += ", as it never does for such a consumer" * consumer.has_no_channel
         raise CannotTell(cause, f"{_UNCHANGED} Stop that process on its host.")
     name = consumer.connection_name
-    channels = counted(await in_thread(management.channels_on, connection), "channel")
+    channels = counted(await management.channels_on(connection), "channel")
     lines = [f"the connection {connection}{f' ({name})' if name else ''}, with {channels}"]
-    others = await in_thread(management.consumers_on, status.vhost, connection)
+    others = await management.consumers_on(status.vhost, connection)
     with suppress(ValueError):  # Once only: another of its channels may use the same tag.
         others.remove((status.name, consumer.tag))
     return lines + [f"its consumer '{tag}' on the queue '{queue}'" for queue, tag in sorted(others)]
@@ -222,7 +221,7 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
             )
         async with paused(survey, plan.seen, timeout, say) if plan.is_gentle else nullcontext():
             say(f"closing the connection of {active.label}")
-            if not await in_thread(survey.management.close_connection, active.connection):
+            if not await survey.management.close_connection(active.connection):
                 cause = f"the broker no longer has the connection of {active.label}"
                 raise Refused(cause, "Try again.")
         if plan.seen.role.holder and plan.seen.evidence.behaviour.leaves_ghosts:

@@ -1,4 +1,4 @@
-"""Search a vhost for what leads to a queue or group by name. It blocks, so run it in a thread."""
+"""Search a vhost for what leads to a queue or group by name."""
 
 from dataclasses import dataclass, field
 
@@ -19,22 +19,22 @@ class Leads:
     """What could not be searched, and why."""
 
 
-def find_leads(api: Management, vhost: str, version: Version, target: Target) -> Leads:
-    search, lists = Leads(), api.policies(vhost)
+async def find_leads(api: Management, vhost: str, version: Version, target: Target) -> Leads:
+    search, lists = Leads(), await api.policies(vhost)
     queues = {
         each.queue.name: Behaviour(with_policies(each.queue, version, lists, None), version)
-        for each in api.queues(vhost, with_statistics=False)
+        for each in await api.queues(vhost, with_statistics=False)
     }
     own = [queues.pop(name) for name in target.queues if name in queues]
     own_exchange = own[0].setting(leads.DLX) if own else None
     search.found += leads.by_policies(target, lists[0])
     for name, queue in queues.items():
-        routes = api.routes_to(vhost, End(name, False)) if leads.keeps_its_key(queue) else []
+        routes = await api.routes_to(vhost, End(name, False)) if leads.keeps_its_key(queue) else []
         search.found += leads.by_dead_letters(target, queue, routes, own_exchange)
     if target.is_group:
-        search.found += leads.by_alternates(target, api.exchange_arguments(vhost))
+        search.found += leads.by_alternates(target, await api.exchange_arguments(vhost))
     try:
-        search.found += leads.by_shovels(target, vhost, api.shovels())
+        search.found += leads.by_shovels(target, vhost, await api.shovels())
     except Refused:
         search.unchecked.append("shovels, as listing them needs the policymaker tag")
     return search

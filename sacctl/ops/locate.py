@@ -1,6 +1,6 @@
 """What a name stands for, and the settings of its queues."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -19,7 +19,6 @@ from sacctl.core.queues import (
     stream_error,
     target_of,
 )
-from sacctl.host.loop import in_thread
 
 if TYPE_CHECKING:
     from sacctl.broker.management import Management
@@ -107,12 +106,12 @@ async def statistics_of(
 ) -> list[Statistics]:
     """The API's statistics for all of these queues, or an empty list if it lacks any."""
 
-    def ask(api: "Management") -> list[Statistics]:
-        found = [each for name in names if (each := api.queue(broker.vhost, name))]
+    async def ask(api: "Management") -> list[Statistics]:
+        found = [each for name in names if (each := await api.queue(broker.vhost, name))]
         if len(found) < len(names):
             return []
         try:
-            lists = api.policies(broker.vhost)
+            lists = await api.policies(broker.vhost)
         except BrokerError:
             return found
         return [
@@ -131,18 +130,22 @@ async def settings_of(broker: Broker, link: Link, names: tuple[str, ...]) -> lis
 
 
 async def by_api(
-    broker: Broker, link: Link, ask: "Callable[[Management], T]", patience: float = API_PATIENCE
+    broker: Broker,
+    link: Link,
+    ask: "Callable[[Management], Awaitable[T]]",
+    patience: float = API_PATIENCE,
 ) -> T | None:
     """Run `ask` on the API. None if the API is down, refuses, or is another broker's."""
 
-    def fetch() -> T | None:
+    async def fetch() -> T | None:
         from sacctl.broker.management import Management
 
         management = Management(broker, patience + 8 * link.round_trip)
-        is_ours = management.serves(management.overview(), link.cluster, link.vhost, link.mark)
-        return ask(management) if is_ours else None
+        overview = await management.overview()
+        is_ours = await management.serves(overview, link.cluster, link.vhost, link.mark)
+        return await ask(management) if is_ours else None
 
     try:
-        return await in_thread(fetch)
+        return await fetch()
     except BrokerError:
         return None

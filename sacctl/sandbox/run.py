@@ -21,7 +21,7 @@ from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import BadUsage, BrokerError, SacctlError, Unreachable
 from sacctl.core.text import Say, counted
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread, on_stop_signal, start, unless
+from sacctl.host.loop import on_stop_signal, start, unless
 from sacctl.host.processes import Child, Processes
 from sacctl.host.programs import find_program
 from sacctl.sandbox.nodes import Cluster, Ports, SandboxNode, find_rabbitmq
@@ -175,8 +175,8 @@ async def _version_if_ready(cluster: Cluster, node: SandboxNode) -> str | None:
     try:
         await (await connect(broker, "sacctl sandbox")).close()
         management = Management(broker)
-        overview = await in_thread(management.overview)
-        joined = await in_thread(management.node_count) == len(cluster.nodes)
+        overview = await management.overview()
+        joined = await management.node_count() == len(cluster.nodes)
     except BrokerError:
         return None
     return ".".join(map(str, overview.version)) if joined else None

@@ -27,7 +27,6 @@ from sacctl.core.visits import (
 )
 from sacctl.core.working.returns import plan_circuit, times_returned
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread
 from sacctl.ops.locks import counts_after_kill
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.returns import go_round
@@ -348,7 +347,7 @@ async def _take_role(
 async def _close(survey: Survey, consumers: list[Consumer]) -> None:
     for connection in dict.fromkeys(each.connection for each in consumers):
         if connection:
-            await in_thread(survey.management.close_connection, connection)
+            await survey.management.close_connection(connection)
 
 
 async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience: float) -> bool:

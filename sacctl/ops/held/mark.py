@@ -15,7 +15,7 @@ async def has_held_mark(broker: Broker, link: Link, queue: str) -> bool:
     try:
         return await has_exchange(link, name)
     except Forbidden:  # From RabbitMQ 4.2.6 on, looking needs a permission.
-        found = await by_api(broker, link, lambda api: api.exchange(broker.vhost, name) is not None)
+        found = await by_api(broker, link, lambda api: api.has_exchange(broker.vhost, name))
     if found is None:
         raise CannotTell(
             f"the user may not read '{name}', and the management API does not answer",

@@ -10,7 +10,6 @@ from sacctl.core.errors import AnswerIsNo, Forbidden, Missing
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import Queue, held_name
 from sacctl.core.text import Say
-from sacctl.host.loop import in_thread
 from sacctl.ops.held.lookup import ways_to_held
 from sacctl.ops.held.mark import has_held_mark, set_held_mark
 
@@ -39,7 +38,7 @@ async def find_held_queues(
     found = []
     for queue in (each.evidence.queue for each in observations):
         owner, name = queue.holds_for or queue.name, held_name(queue.name)
-        listed = await in_thread(api.queue, link.vhost, name) if len(name.encode()) <= 255 else None
+        listed = await api.queue(link.vhost, name) if len(name.encode()) <= 255 else None
         is_ours = listed is not None and listed.queue.holds_for == owner
         found.append(HeldQueue(owner, is_ours, await has_held_mark(broker, link, owner)))
     return found

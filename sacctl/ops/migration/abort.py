@@ -20,7 +20,6 @@ from sacctl.core.migration import ABORTING, COPIES, Routes
 from sacctl.core.observing.fixes import command
 from sacctl.core.queues import PARKED_SUFFIX, Queue
 from sacctl.core.text import Say, counted
-from sacctl.host.loop import in_thread
 from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.locate import exists, find_target, statistics_of
 from sacctl.ops.locks import counts_after_kill
@@ -59,7 +58,7 @@ async def find_abortable(
     if plan := await find_unfinished(broker, link, api, old, new):
         return plan
     await find_target(broker, link, old)
-    if any((r.old, r.new) == (old, new) for r in await in_thread(api.retirements, link.vhost)):
+    if any((r.old, r.new) == (old, new) for r in await api.retirements(link.vhost)):
         raise AnswerIsNo(
             f"'{new}' is open, so it is too late to abort",
             "Nothing was changed. To go back, migrate it to another queue.",
@@ -93,7 +92,7 @@ class Abort:
         if not await exists(link, plan.old.queues[0]):
             cause = f"'{plan.old.name}' has been deleted, so there is nothing to go back to"
             raise Missing(cause, "Finish the migration: run it without --abort.")
-        await in_thread(require_all_nodes, self._api, link.vhost)
+        await require_all_nodes(self._api, link.vhost)
         self._queues = [queue for queue in plan.new.queues if await exists(link, queue)]
         await self._require_unconsumed()
         await self._require_none_held()
@@ -132,7 +131,7 @@ class Abort:
 
     async def _routes_back(self) -> Routes:
         plan = self._plan
-        return await in_thread(read_routes, self._api, self._link.vhost, plan.new, plan.old)
+        return await read_routes(self._api, self._link.vhost, plan.new, plan.old)
 
     async def _catch_up(self) -> None:
         """Move messages back until NEW is empty, or as near to that as its publishers allow."""

@@ -76,7 +76,7 @@ async def require_unconsumed(link: Link, new: Target, must_be_empty: bool) -> No
             raise AnswerIsNo(f"'{queue}' is not known to be empty", f"{UNCHANGED} Empty it first.")
 
 
-def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue) -> None:
+async def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue) -> None:
     old, new, routes = plan.old, plan.new, plan.routes
     if settings.group and not old.is_group:
         raise WrongKind(f"'{old.name}' is a partition", f"Migrate its group, '{settings.group}'.")
@@ -92,30 +92,31 @@ def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue)
         cause = f"the API does not show the exact arguments of the binding to {inexact[0]}"
         raise WrongKind(cause, _WITH_A_PAUSE)
     for source in {route.source for route in routes.old}:
-        if (found := api.exchange(vhost, source)) and found.type not in SWITCHABLE:
+        if (found := await api.exchange(vhost, source)) and found.type not in SWITCHABLE:
             cause = f"'{source}' is a {found.type} exchange, where a binding changes all the others"
             raise WrongKind(cause, _WITH_A_PAUSE)
     for group, queue in ((g.name, q) for g in (old, new) if g.is_group for q in g.queues):
-        routes_to_it = api.routes_to(vhost, End(queue, False))
+        routes_to_it = await api.routes_to(vhost, End(queue, False))
         if others := [r for r in routes_to_it if r.source != group and not r.is_ours]:
             cause = f"the partition '{queue}' has a binding of its own, to {others[0]}"
             raise WrongKind(cause, f"{UNCHANGED} Remove it, or bind the group instead.")
-    if taken := next((queue for queue in new.queues if api.exchange(vhost, queue)), None):
+    for taken in [queue for queue in new.queues if await api.exchange(vhost, queue)]:
         cause = f"an exchange has the name '{taken}', which migrate needs to hold workers back"
         raise WrongKind(cause, f"{UNCHANGED} Choose another name.")
-    require_all_nodes(api, vhost)
+    await require_all_nodes(api, vhost)
 
 
-def require_all_nodes(api: Management, vhost: str) -> None:
-    if down := [node for node, state in api.node_states(vhost).items() if state != "running"]:
+async def require_all_nodes(api: Management, vhost: str) -> None:
+    states = await api.node_states(vhost)
+    if down := [node for node, state in states.items() if state != "running"]:
         cause = f"the node {down[0]} is not running, and would see several steps at once"
         raise AnswerIsNo(cause, "Traffic is not affected. Run this again when it is back.")
 
 
-def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
+async def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
     note, name = plan.note, plan.new.queues[0]
     blank = Queue(name, link.vhost, note.type, plan.all_arguments)
-    new = with_policies(blank, link.version, api.policies(link.vhost), None)
+    new = with_policies(blank, link.version, await api.policies(link.vhost), None)
     _carry_dead_lettering(plan, Behaviour(old, link.version), Behaviour(new, link.version))
     new = replace(new, arguments=plan.all_arguments)
     plan.new_behaviour = Behaviour(new, link.version)
@@ -134,7 +135,7 @@ def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
             raise WrongKind(cause, f"{UNCHANGED} To lift that:", finding.fix)
         plan.warnings.append(f"on '{name}', {finding.message}")
     with suppress(BrokerError, re.error):  # Only an administrator may ask.
-        for user, pattern in api.read_permissions(link.vhost).items():
+        for user, pattern in (await api.read_permissions(link.vhost)).items():
             if pattern and re.search(pattern, old.name) and not re.search(pattern, name):
                 plan.warnings.append(f"user '{user}' may read '{old.name}', and not '{name}'")
 

@@ -14,7 +14,6 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.text import Say
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread
 from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.migration import marks
 from sacctl.ops.migration.checks import require_unconsumed, way_to_release
@@ -121,7 +120,7 @@ class Draining:
 
     async def _require_routes(self, api: Management) -> None:
         link, plan = self._link, self._plan
-        routes = await in_thread(read_routes, api, link.vhost, plan.old, plan.new)
+        routes = await read_routes(api, link.vhost, plan.old, plan.new)
         if routes.old:
             await marks.flag(link, plan.old.name, plan.new, COPIES)
             raise AnswerIsNo(

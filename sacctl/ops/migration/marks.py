@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from math import inf
+from typing import Any
 
 from sacctl.broker.link import Link
 from sacctl.core.behaviour import passive_declare_needs_configure
@@ -84,9 +85,11 @@ async def is_closed(broker: Broker, link: Link, queue: str) -> bool:
     """Whether a migration has closed this queue, so that a worker has to wait."""
     if not await may_be_closed(link, queue):
         return False
-    found = await by_api(
-        broker, link, lambda api: [api.exchange(broker.vhost, queue)], ONLY_API_PATIENCE
-    )
+
+    async def read(api: Any) -> list[Any]:
+        return [await api.exchange(broker.vhost, queue)]
+
+    found = await by_api(broker, link, read, ONLY_API_PATIENCE)
     if found is None:
         raise CannotTell(
             f"an exchange has the name of '{queue}', so a migration may have closed that queue",

@@ -76,12 +76,15 @@ def end_of(target: Target) -> End:
     return End(target.name, target.is_group)
 
 
-def read_routes(api: Management, vhost: str, old: Target, new: Target) -> Routes:
+async def read_routes(api: Management, vhost: str, old: Target, new: Target) -> Routes:
     switch = helper_name(old.name, "switch")
-    to_old, to_new = api.routes_to(vhost, end_of(old)), api.routes_to(vhost, end_of(new))
+    to_old, to_new = (
+        await api.routes_to(vhost, end_of(old)),
+        await api.routes_to(vhost, end_of(new)),
+    )
     return Routes(
         old=[route for route in to_old if not route.is_ours],
-        switch=api.routes_to(vhost, End(switch, True)),
+        switch=await api.routes_to(vhost, End(switch, True)),
         new=[route for route in to_new if not route.is_ours],
         switch_leads_to_old=any(route.source == switch for route in to_old),
     )

@@ -28,7 +28,6 @@ from sacctl.core.queues import (
     refuse_stream,
     target_of,
 )
-from sacctl.host.loop import in_thread
 from sacctl.ops.declare import Declaration, declare
 from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
 from sacctl.ops.leads import find_leads
@@ -46,18 +45,16 @@ from sacctl.ops.migration.plan import Note, Plan, read_routes
 async def find_unfinished(
     broker: Broker, link: Link, api: Management, old_name: str, new_name: str
 ) -> Plan | None:
-    vhost, overview = broker.vhost, await in_thread(api.overview)
-    if not await in_thread(api.serves, overview, link.cluster, vhost, link.mark):
+    vhost, overview = broker.vhost, await api.overview()
+    if not await api.serves(overview, link.cluster, vhost, link.mark):
         raise OtherBroker("--url and --api lead to different brokers", UNCHANGED)
-    if not (note := await in_thread(_read_note, api, vhost, old_name, new_name)):
+    if not (note := await _read_note(api, vhost, old_name, new_name)):
         return None
     old = await _find(broker, link, old_name) or target_of(old_name, None)
     new = target_of(new_name, note.partitions)
-    listed = await in_thread(api.migrations, vhost)
+    listed = await api.migrations(vhost)
     flags = next((each.flags for each in listed if each.new == new_name), frozenset[str]())
-    return Plan(
-        vhost, old, new, note, await in_thread(read_routes, api, vhost, old, new), True, flags
-    )
+    return Plan(vhost, old, new, note, await read_routes(api, vhost, old, new), True, flags)
 
 
 async def make_plan(
@@ -73,13 +70,13 @@ async def make_plan(
     old = await find_target(broker, link, old_name)
     held = await with_held_keys(broker, link, old.queues)
     existing = await _find(broker, link, wanted.name, may_be_part=True)
-    await in_thread(_require_no_other, api, vhost, old, wanted.name)
-    settings = await in_thread(_settings, api, link, old)
+    await _require_no_other(api, vhost, old, wanted.name)
+    settings = await _settings(api, link, old)
     kind = wanted.type or str(settings.type)
     carried, left = carried_over(settings, kind, link.version)
     note = Note(old_name, kind, carried | wanted.arguments, wanted.partitions, declares=True)
     if existing:
-        note = _note_of(await in_thread(_settings, api, link, existing), existing, old_name)
+        note = _note_of(await _settings(api, link, existing), existing, old_name)
         _require_as_asked(wanted, note, "exists")
         if await _is_done(link, api, old, existing):
             if held:
@@ -90,7 +87,7 @@ async def make_plan(
             await require_bindings(broker, link, existing)
         left |= {key: "it is declared already" for key in carried if key not in note.arguments}
     new = target_of(wanted.name, note.partitions)
-    plan = Plan(vhost, old, new, note, await in_thread(read_routes, api, vhost, old, new), False)
+    plan = Plan(vhost, old, new, note, await read_routes(api, vhost, old, new), False)
     plan.left_behind, note.sources = left, sorted({route.source for route in plan.routes.old})
     if new.is_group and not (keyed or old.is_group):
         raise BadUsage(
@@ -98,9 +95,9 @@ async def make_plan(
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
             "Its publishers must set no CC or BCC header, as a group hashes those with the key.",
         )
-    await in_thread(require_switchable, api, vhost, plan, settings)
-    await in_thread(check_settings, api, link, plan, settings)
-    search = await in_thread(find_leads, api, vhost, link.version, old)
+    await require_switchable(api, vhost, plan, settings)
+    await check_settings(api, link, plan, settings)
+    search = await find_leads(api, vhost, link.version, old)
     plan.leads += *search.found, *by_federation(Behaviour(settings, link.version))
     plan.unchecked += search.unchecked
     plan.with_held_keys = held
@@ -132,9 +129,9 @@ async def _find(broker: Broker, link: Link, name: str, may_be_part: bool = False
         return None  # A killed run left the group half made, or `declare` will say what is wrong.
 
 
-def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
+async def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
     for name in new, f"{new}.0":
-        if (found := api.exchange(vhost, name)) and MARK in found.arguments:
+        if (found := await api.exchange(vhost, name)) and MARK in found.arguments:
             note = msgspec.json.decode(found.arguments[MARK], type=Note)
             if target_of(new, note.partitions).queues[0] != name:
                 continue
@@ -148,26 +145,28 @@ def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
 
 
 async def _is_done(link: Link, api: Management, old: Target, new: Target) -> bool:
-    routes = await in_thread(read_routes, api, link.vhost, old, new)
+    routes = await read_routes(api, link.vhost, old, new)
     if routes.old or not routes.new:
         return False
     return not any([(await link.counts(queue)).ready for queue in old.queues])
 
 
-def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> None:
-    for other in api.migrations(vhost):
+async def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> None:
+    for other in await api.migrations(vhost):
         if {other.old, other.new} & {old.name, new}:
             cause = f"the migration of '{other.old}' to '{other.new}' is unfinished"
             raise AnswerIsNo(cause, f"{UNCHANGED} Finish that first.")
 
 
-def _settings(api: Management, link: Link, target: Target) -> Queue:
+async def _settings(api: Management, link: Link, target: Target) -> Queue:
     """The settings of the target's first queue, with its policies."""
-    found = api.queue(link.vhost, target.queues[0])
+    found = await api.queue(link.vhost, target.queues[0])
     if found is None or (target.is_group and found.queue.group != target.name):
         raise WrongKind(f"'{target.name}' is neither a queue nor one of sacctl's groups", UNCHANGED)
     refuse_stream(found.queue)
-    return with_policies(found.queue, link.version, api.policies(link.vhost), found.policy_names)
+    return with_policies(
+        found.queue, link.version, await api.policies(link.vhost), found.policy_names
+    )
 
 
 def _note_of(existing: Queue, new: Target, old: str) -> Note:

@@ -14,7 +14,6 @@ from sacctl.core.observing.fixes import command
 from sacctl.core.queues import Queue, Target, held_name, target_of
 from sacctl.core.text import Say
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread
 from sacctl.ops.declare import declare
 from sacctl.ops.held.lookup import with_held_keys
 from sacctl.ops.limit_marks import allow_one_more_try
@@ -49,7 +48,7 @@ async def migrate(
     if not (await switch.settled()).have_switched:
         await switch.divert()
         await require_unconsumed(link, plan.new, must_be_empty=False)
-        await in_thread(require_all_nodes, api, link.vhost)
+        await require_all_nodes(api, link.vhost)
         await switch.flip()
         say(f"switched: new messages go to '{plan.new.name}'")
     await switch.tidy_up()
@@ -130,15 +129,15 @@ async def _holds_any(link: Link, target: Target) -> bool:
 
 
 async def _retire(link: Link, api: Management, plan: Plan) -> None:
-    old, traffic = plan.old, await in_thread(api.traffic, link.vhost)
-    earlier = await in_thread(api.retirements, link.vhost)
+    old, traffic = plan.old, await api.traffic(link.vhost)
+    earlier = await api.retirements(link.vhost)
     # Queues that were once migrated to OLD now count as NEW's predecessors.
     inherited = [each for each in earlier if each.new == old.name and each.old != plan.new.name]
     outdated = [old, plan.new, *(target_of(each.old, each.partitions) for each in inherited)]
     for end in map(end_of, outdated):
-        for route in await in_thread(api.routes_to, link.vhost, end):
+        for route in await api.routes_to(link.vhost, end):
             if route.source == RETIRED:
-                await in_thread(api.unbind, link.vhost, end, route)
+                await api.unbind(link.vhost, end, route)
     for each in inherited:
         await marks.retire(link, replace(each, new=plan.new.name))
     queues = [traffic[name] for name in old.queues if name in traffic]

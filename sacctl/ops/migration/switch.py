@@ -10,7 +10,6 @@ from sacctl.broker.management import Management
 from sacctl.core.errors import AnswerIsNo
 from sacctl.core.migration import End, Route, Routes, helper_name
 from sacctl.core.queues import Target
-from sacctl.host.loop import in_thread
 from sacctl.ops.migration.plan import end_of, read_routes
 
 SETTLING = 0.5
@@ -60,7 +59,7 @@ class Switch:
 
     async def settled(self) -> Routes:
         await asyncio.sleep(SETTLING)
-        return await in_thread(read_routes, self._api, self._link.vhost, *self._targets)
+        return await read_routes(self._api, self._link.vhost, *self._targets)
 
     async def _dissolve_into(self, end: End) -> None:
         if routes := (await self.settled()).switch:
@@ -85,6 +84,6 @@ class Switch:
             for route in routes:
                 if route.arguments:  # AMQP wants their exact types, which the API does not show.
                     await channel.set_prefetch(1)  # Shows that we still have the lock.
-                    await in_thread(self._api.unbind, self._link.vhost, end, route)
+                    await self._api.unbind(self._link.vhost, end, route)
                 else:
                     await unbind(end.name, route.source, route.key)

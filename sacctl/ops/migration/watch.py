@@ -15,7 +15,6 @@ from sacctl.core.pause import Sample
 from sacctl.core.text import Say, counted
 from sacctl.core.visits import require_no_alarm
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread
 from sacctl.ops.migration.checks import OR_WITH_A_PAUSE, UNCHANGED, require_survives_pause
 from sacctl.ops.migration.plan import Plan
 
@@ -36,10 +35,10 @@ async def watch_traffic(link: Link, api: Management, plan: Plan, seconds: float,
             f"{UNCHANGED} {OR_WITH_A_PAUSE}",
         )
     require_survives_pause(plan, sample)
-    listed = await in_thread(api.queue, link.vhost, plan.old.queues[0])
+    listed = await api.queue(link.vhost, plan.old.queues[0])
     if count is None:
         plan.unchecked.append("publishers, as the broker's statistics are off or too slow")
-    elif not (await in_thread(api.overview)).keeps_rates:
+    elif not (await api.overview()).keeps_rates:
         plan.unchecked.append("publishers that its consumers keep up with, as rates are off")
     elif listed and listed.has_consumer_without_counters:
         plan.unchecked.append("AMQP 1.0 publishers, as its AMQP 1.0 consumers count nothing")
@@ -63,7 +62,7 @@ async def _count_by_name(
             await channel.bind(tap, route.source, route.key, route.arguments)
         began = monotonic()
         while not inflow.by_name:
-            require_no_alarm(await in_thread(api.alarms), "their traffic cannot be watched")
+            require_no_alarm(await api.alarms(), "their traffic cannot be watched")
             inflow.add(await _read(channel, api, plan, tap, sample, monotonic() - began))
             sample.seconds, base = monotonic() - began, inflow.baseline
             if sample.seconds > (base.at + seconds if base else STATISTICS_PATIENCE):
@@ -77,7 +76,7 @@ async def _count_by_name(
 async def _read(
     channel: Channel, api: Management, plan: Plan, tap: str, sample: Sample, at: float
 ) -> Reading:
-    listed = await in_thread(api.traffic, channel.link.vhost)
+    listed = await api.traffic(channel.link.vhost)
     old = [listed[queue] for queue in plan.old.queues if queue in listed]
     ready = sum([(await channel.counts(queue)).ready for queue in plan.old.queues])
     # The API leaves out a counter until something has been counted.

@@ -1,7 +1,7 @@
 """Evidence from the management API. A request that fails costs only its own part."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -19,7 +19,6 @@ from sacctl.core.observing.statistics import Connection, Series, Statistics
 from sacctl.core.policies import with_policies
 from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, held_name, missing_error, target_of
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread
 from sacctl.ops.survey.predecessors import read_predecessors
 
 T = TypeVar("T")
@@ -110,7 +109,9 @@ class ApiSource:
         assert self.overview is not None
         api, version, unread = self.management, self.overview.version, list[str]()
 
-        async def optional(what: str, function: Callable[..., T], *args: Any) -> T | None:
+        async def optional(
+            what: str, function: Callable[..., Awaitable[T]], *args: Any
+        ) -> T | None:
             try:
                 return await self._ask(function, *args)
             except BrokerError as error:
@@ -212,12 +213,12 @@ class ApiSource:
         self, vhost: str | None, listed: list[Statistics], in_bulk: bool
     ) -> list[Statistics | Unread]:
         api = self.management
-        if not (in_bulk and api.sees_everyone):
+        if not (in_bulk and await api.sees_everyone()):
             full = await self._each_in_full([where(each) for each in listed if not each.is_down])
             shown = set(map(where, full))
             rest = [each for each in listed if where(each) not in shown]
             return [*full, *(each if each.is_down else _not_shown(*where(each)) for each in rest)]
-        listed = await in_thread(api.with_consumers, vhost, listed)
+        listed = await api.with_consumers(vhost, listed)
         # Only a queue that may be stuck or falling behind needs its trends.
         suspects = {
             where(each): each
@@ -314,13 +315,13 @@ class ApiSource:
         asking = (self._try(self.management.queue, vhost, each.queue.name) for each in quorum)
         return {each.queue.name: each for each in await asyncio.gather(*asking) if each}
 
-    async def _try(self, function: Callable[..., T], *args: Any) -> T | None:
+    async def _try(self, function: Callable[..., Awaitable[T]], *args: Any) -> T | None:
         try:
             return await self._ask(function, *args)
         except BrokerError:
             return None
 
-    async def _ask(self, function: Callable[..., T], *args: Any) -> T:
+    async def _ask(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         """A request that was slow to fail is not repeated for a while, to spare later looks."""
         async with self._slots:
             began, question = monotonic(), (function, args)
@@ -329,7 +330,7 @@ class ApiSource:
                 if key in self._failures:
                     raise self._failures[key][0]
             try:
-                return await in_thread(function, *args)
+                return await function(*args)
             except MaybeOtherBroker:
                 raise  # The API has answered, and asking again is quick.
             except BrokerError as failure:

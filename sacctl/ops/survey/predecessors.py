@@ -1,4 +1,4 @@
-"""How the old ends of finished migrations are doing. It blocks, so run it in a thread."""
+"""How the old ends of finished migrations are doing."""
 
 from collections.abc import Iterable
 
@@ -8,13 +8,13 @@ from sacctl.core.observing.groups import total
 from sacctl.core.queues import PARKED_SUFFIX, target_of
 
 
-def read_predecessors(
+async def read_predecessors(
     api: Management, vhost: str, retirements: Iterable[Retirement]
 ) -> list[Predecessor]:
-    found, traffic = [], api.traffic(vhost)
+    found, traffic = [], await api.traffic(vhost)
     for each in retirements:
         old = target_of(each.old, each.partitions)
-        routes = api.routes_to(vhost, End(old.name, old.is_group))
+        routes = await api.routes_to(vhost, End(old.name, old.is_group))
         queues = [traffic[name] for name in old.queues if name in traffic]
         lots = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
         # A counter is absent until it has counted.
