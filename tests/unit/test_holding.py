@@ -9,8 +9,8 @@ from sacctl.core.messages import KEY
 from sacctl.core.working import hold
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.trial import MOST_TRIED_MESSAGES, TRIAL_MESSAGES
+from tests.simulation.rabbit.line import V3, V40, V43
 from tests.unit.simulation import faults
-from tests.unit.simulation.broker import V3, V40, V43
 from tests.unit.simulation.world import Setup, World
 
 HOUR = 3600

@@ -7,8 +7,8 @@ import pytest
 from sacctl.core.messages import KEY
 from sacctl.core.queues import NEVER_REACHED
 from sacctl.core.working.events import Outcome
+from tests.simulation.rabbit.line import V3, V40, V43, Consumer
 from tests.unit.simulation import faults
-from tests.unit.simulation.broker import V3, V40, V43, Consumer
 from tests.unit.simulation.world import Setup, World, healthy, unreliable
 
 HOUR = 3600

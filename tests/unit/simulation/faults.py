@@ -3,7 +3,7 @@
 from sacctl.core.history import Entry
 from sacctl.core.working import events
 from sacctl.core.working.returns import plan_circuit, times_returned
-from tests.unit.simulation.broker import Consumer
+from tests.simulation.rabbit.line import Consumer
 
 NODE_TIMEOUT = 12
 

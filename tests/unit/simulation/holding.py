@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from sacctl.core.holding import Arrival, Copy
 from sacctl.core.queues import NEVER_REACHED
 from sacctl.core.working import actions, events
-from tests.unit.simulation.broker import Consumer, ModelQueue
+from tests.simulation.rabbit.line import Consumer
+from tests.unit.simulation.broker import ModelQueue
 
 
 @dataclass(eq=False)
@@ -52,7 +53,7 @@ class ModelHeldQueue(ModelQueue):
             content = replace(content, message=message)
         return Arrival(tag, again, content)
 
-    def _check_ack(self, stored):
+    def _on_ack(self, stored):
         """A void copy may go. The verdict shows whether it was one."""
 
 

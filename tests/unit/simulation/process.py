@@ -10,7 +10,7 @@ from sacctl.core.working import actions, events
 from sacctl.core.working.events import Inspection, Outcome
 from sacctl.core.working.rules import Quota
 from sacctl.core.working.worker import Worker
-from tests.unit.simulation.broker import Consumer
+from tests.simulation.rabbit.line import Consumer
 from tests.unit.simulation.holding import Holding
 
 GUARDIAN_DELAY = 0.005

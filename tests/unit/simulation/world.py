@@ -14,7 +14,8 @@ from sacctl.core.working import events
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.returns import Lap
 from sacctl.core.working.rules import Rules
-from tests.unit.simulation.broker import V40, Consumer, Message, ModelQueue
+from tests.simulation.rabbit.line import V40, Consumer
+from tests.unit.simulation.broker import Message, ModelQueue
 from tests.unit.simulation.holding import ModelHeldQueue
 from tests.unit.simulation.process import Process
 

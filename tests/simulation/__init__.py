@@ -1,0 +1,1 @@
+"""A simulated RabbitMQ in virtual time, and the commands that are tested against it."""
