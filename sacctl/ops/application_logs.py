@@ -14,13 +14,12 @@ from sacctl.core.fields import field_of
 from sacctl.core.history import Entry, History, whole_number
 from sacctl.host.textfiles import each_once, read_lines
 from sacctl.ops.collected_logs import LARGEST, CollectedLog, Item, Layers
-from sacctl.ops.line_kinds import LineKinds, is_error, usual_labels
+from sacctl.ops.line_kinds import LineKinds, usual_labels
 from sacctl.ops.log_order import settle_order
 from sacctl.ops.undecoded_lines import UndecodedLines
 
 _LATEST = 1e11
 """In seconds, the year 5138. A larger number is in a smaller unit."""
-_CHOOSE = "Choose the lines that mean handled with --where FIELD=VALUE"
 _SAMPLE = 200
 """How many items are read ahead to learn how deeply a file's records are nested."""
 
@@ -55,10 +54,11 @@ class _Reader:
         # A part of a key matches no record, so a broken line is never excused by another key's.
         first_key = next(iter(self._keys), None)
         self._undecoded = UndecodedLines(self._history, fields.seq, first_key, fields.time)
-        self._kinds = LineKinds({fields.seq, fields.time, *fields.where}, bool(fields.where))
+        named = {fields.seq, fields.time, fields.consumer or "", *self._keys, *fields.where}
+        self._kinds = LineKinds(named, bool(fields.where))
 
     def read(self, path: str) -> None:
-        fields = self._fields
+        fields, where = self._fields, self._fields.where.items()
         log = CollectedLog(path, lambda each: field_of(each, fields.seq), self._stands_alone)
         names_consumers = True
         lines = read_lines(path, after_hole=True, longest=LARGEST)
@@ -70,7 +70,7 @@ class _Reader:
             self._has_number = True
             self._undecoded.note_record(path, item)
             layers = (item.record, *item.around, {"text": item.before})
-            if all(_matches(_look_up(layers, n), wanted) for n, wanted in fields.where.items()):
+            if not where or all(_matches(_look_up(layers, n), wanted) for n, wanted in where):
                 self._add(path, item, layers)
                 names_consumers &= bool(fields.consumer or item.source)
             else:
@@ -107,9 +107,9 @@ class _Reader:
         values = [field_of(record, name) for name in self._keys]
         if not values or None in values:
             return seq, None
+        if len(values) == 1:
+            return seq, _text(values[0])
         parts = [_text(value) for value in values]
-        if len(parts) == 1:
-            return seq, parts[0]
         return seq, json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
 
     def _add(self, path: str, item: Item, layers: Layers) -> None:
@@ -125,15 +125,11 @@ class _Reader:
         entry = Entry("", _text(consumer), moment, moment, redelivered=True)
         if seq is not None and consumer is not None and (key is not None or not fields.key):
             entry.seq, entry.sequence = seq, ("", None, key)
-            own = layers  # A record with no time may be only a part of the application's line.
+            own = layers[:-1]  # A record with no time may be only a part of the application's line.
             if field_of(layers[0], fields.time) is not None:
-                own = (layers[0], *map(usual_labels, item.around), layers[-1])
+                own = (layers[0], *map(usual_labels, filter(None, item.around)))
             message = path, entry.consumer, key, seq
-            if not history.doubt and (how := self._kinds.difference(message, item.line, own)):
-                cause = f"{path} has different kinds of line for message {seq}: {how}"
-                history.doubt = f"{cause}. {_CHOOSE}"
-            if not (history.doubt or fields.where) and is_error(layers[0]):
-                history.doubt = f"{where} reports an error with message {seq}. {_CHOOSE}"
+            history.doubt = history.doubt or self._kinds.doubt(message, where, own, item.before)
         history.add(path, item.line, entry)
 
     def _name(self, path: str, item: Item) -> str:
@@ -159,7 +155,8 @@ def _matches(value: Any, patterns: list[str]) -> bool:
 
 
 def _text(value: Any) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
+    text = str(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _time(value: Any, where: str, name: str) -> tuple[float, bool]:

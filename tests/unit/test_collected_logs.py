@@ -286,7 +286,7 @@ def test_a_cut_line_excuses_only_a_loss_that_it_may_be(verdict_of):
 
 def test_the_kind_may_stand_outside_the_record(verdict_of):
     log = lines(*({"msg": word, "body": {"n": 1, "ts": 1}} for word in ("received", "failed")))
-    assert "'msg' is 'received' on line 1" in verdict_of(log).reason
+    assert "'msg' is 'received' at" in verdict_of(log).reason
 
 
 def test_a_line_that_a_collector_also_parsed_counts_once(verdict_of):
