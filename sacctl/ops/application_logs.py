@@ -68,6 +68,7 @@ class _Reader:
                 self._undecoded.note(path, item)
                 continue
             self._has_number = True
+            self._history.doubt = self._history.doubt or item.doubt
             self._undecoded.note_record(path, item)
             layers = (item.record, *item.around, {"text": item.before})
             if not where or all(_matches(_look_up(layers, n), wanted) for n, wanted in where):

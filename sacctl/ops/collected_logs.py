@@ -15,7 +15,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import msgspec
+
 from sacctl.core.errors import BadUsage
+from sacctl.core.text import shorten
+from sacctl.ops.line_kinds import SUCCESS, words_of
 
 LARGEST = 64 * 2**20
 """The most bytes in one line or one object. Decoded, it takes several times as much memory."""
@@ -37,6 +41,10 @@ _DOCKER_PART = 16_000
 _MOST_WORK = 2e9
 """A cap on failures times text length, since each failed decode costs the text's length."""
 _PUNCTUATION = " \t\r\n,[]"
+_COST_OR_NAME = re.compile(
+    r"(took|elapsed|score|scanned|request.?id|\.name|_shards\.(total|successful|skipped))$", re.I
+)
+_TOTAL = re.compile(r"total|count|matched", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -56,6 +64,8 @@ class Item:
     line: int = 0
     source: str | None = None
     """The pod and container, or the service."""
+    doubt: str | None = None
+    """Why the export that this came in may be only a part of the log."""
 
 
 class _Line(NamedTuple):
@@ -85,6 +95,8 @@ class CollectedLog:
         self.is_array = False
         self._path, self._number_of, self._stands_alone = path, number_of, stands_alone
         self._line = 0
+        self._lists: set[int] = set()
+        """The ids of the lists that hold records, in the object that is being searched."""
 
     def items(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Item]:
         """Each source's items come in the file's order."""
@@ -157,7 +169,7 @@ class CollectedLog:
                     text = entry.pop("log")
                     is_long = len(text.encode(errors="replace")) >= _DOCKER_PART
                     return None, text.rstrip("\r\n"), entry, is_long and text[-1] != "\n"
-        found = _ENVELOPE.match(line)
+        found = None if line.startswith("{") else _ENVELOPE.match(line)
         if not (found and found.end()):
             return None, line, {}, False
         envelope = {name: found[name] for name in ("time", "stream") if found[name]}
@@ -166,9 +178,12 @@ class CollectedLog:
     def _search_lines(
         self, source: str | None, held: _Unsearched, may_go_on: bool
     ) -> Iterator[Item]:
-        lines = held.lines
-        text = "\n".join([line.text for line in lines])
-        starts = [0, *accumulate([len(line.text) + 1 for line in lines[:-1]])]
+        if not (lines := held.lines):
+            return
+        text, starts = lines[0].text, [0]
+        if len(lines) > 1:
+            text = "\n".join([line.text for line in lines])
+            starts += accumulate([len(line.text) + 1 for line in lines[:-1]])
         held.lines, held.size, held.enough = [], 0, 0
         for offset, item in self._search_text(text, (), may_go_on):
             index = bisect_right(starts, offset) - 1
@@ -181,6 +196,7 @@ class CollectedLog:
                 held.enough = min(2 * held.size, LARGEST + 1)
             else:
                 item.line, item.source = line.number, source
+                item.doubt = item.doubt and f"{self._path}:{line.number} {item.doubt}"
                 item.around += (line.envelope,)
                 yield item
 
@@ -192,7 +208,7 @@ class CollectedLog:
         while found := _START.search(text, position):
             start = found.start()
             try:
-                value, end = _DECODER.raw_decode(text, start)
+                value, end = _decode(text, start)
             except (ValueError, RecursionError) as error:
                 failed_at = getattr(error, "pos", start)
                 if may_go_on and failed_at >= len(text):
@@ -214,12 +230,13 @@ class CollectedLog:
             # One record may have been appended to a line that a kill cut off. Two are a list.
             if is_in_broken and (salvaged := salvaged + 1) > 1:
                 raise self._refusal("is in a list that is cut off or damaged", "Download it again.")
+            doubt = self._doubt_of_export(value) if has_record and not around else None
             before = ""
             if start > done:
                 yield from _undecoded(text, done, start, around)
                 before = text[done:start].rpartition("\n")[2].strip(_PUNCTUATION)
             for item in items:
-                item.before = item.before or before
+                item.before, item.doubt = item.before or before, item.doubt or doubt
                 yield start, item
             if not (has_record or around):
                 yield start, Item(is_skipped=True)
@@ -233,7 +250,12 @@ class CollectedLog:
                 return []
             return [item for _, item in self._search_text(value, around) if item]
         if isinstance(value, list):
-            return [item for each in value for item in self._search_value(each, around)]
+            items = [item for each in value for item in self._search_value(each, around)]
+            # Some collectors put the text of every field into a list of one.
+            is_one_text = len(value) == 1 and isinstance(value[0], str)
+            if not is_one_text and any(item.record for item in items):
+                self._lists.add(id(value))
+            return items
         if not isinstance(value, dict):
             return []
         if self._number_of(value) is not None and (not is_field or self._stands_alone(value)):
@@ -252,6 +274,25 @@ class CollectedLog:
             items += found
         return items
 
+    def _doubt_of_export(self, export: Any) -> str | None:
+        """Beside its list of lines, an export may have only what is known to be harmless."""
+        lists, self._lists = self._lists, set()
+        if not lists:
+            # Splunk streams its rows one by one, with no list around them.
+            if isinstance(export, dict) and export.get("preview") is True:
+                return "is a 'preview' of a search. Export it again when the search has finished"
+            return None
+        fields = list(_fields(export, lists))
+        length = sum(len(value) for _, value in fields if id(value) in lists)
+        for name, value in fields:
+            if id(value) not in lists and not _is_harmless(name, value, length):
+                return (
+                    f"may be only a part of the log, as '{name[1:]}' is "
+                    f"{shorten(json.dumps(value), 40)}. Fetch all of it, and then take the lines "
+                    f"out of every page with `jq -c '{_path_to_lines(export, lists) or '.'}'`"
+                )
+        return None
+
     def _mend_journal_entry(self, entry: dict[str, Any]) -> None:
         """journalctl writes null for a long message, and numbers for one with colours."""
         message = entry.get("MESSAGE", "")
@@ -260,6 +301,45 @@ class CollectedLog:
         if isinstance(message, list):
             with suppress(ValueError, TypeError):
                 entry["MESSAGE"] = bytes(message).decode(errors="replace")
+
+
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """The value at `start`, and its end. Most texts are one object, which msgspec reads faster."""
+    if start == 0 and text.endswith("}"):
+        try:
+            return msgspec.json.decode(text), len(text)
+        except ValueError:
+            pass
+    return _DECODER.raw_decode(text, start)
+
+
+def _fields(value: Any, lists: set[int], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value and each of `lists`, with its path."""
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _fields(child, lists, f"{path}.{name}")
+    elif isinstance(value, list) and id(value) not in lists:
+        for child in value:
+            yield from _fields(child, lists, path)
+    else:
+        yield path, value
+
+
+def _is_harmless(name: str, value: Any, length: int) -> bool:
+    if isinstance(value, bool):
+        return value == any(map(SUCCESS.fullmatch, words_of(name)))
+    if not value or _COST_OR_NAME.search(name):
+        return True
+    if isinstance(value, str):
+        return value == "eq" or bool(SUCCESS.fullmatch(value))
+    return bool(_TOTAL.search(name)) and value == length
+
+
+def _path_to_lines(export: Any, lists: set[int]) -> str:
+    for path, value in _fields(export, lists):
+        if path and id(value) in lists:
+            return f"{path}[]{_path_to_lines(value[0], lists)}"
+    return ""
 
 
 def _undecoded(text: str, start: int, end: int, around: Layers) -> Iterator[tuple[int, Item]]:

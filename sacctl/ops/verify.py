@@ -130,7 +130,7 @@ def _read_collected(
                 events.append(told)
             else:
                 yield item.line, told
-            has_record = True
+            has_record, history.doubt = True, history.doubt or item.doubt
         elif (text := item.undecoded.strip()).startswith('{"v":') and not text.endswith("}"):
             history.cut_lines += 1
             history.doubt_of_loss = f"{path}:{item.line} is cut off, and may be what is missing"

@@ -292,3 +292,82 @@ def test_the_kind_may_stand_outside_the_record(verdict_of):
 def test_a_line_that_a_collector_also_parsed_counts_once(verdict_of):
     log = lines({"line": '{"n": 1, "ts": 1}', "fields": {"n": 1.0, "ts": 1.0}})
     assert verdict_of(log).repeated == 0
+
+
+def elastic(found, total=None, timed_out=False, failed=0, relation="eq"):
+    shards = {"total": 9, "successful": 9 - failed, "skipped": 0, "failed": failed}
+    hits = [{"_index": "logs", "_id": "x", "_source": json.loads(line)} for line in found]
+    counted = {"value": total or len(found), "relation": relation}
+    hits = {"total": counted, "max_score": 1.0, "hits": hits}
+    return {"took": 12, "timed_out": timed_out, "_shards": shards, "hits": hits}
+
+
+def listed(found, **beside):
+    return {"events": [{"message": line} for line in found], **beside}
+
+
+def loki(found):
+    stream = {"stream": {"app": "orders"}, "values": [["1", line] for line in found]}
+    return {"status": "success", "data": {"resultType": "streams", "result": [stream]}}
+
+
+@pytest.mark.parametrize("record", [theirs, ours])
+@pytest.mark.parametrize(
+    ("export", "whole", "partial", "field"),
+    [
+        (elastic, {}, {"timed_out": True}, "timed_out"),
+        (elastic, {}, {"failed": 3}, "_shards.failed"),
+        (elastic, {}, {"total": 4}, "hits.total.value"),
+        (elastic, {}, {"relation": "gte"}, "hits.total.relation"),
+        (listed, {"nextToken": None, "searchedLogStreams": []}, {"nextToken": "a"}, "nextToken"),
+        (listed, {"nextPageToken": ""}, {"nextPageToken": "a"}, "nextPageToken"),
+        (listed, {"status": "Complete"}, {"status": "Running"}, "status"),
+        (listed, {"recordsMatched": 3.0}, {"recordsMatched": 4.0}, "recordsMatched"),
+        (
+            listed,
+            {"meta": {"elapsed": 7, "request_id": "a", "status": "done"}},
+            {"meta": {"page": {"after": "a"}}},
+            "meta.page.after",
+        ),
+        (listed, {"warnings": []}, {"warnings": [{"code": "unknown_index"}]}, "warnings.code"),
+        (listed, {"preview": False, "fields": [{"name": "_raw"}]}, {"preview": True}, "preview"),
+        (listed, {"complete": True}, {"complete": False}, "complete"),
+        (listed, {"count": 3}, {"limit": 3}, "limit"),
+        (listed, {"weiter": 0}, {"weiter": 3}, "weiter"),
+    ],
+)
+def test_c16_only_a_whole_export_is_ok(verdict_of, record, export, whole, partial, field):
+    found = [line for *_, line in rows_of("a1 a2 a3", record)]
+    assert verdict_of(json.dumps(export(found, **whole), indent=1), record).verdict == "ok"
+    result = verdict_of(compact(export(found, **partial)), record)
+    assert result.verdict == "unknown"
+    assert f"'{field}'" in result.reason and "jq -c" in result.reason
+
+
+def test_c16_a_gap_in_a_partial_export_is_no_loss(verdict_of):
+    found = [line for *_, line in rows_of("a1 a3")]
+    assert verdict_of(compact(elastic(found))).verdict == "broken"
+    assert verdict_of(compact(elastic(found, failed=1))).verdict == "unknown"
+
+
+def test_c16_loki_never_says_that_its_answer_is_whole(verdict_of):
+    export = loki([line for *_, line in rows_of("a1 a2")])
+    assert "jq -c '.data.result[].values[]'" in verdict_of(compact(export)).reason
+    streams = export["data"]["result"]
+    assert verdict_of(lines(*streams[0]["values"])).verdict == "ok"
+
+
+def test_c16_a_row_of_a_preview_is_a_part(verdict_of):
+    def rows(preview):
+        return lines(*({"preview": preview, "result": {"n": n, "ts": n}} for n in (1, 2)))
+
+    assert verdict_of(rows(False)).verdict == "ok"
+    assert "'preview'" in verdict_of(rows(True)).reason
+
+
+def test_c16_a_list_in_a_line_is_no_export(verdict_of):
+    quoting = {"ts": 0, "msg": "fetched", "bodies": [{"n": 1}, {"n": 2}]}
+    assert verdict_of(lines(quoting, {"n": 1, "ts": 1})).verdict == "ok"
+    hit = {"_id": "a", "fields": {"message": ['{"n": 1, "ts": 1}']}}
+    assert verdict_of(lines(hit)).verdict == "ok"
+    assert verdict_of(lines({"events": [hit], "next": "b"})).verdict == "unknown"
