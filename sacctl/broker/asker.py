@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import msgspec
 
-from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, Binder, decode, publish
+from sacctl.broker.control_exchange import Binder, decode, open_temporary_queue, publish
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED
 from sacctl.core.messages import Delivery
@@ -24,7 +24,7 @@ _REPORTS = msgspec.json.Decoder(Report)
 
 
 class Asker:
-    _channel: Channel
+    channel: Channel
 
     def __init__(self) -> None:
         self._queue = REPLY_PREFIX + secrets.token_hex(8)
@@ -36,22 +36,21 @@ class Asker:
     @classmethod
     async def open(cls, link: Link) -> "Asker":
         asker = cls()
-        asker._channel, binder = await asyncio.gather(link.channel(), Binder.open(link))
-        async with asker._channel.pipelined():
-            await asker._channel.declare_queue(asker._queue, QUEUE_ARGUMENTS, exclusive=True)
-            await asker._channel.consume(asker._queue, asker._receive, auto_ack=True)
+        asker.channel, binder = await asyncio.gather(
+            open_temporary_queue(link, asker._queue, asker._receive), Binder.open(link)
+        )
         await binder.bind([(asker._queue, asker._queue)])
         await binder.close()
         return asker
 
     @property
     def usable(self) -> bool:
-        return not self._channel.failure and not self._channel.link.blocked
+        return not (self.channel.failure or self.channel.is_cancelled or self.channel.link.blocked)
 
     def patience(self, least: float) -> float:
         """How long to wait for all answers, given our round trip and the slowest recent answer."""
         slowest = max((delay for _, delay in self._recent.values()), default=0.0)
-        return max(least + 4 * self._channel.link.round_trip, 1.5 * slowest)
+        return max(least + 4 * self.channel.link.round_trip, 1.5 * slowest)
 
     async def ask(
         self,
@@ -76,7 +75,7 @@ class Asker:
         if isinstance(request, Ask):
             self._recent = {q: times for q, times in self._recent.items() if times[0] > asked - 20}
             self._recent[question] = [asked, 0.0]
-        publish(self._channel, topics, request, reply_to=self._queue, correlation_id=question)
+        publish(self.channel, topics, request, reply_to=self._queue, correlation_id=question)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
@@ -117,7 +116,7 @@ class Asker:
                 if self._has_come_back[check]:
                     return True
                 # A worker ignores this, and the broker returns it if the worker is not there.
-                publish(self._channel, [address], None, mandatory=True, correlation_id=check)
+                publish(self.channel, [address], None, mandatory=True, correlation_id=check)
             return bool(answered.result())
         finally:
             answered.cancel()

@@ -1,6 +1,6 @@
 """The exchange of the control channel, over which workers are asked things and talk to each other.
 
-Each client binds an exclusive queue. Where that is safe, the exchange goes with the last client.
+Each client binds a temporary queue. Where that is safe, the exchange goes with the last client.
 No client may share its connection with a queue's consumer, since an alarm blocks publishers.
 
 A vhost's policies match these queues and exchanges too. Arguments outrank policies, so each setting
@@ -8,14 +8,16 @@ that could refuse our messages, or send them to a user's queue, has an argument 
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
 
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
+from sacctl.broker.wire import Receiver
 from sacctl.core.behaviour import breaks_on_late_bindings
-from sacctl.core.errors import Missing, Unreachable
+from sacctl.core.errors import Conflict, Forbidden, Missing, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import EXCHANGE, LARGEST_MESSAGE
 from sacctl.core.queues import TYPE
@@ -25,7 +27,10 @@ QUEUE_ARGUMENTS: Final[dict[str, Any]] = {
     "x-max-length": 5000,
     "x-overflow": "drop-head",
     "x-dead-letter-exchange": f"{EXCHANGE}.nowhere",
+    "x-internal-purpose": "sacctl",  # Federation passes over a queue that has this.
 }
+LEFTOVER_LIFE = 3600
+"""In seconds. An import makes all queues before any binding, and fails if one expires between."""
 _SINK = f"{EXCHANGE}.sink"
 _DEAD_END = "sacctl.keep"
 """The key of a binding that leads to no queue.
@@ -34,6 +39,47 @@ Every message has this key too, so none is ever unroutable and given to an alter
 exchange itself can have no argument against that, as earlier releases declare it with none.
 """
 _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+
+
+async def open_temporary_queue(
+    link: Link, name: str, receive: Receiver, arguments: dict[str, Any] = QUEUE_ARGUMENTS
+) -> Channel:
+    """Declare a queue that may be bound, and consume it. It goes with the channel that is returned.
+
+    An export of definitions keeps an exclusive queue's bindings without the queue, and 4.3 refuses
+    a transient one. So it is durable, and a crash or an import leaves it behind with no consumer.
+    """
+
+    async def open_with(locator: str) -> Channel:
+        channel = await link.channel()
+        own = {locator: "client-local", "x-expires": LEFTOVER_LIFE * 1000}
+        try:
+            async with channel.pipelined():
+                await channel.declare_queue(name, own | arguments, durable=True, auto_delete=True)
+                await channel.consume(name, receive, auto_ack=True, exclusive=True)
+        except Forbidden:
+            with suppress(Forbidden):  # With only configure, it is declared and never consumed.
+                async with link.borrowed() as spare:
+                    await spare.delete_queue(name)
+            raise
+        return channel
+
+    # Classic queues accept the newer argument only once the cluster has 4.0's feature flag.
+    if link.version >= (4,):
+        with suppress(Conflict):
+            return await open_with("x-queue-leader-locator")
+    return await open_with("x-queue-master-locator")
+
+
+async def unbind(link: Link, queue: str, keys: Iterable[str]) -> None:
+    channel = await link.channel()
+    # Before 3.11, the broker refuses this for a queue on a dead node, and routes nothing to it.
+    with suppress(Missing, Unreachable):
+        for key in keys:
+            await channel.unbind(queue, EXCHANGE, key)
+    await channel.close()
+    if link.failure:
+        raise link.failure
 
 
 class Binder:

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from sacctl.core.behaviour import SPLIT_HORIZON
-from sacctl.core.identity import Identity
+from sacctl.core.identity import Identity, parse_identity
 
 EXCHANGE = "sacctl.control"
 WORKER_PREFIX = "sacctl.worker."
@@ -37,16 +37,24 @@ class StepAside(msgspec.Struct, tag="step-aside"):
 
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
+_WorkerId = Annotated[str, msgspec.Meta(max_length=8)]
 
 
 class Hello(msgspec.Struct, tag="hello"):
     """The sender has just opened its control channel, and has missed who is at work."""
 
+    newcomer: _WorkerId | None = None
+    """Who wants a `Present` for an answer."""
+
+
+class Present(msgspec.Struct, tag="present"):
+    """Tells a newcomer that its `Hello` has reached a worker, and not just a mailbox."""
+
 
 class Working(msgspec.Struct, tag="working"):
     queue: str
     tag: str
-    worker: Annotated[str, msgspec.Meta(max_length=8)]
+    worker: _WorkerId
     term: _Seconds
     """How long after its last proof the sender may still be at work."""
     round_trip: _Seconds
@@ -101,7 +109,7 @@ class AtLimit(msgspec.Struct, tag="at-limit"):
 
 
 Request = Ask | StepAside
-Notice = Hello | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
+Notice = Hello | Present | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
 
 
 def address_of(worker_id: str) -> str:
@@ -109,9 +117,16 @@ def address_of(worker_id: str) -> str:
     return WORKER_PREFIX + worker_id
 
 
-def durable_topic(topic: str) -> str:
-    """Where that topic's workers are reached when their exclusive queues have been deleted."""
-    return WORKER_PREFIX + sha256(topic.encode()).hexdigest()
+class Addressee(Identity, frozen=True):
+    """A worker as a binding names it. The mailbox may have outlived the worker."""
+
+    mailbox: str
+
+
+def addressee_of(queue: str) -> Addressee | None:
+    label = queue.removeprefix(WORKER_PREFIX)
+    worker = parse_identity(label) if label != queue else None
+    return Addressee(worker.name, worker.host, worker.pid, worker.id, queue) if worker else None
 
 
 def limit_mark_name(queue: str) -> str:

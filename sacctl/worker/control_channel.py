@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from sacctl.broker.asker import Asker
 from sacctl.broker.link import Link, connect
-from sacctl.broker.mailbox import DurableAddress, Mailbox, Reply
+from sacctl.broker.mailbox import Mailbox, Reply, start_again_if_lost
 from sacctl.core.durations import backoff, reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Missing, SacctlError, Unreachable
-from sacctl.core.protocol import Hello, Notice, Request, address_of
+from sacctl.core.protocol import Hello, Notice, Request
 from sacctl.core.text import Say
 from sacctl.core.working.events import ControlChanged, Event, Vanished
 from sacctl.host.loop import start, together
@@ -35,7 +35,7 @@ class ControlChannel:
         self._broker, self._options, self._report, self._say = broker, options, report, say
         self._link: Link | None = None
         self._mailbox: Mailbox | None = None
-        self._durable = DurableAddress(address_of(options.identity.id), options.name)
+        self._bound_mailboxes: list[str] = []
         self._queues: asyncio.Future[Queues] = asyncio.get_running_loop().create_future()
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -87,7 +87,7 @@ class ControlChannel:
         self._link = link = await connect(self._broker, name, options.heartbeat, node)
         mailbox = Mailbox(
             identity.tag(next(_connections)),
-            address_of(identity.id),
+            identity.id,
             options.name,
             self.on_request,
             self._report,
@@ -95,9 +95,9 @@ class ControlChannel:
         )
         await mailbox.prepare(link)
         queues = await asyncio.shield(self._queues)
-        needs_durable = any(each.needs_durable_address for each in queues.behaviours)
-        opening = mailbox.open(queues.topics, self._durable if needs_durable else None)
+        opening = mailbox.open(queues.topics, self._bound_mailboxes)
         opened, self.asker = await together(opening, Asker.open(link))
+        start_again_if_lost(self.asker.channel)
         self._mailbox, self._failures = mailbox, 0
         if self._has_complained:
             self._has_complained = False
@@ -124,4 +124,4 @@ class ControlChannel:
 
 
 _connections = count(1)
-"""The broker may keep a lost connection's exclusive queue for a while, so each needs a new name."""
+"""The broker may keep a lost connection's mailbox for a while, so each needs a new name."""

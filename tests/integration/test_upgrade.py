@@ -10,7 +10,7 @@ from tests.integration.traffic import bodies, plain_queue, route
 
 pytestmark = pytest.mark.any_version
 
-RELEASE = "c01932a"
+RELEASE = "52f7a62"
 
 
 @pytest.fixture

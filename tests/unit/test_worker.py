@@ -6,7 +6,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import Forbidden
 from sacctl.core.identity import Identity
 from sacctl.core.messages import Delivery
-from sacctl.core.protocol import Holding, Lower, Promoted, Stopped, Takeover, Working
+from sacctl.core.protocol import Holding, Lower, Present, Promoted, Stopped, Takeover, Working
 from sacctl.core.queues import QUORUM_ARGUMENTS, Queue
 from sacctl.core.working import actions, events
 from sacctl.core.working.events import Inspection, Outcome
@@ -257,11 +257,21 @@ def test_a_successor_waits_for_word_the_delay_or_the_lease(word, wait):
 
 def test_a_newcomer_that_can_reach_none_of_the_others_waits_for_a_lease():
     steps = Steps(has_handler=True, takeover_delay=0.1)
-    steps.tell(events.ControlChanged(is_open=True, has_absentees=True))
+    steps.tell(events.ControlChanged(is_open=True, has_company=True))
     said = [each.notice for each in steps.deliver(again=True, kind=actions.Send)]
     assert Promoted("q", steps.tag) in said
     assert not steps.wait(2.8, actions.Attempt, proving=steps.tags)
     assert steps.wait(9, actions.Attempt, proving=steps.tags)
+
+
+def test_a_newcomer_that_is_answered_waits_only_for_word_of_who_is_at_work():
+    """C15. A mailbox does not show that its worker can be reached, but an answer does."""
+    steps = Steps(has_handler=True, takeover_delay=0.1)
+    steps.tell(Present())
+    steps.tell(events.ControlChanged(is_open=True, has_company=True))
+    steps.deliver(again=True)
+    assert steps.wait(2, actions.Send, proving=steps.tags)[0].notice.worker == ME.id
+    assert steps.now - 100 == pytest.approx(1, abs=0.11)
 
 
 def test_word_of_a_promotion_ends_any_turn_at_work_but_the_promoted_one():

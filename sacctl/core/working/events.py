@@ -85,9 +85,7 @@ class Pinged:
 class ControlChanged:
     is_open: bool
     has_company: bool = False
-    """Whether other workers of these queues had a control channel before this one."""
-    has_absentees: bool = False
-    """Whether there are other workers, but all on nodes that ours has lost."""
+    """Whether other workers of these queues had a mailbox before this one."""
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ starts on a queue and when it has stopped, and its successor waits for that word
 
 from sacctl.core.behaviour import SPLIT_HORIZON
 from sacctl.core.identity import parse_identity
-from sacctl.core.protocol import Promoted, Stopped, Takeover, Working, address_of, durable_topic
+from sacctl.core.protocol import Promoted, Stopped, Takeover, Working, address_of
 from sacctl.core.working.actions import Origin, Send
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import ControlChanged, Vanished
@@ -33,8 +33,8 @@ class Succession:
         self._vanished_at: dict[str, float] = {}
         self._stopped_at: dict[str, float] = {}
         self._up_to_date: set[str] = set()
-        self._greeted_until = 0.0
-        self._absentees_since: float | None = None
+        self._greeted_at: float | None = None
+        self._is_answered = False
         self._announced: dict[str, tuple[Origin, float]] = {}
         """Our last `Working` on each queue: its turn, and how long a successor should wait."""
         self._echoed: dict[str, tuple[Origin, float]] = {}
@@ -45,10 +45,14 @@ class Succession:
             self._up_to_date.clear()
             self._stopped_at.clear()
             now, is_careful = self._context.now, self._context.rules.takeover_delay > 0
-            self._greeted_until = now + GREETING if change.has_company and is_careful else 0.0
-            self._absentees_since = now if change.has_absentees and is_careful else None
+            self._greeted_at = now if change.has_company and is_careful else None
+        else:  # An answer can come before the channel counts as open.
+            self._is_answered = False
 
     # What we wait for
+
+    def note_answer(self) -> None:
+        self._is_answered = True
 
     def note_listed(self, queue: str, tag: str, term: float) -> None:
         """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
@@ -115,10 +119,10 @@ class Succession:
     def _claim_or_pause(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
         queue, now, term = subscription.queue, self._context.now, proofs.lease.term
         wait, absentees_may_work = self._free_at(queue, turn.began) - now, 0.0
-        if queue not in self._up_to_date:
-            if self._absentees_since is not None:
-                absentees_may_work = self._absentees_since + term - now
-            wait = max(wait, self._greeted_until - now, absentees_may_work)
+        if queue not in self._up_to_date and self._greeted_at is not None:
+            # If nobody answers, the others may be at work on nodes that ours has lost.
+            absentees_may_work = 0.0 if self._is_answered else self._greeted_at + term - now
+            wait = max(wait, self._greeted_at + GREETING - now, absentees_may_work)
         # A predecessor that returned nothing was at work on nothing.
         is_redelivered = subscription.has_inherited
         if wait <= 0 or not is_redelivered:
@@ -133,8 +137,7 @@ class Succession:
             return
         holder = self._holders.get(queue)
         if absentees_may_work > 0:
-            topics = [*map(durable_topic, subscription.topics)]
-            self._context.do(Send(Promoted(queue, subscription.tag), topics))
+            self._context.do(Send(Promoted(queue, subscription.tag), subscription.topics))
         elif holder and queue not in self._vanished_at:
             self._context.do(Send(Takeover(queue, holder.tag), [address_of(holder.worker)]))
         else:

@@ -477,6 +477,9 @@ class Worker:
             if subscription.turn and subscription.is_open:
                 self.prefetch.announce(subscription)
 
+    def _answered(self, _: object) -> None:
+        self._succession.note_answer()
+
     def _control_changed(self, event: events.ControlChanged) -> None:
         self._succession.control_changed(event)
         if event.is_open:
@@ -542,6 +545,7 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.ControlChanged: Worker._control_changed,
     events.Vanished: Worker._heard_of_role,
     protocol.Hello: Worker._greeted,
+    protocol.Present: Worker._answered,
     protocol.Working: Worker._heard_of_role,
     protocol.Stopped: Worker._heard_of_role,
     protocol.Takeover: Worker._heard_of_role,

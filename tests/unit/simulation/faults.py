@@ -143,7 +143,8 @@ def reset_link(process):
 
     for queue, consumer in process.consumers.values():
         has_standby = any(each is not consumer and not each.is_suspected for each in queue.line)
-        if queue.behaviour.needs_durable_address and consumer in queue.line and has_standby:
+        moves_unseen = queue.behaviour.may_be_quorum and (3, 11) <= queue.behaviour.version < (4, 3)
+        if moves_unseen and consumer in queue.line and has_standby:
             queue.suspect(consumer)
             process.proofs_fail_until = world.now + 0.5
             world.later(0.5, mend, queue, consumer)

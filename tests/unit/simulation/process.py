@@ -106,7 +106,9 @@ class Process:
         if not self.control:
             self.control = Connection(self)
             world.mailboxes.append(self.control)
-            self.up(self.control, world.send, self.control, Hello(), [world.rules.name])
+            self.up(
+                self.control, world.send, self.control, Hello(self.identity.id), [world.rules.name]
+            )
             self.tell(events.ControlChanged(True, has_company=len(world.mailboxes) > 1))
         if must_connect:
             self.connection, queues = Connection(self), world.queues.values()

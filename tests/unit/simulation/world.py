@@ -8,7 +8,7 @@ from itertools import count
 
 from sacctl.core.checker import judge
 from sacctl.core.history import History
-from sacctl.core.protocol import Takeover, address_of
+from sacctl.core.protocol import Hello, Present, Takeover, address_of
 from sacctl.core.queues import NEVER_REACHED
 from sacctl.core.working import events
 from sacctl.core.working.events import Outcome
@@ -144,6 +144,9 @@ class World:
         ]
         for each in hearers:
             each.process.down(each, each.process.tell, notice)
+            if isinstance(notice, Hello) and each is not sender:
+                answer = each, self.send, each, Present(), [address_of(notice.newcomer)]
+                each.process.down(each, each.process.up, *answer)
         if not hearers and isinstance(notice, Takeover):
             sender.process.down(sender, sender.process.tell, events.Vanished(notice))
 
