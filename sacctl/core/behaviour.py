@@ -65,16 +65,6 @@ class Behaviour:
         return self.has_priorities and self.version >= (4, 3)
 
     @property
-    def needs_durable_address(self) -> bool:
-        """Whether a worker can be replaced unawares, and then be reached only by a durable queue.
-
-        Before 4.3 the role moves as soon as the link to its node breaks, even for a moment, and
-        that node's exclusive queues are deleted, except on 4.2 with Khepri. Before 3.11 its
-        durable ones are as well.
-        """
-        return self.may_be_quorum and (3, 11) <= self.version < (4, 3)
-
-    @property
     def khepri_moves_keys(self) -> bool:
         """Before 4.3 a group's exchange trusts the order of its bindings, which Khepri loses."""
         return (3, 13) <= self.version < (4, 3)

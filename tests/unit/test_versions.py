@@ -52,10 +52,6 @@ RULES = {
     "priorities, classic": (rule("classic", "has_priorities"), {"3.10": False}),
     "ghosts": (rule("quorum", "leaves_ghosts"), {"3.10": False, "4.3": True}),
     "ghosts, classic": (rule("classic", "leaves_ghosts"), {"3.10": False}),
-    "durable address": (
-        rule("quorum", "needs_durable_address"),
-        {"3.10": False, "3.11": True, "4.3": False},
-    ),
     "khepri": (rule("classic", "khepri_moves_keys"), {"3.10": False, "3.13": True, "4.3": False}),
     "default limit": (rule("quorum", "delivery_limit"), {"3.10": None, "4.0": 20}),
     "negative limit": (
