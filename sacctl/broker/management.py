@@ -23,7 +23,6 @@ from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, OtherBroker, Refused, Unreachable
-from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.migration import REGISTRY, RETIRED, End, Retirement, Route, Unfinished, helper_name
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import (
@@ -278,12 +277,11 @@ class Management:
         """How many connections have closed, on all nodes and vhosts."""
         return parse_closings(self._table("overview", columns="churn_rates", **_WITH_TRENDS))
 
-    def askable_workers(self, vhost: str) -> dict[str, list[Identity]]:
-        """The workers that can be asked, by the queue or group that they serve."""
-        workers: dict[str, list[Identity]] = {}
+    def askable_workers(self, vhost: str) -> dict[str, list[protocol.Addressee]]:
+        """The workers that have a mailbox, by the queue or group that they serve."""
+        workers: dict[str, list[protocol.Addressee]] = {}
         for queue, topic in self.bindings_from(vhost, protocol.EXCHANGE):
-            label = queue.removeprefix(protocol.WORKER_PREFIX)
-            if label != queue and (worker := parse_identity(label)):
+            if worker := protocol.addressee_of(queue):
                 workers.setdefault(topic, []).append(worker)
         return workers
 

@@ -1,3 +1,4 @@
+import signal
 from itertools import pairwise
 
 import pytest
@@ -101,3 +102,13 @@ def test_a_consumer_that_has_gone_from_another_node_is_not_in_line(lab):
 def test_a_drill_disconnects_the_same_workers_again_and_again(lab):
     report = lab.json("drill", "--workers", 2, "--fault", "disconnect", "--rounds", 8)
     assert [each["hit"] for each in report["rounds"]] == [True] * 8
+
+
+def test_a_mailbox_on_a_dead_node_is_no_worker(lab):
+    """C15."""
+    lab.declare("classic")
+    doomed = lab.worker("doomed", env={"SACCTL_URL": lab.sandbox.urls[1]})
+    doomed.signal(signal.SIGSTOP)
+    lab.run("node", "kill", 2)
+    # With a worker in sight, the fix would be to run `sacctl consume`.
+    eventually(lambda: "its consumers" in lab.findings().get("no-consumer", {}).get("fix", ""))

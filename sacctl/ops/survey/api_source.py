@@ -12,11 +12,12 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Missing, Refused
 from sacctl.core.holding import held_mark_name
-from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.identity import parse_identity
 from sacctl.core.migration import Predecessor, Retirement, Unfinished
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Connection, Series, Statistics
 from sacctl.core.policies import with_policies
+from sacctl.core.protocol import Addressee
 from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, held_name, missing_error, target_of
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread
@@ -49,7 +50,7 @@ class Unread:
 class VhostFacts:
     queues: list[Statistics]
     broker: BrokerFacts
-    askable: dict[str, list[Identity]] | None = None
+    askable: dict[str, list[Addressee]] | None = None
     bound: dict[str, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
     migrations: list[Unfinished] = field(default_factory=list)
@@ -169,8 +170,11 @@ class ApiSource:
         found = zip(queues, await asyncio.gather(*asking), strict=True)
         return {queue: is_marked for queue, is_marked in found if is_marked is not None}
 
-    async def askable_workers(self, vhost: str) -> dict[str, list[Identity]] | None:
+    async def askable_workers(self, vhost: str) -> dict[str, list[Addressee]] | None:
         return await self._try(self.management.askable_workers, vhost)
+
+    async def bare_queues(self, vhost: str) -> list[Statistics] | None:
+        return await self._try(self.management.queues, vhost, False)
 
     async def _find_named(self, name: str) -> list[Statistics | Unread] | Missing:
         api, vhost = self.management, self._vhost

@@ -14,6 +14,7 @@ from sacctl.core.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queu
 from sacctl.host.clock import monotonic, unix_time
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, VhostFacts
+from sacctl.ops.survey.leftovers import without_leftovers
 
 
 class Gathering:
@@ -105,6 +106,9 @@ class Gathering:
         topics |= {name.rpartition(".")[0] for name in self._no_api if "." in name}
         expected = None
         if askable is not None:
+            facts.askable = askable = await without_leftovers(
+                self._api, amqp, self._vhost, self._queues.values(), askable
+            )
             topics &= askable.keys()
             if not (expected := {worker.id for topic in topics for worker in askable[topic]}):
                 return {}
@@ -163,7 +167,7 @@ class Gathering:
             statistics,
             facts.broker,
             counts.get(queue.name),
-            askable,
+            [*askable],
             answers=None if heard is None else answers,
             not_asked=self._amqp.obstacle if heard is None and may_have_workers else None,
             no_amqp=self._amqp.failure,

@@ -1,0 +1,77 @@
+"""Definitions that are exported beside workers, and what an import of them leaves behind."""
+
+import json
+import signal
+from contextlib import closing
+
+import pytest
+
+from tests.integration.harness import Sandbox, eventually
+
+pytestmark = pytest.mark.broker(config="management_agent.disable_metrics_collector = true")
+"""Without statistics, only the control channel says who is in line, so a leftover would show."""
+
+KINDS = "queues", "exchanges", "bindings"
+
+
+def exports(lab):
+    """By rabbitmqctl and by the API, beside two workers and a command that asks them."""
+    lab.declare()
+    for name in "ab":
+        lab.worker(name, "--", "true")
+
+    def reply_queues():
+        bound = lab.api("GET", "exchanges", lab.vhost, "sacctl.control", "bindings", "source")
+        return sum(each["destination"].startswith("sacctl.reply.") for each in bound)
+
+    before = reply_queues()
+    asking = lab.start("wait", "q", "--standbys", 9)
+    eventually(lambda: reply_queues() > before)
+    lab.run("export_definitions", "export.json", program="rabbitmqctl")
+    both = json.loads((lab.folder / "export.json").read_text()), lab.api("GET", "definitions")
+    for each in asking, *lab.workers:
+        each.signal(signal.SIGKILL)
+    return both
+
+
+def dangling(export):
+    names = {(kind, each["name"]) for kind in KINDS[:2] for each in export[kind]}
+    return [
+        each
+        for each in export["bindings"]
+        if {("exchanges", each["source"]), (each["destination_type"] + "s", each["destination"])}
+        - names
+    ]
+
+
+def assert_only_a_new_worker_is_seen(lab):
+    status = lab.status()
+    assert (status["state"], status["standbys"]) == ("no-consumers", [])
+    worker = lab.worker("c", "--", "true")
+    lab.run("publish", "q", "--count", 3)
+    eventually(lambda: len(worker.records) == 3)
+    status = lab.status()
+    assert (status["active"]["name"], status["standbys"]) == ("c", [])
+
+
+def test_an_export_beside_workers_imports_and_leaves_no_ghost(lab):
+    """C15."""
+    for export in exports(lab):
+        assert dangling(export) == []
+        lab.api("DELETE", "vhosts", lab.vhost)
+        lab.api("POST", "definitions", **export)
+        assert "sacctl.worker." in str(lab.api("GET", "bindings", lab.vhost))
+    assert_only_a_new_worker_is_seen(lab)
+    # Each further look at a leftover would put off its expiry.
+    bound = lab.api("GET", "exchanges", lab.vhost, "sacctl.control", "bindings", "source")
+    assert sum(each["routing_key"] == "q" for each in bound) == 1
+
+
+@pytest.mark.long
+def test_a_new_node_boots_from_it(lab):
+    """C15."""
+    exports(lab)
+    with closing(Sandbox(config=f"load_definitions = {lab.folder / 'export.json'}")) as booted:
+        assert "sacctl.worker." in str(booted.api("GET", "bindings", lab.vhost))
+        restored = booted.env | {"SACCTL_VHOST": lab.vhost}
+        assert lab.status(env=restored)["state"] == "no-consumers"
