@@ -127,5 +127,6 @@ def output(options: Options, log: str | None) -> Output:
 def _for_people(record: Record) -> bytes:
     clock = time.strftime("%H:%M:%S", time.localtime(record.started))
     body = record.body if record.body is not None else f"base64:{record.body_base64}"
+    body = "(parked)" if record.outcome == "parked" else body
     again = "  (redelivered)" if record.redelivered else ""
     return f"{clock}  {printable(body.rstrip())}{again}\n".encode()

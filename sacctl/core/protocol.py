@@ -9,6 +9,7 @@ import msgspec
 
 from sacctl.core.behaviour import SPLIT_HORIZON
 from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.records import Record
 
 EXCHANGE = "sacctl.control"
 WORKER_PREFIX = "sacctl.worker."
@@ -34,6 +35,23 @@ class StepAside(msgspec.Struct, tag="step-aside"):
     tags: list[str]
     stay_aside: bool = False
     come_back: bool = False
+
+
+class NoteParked(msgspec.Struct, tag="note-parked"):
+    """Note in the log that `park` has a confirmed copy of this message. One worker is asked."""
+
+    worker: str
+    id: str
+    """A request that comes twice is noted once."""
+    label: str
+    record: Record
+    """Without the body, which not all who may read the control channel may see."""
+    body_digest: str
+    held_key: str | None
+
+
+def digest_of(body: bytes) -> str:
+    return sha256(body).hexdigest()
 
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
@@ -108,7 +126,7 @@ class AtLimit(msgspec.Struct, tag="at-limit"):
     limit: int
 
 
-Request = Ask | StepAside
+Request = Ask | StepAside | NoteParked
 Notice = Hello | Present | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
 
 
@@ -232,6 +250,8 @@ class Report(msgspec.Struct):
     """Whether the worker has `--hold`. One too old to tell would pass held messages."""
     kept_out: list[str] = []
     """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
+    logs_parked: bool | None = None
+    """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
 
 
 @dataclass(frozen=True)

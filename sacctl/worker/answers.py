@@ -1,10 +1,20 @@
-"""What a worker answers to `status`, `handover` and the balancer."""
+"""What a worker answers to `status`, `handover`, `park` and the balancer."""
 
 import asyncio
 from collections import deque
 
 from sacctl.broker.mailbox import Reply
-from sacctl.core.protocol import ASIDE, REGULAR, STANDBY, UNFIT, Ask, Report, Request, StepAside
+from sacctl.core.protocol import (
+    ASIDE,
+    REGULAR,
+    STANDBY,
+    UNFIT,
+    Ask,
+    NoteParked,
+    Report,
+    Request,
+    StepAside,
+)
 from sacctl.core.text import Say
 from sacctl.core.working.events import AskedAside
 from sacctl.core.working.worker import Worker
@@ -28,6 +38,8 @@ class Answers:
         self._worker, self._dispatcher, self._balancer = worker, dispatcher, balancer
         self._identity, self._assumes_sac, self._say = options.identity, options.assume_sac, say
         self._open: deque[asyncio.Task[None]] = deque()
+        self._notes: dict[str, tuple[str, asyncio.Task[bool]]] = {}
+        """The id of each queue's last `NoteParked`, and the task that writes it."""
 
     def note_connection(self, peer: str | None) -> None:
         self._peer, self._connected = peer, clock()
@@ -36,10 +48,12 @@ class Answers:
         if isinstance(request, Ask):
             self._balancer.heard(request)
             task = start(self._describe(reply))
-        elif request.worker == self._identity.id:
+        elif request.worker != self._identity.id:
+            return
+        elif isinstance(request, StepAside):
             task = start(self._step_aside(request, reply))
         else:
-            return
+            task = start(self._note_parked(request, reply))
         self._open.append(task)
         task.add_done_callback(self._open.remove)
         # The oldest asker has given up by now. Its request still takes effect, unanswered.
@@ -66,6 +80,16 @@ class Answers:
         await self._dispatcher.until(lambda: worker.has_rejoined(queues, tags))
         reply(self.report())
 
+    async def _note_parked(self, note: NoteParked, reply: Reply) -> None:
+        """Reply once it is in the log."""
+        queue = note.record.queue
+        if queue not in self._worker.tally.queues:
+            return
+        if queue not in self._notes or self._notes[queue][0] != note.id:
+            self._notes[queue] = note.id, start(self._dispatcher.note_parked(note))
+        if await asyncio.shield(self._notes[queue][1]):
+            reply(self.report())
+
     def report(self) -> Report:
         return Report(
             worker=self._identity,
@@ -82,5 +106,6 @@ class Answers:
             trouble=self._worker.trouble,
             holds=self._worker.rules.hold,
             kept_out=self._worker.kept_out,
+            logs_parked=self._dispatcher.logs_parked,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -9,10 +9,14 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from sacctl.broker.link import Channel, Link
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import SacctlError, Silent
-from sacctl.core.queues import Queue
+from sacctl.core.protocol import NoteParked
+from sacctl.core.queues import Queue, parked_name
+from sacctl.core.records import Recorder
 from sacctl.core.working import actions, events
 from sacctl.core.working.events import Event
 from sacctl.core.working.lease import PROOFS_PER_TERM
@@ -112,6 +116,35 @@ class Dispatcher:
             asked = clock()
             await self._pings.set_prefetch(1)
             self.report(events.Pinged(asked, clock() - asked))
+
+    @property
+    def logs_parked(self) -> bool:
+        """With no handler, a program that reads the records would take one for a message."""
+        output = self._output
+        return self._worker.rules.logs_attempts or (output.keeps_messages and not output.has_pipe)
+
+    async def note_parked(self, note: NoteParked) -> bool:
+        """False if the log has failed."""
+        told, rules, now = note.record, self._worker.rules, time.time()
+        turn, own = self._worker.own_copy(note) or (None, None)
+        text = f"{told.consumer} has parked {note.label} in '{parked_name(told.queue)}'"
+        about = {"queue": told.queue, "turn": turn, "message": note.label, "cause": told.reason}
+        self._journal.tell("parked", text, by=told.consumer, **about)
+        if not self.logs_parked:
+            return True
+        # Our own clock puts it after our last record, and `park` keeps the queue until we answer.
+        record = replace(told, consumer=self._options.identity.name, turn=turn)
+        record.started = record.finished = now
+        record.group = rules.name if rules.name != told.queue else told.group
+        if own and rules.has_handler and not self._options.no_body:
+            whole = Recorder(told.queue, None, "", None).record(own, now, now, None)
+            record.body, record.body_base64 = whole.body, whole.body_base64
+        try:
+            await self._writer.note(record)
+        except OSError as error:
+            self._on_output_failure(error)
+            return False
+        return True
 
     async def close(self) -> None:
         await self._destination.close()

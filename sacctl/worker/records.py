@@ -1,5 +1,6 @@
 """The one way from a worker to its log and its stdout."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -27,6 +28,13 @@ class RecordWriter:
             return done if output.write(records, only_copy, partial(self._written, done)) else None
         except OSError as error:
             return OutputFailed(done.tag, write_failure(error))
+
+    async def note(self, record: Record) -> None:
+        """Write a record on which no ack waits. Raises OSError."""
+        written: asyncio.Future[OSError | None] = asyncio.get_running_loop().create_future()
+        is_done = self._output.write([record], False, written.set_result)
+        if not is_done and (error := await asyncio.shield(written)):
+            raise error
 
     def _written(self, done: OfSubscription, error: OSError | None) -> None:
         self._report(OutputFailed(done.tag, write_failure(error)) if error else done)

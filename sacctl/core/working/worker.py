@@ -10,12 +10,14 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import format_duration, reconnect_pause
 from sacctl.core.errors import Conflict, Forbidden, Missing, SacctlError, Unreachable
 from sacctl.core.identity import Identity
+from sacctl.core.messages import Delivery
 from sacctl.core.working import actions, events, recovery
 from sacctl.core.working.actions import Action, Tell, Wake
 from sacctl.core.working.context import Context
 from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.delivery_limit import POLL, DeliveryLimit
 from sacctl.core.working.events import Event
+from sacctl.core.working.given_back import GivenBack
 from sacctl.core.working.held_elsewhere import HeldElsewhere
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.outage import LASTING
@@ -43,6 +45,7 @@ class Worker:
         self._by_tag: dict[str, Subscription] = {}
         self._succession, self._timeouts = Succession(context), Timeouts(context)
         self._crowding, self._held_elsewhere = Crowding(context), HeldElsewhere(context)
+        self._given_back = GivenBack()
         self._limits: dict[str, DeliveryLimit] = {}
         self._proofs: Proofs | None = None
         """None while the worker is not connected."""
@@ -106,6 +109,12 @@ class Worker:
             for each in filter(None, map(self.subscriptions.get, queues))
         )
 
+    def own_copy(self, note: protocol.NoteParked) -> tuple[str, Delivery] | None:
+        """The turn in which the worker had a message that `park` has taken, and that message."""
+        if subscription := self.subscriptions.get(note.record.queue):
+            self._given_back.keep(subscription)  # After a forced close, it may not have left yet.
+        return self._given_back.find(note)
+
     # The connection and its lease
 
     def _connected(self, event: events.Connected) -> None:
@@ -165,6 +174,8 @@ class Worker:
     def _watch(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
         self._limits[subscription.queue].watch(subscription)
         self._crowding.watch(subscription)
+        if turn.has_worked:
+            self._given_back.forget(subscription.queue)
         if not self._succession.has_announced(turn):
             self._succession.announce(subscription, proofs)
         self._timeouts.watch(subscription, turn)
@@ -301,6 +312,7 @@ class Worker:
 
     def _left(self, old: Subscription, _: object) -> None:
         del self.subscriptions[old.queue], self._by_tag[old.tag]
+        self._given_back.keep(old)
         if old in self._awaiting_handler:
             self._awaiting_handler.remove(old)
         if self._proofs:
