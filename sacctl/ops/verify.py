@@ -76,13 +76,21 @@ def read_history(
 ) -> History:
     """`key` names one field, or several whose values together are the key."""
     history, key_fields = History(), [key] if isinstance(key, str) else key or ()
+    has_fields = bool(seq_field or key_fields)
     for path in each_once(paths):
         lines = read_lines(path, after_hole=True)
         first = list(islice(lines, 1))
         is_as_written = all(_starts_like_record(line) and line != b"{" for _, line in first)
         read = _read_as_written if is_as_written else _read_collected
         for number, record in read(chain(first, lines), history, path):
-            history.add(path, number, _entry(record, seq_field, key_fields))
+            history.add(path, number, entry := _entry(record, seq_field, key_fields))
+            if (
+                has_fields
+                and entry.parked
+                and not (entry.sequence or record.body or record.body_base64)
+            ):
+                why = "is of a parked message, has no body to number it, and may be what is missing"
+                history.doubt_of_loss = f"{path}:{number} {why}"
         if not is_as_written:
             settle_order(history, path, is_array=first[0][1][:1] == b"[", names_consumers=True)
     return history
