@@ -14,6 +14,8 @@ UNCONFIRMED_ACKS = 16
 """A channel holds back its acks to a quorum queue beyond 32 in flight, and drops them on close."""
 MOST_ORDERED_NACKS = 32
 """3.x keeps the messages of one nack in a map, which is in order only while it is this small."""
+_USUAL_PRIORITY = 4
+"""What a quorum queue takes for a message that has none."""
 _ONLY_CLASSIC = "x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 
 
@@ -58,6 +60,18 @@ class Behaviour:
     def has_priorities(self) -> bool:
         """Whether a consumer with a higher `x-priority` goes first, and pre-empts."""
         return self.may_be_quorum and self.version >= (4,)
+
+    def priority_class(self, priority: int | None) -> int:
+        """Messages of one class keep their order, whatever their `priority` properties."""
+        most = self.queue.arguments.get("x-max-priority")
+        if not self.version or self.queue.type is None:
+            return -1 if priority is None else priority  # Any two may differ.
+        if type(most) is int:
+            return min(priority or 0, max(most, 1) if self.version >= (3, 13, 4) else most)
+        if not self.may_be_quorum or self.version < (4,):
+            return 0
+        priority = _USUAL_PRIORITY if priority is None else priority
+        return min(priority, 31) if self.version >= (4, 3) else int(priority > _USUAL_PRIORITY)
 
     @property
     def leaves_ghosts(self) -> bool:

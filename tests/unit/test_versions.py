@@ -50,6 +50,14 @@ RULES = {
     ),
     "priorities": (rule("quorum", "has_priorities"), {"3.10": False, "4.0": True}),
     "priorities, classic": (rule("classic", "has_priorities"), {"3.10": False}),
+    "classes of message priority": (
+        lambda r: [*map(behaviour("quorum", r).priority_class, (None, 0, 4, 5, 31, 40))],
+        {"3.10": [0] * 6, "4.0": [0, 0, 0, 1, 1, 1], "4.3": [4, 0, 4, 5, 31, 31]},
+    ),
+    "a highest priority of 0": (
+        lambda r: behaviour("classic", r, {"max-priority": 0}).priority_class(9),
+        {"3.10": 0, "3.13.4": 1},
+    ),
     "ghosts": (rule("quorum", "leaves_ghosts"), {"3.10": False, "4.3": True}),
     "ghosts, classic": (rule("classic", "leaves_ghosts"), {"3.10": False}),
     "khepri": (rule("classic", "khepri_moves_keys"), {"3.10": False, "3.13": True, "4.3": False}),
