@@ -8,7 +8,8 @@ from typing import Annotated
 import msgspec
 
 from sacctl.core.behaviour import SPLIT_HORIZON
-from sacctl.core.identity import Identity
+from sacctl.core.identity import Identity, parse_identity
+from sacctl.core.records import Record
 
 EXCHANGE = "sacctl.control"
 WORKER_PREFIX = "sacctl.worker."
@@ -36,17 +37,42 @@ class StepAside(msgspec.Struct, tag="step-aside"):
     come_back: bool = False
 
 
+class NoteParked(msgspec.Struct, tag="note-parked"):
+    """Note in the log that `park` has a confirmed copy of this message. One worker is asked."""
+
+    worker: str
+    id: str
+    """A request that comes twice is noted once."""
+    label: str
+    record: Record
+    """Without the body, which not all who may read the control channel may see."""
+    body_digest: str
+    held_key: str | None
+
+
+def digest_of(body: bytes) -> str:
+    return sha256(body).hexdigest()
+
+
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
+_WorkerId = Annotated[str, msgspec.Meta(max_length=8)]
 
 
 class Hello(msgspec.Struct, tag="hello"):
     """The sender has just opened its control channel, and has missed who is at work."""
 
+    newcomer: _WorkerId | None = None
+    """Who wants a `Present` for an answer."""
+
+
+class Present(msgspec.Struct, tag="present"):
+    """Tells a newcomer that its `Hello` has reached a worker, and not just a mailbox."""
+
 
 class Working(msgspec.Struct, tag="working"):
     queue: str
     tag: str
-    worker: Annotated[str, msgspec.Meta(max_length=8)]
+    worker: _WorkerId
     term: _Seconds
     """How long after its last proof the sender may still be at work."""
     round_trip: _Seconds
@@ -100,8 +126,8 @@ class AtLimit(msgspec.Struct, tag="at-limit"):
     limit: int
 
 
-Request = Ask | StepAside
-Notice = Hello | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
+Request = Ask | StepAside | NoteParked
+Notice = Hello | Present | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
 
 
 def address_of(worker_id: str) -> str:
@@ -109,9 +135,16 @@ def address_of(worker_id: str) -> str:
     return WORKER_PREFIX + worker_id
 
 
-def durable_topic(topic: str) -> str:
-    """Where that topic's workers are reached when their exclusive queues have been deleted."""
-    return WORKER_PREFIX + sha256(topic.encode()).hexdigest()
+class Addressee(Identity, frozen=True):
+    """A worker as a binding names it. The mailbox may have outlived the worker."""
+
+    mailbox: str
+
+
+def addressee_of(queue: str) -> Addressee | None:
+    label = queue.removeprefix(WORKER_PREFIX)
+    worker = parse_identity(label) if label != queue else None
+    return Addressee(worker.name, worker.host, worker.pid, worker.id, queue) if worker else None
 
 
 def limit_mark_name(queue: str) -> str:
@@ -217,6 +250,10 @@ class Report(msgspec.Struct):
     """Whether the worker has `--hold`. One too old to tell would pass held messages."""
     kept_out: list[str] = []
     """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
+    logs_parked: bool | None = None
+    """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
+    priorities: dict[str, list[int | None]] = {}
+    """By queue, the `priority` properties of recent messages. None stands for one that has none."""
 
 
 @dataclass(frozen=True)
