@@ -25,9 +25,6 @@ def service_from(url: str | None, headers: list[str] | None) -> Service | None:
             raise BadUsage("--post-header needs --post", "Name the service: --post URL")
         return None
     require_linux("posting messages")
-    from sacctl.host.command_line import blank_values
-
-    blank_values("--post", "--post-header")
     # Not through typer, which would split the variable at spaces.
     lines = headers or os.environ.get("SACCTL_POST_HEADER", "").splitlines()
     return service_at(url, lines if headers else [line for line in lines if line.strip()])

@@ -13,6 +13,7 @@ import typer
 from sacctl.cli.parsing import Root, Verb, VerbWithCommand
 from sacctl.core.errors import BadUsage, Bug, SacctlError
 from sacctl.core.text import printable
+from sacctl.host.command_line import blank_secrets
 
 VERBS = (
     *("declare", "publish", "consume", "status", "verify", "check", "exporter", "wait"),
@@ -63,6 +64,7 @@ def build_app(verbs: tuple[str, ...]) -> typer.Typer:
 
 
 def main() -> None:
+    blank_secrets(sys.argv[1:])
     _prepare_streams()
     args = sys.argv[1:] or ["--help"]
     verb = args[0]

@@ -1,23 +1,45 @@
 """Keeps secrets out of what `ps` shows of this process."""
 
-import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-_ARG_START = 48
-"""The field of /proc/PID/stat that has the address of the arguments."""
+_SELF = "/proc/self"
+_ARG_END = 49
+"""The field of /proc/PID/stat that has the address at which the arguments end."""
 
 
-def blank_values(*options: str) -> None:
-    """Overwrite these options' values in place, leaving the environment after argv intact."""
-    words = Path("/proc/self/cmdline").read_bytes().split(b"\0")
-    after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-    address = int(after_name[_ARG_START - 3])
-    if not address:  # Some container sandboxes hide the address.
+def blank_secrets(args: list[str]) -> None:
+    """Overwrite the secrets among this process's last arguments, where the system allows it."""
+    words = list(map(os.fsencode, args))
+    before, after = (b"\0".join([*each, b""]) for each in (words, _blanked(words)))
+    if before == after:
         return
-    names, before = [option.encode() for option in options], b""
-    for word in words:
-        name = word.partition(b"=")[0]
-        shown = 0 if before in names else len(name) + 1 if name in names else len(word)
-        if shown < len(word):
-            ctypes.memset(address + shown, ord("*"), len(word) - shown)
-        address, before = address + len(word) + 1, word
+    with suppress(OSError, IndexError, ImportError):
+        import ctypes
+
+        after_name = Path(_SELF, "stat").read_bytes().rpartition(b")")[2].split()
+        end = int(after_name[_ARG_END - 3])  # Some container sandboxes give 0.
+        if end and Path(_SELF, "cmdline").read_bytes().endswith(before):
+            ctypes.memmove(end - len(after), after, len(after))
+
+
+def _blanked(words: list[bytes]) -> Iterator[bytes]:
+    """What follows `--` is another program's."""
+    ours = words.index(b"--") if b"--" in words else len(words)
+    for previous, word in zip([b"", *words], words[:ours], strict=False):
+        option, equals, value = word.partition(b"=")
+        if _is_secret(previous, word):
+            yield b"*" * len(word)
+        elif _is_secret(option, value):
+            yield option + equals + b"*" * len(value)
+        else:
+            yield word
+    yield from words[ours:]
+
+
+def _is_secret(option: bytes, value: bytes) -> bool:
+    """A URL with a login goes whole, since in a malformed one any part may be the password."""
+    has_login = option in (b"--url", b"--api") and b"@" in value
+    return has_login or option in (b"--post", b"--post-header")

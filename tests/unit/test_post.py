@@ -4,8 +4,6 @@ import asyncio
 import json
 import socket
 import ssl
-import subprocess
-import sys
 
 import pytest
 import trustme
@@ -218,15 +216,3 @@ def test_an_early_answer_is_a_success_only_once_the_body_is_sent(status, outcome
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         run_scene({"post": service_at(f"http://127.0.0.1:{server.getsockname()[1]}")}, scene)
-
-
-def test_values_are_blanked_in_the_command_line_and_nothing_else_is():
-    script = (
-        "from sacctl.host.command_line import blank_values\n"
-        "look = lambda: [open(f'/proc/self/{n}', 'rb').read() for n in ('environ', 'cmdline')]\n"
-        "before = look(); blank_values('--a', '--b'); after = look()\n"
-        "print(before[0] == after[0], *after[1].decode().split('\\0')[3:-1])"
-    )
-    command = sys.executable, "-c", script, "--a", "é=1", "--c", "2", "--b=3=4", "--a", "5"
-    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert shown == "True --a **** --c 2 --b=*** --a *\n"
