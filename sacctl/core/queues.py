@@ -3,14 +3,13 @@
 import hashlib
 import json
 import re
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from sacctl.core.errors import BadUsage, Missing, WrongKind
-from sacctl.core.text import counted, suggestion
+from sacctl.core.text import counted, shell_line, suggestion
 
 DEFAULT_QUEUE = "ordered-tasks"
 SAC = "x-single-active-consumer"
@@ -182,8 +181,9 @@ def check_name(name: str) -> str:
 
 
 def migration_advice(name: str, *options: str) -> str:
-    command = shlex.join(["sacctl", "migrate", name, f"{name}-v2", *options])
-    return f"To move it without losing order: {command}"
+    names = name, f"{name}-v2"
+    words = (*options, "--", *names) if name.startswith("-") else (*names, *options)
+    return f"To move it without losing order: {shell_line('sacctl', 'migrate', *words)}"
 
 
 def not_sac_error(name: str, consumers: int) -> WrongKind:

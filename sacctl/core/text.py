@@ -1,6 +1,7 @@
 """Users' text, made safe to show."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -17,6 +18,17 @@ _UNSAFE = re.compile(f"[\x00-\x1f{_ACTIVE}\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out every character that a terminal would not simply show."""
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def shell_line(*words: str) -> str:
+    """One printable line from which a shell reads exactly these words."""
+    return _UNSAFE.sub(_spelt_for_shell, shlex.join(words))
+
+
+def _spelt_for_shell(found: re.Match[str]) -> str:
+    """It stands in single quotes. A shell without $'...' reads another word, but runs nothing."""
+    spelt = "".join(f"\\x{byte:02x}" for byte in found[0].encode(errors="surrogatepass"))
+    return f"'$'{spelt}''"
 
 
 def json_line(value: object) -> bytes:

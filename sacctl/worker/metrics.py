@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import get_args
 
+from msgspec.structs import replace
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from sacctl.core.text import printable
 from sacctl.core.working.tally import BUCKETS, Role, Vitals
 
 _BY_QUEUE = [
@@ -81,4 +83,5 @@ class _Families(Collector):
 
 def exposition(vitals: Vitals, name: str) -> bytes:
     """`name` is the queue or group."""
-    return generate_latest(_Families(vitals, name))
+    queues = {printable(queue): each for queue, each in vitals.queues.items()}
+    return generate_latest(_Families(replace(vitals, queues=queues), printable(name)))

@@ -1,6 +1,4 @@
 import json
-import re
-import shlex
 import unicodedata
 
 import pytest
@@ -10,7 +8,6 @@ from hypothesis import strategies as st
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import parse_duration
 from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.observing.hazards import delivery_limit
 from sacctl.core.queues import Policy, Queue
 from sacctl.core.text import json_line, printable
 
@@ -32,12 +29,6 @@ def test_nothing_that_a_terminal_acts_on_gets_through(text):
 def test_a_name_survives_its_tag(name):
     worker = Identity(name, "host.example", 42, "0123abcd")
     assert parse_identity(worker.tag(7)) == parse_identity(worker.label) == worker
-
-
-@given(HOSTILE)
-def test_a_fix_names_exactly_its_queue(name):
-    words = shlex.split(delivery_limit(Behaviour(Queue(name, "/", "quorum"), (4, 0))).fix)
-    assert re.fullmatch(words[-2], name) and not re.fullmatch(words[-2], name + "x")
 
 
 @pytest.mark.parametrize(

@@ -2,30 +2,30 @@
 
 import json
 import re
-import shlex
 from collections.abc import Collection
 from typing import Any
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
+from sacctl.core.text import printable, shell_line
 
 LEAST_PRIORITY = 1000
 SET_POLICY = "rabbitmqctl set_policy"
 
 
 def advice(text: str) -> str:
-    return f"# {text}"
+    return f"# {printable(text)}"
 
 
 def command(verb: str, queue: Queue, *words: str, name: str | None = None) -> str:
     name = name or queue.name
     vhost = ["--vhost", queue.vhost] if queue.vhost != "/" else []
-    if name.startswith("-") and verb in ("migrate", "delete"):
-        names, flags = [name, *words[:1]], words[1:]
-        return shlex.join(["sacctl", verb, *flags, *vhost, "--", *names])
-    if name.startswith("-"):
-        return f"SACCTL_QUEUE={shlex.quote(name)} {shlex.join(['sacctl', verb, *words, *vhost])}"
-    return shlex.join(["sacctl", verb, name, *words, *vhost])
+    names, flags = ([name, *words[:1]], words[1:]) if verb == "migrate" else ([name], words)
+    if not any(each.startswith("-") for each in names):
+        return shell_line("sacctl", verb, *names, *flags, *vhost)
+    if verb in ("migrate", "delete"):
+        return shell_line("sacctl", verb, *flags, *vhost, "--", *names)
+    return f"SACCTL_QUEUE={shell_line(name)} {shell_line('sacctl', verb, *flags, *vhost)}"
 
 
 def type_flag(queue: Queue) -> list[str]:
@@ -44,7 +44,8 @@ def replacement(queue: Queue, without: Collection[str]) -> str:
     policy = (
         f"see what of the policy {queue.policy.name!r} it should have, " if queue.policy else ""
     )
-    return f"{declare}  # then {policy}{'and ' * bool(policy)}run `sacctl migrate` to it"
+    then = f"then {policy}{'and ' * bool(policy)}run `sacctl migrate` to it"
+    return f"{declare}  {advice(then)}"
 
 
 def restart_queue(queue: Queue) -> str:
@@ -55,7 +56,7 @@ def restart_queue(queue: Queue) -> str:
         "Leader = amqqueue:get_pid(Q), ra:stop_server(quorum_queues, Leader), "
         "ra:restart_server(quorum_queues, Leader)."
     )
-    return shlex.join(["rabbitmqctl", "eval", erlang])
+    return shell_line("rabbitmqctl", "eval", erlang)
 
 
 def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
@@ -76,4 +77,4 @@ def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
         priority = max(priority, present.priority + (present.name != name))
     pattern = "^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", queue.name) + "$"
     options = ["-p", queue.vhost, "--apply-to", "queues", "--priority", str(priority)]
-    return f"{SET_POLICY} {shlex.join([*options, name, pattern, json.dumps(definition)])}"
+    return f"{SET_POLICY} {shell_line(*options, name, pattern, json.dumps(definition))}"

@@ -11,7 +11,7 @@ from sacctl.core.observing.held import holders, is_marked, is_named
 from sacctl.core.observing.stalls import ADD_HOLD, could_hold, cut_off
 from sacctl.core.observing.status import Finding, Held, Severity, Status
 from sacctl.core.queues import held_name
-from sacctl.core.text import counted, shorten
+from sacctl.core.text import counted, shell_line, shorten
 
 HELD_CODES = (
     *("held", "held-queue", "held-obstacle", "held-unsafe"),
@@ -174,7 +174,7 @@ def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
     ]
     if without:
         message = f"{_some(sorted(without))} has no --hold, so it cannot work while keys are held"
-        options = " ".join(holding_options(evidence, status))
+        options = shell_line(*holding_options(evidence, status))
         yield Finding("mixed-hold", "warning", message, advice(f"restart it with {options}"))
 
 
