@@ -18,7 +18,7 @@ from sacctl.cli.verify import EXIT_CODES
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage
 from sacctl.core.queues import MOST_PARTITIONS
-from sacctl.core.text import counted
+from sacctl.core.text import counted, shell_line
 from sacctl.drill.plan import FAULTS, MODES, Setup
 from sacctl.host.platform import require_linux
 
@@ -266,7 +266,7 @@ def _command_line(setup: Setup) -> str:
             words.append(f"--{name.replace('_', '-')}")
             if value is not True:
                 words.append(shlex.join(value) if name == "worker" else str(value))
-    return shlex.join(words)
+    return shell_line(*words)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from sacctl.cli.terminal import confirm, console, run, say, show
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage
 from sacctl.core.observing.status import Status
+from sacctl.core.text import shell_line
 
 if TYPE_CHECKING:
     from sacctl.ops.survey.survey import Survey
@@ -120,7 +121,8 @@ async def _empty(
     member = rebalance.find_member(members, leaver)
     show_moves("Plan", rebalance.plan_without(target, members, member))
     show(f"{leaver} will then take partitions only if no other worker can.")
-    show(f"To bring it back, restart it, or run `sacctl rebalance` with --include {leaver}.")
+    option = shell_line("--include", leaver)
+    show(f"To bring it back, restart it, or run `sacctl rebalance` with {option}.")
     if await _may_go_on(yes, dry_run):
         await rebalance.empty(survey, name, member, timeout)
         after = [each.status for each in await survey.settle()]

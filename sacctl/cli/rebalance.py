@@ -9,7 +9,7 @@ from sacctl.cli.terminal import run, show
 from sacctl.core.balance import takers
 from sacctl.core.endpoints import Broker
 from sacctl.core.protocol import ASIDE, REGULAR
-from sacctl.core.text import counted
+from sacctl.core.text import counted, shell_line
 
 if TYPE_CHECKING:
     from sacctl.ops.moves import Move
@@ -63,7 +63,9 @@ def rebalance(
             else:
                 show_moves(f"Balanced{among}", moves)
             for worker in aside:
-                show(f"{worker} stands aside. To bring it back, add: --include {worker}")
+                show(
+                    f"{worker} stands aside. To bring it back, add: --include {shell_line(worker)}"
+                )
             for report in unfit:
                 show(f"{report.worker.name} cannot take messages: {report.trouble}")
 

@@ -3,6 +3,7 @@
 import re
 
 from sacctl.core.errors import BadUsage, Missing
+from sacctl.core.text import shell_line
 
 Binding = tuple[str, str]
 """An exchange and a routing key."""
@@ -32,7 +33,7 @@ def only_reading(text: str, exchanges: set[str]) -> Binding:
     if len(possible) > 1:
         raise BadUsage(
             f"--bind '{text}' fits {len(possible)} exchanges, and nothing was changed",
-            *(f"For '{binding[0]}', write: --bind '{_spelt(*binding)}'" for binding in possible),
+            *(f"For '{each[0]}', write: --bind {shell_line(_spelt(*each))}" for each in possible),
         )
     return possible[0]
 

@@ -1,6 +1,5 @@
 """What sends messages to a queue or group by its name, and so cannot be switched to another."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.migration import Route
 from sacctl.core.policies import Listed
 from sacctl.core.queues import Target
+from sacctl.core.text import shell_line
 
 DLX, DLK = "dead-letter-exchange", "dead-letter-routing-key"
 _QUEUE_ADDRESSES = "/queues/", "/queue/", "/amq/queue/"
@@ -67,7 +67,7 @@ def by_dead_letters(
 
 def by_new_queue(target: Target, new: Behaviour) -> Iterator[Lead]:
     if is_named(target, new.setting(DLX), new.setting(DLK)):
-        option = shlex.quote(f"x-{DLK}={new.queue.name}")
+        option = shell_line(f"x-{DLK}={new.queue.name}")
         what = f"the new queue '{new.queue.name}' would send its dead letters to it"
         yield Lead(what, f"Give migrate other dead-letter arguments, such as --arg {option}.")
 
