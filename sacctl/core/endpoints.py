@@ -110,7 +110,7 @@ def join_address(host: str, port: object) -> str:
 def resolve(given: Choices, profile: Choices) -> Broker:
     """Combine flags and variables with a profile, which only fills what they leave open."""
     urls = split_urls(given.url or profile.url or (DEFAULT_URL,), "--url", ("amqp", "amqps"))
-    query = Choices(**settings_in(urls[0]))
+    query = Choices(**settings_in(urls))
     given_urls = urls if given.url else []
     if any(url.password is not None for url in given_urls):
         profile = replace(profile, username=None, password=None, token=None)

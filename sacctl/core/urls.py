@@ -50,10 +50,14 @@ def _one_for_each_host(text: str) -> list[str]:
     return [found[1] + host.strip() + (found[3] or "") for host in re.split("[,;]", found[2])]
 
 
-def settings_in(url: SplitResult) -> dict[str, Any]:
-    """The settings in the URL's query, under the names that a profile uses."""
+def settings_in(urls: list[SplitResult]) -> dict[str, Any]:
+    """The settings in the URLs' queries, under the names that a profile uses."""
     settings: dict[str, Any] = {}
-    for key, value in parse_qsl(url.query):
+    pairs = [pair for url in urls for pair in parse_qsl(url.query)]
+    for key, value in pairs:
+        if key in ("heartbeat", *_SETTINGS) and value != dict(pairs)[key]:
+            cause = f"--url has {key} twice, with different values"
+            raise BadUsage(cause, "Give it once: it applies to every node.")
         match key, value.lower():
             case "heartbeat", _ if re.fullmatch(r"[0-9]{1,4}", value):
                 settings["heartbeat"] = int(value)

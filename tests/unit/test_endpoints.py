@@ -158,3 +158,11 @@ def test_a_page_of_the_management_ui_stands_for_its_api(page):
 def test_a_password_that_looks_like_such_a_page_is_still_refused():
     with pytest.raises(BadUsage):
         broker(api=("http://user:123#/word@h:15672",))
+
+
+def test_the_query_of_every_nodes_url_counts():
+    """C11."""
+    assert broker("amqp://h1,amqp://h2?heartbeat=7").heartbeat == 7
+    for urls in "amqp://h1?heartbeat=5,amqp://h2?heartbeat=7", "amqp://h?heartbeat=5&heartbeat=7":
+        with pytest.raises(BadUsage, match="heartbeat twice"):
+            broker(urls)
