@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from sacctl.cli.connection import HEADING
+from sacctl.cli.given import CONNECTING
 from sacctl.cli.main import VERBS, build_app
 
 FOLDER = Path(__file__).parents[1] / "docs/reference/commands"
@@ -29,7 +29,7 @@ def generated_part(verb, command):
     usage = " ".join(["sacctl", verb, *command.collect_usage_pieces(ctx)])
     parts = [about.strip(), f"```\n{usage}\n```", f"```sh\n{inspect.cleandoc(examples)}\n```"]
     for heading, records in command.sections(ctx).items():
-        if heading == HEADING:
+        if heading == CONNECTING:
             parts.append("It also takes the [options for connecting](../connection.md).")
             continue
         rows = ["| `{}` | {} |".format(name.replace("|", r"\|"), cell(t)) for name, t in records]

@@ -9,17 +9,19 @@ from typing import Annotated, Any
 import typer
 
 from sacctl.cli import completion
+from sacctl.cli.given import CONNECTING
 from sacctl.cli.parsing import duration
 from sacctl.core.endpoints import Broker, Choices, Secret, resolve
+from sacctl.core.errors import BadUsage
 from sacctl.host.config import SecretFile, load_profile
 
-HEADING = "Connecting"
+_FOR_TLS = "ca_file", "cert_file", "key_file", "tls_server_name"
 
 
 def _setting(name: str, metavar: str, help: str, **more: Any) -> Any:
     variable = "SACCTL_" + name.upper().replace("-", "_")
     return typer.Option(
-        f"--{name}", envvar=variable, metavar=metavar, help=help, rich_help_panel=HEADING, **more
+        f"--{name}", envvar=variable, metavar=metavar, help=help, rich_help_panel=CONNECTING, **more
     )
 
 
@@ -30,7 +32,7 @@ def broker_from(
             metavar="URL",
             help="amqp[s]://user:password@host:port/vhost. Repeat it, or use commas, for a "
             "cluster. The default is guest on localhost.  [env var: SACCTL_URL]",
-            rich_help_panel=HEADING,
+            rich_help_panel=CONNECTING,
         ),
     ] = None,
     api: Annotated[
@@ -39,7 +41,7 @@ def broker_from(
             metavar="URL",
             help="The management API. The default is the URL's host, at its port plus 10000.  "
             "[env var: SACCTL_API]",
-            rich_help_panel=HEADING,
+            rich_help_panel=CONNECTING,
         ),
     ] = None,
     vhost: Annotated[
@@ -89,7 +91,7 @@ def broker_from(
             "--external",
             envvar="SACCTL_EXTERNAL",
             help="Log in with the client certificate.",
-            rich_help_panel=HEADING,
+            rich_help_panel=CONNECTING,
         ),
     ] = False,
     api_timeout: Annotated[
@@ -98,7 +100,7 @@ def broker_from(
             "How long one request to the management API may take.",
             True,
             envvar="SACCTL_API_TIMEOUT",
-            rich_help_panel=HEADING,
+            rich_help_panel=CONNECTING,
         ),
     ] = None,
 ) -> Broker:
@@ -123,7 +125,18 @@ def broker_from(
         external=external or None,
         api_timeout=api_timeout,
     )
-    return resolve(given, load_profile(config, profile, has_url=bool(given.url or given.api)))
+    broker = resolve(given, load_profile(config, profile, has_url=bool(given.url or given.api)))
+    if not any(node.tls for node in (*broker.nodes, *broker.apis)):
+        _refuse_tls_options(given)
+    return broker
+
+
+def _refuse_tls_options(given: Choices) -> None:
+    """Their variables may be set for other brokers, so those are left alone."""
+    for name in _FOR_TLS:
+        if getattr(given, name) not in (None, os.environ.get(f"SACCTL_{name.upper()}")):
+            cause = f"--{name.replace('_', '-')} has no effect, as no address uses TLS"
+            raise BadUsage(cause, "Begin --url with amqps://, or leave the option out.")
 
 
 CONNECTION_OPTIONS = inspect.signature(broker_from).parameters

@@ -344,7 +344,7 @@ def consume(
         listener=None if listen is None else listen_on(listen),
         drill_mode=drill_mode,
     )
-    setup.check(options, has_dashes="command" in ctx.meta)
+    setup.check(options, has_dashes="command" in ctx.meta, has_log=log is not None)
     options, output = setup.with_program(options), setup.output(options, log)
     journal = Journal(options.identity.name, options.name, events)
     try:

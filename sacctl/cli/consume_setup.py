@@ -12,6 +12,7 @@ from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
 from sacctl.core.service import Service, service_at
 from sacctl.core.text import printable
+from sacctl.core.working.rules import LONGEST_RETRY
 from sacctl.host.output import Output
 from sacctl.host.platform import require_linux
 from sacctl.host.programs import find_program
@@ -30,11 +31,16 @@ def service_from(url: str | None, headers: list[str] | None) -> Service | None:
     return service_at(url, lines if headers else [line for line in lines if line.strip()])
 
 
-def check(options: Options, has_dashes: bool) -> None:
+def check(options: Options, has_dashes: bool, has_log: bool) -> None:
     _check_post(options, has_dashes)
     if options.no_body and not options.has_handler:
         cause = "with no handler the record is a message's only copy, so --no-body would lose it"
         raise BadUsage(cause, "Leave it out, or name a handler at the end: -- COMMAND")
+    if options.no_body and not has_log:
+        raise BadUsage("--no-body needs --log", "Name the log, or leave --no-body out.")
+    if options.drain and options.has_handler:
+        cause = "--drain has no effect with a handler, whose answer decides what is acked"
+        raise BadUsage(cause, "Leave it out.")
     if options.stream and options.park_on_exit:
         cause = "--park-on-exit is for a command that runs once for each message"
         raise BadUsage(cause, "A stream handler answers `park` and a reason.")
@@ -62,6 +68,7 @@ def check(options: Options, has_dashes: bool) -> None:
         options.stream
         or options.max_attempts
         or options.timeout
+        or options.retry_max != LONGEST_RETRY
         or options.park_on_exit
         or options.parallel
         or options.hold

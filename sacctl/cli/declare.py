@@ -69,7 +69,7 @@ def declare(
             "With keys like order.paid, one order's events would be spread out, and reordered.",
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
         )
-    arguments = dict(map(parse_argument, arg or []))
+    arguments = parse_arguments(arg or [])
     wanted = operation.Declaration(
         queue_name(queue), type, arguments, bind or [], partitions, dry_run=dry_run
     )
@@ -99,6 +99,14 @@ def declare(
         show(f"{bind_state} it to the exchange '{exchange}', with the key '{routing_key}'.")
     show("An application that declares it too must make it durable, with these arguments:")
     show(f"  {json.dumps(result.arguments, ensure_ascii=False)}")
+
+
+def parse_arguments(pairs: list[str]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for key, value in map(parse_argument, pairs):
+        if repr(arguments.setdefault(key, value)) != repr(value):  # To Python, 1 equals true.
+            raise BadUsage(f"--arg {key} is given twice, with different values", "Give it once.")
+    return arguments
 
 
 def parse_argument(pair: str) -> tuple[str, Any]:

@@ -1,15 +1,16 @@
 """Where sacctl's command lines differ from typer's own parsing."""
 
 import re
-import shlex
 from functools import partial
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from sacctl.cli.given import require_all_used
 from sacctl.core.durations import parse_duration
 from sacctl.core.errors import BadUsage
+from sacctl.core.text import shell_line
 
 _PLAIN_TEXT = str, str | None, list[str], list[str] | None
 
@@ -49,6 +50,21 @@ class Verb(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _validating_only_where_needed(super().get_params(ctx))
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        left = super().parse_args(ctx, list(args))
+        if not ctx.resilient_parsing:
+            self._require_all_used(ctx, args)
+        return left
+
+    def _require_all_used(self, ctx: Any, args: list[str]) -> None:
+        """typer keeps only an option's last value, so parse again and keep them all."""
+        parser = self.make_parser(ctx)
+        options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
+        for option in options:
+            if not option.is_flag:
+                parser.add_option(option, option.opts, option.name, action="append")
+        require_all_used(self.name or "", options, parser.parse_args(list(args))[0])
+
     def sections(self, ctx: Any) -> dict[str, list[tuple[str, str]]]:
         """The lines of its help, by heading. typer itself groups them only when rich draws them."""
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -87,6 +103,6 @@ class VerbWithCommand(Verb):
         if left and not ctx.resilient_parsing:
             raise BadUsage(
                 f"'{left[0]}' is one argument too many",
-                f"A command goes after two dashes: sacctl {self.name} ... -- {shlex.join(left)}",
+                f"A command goes after two dashes: sacctl {self.name} ... -- {shell_line(*left)}",
             )
         return left

@@ -8,7 +8,7 @@ from tests.integration.harness.commands import ROOT
 from tests.integration.harness.waiting import eventually, lines_of
 
 HANDLER = "--stream", "--", sys.executable, "-ISP", ROOT / "tests/integration/ledger_handler.py"
-HOLDING = "--key", "account", "--hold", "--retry-max", "300ms"
+HOLDING = "--key", "account", "--hold"
 
 
 class Accounts:
@@ -27,6 +27,8 @@ class Accounts:
             channel.tx_commit()
 
     def worker(self, name, *options, **more):
+        if "--retry-max" not in options:
+            options = *options, "--retry-max", "300ms"
         return self._lab.worker(name, *HOLDING, *options, *HANDLER, queue=self._queue, **more)
 
     def hold(self, worker):

@@ -1,0 +1,36 @@
+"""Refuses a command line of which a part would be dropped in silence."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sacctl.core.errors import BadUsage
+
+CONNECTING = "Connecting"
+"""The heading of the options that every verb with a broker has."""
+_MAY_BE_EMPTY = "--held", "--reason"
+_UNUSED_WITH = {
+    ("check", "--definitions"): ("--min-standbys", "--max-backlog", "--stuck-after", CONNECTING),
+    ("status", "--active"): ("--ignore", "--stuck-after"),
+    ("migrate", "--abort"): ("--type", "--arg", "--partitions", "--key", "--watch-for"),
+    ("drill", "--worker"): ("--prefetch", "--work"),
+    ("drill", "--compare"): ("--mode", "--max-gap"),
+}
+"""The options, or whole headings of them, that a verb does not read in one of its modes."""
+
+
+def require_all_used(verb: str, options: Iterable[Any], values: Mapping[str, list[str]]) -> None:
+    """`values` has all that was typed for each option. No error quotes one: it may be a secret."""
+    given = {max(each.opts, key=len): each for each in options if each.name in values}
+    for name, option in given.items():
+        if option.is_flag:
+            continue
+        if not option.multiple and len(set(values[option.name])) > 1:
+            raise BadUsage(f"{name} is given twice, with different values", "Give it once.")
+        if "" in values[option.name] and name not in _MAY_BE_EMPTY:
+            advice = "Leave it out or, if its value is in a shell variable, check that it is set."
+            raise BadUsage(f"{name} is empty", advice)
+    for mode in given:
+        unused = _UNUSED_WITH.get((verb, mode), ())
+        for name, option in given.items():
+            if name in unused or option.rich_help_panel in unused:
+                raise BadUsage(f"{name} has no effect with {mode}", "Leave one of them out.")
