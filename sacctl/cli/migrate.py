@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from sacctl.cli.connection import with_broker
-from sacctl.cli.declare import Arguments, Partitions, parse_argument
+from sacctl.cli.declare import Arguments, Partitions, parse_arguments
 from sacctl.cli.options import DryRun, Json, Yes, at_most_one, complete_queues
 from sacctl.cli.parsing import duration
 from sacctl.cli.progress import progress
@@ -108,8 +108,9 @@ def migrate(
     if check_name(old) == check_name(new):
         raise BadUsage("OLD and NEW are the same", f"Choose a new name, such as {old}-v2.")
     at_most_one(abort=abort, timeout=timeout)
+    at_most_one(force=force, watch_for=watch_for not in (0, WATCH))
     require_terminal(yes or dry_run)
-    arguments = dict(map(parse_argument, arg or []))
+    arguments = parse_arguments(arg or [])
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
     ends = Queue(old, broker.vhost), Queue(new, broker.vhost)
     job = _Job(broker, *ends, force, dry_run, yes, as_json)
