@@ -17,6 +17,7 @@ from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, SacctlError
 from sacctl.core.messages import LARGEST_BODY, new_run, numbered
 from sacctl.core.text import counted
+from sacctl.host.textfiles import stdin_may_bring_input
 
 if TYPE_CHECKING:
     from sacctl.ops.publish import Tally
@@ -79,6 +80,12 @@ def publish(
         raise BadUsage("--key needs --lines", "For test messages with keys, use --keys N.")
     if rate is not None and not math.isfinite(rate):
         raise BadUsage("--rate has to be a number", "Leave it out for full speed.")
+    if lines is None and count is None and stdin_may_bring_input():
+        raise BadUsage(
+            "stdin is a pipe, a socket or a file, and neither --lines nor --count is given",
+            "To send its lines, add: --lines -",
+            "To send test messages instead, add: --count 100",
+        )
     name, run_id, total = queue_name(queue), new_run(), None
     if lines is None:
         total = count or 100

@@ -2,13 +2,17 @@
 
 import codecs
 import gzip
+import json
 import os
+import stat
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
+from typing import Literal
 
 from sacctl.core.errors import BadUsage
+from sacctl.core.text import shell_line
 
 LONGEST_LINE = 2**30
 
@@ -18,13 +22,63 @@ def each_once(paths: list[str]) -> list[str]:
     return list({os.path.realpath(path): path for path in paths}.values())
 
 
+def stdin_may_bring_input() -> bool:
+    """All but a device may. No wait could tell an idle pipe from one whose writer is slow."""
+    return not stat.S_ISCHR(os.fstat(0).st_mode)
+
+
 def read_lines(
     path: str, after_hole: bool = False, longest: int = LONGEST_LINE
 ) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers and without their endings. "-" is stdin.
 
-    `after_hole` skips the NULs that start a file which was truncated under its writer.
+    `after_hole` is for logs: it skips the NULs that start a file which was truncated under its
+    writer. Any other file's lines have to stand alone, so JSON that spans them is refused.
     """
+    lines = _numbered_lines(path, after_hole, longest)
+    return lines if after_hole else _unless_json_spans(lines, path)
+
+
+def _unless_json_spans(
+    lines: Iterator[tuple[int, bytes]], path: str
+) -> Iterator[tuple[int, bytes]]:
+    """Only a first line that is unfinished JSON has to wait for the second."""
+    head = list(islice(lines, 1))
+    first = head[0][1].lstrip() if head else b""
+    if first.startswith((b"[", b"{")) and _as_json(first) == "unfinished":
+        head += islice(lines, 1)
+        if head[1:] and _as_json(first + b"\n" + head[1][1]):
+            raise _spanning_json(path, is_array=first.startswith(b"["))
+    yield from chain(head, lines)
+
+
+def _as_json(data: bytes) -> Literal["whole", "unfinished"] | None:
+    text = data.decode(errors="replace")
+    try:
+        json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        return "unfinished" if error.pos >= len(text) else None
+    except (ValueError, RecursionError):
+        return None
+    return "whole"
+
+
+def _spanning_json(path: str, is_array: bool) -> BadUsage:
+    what, program = ("element", ".[]") if is_array else ("document", ".")
+    split = shell_line("jq", "-c", program)
+    if path.endswith(".gz"):
+        split = f"gzip -dc < {shell_line(path)} | {split}"
+    elif path != "-":
+        split += f" < {shell_line(path)}"
+    return BadUsage(
+        f"{'stdin' if path == '-' else path} is JSON that spans several lines, "
+        "so each line would be only a fragment",
+        f"This puts each {what} on a line: {split}",
+        "Pipe its output to this command, with: --lines -",
+    )
+
+
+def _numbered_lines(path: str, after_hole: bool, longest: int) -> Iterator[tuple[int, bytes]]:
     try:
         with (
             gzip.open(path)

@@ -122,3 +122,13 @@ def test_a_carriage_return_inside_a_line_is_part_of_its_body(lab):
     lab.run("publish", "q", "--lines", "in")
     consumer = lab.plain("reader")
     eventually(lambda: consumer.bodies == [b"a\rb", b"c"])
+
+
+def test_nothing_of_an_indented_array_is_sent_until_jq_has_split_it(lab):
+    """C12."""
+    lab.declare()
+    array = json.dumps([{"order": 1}, {"order": 2}], indent=2)
+    said = lab.run("publish", "q", "--lines", "-", input=array, code=2).stderr
+    assert "jq -c '.[]'" in said and lab.ready() == 0
+    lab.shell("jq -c '.[]' | sacctl publish q --lines -", input=array)
+    assert lab.ready() == 2
