@@ -44,6 +44,6 @@ def wait(
     from sacctl.ops import wait as operation
 
     at_most_one(active=active, any_active=any_active)
-    any_active = any_active or (active is None and standbys is None and not drained)
+    any_active = any_active or (active is None and (standbys is not None or not drained))
     conditions = operation.Conditions(active, any_active, standbys, drained)
     run(operation.wait(broker, queue_name(queue), conditions, timeout))
