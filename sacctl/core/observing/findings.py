@@ -34,6 +34,7 @@ CODES = (
     *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue", "flapping"),
     *("long-unacked", "worker-unfit"),
     *HELD_CODES,
+    *("dangling-binding", "missing-vhost"),
 )
 
 
