@@ -73,15 +73,16 @@ def check(
 
 
 def _check_file(path: str, selection: Selection, limits: Limits) -> int:
-    from sacctl.core.definitions import check_definitions
+    from sacctl.core.definitions import check_definitions, import_faults
 
+    text = read_text(Path(path), "definitions file")
     try:
-        checked = check_definitions(read_text(Path(path), "definitions file"), selection, limits)
+        checked, faults = check_definitions(text, selection, limits), import_faults(text, limits)
     except (ValueError, RecursionError) as error:
         raise BadUsage(f"{path} cannot be read as a definitions export: {error}") from None
     if unknown := set(selection.names) - {name for each in checked for name in each.queue.topics}:
         raise BadUsage(f"{path} has no SAC queue '{min(unknown)}'")
-    code, lines = definitions_result([(each.queue, each.findings) for each in checked])
+    code, lines = definitions_result([(each.queue, each.findings) for each in checked], faults)
     for line in lines:
         show(line)
     return code

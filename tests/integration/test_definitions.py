@@ -1,6 +1,8 @@
 import json
 from itertools import product
 
+import pytest
+
 from sacctl.core.definitions import check_definitions
 from sacctl.core.observing.findings import Limits
 from sacctl.core.queues import SAC, TYPE, Selection
@@ -42,3 +44,37 @@ def test_a_file_gives_the_types_that_importing_it_does(lab):
         for vhost in vhosts:
             lab.api("DELETE", "vhosts", vhost["name"])
     assert len(made) == len(export["queues"]) and foreseen == made
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "policys_vhost"),
+    [
+        ("amq.rabbitmq.trace", "q", ""),
+        ("gone", "q", ""),
+        ("amq.own", "q", ""),
+        ("amq.topic", "amq.gen-1", ""),
+        ("amq.topic", "q", "-gone"),
+    ],
+)
+def test_a_file_is_critical_just_if_its_import_fails(lab, source, destination, policys_vhost):
+    """C15."""
+    usual = {"vhost": lab.vhost, "durable": True, "auto_delete": False, "arguments": {}}
+    queue = usual | {"arguments": {SAC: True, TYPE: "classic"}}
+    ends = {"source": source, "destination": destination, "destination_type": "queue"}
+    policy = {"name": "p", "pattern": "^$", "definition": {"max-length": 1}, "priority": 0}
+    export = {
+        "rabbit_version": ".".join(map(str, lab.version)),
+        "vhosts": [{"name": lab.vhost}],
+        "queues": [queue | {"name": name} for name in ("q", "amq.gen-1")],
+        "exchanges": [usual | {"name": "amq.own", "type": "fanout"}],
+        "bindings": [usual | ends | {"routing_key": "key"}],
+        "policies": [policy | {"vhost": lab.vhost + policys_vhost}],
+    }
+    (lab.folder / "file").write_text(json.dumps(export))
+    try:
+        lab.api("POST", "definitions", **export)
+    except AssertionError:
+        code = 2
+    else:
+        code = 0 if any(each["source"] for each in lab.api("GET", "bindings", lab.vhost)) else 1
+    lab.run("check", "--definitions", "file", code=code)

@@ -46,15 +46,19 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
     return code, f"SAC {_WORDS[code]} - {text.replace('|', '/')} | {figures}"
 
 
-def definitions_result(checked: list[tuple[Queue, list[Finding]]]) -> tuple[int, list[str]]:
+def definitions_result(
+    checked: list[tuple[Queue, list[Finding]]], faults: list[Finding]
+) -> tuple[int, list[str]]:
     """The exit code, and the output: a line for the verdict, and one for each finding."""
     found = [(queue, finding) for queue, findings in checked for finding in findings]
-    lines = [f"{q.vhost} {q.name}: {f.severity} {f.code}: {f.message}" for q, f in found]
+    lines = [f"the file: {f.severity} {f.code}: {f.message}" for f in faults]
+    lines += [f"{q.vhost} {q.name}: {f.severity} {f.code}: {f.message}" for q, f in found]
     unsure = [queue for queue, _ in checked if not queue.policy_is_known]
     lines += [f"{q.vhost} {q.name}: cannot tell which policy applies" for q in unsure]
-    code = max((finding.gravity for _, finding in found), default=0)
+    code = max((each.gravity for each in (*faults, *(f for _, f in found))), default=0)
     code = code or (UNKNOWN if unsure or not checked else 0)
     text = f"{counted(len(found), 'finding')} on {counted(len(checked), 'SAC queue')}"
+    text += f", and {len(faults):,} on importing the file" if faults else ""
     return code, [f"SAC {_WORDS[code]} - {text}", *lines]
 
 
