@@ -1,5 +1,6 @@
 """Passwords that are rotated, and tokens for RabbitMQ's own OAuth 2 plugin."""
 
+import os
 import time
 
 import jwt
@@ -42,7 +43,13 @@ def test_a_worker_reads_its_password_again_when_it_reconnects(lab):
 
 
 def test_a_password_from_a_pipe_lasts(lab):
-    lab.shell("sacctl declare q && sacctl status --password-file <(echo guest)")
+    """A named pipe, since opening that again would wait for another writer."""
+    lab.declare()
+    login = lab.user("management", ".*", ".*", ".*")
+    os.mkfifo(lab.folder / "pipe")
+    status = lab.start("status", "--password-file", "pipe", env=login | {"SACCTL_PASSWORD": ""})
+    (lab.folder / "pipe").write_text(login["SACCTL_PASSWORD"])
+    status.ends()
 
 
 def test_a_token_serves_amqp_and_the_api(lab):

@@ -77,8 +77,14 @@ def test_a_worker_that_was_pre_empted_is_not_named(lab):
     eventually(lambda: worker.records)
     high = lab.plain("high", priority=9)
     eventually(lambda: lab.send(b"later") or high.bodies)
-    active = lab.status(code=None)["active"]
-    assert active is None or active["name"] == "high"
+    # A single status gives up just before this answer has stood for long enough.
+    watcher = lab.start("status", "q", "--watch", "--json")
+
+    def named():
+        actives = (json.loads(line)["queues"][0]["active"] for line in lines_of(watcher.out))
+        return {active["name"] for active in actives if active}
+
+    assert eventually(named) == {"high"}
 
 
 def test_statistics_that_have_not_arrived_are_not_an_answer(lab, kind):
@@ -164,7 +170,8 @@ def test_workers_ignore_malformed_requests_and_leave_nothing_behind(lab):
 def test_asking_where_no_worker_has_been_leaves_nothing_behind(lab):
     lab.declare()
     lab.plain("it")
-    lab.run("status", "q", env=no_api(), code=None)
+    status = lab.status(env=no_api(), code=5)
+    assert (status["not_asked"], status["unlisted"]) == (None, 1)
     eventually(lambda: "sacctl" not in json.dumps(lab.api("GET", "exchanges", lab.vhost)))
 
 
