@@ -66,6 +66,15 @@ def decode(deliveries: list[Delivery], queue: str) -> list[Arrival]:
         ) from None
 
 
+def original_in(delivery: Delivery) -> Delivery | None:
+    """The message that a copy holds. None for a worker's own record, or another format."""
+    try:
+        content = _decode(delivery).content
+    except (ValueError, TypeError):
+        return None
+    return content.message if isinstance(content, Copy) else None
+
+
 def _decode(delivery: Delivery) -> Arrival:
     if delivery.headers[FORMAT] != VERSION:
         raise ValueError("another format")

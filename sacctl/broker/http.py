@@ -62,7 +62,7 @@ class Http:
                 if not self._paths_are_intact and "/" in "".join(path):
                     await self._require_intact_paths(timeout)
                 response = await self._send(node, method, path, query, timeout, body)
-                return _read(node, response, tolerate)
+                return _require_looked(*_read(node, response, tolerate))
             except Silent:
                 self._user = None
                 raise Silent(
@@ -191,6 +191,18 @@ def _read(node: Node, response: requests.Response, tolerate: int) -> tuple[int, 
         cause = f"a proxy has no working node behind {where} (HTTP {status})"
         raise Unreachable(cause, "Check the nodes, and the proxy's view of them.")
     raise Unreachable(f"{where} gave an answer that is not RabbitMQ's (HTTP {status})", _CHECK_API)
+
+
+def _require_looked(status: int, body: Any) -> tuple[int, Any]:
+    """RabbitMQ also gives a 404, in other words, for what it would not or could not look for."""
+    if status == 404 and not isinstance(body, dict):
+        raise Unreachable("the management API is stopping or starting", "Try again.")
+    if status == 404 and body.get("error") == "not_found":
+        raise Forbidden(
+            "there is no such vhost, or this user has no access to it",
+            "Check --vhost or the URL's path. For permissions, see: sacctl docs permissions",
+        )
+    return status, body
 
 
 def _transport_failure(node: Node, error: BaseException) -> BrokerError:

@@ -13,13 +13,15 @@ from pika import exceptions, spec
 from pika.credentials import ExternalCredentials, PlainCredentials
 
 from sacctl.broker.failures import channel_failure, connect_failure, link_failure
+from sacctl.broker.products import other_product
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire, ack_frame, method_frames
-from sacctl.core.behaviour import crashes_on_missing
+from sacctl.core.behaviour import NEWEST, crashes_on_missing
 from sacctl.core.endpoints import Broker, Login, Node, join_address
-from sacctl.core.errors import Missing, Refused, SacctlError, Silent, Unreachable
+from sacctl.core.errors import Missing, Refused, SacctlError, Silent, SilentLeader, Unreachable
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.queues import Version, parse_version
+from sacctl.core.unknown import Unknown
 from sacctl.host.clock import monotonic
 
 HEARTBEAT = 10
@@ -60,15 +62,6 @@ async def connect(broker: Broker, name: str, heartbeat: int = HEARTBEAT, first: 
     raise Unreachable("; ".join(failure.cause for failure in failures), *failures[0].advice)
 
 
-@asynccontextmanager
-async def connected(broker: Broker, name: str, heartbeat: int = HEARTBEAT) -> AsyncIterator["Link"]:
-    link = await connect(broker, name, heartbeat)
-    try:
-        yield link
-    finally:
-        await link.close()
-
-
 class Link:
     def __init__(self, broker: Broker, index: int, name: str, heartbeat: int) -> None:
         self.index = index
@@ -84,7 +77,7 @@ class Link:
         """The shortest round trip measured so far, in seconds."""
         self.mark = secrets.token_hex(8)
         """A client property by which we can find this connection in the management API."""
-        self._broker = broker
+        self.broker = broker
         self._channels: set[Channel] = set()
         self._handshake: asyncio.Future[BaseException | None] = _future()
         login = self.node.login
@@ -105,9 +98,9 @@ class Link:
 
     async def open(self, timeout: float) -> None:
         node, loop = self.node, asyncio.get_running_loop()
-        context = tls_context(self._broker) if node.tls else None
+        context = tls_context(self.broker) if node.tls else None
         error: BaseException | None = asyncio.CancelledError()
-        name = self._broker.tls_server_name if context else None
+        name = self.broker.tls_server_name if context else None
         try:
             async with asyncio.timeout(timeout):
                 await loop.create_connection(
@@ -125,7 +118,10 @@ class Link:
         connection.add_on_connection_blocked_callback(self._on_block)
         connection.add_on_connection_unblocked_callback(self._on_block)
         about = connection.server_properties or {}
-        self.version: Version = parse_version(str(about.get("version")))
+        self.is_rabbitmq = not other_product(about)
+        self.version: Version = (
+            parse_version(str(about.get("version"))) if self.is_rabbitmq else NEWEST
+        )
         self.cluster = str(about.get("cluster_name"))
         self.address = join_address(*self.wire.transport.get_extra_info("sockname")[:2])
         if node.login and node.login.is_token:
@@ -188,7 +184,7 @@ class Link:
             async with self.borrowed() as channel:
                 yield channel
             return
-        spare = await connect(self._broker, "sacctl lookup", first=self.index)
+        spare = await connect(self.broker, "sacctl lookup", first=self.index)
         try:
             yield await spare.channel()
         except Unreachable as failure:
@@ -197,19 +193,6 @@ class Link:
             raise Missing(f"no queue or exchange '{name}' in the vhost '{self.vhost}'") from None
         finally:
             await spare.close()
-
-    async def counts(self, queue: str) -> Counts:
-        async with self.asking_about(queue) as channel:
-            return await channel.counts(queue)
-
-    async def counts_once(
-        self, queue: str, is_awaited: Callable[[Counts], bool], patience: float
-    ) -> Counts:
-        """Poll until `is_awaited` holds or time is up, and return the last counts either way."""
-        deadline = monotonic() + patience
-        while not is_awaited(counts := await self.counts(queue)) and monotonic() < deadline:
-            await asyncio.sleep(0.02)
-        return counts
 
     async def close(self) -> None:
         if not self.failure and not self.blocked and self.wire.connection.is_open:
@@ -273,11 +256,13 @@ class Channel:
         if is_unanswered:
             await self.set_prefetch(0)
 
-    async def counts(self, queue: str) -> Counts:
+    async def counts(self, queue: str) -> Counts | Unknown:
+        """The answer also shows that the queue has dealt with all that this channel has sent."""
         began = monotonic()
         reply = (await self._call("queue_declare", queue, passive=True)).method
         came_late = monotonic() - began > LEADER_TIMEOUT + 0.8 * self.link.round_trip
-        return Counts(reply.message_count, reply.consumer_count, came_late)
+        counts = Counts(reply.message_count, reply.consumer_count)
+        return silent_leader(queue) if came_late and counts.is_blank else counts
 
     async def declare_queue(self, queue: str, arguments: dict[str, Any], **flags: bool) -> None:
         await self._call("queue_declare", queue, arguments=arguments, **flags)
@@ -296,16 +281,18 @@ class Channel:
     async def bind(self, queue: str, exchange: str, key: str, arguments: Table = None) -> None:
         await self._call("queue_bind", queue, exchange, key, arguments)
 
-    async def unbind(self, queue: str, exchange: str, key: str) -> None:
-        await self._call("queue_unbind", queue, exchange, key)
+    async def unbind(self, queue: str, exchange: str, key: str, arguments: Table = None) -> None:
+        await self._call("queue_unbind", queue, exchange, key, arguments)
 
     async def bind_exchange(
         self, destination: str, source: str, key: str, arguments: Table = None
     ) -> None:
         await self._call("exchange_bind", destination, source, key, arguments)
 
-    async def unbind_exchange(self, destination: str, source: str, key: str) -> None:
-        await self._call("exchange_unbind", destination, source, key)
+    async def unbind_exchange(
+        self, destination: str, source: str, key: str, arguments: Table = None
+    ) -> None:
+        await self._call("exchange_unbind", destination, source, key, arguments)
 
     async def set_prefetch(self, count: int) -> None:
         await self._call("basic_qos", prefetch_count=count)
@@ -461,6 +448,10 @@ class Channel:
             self.fail(Unreachable("the channel is closed"))
         else:
             self.link.abort(link_failure(self.link.node, error))
+
+
+def silent_leader(queue: str) -> Unknown:
+    return Unknown(SilentLeader(f"'{queue}' does not say what it holds", "See `sacctl status`."))
 
 
 def _future() -> "asyncio.Future[Any]":

@@ -22,8 +22,7 @@ from sacctl.broker.statistics import (
 from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, OtherBroker, Refused, Unreachable
-from sacctl.core.migration import REGISTRY, RETIRED, End, Retirement, Route, Unfinished, helper_name
+from sacctl.core.errors import Forbidden, OtherBroker, Refused
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import (
     LONGEST_HISTORY,
@@ -35,7 +34,10 @@ from sacctl.core.observing.statistics import (
 )
 from sacctl.core.policies import Listed
 from sacctl.core.queues import PARTITIONS, Policy, Version, parse_version
+from sacctl.core.routing import End, Exchange, Route, Topology
+from sacctl.core.text import shorten
 from sacctl.host.clock import monotonic
+from sacctl.host.loop import together
 
 PATIENCE = 5.0
 NAME_THE_CLUSTER = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
@@ -46,7 +48,6 @@ _WITH_TRENDS = {
     for part, value in (("age", LONGEST_HISTORY), ("incr", SAMPLE_INTERVAL))
 }
 _FROM_THE_QUEUE = {"disable_stats": "true", "enable_queue_totals": "true"}
-_KINDS_OF_END = "queues", "exchanges"
 _FEW_CONNECTIONS = 12
 _LISTING_PATIENCE, _LISTING_REST = ROW_LAG + 1, 30.0
 _one_cluster: set[tuple[str, str]] = set()
@@ -69,18 +70,19 @@ class Overview:
     keeps_rates: bool | None
 
 
-@dataclass(frozen=True)
-class Exchange:
-    type: str
-    arguments: dict[str, Any]
-
-
 class Management:
     def __init__(self, broker: Broker, patience: float = PATIENCE) -> None:
         self._http = Http(broker, patience)
 
     async def overview(self) -> Overview:
-        body = await self._table("overview", columns="rabbitmq_version,cluster_name,rates_mode")
+        body = await self._table(
+            "overview", columns="rabbitmq_version,product_name,cluster_name,rates_mode"
+        )
+        if "rabbitmq_version" not in body and "product_name" in body:
+            cause = (
+                f"{self._http.node.api_url} is {shorten(str(body['product_name']))}, not RabbitMQ"
+            )
+            raise Refused(cause, "sacctl works only with RabbitMQ's management API.")
         if "rabbitmq_version" not in body:
             raise self._not_rabbitmq()
         mode = body.get("rates_mode")
@@ -121,8 +123,6 @@ class Management:
         status, body = await self._http.request(
             "GET", *path, columns=LIST_COLUMNS, disable_stats=bare
         )
-        if status == 404 and not await self._table("whoami"):
-            raise Unreachable("the management API is stopping or starting", "Try again.")
         if status == 404:
             raise Forbidden(
                 f"there is no vhost '{vhost}', or this user has no access to it",
@@ -184,10 +184,18 @@ class Management:
     async def delete_policy(self, vhost: str, name: str) -> None:
         await self._http.request("DELETE", "policies", vhost, name)
 
+    async def bindings(self, vhost: str, source: str) -> list[tuple[Route, End]]:
+        """The bindings of one exchange. Unlike statistics, bindings do not lag."""
+        listed = await self._list("exchanges", vhost, source, "bindings", "source")
+        return list(map(_parse_binding, listed))
+
     async def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
-        """Each binding's destination and key. Unlike statistics, bindings do not lag."""
-        body = await self._list("exchanges", vhost, exchange, "bindings", "source")
-        return [(binding["destination"], binding["routing_key"]) for binding in body]
+        """Each binding's destination and key."""
+        return [(end.name, route.key) for route, end in await self.bindings(vhost, exchange)]
+
+    async def topology(self, vhost: str) -> Topology:
+        exchanges, listed = await together(self.exchanges(vhost), self._list("bindings", vhost))
+        return Topology(exchanges, [_parse_binding(each) for each in listed if each["source"]])
 
     async def exchange(self, vhost: str, name: str) -> Exchange | None:
         body = await self._table("exchanges", vhost, name, disable_stats="true")
@@ -196,11 +204,11 @@ class Management:
     async def has_exchange(self, vhost: str, name: str) -> bool:
         return await self.exchange(vhost, name) is not None
 
-    async def exchange_arguments(self, vhost: str) -> dict[str, dict[str, Any]]:
+    async def exchanges(self, vhost: str) -> dict[str, Exchange]:
         listed = await self._list(
-            "exchanges", vhost, columns="name,arguments", disable_stats="true"
+            "exchanges", vhost, columns="name,type,arguments", disable_stats="true"
         )
-        return {each["name"]: dict(each["arguments"]) for each in listed}
+        return {each["name"]: Exchange(each["type"], dict(each["arguments"])) for each in listed}
 
     async def shovels(self) -> Listed:
         """The shovels of all vhosts that this user may see, as a shovel can cross vhosts."""
@@ -212,46 +220,13 @@ class Management:
             listed = await self._list("exchanges", vhost, end.name, "bindings", "destination")
         else:
             listed = await self._list("queues", vhost, end.name, "bindings")
-        return [
-            Route(
-                each["source"], each["routing_key"], dict(each["arguments"]), each["properties_key"]
-            )
-            for each in listed
-            if each["source"]
-        ]
+        return [_parse_binding(each)[0] for each in listed if each["source"]]
 
     async def unbind(self, vhost: str, end: End, route: Route) -> None:
         kind = "e" if end.is_exchange else "q"
         await self._http.request(
             "DELETE", "bindings", vhost, "e", route.source, kind, end.name, route.handle
         )
-
-    async def migrations(self, vhost: str) -> list[Unfinished]:
-        flags: dict[tuple[str, str], set[str]] = {}
-        for each in await self._list("exchanges", vhost, REGISTRY, "bindings", "source"):
-            arguments = dict(each["arguments"])
-            ends = each["routing_key"], str(arguments.pop("to", None))
-            flags.setdefault(ends, set()).update(arguments)
-        found = []
-        for (old, new), set_flags in flags.items():
-            lock = await self._table(
-                "queues", vhost, helper_name(old, "lock"), disable_stats="true"
-            )
-            found.append(Unfinished(old, new, bool(lock), frozenset(set_flags)))
-        return found
-
-    async def retirements(self, vhost: str) -> list[Retirement]:
-        """Finished migrations, unless NEW has been deleted: OLD may then be in use again."""
-        found = []
-        for each in await self._list("exchanges", vhost, RETIRED, "bindings", "source"):
-            noted = {k: v for k, v in dict(each["arguments"]).items() if type(v) is int}
-            counters = noted.get("published", 0), noted.get("finished", 0)
-            ends = each["destination"], each["routing_key"]
-            if any(
-                [await self._table(kind, vhost, ends[1], columns="name") for kind in _KINDS_OF_END]
-            ):
-                found.append(Retirement(*ends, noted.get("partitions"), *counters))
-        return found
 
     async def node_states(self, vhost: str) -> dict[str, str]:
         listed = await self._list("vhosts", columns="name,cluster_state")
@@ -261,14 +236,14 @@ class Management:
         listed = await self._list("vhosts", vhost, "permissions")
         return {each["user"]: each["read"] for each in listed}
 
-    async def partitions(self, vhost: str, group: str) -> int | None:
-        """How many partitions a group was declared with, read from one that still exists."""
+    async def partitions(self, vhost: str, group: str) -> int:
+        """How many a group was declared with, by a partition that still exists. 0 if no group."""
         bound = [name for name, _ in await self.bindings_from(vhost, group)]
         ours = [name for name in bound if re.fullmatch(rf"{re.escape(group)}\.[0-9]+", name)]
         for name in dict.fromkeys([*ours[:3], f"{group}.0"]):
             if (found := await self.queue(vhost, name)) and found.queue.group == group:
                 return int(found.queue.arguments[PARTITIONS])
-        return None
+        return 0
 
     async def super_stream(self, vhost: str, name: str) -> tuple[str, ...]:
         """The super stream's partitions. Empty if there is no super stream of that name."""
@@ -280,7 +255,7 @@ class Management:
         return tuple(dict.fromkeys(each["destination"] for each in ours))
 
     async def stream_positions(self, vhost: str) -> Positions:
-        """Empty without the stream plugin. Other users' consumers need `sees_everyone`."""
+        """It needs the stream plugin. Other users' consumers need `sees_everyone`."""
         return parse_positions(await self._list("stream", "consumers", vhost))
 
     async def closings(self) -> Series:
@@ -334,7 +309,8 @@ class Management:
 
     async def channels_on(self, connection: str) -> int:
         try:
-            return len(await self._list("connections", connection, "channels"))
+            _, listed = await self._http.request("GET", "connections", connection, "channels")
+            return len(listed) if isinstance(listed, list) else 0  # Else it has just closed.
         except Forbidden:
             raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.") from None
 
@@ -375,13 +351,23 @@ class Management:
         return body if status == 200 else {}
 
     async def _list(self, *path: str, **query: Any) -> list[dict[str, Any]]:
+        """A list that is not found is never an empty one."""
         status, body = await self._http.request("GET", *path, **query)
-        if status == 200 and not isinstance(body, list):
+        if status == 404:
+            raise Refused(f"the management API has no list of {path[0]} for this user and vhost")
+        if not isinstance(body, list):
             raise self._not_rabbitmq()
-        return body if status == 200 else []
+        return body
 
     def _not_rabbitmq(self) -> Refused:
         return Refused(
             f"the answers of {self._http.node.api_url} are not those of the management API",
             "Check --api, and what a proxy in front of it does to paths.",
         )
+
+
+def _parse_binding(body: dict[str, Any]) -> tuple[Route, End]:
+    route = Route(
+        body["source"], body["routing_key"], dict(body["arguments"]), body["properties_key"]
+    )
+    return route, End(body["destination"], body["destination_type"] == "exchange")

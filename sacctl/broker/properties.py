@@ -7,7 +7,7 @@ So the header table is split here, and each header is decoded, or copied, on its
 import base64
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -48,6 +48,14 @@ NOTE = "sacctl-parked-"
 _NOTES = "routing-key", "from", "exchange", "reason", "attempts", "by", "at", "cc", "delivery-mode"
 _RETURN_COUNTS = b"x-delivery-count", b"x-acquired-count"
 """The broker adds these headers to a delivery, even if they then no longer fit in a frame."""
+_DEATH_HEADERS = (
+    "x-death",
+    *(
+        f"x-{when}-death-{what}"
+        for when in ("first", "last")
+        for what in ("queue", "reason", "exchange")
+    ),
+)
 
 
 def as_text(raw: bytes) -> str:
@@ -117,21 +125,24 @@ def as_before_parking(wire: bytes, user: str | None) -> bytes:
     return _joined(fields, {key: value for key, value in headers.items() if key not in ours})
 
 
-def for_resending(wire: bytes, user: str | None, without: tuple[bytes, ...] = ()) -> bytes:
-    """The properties less the return counts, and less headers with a prefix in `without`.
+def for_resending(wire: bytes, user: str | None, without: Collection[str] = ()) -> bytes:
+    """The properties less the return counts, and less the headers in `without`.
 
     Another user's id, which the broker would refuse, moves to a header.
     """
     fields, headers = _split(wire)
     if fields.get("user_id", b"")[1:] not in (b"", (user or "").encode()):
         headers[_note("user_id")] = _sized(b"S", fields.pop("user_id")[1:])
-    unwanted = *_RETURN_COUNTS, *without
-    return _joined(fields, {k: v for k, v in headers.items() if not k.startswith(unwanted)})
+    unwanted = {*_RETURN_COUNTS, *map(str.encode, without)} if without else _RETURN_COUNTS
+    return _joined(fields, {key: value for key, value in headers.items() if key not in unwanted})
 
 
-def as_before_dying(wire: bytes, user: str | None) -> bytes:
-    """Strip the death headers, or RabbitMQ could take the next death for a cycle, and drop it."""
-    return for_resending(wire, user, (b"x-death", b"x-first-death-", b"x-last-death-"))
+def as_before_dying(wire: bytes, user: str | None, notes: Collection[str] = ()) -> bytes:
+    """Strip the death headers, or RabbitMQ could take the next death for a cycle, and drop it.
+
+    `notes` are a framework's headers about the failure, which would hide the next one's origin.
+    """
+    return for_resending(wire, user, (*_DEATH_HEADERS, *notes))
 
 
 def expires(wire: bytes) -> bool:

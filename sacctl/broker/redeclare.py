@@ -43,7 +43,7 @@ async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
             else:
                 arguments[key] = value
         else:
-            kind = arguments.get(TYPE, "classic")
+            kind = arguments.get(TYPE, "classic") if link.is_rabbitmq else None
             return Queue(
                 name,
                 link.vhost,
@@ -58,7 +58,7 @@ async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
 
 async def type_by_subscribing(link: Link, name: str) -> str | None:
     """Needs only the read permission: the refusal of a stream argument names the queue's type."""
-    if link.version >= (3, 10):
+    if link.is_rabbitmq and link.version >= (3, 10):
         try:
             async with link.borrowed() as channel:
                 await channel.consume(name, lambda _: None, arguments={"x-stream-offset": "next"})

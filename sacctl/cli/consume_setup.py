@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import replace
 
+from sacctl.cli.given import warn_unused
 from sacctl.core.errors import BadUsage
 from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.core.records import Record
@@ -37,10 +38,11 @@ def check(options: Options, has_dashes: bool, has_log: bool) -> None:
         cause = "with no handler the record is a message's only copy, so --no-body would lose it"
         raise BadUsage(cause, "Leave it out, or name a handler at the end: -- COMMAND")
     if options.no_body and not has_log:
-        raise BadUsage("--no-body needs --log", "Name the log, or leave --no-body out.")
+        warn_unused("--no-body", "without --log")
     if options.drain and options.has_handler:
-        cause = "--drain has no effect with a handler, whose answer decides what is acked"
-        raise BadUsage(cause, "Leave it out.")
+        warn_unused("--drain", "with a handler, whose answer decides what is acked")
+    if options.retry_max != LONGEST_RETRY and not options.has_handler:
+        warn_unused("--retry-max", "without a handler")
     if options.stream and options.park_on_exit:
         cause = "--park-on-exit is for a command that runs once for each message"
         raise BadUsage(cause, "A stream handler answers `park` and a reason.")
@@ -68,7 +70,6 @@ def check(options: Options, has_dashes: bool, has_log: bool) -> None:
         options.stream
         or options.max_attempts
         or options.timeout
-        or options.retry_max != LONGEST_RETRY
         or options.park_on_exit
         or options.parallel
         or options.hold

@@ -1,8 +1,9 @@
-"""Refuses a command line of which a part would be dropped in silence."""
+"""Sees to it that no part of a command line is dropped in silence."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sacctl.cli.terminal import say
 from sacctl.core.errors import BadUsage
 
 CONNECTING = "Connecting"
@@ -33,4 +34,9 @@ def require_all_used(verb: str, options: Iterable[Any], values: Mapping[str, lis
         unused = _UNUSED_WITH.get((verb, mode), ())
         for name, option in given.items():
             if name in unused or option.rich_help_panel in unused:
-                raise BadUsage(f"{name} has no effect with {mode}", "Leave one of them out.")
+                warn_unused(name, f"with {mode}")
+
+
+def warn_unused(option: str, when: str) -> None:
+    """Not an error, since the command still does what its script was written for."""
+    say(f"warning: {option} has no effect {when}")

@@ -80,7 +80,7 @@ class HeldKeyRequest:
         return visit, first
 
     async def _plan(self, survey: Survey, queue: str) -> HeldVisit:
-        survey.narrow_to(queue)
+        survey.select(queue)
         visit = await plan_held_visit(survey, self.key, self.prefetch, self.force, say)
         say(f"Plan: become the active consumer of '{visit.held.queue.name}' for a moment.")
         if visit.main:

@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 
 from sacctl.core.bodies import Unreadable, unpacked
-from sacctl.core.deaths import first_death
 from sacctl.core.messages import Delivery
+from sacctl.core.origins import FAILED, origin_of
 from sacctl.core.text import counted
 from sacctl.core.working.returns import times_returned
 
 MOST_LINES, MOST_BYTES = 200, 512
 _REASONS = {
+    FAILED: "its consumer's framework gave up on it",
     "rejected": "a consumer rejected it",
     "expired": "it expired",
     "maxlen": "the queue was over its length limit",
@@ -23,8 +24,8 @@ def message_lines(message: Delivery) -> Iterator[str]:
     returned = "returned before" if message.redelivered else "never returned"
     returned = returned if times is None else f"returned {counted(times, 'time')}"
     yield f"{message.label}: {counted(len(message.body), 'byte')}, {returned}"
-    if death := first_death(message.headers):
-        yield f"  died on '{death.queue}': {_REASONS.get(death.reason, death.reason)}"
+    if (origin := origin_of(message)) and origin.queue:
+        yield f"  died on '{origin.queue}': {_REASONS.get(origin.reason or '', origin.reason)}"
     yield f"  exchange: {message.exchange or '(default)'}"
     yield f"  routing key: {message.routing_key}"
     for name, value in message.properties.items():

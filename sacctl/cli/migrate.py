@@ -1,3 +1,4 @@
+from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -5,6 +6,7 @@ import typer
 
 from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import Arguments, Partitions, parse_arguments
+from sacctl.cli.given import warn_unused
 from sacctl.cli.options import DryRun, Json, Yes, at_most_one, complete_queues
 from sacctl.cli.parsing import duration
 from sacctl.cli.progress import progress
@@ -108,7 +110,8 @@ def migrate(
     if check_name(old) == check_name(new):
         raise BadUsage("OLD and NEW are the same", f"Choose a new name, such as {old}-v2.")
     at_most_one(abort=abort, timeout=timeout)
-    at_most_one(force=force, watch_for=watch_for not in (0, WATCH))
+    if force and watch_for not in (0, WATCH):
+        warn_unused("--watch-for", "with --force")
     require_terminal(yes or dry_run)
     arguments = parse_arguments(arg or [])
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
@@ -120,18 +123,17 @@ def migrate(
 async def _go_on(
     job: _Job, wanted: "Declaration", keyed: bool, watch_for: float, timeout: float | None
 ) -> None:
-    from sacctl.broker.link import connected
-    from sacctl.broker.management import Management
+    from sacctl.broker.gateway import reaching
     from sacctl.cli.migration_view import opened_lines, plan_document, plan_lines
-    from sacctl.ops.migration import marks
+    from sacctl.ops.locks import lock_for_migration
     from sacctl.ops.migration.checks import require_safe
     from sacctl.ops.migration.planning import make_plan
     from sacctl.ops.migration.run import migrate as carry_out
-    from sacctl.ops.migration.watch import watch_traffic
+    from sacctl.ops.migration.watch import tapping
 
-    broker, old, api = job.broker, job.old.name, Management(job.broker)
-    async with connected(broker, "sacctl migrate") as link:
-        if plan := await make_plan(broker, link, api, old, wanted, keyed):
+    broker, old, tap, unchecked = job.broker, job.old.name, None, []
+    async with reaching(broker, "sacctl migrate") as gateway, AsyncExitStack() as taps:
+        if plan := await make_plan(gateway, old, wanted, keyed):
             for line in plan_lines(plan):
                 job.tell(line)
             if plan.missing_permissions:
@@ -143,17 +145,23 @@ async def _go_on(
             if not (job.force or plan.is_resumed):
                 require_safe(plan)
                 if watch_for:
-                    await watch_traffic(link, api, plan, watch_for, say)
+                    tap = await taps.enter_async_context(tapping(broker, plan))
+                    await tap.watch(plan, watch_for, say)
+            unchecked = plan.unchecked
         if plan and not job.dry_run:
             if not job.yes:
                 await confirm("Go on?")
-            await marks.lock(link, [old, wanted.name])
+            await lock_for_migration(gateway, [old, wanted.name])
             # Another run may have come between the plan and the lock.
-            if plan := await make_plan(broker, link, api, old, wanted, keyed):
+            if plan := await make_plan(gateway, old, wanted, keyed):
                 if not job.force:
                     require_safe(plan)
+                plan.unchecked = list(dict.fromkeys([*unchecked, *plan.unchecked]))
+                if tap and not tap.covers(plan):
+                    tap = None
+                    await taps.aclose()
                 with progress("drained") as show_left:
-                    await carry_out(broker, link, api, plan, timeout, job.force, say, show_left)
+                    await carry_out(gateway, plan, tap, timeout, job.force, say, show_left)
     job.report(
         "planned" if plan and job.dry_run else "done",
         plan_document(plan) if plan else {},
@@ -162,15 +170,14 @@ async def _go_on(
 
 
 async def _go_back(job: _Job) -> None:
-    from sacctl.broker.link import connected
-    from sacctl.broker.management import Management
+    from sacctl.broker.gateway import reaching
     from sacctl.cli.migration_view import aborted_lines
-    from sacctl.ops.migration import marks
+    from sacctl.ops.locks import lock_for_migration
     from sacctl.ops.migration.abort import Abort, find_abortable
 
-    broker, old, new, api = job.broker, job.old.name, job.new.name, Management(job.broker)
-    async with connected(broker, "sacctl migrate") as link:
-        if plan := await find_abortable(broker, link, api, old, new):
+    broker, old, new = job.broker, job.old.name, job.new.name
+    async with reaching(broker, "sacctl migrate") as gateway:
+        if plan := await find_abortable(gateway, old, new):
             job.tell(
                 f"Plan: give '{old}' its traffic back, and move the messages of '{new}' to it."
             )
@@ -178,11 +185,11 @@ async def _go_back(job: _Job) -> None:
                 return job.report("planned", {}, [])
             if not job.yes:
                 await confirm("Go on?")
-            await marks.lock(link, [old, new])
-            plan = await find_abortable(broker, link, api, old, new)
+            await lock_for_migration(gateway, [old, new])
+            plan = await find_abortable(gateway, old, new)
         if plan is None:
             return job.report("aborted", {}, [f"No migration of '{old}' to '{new}' is under way."])
-        result = await Abort(broker, link, api, plan, job.force, say).run()
+        result = await Abort(gateway, plan, job.force, say).run()
     job.report("aborted", asdict(result), list(aborted_lines(job.old, job.new, result)))
     if lost := result.unbound_sources:
         cause = f"the binding to '{lost[0]}' is gone, so '{old}' gets nothing from it"

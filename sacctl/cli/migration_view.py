@@ -56,6 +56,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         "by_name": [lead.what for lead in plan.leads],
         "unchecked": plan.unchecked,
         "parked": plan.parked,
+        "late": plan.late,
         "warnings": plan.warnings,
     }
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from sacctl.core.deaths import first_death
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.stalls import ADD_HOLD, could_hold
-from sacctl.core.queues import PARKED_SUFFIX
+from sacctl.core.origins import origin_of
+from sacctl.core.queues import HELD_SUFFIX, PARKED_SUFFIX
 from sacctl.core.visits import knows_returns
 from sacctl.ops.blocked.head import Visit
 from sacctl.ops.blocked.park_head import doubt_about
@@ -26,14 +26,22 @@ def next_steps(visit: Visit, messages: list[Delivery]) -> Iterator[str]:
 
 def _replaying(visit: Visit, messages: list[Delivery]) -> Iterator[str]:
     queue = visit.observation.evidence.queue
-    deaths = [first_death(each.headers) for each in messages]
-    for origin in dict.fromkeys(death.queue for death in deaths if death):
+    origins = [_likely_queue(each) for each in messages]
+    for origin in dict.fromkeys(filter(None, origins)):
         if origin != queue.name:
             yield f"To send back those that died on '{origin}':"
             yield f"  {command('replay', queue, '--from', queue.name, name=origin)}"
-    if visit.is_plain and not any(deaths):
-        yield "No x-death header says where they came from. To send them to a queue, name it:"
-        yield f"  {command('replay', queue, '--from', queue.name, name='QUEUE')}"
+    if visit.is_plain and not any(origins):
+        yield "No header names the queue that they came from. To see which would go to a queue:"
+        yield f"  {command('replay', queue, '--from', queue.name, '--dry-run', name='QUEUE')}"
+
+
+def _likely_queue(message: Delivery) -> str | None:
+    """It is only advice: `replay` finds out for itself."""
+    if (origin := origin_of(message)) is None or origin.is_wrapped:
+        return None
+    queue = origin.rejected_before.queue if origin.rejected_before else origin.queue
+    return queue and queue.removesuffix(HELD_SUFFIX).removesuffix(PARKED_SUFFIX)
 
 
 def _parking(visit: Visit, head: Delivery) -> Iterator[str]:

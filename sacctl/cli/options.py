@@ -43,9 +43,9 @@ def complete_workers(ctx: typer.Context, incomplete: str) -> list[str]:
 def _ask(broker: Broker, question: "Callable[[Management], Coroutine[Any, Any, T]]") -> T:
     import asyncio
 
-    from sacctl.broker.management import Management
+    from sacctl.broker.gateway import Gateway
 
-    return asyncio.run(question(Management(broker, PATIENCE)))
+    return asyncio.run(question(Gateway(broker).management(PATIENCE)))
 
 
 def _broker(ctx: typer.Context) -> Broker:

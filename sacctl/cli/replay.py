@@ -1,4 +1,5 @@
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,7 @@ from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.core.observing.hazards import delivery_limit
+from sacctl.core.origins import FAILED
 from sacctl.core.queues import PARKED_SUFFIX, check_name
 from sacctl.core.replays import Request
 from sacctl.core.text import counted
@@ -38,16 +40,25 @@ def replay(
         list[str] | None,
         typer.Option(
             metavar="QUEUE",
-            help="With --from, also send the messages that first died on this other queue.",
+            help="With --from, also send the messages that died on this other queue.",
         ),
     ] = None,
     count: Annotated[
         int | None, typer.Option(min=1, help="Send only the first N messages.")
     ] = None,
-    message_id: Annotated[
-        str | None,
+    unknown_origin: Annotated[
+        bool,
         typer.Option(
-            "--id", metavar="ID", help="Send only the message with this id, as peek shows it."
+            "--unknown-origin",
+            help="With --from, also send the messages that do not show which queue they came from.",
+        ),
+    ] = False,
+    identities: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--id",
+            metavar="ID",
+            help="Send only the message with this id, as peek shows it. Repeat it for several.",
         ),
     ] = None,
     force: Annotated[
@@ -73,15 +84,25 @@ def replay(
     from sacctl.ops.transfer.run import Tally
 
     name = queue_name(queue)
-    at_most_one(count=count, id=message_id is not None)
+    at_most_one(count=count, id=identities)
     if source is None and name.endswith(PARKED_SUFFIX):
         cause = "replay takes the name of the queue that they came from"
         raise BadUsage(cause, f"Give '{name.removesuffix(PARKED_SUFFIX)}'.")
-    if died_on and source is None:
-        raise BadUsage("--died-on is only for dead letters", "Name their queue with --from.")
+    if (died_on or unknown_origin) and source is None:
+        option = "--died-on" if died_on else "--unknown-origin"
+        raise BadUsage(f"{option} is only for dead letters", "Name their queue with --from.")
     require_terminal(yes or dry_run)
     source = None if source is None else check_name(source)
-    request = Request(name, source, tuple(died_on or ()), count, message_id, dry_run, force)
+    request = Request(
+        name,
+        source,
+        tuple(died_on or ()),
+        count,
+        tuple(dict.fromkeys(identities or ())),
+        dry_run,
+        force,
+        unknown_origin,
+    )
     tally = Tally()
 
     async def go() -> "Plan":
@@ -91,12 +112,16 @@ def replay(
         if not plan.waiting or (dry_run and source is None):
             return plan
         if not (yes or dry_run):
+            if source and not plan.backlogs[0][0].counts_returns:  # Else a look would use one up.
+                await operation.replay(broker, plan, Tally(), only_look=True)
+                for line in _origin_lines(plan):
+                    say(line)
             await confirm("Go on?")
             await operation.check_again(broker, plan, say)
         with progress("looked at" if dry_run else "replayed") as show_left:
             show_left(whole := plan.waiting if source else request.most(plan.waiting))
             tally.on_change = lambda now: show_left(whole - now.moved - now.passed * bool(source))
-            await operation.replay(broker, plan, tally)
+            await operation.replay(broker, plan, tally, only_look=dry_run)
         return plan
 
     try:
@@ -122,33 +147,64 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
     if not plan.waiting:
         return
     which = counted(request.most(plan.waiting), "message")
-    if request.identity is not None:
-        which = f"message '{request.identity}'"
+    if request.identities:
+        which = (
+            f"{'messages' if request.identities[1:] else 'message'} {_quoted(request.identities)}"
+        )
     elif request.source:
         which = f"up to {which}"
     yield f"Plan: send {which} back to the tail of '{request.queue}', behind later ones."
     if not request.force and any(each.status.held for each in plan.observations.values()):
         yield "That queue has held keys. Messages that may belong to one of them are not sent."
-    if request.source and not request.source.endswith(PARKED_SUFFIX):
-        names = [request.queue, *sorted(plan.own_names - {*plan.target.queues})]
-        yield f"It sends those that first died on {' or '.join(map(repr, names))}."
-        yield "Those with no x-death header go too. Other queues' dead letters stay."
+    if request.source:
+        names = [request.queue, *sorted(plan.own_names - {request.queue, *plan.target.queues})]
+        yield f"It sends those that came from {' or '.join(map(repr, names))}."
+        if request.unknown_origin or request.identities:
+            yield "Those of unknown origin go too. Other queues' dead letters stay."
+        else:
+            yield "Other queues' dead letters stay, and so do those of unknown origin."
 
 
 def _require_complete(plan: "Plan", tally: "Tally") -> None:
     request = plan.request
     if request.dry_run:
         return
-    if request.identity is not None and not tally.moved:
+    if missing := [each for each in request.identities if each not in plan.found]:
         what = f"of '{request.queue}' in '{request.source}'" if request.source else "that is parked"
         searched = f"Only the first {tally.passed:,} were searched." * tally.is_cut_short
-        cause = f"no message {what} has the id '{request.identity}'"
-        raise AnswerIsNo(cause, searched or "`sacctl peek` shows their ids.")
-    if tally.is_cut_short and request.identity is None:
+        cause = f"no message {what} has the id {_quoted(missing)}"
+        raise AnswerIsNo(
+            cause, searched or "`sacctl peek` shows their ids.", *_about_wrappers(plan)
+        )
+    if request.identities:
+        return
+    if tally.is_cut_short:
         raise AnswerIsNo(
             f"it cannot pass more than {tally.passed:,} dead letters of other queues",
             *(_about_limit(plan, tally) or ["Send those back to their own queues first."]),
         )
+    if not tally.moved and (ways := [*_about_unknown(plan), *_about_wrappers(plan)]):
+        cause = f"no message in '{request.source}' can be sent to '{request.queue}' as it is"
+        raise AnswerIsNo(cause, *_origin_lines(plan), *ways, *_about_limit(plan, tally))
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
+def _about_unknown(plan: "Plan") -> list[str]:
+    stays = any(not (each.queue or each.goes or each.is_wrapped) for each in plan.origins)
+    way = "If those of unknown origin belong there, name them with --id, or give --unknown-origin."
+    return [way] if stays and not plan.request.identities else []
+
+
+def _about_wrappers(plan: "Plan") -> list[str]:
+    own = {None, *plan.own_names}
+    way = "EasyNetQ wraps a failed message in a report. Its Hosepipe tool sends the original back."
+    is_theirs = (
+        each.is_wrapped and each.reason == FAILED for each in plan.origins if each.queue in own
+    )
+    return [way] if any(is_theirs) else []
 
 
 def _about_limit(plan: "Plan", tally: "Tally") -> list[str]:
@@ -165,7 +221,10 @@ def _document(plan: "Plan", tally: "Tally") -> dict[str, object]:
     document: dict[str, object] = {"queue": request.queue, "replayed": tally.moved}
     if request.source is None:
         return document | {"parked": left}
-    origins = [origin._asdict() | {"count": n} for origin, n in plan.origins.most_common()]
+    counts = Counter[tuple[str | None, str | None]]()
+    for fate, count in plan.origins.items():
+        counts[fate.queue, fate.reason] += count
+    origins = [{"queue": q, "reason": why, "count": n} for (q, why), n in counts.most_common()]
     return document | {"from": request.source, "left": left, "origins": origins}
 
 
@@ -175,24 +234,24 @@ def _result_lines(plan: "Plan", tally: "Tally") -> Iterator[str]:
         source = request.source
         yield f"'{source}' is empty." if source else f"Nothing is parked for '{request.queue}'."
         return
-    if request.source and (request.dry_run or tally.passed):
+    if request.source:
         yield from _origin_lines(plan)
     if request.dry_run:
         yield "This is a dry run, so nothing was changed."
     elif tally.moved:
         yield f"Replayed {counted(tally.moved, 'message')} to '{request.queue}', {_LATE}"
     else:
-        yield f"Nothing was replayed, as no message first died on '{request.queue}'."
+        yield f"Nothing was replayed, as no message came from '{request.queue}'."
         yield "To send it those of another queue, name that one with --died-on."
-    yield from _about_limit(plan, tally)
+    yield from (*_about_unknown(plan), *_about_wrappers(plan), *_about_limit(plan, tally))
 
 
 def _origin_lines(plan: "Plan") -> Iterator[str]:
-    own_names, seen = plan.own_names, plan.origins.total()
+    seen = plan.origins.total()
     yield f"Of the {'first ' * (seen < plan.waiting)}{seen:,}:"
-    for origin, count in plan.origins.most_common(MOST_ORIGINS):
-        what = f"{origin.reason} on '{origin.queue}'" if origin.queue else "with no x-death"
-        is_theirs = origin.queue is not None and origin.queue not in own_names
-        yield f"  {count:>7,}  {what}{', which stay' * is_theirs}"
+    for fate, count in plan.origins.most_common(MOST_ORIGINS):
+        what = f"{fate.reason} on '{fate.queue}'" if fate.queue else "of unknown origin"
+        what += ", but not as they were published" * fate.is_wrapped
+        yield f"  {count:>7,}  {what}{'' if fate.goes else ', which stay'}"
     if len(plan.origins) > MOST_ORIGINS:
         yield "  ... --json has all of them"

@@ -1,7 +1,7 @@
 """What `peek` and `park` share: their options, and the steps up to holding the head."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -10,7 +10,7 @@ import typer
 from sacctl.cli.terminal import confirm, say
 from sacctl.core.deaths import first_death
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, CannotTell
+from sacctl.core.errors import BadUsage
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.status import Consumer
 from sacctl.core.queues import HELD_SUFFIX, Queue
@@ -47,15 +47,15 @@ async def planned(
     broker: Broker, name: str, count: int, prefetch: int | None, force: bool, to_park: bool
 ) -> AsyncIterator["tuple[Survey, Visit, list[str]]"]:
     """Plan a visit. Yield the survey, the visit, and a hint about `--held` if keys are held."""
-    from sacctl.broker.link import connected
+    from sacctl.broker.gateway import reaching
     from sacctl.ops.blocked.head import blocked_partition, plan_visit
     from sacctl.ops.held.lookup import refuse_held_queue
     from sacctl.ops.locks import only_one
     from sacctl.ops.survey.survey import surveying
 
     if name.endswith(HELD_SUFFIX):
-        async with connected(broker, "sacctl look") as link:
-            await refuse_held_queue(broker, link, name)
+        async with reaching(broker, "sacctl look") as gateway:
+            await refuse_held_queue(gateway, name)
     async with surveying(broker, name, for_drain=True) as survey:
         try:
             queue = await blocked_partition(survey, name)
@@ -63,7 +63,7 @@ async def planned(
             partitions = [each.status.name for each in await survey.look(thorough=False)]
             error.advice += tuple(await _pointer_to_held(survey, name, partitions))
             raise
-        survey.narrow_to(queue)
+        survey.select(queue)
         pointer = await _pointer_to_held(survey, queue, [queue])
         # Lock before looking, as nothing else tells the head from an equal message behind it.
         async with only_one(broker, queue) if to_park else nullcontext():
@@ -71,15 +71,16 @@ async def planned(
 
 
 async def _pointer_to_held(survey: "Survey", name: str, queues: list[str]) -> list[str]:
-    from sacctl.broker.link import connected
+    from sacctl.broker.gateway import reaching
+    from sacctl.core.unknown import Unknown
     from sacctl.ops.held.lookup import ways_to_held, with_held_keys
 
-    with suppress(CannotTell):
-        async with connected(survey.broker, "sacctl look") as link:
-            if await with_held_keys(survey.broker, link, queues):
-                ways = ways_to_held(Queue(name, link.vhost))
-                return [f"'{name}' also has held keys. To see those, give --held KEY.", *ways]
-    return []
+    async with reaching(survey.broker, "sacctl look") as gateway:
+        marked = await with_held_keys(gateway, queues)
+    if isinstance(marked, Unknown) or not marked:  # It is only a hint.
+        return []
+    ways = ways_to_held(Queue(name, gateway.vhost))
+    return [f"'{name}' also has held keys. To see those, give --held KEY.", *ways]
 
 
 def consent_to_close(survey: "Survey", observation: "Observation", yes: bool) -> "Consent":

@@ -1,11 +1,14 @@
 """What one queue does on one version of RabbitMQ, as far as that is known."""
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, Final
 
+from sacctl.core.errors import CannotTell
 from sacctl.core.queues import DISCONNECTED_TIMEOUT, NEVER_REACHED, QUORUM_ARGUMENTS, Queue, Version
+from sacctl.core.unknown import Unknown
 
+NEWEST = (4, 3)
+"""The version assumed where none is known, since the newest has the most hazards."""
 DEFAULT_DELIVERY_LIMIT = 20
 DEFAULT_CONSUMER_TIMEOUT = 1800.0
 SPLIT_HORIZON = 30.0
@@ -19,11 +22,7 @@ _USUAL_PRIORITY = 4
 _ONLY_CLASSIC = "x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 
 
-class Unknown(Enum):
-    UNKNOWN = "unknown"
-
-
-UNKNOWN: Final = Unknown.UNKNOWN
+UNKNOWN: Final = Unknown(CannotTell("the queue's policy cannot be read"))
 
 
 def breaks_on_late_bindings(version: Version) -> bool:

@@ -7,15 +7,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from sacctl.core.behaviour import Behaviour
+from sacctl.core.behaviour import NEWEST, Behaviour
 from sacctl.core.observing.findings import Limits, ranked
 from sacctl.core.observing.hazards import hazards, meant_by
 from sacctl.core.observing.status import Finding
 from sacctl.core.policies import Listed, with_policies
 from sacctl.core.queues import SAC, TYPE, Queue, Selection, Version, parse_version
 
-NEWEST = (4, 3)
-"""The version assumed for a file that names none, since the newest has the most hazards."""
 _IMPORTS_DEFAULT, _IMPORTS_UNDEFINED = (3, 11), (3, 13, 4)
 _FAILS_ON_BINDING = (3, 13, 6)
 _BROKERS_EXCHANGES = (

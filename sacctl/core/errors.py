@@ -60,5 +60,9 @@ class CannotTell(SacctlError):
     exit_code = 5
 
 
+class SilentLeader(CannotTell):
+    """A quorum queue's leader is slow or missing, and the broker has made up zeros for it."""
+
+
 class Bug(SacctlError):
     exit_code = 70

@@ -7,7 +7,6 @@ counts still has its original, and is void. So is anything that a replaced worke
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from hashlib import sha256
 
 import msgspec
 
@@ -55,11 +54,6 @@ class Arrival:
     tag: int
     redelivered: bool
     content: Copy | Commit | Probe
-
-
-def held_mark_name(queue: str) -> str:
-    """The exchange that exists for as long as this queue may have held messages."""
-    return f"sacctl.held.{sha256(queue.encode()).hexdigest()[:16]}"
 
 
 def losing_setting(held: Behaviour) -> Finding | None:

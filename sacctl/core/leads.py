@@ -6,9 +6,10 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.migration import Route
+from sacctl.core.migration import is_ours
 from sacctl.core.policies import Listed
 from sacctl.core.queues import Target
+from sacctl.core.routing import End, Exchange, Route, Topology
 from sacctl.core.text import shell_line
 
 DLX, DLK = "dead-letter-exchange", "dead-letter-routing-key"
@@ -52,7 +53,7 @@ def by_policies(target: Target, policies: Listed) -> Iterator[Lead]:
 def by_dead_letters(
     target: Target, queue: Behaviour, routes: list[Route], targets_own_exchange: str | None
 ) -> Iterator[Lead]:
-    """`routes` are the bindings of `queue`, and matter only if `keeps_its_key(queue)`."""
+    """`routes` are the bindings of `queue`."""
     name, exchange, key = queue.queue.name, queue.setting(DLX), queue.setting(DLK)
     is_by_key = keeps_its_key(queue) and any(
         route.key in target.queues or route.source == targets_own_exchange for route in routes
@@ -65,6 +66,33 @@ def by_dead_letters(
         )
 
 
+def by_dead_letter_exchange(
+    target: Target, queue: Behaviour, policies: Listed, topology: Topology
+) -> Iterator[Lead]:
+    """Dead letters of `queue` that a binding takes to the target, and none surely anywhere else."""
+    name, ways = queue.queue.name, {(queue.setting(DLX), queue.setting(DLK))}
+    if not queue.queue.policy_is_known:
+        ways |= {(each["definition"].get(DLX), each["definition"].get(DLK)) for each in policies}
+    for exchange, key in sorted((way for way in ways if way[0]), key=str):
+        keys = {key} if key is not None else _keys_of(name, exchange, topology)
+        reaches = (topology.reach(exchange, each) for each in keys)
+        own = set(target.queues)
+        if any(each.possible & own and not each.certain - own for each in reaches):
+            yield Lead(
+                f"the queue '{name}' sends its dead letters to it, through '{exchange}'",
+                f"Bind another queue to '{exchange}' first.",
+            )
+
+
+def _keys_of(queue: str, dead_letter_exchange: str, topology: Topology) -> set[str]:
+    """The keys that the queue's messages may have. Only a direct exchange narrows them down."""
+    routes = [route for route in topology.routes_to(End(queue, False)) if not is_ours(route)]
+    kinds = (topology.exchanges.get(route.source) for route in routes)
+    is_any = any(kind is None or kind.type != "direct" for kind in kinds)
+    others = topology.keys_into(dead_letter_exchange) if is_any else set()
+    return {queue, *(route.key for route in routes), *others}
+
+
 def by_new_queue(target: Target, new: Behaviour) -> Iterator[Lead]:
     if is_named(target, new.setting(DLX), new.setting(DLK)):
         option = shell_line(f"x-{DLK}={new.queue.name}")
@@ -72,9 +100,9 @@ def by_new_queue(target: Target, new: Behaviour) -> Iterator[Lead]:
         yield Lead(what, f"Give migrate other dead-letter arguments, such as --arg {option}.")
 
 
-def by_alternates(target: Target, exchanges: Mapping[str, Mapping[str, Any]]) -> Iterator[Lead]:
-    for name, arguments in exchanges.items():
-        if target.is_group and arguments.get("alternate-exchange") == target.name:
+def by_alternates(target: Target, exchanges: Mapping[str, Exchange]) -> Iterator[Lead]:
+    for name, exchange in exchanges.items():
+        if target.is_group and exchange.arguments.get("alternate-exchange") == target.name:
             what = f"it is the alternate of the exchange '{name}'"
             yield Lead(what, f"Make a fanout its alternate, and bind '{target.name}' to that.")
 

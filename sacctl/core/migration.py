@@ -5,7 +5,7 @@ NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindi
 """
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sacctl.core.behaviour import Behaviour
@@ -20,21 +20,24 @@ from sacctl.core.queues import (
     Version,
     target_of,
 )
+from sacctl.core.routing import Route
 
 REGISTRY = "sacctl.migrations"
-"""An exchange that is bound to each unfinished migration's first mark, for `status`."""
-MARK = "x-sacctl-migration"
-"""The argument of a mark: an exchange with the name of one of NEW's queues, while it is closed.
+"""An exchange that is bound to itself for each unfinished migration, so that those can be listed.
 
-That name is the only one that a worker with the least permissions may ask about.
+An entry counts only while NEW has its marker. 0.3.0 bound the marker itself, which broke exports.
 """
+MARK = "x-sacctl-migration"
+"""The argument of `Marker.CLOSED`, with all that is needed to resume the migration."""
 ABORTING, COPIES = "aborting", "copies"
 """Flags, kept as further bindings from the registry. COPIES: some messages went to both ends."""
-RETIRED = "sacctl.retired"
+MIGRATED = "sacctl.migrated"
 """An exchange that is bound to each OLD whose migration is done, with NEW as the key.
 
 That binding goes with OLD. The exchange stays: see `breaks_on_late_bindings`.
 """
+RETIRED = "sacctl.retired"
+"""What 0.3.0 had in its place. It is internal, so that its bindings break an export."""
 HELPER_PREFIX = "sacctl.migrate."
 SWITCHABLE = "direct", "fanout", "topic", "headers"
 """Other exchange types choose among their bindings, so one more would change the routing."""
@@ -43,51 +46,6 @@ _ONLY_QUORUM = (
     *("x-dead-letter-strategy", "x-quorum-initial-group-size", "x-quorum-target-group-size"),
     *("x-max-in-memory-length", "x-max-in-memory-bytes"),
 )
-
-
-@dataclass(frozen=True)
-class Route:
-    """A binding, without its destination."""
-
-    source: str
-    key: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    handle: str = field(default="", compare=False)
-    """The API's name for this binding, among those between the same source and destination."""
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether the API's JSON shows the arguments faithfully. It garbles some value types."""
-        values = [
-            v
-            for each in self.arguments.values()
-            for v in (each if isinstance(each, list) else [each])
-        ]
-        return all(
-            isinstance(value, int)
-            or (
-                isinstance(value, str)
-                and value != "undefined"
-                and not value.startswith("Not UTF-8")
-            )
-            for value in values
-        )
-
-    @property
-    def is_ours(self) -> bool:
-        """Whether sacctl made this binding, which then carries no application traffic."""
-        return self.source == RETIRED or self.source.startswith((HELPER_PREFIX, REPLAY_PREFIX))
-
-    def __str__(self) -> str:
-        return f"'{self.source}', key '{self.key}'" + f", {self.arguments}" * bool(self.arguments)
-
-
-@dataclass(frozen=True)
-class End:
-    """A binding's destination. For a group, that is the group's exchange."""
-
-    name: str
-    is_exchange: bool
 
 
 @dataclass(frozen=True)
@@ -107,7 +65,7 @@ class Retirement:
     partitions: int | None
     published: int
     finished: int
-    """OLD's counters, as they were when NEW opened."""
+    """OLD's counters, up to its last message that came by a binding."""
 
 
 @dataclass(frozen=True)
@@ -118,12 +76,22 @@ class Predecessor:
     routes: list[Route]
     holds: int | None
     received: int | None
-    """How many messages OLD has received since NEW opened."""
+    """How many messages OLD has received since then."""
     parked: int | None
 
     @property
     def queues(self) -> tuple[str, ...]:
         return target_of(self.retirement.old, self.retirement.partitions).queues
+
+
+@dataclass(frozen=True)
+class Migrations:
+    """One queue's part in migrations."""
+
+    unfinished: Unfinished | None = None
+    predecessors: tuple[Predecessor, ...] = ()
+    successor: str | None = None
+    """What a finished migration has put in this queue's place."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +119,12 @@ class Routes:
         for route in *self.old, *self.switch, *self.new:
             found += [route] * (route not in found)
         return found
+
+
+def is_ours(route: Route) -> bool:
+    """Whether sacctl made this binding, which then carries no application traffic."""
+    source = route.source
+    return source in (MIGRATED, RETIRED) or source.startswith((HELPER_PREFIX, REPLAY_PREFIX))
 
 
 def helper_name(name: str, role: str) -> str:

@@ -29,7 +29,6 @@ class Origin:
     """Set in place of `queue` where only the exchange and the key were recorded."""
     is_wrapped: bool = False
     """The body is a framework's report on the message, so it must not be sent as it is."""
-    stale_headers: frozenset[str] = frozenset()
     rejected_before: RoutedDeath | None = None
     """After an expiry, the one other queue that had rejected it, as in a retry loop."""
 
@@ -46,8 +45,7 @@ def origin_of(message: Delivery) -> Origin | None:
     claim, *others = claims.values()
     if claim is None or any(not other or other.queue != claim.queue for other in others):
         return None
-    origin = _reconciled(claim, deaths) if deaths else claim
-    return origin and replace(origin, stale_headers=stale_headers(message))
+    return _reconciled(claim, deaths) if deaths else claim
 
 
 def stale_headers(message: Delivery) -> frozenset[str]:
@@ -151,31 +149,3 @@ _FRAMEWORKS: dict[str, tuple[Callable[[Delivery, str], Origin | None], re.Patter
     ),
 }
 """By the header that holds the origin: how to read it, and the framework's failure notes."""
-
-
-def queues_reached(
-    exchange_type: str, bindings: list[tuple[str, str]], key: str
-) -> set[str] | None:
-    """The destinations that `key` leads to. None for a type that routes by something else."""
-    match exchange_type:
-        case "fanout":
-            return {destination for destination, _ in bindings}
-        case "direct":
-            return {destination for destination, bound in bindings if bound == key}
-        case "topic":
-            return {destination for destination, bound in bindings if _fits_topic(bound, key)}
-    return None
-
-
-def _fits_topic(pattern: str, key: str) -> bool:
-    """Track how many words may be used up, since backtracking over many `#` would take ages."""
-    words = key.split(".") if key else []
-    used = {0}
-    for part in pattern.split(".") if pattern else []:
-        if part == "#":
-            used = set(range(min(used), len(words) + 1))
-        else:
-            used = {n + 1 for n in used if n < len(words) and part in ("*", words[n])}
-        if not used:
-            return False
-    return len(words) in used

@@ -1,7 +1,7 @@
 """What NEW would lose while it is closed, though OLD's consumers keep up."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import format_duration
@@ -19,11 +19,13 @@ class Sample:
     count: int = 0
     size: int = 0
     shortest_expiration: float | None = None
+    priorities: set[int | None] = field(default_factory=set)
 
     def add(self, deliveries: list[Delivery]) -> None:
         self.count += len(deliveries)
         for each in deliveries:
             self.size += len(each.body)
+            self.priorities.add(each.properties.get("priority"))
             if (expiration := each.properties.get("expiration", "")).isdecimal():
                 seconds, shortest = int(expiration) / 1000, self.shortest_expiration
                 self.shortest_expiration = seconds if shortest is None else min(shortest, seconds)

@@ -147,11 +147,6 @@ def addressee_of(queue: str) -> Addressee | None:
     return Addressee(worker.name, worker.host, worker.pid, worker.id, queue) if worker else None
 
 
-def limit_mark_name(queue: str) -> str:
-    """The exchange whose existence says that this queue is close to its delivery limit."""
-    return f"sacctl.limit.{sha256(queue.encode()).hexdigest()[:16]}"
-
-
 class InHand(msgspec.Struct):
     """The message that has been in hand the longest."""
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -162,7 +162,7 @@ def held_name(queue: str) -> str:
 
 def replay_name(queue: str) -> str:
     """The name of the exchange through which messages are sent back to that queue."""
-    return REPLAY_PREFIX + hashlib.sha256(queue.encode()).hexdigest()[:16]
+    return f"{REPLAY_PREFIX}{hashlib.sha256(queue.encode()).hexdigest()[:16]}.local"
 
 
 def check_name(name: str) -> str:
@@ -211,9 +211,16 @@ def parse_version(text: str) -> Version:
     return tuple(int(part) for part in re.findall(r"[0-9]+", text)[:3])
 
 
-def missing_error(name: str, vhost: str, known: Iterable[str] = ()) -> Missing:
+def missing_error(name: str, vhost: str, known: Collection[str] = ()) -> Missing:
+    cause = f"there is no queue '{name}' in the vhost '{vhost}'"
+    if numbered := sorted(each for each in known if re.fullmatch(rf"{re.escape(name)}\.\d+", each)):
+        return Missing(
+            cause,
+            f"'{numbered[0]}' and its like are no group, as `sacctl declare --partitions` has not "
+            "made them. Name each of those queues by itself.",
+        )
     return Missing(
-        f"there is no queue '{name}' in the vhost '{vhost}'",
+        cause,
         suggestion(name, known)
         or "Check the name and the vhost, or make the queue with `sacctl declare`.",
     )

@@ -1,9 +1,8 @@
 """What `replay` is asked to do, and when the queue is in no state to take the messages."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from sacctl.core.errors import AnswerIsNo
+from sacctl.core.errors import AnswerIsNo, CannotTell
 from sacctl.core.fields import key_of
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.evidence import Evidence
@@ -12,6 +11,7 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.status import BLOCKED, Finding
 from sacctl.core.queues import Queue, parked_name
 from sacctl.core.text import counted, shorten
+from sacctl.core.unknown import Unknown
 
 _HALTED = *BLOCKED, "at-delivery-limit"
 _OR_FORCE = "--force sends them all the same."
@@ -24,33 +24,33 @@ class Request:
     """A dead-letter or error queue. Without one, the queue's parked messages are meant."""
     died_on: tuple[str, ...] = ()
     count: int | None = None
-    identity: str | None = None
+    identities: tuple[str, ...] = ()
     dry_run: bool = False
     force: bool = False
+    unknown_origin: bool = False
 
     @property
     def takes_all_dead_letters(self) -> bool:
-        is_partial = self.count is not None or self.identity is not None or self.dry_run
+        is_partial = self.count is not None or self.identities or self.dry_run
         return self.source is not None and not is_partial
 
     def most(self, waiting: int) -> int:
-        return min(waiting, 1 if self.identity is not None else self.count or waiting)
-
-
-class Origin(NamedTuple):
-    """Where and why a message first died. Neither is known without `x-death`."""
-
-    queue: str | None
-    reason: str | None
+        return min(waiting, len(self.identities) or self.count or waiting)
 
 
 def require_in_use(evidence: Evidence, request: Request) -> None:
-    if evidence.successor is not None:
+    if isinstance(evidence.migrations, Unknown):
+        if not request.force:
+            raise CannotTell(
+                f"cannot tell whether '{request.queue}' is in use: {evidence.migrations.cause}",
+                f"Nothing was replayed. Check --api. {_OR_FORCE}",
+            )
+    elif (successor := evidence.migrations.successor) is not None:
         source = [f"--from={request.source}"] if request.source else []
         raise AnswerIsNo(
-            f"'{request.queue}' has been migrated to '{evidence.successor}'",
+            f"'{request.queue}' has been migrated to '{successor}'",
             "Nothing was replayed. To send its messages there:",
-            command("replay", evidence.queue, *source, name=evidence.successor),
+            command("replay", evidence.queue, *source, name=successor),
         )
 
 
@@ -115,15 +115,6 @@ def behind_held_error(
         f"{'It stays' if count == 1 else 'They stay'} in '{source}'. {_OR_FORCE}",
         *way,
     )
-
-
-def require_outlives(seen: Observation, message: Delivery) -> None:
-    """Refuse to replay a message with an expiration to a queue that nobody consumes."""
-    if not _is_consumed(seen):
-        raise AnswerIsNo(
-            f"{message.label} has an expiration, and nobody consumes '{seen.status.name}'",
-            f"Start a consumer first. {_OR_FORCE}",
-        )
 
 
 def _is_consumed(seen: Observation) -> bool:

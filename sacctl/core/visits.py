@@ -1,11 +1,12 @@
 """When the head of a queue may be taken and given back, and with what prefetch."""
 
-from sacctl.core.behaviour import UNKNOWN, Behaviour
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, Refused, WrongKind
 from sacctl.core.observing.fixes import SET_POLICY
 from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.observation import Observation
 from sacctl.core.text import counted
+from sacctl.core.unknown import Unknown
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED
 
 _UNTOUCHED = "The queue was not touched."
@@ -16,7 +17,7 @@ def require_harmless(behaviour: Behaviour) -> None:
     queue = behaviour.queue
     if queue.auto_delete:
         raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
-    if behaviour.delivery_limit is UNKNOWN:
+    if isinstance(behaviour.delivery_limit, Unknown):
         raise CannotTell(
             "a message that sacctl takes and gives back counts towards the delivery limit, "
             f"and that of '{queue.name}' cannot be read",

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
 
-from sacctl.broker.link import Link, connect
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.link import Link
 from sacctl.broker.outbox import Outbox
 from sacctl.core.errors import SacctlError
 from sacctl.core.messages import numbered
@@ -38,6 +39,7 @@ class Feeder:
         self._broker, self._target, self._run, self._crew = testbed.broker, target, run, crew
         self._messages = numbered(run, sys.maxsize, self.keys, open_ended=True)
         self._least = max(SMALLEST_BACKLOG, 3 * testbed.setup.window * len(target.queues))
+        self._gateway = Gateway(self._broker)
         self._link: Link | None = None
 
     async def keep_ahead(self) -> None:
@@ -63,7 +65,7 @@ class Feeder:
         async with self.lock:
             try:
                 if self._link is None or self._link.failure:
-                    self._link = await connect(self._broker, "sacctl drill")
+                    self._link = await self._gateway.connect("sacctl drill")
                     self._outbox = Outbox(self._target, self._run, patience=30)
                     await self._outbox.open(self._link)
                 for start in range(0, count, 1000):
@@ -77,8 +79,10 @@ class Feeder:
     async def _has_run_dry(self) -> bool:
         async with self.lock:
             with suppress(SacctlError):
-                if link := self._link:
-                    return not any([(await link.counts(q)).ready for q in self._target.queues])
+                counts = [
+                    await self._gateway.sure_counts(q, patience=0) for q in self._target.queues
+                ]
+                return not any(each.ready for each in counts)
         return False
 
     @asynccontextmanager

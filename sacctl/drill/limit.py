@@ -7,12 +7,12 @@ import asyncio
 import re
 from contextlib import suppress
 
-from sacctl.broker.link import connected
-from sacctl.core.behaviour import UNKNOWN
+from sacctl.broker.gateway import reaching
 from sacctl.core.errors import BadUsage, BrokerError, CannotTell
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import LEAST_PRIORITY
 from sacctl.core.queues import NEVER_REACHED, Policy
+from sacctl.core.unknown import Unknown
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 
@@ -31,7 +31,7 @@ class DeliveryLimit:
         limit = evidence.behaviour.delivery_limit if testbed.setup.app_defaults else None
         if testbed.declared:
             limit = evidence.behaviour.visible_delivery_limit
-        if limit is UNKNOWN:
+        if isinstance(limit, Unknown):
             raise BadUsage(
                 "--app-defaults needs the queue's delivery limit, and its policy cannot be read",
                 "Check --api, and that the user has the management tag.",
@@ -62,10 +62,10 @@ class DeliveryLimit:
 
     async def _is_line_empty(self) -> bool:
         with suppress(BrokerError):
-            async with connected(self._testbed.broker, "sacctl drill") as link:
+            async with reaching(self._testbed.broker, "sacctl drill") as gateway:
                 for _ in range(_COUNTS):
                     await asyncio.sleep(_BETWEEN_COUNTS)
-                    counts = await link.counts(self._queue.name)
+                    counts = await gateway.sure_counts(self._queue.name)
                     if counts.consumers or not counts.ready:
                         return False
                 return True

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sacctl.broker import properties
-from sacctl.broker.link import Link, connected
+from sacctl.broker.gateway import Gateway, reaching
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.conduct import Declared
 from sacctl.core.durations import format_duration
@@ -49,25 +49,25 @@ async def declare_for_drill(
 ) -> None:
     expires = declared or not setup.app_defaults
     arguments: dict[str, Any] = {"x-expires": EXPIRES_MS} if expires else {}
-    async with connected(broker, "sacctl drill") as link:
+    async with reaching(broker, "sacctl drill") as gateway:
         if timeout := setup.consumer_timeout:
-            await _require_timeouts(link, Queue(name, link.vhost, setup.type), timeout)
+            await _require_timeouts(gateway, Queue(name, gateway.vhost, setup.type), timeout)
             arguments[CONSUMER_TIMEOUT] = math.ceil(1000 * timeout)
         if declared:
-            await _declare_as(declared, link, setup, name, arguments)
+            await _declare_as(declared, gateway, setup, name, arguments)
         elif setup.app_defaults:
-            async with link.borrowed() as channel:
+            async with gateway.channel() as channel:
                 arguments |= {SAC: True, TYPE: setup.type}
                 await channel.declare_queue(name, arguments, durable=True)
         elif setup.mode == "sac":
             wanted = Declaration(name, setup.type, arguments, [], setup.partitions, True)
             await declare(broker, wanted)
         else:
-            await declare_durable(link, name, setup.type, arguments)
+            await declare_durable(gateway, name, setup.type, arguments)
 
 
 async def _declare_as(
-    declared: Declared, link: Link, setup: Setup, name: str, ours: dict[str, Any]
+    declared: Declared, gateway: Gateway, setup: Setup, name: str, ours: dict[str, Any]
 ) -> None:
     """Declare as the consumer does, but without dead-lettering into the user's real queues."""
     theirs = {k: v for k, v in declared.arguments.items() if not str(k).startswith(_DEAD_LETTERS)}
@@ -75,7 +75,7 @@ async def _declare_as(
     if target.is_group:
         arguments[PARTITIONS] = setup.partitions
     try:
-        async with link.borrowed() as channel:
+        async with gateway.channel() as channel:
             for queue in target.queues:
                 await channel.declare_queue(queue, arguments, durable=declared.durable)
                 if target.is_group:
@@ -93,18 +93,18 @@ async def _declare_as(
         ) from None
 
 
-async def _require_timeouts(link: Link, queue: Queue, timeout: float) -> None:
-    if link.version < (3, 12):
+async def _require_timeouts(gateway: Gateway, queue: Queue, timeout: float) -> None:
+    if gateway.version < (3, 12):
         raise BadUsage(
             "a queue has a consumer timeout of its own only from RabbitMQ 3.12",
             "Leave out --consumer-timeout, and set the broker's consumer_timeout instead.",
             f"`sacctl sandbox --broker-config` takes that. Then also run: {_SHORTEN_TICK}",
         )
-    if Behaviour(queue, link.version).consumer_timeout is None:
+    if Behaviour(queue, gateway.version).consumer_timeout is None:
         cause = "from RabbitMQ 4.3, a classic queue has no consumer timeout"
         raise BadUsage(cause, "Give --type quorum.")
-    is_checked_at_ticks = link.version < (4, 3) and timeout < _DEFAULT_TICK
-    if is_checked_at_ticks and not await _times_out(link, f"{queue.name}.tick", timeout + 1):
+    is_checked_at_ticks = gateway.version < (4, 3) and timeout < _DEFAULT_TICK
+    if is_checked_at_ticks and not await _times_out(gateway, f"{queue.name}.tick", timeout + 1):
         raise BadUsage(
             f"this broker would not notice a consumer timeout of {format_duration(timeout)}",
             "Before 4.3 it checks only at each channel_tick_interval, a minute by default.",
@@ -112,15 +112,15 @@ async def _require_timeouts(link: Link, queue: Queue, timeout: float) -> None:
         )
 
 
-async def _times_out(link: Link, queue: str, patience: float) -> bool:
+async def _times_out(gateway: Gateway, queue: str, patience: float) -> bool:
     """Test for a timeout with a message that is overdue at once. No client can read the tick."""
-    channel, lost = await link.channel(), asyncio.Event()
+    channel, lost = await gateway.link.channel(), asyncio.Event()
     channel.on_lost = lambda _: lost.set()
     await channel.declare_queue(queue, {TYPE: "classic", CONSUMER_TIMEOUT: 1}, exclusive=True)
     await channel.consume(queue, lambda _: None)
     channel.send(channel.frames("", queue, properties.encode(), b"", False))
     try:
-        async with asyncio.timeout(patience + 2 * link.round_trip):
+        async with asyncio.timeout(patience + 2 * gateway.link.round_trip):
             await lost.wait()
     except TimeoutError:
         return False

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from math import inf
 
-from sacctl.broker.link import connected
+from sacctl.broker.gateway import reaching
+from sacctl.broker.markers import has_marker
 from sacctl.core.conduct import Declared
 from sacctl.core.errors import BrokerError, CannotTell
+from sacctl.core.markers import Marker
 from sacctl.core.working.trial import FAILING_FOR
 from sacctl.drill.bad_events import BadEvents, Cast
 from sacctl.drill.crew import Crew
@@ -23,7 +25,6 @@ from sacctl.drill.report import Progress, Round
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
-from sacctl.ops.held.mark import has_held_mark
 from sacctl.ops.survey.survey import POLL
 from sacctl.sandbox.run import order_nodes
 
@@ -187,9 +188,9 @@ class Rounds:
     async def _until_nothing_is_held(self) -> None:
         """Wait until the workers remove the held mark, as no count shows unacked messages."""
         broker, deadline = self._testbed.broker, monotonic() + STEP_TIMEOUT
-        async with connected(broker, "sacctl drill") as link:
+        async with reaching(broker, "sacctl drill") as gateway:
             for queue in self._testbed.target.queues:
-                while await has_held_mark(broker, link, queue):
+                while await has_marker(gateway, Marker.HELD, queue) is not False:
                     if monotonic() > deadline:
                         raise CannotTell(f"keys of '{queue}' were still held after the drain")
                     await asyncio.sleep(POLL)

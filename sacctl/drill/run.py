@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from sacctl.broker.link import connected
+from sacctl.broker.gateway import reaching
 from sacctl.core.causes import causes_of
 from sacctl.core.checker import Violation, judge
 from sacctl.core.conduct import Declared
@@ -17,7 +17,7 @@ from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, BrokerError, CannotTell, SacctlError
 from sacctl.core.history import History
-from sacctl.core.holding import held_mark_name
+from sacctl.core.markers import Marker
 from sacctl.core.messages import new_run
 from sacctl.core.queues import DRILL_PREFIX, held_name, target_of
 from sacctl.core.text import counted
@@ -68,12 +68,12 @@ async def _drill(
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
         with suppress(SacctlError):  # Leftover queues expire, except with --app-defaults or --hold.
-            async with connected(broker, "sacctl drill") as link, link.borrowed() as channel:
+            async with reaching(broker, "sacctl drill") as gateway, gateway.channel() as channel:
                 for queue in target.queues:
                     await channel.delete_queue(queue)
                     if setup.hold:
                         await channel.delete_queue(held_name(queue))
-                        await channel.delete_exchange(held_mark_name(queue))
+                        await channel.delete_exchange(Marker.HELD.name_for(queue))
 
 
 async def _sandbox_nodes(broker: Broker) -> int:
@@ -127,7 +127,7 @@ async def _play_and_judge(
 async def _still_queued(survey: Survey) -> int:
     await asyncio.sleep(0.2)
     survey.start_over()
-    live = [seen.evidence.counts for seen in await survey.look(thorough=False)]
+    live = [seen.evidence.live for seen in await survey.look(thorough=False)]
     if not all(live):
         raise CannotTell("the queue could not be counted after the drain")
     return sum(counts.ready for counts in live if counts)
@@ -136,8 +136,8 @@ async def _still_queued(survey: Survey) -> int:
 async def _still_held(testbed: Testbed) -> int:
     if not testbed.setup.hold:
         return 0
-    async with connected(testbed.broker, "sacctl drill") as link:
-        return sum([(await link.counts(held_name(q))).ready for q in testbed.target.queues])
+    async with reaching(testbed.broker, "sacctl drill") as gateway:
+        return sum([(await gateway.sure_counts(held_name(q))).ready for q in testbed.target.queues])
 
 
 def _account_for(report: DrillReport, queued: int) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from sacctl.broker.asker import Asker
-from sacctl.broker.link import connected
+from sacctl.broker.gateway import reaching
 from sacctl.core.durations import backoff
 from sacctl.core.errors import CannotTell
 from sacctl.core.messages import KEY
@@ -54,8 +54,8 @@ class SacctlWorker(Member):
 
     @classmethod
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
-        async with connected(testbed.broker, "sacctl drill") as link:
-            answers = await _ask(testbed, await Asker.open(link), tries)
+        async with reaching(testbed.broker, "sacctl drill") as gateway:
+            answers = await _ask(testbed, await Asker.open(gateway.link), tries)
         return sum(len(answer.report.seats) == len(testbed.target.queues) for answer in answers)
 
     @classmethod
@@ -141,8 +141,8 @@ class SacctlWorker(Member):
         self._hold.unlink(missing_ok=True)
 
     async def step_aside(self) -> bool:
-        async with connected(self._testbed.broker, "sacctl drill") as link:
-            asker = await Asker.open(link)
+        async with reaching(self._testbed.broker, "sacctl drill") as gateway:
+            asker = await Asker.open(gateway.link)
             for tries in range(1, _MOST_QUESTIONS):
                 for answer in await _ask(self._testbed, asker, tries):
                     if (report := answer.report).worker.name == self.name:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sacctl.broker.link import Link, connected
+from sacctl.broker.gateway import Gateway, reaching
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.bindings import Binding, only_reading, readings
 from sacctl.core.endpoints import Broker
@@ -37,7 +37,8 @@ from sacctl.core.queues import (
     refuse_stream,
     target_of,
 )
-from sacctl.ops.locate import count_partitions, exists, has_exchange, settings_of
+from sacctl.core.unknown import Unknown
+from sacctl.ops.locate import count_partitions
 
 
 @dataclass(frozen=True)
@@ -81,46 +82,48 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
     asked_type = wanted.type or wanted.arguments.get(TYPE)
     if asked_type not in (None, "classic", "quorum"):
         raise BadUsage("a queue's type is classic or quorum", "Give one of those to --type.")
-    async with connected(broker, "sacctl declare") as link:
+    async with reaching(broker, "sacctl declare") as gateway:
         limit = wanted.arguments.get(DELIVERY_LIMIT)
-        if isinstance(limit, int) and limit < 0 and link.version < (4,):
+        if isinstance(limit, int) and limit < 0 and gateway.version < (4,):
             raise BadUsage(
                 f"before RabbitMQ 4.0, {DELIVERY_LIMIT}={limit} drops a returned message",
                 "Leave it out: sacctl sets a limit that is never reached.",
             )
-        bindings = [await _binding(link, text) for text in wanted.bindings]
-        target = await _target(broker, link, wanted)
+        bindings = [await _binding(gateway, text) for text in wanted.bindings]
+        target = await _target(gateway, wanted)
         extra = {SAC: True} | wanted.arguments
         if wanted.partitions:
             extra[PARTITIONS] = wanted.partitions
-        existing = tuple([queue for queue in target.queues if await exists(link, queue)])
+        existing = tuple([queue for queue in target.queues if await gateway.exists(queue)])
         # Existing queues go first, so that a difference is found before anything is made.
-        settings = await settings_of(broker, link, existing) if existing else []
+        read = await gateway.settings(existing) if existing else []
+        # Where the settings are unknown, the broker's own comparison has to do.
+        settings = [None if isinstance(each, Unknown) else each for each in read]
         for queue, actual in zip(existing, settings, strict=True):
-            arguments = await _compare(link, wanted, queue, actual, asked_type, extra)
+            arguments = await _compare(gateway, wanted, queue, actual, asked_type, extra)
         if not existing:
             _refuse_misspellings(wanted.arguments)
             arguments = _arguments(asked_type, asked_type, extra)
         if not wanted.dry_run:
             if target.is_group:
-                await _declare_hash_exchange(link, target.name, wanted.temporary)
+                await _declare_hash_exchange(gateway, target.name, wanted.temporary)
             for queue in target.queues:
                 if queue not in existing:
-                    arguments = await _create(link, queue, asked_type, extra, target)
-            await _bind(link, target, bindings)
+                    arguments = await _create(gateway, queue, asked_type, extra, target)
+            await _bind(gateway, target, bindings)
     kind = next((actual.type for actual in settings if actual), None) or arguments.get(TYPE)
     if not (kind or (wanted.dry_run and not existing)):
         kind = "quorum" if DELIVERY_LIMIT in arguments else "classic"
     found = next(filter(None, settings), None) or Queue(
         target.name, broker.vhost, kind or "classic", arguments
     )
-    findings = list(hazards(Behaviour(found, link.version)))
+    findings = list(hazards(Behaviour(found, gateway.version)))
     return Declared(target, kind, arguments, len(existing) < len(target.queues), bindings, findings)
 
 
-async def _binding(link: Link, text: str) -> Binding:
+async def _binding(gateway: Gateway, text: str) -> Binding:
     return only_reading(
-        text, {name for name, _ in readings(text) if await has_exchange(link, name)}
+        text, {name for name, _ in readings(text) if await gateway.has_exchange(name)}
     )
 
 
@@ -134,14 +137,14 @@ def _refuse_misspellings(arguments: dict[str, Any]) -> None:
 
 
 async def declare_durable(
-    link: Link, queue: str, kind: str | None, extra: dict[str, Any]
+    gateway: Gateway, queue: str, kind: str | None, extra: dict[str, Any]
 ) -> dict[str, Any]:
     """Make a queue that never drops a returned message, and return the arguments it took."""
     if kind is None:
         # A new classic queue refuses a delivery limit, which shows the vhost's default type.
         with suppress(Conflict):
-            return await _declare(link, queue, QUORUM_ARGUMENTS | extra)
-    return await _declare(link, queue, _arguments(kind, kind, extra))
+            return await _declare(gateway, queue, QUORUM_ARGUMENTS | extra)
+    return await _declare(gateway, queue, _arguments(kind, kind, extra))
 
 
 def full_arguments(kind: str, extra: dict[str, Any]) -> dict[str, Any]:
@@ -153,27 +156,27 @@ def _arguments(asked: str | None, kind: str | None, extra: dict[str, Any]) -> di
     return ({TYPE: asked} if asked else {}) | (QUORUM_ARGUMENTS if kind == "quorum" else {}) | extra
 
 
-async def _declare(link: Link, queue: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    async with link.borrowed() as channel:
+async def _declare(gateway: Gateway, queue: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    async with gateway.channel() as channel:
         await channel.declare_queue(queue, arguments, durable=True)
     return arguments
 
 
 async def _create(
-    link: Link, queue: str, kind: str | None, extra: dict[str, Any], target: Target
+    gateway: Gateway, queue: str, kind: str | None, extra: dict[str, Any], target: Target
 ) -> dict[str, Any]:
     try:
-        return await declare_durable(link, queue, kind, extra)
+        return await declare_durable(gateway, queue, kind, extra)
     except Conflict as conflict:
         if target.is_group:
             with suppress(Conflict):  # A group that existed before keeps its exchange.
-                async with link.borrowed() as channel:
+                async with gateway.channel() as channel:
                     await channel.delete_exchange(target.name, if_unused=True)
         raise BadUsage(f"RabbitMQ refuses: {conflict.cause}", "Check --arg and --type.") from None
 
 
 async def _compare(
-    link: Link,
+    gateway: Gateway,
     wanted: Declaration,
     queue: str,
     actual: Queue | None,
@@ -183,7 +186,7 @@ async def _compare(
     """Have the broker compare the queue by a redeclare, then check the arguments that it skips."""
     if actual and not actual.is_sac:
         refuse_stream(actual)
-        raise not_sac_error(queue, (await link.counts(queue)).consumers)
+        raise not_sac_error(queue, (await gateway.sure_counts(queue)).consumers)
     if actual:
         # Where the user asked for nothing, the queue's own choice stands, and not our default.
         is_ours = actual.type != "quorum" or DISCONNECTED_TIMEOUT in actual.arguments
@@ -196,7 +199,7 @@ async def _compare(
     else:
         arguments = _arguments(kind, kind, extra)
     try:
-        await _declare(link, queue, arguments)
+        await _declare(gateway, queue, arguments)
     except Conflict as conflict:
         differences = (actual and _differences(actual, kind, extra)) or [conflict.cause]
     else:
@@ -235,17 +238,17 @@ def _differences(actual: Queue, kind: str | None, asked: dict[str, Any]) -> list
     return lines
 
 
-async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
+async def _target(gateway: Gateway, wanted: Declaration) -> Target:
     name, asked = wanted.name, wanted.partitions
     target = target_of(name, asked)
     for queue in target.queues:
         check_name(queue)
-    if await exists(link, name):
+    if await gateway.exists(name):
         if asked:
             cause = f"'{name}' is a single queue, and a group cannot share its name"
             raise WrongKind(cause, "Nothing was changed.", migration_advice(name, *wanted.options))
         return target
-    found = await count_partitions(broker, link, name)
+    found = await count_partitions(gateway, name)
     if found and found != asked:
         raise WrongKind(
             f"'{name}' is a group of {found} partitions, and nothing was changed",
@@ -254,17 +257,15 @@ async def _target(broker: Broker, link: Link, wanted: Declaration) -> Target:
             migration_advice(name, *wanted.options),
         )
     if asked:
-        await _require_stable_hash(broker, link)
+        await _require_stable_hash(gateway)
     return target
 
 
-async def _require_stable_hash(broker: Broker, link: Link) -> None:
-    if not Behaviour(Queue("", link.vhost), link.version).khepri_moves_keys:
+async def _require_stable_hash(gateway: Gateway) -> None:
+    if not Behaviour(Queue("", gateway.vhost), gateway.version).khepri_moves_keys:
         return
-    from sacctl.broker.management import Management
-
     try:
-        unstable = await Management(broker).uses_khepri()
+        unstable = await (await gateway.api()).uses_khepri()
     except BrokerError as error:
         raise CannotTell(
             "cannot tell whether this broker keeps a key on its partition across restarts",
@@ -279,9 +280,9 @@ async def _require_stable_hash(broker: Broker, link: Link) -> None:
         )
 
 
-async def _declare_hash_exchange(link: Link, name: str, temporary: bool) -> None:
+async def _declare_hash_exchange(gateway: Gateway, name: str, temporary: bool) -> None:
     try:
-        async with link.borrowed() as channel:
+        async with gateway.channel() as channel:
             await channel.declare_exchange(name, HASH_EXCHANGE, durable=True, auto_delete=temporary)
     except Refused as refusal:
         if "exchange type" in refusal.cause:
@@ -295,8 +296,8 @@ async def _declare_hash_exchange(link: Link, name: str, temporary: bool) -> None
         raise
 
 
-async def _bind(link: Link, target: Target, bindings: list[Binding]) -> None:
-    async with link.borrowed() as channel:
+async def _bind(gateway: Gateway, target: Target, bindings: list[Binding]) -> None:
+    async with gateway.channel() as channel:
         if target.is_group:
             for queue in target.queues:
                 await channel.bind(queue, target.name, "")

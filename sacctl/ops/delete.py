@@ -1,173 +1,208 @@
-"""Remove a queue or a whole group."""
+"""Remove a queue or a whole group, with all that sacctl keeps for it."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from itertools import compress
+from dataclasses import dataclass
 
-from sacctl.broker.link import Link, connected
+from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.markers import markers_of, remove_marker
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, Conflict, WrongKind
-from sacctl.core.observing.drain import Drain
-from sacctl.core.observing.evidence import Evidence
+from sacctl.core.errors import AnswerIsNo, Conflict, Forbidden, WrongKind
+from sacctl.core.markers import Marker
+from sacctl.core.migration import Retirement
+from sacctl.core.observing.emptiness import Emptiness, Empty, NotEmpty
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
-from sacctl.core.queues import PARKED_SUFFIX, Target
+from sacctl.core.queues import PARKED_SUFFIX, Queue, Target, held_name
 from sacctl.core.text import Say, counted
-from sacctl.ops.held.removal import find_held_queues, remove_held_queues, require_none_held
+from sacctl.core.unknown import Unknown, known
+from sacctl.ops.held.lookup import ways_to_held
 from sacctl.ops.leads import find_leads
-from sacctl.ops.limit_marks import remove_mark
-from sacctl.ops.locate import exists
+from sacctl.ops.migration.records import read_records
 from sacctl.ops.survey.predecessors import read_predecessors
 from sacctl.ops.survey.survey import PATIENCE, Survey, surveying
 
-_LOTS_AT_ONCE = 16
 _OR_FORCE = "Nothing was deleted. --force deletes it all the same."
+
+
+@dataclass(frozen=True)
+class _Plan:
+    target: Target
+    seen: list[Observation]
+    held_queues: list[str]
+    parked_queues: list[str]
+    """Each of these goes only if it is empty."""
+    successor: str | None
+    warnings: list[str]
 
 
 async def delete(
     broker: Broker, name: str, force: bool, agree: Callable[[], Awaitable[None]], say: Say
 ) -> None:
-    async with surveying(broker, name, for_drain=True) as survey:
-        observations = await survey.look(thorough=False)
-        _require_whole(name, observations)
-        async with connected(broker, "sacctl delete") as link:
-            queues = [each.status.name for each in observations]
-            await _require_no_senders(survey, link, Target(name, tuple(queues)), force, say)
-            held = await find_held_queues(broker, link, survey.management, observations)
-            if not force:
-                await require_none_held(broker, link, held)
-                await _require_empty(survey)
-            lots = await _empty_lots(broker, link, queues, say)
-            if not force:
-                await _require_no_stranded(link, observations[0].evidence, queues, lots)
-            others = [
-                *(each.description for each in held if each.exists),
-                *map("'{}'".format, lots),
-            ]
-            say(f"Plan: delete {', '.join([_describe(name, observations), *others])}")
-            for other in (
-                set(observations[0].evidence.bound or ()) - set(queues) if queues != [name] else ()
-            ):
-                say(f"'{other}' loses its binding to the group's exchange")
-            await agree()
-            for queue in [] if force else queues:  # The user may have taken long.
-                if not (await link.counts(queue)).is_blank:
-                    raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
-            if not force:  # After the counts, as the mark is set before a message is moved.
-                await require_none_held(broker, link, held)
-            is_classic = observations[0].status.type == "classic"
-            await _remove(link, name, queues, if_empty=is_classic and not force)
-            await remove_held_queues(link, held, say)
-            for lot in lots:
-                if (await link.counts(lot)).is_blank:
-                    async with link.borrowed() as channel:
-                        await channel.delete_queue(lot)
+    """The proof comes after the question, since the user may take long to answer."""
+    async with (
+        surveying(broker, name, for_drain=True) as survey,
+        reaching(broker, "sacctl delete") as gateway,
+    ):
+        plan = await _make_plan(gateway, survey, name, force)
+        for line in *plan.warnings, *_describe(plan):
+            say(line)
+        await agree()
+        staying = await _prove_empty(survey, plan, force)
+        plan = await _make_plan(gateway, survey, name, force, proved=plan)
+        for lot, reason in staying.items():
+            _require_not_stranded(plan, lot, force)
+            say(f"'{lot}' stays: {reason}")
+        await _remove(
+            gateway, plan, [q for q in plan.parked_queues if q not in staying], force, say
+        )
 
 
-def _require_whole(name: str, observations: list[Observation]) -> None:
-    evidence = observations[0].evidence
-    if evidence.no_amqp or evidence.no_api:
-        raise evidence.no_amqp or evidence.no_api or AssertionError
-    if evidence.queue.group not in (None, name) and evidence.bound:
+async def _make_plan(
+    gateway: Gateway, survey: Survey, name: str, force: bool, proved: _Plan | None = None
+) -> _Plan:
+    """Refuse what one look shows. Each request that fails here ends the command."""
+    survey.select(name)
+    seen = await survey.look(thorough=False)
+    for failure in filter(None, (each.evidence.no_amqp or each.evidence.no_api for each in seen)):
+        raise failure
+    api, vhost, first = await gateway.api(), gateway.vhost, seen[0].evidence.queue
+    target = Target(name, tuple(each.status.name for each in seen))
+    group = first.group or ""
+    bound = {queue for queue, _ in await api.bindings_from(vhost, group)} if group else set()
+    if group != name and bound:
         cause = f"'{name}' is a partition, and deleting it alone would move keys"
-        raise WrongKind(cause, f"To delete the whole group, name it: {evidence.queue.group}")
-    if unfinished := evidence.migration:
-        cause = f"'{unfinished.old}' is being migrated to '{unfinished.new}'"
+        raise WrongKind(cause, f"To delete the whole group, name it: {group}")
+    records = await read_records(api, vhost)
+    for each in (each for each in records.unfinished if {each.old, each.new} & {*first.topics}):
         advice = "Nothing was deleted. Finish that first, or undo it with `sacctl migrate --abort`."
-        raise AnswerIsNo(cause, advice)
+        raise AnswerIsNo(f"'{each.old}' is being migrated to '{each.new}'", advice)
+    retired = [each for each in records.retirements if each.old == name]
+    warnings = await _check_senders(gateway, target, retired, force)
+    others = sorted(bound - {*target.queues})
+    warnings += [f"'{other}' loses its binding to the group's exchange" for other in others]
+    if not force:
+        _require_unused(seen)
+    if proved and proved.target != target:
+        raise AnswerIsNo(f"'{name}' has changed meanwhile", "Nothing was deleted. Try again.")
+    listed = {each.queue.name: each.queue for each in await api.queues(vhost, False)}
+    held = [held_name(queue) for queue in target.queues]
+    held = [queue for queue in held if queue in listed and listed[queue].holds_for]
+    parked = [queue + PARKED_SUFFIX for queue in target.queues]
+    parked = [queue for queue in (proved.parked_queues if proved else parked) if queue in listed]
+    return _Plan(target, seen, held, parked, retired[0].new if retired else None, warnings)
 
 
-async def _require_no_senders(
-    survey: Survey, link: Link, target: Target, force: bool, say: Say
-) -> None:
-    api, vhost = survey.management, link.vhost
-    leads = await find_leads(api, vhost, link.version, target)
+async def _check_senders(
+    gateway: Gateway, target: Target, retired: list[Retirement], force: bool
+) -> list[str]:
+    leads = await find_leads(gateway, target, with_bindings=True)
     signs = [lead.sentence for lead in leads.found]
-    if own := [each for each in await api.retirements(vhost) if each.old == target.name]:
-        for each in await read_predecessors(api, vhost, own):
-            since = f"since it was migrated to '{each.retirement.new}'."
-            signs += [f"It has been bound again {since}"] * bool(each.routes)
-            if each.received:
-                signs.append(f"It has received {counted(each.received, 'message')} {since}")
+    for each in (
+        await read_predecessors(await gateway.api(), gateway.vhost, retired) if retired else ()
+    ):
+        since = f"since it was migrated to '{each.retirement.new}'."
+        signs += [f"It has been bound again {since}"] * bool(each.routes)
+        if each.received:
+            signs.append(f"It has received {counted(each.received, 'message')} {since}")
     if signs and not force:
         cause = f"something may still send to '{target.name}', and those messages would be lost"
         raise AnswerIsNo(cause, *signs, _OR_FORCE)
-    for sign in signs:
-        say(f"warning: {sign} What is sent from now on will be lost.")
-    for what in leads.unchecked:
-        say(f"warning: could not check for {what}")
+    warnings = [f"warning: {sign} What is sent from now on will be lost." for sign in signs]
+    return warnings + [f"warning: could not check for {what}" for what in leads.unchecked]
 
 
-async def _require_no_stranded(
-    link: Link, evidence: Evidence, queues: list[str], empty_lots: list[str]
-) -> None:
-    """Refuse to strand parked messages: `replay` finds them through the migrated queue."""
-    for lot in {queue + PARKED_SUFFIX for queue in queues if evidence.successor} - {*empty_lots}:
-        if len(lot.encode()) <= 255 and await exists(link, lot):
-            replay = command("replay", evidence.queue, name=evidence.successor)
-            cause = f"'{lot}' is not empty, and its messages belong to '{evidence.successor}'"
-            raise AnswerIsNo(cause, f"Send them there first: {replay}", _OR_FORCE)
+def _require_unused(seen: list[Observation]) -> None:
+    for each in seen:
+        if isinstance(verdict := Emptiness().judge(each), NotEmpty):
+            owner = Queue(each.status.holds_for or each.status.name, each.status.vhost)
+            ways = ways_to_held(owner) if each.status.is_holding else []
+            raise AnswerIsNo(verdict.cause, _OR_FORCE, *ways)
+        if (live := each.evidence.live) and live.consumers:
+            raise AnswerIsNo(f"'{each.status.name}' has a consumer", _OR_FORCE)
 
 
-async def _require_empty(survey: Survey) -> None:
-    drains = defaultdict[str, Drain](Drain)
-    async for observations in survey.looks(2 * PATIENCE, thorough=False):
-        unmet = None
-        for each in observations:
-            name, live = each.status.name, each.evidence.live
-            if live and not live.is_blank:
-                what = counted(live.ready, "message") if live.ready else "a consumer"
-                raise AnswerIsNo(f"'{name}' has {what}", _OR_FORCE)
-            if each.evidence.statistics.counts_are_live and each.status.unacked:
-                raise AnswerIsNo(f"'{name}' has {each.status.unacked:,} unacked", _OR_FORCE)
-            reason = drains[name].unmet(each) or (None if live else "no live count")
-            unmet = unmet or (reason and f"'{name}' has {reason}")
-        if not unmet:
-            return
-        failure = CannotTell(unmet, _OR_FORCE)
-    raise failure
+def _describe(plan: _Plan) -> list[str]:
+    target, statuses = plan.target, [each.status for each in plan.seen]
+    what = f"the queue '{target.name}'"
+    if target.is_group:
+        what = f"the group '{target.name}' of {counted(len(statuses), 'queue')}"
+    if count := sum((each.ready or 0) + (each.unacked or 0) for each in statuses):
+        what += f", with at least {counted(count, 'message')}"
+    holding = {held_name(each.name) for each in statuses if each.held}
+    others = [f"'{q}'" + " with its held messages" * (q in holding) for q in plan.held_queues]
+    others += [f"'{queue}' if it is empty" for queue in plan.parked_queues]
+    return [f"Plan: delete {', '.join([what, *others])}"]
 
 
-def _describe(name: str, observations: list[Observation]) -> str:
-    statuses = [each.status for each in observations]
-    what = f"the queue '{name}'"
-    if statuses[0].name != name:
-        what = f"the group '{name}' of {counted(len(statuses), 'queue')}"
-    held = sum((each.ready or 0) + (each.unacked or 0) for each in statuses)
-    return f"{what}, with at least {counted(held, 'message')}" if held else what
+async def _prove_empty(survey: Survey, plan: _Plan, force: bool) -> dict[str, str]:
+    """Raise unless the target is empty. Returns why each of its parked queues has to stay."""
+    required = () if force else plan.target.queues
+    if not (required or plan.parked_queues):
+        return {}
+    survey.select(*[plan.target.name] * bool(required), *plan.parked_queues)
+    emptiness = defaultdict[str, Emptiness](Emptiness)
+    async for seen in survey.looks(2 * PATIENCE, thorough=False):
+        _require_unused([each for each in seen if each.status.name in required])
+        verdicts = {each.status.name: emptiness[each.status.name].judge(each) for each in seen}
+        if not any(isinstance(each, Unknown) for each in verdicts.values()):
+            break
+    for verdict in (verdicts.get(queue) for queue in required):
+        if isinstance(verdict, Unknown):
+            raise type(verdict.error)(verdict.cause, _OR_FORCE)
+    return {queue: each.cause for queue, each in verdicts.items() if not isinstance(each, Empty)}
 
 
-async def _empty_lots(broker: Broker, link: Link, queues: list[str], say: Say) -> list[str]:
-    names = (queue + PARKED_SUFFIX for queue in queues)
-    lots = [lot for lot in names if len(lot.encode()) <= 255 and await exists(link, lot)]
-
-    async def is_empty(lot: str) -> bool:
-        try:
-            async with surveying(broker, lot, for_drain=True) as survey:
-                await _require_empty(survey)
-        except (AnswerIsNo, CannotTell) as reason:
-            say(f"'{lot}' stays: {reason.cause}")
-            return False
-        return True
-
-    empty = []
-    for start in range(0, len(lots), _LOTS_AT_ONCE):
-        some = lots[start : start + _LOTS_AT_ONCE]
-        empty += list(compress(some, await asyncio.gather(*map(is_empty, some))))
-    return empty
+def _require_not_stranded(plan: _Plan, lot: str, force: bool) -> None:
+    """`replay` finds a migrated queue's parked messages only through that queue."""
+    if plan.successor and not force:
+        replay = command("replay", plan.seen[0].evidence.queue, name=plan.successor)
+        cause = f"'{lot}' is not empty, and its messages belong to '{plan.successor}'"
+        raise AnswerIsNo(cause, f"Send them there first: {replay}", _OR_FORCE)
 
 
-async def _remove(link: Link, name: str, queues: list[str], if_empty: bool) -> None:
-    """Only a classic queue supports `if_empty`, which saves a message that has just arrived."""
-    async with link.borrowed() as channel:
-        if queues != [name]:
-            await channel.delete_exchange(name)  # First, so that no key moves meanwhile.
-        for queue in queues:
+async def _remove(gateway: Gateway, plan: _Plan, lots: list[str], force: bool, say: Say) -> None:
+    target, owners = plan.target, [each.status.holds_for for each in plan.seen]
+    markers = [(Marker.HELD, owner) for owner in owners if owner]
+    for queue in *target.queues, *lots:
+        markers += [(marker, queue) for marker in known(await markers_of(gateway, queue))]
+    for queue in () if force else target.queues:
+        if not (await gateway.sure_counts(queue)).is_blank:
+            raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
+    # Only a classic queue can refuse at the last moment, and so save a message that has just come.
+    is_careful = plan.seen[0].status.type == "classic" and not force
+    async with gateway.channel() as channel:
+        if target.is_group:
+            await channel.delete_exchange(target.name)  # First, so that no key moves meanwhile.
+        for queue in target.queues:
             try:
-                await channel.delete_queue(queue, if_empty=if_empty, if_unused=if_empty)
+                await channel.delete_queue(queue, if_empty=is_careful, if_unused=is_careful)
             except Conflict:
-                raise AnswerIsNo(
-                    f"'{queue}' is in use again, and stays", "See `sacctl status`."
-                ) from None
-            await remove_mark(link, queue)
+                cause = f"'{queue}' is in use again, and stays"
+                raise AnswerIsNo(cause, "See `sacctl status`.") from None
+    # After those, or their workers would declare these again.
+    for queue in *plan.held_queues, *lots:
+        try:
+            if queue in plan.held_queues or (await gateway.sure_counts(queue)).is_blank:
+                async with gateway.channel() as channel:
+                    await channel.delete_queue(queue)
+            else:
+                markers = [each for each in markers if each[1] != queue]
+        except Forbidden as refusal:
+            if any(marker is Marker.HELD and held_name(q) == queue for marker, q in markers):
+                raise _inheritance(refusal) from None
+            say(f"'{queue}' stays: {refusal.cause}")
+    for marker, queue in markers:
+        try:
+            await remove_marker(gateway.link, marker, queue)
+        except Forbidden as refusal:
+            if marker is Marker.HELD:
+                raise _inheritance(refusal) from None
+            say(f"warning: a new queue '{queue}' would inherit a marker: {refusal.cause}")
+
+
+def _inheritance(refusal: Forbidden) -> Forbidden:
+    cause = f"the queue is deleted, but not all that it held: {refusal.cause}"
+    return Forbidden(
+        cause, "A new queue of that name would inherit it. See: sacctl docs permissions"
+    )

@@ -1,15 +1,15 @@
-"""Search a vhost for what leads to a queue or group by name."""
+"""Search a vhost for what sends messages to a queue or group, other than its publishers."""
 
 from dataclasses import dataclass, field
 
-from sacctl.broker.management import Management
+from sacctl.broker.gateway import Gateway
 from sacctl.core import leads
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import Refused
+from sacctl.core.errors import Forbidden
 from sacctl.core.leads import Lead
-from sacctl.core.migration import End
 from sacctl.core.policies import with_policies
-from sacctl.core.queues import Target, Version
+from sacctl.core.queues import Target
+from sacctl.core.routing import End
 
 
 @dataclass
@@ -19,8 +19,10 @@ class Leads:
     """What could not be searched, and why."""
 
 
-async def find_leads(api: Management, vhost: str, version: Version, target: Target) -> Leads:
-    search, lists = Leads(), await api.policies(vhost)
+async def find_leads(gateway: Gateway, target: Target, with_bindings: bool = False) -> Leads:
+    """What names the target. `with_bindings` adds dead letters that its bindings alone catch."""
+    api, vhost, version = await gateway.api(), gateway.vhost, gateway.version
+    search, lists, topology = Leads(), await api.policies(vhost), await api.topology(vhost)
     queues = {
         each.queue.name: Behaviour(with_policies(each.queue, version, lists, None), version)
         for each in await api.queues(vhost, with_statistics=False)
@@ -29,12 +31,14 @@ async def find_leads(api: Management, vhost: str, version: Version, target: Targ
     own_exchange = own[0].setting(leads.DLX) if own else None
     search.found += leads.by_policies(target, lists[0])
     for name, queue in queues.items():
-        routes = await api.routes_to(vhost, End(name, False)) if leads.keeps_its_key(queue) else []
+        routes = topology.routes_to(End(name, False))
         search.found += leads.by_dead_letters(target, queue, routes, own_exchange)
+        if with_bindings and not name.startswith("sacctl."):
+            search.found += leads.by_dead_letter_exchange(target, queue, lists[0], topology)
     if target.is_group:
-        search.found += leads.by_alternates(target, await api.exchange_arguments(vhost))
+        search.found += leads.by_alternates(target, topology.exchanges)
     try:
         search.found += leads.by_shovels(target, vhost, await api.shovels())
-    except Refused:
+    except Forbidden:
         search.unchecked.append("shovels, as listing them needs the policymaker tag")
     return search

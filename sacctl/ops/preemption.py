@@ -11,16 +11,17 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 
 from sacctl.broker.arrivals import Arrivals
-from sacctl.broker.link import connected
+from sacctl.broker.gateway import reaching
 from sacctl.core.errors import AnswerIsNo
 from sacctl.core.identity import VISITOR_TAG
-from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.emptiness import Emptiness, Empty
 from sacctl.core.observing.fixes import restart_queue
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.progress import is_redelivering
 from sacctl.core.observing.statistics import TWO_REPORTS
 from sacctl.core.observing.status import Consumer
 from sacctl.core.text import Say
+from sacctl.core.unknown import Unknown
 from sacctl.host.clock import monotonic
 from sacctl.ops.survey.survey import POLL, Survey
 
@@ -50,8 +51,8 @@ async def paused(
         yield
         return
     say(f"letting {active.label} finish what it holds")
-    async with connected(survey.broker, "sacctl handover") as link:
-        channel, batch = await link.channel(), Arrivals(link)
+    async with reaching(survey.broker, "sacctl handover") as gateway:
+        channel, batch = await gateway.link.channel(), Arrivals(gateway.link)
         await channel.set_prefetch(max(1, evidence.statistics.returned or 0))
         above = {"x-priority": max(each.priority for each in status.consumers) + 1}
         arguments = evidence.behaviour.without_timeout | above
@@ -75,7 +76,7 @@ async def paused(
 
 async def _will_finish(survey: Survey, active: Consumer, patience: float) -> bool:
     """Whether the consumer is acking, and singly: one that acks batches would wait for more."""
-    drain, totals, falls = Drain(), set[int](), list[int]()
+    emptiness, totals, falls = Emptiness(), set[int](), list[int]()
     survey.count_freshly()
     async for (now,) in survey.looks(min(patience, TWO_REPORTS), thorough=False):
         trends = now.evidence.statistics.trends
@@ -83,7 +84,11 @@ async def _will_finish(survey: Survey, active: Consumer, patience: float) -> boo
         falls += await _falls(survey, now.status.name)
         holds_one = active.prefetch == 1 or all(n <= 1 for _, n in trends.unacked.samples[-6:])
         goes_singly = falls.count(1) >= max(3, len(falls) / 4)
-        if (len(totals) > 2 and holds_one) or goes_singly or not drain.unmet(now):
+        if (
+            (len(totals) > 2 and holds_one)
+            or goes_singly
+            or isinstance(emptiness.judge(now), Empty)
+        ):
             return not is_redelivering(now.evidence)
     return False
 
@@ -91,8 +96,9 @@ async def _will_finish(survey: Survey, active: Consumer, patience: float) -> boo
 async def _falls(survey: Survey, queue: str) -> list[int]:
     """By how much the backlog fell each time, in half a second of quick counts."""
     until, counts = monotonic() + 0.5, list[int]()
-    while (link := survey.amqp().link) and monotonic() < until:
-        counts.append((await link.counts(queue)).ready)
+    while survey.amqp().link and monotonic() < until:
+        if not isinstance(live := await survey.amqp().gateway.counts(queue), Unknown):
+            counts.append(live.ready)
         await asyncio.sleep(0.001)
     await asyncio.sleep(until - monotonic())
     return [before - after for before, after in pairwise(counts) if after < before]

@@ -11,7 +11,8 @@ from queue import Queue
 
 import msgspec
 
-from sacctl.broker.link import Link, connect, connected
+from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.link import Link
 from sacctl.broker.outbox import Outbox
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
@@ -24,7 +25,7 @@ from sacctl.host.clock import monotonic
 from sacctl.host.loop import in_thread, unless
 from sacctl.host.textfiles import read_lines
 from sacctl.ops.held.lookup import refuse_held_queue
-from sacctl.ops.locate import find_target, require_bindings
+from sacctl.ops.locate import check_bindings, find_target
 
 WINDOW = 2000
 WINDOW_BYTES = 8 * 1024 * 1024
@@ -48,17 +49,17 @@ class Tally:
 
 async def use_of(broker: Broker, name: str) -> str | None:
     """Why test messages could reach an application. None if the queue is known to be unused."""
-    async with connected(broker, "sacctl publish") as link:
-        target = await find_target(broker, link, name)
+    async with reaching(broker, "sacctl publish") as gateway:
+        target = await find_target(gateway, name)
         try:
-            counts = [await link.counts(queue) for queue in target.queues]
-        except Forbidden:
+            counts = [await gateway.sure_counts(queue, patience=0) for queue in target.queues]
+        except (Forbidden, CannotTell):
             return "may be in use"
     if any(each.consumers for each in counts):
         return "has a consumer"
     if ready := sum(each.ready for each in counts):
         return f"holds {counted(ready, 'message')}"
-    return "may be in use" if any(each.came_late for each in counts) else None
+    return None
 
 
 class Publisher:
@@ -139,13 +140,14 @@ class Publisher:
             return  # The tally shows them as in doubt.
 
     async def _connect(self, first: int) -> None:
-        link = await connect(self._broker, "sacctl publish", first=first)
+        gateway = Gateway(self._broker)
+        link = await gateway.connect("sacctl publish", first=first)
         try:
             with suppress(CannotTell):  # A publisher may have no other permission.
-                await refuse_held_queue(self._broker, link, self._name)
-            self._target = await find_target(self._broker, link, self._name)
+                await refuse_held_queue(gateway, self._name)
+            self._target = await find_target(gateway, self._name)
             if self._target.is_group:
-                await require_bindings(self._broker, link, self._target)
+                await check_bindings(gateway, self._target)  # A publisher needs no API.
             outbox = Outbox(self._target, self._run, self._patience)
             await outbox.open(link)
         except BaseException:

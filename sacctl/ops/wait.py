@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sacctl.broker.management import MaybeOtherBroker
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, OtherBroker, Unreachable, WrongKind
-from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.emptiness import Emptiness, Empty
 from sacctl.core.observing.observation import Observation
 from sacctl.core.queues import Selection, not_sac_error
 from sacctl.core.text import counted
@@ -24,7 +24,7 @@ class Conditions:
 
 
 async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float) -> None:
-    deadline, drains = monotonic() + timeout, defaultdict[str, Drain](Drain)
+    deadline, emptiness = monotonic() + timeout, defaultdict[str, Emptiness](Emptiness)
     unmet: list[str] | None = None
     async with surveying(broker, Selection((name,)), for_drain=conditions.drained) as survey:
         while unmet is None or monotonic() < deadline:
@@ -32,14 +32,14 @@ async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float
                 async for observations in survey.looks(deadline - monotonic()):
                     other = observations[0].evidence.no_amqp
                     if isinstance(other, MaybeOtherBroker) and monotonic() < deadline:
-                        drains.clear()
+                        emptiness.clear()
                         continue
                     _require_sources(observations, needs_api=conditions.drained and unmet is None)
                     unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
                     unmet = [
-                        f"'{each.status.title}' {reason}"
+                        reason
                         for each in _concerned(observations, conditions)
-                        for reason in _unmet(each, conditions, drains[each.status.name])
+                        for reason in _unmet(each, conditions, emptiness[each.status.name])
                     ]
                     if not unmet:
                         return
@@ -48,7 +48,7 @@ async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float
                 if unmet is None:
                     raise
                 unmet, unknown = [failure.cause], []
-                drains.clear()
+                emptiness.clear()
                 survey.start_over()
                 await asyncio.sleep(POLL)
     raise AnswerIsNo(f"timed out after {timeout:g} s", *unmet[:5], *unknown)
@@ -80,21 +80,18 @@ def _concerned(observations: list[Observation], conditions: Conditions) -> list[
     return [each for each in observations if not groups or each.status.consumer_group in groups]
 
 
-def _unmet(observation: Observation, conditions: Conditions, drain: Drain) -> list[str]:
+def _unmet(observation: Observation, conditions: Conditions, emptiness: Emptiness) -> list[str]:
     status, unmet = observation.status, []
-    if conditions.drained and (reason := drain.unmet(observation)):
-        unmet.append(f"has {reason}")
-    if conditions.drained and (held := status.held):
-        doubt = held.doubt and f"may have held messages: {held.doubt}"
-        unmet.append(doubt or f"has {held.amount} held")
-    if conditions.active is not None or conditions.any_active or conditions.standbys:
+    if conditions.drained and not isinstance(verdict := emptiness.judge(observation), Empty):
+        unmet.append(verdict.cause)
+    if conditions.active is not None or conditions.any_active or conditions.standbys is not None:
         if status.state == "not-sac" and status.type != "stream":
             raise not_sac_error(status.name, 0)
         standbys = status.live_standbys
         if status.active is None:
-            unmet.append(f"has no confirmed active consumer ({status.state})")
+            unmet.append(f"'{status.title}' has no confirmed active consumer ({status.state})")
         elif conditions.active is not None and not status.active.is_called(conditions.active):
-            unmet.append(f"has {status.active.label} active")
+            unmet.append(f"'{status.title}' has {status.active.label} active")
         elif standbys < (conditions.standbys or 0):
-            unmet.append(f"has {counted(standbys, 'standby')}")
+            unmet.append(f"'{status.title}' has {counted(standbys, 'standby')}")
     return unmet

@@ -15,8 +15,8 @@ from typing import Literal
 import msgspec
 import psutil
 
-from sacctl.broker.link import connect
-from sacctl.broker.management import Management
+from sacctl.broker.gateway import reaching
+from sacctl.broker.management import PATIENCE
 from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import BadUsage, BrokerError, SacctlError, Unreachable
 from sacctl.core.text import Say, counted
@@ -173,8 +173,8 @@ async def _version_if_ready(cluster: Cluster, node: SandboxNode) -> str | None:
         return None
     broker = resolve(Choices(url=(node.url,), api=(node.api,)), Choices())
     try:
-        await (await connect(broker, "sacctl sandbox")).close()
-        management = Management(broker)
+        async with reaching(broker, "sacctl sandbox") as gateway:
+            management = gateway.management(PATIENCE)
         overview = await management.overview()
         joined = await management.node_count() == len(cluster.nodes)
     except BrokerError:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from sacctl.broker.link import Channel, Link
 from sacctl.core.errors import SacctlError, Unreachable
 from sacctl.core.messages import Delivery
+from sacctl.core.observing.statistics import Counts
+from sacctl.core.unknown import Unknown, known
 from sacctl.core.working import events
 from sacctl.core.working.actions import Leave, Subscribe
 from sacctl.core.working.events import Event
@@ -95,7 +97,7 @@ class Consumer:
                 if not self._wanted.behaviour.may_be_quorum:
                     await channel.counts(queue)
                 # A leaderless queue counts 0 consumers, and subscribing would end the connection.
-                elif (urgent or (await channel.counts(queue)).consumers) and is_wanted():
+                elif (urgent or _has_consumer(await channel.counts(queue))) and is_wanted():
                     asked, tag = clock(), self._options.identity.proof_tag
                     await channel.commit_subscription(queue, tag, self._wanted.prefetch)
                 else:
@@ -113,7 +115,7 @@ class Consumer:
                         await self._prove(False, lambda: True)
                         counts = await channel.counts(self._queue)
                     # A queue whose leader is slow reports zeros, even for our own consumer.
-                    more_may_wait = bool(counts.ready or not counts.consumers)
+                    more_may_wait = not _has_consumer(counts) or known(counts).ready > 0
             self._report(events.Settled(self._tag, more_may_wait))
 
     async def settle_held(self) -> None:
@@ -164,3 +166,7 @@ class Consumer:
     def _on_lost(self, failure: SacctlError) -> None:
         gone = self._link.failure
         self._report(events.Disconnected(gone.cause) if gone else events.Lost(self._tag, failure))
+
+
+def _has_consumer(counts: Counts | Unknown) -> bool:
+    return not isinstance(counts, Unknown) and counts.consumers > 0

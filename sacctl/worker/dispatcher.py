@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import SacctlError, Silent
@@ -174,7 +175,7 @@ class Dispatcher:
             found: events.Inspection | SacctlError
             try:
                 found = await preflight.inspect_again(
-                    self._broker, self._link, self._options, action.behaviour
+                    Gateway.over(self._link), self._options, action.behaviour
                 )
             except SacctlError as failure:
                 found = failure

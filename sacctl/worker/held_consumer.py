@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sacctl.broker import held_format
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link
 from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.messages import Delivery
@@ -33,7 +34,7 @@ class HeldConsumer:
         self._unacked = 0
 
     async def subscribe(self) -> None:
-        await declare_held(self._link, self._behaviour.queue)
+        await declare_held(Gateway.over(self._link), self._behaviour.queue)
         self._channel = channel = await self._link.channel()
         channel.on_lost, self._acks = self._lose, Acks(channel, LARGEST_PREFETCH)
         arguments = self._behaviour.without_timeout

@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Callable
 
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Link
+from sacctl.broker.markers import has_marker, remove_marker, set_marker
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import CannotTell, SacctlError
+from sacctl.core.errors import SacctlError
+from sacctl.core.markers import Marker
 from sacctl.core.queues import Queue
 from sacctl.core.text import Say
+from sacctl.core.unknown import Unknown
 from sacctl.core.working import actions, events
 from sacctl.core.working.events import Event
-from sacctl.ops.held.mark import has_held_mark, set_held_mark
 from sacctl.ops.held.writer import HeldWriter
 from sacctl.worker.options import Options
 
@@ -19,7 +22,7 @@ class Holding:
     def __init__(
         self, broker: Broker, options: Options, report: Callable[[Event], None], say: Say
     ) -> None:
-        self._broker, self._options, self._report, self._say = broker, options, report, say
+        self._options, self._report, self._say = options, report, say
         self._writer = HeldWriter(
             broker, options.identity.name, lambda why: say(f"warning: cannot hold keys yet: {why}")
         )
@@ -43,7 +46,8 @@ class Holding:
         async with self._in_order.setdefault(queue.name, asyncio.Lock()):
             answer = events.HeldMark(action.tag, action.is_marked)
             try:
-                await set_held_mark(link, queue.name, action.is_marked)
+                change = set_marker if action.is_marked else remove_marker
+                await change(link, Marker.HELD, queue.name)
             except SacctlError as failure:
                 answer = events.HeldMark(action.tag, None, failure.cause)
             if not link.failure:
@@ -61,13 +65,13 @@ class Holding:
         await self._writer.close()
 
     async def _is_marked(self, link: Link, queue: Queue) -> bool:
-        try:
-            return await has_held_mark(self._broker, link, queue.name)
-        except CannotTell as doubt:
-            # A worker that is set up to do without the API would otherwise wait for ever.
-            if self._options.hold or not (self._options.assume_sac or queue.is_read_over_amqp):
-                raise
-            if not self._has_warned:
-                self._has_warned = True
-                self._say(f"warning: this worker would not notice held keys: {doubt.cause}")
-            return False
+        is_marked = await has_marker(Gateway.over(link), Marker.HELD, queue.name)
+        if not isinstance(is_marked, Unknown):
+            return is_marked
+        # A worker that is set up to do without the API would otherwise wait for ever.
+        if self._options.hold or not (self._options.assume_sac or queue.is_read_over_amqp):
+            raise is_marked.error
+        if not self._has_warned:
+            self._has_warned = True
+            self._say(f"warning: this worker would not notice held keys: {is_marked.cause}")
+        return False

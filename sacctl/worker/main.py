@@ -3,12 +3,14 @@
 import asyncio
 import signal
 
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link, connect
 from sacctl.core.durations import reconnect_pause
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import Forbidden, Unreachable
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.protocol import REGULAR
+from sacctl.core.unknown import Unknown
 from sacctl.core.working.events import Connected, StopRequested
 from sacctl.core.working.returns import covers
 from sacctl.core.working.rules import Quota
@@ -105,38 +107,36 @@ class _Life:
 
     async def _prepare(self, link: Link) -> tuple[Channel, Connected]:
         """Get ready to subscribe. Steps overlap where they can, as each costs a round trip."""
-        broker, options, say = self._broker, self._options, self._say
+        gateway, options, say = Gateway.over(link), self._options, self._say
         control, prefetch = self._dispatcher.control, self._worker.prefetch.current
         await control.connect(link.index)
-        inspecting = preflight.inspect(broker, link, options, self._queues)
+        inspecting = preflight.inspect(gateway, options, self._queues)
         queues, pings = await together(inspecting, link.channel())
         if self._queues is None:
             preflight.check_safety(queues, options, say)
             if options.hold:
-                await preflight.check_held_queues(broker, link, queues.target)
+                await preflight.check_held_queues(gateway, queues.target)
         self._queues = queues
         if await self._dispatcher.warm_up(queues.target.queues):
-            queues = self._queues = await preflight.inspect(broker, link, options, queues)
+            queues = self._queues = await preflight.inspect(gateway, options, queues)
         if queues.may_be_closed:
             is_trusted = options.assume_sac or prefetch is not None
-            await preflight.wait_until_open(broker, link, queues.target, is_trusted, say)
+            await preflight.wait_until_open(gateway, queues.target, is_trusted, say)
         _, (live, inspections) = await together(
             control.open(queues, link.round_trip),
-            together(self._wait_to_join(link, queues), preflight.with_marks(broker, link, queues)),
+            together(self._wait_to_join(gateway, queues), preflight.with_marks(gateway, queues)),
         )
         if prefetch is None:
-            prefetch = await choose_prefetch(
-                broker, link, queues, live, options, control.asker, say
-            )
+            prefetch = await choose_prefetch(gateway, queues, live, options, control.asker, say)
             self._start_chores(queues)
         term = queues.lease_term(options.heartbeat)
         return pings, Connected(inspections, prefetch, term, queues.listed_active)
 
-    async def _wait_to_join(self, link: Link, queues: preflight.Queues) -> Counts:
+    async def _wait_to_join(self, gateway: Gateway, queues: preflight.Queues) -> Counts | Unknown:
         target = queues.target
-        if self._answers.rank != REGULAR and not await preflight.wait_for_primary(link, target):
+        if self._answers.rank != REGULAR and not await preflight.wait_for_primary(gateway, target):
             self._say(f"no primary came within {preflight.PRIMARY_GRACE:g} s; taking the queue")
-        return await link.counts(target.queues[0])
+        return await gateway.counts(target.queues[0])
 
     def _start_chores(self, queues: preflight.Queues) -> None:
         if queues.target.is_group:
@@ -160,7 +160,7 @@ class _Life:
                 and not covers(worker.rules.prefetch, prefetch)
             ):
                 me = self._answers.report()
-                if notice := await plan_lowering(self._broker, link, queues, me, control.asker):
+                if notice := await plan_lowering(Gateway.over(link), queues, me, control.asker):
                     control.send(notice, [queues.target.name])
                     self._dispatcher.report(notice)
 

@@ -8,31 +8,29 @@ import asyncio
 from collections.abc import Iterable
 
 from sacctl.broker.asker import Asker
-from sacctl.broker.link import Link
-from sacctl.core.endpoints import Broker
+from sacctl.broker.gateway import Gateway
 from sacctl.core.identity import parse_identity
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.protocol import Ask, Lower, Report
 from sacctl.core.text import Say, counted
+from sacctl.core.unknown import Unknown
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED, covers
 from sacctl.core.working.rules import PREFETCH_PER_HANDLER, usual_prefetch
 from sacctl.host.clock import monotonic
-from sacctl.ops.locate import statistics_of
 from sacctl.worker.options import Options
-from sacctl.worker.preflight import Queues
+from sacctl.worker.preflight import Queues, listed_or_none
 
 
 async def choose_prefetch(
-    broker: Broker,
-    link: Link,
+    gateway: Gateway,
     queues: Queues,
-    live: Counts,
+    live: Counts | Unknown,
     options: Options,
     asker: Asker | None,
     say: Say,
 ) -> int:
-    chosen = await _safe_prefetch(broker, link, queues, live, options, asker, say)
+    chosen = await _safe_prefetch(gateway, queues, live, options, asker, say)
     wanted = None
     if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
         wanted = f"--parallel {options.parallel}"
@@ -52,10 +50,9 @@ async def choose_prefetch(
 
 
 async def _safe_prefetch(
-    broker: Broker,
-    link: Link,
+    gateway: Gateway,
     queues: Queues,
-    live: Counts,
+    live: Counts | Unknown,
     options: Options,
     asker: Asker | None,
     say: Say,
@@ -64,13 +61,13 @@ async def _safe_prefetch(
     chosen = own or usual_prefetch(options.parallel, options.batch, options.hold)
     if not first.may_be_quorum:
         return chosen
-    if live.consumers:
-        theirs = await _prefetch_of_others(broker, link, queues, asker, chosen)
+    if isinstance(live, Unknown) or live.consumers:
+        theirs = await _prefetch_of_others(gateway, queues, asker, chosen)
         if theirs is not None:
             chosen = _beside(theirs, own, say)
         elif own is None:
             say(f"warning: cannot learn the other consumers' prefetch; using {chosen}")
-    returned = await _most_returned(link, queues)
+    returned = await _most_returned(gateway, queues)
     if chosen != UNLIMITED and returned > chosen:
         say(f"{counted(returned, 'returned message')} wait; prefetching them all keeps their order")
         return returned if returned <= LARGEST_PREFETCH else UNLIMITED
@@ -91,7 +88,7 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
     return own
 
 
-async def _most_returned(link: Link, queues: Queues) -> int:
+async def _most_returned(gateway: Gateway, queues: Queues) -> int:
     """Estimate the longest list of returned messages, from the statistics, which lag.
 
     With no consumer left, what they show as unacked has come back too. The two counts are not
@@ -100,15 +97,20 @@ async def _most_returned(link: Link, queues: Queues) -> int:
     """
     most = 0
     for statistics in queues.statistics:
-        known, held = statistics.returned or 0, statistics.unacked or 0
-        if max(known, held) > max(most, 1):
-            live = await link.counts(statistics.queue.name)
-            most = max(most, min(live.ready, known if live.consumers else max(known, held)))
+        returned, held = statistics.returned or 0, statistics.unacked or 0
+        if max(returned, held) > max(most, 1):
+            live = await gateway.counts(statistics.queue.name)
+            if isinstance(live, Unknown):
+                most = max(most, returned)
+            else:
+                most = max(
+                    most, min(live.ready, returned if live.consumers else max(returned, held))
+                )
     return most
 
 
 async def _prefetch_of_others(
-    broker: Broker, link: Link, queues: Queues, asker: Asker | None, alone: int
+    gateway: Gateway, queues: Queues, asker: Asker | None, alone: int
 ) -> int | None:
     queue = queues.behaviours[0].queue
     if asker:
@@ -118,19 +120,19 @@ async def _prefetch_of_others(
             return _largest(found)
     deadline = monotonic() + ROW_LAG
     while True:
-        listed = await statistics_of(broker, link, (queue.name,))
+        listed = await listed_or_none(gateway, (queue.name,))
         rows = listed[0].rows if listed else None
         if rows:
             return max(rows, key=lambda row: row.flagged).prefetch
         if rows is None or monotonic() >= deadline:
             return None
-        if not (await link.counts(queue.name)).consumers:
+        if not isinstance(live := await gateway.counts(queue.name), Unknown) and not live.consumers:
             return alone
         await asyncio.sleep(0.25)
 
 
 async def plan_lowering(
-    broker: Broker, link: Link, queues: Queues, me: Report, asker: Asker | None
+    gateway: Gateway, queues: Queues, me: Report, asker: Asker | None
 ) -> Lower | None:
     """Plan a lower prefetch, if the line is idle, nobody needs this much, and we are to say so.
 
@@ -145,7 +147,7 @@ async def plan_lowering(
     is_busy = any(seat.held or seat.leaving for each in reports for seat in each.seats)
     if is_busy or me.worker.id != min(takes_more, default=None):
         return None
-    listed = await statistics_of(broker, link, (queue,))
+    listed = await listed_or_none(gateway, (queue,))
     if not listed or listed[0].rows is None:
         return None
     heard = {each.worker.id for each in reports}

@@ -4,10 +4,9 @@ import asyncio
 import resource
 from dataclasses import dataclass, replace
 
-from sacctl.broker.link import Link
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
-from sacctl.core.behaviour import UNKNOWN, Behaviour
-from sacctl.core.endpoints import Broker
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import BadUsage, CannotTell, Unreachable, WrongKind
 from sacctl.core.observing.hazards import delivery_limit, hazards
 from sacctl.core.observing.statistics import Statistics
@@ -22,14 +21,15 @@ from sacctl.core.queues import (
     refuse_stream,
 )
 from sacctl.core.text import Say, counted
+from sacctl.core.unknown import Unknown
 from sacctl.core.working.events import Inspection
 from sacctl.core.working.lease import SHORTEST_TERM
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import together
 from sacctl.ops.held.writer import not_ours_error
 from sacctl.ops.limit_marks import read_mark
-from sacctl.ops.locate import exists, find_target, has_exchange, statistics_of
-from sacctl.ops.migration.marks import is_closed, may_be_closed
+from sacctl.ops.locate import find_target
+from sacctl.ops.migration.closed import is_closed, may_be_closed
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0
@@ -78,23 +78,27 @@ class Queues:
         return term
 
 
-async def inspect(broker: Broker, link: Link, options: Options, known: Queues | None) -> Queues:
+async def listed_or_none(gateway: Gateway, queues: tuple[str, ...]) -> list[Statistics]:
+    """A worker goes on without the API, and then takes each setting as unknown."""
+    listed = await gateway.statistics(queues)
+    return [] if isinstance(listed, Unknown) else listed
+
+
+async def inspect(gateway: Gateway, options: Options, known: Queues | None) -> Queues:
     """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
 
     async def locate() -> tuple[Target, bool]:
-        target = known.target if known else await find_target(broker, link, options.name)
-        return target, await may_be_closed(link, target.queues[0])
+        target = known.target if known else await find_target(gateway, options.name)
+        return target, await may_be_closed(gateway, target.queues[0])
 
     # Most names are a single queue's, so ask the API without waiting for `locate`.
     guess = known.target.queues if known else (options.name,)
-    (target, has_namesake), statistics = await together(
-        locate(), statistics_of(broker, link, guess)
-    )
+    (target, has_namesake), statistics = await together(locate(), listed_or_none(gateway, guess))
     if target.queues != guess:
-        statistics = await statistics_of(broker, link, target.queues)
+        statistics = await listed_or_none(gateway, target.queues)
     behaviours = [
         await _behaviour(
-            link,
+            gateway,
             options,
             name,
             listed=statistics[index].queue if statistics else None,
@@ -105,55 +109,54 @@ async def inspect(broker: Broker, link: Link, options: Options, known: Queues | 
     return Queues(target, behaviours, statistics, has_namesake)
 
 
-async def with_marks(broker: Broker, link: Link, queues: Queues) -> list[Inspection]:
-    return [await _with_mark(broker, link, behaviour) for behaviour in queues.behaviours]
+async def with_marks(gateway: Gateway, queues: Queues) -> list[Inspection]:
+    return [await _with_mark(gateway, behaviour) for behaviour in queues.behaviours]
 
 
-async def inspect_again(
-    broker: Broker, link: Link, options: Options, before: Behaviour
-) -> Inspection:
+async def inspect_again(gateway: Gateway, options: Options, before: Behaviour) -> Inspection:
     """Inspect a queue that may have been deleted, redeclared or given other policies since."""
     name = before.queue.name
-    live = await link.counts(name)
-    listed = next(iter(await statistics_of(broker, link, (name,))), None)
+    live = await gateway.counts(name)
+    listed = next(iter(await listed_or_none(gateway, (name,))), None)
     settings = listed.queue if listed else None
-    behaviour = await _behaviour(link, options, name, settings, before.queue)
+    behaviour = await _behaviour(gateway, options, name, settings, before.queue)
     if before.queue.type not in (None, behaviour.queue.type):
         # Reconnect, as the lease, the prefetch and the control channel all depend on the type.
-        link.abort(Unreachable(f"'{name}' is a {behaviour.queue.type} queue now"))
-    has_no_returns = live.is_blank and not live.came_late
+        gateway.link.abort(Unreachable(f"'{name}' is a {behaviour.queue.type} queue now"))
+    ready = None if isinstance(live, Unknown) else live.ready
+    has_no_returns = not isinstance(live, Unknown) and live.is_blank
     if listed and listed.unacked is not None:
-        has_no_returns = listed.unacked == 0 and 0 in (listed.returned, live.ready)
-    found = await _with_mark(broker, link, behaviour)
+        has_no_returns = listed.unacked == 0 and 0 in (listed.returned, ready)
+    found = await _with_mark(gateway, behaviour)
     is_old = behaviour.queue is before.queue
     return replace(found, has_no_returns=has_no_returns, policy_is_old=is_old)
 
 
-async def _with_mark(broker: Broker, link: Link, behaviour: Behaviour) -> Inspection:
+async def _with_mark(gateway: Gateway, behaviour: Behaviour) -> Inspection:
     if behaviour.visible_delivery_limit is None:
         return Inspection(behaviour)
-    return Inspection(behaviour, await read_mark(broker, link, behaviour.queue.name))
+    return Inspection(behaviour, await read_mark(gateway, behaviour.queue.name))
 
 
 async def _behaviour(
-    link: Link, options: Options, name: str, listed: Queue | None, before: Queue | None
+    gateway: Gateway, options: Options, name: str, listed: Queue | None, before: Queue | None
 ) -> Behaviour:
-    queue = listed or await settings_by_redeclaring(link, name)
-    await _require_sac(link, queue, options)
+    queue = listed or await settings_by_redeclaring(gateway.link, name)
+    await _require_sac(gateway, queue, options)
     if not (queue or before or options.assume_sac):
         raise CannotTell(
             f"cannot tell whether '{name}' is a single-active-consumer queue",
             "That needs the management API, or the configure permission on the queue.",
             "If you are sure that it is, give --assume-sac.",
         )
-    kind = queue.type if queue else await type_by_subscribing(link, name)
+    kind = queue.type if queue else await type_by_subscribing(gateway.link, name)
     if before and kind in (None, before.type) and not (queue and queue.policy_is_known):
         queue = before
-    queue = queue or Queue(name, link.vhost, kind, policy_is_known=False)
-    return Behaviour(queue, link.version)
+    queue = queue or Queue(name, gateway.vhost, kind, policy_is_known=False)
+    return Behaviour(queue, gateway.version)
 
 
-async def _require_sac(link: Link, queue: Queue | None, options: Options) -> None:
+async def _require_sac(gateway: Gateway, queue: Queue | None, options: Options) -> None:
     if queue:
         refuse_stream(queue)
     if queue and queue.holds_for:
@@ -163,15 +166,15 @@ async def _require_sac(link: Link, queue: Queue | None, options: Options) -> Non
         )
     on_trial = options.drill_mode != "sac" and options.name.startswith(DRILL_PREFIX)
     if queue and not queue.is_sac and not on_trial:
-        raise not_sac_error(queue.name, (await link.counts(queue.name)).consumers)
+        raise not_sac_error(queue.name, (await gateway.sure_counts(queue.name)).consumers)
 
 
-async def check_held_queues(broker: Broker, link: Link, target: Target) -> None:
+async def check_held_queues(gateway: Gateway, target: Target) -> None:
     """Refuse a `QUEUE.held` that is an application's. The API can tell, and a declare cannot."""
     for queue in target.queues:
         name = check_name(held_name(queue))
-        if await exists(link, name):
-            for each in await statistics_of(broker, link, (name,)):
+        if await gateway.exists(name):
+            for each in await listed_or_none(gateway, (name,)):
                 if each.queue.holds_for is None:
                     raise not_ours_error(queue)
 
@@ -202,7 +205,7 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
     stops_at_failure = options.max_attempts is not None and not options.park
     for behaviour in queues.behaviours:
         name = behaviour.queue.name
-        if behaviour.delivery_limit is UNKNOWN:
+        if isinstance(behaviour.delivery_limit, Unknown):
             if stops_at_failure:
                 cause = (
                     f"{refusal}: '{name}' may have a delivery limit, and its policy cannot be read"
@@ -230,29 +233,25 @@ def _make_room_for_files(files: int, what: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 
 
-async def wait_until_open(
-    broker: Broker, link: Link, target: Target, is_trusted: bool, say: Say
-) -> None:
+async def wait_until_open(gateway: Gateway, target: Target, is_trusted: bool, say: Say) -> None:
     """Wait while a migration keeps the queue closed. If unsure, go on only if `is_trusted`."""
     queue = target.queues[0]
-    try:
-        if not await is_closed(broker, link, queue):
-            return
-    except CannotTell as doubt:
+    if isinstance(closed := await is_closed(gateway, queue), Unknown):
         if not is_trusted:
-            raise
-        say(f"warning: {doubt.cause}")
+            raise closed.error
+        say(f"warning: {closed.cause}")
+    if closed is not True:
         return
     say(f"'{target.name}' is closed until its migration has drained the old queue")
-    while await has_exchange(link, queue):
+    while await gateway.has_exchange(queue):
         await asyncio.sleep(0.2)
 
 
-async def wait_for_primary(link: Link, target: Target) -> bool:
+async def wait_for_primary(gateway: Gateway, target: Target) -> bool:
     """Return True if every queue has a consumer before the grace period is over."""
     deadline = monotonic() + PRIMARY_GRACE
     for queue in target.queues:
-        while not (await link.counts(queue)).consumers:
+        while isinstance(live := await gateway.counts(queue), Unknown) or not live.consumers:
             if monotonic() >= deadline:
                 return False
             await asyncio.sleep(0.05)

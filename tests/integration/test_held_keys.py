@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from sacctl.core.holding import held_mark_name
+from sacctl.core.markers import Marker
 from tests.integration.harness import Accounts, Killer, eventually, lines_of, sh
 from tests.integration.test_keyboard import Terminal
 
@@ -33,7 +33,9 @@ def stop(worker):
 
 
 def is_marked(lab, queue="q"):
-    return held_mark_name(queue) in {e["name"] for e in lab.api("GET", "exchanges", lab.vhost)}
+    return Marker.HELD.name_for(queue) in {
+        e["name"] for e in lab.api("GET", "exchanges", lab.vhost)
+    }
 
 
 def done_of_a(lab):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from sacctl.core.holding import held_mark_name
+from sacctl.core.markers import Marker
 from tests.integration.harness import Accounts, Relay, eventually, no_api, sh
 from tests.integration.harness.accounts import HANDLER
 from tests.service import Service, http_answer
@@ -22,7 +22,7 @@ def accounts(lab):
 
 def is_tidy(lab):
     exchanges = {each["name"] for each in lab.api("GET", "exchanges", lab.vhost)}
-    return held_mark_name("q") not in exchanges and lab.ready("q.held") == 0
+    return Marker.HELD.name_for("q") not in exchanges and lab.ready("q.held") == 0
 
 
 def test_the_others_flow_and_a_deploy_of_the_fix_is_the_whole_recovery(lab, accounts, kind):

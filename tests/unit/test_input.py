@@ -80,25 +80,33 @@ def test_a_flag_a_handlers_options_and_an_option_over_its_variable_are_no_repeat
     [
         ("declare q --arg x-a=1 --arg x-a=2", "--arg x-a is given twice"),
         ("declare q --arg x-a=1 --arg x-a=true", "--arg x-a is given twice"),
-        ("consume q --drain -- cat", "--drain has no effect"),
-        ("consume q --no-body -- cat", "--no-body needs --log"),
-        ("consume q --retry-max 1s", "a handler is missing"),
-        ("check --definitions f --max-backlog 0", "--max-backlog has no effect with --definitions"),
-        ("check --definitions f --min-standbys 1", "--min-standbys has no effect"),
-        ("check --definitions f --vhost v", "--vhost has no effect"),
-        ("status q --active --ignore stuck", "--ignore has no effect with --active"),
         ("status q --ca-file ca.pem", "--ca-file has no effect"),
-        ("migrate a b --yes --abort --type quorum", "--type has no effect with --abort"),
         ("migrate a b --yes --arg x-a=1 --arg x-a=2", "--arg x-a is given twice"),
-        ("migrate a b --yes --force --watch-for 1m", "--force and --watch-for"),
-        ("drill --worker true --prefetch 5", "--prefetch has no effect with --worker"),
-        ("drill --compare --mode exclusive", "--mode has no effect with --compare"),
     ],
 )
-def test_what_would_be_ignored_is_refused(offline, line, cause):
+def test_what_would_be_lost_is_refused(offline, line, cause):
     """C11."""
-    done = offline(*line.split(), code=3 if line.startswith("check") else 2)
-    assert cause in done.stdout + done.stderr
+    assert cause in offline(*line.split(), code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("consume q --drain -- cat", "--drain"),
+        ("consume q --no-body -- cat", "--no-body"),
+        ("consume q --retry-max 1s", "--retry-max"),
+        ("check --definitions f --max-backlog 0", "--max-backlog"),
+        ("check --definitions f --vhost v", "--vhost"),
+        ("status q --active --ignore stuck", "--ignore"),
+        ("migrate a b --yes --abort --type quorum", "--type"),
+        ("migrate a b --yes --force --watch-for 1m", "--watch-for"),
+        ("drill --worker true --prefetch 5", "--prefetch"),
+        ("drill --compare --mode exclusive", "--mode"),
+    ],
+)
+def test_an_option_without_effect_is_named_and_the_command_goes_on(offline, line, option):
+    """C11."""
+    assert f"warning: {option} has no effect" in offline(*line.split(), code=3).stderr
 
 
 def test_variables_that_have_no_effect_are_left_alone(offline):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from sacctl.broker import properties
 from sacctl.core.messages import Delivery
-from sacctl.core.origins import FAILED, Origin, origin_of, queues_reached, stale_headers
+from sacctl.core.origins import FAILED, Origin, origin_of, stale_headers
+from sacctl.core.routing import End, Exchange, Route, Topology
 
 NSB, REBUS, SPRING = "NServiceBus.FailedQ", "rbs2-source-queue", "x-original-routingKey"
 MT, WOLVERINE, EXCHANGE = "MT-Fault-InputAddress", "original-destination", "x-original-exchange"
@@ -50,7 +51,8 @@ LOOP = deaths(died("pay.retry", "expired", "later", "retries"), died("pay", key=
 )
 def test_a_framework_names_the_queue(headers, queue, key):
     """C7"""
-    assert origin(headers) == Origin(queue, FAILED, key, stale_headers=frozenset(headers))
+    assert origin(headers) == Origin(queue, FAILED, key)
+    assert stale_headers(message(headers)) == set(headers)
 
 
 @pytest.mark.parametrize("key", ["sales", ""])
@@ -153,7 +155,7 @@ def test_a_framework_and_the_deaths_may_agree(headers, expected):
     """C7, C8"""
     found = origin(headers)
     assert (found.queue, found.exchange, found.reason, found.routing_key) == expected
-    assert found.stale_headers == set(headers) - {"x-death"}
+    assert stale_headers(message(headers)) == set(headers) - {"x-death"}
 
 
 @pytest.mark.parametrize(
@@ -212,6 +214,11 @@ def test_any_headers_give_a_usable_origin_or_none(headers):
             assert name is None or len(name.encode()) <= 255
 
 
+def queues_reached(kind, bindings, key):
+    bound = [(Route("x", pattern), End(queue, False)) for queue, pattern in bindings]
+    return Topology({"x": Exchange(kind, {})}, bound).reach("x", key).certain
+
+
 def test_each_type_of_exchange_routes_in_its_own_way():
     """C7"""
     bindings = [("sales", "order.new"), ("audit", "order.*"), ("mail", "user")]
@@ -219,7 +226,7 @@ def test_each_type_of_exchange_routes_in_its_own_way():
     assert queues_reached("topic", bindings, "order.new") == {"sales", "audit"}
     assert queues_reached("fanout", bindings, "order.new") == {"sales", "audit", "mail"}
     assert queues_reached("direct", bindings, "other") == set()
-    assert queues_reached("headers", bindings, "order.new") is None
+    assert queues_reached("headers", bindings, "order.new") == set()
 
 
 @pytest.mark.parametrize(

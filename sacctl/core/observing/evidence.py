@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import BrokerError
+from sacctl.core.errors import BrokerError, CannotTell, SilentLeader
 from sacctl.core.identity import Identity
-from sacctl.core.migration import Predecessor, Unfinished
+from sacctl.core.migration import Migrations
 from sacctl.core.observing.statistics import Connection, Counts, Series, Statistics
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import Queue, Version
+from sacctl.core.unknown import Unknown
+
+NOT_COUNTED = Unknown(CannotTell("the queue could not be counted"))
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,18 @@ class Aside:
     exists: bool | None = None
     is_marked: bool | None = None
     statistics: Statistics | None = None
-    counts: Counts | None = None
+    counts: Counts | Unknown = NOT_COUNTED
 
 
 NOTHING_ASIDE = Aside(exists=False)
+NO_MIGRATIONS = Migrations()
 
 
 @dataclass(frozen=True)
 class Evidence:
     statistics: Statistics
     broker: BrokerFacts
-    counts: Counts | None = None
+    counts: Counts | Unknown = NOT_COUNTED
     askable: list[Identity] = field(default_factory=list)
     """The workers that the API shows can be asked about this queue."""
     answers: list[Answer] | None = None
@@ -52,10 +56,7 @@ class Evidence:
     """False if no source could show whether this is a SAC queue."""
     bound: list[str] | None = None
     """The queues that the group's exchange hashes over, if this queue is a partition."""
-    migration: Unfinished | None = None
-    predecessors: tuple[Predecessor, ...] = ()
-    successor: str | None = None
-    """What a finished migration has put in this queue's place."""
+    migrations: Migrations | Unknown = NO_MIGRATIONS
     parked: int | None = None
     aside: Aside = NOTHING_ASIDE
     connections: Mapping[str, Connection] = field(default_factory=dict)
@@ -87,23 +88,44 @@ class Evidence:
         return Behaviour(self.queue, self.broker.version)
 
     @property
+    def known_migrations(self) -> Migrations:
+        """For a report, which lists what was unread. No step may rest on this."""
+        return NO_MIGRATIONS if isinstance(self.migrations, Unknown) else self.migrations
+
+    @property
+    def is_known_closed(self) -> bool:
+        unfinished = self.known_migrations.unfinished
+        return unfinished is not None and unfinished.new in self.queue.topics
+
+    @property
     def needs_consumer(self) -> bool:
-        is_closed = self.migration is not None and self.migration.new in self.queue.topics
-        is_retired = self.successor is not None and self.live is not None and not self.live.ready
-        return not (is_closed or is_retired or self.queue.holds_parked or self.queue.holds_for)
+        is_retired = (
+            self.known_migrations.successor is not None
+            and self.live is not None
+            and not self.live.ready
+        )
+        return not (
+            self.is_known_closed or is_retired or self.queue.holds_parked or self.queue.holds_for
+        )
 
     @property
     def leader_is_silent(self) -> bool:
         counts = self.counts
-        if counts is None or not counts.is_blank or not self.behaviour.may_be_quorum:
+        if not self.behaviour.may_be_quorum:
             return False
+        if isinstance(counts, Unknown):
+            return isinstance(counts.error, SilentLeader)
         # With no leader, zero counts come at once. Only the API can tell that from an empty queue.
-        return counts.came_late or self.no_api is not None or self.statistics.leader_is_down
+        return counts.is_blank and (self.no_api is not None or self.statistics.leader_is_down)
 
     @property
     def live(self) -> Counts | None:
         """The live counts, unless they are only the zeros that stand in for a silent leader."""
-        return None if self.leader_is_silent else self.counts
+        if self.leader_is_silent:
+            return None
+        if isinstance(self.counts, Unknown):  # A classic queue's zeros are its own, however late.
+            return Counts(0, 0) if isinstance(self.counts.error, SilentLeader) else None
+        return self.counts
 
     @property
     def counts_standbys(self) -> bool:

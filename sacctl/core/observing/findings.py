@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from sacctl.core.errors import BadUsage
+from sacctl.core.markers import Marker
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import SET_POLICY, advice, command, restart_queue
 from sacctl.core.observing.hazards import hazards, way_past_limit
@@ -19,7 +20,6 @@ from sacctl.core.observing.progress import (
 from sacctl.core.observing.role import Role
 from sacctl.core.observing.stalls import cut_off, stall_findings
 from sacctl.core.observing.status import BLOCKED, Consumer, Finding, Severity, Status
-from sacctl.core.protocol import limit_mark_name
 from sacctl.core.queues import PARKED_SUFFIX
 from sacctl.core.text import counted, suggestion
 
@@ -100,10 +100,11 @@ def _not_sac(evidence: Evidence) -> Finding:
     message = "this is not a single-active-consumer queue, so its consumers compete"
     if evidence.live and not evidence.live.consumers:
         message += "; it has none now, and a dead-letter or retry queue is fine as it is"
-    new = evidence.migration.new if evidence.migration else f"{evidence.queue.name}-v2"
+    migrations = evidence.known_migrations
+    new = migrations.unfinished.new if migrations.unfinished else f"{evidence.queue.name}-v2"
     fix = command("migrate", evidence.queue, new)
-    if evidence.successor:
-        fix = advice(f"use '{evidence.successor}', to which it has been migrated")
+    if migrations.successor:
+        fix = advice(f"use '{migrations.successor}', to which it has been migrated")
     return Finding("not-sac", "critical", message, fix)
 
 
@@ -169,7 +170,7 @@ def _kept_out(evidence: Evidence) -> Finding | None:
     behaviour = evidence.behaviour
     fix = way_past_limit(behaviour)
     if behaviour.delivery_limit is None:
-        fix = advice(f"delete the exchange {limit_mark_name(evidence.queue.name)}")
+        fix = advice(f"delete the exchange {Marker.NEAR_LIMIT.name_for(evidence.queue.name)}")
     return Finding("at-delivery-limit", "critical", message, fix)
 
 

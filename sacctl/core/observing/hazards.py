@@ -6,10 +6,11 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
-from sacctl.core.behaviour import UNKNOWN, Behaviour
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.observing.fixes import advice, command, replacement, set_policy
 from sacctl.core.observing.status import Finding
 from sacctl.core.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, Policy, Queue
+from sacctl.core.unknown import Unknown
 
 PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
 _KNOWN_ARGUMENTS = [
@@ -74,7 +75,7 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
 
 def delivery_limit(behaviour: Behaviour) -> Finding | None:
     limit = behaviour.delivery_limit
-    if limit is UNKNOWN:  # A policy can lift the default, but only lower the queue's own.
+    if isinstance(limit, Unknown):  # A policy can lift the default, but only lower the queue's own.
         has_own = behaviour.queue.arguments.get("x-delivery-limit") is not None
         limit = behaviour.visible_delivery_limit if has_own else None
     if limit is None:

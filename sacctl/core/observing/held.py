@@ -5,6 +5,7 @@ from sacctl.core.observing.status import Consumer, Held
 from sacctl.core.protocol import HeldKey, HeldKeys, Report
 from sacctl.core.queues import held_name
 from sacctl.core.text import shorten
+from sacctl.core.unknown import Unknown
 
 TIME_TO_READ = 3.0
 """How long to wait for word from a worker that has just got `QUEUE.held`, or just emptied it."""
@@ -83,13 +84,15 @@ def _by_worker(told: HeldKeys, is_alone: bool) -> Held:
 
 def _has_reader(evidence: Evidence) -> bool:
     live, statistics = evidence.aside.counts, evidence.aside.statistics
-    return bool(live.consumers if live else statistics and statistics.consumers)
+    return bool(
+        statistics and statistics.consumers if isinstance(live, Unknown) else live.consumers
+    )
 
 
 def _copies(evidence: Evidence) -> int | None:
     """Roughly how many copies `QUEUE.held` has: all of its messages but the commit."""
     live, statistics = evidence.aside.counts, evidence.aside.statistics
-    if live and not live.consumers and not live.tells_nothing:
+    if not isinstance(live, Unknown) and not live.consumers:
         return max(0, live.ready - 1)
     if statistics is None or statistics.ready is None or statistics.unacked is None:
         return None

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import format_duration
-from sacctl.core.holding import held_mark_name, losing_setting
+from sacctl.core.holding import losing_setting
+from sacctl.core.markers import Marker
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import advice, command
 from sacctl.core.observing.held import holders, is_marked, is_named
@@ -80,7 +81,7 @@ def _perhaps_held(evidence: Evidence, status: Status, doubt: str) -> Iterator[Fi
         return
     way = "a worker with --hold finds out, at the latest with its next message"
     if evidence.aside.exists is False:
-        way = f"if it was deleted, delete the exchange {held_mark_name(evidence.queue.name)}"
+        way = f"if it was deleted, delete the exchange {Marker.HELD.name_for(evidence.queue.name)}"
     yield Finding("held", "warning", f"messages may be held: {doubt}", advice(way))
 
 

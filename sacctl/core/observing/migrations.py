@@ -11,9 +11,10 @@ from sacctl.core.text import counted
 
 
 def migration_findings(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.migration:
-        yield _unfinished(evidence.migration, evidence.queue)
-    for predecessor in evidence.predecessors:
+    migrations = evidence.known_migrations
+    if migrations.unfinished:
+        yield _unfinished(migrations.unfinished, evidence.queue)
+    for predecessor in migrations.predecessors:
         yield _old_queue(predecessor, evidence.queue)
         if predecessor.parked:
             old, new = predecessor.retirement.old, predecessor.retirement.new
@@ -42,7 +43,7 @@ def _old_queue(predecessor: Predecessor, queue: Queue) -> Finding:
         return Finding("old-queue", "critical", message, fix)
     if predecessor.holds or predecessor.received:
         count = counted(max(predecessor.holds or 0, predecessor.received or 0), "message")
-        message = f"{subject} has received {count} since '{new}' opened"
+        message = f"{subject} has received {count} since the switch to '{new}'"
         fix = f"have whatever names '{old}' send to '{new}'"
         if predecessor.holds:
             replay = command("replay", queue, f"--from={predecessor.queues[0]}", name=new)

@@ -8,8 +8,6 @@ from typing import Literal
 from sacctl.core.queues import Queue
 
 SAMPLE_INTERVAL = 5
-SIZE_LAG = SAMPLE_INTERVAL + 1
-"""The broker collects a queue's count and its size apart, so the size can be one report older."""
 TWO_REPORTS = 12.0
 """How long a change takes to show: the queue reports it, and then the API collects that report."""
 LONGEST_HISTORY = 600
@@ -157,6 +155,8 @@ class Statistics:
 
     def size_at(self, count: int | None) -> int | None:
         """Estimate the size in bytes, for a count of messages that may be newer than ours."""
+        if count == 0:
+            return 0
         if self.size is None or count is None or not self.listed:
             return None
         return self.size * max(count, self.listed) // self.listed
@@ -172,13 +172,7 @@ class Counts:
 
     ready: int
     consumers: int
-    came_late: bool = False
 
     @property
     def is_blank(self) -> bool:
-        """Whether both counts are 0, as they also are if a quorum leader is slow or missing."""
         return not self.ready and not self.consumers
-
-    @property
-    def tells_nothing(self) -> bool:
-        return self.is_blank and self.came_late

@@ -6,9 +6,10 @@ They hear of that from the holder, or read the mark that it leaves on the broker
 """
 
 from sacctl.core.behaviour import Behaviour
+from sacctl.core.markers import Marker
 from sacctl.core.observing.hazards import way_past_limit
 from sacctl.core.observing.statistics import TWO_REPORTS
-from sacctl.core.protocol import AtLimit, limit_mark_name
+from sacctl.core.protocol import AtLimit
 from sacctl.core.text import counted
 from sacctl.core.working.actions import MarkLimit, Send
 from sacctl.core.working.context import Context
@@ -133,8 +134,9 @@ def _remedy(behaviour: Behaviour, limit: int) -> str:
     fix = f"To lift it: {way_past_limit(behaviour)}"
     if behaviour.queue.policy_is_known or not limit:
         return fix
+    marker = Marker.NEAR_LIMIT.name_for(behaviour.queue.name)
     return (
         "This worker cannot read policies, so it assumes that limit and will not see it lifted: "
-        f"afterwards, delete the exchange '{limit_mark_name(behaviour.queue.name)}', or restart "
+        f"afterwards, delete the exchange '{marker}', or restart "
         f"the worker with the management API. {fix}"
     )

@@ -4,7 +4,7 @@ Each of its turns begins with a look for the mark. If that is there, the worker 
 those that hold, and stays out of line until the mark has gone.
 """
 
-from sacctl.core.holding import held_mark_name
+from sacctl.core.markers import Marker
 from sacctl.core.queues import held_name
 from sacctl.core.working.actions import ReadHeldMark
 from sacctl.core.working.context import Context
@@ -53,7 +53,7 @@ class HeldElsewhere:
             text = (
                 f"keys of '{queue}' are held in '{held_name(queue)}', and this worker would pass "
                 "them, so it waits. Run a worker with --key FIELD --hold. If that queue is empty "
-                f"or gone, delete the exchange '{held_mark_name(queue)}'."
+                f"or gone, delete the exchange '{Marker.HELD.name_for(queue)}'."
             )
         if self._told.get(queue) != text:
             self._told[queue] = text

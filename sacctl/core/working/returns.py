@@ -8,8 +8,9 @@ puts it in front again.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sacctl.core.behaviour import UNKNOWN, Behaviour
+from sacctl.core.behaviour import Behaviour
 from sacctl.core.messages import Delivery
+from sacctl.core.unknown import Unknown
 
 LARGEST_PREFETCH, UNLIMITED = 65535, 0
 RETURNS_OF_A_CIRCUIT = 3
@@ -48,7 +49,7 @@ class Circuit:
 def plan_circuit(held: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
     """How to go round the list. None if that could drop a message, a worse harm than reordering."""
     limit, by_nack = behaviour.delivery_limit, behaviour.nacks_keep_order(len(held))
-    if limit is UNKNOWN:
+    if isinstance(limit, Unknown):
         return None
     is_counted = behaviour.counts_nacks or not by_nack
     most = max(map(counted_returns, held))

@@ -6,16 +6,17 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from sacctl.broker.arrivals import Arrivals
-from sacctl.broker.link import Channel, connected
+from sacctl.broker.gateway import reaching
+from sacctl.broker.link import Channel
 from sacctl.core.balance import owner_of
 from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.observation import Observation
-from sacctl.core.observing.statistics import TWO_REPORTS
 from sacctl.core.observing.status import BLOCKED, Consumer
 from sacctl.core.protocol import Answer, Ask
 from sacctl.core.text import Say
+from sacctl.core.unknown import Unknown
 from sacctl.core.visits import (
     knows_returns,
     needs_fresh_size,
@@ -131,19 +132,17 @@ async def plan_visit(
     if not evidence.queue.is_sac:
         return await _plan_plain_visit(survey, observation, count, given, say, to_park)
     require_harmless(evidence.behaviour)
-    if (unfinished := evidence.migration) and unfinished.new in evidence.queue.topics:
+    if evidence.is_known_closed:  # If that is unknown, a visit still puts no message at risk.
         raise AnswerIsNo(
             f"'{status.name}' is closed by a migration",
             "Finish that migration first, by running its `sacctl migrate` command again.",
         )
     if needs_fresh_size(observation):
         say("waiting for the queue's present size in bytes")
-        await asyncio.sleep(TWO_REPORTS)
-        (observation,) = await survey.look(thorough=False)
-        evidence, status = observation.evidence, observation.status
-    if not knows_returns(observation) and evidence.statistics.rows is not None:
+        observation = await survey.after_next_report(status.name, with_size=True)
+    elif not knows_returns(observation) and evidence.statistics.rows is not None:
         say(_FRESH_COUNT)
-        observation = await survey.next_report()
+        observation = await survey.after_next_report(status.name)
     elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
         observation = await survey.once_listed()
     require_survives_return(observation)
@@ -167,15 +166,15 @@ async def _plan_plain_visit(
             f"{_UNTOUCHED} `sacctl peek` shows a plain queue that nobody consumes.",
         )
     if evidence.live and evidence.live.consumers:
-        async with connected(survey.broker, "sacctl look") as link:
-            require_alone(name, (await counts_after_kill(survey.broker, link, name, say)).consumers)
+        async with reaching(survey.broker, "sacctl look") as gateway:
+            require_alone(name, (await counts_after_kill(gateway, name, say)).consumers)
         (observation,) = await survey.look(thorough=False)
         evidence = observation.evidence
     require_harmless(evidence.behaviour)
     # Where the broker has no such count, going round the list finds its length.
     if evidence.statistics.returned is not None and observation.status.ready != 0:
         say(_FRESH_COUNT)
-        observation = await survey.next_report()
+        observation = await survey.after_next_report(name)
     return Visit(observation, safe_prefetch(observation, count, given), count, force=False)
 
 
@@ -212,8 +211,8 @@ async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncI
 async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arrivals]]:
     """Subscribe at the back. On leaving, restore the order of workers and returned messages."""
     status = visit.observation.status
-    async with connected(survey.broker, "sacctl look") as link:
-        channel, arrivals = await link.channel(), Arrivals(link)
+    async with reaching(survey.broker, "sacctl look") as gateway:
+        channel, arrivals = await gateway.link.channel(), Arrivals(gateway.link)
         await channel.set_prefetch(visit.prefetch)
         # Match the active consumer's priority: lower would never be next, and higher pre-empts.
         priority = status.active.priority if status.active else 0
@@ -227,7 +226,7 @@ async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arr
         try:
             yield head, arrivals
         finally:
-            if visit.owner and not link.failure:
+            if visit.owner and not gateway.link.failure:
                 await _put_first(survey, visit, visit.owner)
             if not channel.failure:
                 await _keep_returns_in_order(visit, head, arrivals)
@@ -258,7 +257,7 @@ async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -
     held = arrivals.deliveries[head.is_acked :]
     may_be_more = is_full and times_returned(held[-1]) is not None
     circuit = plan_circuit(held, behaviour) if may_be_more else None
-    if circuit and (await channel.counts(visit.queue)).ready:
+    if circuit and (isinstance(live := await channel.counts(visit.queue), Unknown) or live.ready):
         await go_round(channel, visit.queue, VISITOR_TAG, circuit)
 
 

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass
 
 from sacctl.broker import properties
-from sacctl.broker.link import Link, connect
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.link import Link
 from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
 from sacctl.core.endpoints import Broker
 from sacctl.core.messages import Delivery
@@ -13,7 +14,6 @@ from sacctl.core.queues import SAC, Queue, parked_name, target_of
 from sacctl.core.text import Say
 from sacctl.core.visits import require_keeps
 from sacctl.ops.declare import declare_durable
-from sacctl.ops.locate import exists
 from sacctl.ops.room import Room
 
 
@@ -28,7 +28,8 @@ class Parking:
 
     def __init__(self, broker: Broker, by: str, on_alarm: Say | None = None) -> None:
         """With `on_alarm`, an alarm is waited out, since an abandoned copy could still arrive."""
-        self._broker, self._by, self._on_alarm = broker, by, on_alarm
+        self._by, self._on_alarm = by, on_alarm
+        self._gateway = Gateway(broker)
         self._link: Link | None = None
         self._queues: dict[str, _ParkedQueue] = {}
         self._preparing = asyncio.Lock()
@@ -52,7 +53,7 @@ class Parking:
         async with self._preparing:
             link = await self._unblocked_link(node)
             size = len(delivery.body) + len(delivery.wire_properties)
-            parked = await self._with_room(link, name, queue.type, size)
+            parked = await self._with_room(name, queue, size)
             room = link.wire.room_for_properties
             copy = properties.for_parking(delivery.wire_properties, known, room)
             number = parked.outbox.send_copy("", name, copy, delivery.body)
@@ -69,19 +70,21 @@ class Parking:
             await asyncio.sleep(0.1)
         if self._link is None or self._link.failure:
             self._queues.clear()
-            self._link = await connect(self._broker, f"sacctl parking for {self._by}", first=node)
+            self._link = await self._gateway.connect(f"sacctl parking for {self._by}", first=node)
         return self._link
 
-    async def _with_room(self, link: Link, name: str, kind: str | None, size: int) -> _ParkedQueue:
-        parked = self._queues.get(name)
+    async def _with_room(self, name: str, origin: Queue, size: int) -> _ParkedQueue:
+        gateway, parked = self._gateway, self._queues.get(name)
         if parked is None or parked.outbox.failure:
             if parked:
                 await self._queues.pop(name).outbox.close()
-            if not await exists(link, name):
-                await declare_durable(link, name, kind, {SAC: True})
+            if not await gateway.exists(name):
+                await declare_durable(gateway, name, origin.type, {SAC: True})
             outbox = Outbox(target_of(name, None), "", COPY_TIMEOUT, self._on_alarm)
-            await outbox.open(link)
-            parked = self._queues[name] = _ParkedQueue(outbox, Room(self._broker, link, name))
+            await outbox.open(gateway.link)
+            parked = self._queues[name] = _ParkedQueue(outbox, Room(gateway, name))
+        if origin.policy_is_known and not self._on_alarm:  # A worker parks without the API too.
+            await parked.room.require_known("Nothing was parked.")
         behaviour = await parked.room.behaviour()  # A policy may apply to the parked queue.
         if behaviour.setting("message-ttl") is not None or behaviour.setting("expires") is not None:
             parked.room.forget_settings()

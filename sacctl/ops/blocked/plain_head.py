@@ -1,18 +1,19 @@
 """Read the first messages of a plain queue that nobody consumes, and leave it in its order."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from hashlib import sha256
 
 from sacctl.broker.arrivals import Arrivals
-from sacctl.broker.link import Link, connected
+from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.link import Link
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import CannotTell, SacctlError
+from sacctl.core.errors import SacctlError
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
-from sacctl.core.observing.statistics import Counts
+from sacctl.core.unknown import known
 from sacctl.core.visits import require_alone
 from sacctl.core.working.returns import LARGEST_PREFETCH, Lap, times_returned
 from sacctl.ops.blocked.head import Visit
@@ -52,27 +53,31 @@ async def read_head(broker: Broker, visit: Visit) -> list[Delivery]:
     behaviour = visit.observation.evidence.behaviour
     # A classic queue puts each message back in its place, whoever else has taken some.
     lock = only_one(broker, visit.queue) if behaviour.may_be_quorum else nullcontext()
-    async with lock, connected(broker, "sacctl look") as link:
-        before = await _counts(link, visit.queue)
+    async with lock, reaching(broker, "sacctl look") as gateway:
+        before = await gateway.sure_counts(visit.queue)
         require_alone(visit.queue, before.consumers)
         if not before.ready:
             return []
-        taken = await _take_and_return(link, behaviour, visit.prefetch, before.ready, visit.count)
+        taken = await _take_and_return(
+            gateway, behaviour, visit.prefetch, before.ready, visit.count
+        )
         held = taken.deliveries
         is_partial = 0 < visit.prefetch <= len(held) < before.ready
         if behaviour.may_be_quorum and is_partial and times_returned(held[-1]) is not None:
-            await _go_round(link, behaviour, held)
+            await _go_round(gateway, behaviour, held)
         return taken.whole
 
 
-async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> None:
+async def _go_round(gateway: Gateway, behaviour: Behaviour, held: list[Delivery]) -> None:
     """Each step closes before the next subscribes, or a plain queue would serve both at once."""
     lap, queue = GrowingLap(held), behaviour.queue.name
     try:
         while lap.wanted:
-            counts = await _counts(link, queue, lambda counts: not counts.consumers)
+            counts = await gateway.sure_counts(queue, lambda counts: not counts.consumers)
             require_alone(queue, counts.consumers)
-            taken = (await _take_and_return(link, behaviour, lap.wanted, counts.ready)).deliveries
+            taken = (
+                await _take_and_return(gateway, behaviour, lap.wanted, counts.ready)
+            ).deliveries
             if len(taken) < lap.wanted:  # The rest has expired.
                 return
             lap.take(taken)
@@ -82,29 +87,17 @@ async def _go_round(link: Link, behaviour: Behaviour, held: list[Delivery]) -> N
 
 
 async def _take_and_return(
-    link: Link, behaviour: Behaviour, prefetch: int, ready: int, shown: int = 0
+    gateway: Gateway, behaviour: Behaviour, prefetch: int, ready: int, shown: int = 0
 ) -> _Taken:
-    queue, arrivals = behaviour.queue.name, _Taken(link, shown)
-    async with link.borrowed() as channel:
+    queue, arrivals = behaviour.queue.name, _Taken(gateway.link, shown)
+    async with gateway.channel() as channel:
         arguments = behaviour.without_timeout
         await channel.consume(
             queue, arrivals.add, prefetch, consumer_tag=VISITOR_TAG, arguments=arguments
         )
-        require_alone(queue, (await channel.counts(queue)).consumers - 1)
+        require_alone(queue, known(await channel.counts(queue)).consumers - 1)
         # Fewer come only if some have expired since they were counted.
         await arrivals.reaches(min(prefetch or ready, ready), PATIENCE)
         if channel.failure:
             raise channel.failure
     return arrivals
-
-
-async def _counts(
-    link: Link, queue: str, is_awaited: Callable[[Counts], bool] = lambda _: True
-) -> Counts:
-    """Poll until `is_awaited` holds or time is up. A slow leader's zeros are never returned."""
-    counts = await link.counts_once(
-        queue, lambda now: not now.tells_nothing and is_awaited(now), PATIENCE
-    )
-    if counts.tells_nothing:
-        raise CannotTell(f"the leader of '{queue}' does not answer", "See `sacctl status`.")
-    return counts

@@ -1,30 +1,30 @@
 """Send parked messages and dead letters back to the tail of the queue that they came from."""
 
-import shlex
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from sacctl.broker import properties
-from sacctl.broker.link import connected
-from sacctl.core.deaths import first_death
+from sacctl.broker.gateway import Gateway, reaching
+from sacctl.core.deaths import short_text
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BadUsage, Missing
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
-from sacctl.core.queues import Queue, Target, parked_name, target_of
+from sacctl.core.origins import Origin, stale_headers
+from sacctl.core.queues import PARKED_SUFFIX, Target, parked_name, target_of
 from sacctl.core.replays import (
-    Origin,
     Request,
     behind_held_error,
     blockage,
     require_in_use,
-    require_outlives,
     require_ready,
     why_behind_held,
 )
-from sacctl.core.text import Say, counted
+from sacctl.core.text import Say, counted, shell_line
+from sacctl.ops.blocked.ownership import PARKED, Ownership
 from sacctl.ops.held.lookup import refuse_held_queue
 from sacctl.ops.locate import find_target
 from sacctl.ops.survey.survey import surveying
@@ -33,8 +33,14 @@ from sacctl.ops.transfer.run import Tally, Transfer, carry_out, find_backlog
 from sacctl.ops.transfer.sender import Copy
 from sacctl.ops.transfer.source import Backlog
 
-_ORIGINAL_KEYS = f"{properties.NOTE}routing-key", "x-original-routingKey"
-"""Where parking, and Spring's error queues, keep a message's routing key."""
+
+class Fate(NamedTuple):
+    """Where and why some messages died, and whether they are the target's."""
+
+    queue: str | None
+    reason: str | None
+    is_wrapped: bool
+    goes: bool
 
 
 @dataclass
@@ -45,8 +51,10 @@ class Plan:
     """One for each of the target's queues, by name."""
     backlogs: list[tuple[Backlog, Target]] = field(default_factory=list)
     """The non-empty sources, each with the goal for messages that did not die elsewhere."""
-    origins: Counter[Origin] = field(default_factory=Counter)
+    origins: Counter[Fate] = field(default_factory=Counter)
     """Where and why the messages seen so far died."""
+    found: set[str] = field(default_factory=set)
+    """Those of the request's ids that have been sent."""
     kept_back: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many messages stay because of a held key, by their queue and the reason."""
 
@@ -56,25 +64,25 @@ class Plan:
 
     @property
     def own_names(self) -> set[str]:
-        """A message that first died on one of these queues belongs to the target."""
-        return {*self.target.queues, *self.former_queues, *self.request.died_on}
+        """A message that died on one of these queues belongs to the target."""
+        return {self.target.name, *self.target.queues, *self.former_queues, *self.request.died_on}
 
     @property
     def former_queues(self) -> list[str]:
         """The queues that the target was migrated from, and that still exist."""
         evidence = self.observations[self.target.queues[0]].evidence
-        return [name for old in evidence.predecessors for name in old.queues]
+        return [name for old in evidence.known_migrations.predecessors for name in old.queues]
 
 
 async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
-    async with connected(broker, "sacctl replay") as link:
+    async with reaching(broker, "sacctl replay") as gateway:
         for name in filter(None, (request.queue, request.source)):
-            await refuse_held_queue(broker, link, name)
+            await refuse_held_queue(gateway, name)
         try:
-            target = await find_target(broker, link, request.queue)
+            target = await find_target(gateway, request.queue)
         except Missing as missing:
             if request.source:
-                option = shlex.quote(f"--died-on={request.queue}")
+                option = shell_line(f"--died-on={request.queue}")
                 missing.advice += (f"To send its dead letters to another queue, add {option}.",)
             raise
         if request.source in (target.name, *target.queues):
@@ -86,13 +94,13 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
         require_in_use(first.evidence, request)
         for name, goal in _sources(plan):
             try:
-                backlog = await find_backlog(broker, link, name, say)
+                backlog = await find_backlog(gateway, name, say)
             except Missing:
                 if request.source:
                     raise Missing(f"there is no queue '{name}'", "Check --from.") from None
                 continue
             if backlog.waiting:
-                await require_may_take(link, backlog, request.takes_all_dead_letters)
+                await require_may_take(gateway, backlog, request.takes_all_dead_letters)
                 plan.backlogs.append((backlog, goal))
     if not plan.backlogs and not request.source:
         _require_no_dead_letters(first)
@@ -139,24 +147,26 @@ def _require_no_dead_letters(seen: Observation) -> None:
         )
 
 
-async def replay(broker: Broker, plan: Plan, tally: Tally) -> None:
-    """A dry run moves nothing, and only fills in the plan's origins."""
+async def replay(broker: Broker, plan: Plan, tally: Tally, only_look: bool = False) -> None:
+    """With `only_look` it moves nothing, and only fills in the plan's origins."""
     request = plan.request
-    for backlog, goal in plan.backlogs:
-        if not (most := request.most(plan.waiting) - tally.moved):
-            return
-        has_held = any(each.status.held for each in plan.observations.values())
-        transfer = Transfer(
-            backlog,
-            plan.target,
-            _Choice(plan, goal, backlog.behaviour.queue),
-            most,
-            may_pass=has_held or request.source is not None or request.identity is not None,
-            one_by_one=request.source is None,
-            trusts_unknown=request.force,
-        )
-        async with allowing_one_return(broker, backlog, tally):
-            await carry_out(broker, transfer, tally)
+    plan.origins.clear()
+    async with reaching(broker, "sacctl replay") as gateway:
+        for backlog, goal in plan.backlogs:
+            if not (most := request.most(plan.waiting) - tally.moved):
+                return
+            has_held = any(each.status.held for each in plan.observations.values())
+            transfer = Transfer(
+                backlog,
+                plan.target,
+                _Choice(gateway, plan, goal, backlog.name, only_look),
+                most,
+                may_pass=has_held or request.source is not None or bool(request.identities),
+                one_by_one=request.source is None,
+                is_forced=request.force,
+            )
+            async with allowing_one_return(gateway, backlog, tally):
+                await carry_out(broker, transfer, tally)
 
 
 def require_none_kept_back(plan: Plan) -> None:
@@ -167,38 +177,53 @@ def require_none_kept_back(plan: Plan) -> None:
 
 
 class _Choice:
-    def __init__(self, plan: Plan, usual_goal: Target, source: Queue) -> None:
+    def __init__(
+        self, gateway: Gateway, plan: Plan, usual_goal: Target, source: str, only_look: bool
+    ) -> None:
         self._plan, self._usual_goal = plan, usual_goal
-        self._source, self._is_parked = source.name, source.holds_parked
-        self._own_names = plan.own_names
+        self._source, self._only_look, self._own_names = source, only_look, plan.own_names
+        self._ownership = Ownership(gateway, source, plan.target)
 
-    def __call__(self, message: Delivery, user: str | None) -> Copy | None:
+    async def __call__(self, delivery: Delivery, user: str | None) -> Copy | None:
         plan, request = self._plan, self._plan.request
-        # A parked message may have been round a retry loop before, which is not why it is here.
-        death = None if self._is_parked else first_death(message.headers)
-        plan.origins[Origin(death.queue, death.reason) if death else Origin(None, None)] += 1
-        if request.dry_run or (death and death.queue not in self._own_names):
-            return None
-        if request.identity is not None and not message.is_called(request.identity):
-            return None
-        goal = self._usual_goal
-        if death and death.queue in plan.observations:
-            goal = target_of(death.queue, None)
-        keys = death and death.routing_key, *map(message.headers.get, _ORIGINAL_KEYS)
-        fitting = (key for key in keys if isinstance(key, str) and len(key.encode()) <= 255)
-        wire = message.wire_properties
-        if self._is_parked:
-            wire = properties.as_before_parking(wire, user)
+        origin, message = await self._trace(delivery)
+        asked = (each for each in request.identities if each not in plan.found)
+        named = next(
+            (each for each in asked if message.is_called(each) or delivery.is_called(each)), None
+        )
+        if origin.queue is None:
+            goes = request.unknown_origin or named is not None
         else:
-            wire = properties.as_before_dying(wire, user)
-        copy = Copy(goal, next(fitting, message.routing_key), wire)
+            goes = origin.queue in self._own_names
+        goes = goes and not origin.is_wrapped
+        plan.origins[Fate(origin.queue, origin.reason, origin.is_wrapped, goes)] += 1
+        if self._only_look or not goes or (request.identities and named is None):
+            return None
+        copy = self._copy(origin, message, user)
         if not request.force and (why := self._why_it_stays(message, copy)):
             plan.kept_back[self._source, why] += 1
             return None
-        if not request.force and properties.expires(wire):
-            for queue in goal.queues:
-                require_outlives(plan.observations[queue], message)
+        plan.found.update(filter(None, [named]))
         return copy
+
+    async def _trace(self, delivery: Delivery) -> tuple[Origin, Delivery]:
+        if self._plan.request.source is None:  # All that a queue's parked queue has is its own.
+            key = short_text(delivery.headers.get(f"{properties.NOTE}routing-key"))
+            return Origin(self._source.removesuffix(PARKED_SUFFIX), PARKED, key), delivery
+        if self._source in self._plan.former_queues:
+            return Origin(self._source, "sent by name", None), delivery
+        return await self._ownership.trace(delivery)
+
+    def _copy(self, origin: Origin, message: Delivery, user: str | None) -> Copy:
+        goal, wire = self._usual_goal, message.wire_properties
+        if origin.queue in self._plan.observations:
+            goal = target_of(origin.queue, None)
+        if origin.reason == PARKED:
+            wire = properties.as_before_parking(wire, user)
+        if origin.reason != PARKED or not self._source.endswith(PARKED_SUFFIX):
+            wire = properties.as_before_dying(wire, user, stale_headers(message))
+        key = message.routing_key if origin.routing_key is None else origin.routing_key
+        return Copy(goal, key, wire)
 
     def _why_it_stays(self, message: Delivery, copy: Copy) -> str | None:
         """Look for the copy's key among the held keys of every queue that it may reach."""

@@ -2,30 +2,39 @@
 
 from collections.abc import Iterable
 
-from sacctl.broker.link import Link
-from sacctl.core.endpoints import Broker
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.markers import has_marker
 from sacctl.core.errors import WrongKind
+from sacctl.core.markers import Marker
 from sacctl.core.observing.fixes import command
 from sacctl.core.queues import HELD_SUFFIX, Queue
-from sacctl.ops.held.mark import has_held_mark
-from sacctl.ops.locate import statistics_of
+from sacctl.core.unknown import Unknown, known
 
 
-async def with_held_keys(broker: Broker, link: Link, queues: Iterable[str]) -> list[str]:
-    return [queue for queue in queues if await has_held_mark(broker, link, queue)]
+async def with_held_keys(gateway: Gateway, queues: Iterable[str]) -> list[str] | Unknown:
+    found = []
+    for queue in queues:
+        if isinstance(is_marked := await has_marker(gateway, Marker.HELD, queue), Unknown):
+            return is_marked
+        found += [queue] * is_marked
+    return found
 
 
-async def refuse_held_queue(broker: Broker, link: Link, name: str) -> None:
+async def refuse_held_queue(gateway: Gateway, name: str) -> None:
     """Refuse a `QUEUE.held`. The API identifies one; without it, the mark shows one in use."""
     if not name.endswith(HELD_SUFFIX):
         return
     queue = name.removesuffix(HELD_SUFFIX)
-    listed = await statistics_of(broker, link, (name,))
-    if listed[0].queue.holds_for if listed else await has_held_mark(broker, link, queue):
+    listed = await gateway.statistics((name,))
+    if (
+        known(await has_marker(gateway, Marker.HELD, queue))
+        if isinstance(listed, Unknown)
+        else listed[0].queue.holds_for
+    ):
         raise WrongKind(
             f"'{name}' has the held keys of '{queue}', and is not to be used directly",
             f"Nothing was changed. Name '{queue}' instead. Its workers with --hold resume them.",
-            *ways_to_held(Queue(queue, broker.vhost)),
+            *ways_to_held(Queue(queue, gateway.vhost)),
         )
 
 

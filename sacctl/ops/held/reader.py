@@ -6,18 +6,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from sacctl.broker import held_format
-from sacctl.broker.link import Channel, connected
+from sacctl.broker.gateway import reaching
+from sacctl.broker.link import Channel
+from sacctl.broker.markers import remove_marker
 from sacctl.broker.outbox import Outbox
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.holding import Commit, Copy, Probe
 from sacctl.core.identity import VISITOR_TAG
+from sacctl.core.markers import Marker
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import target_of
 from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.ops.held.contents import Contents
-from sacctl.ops.held.mark import set_held_mark
 from sacctl.ops.transfer.source import confirm_acks
 
 CONFIRM_PATIENCE = 10.0
@@ -29,10 +31,10 @@ SILENCE = 0.5
 async def reading(broker: Broker, held: Behaviour, key: str) -> AsyncIterator["Reader"]:
     name = held.queue.name
     # Probes have their own connection, as an alarm that blocks it must not hold up our leaving.
-    async with connected(broker, "sacctl probe") as out, connected(broker, "sacctl look") as link:
+    async with reaching(broker, "sacctl probe") as out, reaching(broker, "sacctl look") as gateway:
         outbox = Outbox(target_of(name, None), "", CONFIRM_PATIENCE)
-        await outbox.open(out)
-        reader = Reader(channel := await link.channel(), outbox, held, key)
+        await outbox.open(out.link)
+        reader = Reader(channel := await gateway.link.channel(), outbox, held, key)
         await channel.consume(
             name,
             reader.take,
@@ -113,7 +115,7 @@ class Reader:
         if void := self.contents.tags(Copy):
             self._ack(void)
             await self._settle()
-        await set_held_mark(self._channel.link, queue, False)
+        await remove_marker(self._channel.link, Marker.HELD, queue)
         self._ack(self.contents.tags(Commit))
 
     async def confirm_acks(self) -> None:

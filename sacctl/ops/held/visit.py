@@ -8,16 +8,18 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from sacctl.broker.link import Link, connected
+from sacctl.broker.gateway import Gateway, reaching
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, SacctlError
-from sacctl.core.holding import held_mark_name, losing_setting
+from sacctl.core.errors import AnswerIsNo, SacctlError
+from sacctl.core.holding import losing_setting
+from sacctl.core.markers import Marker
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.protocol import HeldKey
 from sacctl.core.queues import Queue, held_name
 from sacctl.core.text import Say, printable, shorten
+from sacctl.core.unknown import Unknown, known
 from sacctl.core.visits import require_harmless, require_no_alarm
 from sacctl.host.clock import monotonic
 from sacctl.ops.blocked.head import (
@@ -34,7 +36,6 @@ from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.held.contents import First
 from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
 from sacctl.ops.held.reader import Reader, reading
-from sacctl.ops.locate import exists, settings_of
 from sacctl.ops.survey.survey import Survey
 
 MOST_LISTED = 8
@@ -59,27 +60,27 @@ class HeldVisit:
 
 async def places_of(survey: Survey, name: str, key: str) -> list[str]:
     """The queue of that name, or those partitions of that group on which the key may be held."""
-    async with connected(survey.broker, "sacctl look") as link:
-        await refuse_held_queue(survey.broker, link, name)
+    async with reaching(survey.broker, "sacctl look") as gateway:
+        await refuse_held_queue(gateway, name)
         seen = {each.status.name: each for each in await survey.look(thorough=False)}
-        marked = await with_held_keys(survey.broker, link, seen)
+        marked = known(await with_held_keys(gateway, seen))
     places = [queue for queue in marked if _reported(seen[queue], key)]
     lists = {queue: seen[queue].status.held for queue in marked}
     places = places or [q for q, held in lists.items() if not (held and held.is_whole)]
     if not places:
-        known = (each.key for held in lists.values() if held for each in held.keys)
-        raise not_held_error(name, key, known)
+        keys = (each.key for held in lists.values() if held for each in held.keys)
+        raise not_held_error(name, key, keys)
     return places
 
 
 def _reported(observation: Observation, key: str) -> HeldKey | None:
     held, name = observation.status.held, shorten(key)
-    known = held.keys if held else []
-    return next((each for each in known if name in (each.key, printable(each.key))), None)
+    keys = held.keys if held else []
+    return next((each for each in keys if name in (each.key, printable(each.key))), None)
 
 
-def not_held_error(name: str, key: str, known: Iterable[str | None]) -> AnswerIsNo:
-    keys = [f"'{shorten(each)}'" for each in dict.fromkeys(known) if each is not None]
+def not_held_error(name: str, key: str, others: Iterable[str | None]) -> AnswerIsNo:
+    keys = [f"'{shorten(each)}'" for each in dict.fromkeys(others) if each is not None]
     listed = ", ".join(keys[:MOST_LISTED]) + ", and more" * (len(keys) > MOST_LISTED)
     return AnswerIsNo(
         f"the key '{shorten(key)}' is not held on '{name}'",
@@ -93,10 +94,10 @@ async def plan_held_visit(
 ) -> HeldVisit:
     (observation,) = await survey.look(thorough=False)
     require_no_alarm(alarms(survey, observation), _UNREADABLE)
-    async with connected(survey.broker, "sacctl look") as link:
-        held = await _held_queue(survey.broker, link, observation.status.name)
-        counts = await link.counts(held.queue.name)
-    has_reader = counts.consumers > 0 or counts.tells_nothing
+    async with reaching(survey.broker, "sacctl look") as gateway:
+        held = await _held_queue(gateway, observation.status.name)
+        counts = await gateway.counts(held.queue.name)
+    has_reader = isinstance(counts, Unknown) or counts.consumers > 0
     has_workers = any(each.worker_id for each in observation.status.consumers)
     if not (has_reader and (has_workers or observation.status.unlisted != 0)):
         return HeldVisit(observation, held, key, None)
@@ -104,17 +105,15 @@ async def plan_held_visit(
     return HeldVisit(main.observation, held, key, main)
 
 
-async def _held_queue(broker: Broker, link: Link, queue: str) -> Behaviour:
+async def _held_queue(gateway: Gateway, queue: str) -> Behaviour:
     name = held_name(queue)
-    if not await exists(link, name):
+    if not await gateway.exists(name):
+        marker = Marker.HELD.name_for(queue)
         raise AnswerIsNo(
             f"'{name}' has been deleted, with whatever was held in it",
-            f"To let workers without --hold in, delete the exchange '{held_mark_name(queue)}'.",
+            f"To let workers without --hold in, delete the exchange '{marker}'.",
         )
-    (settings,) = await settings_of(broker, link, (name,))
-    if settings is None:
-        raise CannotTell(f"cannot read the settings of '{name}'", "Check --api.")
-    held = Behaviour(settings, link.version)
+    held = Behaviour(known((await gateway.settings((name,)))[0]), gateway.version)
     require_harmless(held)
     if finding := losing_setting(held):
         cause = f"reading held messages could lose them: on '{name}', {finding.message}"

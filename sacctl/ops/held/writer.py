@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 
 from sacctl.broker import held_format
-from sacctl.broker.link import Link, connect
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.link import Link
 from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
@@ -20,10 +21,10 @@ API_PATIENCE = 0.25
 _ARGUMENTS = {SAC: True, HOLDS_KEYS: True, "x-overflow": "reject-publish"}
 
 
-async def declare_held(link: Link, queue: Queue) -> None:
+async def declare_held(gateway: Gateway, queue: Queue) -> None:
     """`QUEUE.held` gets the main queue's type, so that a message is as safe there as it was."""
     try:
-        await declare_durable(link, held_name(queue.name), queue.type, _ARGUMENTS)
+        await declare_durable(gateway, held_name(queue.name), queue.type, _ARGUMENTS)
     except Conflict:
         raise not_ours_error(queue.name) from None
 
@@ -61,7 +62,8 @@ class HeldWriter:
 
     def __init__(self, broker: Broker, by: str, on_alarm: Say | None = None) -> None:
         """With `on_alarm`, an alarm is waited out."""
-        self._broker, self._by, self._on_alarm = broker, by, on_alarm
+        self._by, self._on_alarm = by, on_alarm
+        self._gateway = Gateway(broker)
         self._link: Link | None = None
         self._outboxes: dict[str, Outbox] = {}
         self._settings: dict[str, _Settings] = {}
@@ -73,7 +75,7 @@ class HeldWriter:
         async with self._preparing:
             link = await self._unblocked_link(node)
             outbox = await self._outbox(link, name)
-            settings = self._settings.setdefault(name, _Settings(Room(self._broker, link, name)))
+            settings = self._settings.setdefault(name, _Settings(Room(self._gateway, name)))
         is_probe = isinstance(contents[0], Probe)
         if not is_probe and (finding := losing_setting(await settings.latest())):
             raise AnswerIsNo(f"{finding.message}. To lift that: {finding.fix}")
@@ -94,7 +96,7 @@ class HeldWriter:
             await asyncio.sleep(0.1)
         if self._link is None or self._link.failure:
             self._outboxes, self._settings = {}, {}
-            self._link = await connect(self._broker, f"sacctl holding for {self._by}", first=node)
+            self._link = await self._gateway.connect(f"sacctl holding for {self._by}", first=node)
         return self._link
 
     async def _outbox(self, link: Link, name: str) -> Outbox:

@@ -10,20 +10,19 @@ from dataclasses import dataclass
 import msgspec
 
 from sacctl.broker import properties
-from sacctl.broker.link import Link
-from sacctl.broker.management import Management
+from sacctl.broker.gateway import LONG_PATIENCE, Gateway
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell, Missing, SacctlError
+from sacctl.core.errors import AnswerIsNo, Missing, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.migration import ABORTING, COPIES, Routes
 from sacctl.core.observing.fixes import command
 from sacctl.core.queues import PARKED_SUFFIX, Queue
 from sacctl.core.text import Say, counted
+from sacctl.core.unknown import known
 from sacctl.ops.held.lookup import with_held_keys
-from sacctl.ops.locate import exists, find_target, statistics_of
+from sacctl.ops.locate import find_target
 from sacctl.ops.locks import counts_after_kill
-from sacctl.ops.migration import marks
+from sacctl.ops.migration import records
 from sacctl.ops.migration.checks import require_all_nodes
 from sacctl.ops.migration.plan import Plan, read_routes
 from sacctl.ops.migration.planning import find_unfinished
@@ -51,14 +50,13 @@ class Aborted:
     """The exchanges that once led to OLD, and now lead to neither."""
 
 
-async def find_abortable(
-    broker: Broker, link: Link, api: Management, old: str, new: str
-) -> Plan | None:
+async def find_abortable(gateway: Gateway, old: str, new: str) -> Plan | None:
     """None if traffic goes to OLD, with no migration under way."""
-    if plan := await find_unfinished(broker, link, api, old, new):
+    if plan := await find_unfinished(gateway, old, new):
         return plan
-    await find_target(broker, link, old)
-    if any((r.old, r.new) == (old, new) for r in await api.retirements(link.vhost)):
+    await find_target(gateway, old)
+    done = (await records.read_records(await gateway.api(), gateway.vhost)).retirements
+    if any((each.old, each.new) == (old, new) for each in done):
         raise AnswerIsNo(
             f"'{new}' is open, so it is too late to abort",
             "Nothing was changed. To go back, migrate it to another queue.",
@@ -67,10 +65,8 @@ async def find_abortable(
 
 
 class Abort:
-    def __init__(
-        self, broker: Broker, link: Link, api: Management, plan: Plan, force: bool, say: Say
-    ) -> None:
-        self._broker, self._link, self._api, self._plan = broker, link, api, plan
+    def __init__(self, gateway: Gateway, plan: Plan, force: bool, say: Say) -> None:
+        self._gateway, self._plan = gateway, plan
         self._force, self._say = force, say
         self._has_begun, self._tally = ABORTING in plan.flags, Tally()
         self._result = Aborted(has_copies=COPIES in plan.flags, was_interrupted=self._has_begun)
@@ -88,12 +84,12 @@ class Abort:
             raise
 
     async def _run(self) -> Aborted:
-        link, plan, result = self._link, self._plan, self._result
-        if not await exists(link, plan.old.queues[0]):
+        gateway, plan, result = self._gateway, self._plan, self._result
+        if not await gateway.exists(plan.old.queues[0]):
             cause = f"'{plan.old.name}' has been deleted, so there is nothing to go back to"
             raise Missing(cause, "Finish the migration: run it without --abort.")
-        await require_all_nodes(self._api, link.vhost)
-        self._queues = [queue for queue in plan.new.queues if await exists(link, queue)]
+        await require_all_nodes(gateway)
+        self._queues = [queue for queue in plan.new.queues if await gateway.exists(queue)]
         await self._require_unconsumed()
         await self._require_none_held()
         if not self._force and await self._waiting():
@@ -101,7 +97,7 @@ class Abort:
         if not self._has_begun:
             await self._begin()
             self._has_begun = True
-        back = Switch(link, self._api, plan.new, plan.old)
+        back = Switch(gateway, plan.new, plan.old)
         routes = await self._routes_back()
         if routes.old or routes.switch_leads_to_old:
             await back.divert()
@@ -113,25 +109,27 @@ class Abort:
         result.moved, result.left = self._tally.moved, await self._waiting()
         bound = {route.source for route in (await self._routes_back()).new}
         result.unbound_sources = tuple(sorted(set(plan.note.sources) - bound))
-        await marks.open_up(link, plan.new)
+        await records.open_up(gateway, plan.new)
         return result
 
     async def _begin(self) -> None:
         """Finish or undo the forward switch, so that the switch back has a clean start."""
-        link, plan, routes = self._link, self._plan, self._plan.routes
+        gateway, plan, routes = self._gateway, self._plan, self._plan.routes
         if routes.have_switched or routes.new:
             await self._require_quiet()
-        await marks.close(link, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode())
+        await records.close(
+            gateway, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode()
+        )
         if routes.lead_to_both:
             self._result.has_copies = True
-            await marks.flag(link, plan.old.name, plan.new, COPIES)
-        forward = Switch(link, self._api, plan.old, plan.new)
+            await records.flag(gateway, plan.old.name, plan.new, COPIES)
+        forward = Switch(gateway, plan.old, plan.new)
         await (forward.tidy_up() if routes.have_switched and self._queues else forward.undo())
-        await marks.flag(link, plan.old.name, plan.new, ABORTING)
+        await records.flag(gateway, plan.old.name, plan.new, ABORTING)
 
     async def _routes_back(self) -> Routes:
         plan = self._plan
-        return await read_routes(self._api, self._link.vhost, plan.new, plan.old)
+        return await read_routes(self._gateway, plan.new, plan.old)
 
     async def _catch_up(self) -> None:
         """Move messages back until NEW is empty, or as near to that as its publishers allow."""
@@ -155,13 +153,13 @@ class Abort:
 
     async def _require_unconsumed(self) -> None:
         for queue in self._queues:
-            if (await counts_after_kill(self._broker, self._link, queue, self._say)).consumers:
+            if (await counts_after_kill(self._gateway, queue, self._say)).consumers:
                 cause = f"'{queue}' has a consumer, which takes the messages that are to go back"
                 raise AnswerIsNo(cause, "Stop it, and run this again.")
 
     async def _require_none_held(self) -> None:
         """A worker that started too early may have held messages, which the rest would overtake."""
-        for queue in await with_held_keys(self._broker, self._link, self._queues):
+        for queue in known(await with_held_keys(self._gateway, self._queues)):
             park = command("park", Queue(queue, self._plan.vhost), "--held", "KEY")
             raise AnswerIsNo(
                 f"'{queue}' has held messages, which are older than those that are to go back",
@@ -170,36 +168,35 @@ class Abort:
             )
 
     async def _require_outlive(self) -> None:
-        link = self._link
-        for each in await statistics_of(self._broker, link, self._plan.old.queues):
-            name, ttl = each.queue.name, Behaviour(each.queue, link.version).setting("message-ttl")
-            if ttl is not None and not (await link.counts(name)).consumers:
+        gateway = self._gateway
+        for each in known(await gateway.statistics(self._plan.old.queues, LONG_PATIENCE)):
+            name, ttl = (
+                each.queue.name,
+                Behaviour(each.queue, gateway.version).setting("message-ttl"),
+            )
+            if ttl is not None and not (await gateway.sure_counts(name)).consumers:
                 raise AnswerIsNo(
                     f"nobody consumes '{name}', and its messages expire after {ttl:,} ms",
                     "Start a consumer first, or give --force.",
                 )
 
     async def _waiting(self) -> int:
-        counts = [await self._link.counts(queue) for queue in self._queues]
-        if any(each.tells_nothing for each in counts):
-            cause = f"'{self._plan.new.name}' is too slow to say what it holds"
-            raise CannotTell(cause, "Nothing is lost. Run this again.")
-        return sum(each.ready for each in counts)
+        return sum([(await self._gateway.sure_counts(queue)).ready for queue in self._queues])
 
     async def _move_all(self) -> int:
-        broker, old, tally = self._broker, self._plan.old, self._tally
+        broker, old, tally = self._gateway.broker, self._plan.old, self._tally
         before = tally.moved
 
-        def as_it_is(message: Delivery, user: str | None) -> Copy:
+        async def as_it_is(message: Delivery, user: str | None) -> Copy:
             wire = properties.for_resending(message.wire_properties, user)
             return Copy(old, message.routing_key, wire)
 
         for queue in self._queues:
-            backlog = await find_backlog(broker, self._link, queue, self._say)
+            backlog = await find_backlog(self._gateway, queue, self._say)
             if not backlog.waiting:
                 continue
-            await require_may_take(self._link, backlog, takes_all=True)
-            transfer = Transfer(backlog, old, as_it_is, backlog.waiting, trusts_unknown=self._force)
-            async with allowing_one_return(broker, backlog, tally):
+            await require_may_take(self._gateway, backlog, takes_all=True)
+            transfer = Transfer(backlog, old, as_it_is, backlog.waiting, is_forced=self._force)
+            async with allowing_one_return(self._gateway, backlog, tally):
                 await carry_out(broker, transfer, tally)
         return tally.moved - before

@@ -4,8 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from sacctl.broker.link import Link
-from sacctl.broker.management import Management
+from sacctl.broker.gateway import Gateway
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import (
     AnswerIsNo,
@@ -13,7 +12,7 @@ from sacctl.core.errors import (
     WrongKind,
 )
 from sacctl.core.leads import DLK, DLX, by_new_queue
-from sacctl.core.migration import SWITCHABLE, End
+from sacctl.core.migration import SWITCHABLE, is_ours
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.hazards import hazards
 from sacctl.core.pause import Sample, losses
@@ -22,6 +21,7 @@ from sacctl.core.queues import (
     Queue,
     Target,
 )
+from sacctl.core.routing import End
 from sacctl.ops.migration.plan import Plan
 
 UNCHANGED = "Nothing was changed."
@@ -61,22 +61,35 @@ def require_survives_pause(plan: Plan, sample: Sample) -> None:
             "Raise that for the migration, or give --force to accept the loss.",
             f"{UNCHANGED} {OR_WITH_A_PAUSE}",
         )
+    if (
+        plan.new_behaviour
+        and len(set(map(plan.new_behaviour.priority_class, sample.priorities))) > 1
+    ):
+        seen = ", ".join(
+            sorted("none" if each is None else str(each) for each in sample.priorities)
+        )
+        raise AnswerIsNo(
+            f"'{plan.new.name}' would reorder messages by their priorities, which differ: {seen}",
+            "Have them set one priority, or give --type classic, which ignores it.",
+            f"{UNCHANGED} --force accepts that order.",
+        )
 
 
-async def require_unconsumed(link: Link, new: Target, must_be_empty: bool) -> None:
+async def require_unconsumed(gateway: Gateway, new: Target, must_be_empty: bool) -> None:
     for queue in new.queues:
-        counts = await link.counts(queue)
+        counts = await gateway.sure_counts(queue)
         if counts.consumers:
             raise AnswerIsNo(
                 f"'{queue}' has a consumer too early, which may overtake the old queue's messages",
                 "Stop it, and run this again. A sacctl worker waits only if it starts once migrate "
                 "has said that the queue is closed.",
             )
-        if must_be_empty and (counts.ready or counts.came_late):
-            raise AnswerIsNo(f"'{queue}' is not known to be empty", f"{UNCHANGED} Empty it first.")
+        if must_be_empty and counts.ready:
+            raise AnswerIsNo(f"'{queue}' is not empty", f"{UNCHANGED} Empty it first.")
 
 
-async def require_switchable(api: Management, vhost: str, plan: Plan, settings: Queue) -> None:
+async def require_switchable(gateway: Gateway, plan: Plan, settings: Queue) -> None:
+    api, vhost = await gateway.api(), gateway.vhost
     old, new, routes = plan.old, plan.new, plan.routes
     if settings.group and not old.is_group:
         raise WrongKind(f"'{old.name}' is a partition", f"Migrate its group, '{settings.group}'.")
@@ -97,29 +110,29 @@ async def require_switchable(api: Management, vhost: str, plan: Plan, settings: 
             raise WrongKind(cause, _WITH_A_PAUSE)
     for group, queue in ((g.name, q) for g in (old, new) if g.is_group for q in g.queues):
         routes_to_it = await api.routes_to(vhost, End(queue, False))
-        if others := [r for r in routes_to_it if r.source != group and not r.is_ours]:
+        if others := [r for r in routes_to_it if r.source != group and not is_ours(r)]:
             cause = f"the partition '{queue}' has a binding of its own, to {others[0]}"
             raise WrongKind(cause, f"{UNCHANGED} Remove it, or bind the group instead.")
     for taken in [queue for queue in new.queues if await api.exchange(vhost, queue)]:
         cause = f"an exchange has the name '{taken}', which migrate needs to hold workers back"
         raise WrongKind(cause, f"{UNCHANGED} Choose another name.")
-    await require_all_nodes(api, vhost)
+    await require_all_nodes(gateway)
 
 
-async def require_all_nodes(api: Management, vhost: str) -> None:
-    states = await api.node_states(vhost)
+async def require_all_nodes(gateway: Gateway) -> None:
+    states = await (await gateway.api()).node_states(gateway.vhost)
     if down := [node for node, state in states.items() if state != "running"]:
         cause = f"the node {down[0]} is not running, and would see several steps at once"
         raise AnswerIsNo(cause, "Traffic is not affected. Run this again when it is back.")
 
 
-async def check_settings(api: Management, link: Link, plan: Plan, old: Queue) -> None:
-    note, name = plan.note, plan.new.queues[0]
-    blank = Queue(name, link.vhost, note.type, plan.all_arguments)
-    new = with_policies(blank, link.version, await api.policies(link.vhost), None)
-    _carry_dead_lettering(plan, Behaviour(old, link.version), Behaviour(new, link.version))
+async def check_settings(gateway: Gateway, plan: Plan, old: Queue) -> None:
+    api, note, name = await gateway.api(), plan.note, plan.new.queues[0]
+    blank = Queue(name, gateway.vhost, note.type, plan.all_arguments)
+    new = with_policies(blank, gateway.version, await api.policies(gateway.vhost), None)
+    _carry_dead_lettering(plan, Behaviour(old, gateway.version), Behaviour(new, gateway.version))
     new = replace(new, arguments=plan.all_arguments)
-    plan.new_behaviour = Behaviour(new, link.version)
+    plan.new_behaviour = Behaviour(new, gateway.version)
     plan.leads += by_new_queue(plan.old, plan.new_behaviour)
     before, after = (
         [f"'{p.name}' {p.definition}" for p in (queue.policy, queue.operator_policy) if p]
@@ -135,7 +148,7 @@ async def check_settings(api: Management, link: Link, plan: Plan, old: Queue) ->
             raise WrongKind(cause, f"{UNCHANGED} To lift that:", finding.fix)
         plan.warnings.append(f"on '{name}', {finding.message}")
     with suppress(BrokerError, re.error):  # Only an administrator may ask.
-        for user, pattern in (await api.read_permissions(link.vhost)).items():
+        for user, pattern in (await api.read_permissions(gateway.vhost)).items():
             if pattern and re.search(pattern, old.name) and not re.search(pattern, name):
                 plan.warnings.append(f"user '{user}' may read '{old.name}', and not '{name}'")
 

@@ -3,21 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from sacctl.broker.link import Link
-from sacctl.broker.management import Management
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, CannotTell
+from sacctl.broker.gateway import Gateway
+from sacctl.core.errors import AnswerIsNo
 from sacctl.core.migration import COPIES, Routes
-from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.emptiness import Emptiness, Empty
 from sacctl.core.observing.groups import total
 from sacctl.core.observing.observation import Observation
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.text import Say
 from sacctl.host.clock import monotonic
-from sacctl.ops.held.lookup import with_held_keys
-from sacctl.ops.migration import marks
+from sacctl.ops.migration import records
 from sacctl.ops.migration.checks import require_unconsumed, way_to_release
 from sacctl.ops.migration.plan import Plan, read_routes
+from sacctl.ops.migration.watch import Tap
 from sacctl.ops.survey.survey import surveying
 
 POLL = 0.3
@@ -30,15 +28,13 @@ OnProgress = Callable[[int | None], None]
 class Draining:
     """A fast consumer keeps OLD empty, so its counters have to stand still as well."""
 
-    def __init__(self, broker: Broker, link: Link, plan: Plan, force: bool, say: Say) -> None:
-        self._broker, self._link, self._plan, self._force, self._say = (
-            broker,
-            link,
-            plan,
-            force,
-            say,
-        )
-        self._drains = defaultdict[str, Drain](Drain)
+    def __init__(
+        self, gateway: Gateway, plan: Plan, tap: Tap | None, force: bool, say: Say
+    ) -> None:
+        self._gateway, self._plan, self._tap = gateway, plan, tap
+        self._force, self._say = force, say
+        self._emptiness = defaultdict[str, Emptiness](Emptiness)
+        self._has_counted_more = False
         self._began = self._stirred = monotonic()
         self._first_empty: float | None = None
         self._counters: tuple[object, object] | None = None
@@ -47,23 +43,20 @@ class Draining:
 
     async def run(self, deadline: float, on_progress: OnProgress) -> None:
         old, told = self._plan.old.name, set[str]()
-        async with surveying(self._broker, old, for_drain=True) as survey:
+        async with surveying(self._gateway.broker, old, for_drain=True) as survey:
             async for seen in survey.looks(deadline - monotonic(), thorough=False, pause=POLL):
-                await require_unconsumed(self._link, self._plan.new, must_be_empty=False)
+                await require_unconsumed(self._gateway, self._plan.new, must_be_empty=False)
                 if not any(each.evidence.no_api for each in seen):  # No API: none counts as empty.
-                    await self._require_routes(survey.management)
+                    await self._require_routes()
                 on_progress(total([n for o in seen for n in (o.status.ready, o.status.unacked)]))
-                unmet = [
-                    f"'{each.status.name}' has {reason}"
-                    for each in seen
-                    if (reason := self._drains[each.status.name].unmet(each))
-                ]
-                # After the look, since a worker sets the mark before it moves a message out.
-                held = await self._about_held()
-                self._note(seen, is_empty=not (unmet or held))
-                if not (unmet or held) and monotonic() - self._stirred > TAG_LAG:
-                    return
-                for problem in *self._problems(seen), *held:
+                verdicts = [self._emptiness[each.status.name].judge(each) for each in seen]
+                unmet = [each.cause for each in verdicts if not isinstance(each, Empty)]
+                self._note(seen, is_empty=not unmet)
+                if self._tap:
+                    await self._tap.end_once_reported(self._plan, self._say)
+                if not unmet and monotonic() - self._stirred > TAG_LAG:
+                    return self._warn_if_unwatched()
+                for problem in self._problems(seen):
                     unmet.insert(0, problem)
                     if problem not in told:
                         told.add(problem)
@@ -76,14 +69,11 @@ class Draining:
             f"To go back instead: {self._plan.abort_command}",
         )
 
-    async def _about_held(self) -> list[str]:
-        plan = self._plan
-        try:
-            held = await with_held_keys(self._broker, self._link, plan.old.queues)
-        except CannotTell as doubt:
-            return [f"cannot tell whether '{plan.old.name}' has held messages: {doubt.cause}"]
-        closed = f"has held messages, so '{plan.new.name}' stays closed."
-        return [f"'{queue}' {closed} {way_to_release(plan.vhost, queue)}" for queue in held]
+    def _warn_if_unwatched(self) -> None:
+        if self._has_counted_more and not self._tap:
+            what = f"messages sent to '{self._plan.old.name}' by name just after the switch"
+            self._plan.unchecked.append(f"{what}, as its traffic was not watched")
+            self._say(f"warning: could not check for {self._plan.unchecked[-1]}")
 
     def _note(self, seen: list[Observation], is_empty: bool) -> None:
         now, statistics = monotonic(), [each.evidence.statistics for each in seen]
@@ -94,6 +84,7 @@ class Draining:
             assert self._counters is not None
             quiet_since = self._began if counters[0] != self._counters[0] else self._first_empty
             self._still_receives |= quiet_since is not None and now - quiet_since > LATE_REPORT
+            self._has_counted_more |= counters[0] != self._counters[0]
             self._stirred = now
         self._counters = counters
         if not self._force and any(each.has_consumer_without_counters for each in statistics):
@@ -103,6 +94,9 @@ class Draining:
 
     def _problems(self, seen: list[Observation]) -> Iterator[str]:
         old, since = self._plan.old.name, self._unwatchable_since
+        for queue in (each.status.name for each in seen if each.status.is_holding):
+            closed = f"has held messages, so '{self._plan.new.name}' stays closed."
+            yield f"'{queue}' {closed} {way_to_release(self._plan.vhost, queue)}"
         if self._still_receives:
             yield (
                 f"'{old}' still receives: a publisher names it, and has to be moved. To go back "
@@ -118,11 +112,11 @@ class Draining:
         elif any(o.status.ready and (live := o.evidence.live) and not live.consumers for o in seen):
             yield f"nobody consumes '{old}': start its consumers, so that it drains"
 
-    async def _require_routes(self, api: Management) -> None:
-        link, plan = self._link, self._plan
-        routes = await read_routes(api, link.vhost, plan.old, plan.new)
+    async def _require_routes(self) -> None:
+        gateway, plan = self._gateway, self._plan
+        routes = await read_routes(gateway, plan.old, plan.new)
         if routes.old:
-            await marks.flag(link, plan.old.name, plan.new, COPIES)
+            await records.flag(gateway, plan.old.name, plan.new, COPIES)
             raise AnswerIsNo(
                 f"'{plan.old.name}' was bound again, to {routes.old[0]}, so messages go to both",
                 f"'{plan.new.name}' stays closed. Remove that binding, and run this again.",

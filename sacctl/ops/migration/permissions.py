@@ -3,16 +3,22 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from sacctl.broker.link import Channel, Link
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.link import Channel
 from sacctl.core.errors import Forbidden, Missing, Refused
-from sacctl.core.migration import REGISTRY, RETIRED, Route, helper_name
+from sacctl.core.migration import REGISTRY, RETIRED, helper_name
 from sacctl.core.queues import Target
+from sacctl.core.routing import Route
 
 _INVALID = {"x-message-ttl": -1}
 
 
 async def missing_permissions(
-    link: Link, old: Target, new: Target, routes: list[Route], dead_letter_exchange: str | None
+    gateway: Gateway,
+    old: Target,
+    new: Target,
+    routes: list[Route],
+    dead_letter_exchange: str | None,
 ) -> list[str]:
     helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
     helpers += helper_name(new.name, "lock"), REGISTRY, RETIRED
@@ -24,7 +30,7 @@ async def missing_permissions(
 
     async def refusal(request: Callable[[Channel], Awaitable[None]]) -> str | None:
         try:
-            async with link.borrowed() as channel:
+            async with gateway.channel() as channel:
                 await request(channel)
         except Forbidden as error:
             return error.cause

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from sacctl.broker.management import Management
+from sacctl.broker.gateway import Gateway
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.leads import Lead
-from sacctl.core.migration import End, Routes, helper_name
+from sacctl.core.migration import Routes, helper_name, is_ours
 from sacctl.core.observing.fixes import command
 from sacctl.core.queues import (
     PARTITIONS,
@@ -16,6 +16,7 @@ from sacctl.core.queues import (
     Queue,
     Target,
 )
+from sacctl.core.routing import End
 from sacctl.ops.declare import Declaration, full_arguments
 
 
@@ -45,6 +46,8 @@ class Plan:
     """What sends to OLD by its name."""
     unchecked: list[str] = field(default_factory=list)
     parked: int = 0
+    late: int = 0
+    """How many messages were sent to OLD by name while it drained."""
     with_held_keys: list[str] = field(default_factory=list)
     """OLD's queues that have held keys."""
     left_behind: dict[str, str] = field(default_factory=dict)
@@ -76,15 +79,16 @@ def end_of(target: Target) -> End:
     return End(target.name, target.is_group)
 
 
-async def read_routes(api: Management, vhost: str, old: Target, new: Target) -> Routes:
+async def read_routes(gateway: Gateway, old: Target, new: Target) -> Routes:
+    api, vhost = await gateway.api(), gateway.vhost
     switch = helper_name(old.name, "switch")
     to_old, to_new = (
         await api.routes_to(vhost, end_of(old)),
         await api.routes_to(vhost, end_of(new)),
     )
     return Routes(
-        old=[route for route in to_old if not route.is_ours],
+        old=[route for route in to_old if not is_ours(route)],
         switch=await api.routes_to(vhost, End(switch, True)),
-        new=[route for route in to_new if not route.is_ours],
+        new=[route for route in to_new if not is_ours(route)],
         switch_leads_to_old=any(route.source == switch for route in to_old),
     )

@@ -5,20 +5,18 @@ from dataclasses import replace
 
 import msgspec
 
-from sacctl.broker.link import Link
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.management import Management
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.endpoints import Broker
 from sacctl.core.errors import (
     AnswerIsNo,
     BadUsage,
     Forbidden,
     Missing,
-    OtherBroker,
     WrongKind,
 )
 from sacctl.core.leads import DLX, by_federation
-from sacctl.core.migration import MARK, carried_over
+from sacctl.core.migration import carried_over
 from sacctl.core.policies import with_policies
 from sacctl.core.queues import (
     Queue,
@@ -28,10 +26,11 @@ from sacctl.core.queues import (
     refuse_stream,
     target_of,
 )
+from sacctl.core.unknown import known
 from sacctl.ops.declare import Declaration, declare
 from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
 from sacctl.ops.leads import find_leads
-from sacctl.ops.locate import find_target, require_bindings
+from sacctl.ops.locate import check_bindings, find_target
 from sacctl.ops.migration.checks import (
     UNCHANGED,
     check_settings,
@@ -40,54 +39,54 @@ from sacctl.ops.migration.checks import (
 )
 from sacctl.ops.migration.permissions import missing_permissions
 from sacctl.ops.migration.plan import Note, Plan, read_routes
+from sacctl.ops.migration.records import convert, read_note, read_records
 
 
-async def find_unfinished(
-    broker: Broker, link: Link, api: Management, old_name: str, new_name: str
-) -> Plan | None:
-    vhost, overview = broker.vhost, await api.overview()
-    if not await api.serves(overview, link.cluster, vhost, link.mark):
-        raise OtherBroker("--url and --api lead to different brokers", UNCHANGED)
+async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> Plan | None:
+    api, vhost = await gateway.api(), gateway.vhost
+    listed = await read_records(api, vhost)
+    await convert(gateway, api, listed.outdated)
     if not (note := await _read_note(api, vhost, old_name, new_name)):
         return None
-    old = await _find(broker, link, old_name) or target_of(old_name, None)
+    old = await _find(gateway, old_name) or target_of(old_name, None)
     new = target_of(new_name, note.partitions)
-    listed = await api.migrations(vhost)
-    flags = next((each.flags for each in listed if each.new == new_name), frozenset[str]())
-    return Plan(vhost, old, new, note, await read_routes(api, vhost, old, new), True, flags)
+    flags = next(
+        (each.flags for each in listed.unfinished if each.new == new_name), frozenset[str]()
+    )
+    return Plan(vhost, old, new, note, await read_routes(gateway, old, new), True, flags)
 
 
 async def make_plan(
-    broker: Broker, link: Link, api: Management, old_name: str, wanted: Declaration, keyed: bool
+    gateway: Gateway, old_name: str, wanted: Declaration, keyed: bool
 ) -> Plan | None:
     """None if the migration is done already."""
-    vhost = broker.vhost
-    if unfinished := await find_unfinished(broker, link, api, old_name, wanted.name):
+    api, vhost = await gateway.api(), gateway.vhost
+    if unfinished := await find_unfinished(gateway, old_name, wanted.name):
         _require_as_asked(wanted, unfinished.note, "is being made")
         return unfinished
     for name in old_name, wanted.name:
-        await refuse_held_queue(broker, link, name)
-    old = await find_target(broker, link, old_name)
-    held = await with_held_keys(broker, link, old.queues)
-    existing = await _find(broker, link, wanted.name, may_be_part=True)
+        await refuse_held_queue(gateway, name)
+    old = await find_target(gateway, old_name)
+    held = known(await with_held_keys(gateway, old.queues))
+    existing = await _find(gateway, wanted.name, may_be_part=True)
     await _require_no_other(api, vhost, old, wanted.name)
-    settings = await _settings(api, link, old)
+    settings = await _settings(gateway, old)
     kind = wanted.type or str(settings.type)
-    carried, left = carried_over(settings, kind, link.version)
+    carried, left = carried_over(settings, kind, gateway.version)
     note = Note(old_name, kind, carried | wanted.arguments, wanted.partitions, declares=True)
     if existing:
-        note = _note_of(await _settings(api, link, existing), existing, old_name)
+        note = _note_of(await _settings(gateway, existing), existing, old_name)
         _require_as_asked(wanted, note, "exists")
-        if await _is_done(link, api, old, existing):
+        if await _is_done(gateway, old, existing):
             if held:
                 cause = f"'{existing.name}' is open, but '{held[0]}' still has held messages"
                 raise AnswerIsNo(cause, way_to_release(vhost, held[0]))
             return None
         if existing.is_group:
-            await require_bindings(broker, link, existing)
+            known(await check_bindings(gateway, existing))
         left |= {key: "it is declared already" for key in carried if key not in note.arguments}
     new = target_of(wanted.name, note.partitions)
-    plan = Plan(vhost, old, new, note, await read_routes(api, vhost, old, new), False)
+    plan = Plan(vhost, old, new, note, await read_routes(gateway, old, new), False)
     plan.left_behind, note.sources = left, sorted({route.source for route in plan.routes.old})
     if new.is_group and not (keyed or old.is_group):
         raise BadUsage(
@@ -95,32 +94,36 @@ async def make_plan(
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
             "Its publishers must set no CC or BCC header, as a group hashes those with the key.",
         )
-    await require_switchable(api, vhost, plan, settings)
-    await check_settings(api, link, plan, settings)
-    search = await find_leads(api, vhost, link.version, old)
-    plan.leads += *search.found, *by_federation(Behaviour(settings, link.version))
+    await require_switchable(gateway, plan, settings)
+    await check_settings(gateway, plan, settings)
+    search = await find_leads(gateway, old)
+    plan.leads += *search.found, *by_federation(Behaviour(settings, gateway.version))
     plan.unchecked += search.unchecked
     plan.with_held_keys = held
-    plan.parked = await _count_parked(link, old)
+    plan.parked = await _count_parked(gateway, old)
     plan.missing_permissions = await missing_permissions(
-        link, old, new, plan.routes.old, note.arguments.get(f"x-{DLX}") if note.declares else None
+        gateway,
+        old,
+        new,
+        plan.routes.old,
+        note.arguments.get(f"x-{DLX}") if note.declares else None,
     )
     if note.declares and not plan.missing_permissions:
-        await declare(broker, replace(plan.declaration, dry_run=True))
+        await declare(gateway.broker, replace(plan.declaration, dry_run=True))
     return plan
 
 
-async def _count_parked(link: Link, old: Target) -> int:
+async def _count_parked(gateway: Gateway, old: Target) -> int:
     count = 0
     for queue in old.queues:
         with suppress(Missing, Forbidden, BadUsage):
-            count += (await link.counts(parked_name(queue))).ready
+            count += (await gateway.sure_counts(parked_name(queue))).ready
     return count
 
 
-async def _find(broker: Broker, link: Link, name: str, may_be_part: bool = False) -> Target | None:
+async def _find(gateway: Gateway, name: str, may_be_part: bool = False) -> Target | None:
     try:
-        return await find_target(broker, link, name)
+        return await find_target(gateway, name)
     except Missing:
         return None
     except WrongKind:
@@ -131,8 +134,8 @@ async def _find(broker: Broker, link: Link, name: str, may_be_part: bool = False
 
 async def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | None:
     for name in new, f"{new}.0":
-        if (found := await api.exchange(vhost, name)) and MARK in found.arguments:
-            note = msgspec.json.decode(found.arguments[MARK], type=Note)
+        if text := await read_note(api, vhost, name):
+            note = msgspec.json.decode(text, type=Note)
             if target_of(new, note.partitions).queues[0] != name:
                 continue
             if note.old != old:
@@ -144,28 +147,29 @@ async def _read_note(api: Management, vhost: str, old: str, new: str) -> Note | 
     return None
 
 
-async def _is_done(link: Link, api: Management, old: Target, new: Target) -> bool:
-    routes = await read_routes(api, link.vhost, old, new)
+async def _is_done(gateway: Gateway, old: Target, new: Target) -> bool:
+    routes = await read_routes(gateway, old, new)
     if routes.old or not routes.new:
         return False
-    return not any([(await link.counts(queue)).ready for queue in old.queues])
+    return not any([(await gateway.sure_counts(queue)).ready for queue in old.queues])
 
 
 async def _require_no_other(api: Management, vhost: str, old: Target, new: str) -> None:
-    for other in await api.migrations(vhost):
+    for other in (await read_records(api, vhost)).unfinished:
         if {other.old, other.new} & {old.name, new}:
             cause = f"the migration of '{other.old}' to '{other.new}' is unfinished"
             raise AnswerIsNo(cause, f"{UNCHANGED} Finish that first.")
 
 
-async def _settings(api: Management, link: Link, target: Target) -> Queue:
+async def _settings(gateway: Gateway, target: Target) -> Queue:
     """The settings of the target's first queue, with its policies."""
-    found = await api.queue(link.vhost, target.queues[0])
+    api = await gateway.api()
+    found = await api.queue(gateway.vhost, target.queues[0])
     if found is None or (target.is_group and found.queue.group != target.name):
         raise WrongKind(f"'{target.name}' is neither a queue nor one of sacctl's groups", UNCHANGED)
     refuse_stream(found.queue)
     return with_policies(
-        found.queue, link.version, await api.policies(link.vhost), found.policy_names
+        found.queue, gateway.version, await api.policies(gateway.vhost), found.policy_names
     )
 
 

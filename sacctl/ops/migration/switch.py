@@ -5,11 +5,11 @@ Each step is idempotent, and traffic keeps flowing after each.
 
 import asyncio
 
-from sacctl.broker.link import Link
-from sacctl.broker.management import Management
+from sacctl.broker.gateway import Gateway
 from sacctl.core.errors import AnswerIsNo
-from sacctl.core.migration import End, Route, Routes, helper_name
+from sacctl.core.migration import Routes, helper_name
 from sacctl.core.queues import Target
+from sacctl.core.routing import NOT_FEDERATED, End, Route
 from sacctl.ops.migration.plan import end_of, read_routes
 
 SETTLING = 0.5
@@ -17,8 +17,8 @@ SETTLING = 0.5
 
 
 class Switch:
-    def __init__(self, link: Link, api: Management, old: Target, new: Target) -> None:
-        self._link, self._api, self._targets = link, api, (old, new)
+    def __init__(self, gateway: Gateway, old: Target, new: Target) -> None:
+        self._gateway, self._targets = gateway, (old, new)
         self._old, self._new = end_of(old), end_of(new)
         self._switch = End(helper_name(old.name, "switch"), True)
         self._ahead = End(helper_name(old.name, "ahead"), True)
@@ -26,12 +26,10 @@ class Switch:
     async def divert(self) -> None:
         """Rebind until all of the old end's traffic comes through the switch exchange."""
         ahead, switch, routes = self._ahead.name, self._switch.name, await self.settled()
-        async with self._link.borrowed() as channel:
-            await channel.declare_exchange(ahead, "fanout", durable=True, internal=True)
-            await self._bind(self._new, [Route(ahead, "")])
-            alternate = {"alternate-exchange": ahead}
-            await channel.declare_exchange(switch, "fanout", alternate, durable=True, internal=True)
-        await self._bind(self._old, [Route(switch, "")])
+        await self._declare(ahead, {})
+        await self._bind(self._new, [Route(ahead, "", NOT_FEDERATED)])
+        await self._declare(switch, {"alternate-exchange": ahead})
+        await self._bind(self._old, [Route(switch, "", NOT_FEDERATED)])
         for _ in range(3):
             if not (routes := await self._move(routes.old, self._old, self._switch)).old:
                 return
@@ -42,7 +40,10 @@ class Switch:
 
     async def flip(self) -> None:
         """The one step that moves all traffic."""
-        await self._unbind(self._old, [Route(self._switch.name, "")])
+        # A switch that 0.3.0 began is bound with no arguments.
+        await self._unbind(
+            self._old, [Route(self._switch.name, "", each) for each in ({}, NOT_FEDERATED)]
+        )
 
     async def tidy_up(self) -> None:
         """After the flip, move the switch's bindings to the new end, and remove the helpers."""
@@ -53,13 +54,19 @@ class Switch:
         await self._dissolve_into(self._old)
 
     async def remove_helpers(self) -> None:
-        async with self._link.borrowed() as channel:
+        async with self._gateway.channel() as channel:
             for helper in self._switch, self._ahead:
                 await channel.delete_exchange(helper.name)
 
     async def settled(self) -> Routes:
         await asyncio.sleep(SETTLING)
-        return await read_routes(self._api, self._link.vhost, *self._targets)
+        return await read_routes(self._gateway, *self._targets)
+
+    async def _declare(self, helper: str, arguments: dict[str, str]) -> None:
+        """One that 0.3.0 left is internal, and serves as it is."""
+        if not await self._gateway.has_exchange(helper):
+            async with self._gateway.channel() as channel:
+                await channel.declare_exchange(helper, "fanout", arguments, durable=True)
 
     async def _dissolve_into(self, end: End) -> None:
         if routes := (await self.settled()).switch:
@@ -73,17 +80,17 @@ class Switch:
         return await self.settled()
 
     async def _bind(self, end: End, routes: list[Route]) -> None:
-        async with self._link.borrowed() as channel:
+        async with self._gateway.channel() as channel:
             bind = channel.bind_exchange if end.is_exchange else channel.bind
             for route in routes:
                 await bind(end.name, route.source, route.key, route.arguments)
 
     async def _unbind(self, end: End, routes: list[Route]) -> None:
-        async with self._link.borrowed() as channel:
+        async with self._gateway.channel() as channel:
             unbind = channel.unbind_exchange if end.is_exchange else channel.unbind
             for route in routes:
-                if route.arguments:  # AMQP wants their exact types, which the API does not show.
+                if route.handle and route.arguments:  # AMQP wants their types, which the API hides.
                     await channel.set_prefetch(1)  # Shows that we still have the lock.
-                    await self._api.unbind(self._link.vhost, end, route)
+                    await (await self._gateway.api()).unbind(self._gateway.vhost, end, route)
                 else:
-                    await unbind(end.name, route.source, route.key)
+                    await unbind(end.name, route.source, route.key, route.arguments)

@@ -1,20 +1,24 @@
-"""Watch OLD's traffic before the switch, through a temporary queue that is bound as OLD is."""
+"""Watch OLD's traffic, through a temporary queue that is bound as OLD is."""
 
-import asyncio
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from math import inf
 
-from sacctl.broker.control_exchange import QUEUE_ARGUMENTS
-from sacctl.broker.link import Channel, Link
-from sacctl.broker.management import Management
+from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, open_temporary_queue
+from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.link import Channel
 from sacctl.core.durations import format_duration
+from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo
-from sacctl.core.inflow import Inflow, Reading
+from sacctl.core.inflow import READINGS_THAT_AGREE, Inflow, Reading
 from sacctl.core.migration import helper_name
+from sacctl.core.observing.reports import Reports
 from sacctl.core.observing.role import TAG_LAG
 from sacctl.core.pause import Sample
 from sacctl.core.text import Say, counted
 from sacctl.core.visits import require_no_alarm
-from sacctl.host.clock import monotonic
+from sacctl.host.clock import monotonic, polling
 from sacctl.ops.migration.checks import OR_WITH_A_PAUSE, UNCHANGED, require_survives_pause
 from sacctl.ops.migration.plan import Plan
 
@@ -23,72 +27,109 @@ STATISTICS_PATIENCE = 40.0
 _TAP_ARGUMENTS = QUEUE_ARGUMENTS | {"x-max-length": 10**6}
 
 
-async def watch_traffic(link: Link, api: Management, plan: Plan, seconds: float, say: Say) -> None:
-    old, sample = plan.old.name, Sample()
-    say(f"watching the traffic of '{old}' for {format_duration(TAG_LAG + seconds)}")
-    count = await _count_by_name(link, api, plan, seconds, sample)
-    if count:
-        raise AnswerIsNo(
-            f"a publisher names '{old}': {counted(count, 'message')} came by no binding",
-            "Have it publish to an exchange that the queue is bound to. For Celery, that has to "
-            "be a topic exchange, so give the queue one with a new name.",
-            f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+@asynccontextmanager
+async def tapping(broker: Broker, plan: Plan) -> AsyncIterator["Tap"]:
+    """On a connection of its own, so that a flood of copies holds up no step of the migration."""
+    async with reaching(broker, "sacctl tap") as gateway:
+        tap = Tap(gateway, plan)
+        await tap.open()
+        yield tap
+
+
+class Tap:
+    """It gets what OLD's bindings bring. Whatever OLD and NEW get beyond that came by name."""
+
+    _channel: Channel
+
+    def __init__(self, gateway: Gateway, plan: Plan) -> None:
+        self._gateway, self._routes = gateway, plan.routes.old
+        self._name = helper_name(plan.old.name, f"tap.{secrets.token_hex(4)}")
+        self._sample, self._inflow, self._reports = Sample(), Inflow(), Reports()
+        self._has_ended = False
+        self._routed: int | None = None
+
+    async def open(self) -> None:
+        link = self._gateway.link
+        self._channel = await open_temporary_queue(
+            link, self._name, self._sample.add, _TAP_ARGUMENTS
         )
-    require_survives_pause(plan, sample)
-    listed = await api.queue(link.vhost, plan.old.queues[0])
-    if count is None:
-        plan.unchecked.append("publishers, as the broker's statistics are off or too slow")
-    elif not (await api.overview()).keeps_rates:
-        plan.unchecked.append("publishers that its consumers keep up with, as rates are off")
-    elif listed and listed.has_consumer_without_counters:
-        plan.unchecked.append("AMQP 1.0 publishers, as its AMQP 1.0 consumers count nothing")
-    else:
-        return
-    say(f"warning: could not check for {plan.unchecked[-1]}")
+        for route in self._routes:
+            await self._channel.bind(self._name, route.source, route.key, route.arguments)
+        self._began = monotonic()
 
-
-async def _count_by_name(
-    link: Link, api: Management, plan: Plan, seconds: float, sample: Sample
-) -> int | None:
-    """Count the messages sent to OLD by name, and stop as soon as any is certain.
-
-    None if the statistics are too slow to tell.
-    """
-    tap, inflow = helper_name(plan.old.name, f"tap.{secrets.token_hex(4)}"), Inflow()
-    async with link.borrowed() as channel:
-        await channel.declare_queue(tap, _TAP_ARGUMENTS, exclusive=True)
-        await channel.consume(tap, sample.add, auto_ack=True)
-        for route in plan.routes.old:
-            await channel.bind(tap, route.source, route.key, route.arguments)
-        began = monotonic()
-        while not inflow.by_name:
+    async def watch(self, plan: Plan, seconds: float, say: Say) -> None:
+        """Before the switch, refuse traffic that would not move, or that NEW would not keep."""
+        old, inflow, api = plan.old.name, self._inflow, await self._gateway.api()
+        say(f"watching the traffic of '{old}' for {format_duration(TAG_LAG + seconds)}")
+        async for _ in polling(inf, POLL):
             require_no_alarm(await api.alarms(), "their traffic cannot be watched")
-            inflow.add(await _read(channel, api, plan, tap, sample, monotonic() - began))
-            sample.seconds, base = monotonic() - began, inflow.baseline
-            if sample.seconds > (base.at + seconds if base else STATISTICS_PATIENCE):
+            inflow.add((await self._read(plan))[0])
+            self._sample.seconds, base = monotonic() - self._began, inflow.baseline
+            if count := inflow.by_name:
+                raise AnswerIsNo(
+                    f"a publisher names '{old}': {counted(count, 'message')} came by no binding",
+                    "Have it publish to an exchange that the queue is bound to. For Celery, that "
+                    "has to be a topic exchange, so give the queue one with a new name.",
+                    f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+                )
+            if self._sample.seconds > (base.at + seconds if base else STATISTICS_PATIENCE):
                 break
-            await asyncio.sleep(POLL)
-    async with link.borrowed() as channel:
-        await channel.delete_queue(tap)
-    return inflow.by_name if inflow.baseline else None
+        require_survives_pause(plan, self._sample)
+        listed = await api.queue(plan.vhost, plan.old.queues[0])
+        if inflow.baseline is None:
+            plan.unchecked.append("publishers, as the broker's statistics are off or too slow")
+        elif not (await api.overview()).keeps_rates:
+            plan.unchecked.append("publishers that its consumers keep up with, as rates are off")
+        elif listed and listed.has_consumer_without_counters:
+            plan.unchecked.append("AMQP 1.0 publishers, as its AMQP 1.0 consumers count nothing")
+        else:
+            return
+        say(f"warning: could not check for {plan.unchecked[-1]}")
 
+    def covers(self, plan: Plan) -> bool:
+        """Whether it can tell what this plan's OLD gets by name from now on."""
+        return self._inflow.baseline is not None and plan.routes.old == self._routes
 
-async def _read(
-    channel: Channel, api: Management, plan: Plan, tap: str, sample: Sample, at: float
-) -> Reading:
-    listed = await api.traffic(channel.link.vhost)
-    old = [listed[queue] for queue in plan.old.queues if queue in listed]
-    ready = sum([(await channel.counts(queue)).ready for queue in plan.old.queues])
-    # The API leaves out a counter until something has been counted.
-    of_tap = listed.get(tap)
-    published = sum(each.published or 0 for each in old) - ((of_tap and of_tap.published) or 0)
-    still_in_tap = (await channel.counts(tap)).ready
-    await channel.set_prefetch(0)  # Answered after the deliveries that were on their way.
-    return Reading(
-        at,
-        sample.count + still_in_tap,
-        of_tap.revision if of_tap else None,
-        max(ready, sum((each.ready or 0) + (each.unacked or 0) for each in old)),
-        sum(each.finished or 0 for each in old),
-        published,
-    )
+    async def end_once_reported(self, plan: Plan, say: Say) -> None:
+        """After the switch, the tap is needed until OLD's counter has all that was routed to it."""
+        if not self._has_ended:
+            self._reports.note((await self._read(plan))[0].tap_revision)
+            if self._reports.has_all_figures:
+                await self.end(plan, say)
+
+    async def end(self, plan: Plan, say: Say) -> int | None:
+        """Report what has named OLD. Returns how many messages its bindings have brought it."""
+        if not self._has_ended and (base := self._inflow.baseline):
+            readings = [await self._read(plan) for _ in range(READINGS_THAT_AGREE)]
+            beyond = min(each.published_beyond_tap for each, _ in readings)
+            plan.late = max(0, beyond - base.published_beyond_tap)
+            self._has_ended, self._routed = True, readings[-1][1] - plan.late
+            await self._channel.close()
+            if plan.late:
+                say(
+                    f"warning: {counted(plan.late, 'message')} named '{plan.old.name}' during the "
+                    f"switch, and may have overtaken earlier ones that wait in '{plan.new.name}'"
+                )
+        return self._routed
+
+    async def _read(self, plan: Plan) -> tuple[Reading, int]:
+        """The reading, and OLD's count of publishes. A counter is absent until it has counted."""
+        gateway, at = self._gateway, monotonic() - self._began
+        listed = await (await gateway.api()).traffic(plan.vhost)
+        old, new, tap = (
+            [listed[name] for name in names if name in listed]
+            for names in (plan.old.queues, plan.new.queues, [self._name])
+        )
+        to_old, to_new, to_tap = (sum(s.published or 0 for s in each) for each in (old, new, tap))
+        ready = sum([(await gateway.sure_counts(queue)).ready for queue in plan.old.queues])
+        still_in_tap = (await gateway.sure_counts(self._name)).ready
+        await self._channel.set_prefetch(0)  # Answered after the deliveries that were on their way.
+        reading = Reading(
+            at,
+            self._sample.count + still_in_tap,
+            tap[0].revision if tap else None,
+            max(ready, sum(each.listed for each in old)),
+            sum(each.finished or 0 for each in old),
+            to_old + to_new - to_tap,
+        )
+        return reading, to_old

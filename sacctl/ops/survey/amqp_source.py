@@ -7,17 +7,21 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sacctl.broker.asker import Asker
-from sacctl.broker.link import Channel, Link, connect
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.link import Channel, Link
+from sacctl.broker.management import Management
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.core.behaviour import breaks_on_late_bindings
-from sacctl.core.endpoints import Broker
 from sacctl.core.errors import BrokerError, Forbidden, Missing, SacctlError, Unreachable
-from sacctl.core.holding import held_mark_name
+from sacctl.core.markers import Marker
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.protocol import EXCHANGE, Answer, Ask
 from sacctl.core.queues import PARTITIONS, Queue, missing_error, target_of
+from sacctl.core.routing import End, Route
+from sacctl.core.unknown import Unknown
 from sacctl.host.clock import monotonic
-from sacctl.ops.locate import count_partitions_by_amqp, has_exchange
+from sacctl.ops.locate import count_partitions_by_amqp
+from sacctl.ops.migration.records import convert
 
 SILENT_AFTER = 2.5
 """When a worker counts as silent. An answer takes three of its round trips, unknown to us."""
@@ -33,16 +37,16 @@ _HOME_NODE_DOWN = re.compile(r"home node '(.+?)' of")
 class AmqpSource:
     """Serves one vhost. Where it cannot help it returns nothing, and `obstacle` says why."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, gateway: Gateway) -> None:
+        self.gateway = gateway
         self.link: Link | None = None
         self.asker: Asker | None = None
         self.obstacle: str | None = None
         self.failure: BrokerError | None = None
         """Why there is no link."""
-        self._broker = broker
         self._doubted: Link | None = None
         self._may_connect = self._may_ask = True
-        self._is_clogged = False
+        self._is_clogged = self._has_converted = False
         self._left_alone: dict[str | None, float] = {}
         """Until when each queue is not counted. The key None is for asking the workers."""
         self._answered: dict[str, bool] = {}
@@ -58,7 +62,7 @@ class AmqpSource:
         if self._may_connect and (self.link is None or self.link.failure):
             self.link = self.asker = self.failure = None
             try:
-                self.link = await connect(self._broker, "sacctl status")
+                self.link = await self.gateway.connect("sacctl status")
             except BrokerError as error:
                 await self.give_up(error)
 
@@ -99,7 +103,7 @@ class AmqpSource:
                 async with asyncio.timeout(2 * REQUEST_PATIENCE + 12 * link.round_trip):
                     # On these versions the exchange is never removed, so only a worker may make it.
                     stays = breaks_on_late_bindings(link.version)
-                    if stays and not await has_exchange(link, EXCHANGE):
+                    if stays and not await self.gateway.has_exchange(EXCHANGE):
                         return []
                     self.asker = await Asker.open(link)
             timeout = self._answer_timeout(self.asker, expected)
@@ -119,8 +123,8 @@ class AmqpSource:
         self._answered = {worker: worker in heard for worker in expected or ()}
         return answers
 
-    async def counts(self, queues: Collection[str]) -> dict[str, Counts]:
-        counts: dict[str, Counts] = {}
+    async def counts(self, queues: Collection[str]) -> dict[str, Counts | Unknown]:
+        counts: dict[str, Counts | Unknown] = {}
         if (link := self.link) is None:
             return counts
         remaining = (queue for queue in queues if monotonic() >= self._left_alone.get(queue, 0))
@@ -157,7 +161,7 @@ class AmqpSource:
                 marks[queue] = None, now + _MARK_KEPT
                 try:
                     async with asyncio.timeout(REQUEST_PATIENCE + 6 * link.round_trip):
-                        is_marked = await has_exchange(link, held_mark_name(queue))
+                        is_marked = await self.gateway.has_exchange(Marker.HELD.name_for(queue))
                 except TimeoutError:
                     self._is_clogged = True
                     return
@@ -167,6 +171,12 @@ class AmqpSource:
 
         await asyncio.gather(*(look_at_some() for _ in range(_PARALLEL_CHANNELS)))
         return {q: is_marked for q, (is_marked, _) in marks.items() if is_marked is not None}
+
+    async def convert(self, api: Management, outdated: list[tuple[Route, End]]) -> None:
+        """Only once, as the broker logs each refusal."""
+        if self.link and outdated and not self._has_converted:
+            self._has_converted = True
+            await convert(self.gateway, api, outdated)
 
     async def describe(self, name: str) -> list[Statistics] | None:
         """Describe a queue or a group's partitions without the API. None if AMQP fails too."""
@@ -193,7 +203,7 @@ class AmqpSource:
                     now = asyncio.get_running_loop().time()
                     patience.reschedule(now + 2 * REQUEST_PATIENCE + 40 * link.round_trip)
                 try:
-                    await link.counts(queue_name)
+                    await self.gateway.counts(queue_name)
                 except Unreachable as failure:
                     if not (node := _HOME_NODE_DOWN.search(failure.cause)):
                         raise
@@ -208,7 +218,7 @@ class AmqpSource:
 
         with suppress(Missing):
             return [await one(name, {})]
-        if not (count := await count_partitions_by_amqp(link, name)):
+        if not (count := await count_partitions_by_amqp(self.gateway, name)):
             raise missing_error(name, link.vhost)
         names = target_of(name, count).queues
         return await asyncio.gather(*(one(queue, {PARTITIONS: count}) for queue in names))

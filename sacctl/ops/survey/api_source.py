@@ -5,21 +5,23 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Link
-from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Overview
+from sacctl.broker.management import PATIENCE, MaybeOtherBroker, Overview
 from sacctl.broker.statistics import Positions
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BrokerError, Missing, Refused
-from sacctl.core.holding import held_mark_name
+from sacctl.core.errors import BrokerError, CannotTell, Missing, Refused
 from sacctl.core.identity import parse_identity
-from sacctl.core.migration import Predecessor, Retirement, Unfinished
+from sacctl.core.markers import Marker
+from sacctl.core.migration import Predecessor
 from sacctl.core.observing.evidence import BrokerFacts
 from sacctl.core.observing.statistics import Connection, Series, Statistics
 from sacctl.core.policies import with_policies
 from sacctl.core.protocol import Addressee
 from sacctl.core.queues import PARKED_SUFFIX, Queue, Selection, held_name, missing_error, target_of
+from sacctl.core.unknown import Unknown
 from sacctl.host.clock import monotonic
+from sacctl.ops.migration.records import Records, read_records
 from sacctl.ops.survey.predecessors import read_predecessors
 
 T = TypeVar("T")
@@ -30,6 +32,9 @@ FEW_NAMES = 8
 """Asking about more than this many names takes longer than reading the whole list."""
 LIST_PATIENCE = 20.0
 """Only the API can list queues, so there is nothing better to do than wait."""
+_UNREAD_RECORDS = Unknown(
+    CannotTell("the management API does not show which queues are migrated", "Check --api.")
+)
 
 
 @dataclass(frozen=True)
@@ -52,16 +57,15 @@ class VhostFacts:
     askable: dict[str, list[Addressee]] | None = None
     bound: dict[str, list[str]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
-    migrations: list[Unfinished] = field(default_factory=list)
+    records: Records | Unknown = _UNREAD_RECORDS
     companions: dict[str, Statistics] | None = None
     """The `.parked` and `.held` queues that exist, by name."""
-    retirements: list[Retirement] = field(default_factory=list)
     predecessors: list[Predecessor] = field(default_factory=list)
 
 
 class ApiSource:
-    def __init__(self, broker: Broker, selection: Selection, needs_live_counts: bool) -> None:
-        self.management = Management(broker, LIST_PATIENCE if selection.needs_list else PATIENCE)
+    def __init__(self, gateway: Gateway, selection: Selection, needs_live_counts: bool) -> None:
+        self.management = gateway.management(LIST_PATIENCE if selection.needs_list else PATIENCE)
         self.overview: Overview | None = None
         self.connections: dict[str, Connection] = {}
         self.named = set(selection.names)
@@ -72,7 +76,7 @@ class ApiSource:
         self._trends: dict[tuple[str, str], Statistics] = {}
         """Each queue's last full reading, oldest first."""
         self._everything: list[Statistics] | None = None
-        self._vhost, self.selection = broker.vhost, selection
+        self._vhost, self.selection = gateway.vhost, selection
         self.needs_live_counts = needs_live_counts
         self._failures: dict[object, tuple[BrokerError, float]] = {}
         self._slots = asyncio.Semaphore(6)
@@ -121,8 +125,7 @@ class ApiSource:
 
         groups = sorted({each.queue.group for each in queues if each.queue.group})
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
-        migrations = asyncio.ensure_future(optional("migrations", api.migrations, vhost))
-        retired = asyncio.ensure_future(optional("migrations", api.retirements, vhost))
+        reading = asyncio.ensure_future(optional("migrations", read_records, api, vhost))
         beside = asyncio.ensure_future(self._companions(vhost, queues))
         alarms, policies, askable, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
@@ -150,11 +153,14 @@ class ApiSource:
         }
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
         facts = VhostFacts(queues, broker, askable, bound, companions=companions)
-        facts.migrations, facts.retirements = await migrations or [], await retired or []
-        topics = {topic for each in queues for topic in each.queue.topics}
-        if ours := tuple(each for each in facts.retirements if each.new in topics):
-            found = await optional("old queues", read_predecessors, api, vhost, ours)
-            facts.predecessors = found or []
+        if records := await reading:
+            topics = {topic for each in queues for topic in each.queue.topics}
+            ours = tuple(each for each in records.retirements if each.new in topics)
+            found = (
+                await optional("old queues", read_predecessors, api, vhost, ours) if ours else []
+            )
+            if found is not None:
+                facts.records, facts.predecessors = records, found
         facts.unread = sorted(set(unread))
         return facts
 
@@ -165,9 +171,11 @@ class ApiSource:
         """Whether each queue has the mark of held keys. Queues in doubt are left out."""
         api = self.management
         if len(queues) > FEW_NAMES:
-            listed = await self._try(api.exchange_arguments, vhost)
-            return {} if listed is None else {q: held_mark_name(q) in listed for q in queues}
-        asking = (self._try(api.has_exchange, vhost, held_mark_name(queue)) for queue in queues)
+            listed = await self._try(api.exchanges, vhost)
+            return {} if listed is None else {q: Marker.HELD.name_for(q) in listed for q in queues}
+        asking = (
+            self._try(api.has_exchange, vhost, Marker.HELD.name_for(queue)) for queue in queues
+        )
         found = zip(queues, await asyncio.gather(*asking), strict=True)
         return {queue: is_marked for queue, is_marked in found if is_marked is not None}
 
@@ -185,7 +193,7 @@ class ApiSource:
             if found := await self._ask(api.queue, vhost, name, True):
                 queues = [found]
             else:
-                names = target_of(name, await self._ask(api.partitions, vhost, name) or 0).queues
+                names = target_of(name, await self._ask(api.partitions, vhost, name)).queues
                 names = names or await self._ask(api.super_stream, vhost, name)
                 queues = await self._each_in_full([(vhost, queue) for queue in names])
             uncounted = any(isinstance(each, Statistics) and each.ready is None for each in queues)

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.core.errors import BrokerError, Missing, OtherBroker
-from sacctl.core.observing.evidence import NOTHING_ASIDE, Aside, BrokerFacts, Evidence
+from sacctl.core.migration import Migrations
+from sacctl.core.observing.evidence import NOT_COUNTED, NOTHING_ASIDE, Aside, BrokerFacts, Evidence
 from sacctl.core.observing.line import line_of
 from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.observing.turnover import needs_closings
 from sacctl.core.protocol import Answer
 from sacctl.core.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queue, held_name
+from sacctl.core.unknown import Unknown
 from sacctl.host.clock import monotonic, unix_time
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, VhostFacts
@@ -53,6 +55,8 @@ class Gathering:
         await amqp.connect()
         if read:
             self._facts, _ = await asyncio.gather(self._api.facts(self._vhost, read), self._match())
+            if not isinstance(records := self._facts.records, Unknown):
+                await amqp.convert(self._api.management, records.outdated)
         else:
             self._facts = VhostFacts([], BrokerFacts(amqp.link.version if amqp.link else ()))
         self._queues = {each.queue.name: each for each in self._facts.queues}
@@ -78,7 +82,7 @@ class Gathering:
         except BrokerError as error:
             amqp.set_aside(MaybeOtherBroker(error.cause))
 
-    async def _ask_and_count(self) -> tuple[dict[str, Answer] | None, dict[str, Counts]]:
+    async def _ask_and_count(self) -> tuple[dict[str, Answer] | None, dict[str, Counts | Unknown]]:
         """The count comes last, so that it vouches for the workers that answered."""
         return await self._ask(), await self._count()
 
@@ -129,7 +133,7 @@ class Gathering:
             facts.askable = {t: [w for w in ws if w.id in there] for t, ws in askable.items()}
         return heard
 
-    async def _count(self) -> dict[str, Counts]:
+    async def _count(self) -> dict[str, Counts | Unknown]:
         # A stream counts neither its backlog nor the consumers of the stream protocol.
         wanted = [each for each in self._queues.values() if not each.queue.is_stream]
         if self._api.is_bulk:
@@ -141,7 +145,10 @@ class Gathering:
         return await self._amqp.counts({each.queue.name for each in wanted if not each.is_down})
 
     def _evidence(
-        self, statistics: Statistics, heard: dict[str, Answer] | None, counts: dict[str, Counts]
+        self,
+        statistics: Statistics,
+        heard: dict[str, Answer] | None,
+        counts: dict[str, Counts | Unknown],
     ) -> Evidence:
         facts, queue, no_api = (
             self._facts,
@@ -162,11 +169,10 @@ class Gathering:
             checked = replace(queue, arguments=queue.arguments | {SAC: True})  # The worker checked.
             statistics, kind_is_known = replace(statistics, queue=checked), True
         may_have_workers = bool(askable) or facts.askable is None
-        migrations = (each for each in facts.migrations if {each.old, each.new} & {*queue.topics})
         return Evidence(
             statistics,
             facts.broker,
-            counts.get(queue.name),
+            counts.get(queue.name, NOT_COUNTED),
             [*askable],
             answers=None if heard is None else answers,
             not_asked=self._amqp.obstacle if heard is None and may_have_workers else None,
@@ -174,9 +180,7 @@ class Gathering:
             no_api=no_api,
             kind_is_known=kind_is_known,
             bound=facts.bound.get(queue.group or ""),
-            migration=next(migrations, None),
-            predecessors=tuple(p for p in facts.predecessors if p.retirement.new in queue.topics),
-            successor=next((r.new for r in facts.retirements if r.old in queue.topics), None),
+            migrations=self._migrations(queue),
             parked=self._parked(queue.name + PARKED_SUFFIX, counts),
             aside=self._aside(queue, counts),
             connections=self._api.connections,
@@ -185,20 +189,32 @@ class Gathering:
             unread=tuple(facts.unread),
         )
 
-    def _aside(self, queue: Queue, counts: dict[str, Counts]) -> Aside:
+    def _migrations(self, queue: Queue) -> Migrations | Unknown:
+        records, topics = self._facts.records, set(queue.topics)
+        if isinstance(records, Unknown):
+            return records
+        return Migrations(
+            next((each for each in records.unfinished if {each.old, each.new} & topics), None),
+            tuple(each for each in self._facts.predecessors if each.retirement.new in topics),
+            next((each.new for each in records.retirements if each.old in topics), None),
+        )
+
+    def _aside(self, queue: Queue, counts: dict[str, Counts | Unknown]) -> Aside:
         companions, name = self._facts.companions, held_name(queue.name)
         if queue.holds_for:
             itself = self._queues[queue.name]
-            return Aside(True, self._marks.get(queue.holds_for), itself, counts.get(queue.name))
+            return Aside(
+                True, self._marks.get(queue.holds_for), itself, counts.get(queue.name, NOT_COUNTED)
+            )
         is_known = queue.name not in self._no_api
         if queue.is_stream or (is_known and not queue.is_sac):
             return NOTHING_ASIDE
         exists = name in companions if companions is not None and is_known else None
         statistics = (companions or {}).get(name)
-        return Aside(exists, self._marks.get(queue.name), statistics, counts.get(name))
+        return Aside(exists, self._marks.get(queue.name), statistics, counts.get(name, NOT_COUNTED))
 
-    def _parked(self, lot: str, counts: dict[str, Counts]) -> int | None:
+    def _parked(self, lot: str, counts: dict[str, Counts | Unknown]) -> int | None:
         lots, live = self._facts.companions, counts.get(lot)
         if lots is None or lot not in lots:
             return None if lots is None else 0
-        return live.ready if live and not live.tells_nothing else lots[lot].ready
+        return live.ready if isinstance(live, Counts) else lots[lot].ready

@@ -7,7 +7,7 @@ from contextlib import suppress
 from sacctl.broker.control_exchange import unbind
 from sacctl.core.errors import SacctlError
 from sacctl.core.identity import parse_identity
-from sacctl.core.observing.statistics import Statistics
+from sacctl.core.observing.statistics import Counts, Statistics
 from sacctl.core.protocol import Addressee
 from sacctl.ops.survey.amqp_source import REQUEST_PATIENCE, AmqpSource
 from sacctl.ops.survey.api_source import ApiSource
@@ -37,7 +37,11 @@ async def _left_behind(
     # A count would wait a minute for a dead node.
     down = {each.queue.name for each in await api.bare_queues(vhost) or [] if each.is_down}
     counts = await amqp.counts(topics.keys() - down)
-    unused = {mailbox for mailbox, count in counts.items() if not count.consumers}
+    unused = {
+        mailbox
+        for mailbox, count in counts.items()
+        if isinstance(count, Counts) and not count.consumers
+    }
     if link := amqp.link:
         # No worker returns to a mailbox, and each further count would put off its expiry.
         with suppress(TimeoutError, SacctlError):

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from sacctl.broker.management import Management
-from sacctl.core.migration import End, Predecessor, Retirement
+from sacctl.core.migration import Predecessor, Retirement, is_ours
 from sacctl.core.observing.groups import total
 from sacctl.core.queues import PARKED_SUFFIX, target_of
+from sacctl.core.routing import End
 
 
 async def read_predecessors(
@@ -24,7 +25,7 @@ async def read_predecessors(
         found.append(
             Predecessor(
                 each,
-                [route for route in routes if not route.is_ours],
+                [route for route in routes if not is_ours(route)],
                 holds,
                 None if holds is None else max(published, finished),
                 total([lot.ready for lot in lots]),

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from math import inf
 
+from sacctl.broker.gateway import Gateway
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import CannotTell, Missing
-from sacctl.core.observing.drain import Reports
+from sacctl.core.errors import Missing
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.line import ROW_LAG
@@ -16,6 +16,7 @@ from sacctl.core.observing.observation import Observation, Observer
 from sacctl.core.observing.statistics import Statistics
 from sacctl.core.observing.streams import StreamGroups
 from sacctl.core.queues import Selection, missing_error, stream_error
+from sacctl.core.unknown import known
 from sacctl.host.clock import monotonic
 from sacctl.ops.survey.amqp_source import AmqpSource
 from sacctl.ops.survey.api_source import ApiSource, Unread, where
@@ -38,9 +39,10 @@ async def surveying(
 ) -> AsyncIterator["Survey"]:
     """A string for `what` names a queue or group to act on, so a stream is then refused."""
     selection = Selection((what,)) if isinstance(what, str) else what
-    api = ApiSource(broker, selection, for_drain)
+    gateway = Gateway(broker)
+    api = ApiSource(gateway, selection, for_drain)
     streams = (groups or StreamGroups()) if selection is what else None
-    survey = Survey(broker, api, limits or Limits(), streams)
+    survey = Survey(gateway, api, limits or Limits(), streams)
     try:
         yield survey
     finally:
@@ -49,15 +51,15 @@ async def surveying(
 
 class Survey:
     def __init__(
-        self, broker: Broker, api: ApiSource, limits: Limits, streams: StreamGroups | None
+        self, gateway: Gateway, api: ApiSource, limits: Limits, streams: StreamGroups | None
     ) -> None:
-        self.broker, self.management = broker, api.management
+        self.broker, self.management = gateway.broker, api.management
         self.on_statistics: OnLook | None = None
         """Called with what the API alone suggests, before the workers are asked."""
         self.missing: list[Missing] = []
         """The given names that the last look did not find. The others are still reported."""
         self._api, self._limits = api, limits
-        self._sources: dict[str, AmqpSource] = {}
+        self._sources = {gateway.vhost: AmqpSource(gateway)}
         self._streams = streams
         """None where streams are refused. It outlasts `start_over`: a restart can lose a group."""
         self.start_over()
@@ -65,7 +67,7 @@ class Survey:
     def amqp(self, vhost: str | None = None) -> AmqpSource:
         vhost = vhost or self.broker.vhost
         if vhost not in self._sources:
-            self._sources[vhost] = AmqpSource(replace(self.broker, vhost=vhost))
+            self._sources[vhost] = AmqpSource(Gateway(replace(self.broker, vhost=vhost)))
         return self._sources[vhost]
 
     def start_over(self) -> None:
@@ -121,14 +123,11 @@ class Survey:
             on_wait(observations)
         return observations
 
-    async def next_report(self) -> Observation:
-        """Observe the one quorum queue, once its statistics are newer than this call."""
-        self.count_freshly()
-        reports = Reports()
-        async for (observation,) in self.looks(2 * PATIENCE, thorough=False, pause=2 * POLL):
-            if reports.is_fresh(observation.evidence.statistics.revision):
-                return observation
-        raise CannotTell("the queue does not report its counts", "See `sacctl status`.")
+    async def after_next_report(self, queue: str, with_size: bool = False) -> Observation:
+        """Observe the one queue, once its statistics are newer than this call."""
+        known(await self.amqp().gateway.next_report(queue, with_size))
+        (observation,) = await self.look(thorough=False)
+        return observation
 
     async def once_listed(self) -> Observation:
         """Observe the one queue, once the API has had time to list consumers and connections."""
@@ -146,8 +145,8 @@ class Survey:
         """For a long watch, spread the reading of many stalled queues over several looks."""
         self._api.takes_turns = True
 
-    def narrow_to(self, queue: str) -> None:
-        self._api.selection = Selection((queue,))
+    def select(self, *names: str) -> None:
+        self._api.selection = Selection(names)
 
     async def look(self, thorough: bool = True) -> list[Observation]:
         """Look once. Unless `thorough`, do not allow for consumers that are not listed yet."""
@@ -176,7 +175,7 @@ class Survey:
             raise self.missing[0] if self.missing else missing_error(names[0], self.broker.vhost)
         stream = next((each.queue for each in evidence if each.queue.is_stream), None)
         if stream and self._streams is None:
-            (name,) = self._api.selection.names
+            name = self._api.selection.names[0]
             raise stream_error(name, "stream" if name == stream.name else "super stream")
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)
 

@@ -1,20 +1,21 @@
 """One pass over a backlog. Each copy is confirmed before its original is acked."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sacctl.broker import properties
-from sacctl.broker.link import Link, connected
+from sacctl.broker.gateway import LONG_PATIENCE, Gateway, reaching
+from sacctl.broker.link import Link
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import CannotTell, SacctlError
+from sacctl.core.errors import SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import Target, refuse_stream, target_of
 from sacctl.core.text import Say
+from sacctl.core.unknown import Unknown, known
 from sacctl.core.working.headroom import returns_left
-from sacctl.ops.locate import ONLY_API_PATIENCE, settings_of, statistics_of
 from sacctl.ops.locks import RELEASE_PATIENCE, counts_after_kill, only_one
 from sacctl.ops.transfer.sender import Copy, Sender
 from sacctl.ops.transfer.source import Backlog, Source, taken
@@ -23,7 +24,7 @@ SLOW_HEARTBEAT = 60
 """Long, because the source's connection is not read while the goal is slow to confirm."""
 ACKS_AT_ONCE = 100
 
-Choose = Callable[[Delivery, str | None], Copy | None]
+Choose = Callable[[Delivery, str | None], Awaitable[Copy | None]]
 """Given a message and the user who would publish it, returns its copy, or None to skip it."""
 
 
@@ -45,21 +46,20 @@ class Transfer:
     may_pass: bool = False
     one_by_one: bool = False
     """Confirm and ack each message singly, so that a kill leaves at most one in both queues."""
-    trusts_unknown: bool = False
+    is_forced: bool = False
 
 
-async def find_backlog(broker: Broker, link: Link, queue: str, say: Say) -> Backlog:
-    counts = await counts_after_kill(broker, link, queue, say)
-    statistics = await statistics_of(broker, link, (queue,), ONLY_API_PATIENCE)
-    (settings,) = [each.queue for each in statistics] or await settings_of(broker, link, (queue,))
-    if settings is None or counts.tells_nothing:
-        cause = f"cannot tell what kind of queue '{queue}' is, or what it holds"
-        raise CannotTell(cause, "Nothing was moved. See `sacctl status`.")
+async def find_backlog(gateway: Gateway, queue: str, say: Say) -> Backlog:
+    counts = await counts_after_kill(gateway, queue, say)
+    listed = await gateway.statistics((queue,), LONG_PATIENCE)
+    if isinstance(listed, Unknown):
+        settings, returned = known((await gateway.settings((queue,)))[0]), None
+    else:
+        settings, returned = listed[0].queue, listed[0].returned
     refuse_stream(settings)
     if counts.consumers:
         raise taken(queue)
-    returned = statistics[0].returned if statistics else None
-    return Backlog(Behaviour(settings, link.version), counts.ready, returned)
+    return Backlog(Behaviour(settings, gateway.version), counts.ready, returned)
 
 
 async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
@@ -68,14 +68,14 @@ async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
     # Publishing has its own connection, as an alarm that blocks it must not hold up acks.
     async with (
         only_one(broker, backlog.name, RELEASE_PATIENCE),
-        connected(broker, "sacctl transfer") as out,
-        connected(broker, "sacctl transfer", SLOW_HEARTBEAT) as link,
+        reaching(broker, "sacctl transfer") as out,
+        reaching(broker, "sacctl transfer", SLOW_HEARTBEAT) as gateway,
     ):
         window = backlog.window(None if transfer.may_pass else transfer.most)
-        source = Source(await link.channel(), backlog, window)
-        sender = Sender(broker, out, transfer.goal, transfer.one_by_one, transfer.trusts_unknown)
+        source = Source(await gateway.link.channel(), backlog, window)
+        sender = Sender(out, transfer.goal, transfer.one_by_one, transfer.is_forced)
         await sender.open()
-        await _Pass(transfer, source, sender, out, tally).run()
+        await _Pass(transfer, source, sender, out.link, tally).run()
 
 
 class _Pass:
@@ -107,7 +107,7 @@ class _Pass:
                 self._ack_confirmed()
             if (message := await source.next()) is None:
                 return
-            copy = transfer.choose(message, self._out.user)
+            copy = await transfer.choose(message, self._out.user)
             chosen, self._tally.passed = chosen + bool(copy), self._tally.passed + (not copy)
             if sent := copy or self._rescue(message):
                 self._unacked.append((message.tag, copy is not None))

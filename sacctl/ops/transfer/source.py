@@ -10,6 +10,7 @@ from sacctl.core.errors import AnswerIsNo, CannotTell
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import Queue
+from sacctl.core.unknown import Unknown
 from sacctl.core.working.returns import LARGEST_PREFETCH
 
 WIDE_WINDOW = 10_000
@@ -78,7 +79,9 @@ class Source:
                 return None  # The rest has expired, or was purged.
             # The queue counts at least our consumer, unless its leader is slow or missing.
             counts = await self._channel.counts(name)
-            was_empty = not counts.ready and counts.consumers > 0
+            was_empty = (
+                not isinstance(counts, Unknown) and not counts.ready and counts.consumers > 0
+            )
         if not self.seen and self._backlog.behaviour.queue.is_sac:
             raise taken(name)
         raise CannotTell(f"'{name}' has stopped delivering", "See `sacctl status`, and try again.")

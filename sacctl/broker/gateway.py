@@ -1,0 +1,194 @@
+"""The one way from a command to the broker.
+
+No read here stands in for an answer that did not come: it raises, or it returns `Unknown`.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+from sacctl.broker.link import HEARTBEAT, Channel, Link, connect, silent_leader
+from sacctl.broker.redeclare import settings_by_redeclaring
+from sacctl.core.endpoints import Broker
+from sacctl.core.errors import BrokerError, CannotTell, Missing, OtherBroker, Unreachable
+from sacctl.core.observing.reports import Reports
+from sacctl.core.observing.statistics import Counts, Statistics
+from sacctl.core.policies import with_policies
+from sacctl.core.queues import Queue, Version, missing_error
+from sacctl.core.unknown import Unknown, known
+from sacctl.host.clock import polling
+
+if TYPE_CHECKING:
+    from sacctl.broker.management import Management
+
+T = TypeVar("T")
+SHORT_PATIENCE, LONG_PATIENCE = 2.0, 15.0
+"""For one request to the API: where AMQP can do the job too, and where it cannot."""
+LEADER_PATIENCE, REPORT_PATIENCE = 10.0, 30.0
+
+
+@asynccontextmanager
+async def reaching(
+    broker: Broker, purpose: str, heartbeat: int = HEARTBEAT
+) -> AsyncIterator["Gateway"]:
+    """A gateway with a connection of its own, which `purpose` names in the broker."""
+    gateway = Gateway(broker)
+    link = await gateway.connect(purpose, heartbeat)
+    try:
+        yield gateway
+    finally:
+        await link.close()
+
+
+class Gateway:
+    def __init__(self, broker: Broker) -> None:
+        self.broker, self.vhost = broker, broker.vhost
+        self._link: Link | None = None
+        self._apis: dict[float, Management] = {}
+        self._api_is_ours = False
+
+    @classmethod
+    def over(cls, link: Link) -> "Gateway":
+        """For the worker, which keeps its own connections."""
+        gateway = cls(link.broker)
+        gateway._link = link
+        return gateway
+
+    async def connect(self, purpose: str, heartbeat: int = HEARTBEAT, first: int = 0) -> Link:
+        self._link, self._api_is_ours = await connect(self.broker, purpose, heartbeat, first), False
+        return self._link
+
+    @property
+    def link(self) -> Link:
+        if self._link is None:
+            raise Unreachable("there is no connection to the broker")
+        return self._link
+
+    @property
+    def version(self) -> Version:
+        return self.link.version
+
+    def channel(self) -> AbstractAsyncContextManager[Channel]:
+        return self.link.borrowed()
+
+    # What is live, over AMQP
+
+    async def counts(self, queue: str) -> Counts | Unknown:
+        async with self.link.asking_about(queue) as channel:
+            return await channel.counts(queue)
+
+    async def sure_counts(
+        self,
+        queue: str,
+        until: Callable[[Counts], bool] = lambda _: True,
+        patience: float = LEADER_PATIENCE,
+    ) -> Counts:
+        """Wait for the queue's own answer, and then for `until`, which may stay false."""
+        async for _ in polling(patience, 0.02):
+            counts = await self.counts(queue)
+            if not isinstance(counts, Unknown) and until(counts):
+                break
+        if known(counts).is_blank:  # With no leader, zeros come at once. Only the API shows that.
+            found = await self.ask(lambda api: api.own_counts(self.vhost, queue))
+            if isinstance(found, Statistics) and (found.leader_is_down or found.is_down):
+                counts = silent_leader(queue)
+        return known(counts)
+
+    async def exists(self, queue: str) -> bool:
+        try:
+            await self.counts(queue)
+        except Missing:
+            return False
+        return True
+
+    async def has_exchange(self, name: str) -> bool:
+        try:
+            async with self.link.asking_about(name) as channel:
+                await channel.declare_exchange(name, "direct", passive=True)
+        except Missing:
+            return False
+        return True
+
+    # The management API
+
+    def management(self, patience: float) -> "Management":
+        """The API as it is, which may be another broker's. Loading it takes a while."""
+        from sacctl.broker.management import Management
+
+        if patience not in self._apis:
+            distance = 8 * self._link.round_trip if self._link else 0.0
+            self._apis[patience] = Management(self.broker, patience + distance)
+        return self._apis[patience]
+
+    async def api(self, patience: float = LONG_PATIENCE) -> "Management":
+        """The API, once it is known to be of the broker that we are connected to."""
+        api, link = self.management(patience), self.link
+        if not self._api_is_ours:
+            if not await api.serves(await api.overview(), link.cluster, link.vhost, link.mark):
+                raise OtherBroker("--url and --api lead to different brokers", "Check both.")
+            self._api_is_ours = True
+        return api
+
+    async def ask(
+        self, question: "Callable[[Management], Awaitable[T]]", patience: float = SHORT_PATIENCE
+    ) -> T | Unknown:
+        """For a caller that has a safe way to go on without the API."""
+        try:
+            return await question(await self.api(patience))
+        except BrokerError as error:
+            return Unknown(error)
+
+    async def statistics(
+        self, queues: tuple[str, ...], patience: float = SHORT_PATIENCE
+    ) -> list[Statistics] | Unknown:
+        """The API's view of each of these queues, of any age, with its present policies."""
+
+        async def read(api: "Management") -> list[Statistics] | Unknown:
+            found = []
+            for name in queues:
+                if (each := await api.queue(self.vhost, name)) is None:
+                    return Unknown(missing_error(name, self.vhost))
+                found.append(each)
+            lists = await self.ask(lambda api: api.policies(self.vhost), patience)
+            if isinstance(lists, Unknown):
+                return found
+            return [
+                replace(s, queue=with_policies(s.queue, self.version, lists, s.policy_names))
+                for s in found
+            ]
+
+        return await self.ask(read, patience)
+
+    async def settings(self, queues: tuple[str, ...]) -> list[Queue | Unknown]:
+        """From the API, or else as far as AMQP shows them."""
+        listed = await self.statistics(queues)
+        if not isinstance(listed, Unknown):
+            return [each.queue for each in listed]
+        return [
+            await settings_by_redeclaring(self.link, name)
+            or Unknown(CannotTell(f"cannot read the settings of '{name}': {listed.cause}"))
+            for name in queues
+        ]
+
+    async def next_report(self, queue: str, with_size: bool = False) -> Statistics | Unknown:
+        """The queue's figures, from a report that it makes after this call."""
+        reports = Reports()
+        async for _ in polling(REPORT_PATIENCE, 0.3):
+            found = await self.ask(lambda api: api.queue(self.vhost, queue), LONG_PATIENCE)
+            if isinstance(found, Unknown):
+                return found
+            if found is None or found.rows is None:
+                break
+            reports.note(found.revision)
+            if reports.has_all_figures if with_size else reports.has_fresh_counts:
+                return found
+            if found.queue.type == "classic":  # It reports only after it has been used.
+                await self.counts(queue)
+        return Unknown(
+            CannotTell(
+                f"'{queue}' has not reported its present {'size' if with_size else 'counts'}",
+                "That needs the broker's statistics, with a collect_statistics_interval of 10 s "
+                "at most.",
+            )
+        )

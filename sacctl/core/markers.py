@@ -1,0 +1,24 @@
+"""Every marker that sacctl sets on a queue.
+
+A marker is an internal exchange with no bindings. It outlasts workers and nodes, no policy expires
+it, and an export of definitions leaves it out whole. Looking for one publishes nothing.
+"""
+
+from enum import Enum
+from hashlib import sha256
+
+
+class Marker(Enum):
+    HELD = "sacctl.held.{}"
+    """The queue may have held messages."""
+    NEAR_LIMIT = "sacctl.limit.{}"
+    """A message is close to the delivery limit, so workers keep off the queue."""
+    RETURNED = "sacctl.replay.{}.returned"
+    """A replay has given messages back to this queue, which has a delivery limit."""
+    CLOSED = ""
+    """A migration is filling the queue, and workers have to wait."""
+
+    def name_for(self, queue: str) -> str:
+        if self is Marker.CLOSED:
+            return queue  # The only name that a worker with the least permissions may ask about.
+        return str(self.value).format(sha256(queue.encode()).hexdigest()[:16])

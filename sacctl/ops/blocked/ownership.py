@@ -1,0 +1,86 @@
+"""Which queue a message in a dead-letter, error or parked queue belongs to."""
+
+from dataclasses import replace
+
+from sacctl.broker import held_format, properties
+from sacctl.broker.gateway import LONG_PATIENCE, Gateway
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.deaths import all_deaths, short_text
+from sacctl.core.leads import DLK, DLX
+from sacctl.core.messages import Delivery
+from sacctl.core.origins import Origin, origin_of
+from sacctl.core.queues import HELD_SUFFIX, PARKED_SUFFIX, Target
+from sacctl.core.routing import Topology
+from sacctl.core.unknown import Unknown
+
+PARKED = "parked"
+UNKNOWN_ORIGIN = Origin(None, None, None)
+
+
+class Ownership:
+    """It asks the API only when a message's own record leaves the queue open."""
+
+    def __init__(self, gateway: Gateway, source: str, target: Target) -> None:
+        self._gateway, self._source, self._target = gateway, source, target
+        self._topology: Topology | None = None
+        self._settings: dict[str, Behaviour | None] = {}
+
+    async def trace(self, message: Delivery) -> tuple[Origin, Delivery]:
+        """The origin, and the message as it was if a worker had wrapped it to hold it."""
+        if held_format.FORMAT in message.headers:
+            return _of_held(message)
+        if parked := self._of_parked(message):
+            return parked, message
+        origin = origin_of(message) or UNKNOWN_ORIGIN
+        if origin.exchange is not None:
+            origin = replace(origin, queue=await self._only_end(origin.exchange, origin))
+        elif (before := origin.rejected_before) and await self._leads_back(origin, before.queue):
+            origin = Origin(before.queue, before.reason, before.routing_key)
+        return origin, message
+
+    def _of_parked(self, message: Delivery) -> Origin | None:
+        """It may have been round a retry loop before, which is not why it is here."""
+        if (queue := short_text(message.headers.get(f"{properties.NOTE}from"))) is None:
+            return None
+        deaths = all_deaths(message.headers)
+        if queue + PARKED_SUFFIX not in (self._source, deaths and deaths[0].queue):
+            return None
+        return Origin(
+            queue, PARKED, short_text(message.headers.get(f"{properties.NOTE}routing-key"))
+        )
+
+    async def _only_end(self, exchange: str, origin: Origin) -> str | None:
+        queues = (await self._routing()).reach(exchange, origin.routing_key or "").possible
+        if len(queues) > 1 and queues <= set(self._target.queues):
+            return self._target.name
+        return queues.pop() if len(queues) == 1 else None
+
+    async def _leads_back(self, expiry: Origin, queue: str) -> bool:
+        """Whether the message last expired in a retry loop of that queue, which republished it."""
+        name = expiry.queue or ""
+        if name not in self._settings:
+            listed = await self._gateway.statistics((name,), LONG_PATIENCE)
+            self._settings[name] = (
+                None
+                if isinstance(listed, Unknown)
+                else Behaviour(listed[0].queue, self._gateway.version)
+            )
+        if (retry := self._settings[name]) is None or (exchange := retry.setting(DLX)) is None:
+            return False
+        key = retry.setting(DLK) or expiry.routing_key or ""
+        return (await self._routing()).reach(exchange, key).possible == {queue}
+
+    async def _routing(self) -> Topology:
+        if self._topology is None:
+            self._topology = await (await self._gateway.api()).topology(self._gateway.vhost)
+        return self._topology
+
+
+def _of_held(message: Delivery) -> tuple[Origin, Delivery]:
+    deaths, original = all_deaths(message.headers), held_format.original_in(message)
+    if not (deaths and deaths[0].queue.endswith(HELD_SUFFIX)):
+        return replace(UNKNOWN_ORIGIN, is_wrapped=original is None), original or message
+    if original is None:
+        return Origin(deaths[0].queue, deaths[0].reason, None, is_wrapped=True), message
+    queue = deaths[0].queue.removesuffix(HELD_SUFFIX)
+    return Origin(queue, deaths[0].reason, original.routing_key), original
