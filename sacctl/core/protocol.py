@@ -252,6 +252,8 @@ class Report(msgspec.Struct):
     """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
     logs_parked: bool | None = None
     """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
+    priorities: dict[str, list[int | None]] = {}
+    """By queue, the `priority` properties of recent messages. None stands for one that has none."""
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,7 @@ class Answers:
             trouble=self._worker.trouble,
             holds=self._worker.rules.hold,
             kept_out=self._worker.kept_out,
+            priorities=self._worker.tally.priorities(clock()),
             logs_parked=self._dispatcher.logs_parked,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from sacctl.core.behaviour import Behaviour
+from sacctl.core.queues import Queue
 from tests.integration.harness import SAC, eventually
 
 
@@ -297,3 +299,26 @@ def test_delayed_retries(lab):
 def test_no_delay_is_reported_where_its_arguments_are_ignored(lab):
     lab.theirs("quorum", **DELAYED)
     assert "delayed-retry" not in lab.findings()
+
+
+def test_workers_report_priorities_exactly_where_they_overtake(lab):
+    """C13."""
+    priorities = [0, None, 4, 5, 9, 40, 31, 1]
+    for queue, kind, arguments in (
+        ("plain", "classic", {}),
+        ("ranked", "classic", {"max_priority": 5}),
+        ("q", "quorum", {"delivery_limit": 2**31 - 1}),
+    ):
+        lab.theirs(kind, queue, **arguments)
+        for number, priority in enumerate(priorities):
+            lab.send(str(number), queue=queue, priority=priority)
+        worker = lab.worker("a", queue=queue)
+        eventually(lambda worker=worker: len(worker.records) == len(priorities))
+        came = [int(record["body"]) for record in worker.records]
+        assert ("message-priority" in lab.findings(queue, "--no-wait")) == (came != sorted(came))
+        settings = Queue(queue, lab.vhost, kind, {"x-max-priority": 5} if queue == "ranked" else {})
+        classes = [*map(Behaviour(settings, lab.version).priority_class, priorities)]
+        by_class = sorted(range(len(priorities)), key=lambda number: -classes[number])
+        # Before 4.3, a quorum queue lets its lower class through now and then.
+        assert sorted(came, key=lambda number: -classes[number]) == by_class
+        assert came == by_class or (kind == "quorum" and lab.version < (4, 3))

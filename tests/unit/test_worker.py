@@ -300,3 +300,15 @@ def test_with_no_echo_it_starts_only_on_a_proof_from_after_its_word():
     assert steps.deliver(kind=actions.Send)
     assert not steps.wait(1, actions.Attempt)
     assert steps.wait(1, actions.Attempt, proving=steps.tags)
+
+
+def test_a_priority_is_reported_for_an_hour():
+    """C13."""
+    steps = Steps()
+    steps.tell(
+        events.Delivered(steps.tag, [Delivery(1, False, "", "q", {}, {"priority": 9}, b"", b"", 0)])
+    )
+    steps.wait(1)
+    steps.deliver()
+    assert steps.worker.tally.priorities(steps.now) == {"q": [9, None]}
+    assert steps.worker.tally.priorities(steps.now + 3599.5) == {"q": [None]}

@@ -73,6 +73,8 @@ def diagnose(
             findings += _standbys(evidence, status, limits)
         findings += _consumers(evidence, status)
         findings += _workers(evidence, status)
+        if not any(each.code == "message-priority" for each in findings):
+            findings += _mixed_priorities(evidence)
         findings += stall_findings(evidence, status, limits.stuck_after)
         findings += _backlog(evidence, replace(status, findings=findings), limits)
     return ranked(findings, limits)
@@ -303,6 +305,23 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
             if evidence.broker.alarms:
                 fix = advice("end the alarm, which can keep a worker that starts from opening it")
             yield Finding("no-control-channel", "note", message, fix)
+
+
+def _mixed_priorities(evidence: Evidence) -> Iterator[Finding]:
+    """A quorum queue needs no argument for priorities, so only its messages show them."""
+    name, reports = evidence.queue.name, (answer.report for answer in evidence.answers or [])
+    seen = {priority for report in reports for priority in report.priorities.get(name, [])}
+    by_class = {evidence.behaviour.priority_class(priority): priority for priority in seen}
+    if len(by_class) > 1:
+        low, high = (by_class[end] for end in (min(by_class), max(by_class)))
+        does = "overtake" if evidence.queue.type else "may overtake"
+        message = f"publishers mix priorities: messages {_with(high)} {does} those {_with(low)}"
+        fix = advice("have all publishers set the same `priority` property, or none")
+        yield Finding("message-priority", "warning", message, fix)
+
+
+def _with(priority: int | None) -> str:
+    return "with no priority" if priority is None else f"with priority {priority}"
 
 
 def _backlog(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:

@@ -1,18 +1,21 @@
 """What a worker has done so far, and how it is doing now."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Literal
 
 import msgspec
 
+from sacctl.core.messages import Delivery
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.job import Job
 from sacctl.core.working.subscription import Subscription
 
 BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800
 """Upper bounds of a handler's time, in seconds."""
+PRIORITIES_KEPT = 3600.0
+"""How long a priority is reported, so that its finding ends once publishers are mended."""
 Role = Literal["active", "waiting", "out"]
 
 
@@ -45,12 +48,25 @@ class Tally:
         self.queues = {name: QueueVitals()}
         """By queue. A group's entry is replaced by its partitions' once they are known."""
         self.heads: Counter[str] = Counter()
+        self._priorities: defaultdict[str, dict[int | None, float]] = defaultdict(dict)
+        """By queue, when each priority was last seen."""
         self._connections, self._seconds = 0, 0.0
         self._attempts = [0] * (len(BUCKETS) + 1)
 
     def connected(self, queues: Iterable[str]) -> None:
         self._connections += 1
         self.queues = {queue: self.queues.get(queue) or QueueVitals() for queue in queues}
+
+    def delivered(self, queue: str, deliveries: list[Delivery], now: float) -> None:
+        seen = self._priorities[queue]
+        for delivery in deliveries:
+            seen[delivery.properties.get("priority")] = now
+
+    def priorities(self, now: float) -> dict[str, list[int | None]]:
+        return {
+            queue: [priority for priority, at in seen.items() if now - at < PRIORITIES_KEPT]
+            for queue, seen in self._priorities.items()
+        }
 
     def attempted(self, queue: str, outcome: Outcome, seconds: float) -> None:
         if outcome in (Outcome.DONE, Outcome.FAILED, Outcome.REJECTED):

@@ -352,6 +352,7 @@ class Worker:
     def _delivered(self, subscription: Subscription, event: events.Delivered) -> None:
         before, round_trip = subscription.turn, self._proofs.round_trip if self._proofs else 0.0
         self._last_busy = self._context.now
+        self.tally.delivered(subscription.queue, event.deliveries, self._last_busy)
         self._after_arrival(
             subscription, before, subscription.delivered(event.deliveries, round_trip)
         )
