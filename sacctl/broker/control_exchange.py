@@ -50,9 +50,9 @@ async def open_temporary_queue(
     a transient one. So it is durable, and a crash or an import leaves it behind with no consumer.
     """
 
-    async def open_with(locator: str) -> Channel:
+    async def open_with(*locators: str) -> Channel:
         channel = await link.channel()
-        own = {locator: "client-local", "x-expires": LEFTOVER_LIFE * 1000}
+        own = dict.fromkeys(locators, "client-local") | {"x-expires": LEFTOVER_LIFE * 1000}
         try:
             async with channel.pipelined():
                 await channel.declare_queue(name, own | arguments, durable=True, auto_delete=True)
@@ -68,7 +68,8 @@ async def open_temporary_queue(
     if link.version >= (4,):
         with suppress(Conflict):
             return await open_with("x-queue-leader-locator")
-    return await open_with("x-queue-master-locator")
+    # 4.3 cannot import the older one, so it is used only where a queue outlasts its lost node.
+    return await (open_with("x-queue-master-locator") if link.version >= (3, 11) else open_with())
 
 
 async def unbind(link: Link, queue: str, keys: Iterable[str]) -> None:

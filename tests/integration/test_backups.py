@@ -58,6 +58,8 @@ def test_an_export_beside_workers_imports_and_leaves_no_ghost(lab):
     """C15."""
     for export in exports(lab):
         assert dangling(export) == []
+        if not (3, 11) <= lab.version < (4,):  # 4.3 refuses a queue that has this argument.
+            assert "x-queue-master-locator" not in str(export["queues"])
         lab.api("DELETE", "vhosts", lab.vhost)
         lab.api("POST", "definitions", **export)
         assert "sacctl.worker." in str(lab.api("GET", "bindings", lab.vhost))

@@ -73,8 +73,9 @@ def test_work_goes_on_where_no_word_can_reach_the_old_worker(lab, reset_node_2, 
 
 
 def test_a_worker_that_has_left_a_dead_node_is_seen_to_vanish(lab, isolated):
-    # Were it taken for unreachable, its successor would wait for a lease of 30 s.
-    lab.theirs("quorum")
+    # Were it taken for unreachable, its successor would wait for a lease of over 20 s.
+    timeout = {"consumer_disconnected_timeout": 30_000} if lab.version >= (4, 3) else {}
+    lab.theirs("quorum", **timeout)
     urls = {"SACCTL_URL": ",".join(lab.sandbox.urls[1:])}
     old = lab.worker("old", "--heartbeat", 20, *TICKS, env=urls)
     isolated.append(2)
