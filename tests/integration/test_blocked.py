@@ -49,7 +49,7 @@ def test_a_retrying_worker(lab, kind, prefetch):
     lab.declare(kind)
     first = retrying(lab, "--prefetch", prefetch)
     peek_and_park(lab)
-    eventually(lambda: len(first.records) == 29)
+    eventually(lambda: len(first.records) == 30)
     assert seen(lab) == GOOD
     assert lab.status()["parked"] == 1
     first.stop()
@@ -111,7 +111,7 @@ def test_a_hung_worker_needs_force_and_is_active_again_afterwards(lab):
     send_thirty(lab)
     eventually(lambda: len(first.records) == 4)
     lab.run("park", "q", "--yes", "--force")
-    eventually(lambda: len(first.records) == 29)
+    eventually(lambda: len(first.records) == 30)
     assert seen(lab) == GOOD
 
 
@@ -190,7 +190,7 @@ def test_a_groups_one_blocked_partition_is_found(lab):
     send_thirty(lab, "q.2")
     worker.wait_for("failed", attempt=2)
     assert lab.json("park", "q", "--yes")["queue"] == "q.2.parked"
-    eventually(lambda: len(worker.records) == 29)
+    eventually(lambda: len(worker.records) == 30)
     worker.stop()
     assert lab.json("replay", "q", "--yes")["replayed"] == 1 == lab.ready("q.2")
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.integration.harness import ROOT
+from tests.integration.harness import ROOT, eventually
 from tests.integration.test_partitions import settle
 from tests.integration.traffic import bodies, plain_queue, route
 
@@ -49,6 +49,16 @@ def test_they_share_a_group_through_a_rolling_upgrade(lab, kind, released):
         worker.handles(10).stop()
     settle(lab, 3, 3)
     assert lab.verify_load("--strict")["sequences"] == 60
+
+
+def test_park_says_when_only_released_workers_could_have_noted_it(lab, released):
+    """C17."""
+    lab.declare()
+    old = lab.worker("old", "--", "grep", "-q", "good", env=released)
+    lab.send(b"bad", b"good")
+    old.wait_for("failed")
+    assert "`verify` may report it lost" in lab.run("park", "q", "--yes").stderr
+    assert eventually(lambda: old.records)[0]["body"] == "good"
 
 
 @pytest.mark.parametrize(("way", "end"), [([], "q"), (["--abort"], "old")])
