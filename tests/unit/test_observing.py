@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from msgspec import structs
 from rich.console import Console
 
+from sacctl.broker.link import silent_leader
 from sacctl.cli.status_view import StatusView
 from sacctl.core.identity import Identity
-from sacctl.core.observing.drain import Drain
+from sacctl.core.observing.emptiness import Emptiness, Empty
 from sacctl.core.observing.evidence import BrokerFacts, Evidence
 from sacctl.core.observing.findings import Limits
 from sacctl.core.observing.groups import group_status
@@ -149,7 +150,7 @@ def test_priorities_make_an_answer_wait():
 
 
 def test_a_blank_count_that_came_late_is_no_count():
-    late = Counts(0, 0, came_late=True)
+    late = silent_leader("q")
     status = likely([], kind="quorum", counts=late, statistics={"ready": 0, "consumers": 0})
     assert (status.state, status.ready) == ("unconfirmed", None)
     assert likely([], counts=late).state == "no-consumers"
@@ -160,11 +161,11 @@ def test_a_quorum_queue_is_drained_only_by_a_report_from_after_the_first_look():
         statistics = {"ready": 0, "unacked": unacked, "revision": revision}
         at = 3 * next(looks)
         seen = evidence([], kind="quorum", counts=Counts(0, 0), statistics=statistics, looked=at)
-        return drain.unmet(observe(seen))
+        return not isinstance(drain.judge(observe(seen)), Empty)
 
-    drain, looks = Drain(), iter(range(100))
+    drain, looks = Emptiness(), iter(range(100))
     assert all([unmet(1), unmet(1), unmet(2), unmet(3, unacked=1), *map(unmet, (4, 4, 5, 6))])
-    assert unmet(6) is None
+    assert not unmet(6)
 
 
 def reported(value_at, interval, phase, start, now):

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.core.behaviour import Behaviour
-from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.holding import losing_setting
 from sacctl.core.markers import Marker
@@ -36,6 +35,7 @@ from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.held.contents import First
 from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
 from sacctl.ops.held.reader import Reader, reading
+from sacctl.ops.park_notice import tell_of_parking
 from sacctl.ops.survey.survey import Survey
 
 MOST_LISTED = 8
@@ -194,14 +194,15 @@ def moved_on_error() -> AnswerIsNo:
 
 
 async def park_first(
-    broker: Broker, visit: HeldVisit, reader: Reader, first: First, by: str, reason: str
+    survey: Survey, visit: HeldVisit, reader: Reader, first: First, by: str, reason: str, say: Say
 ) -> None:
     await reader.require_subscribed()
-    parking = Parking(broker, by)
+    parking = Parking(survey.broker, by)
     try:
         await parking.copy(visit.queue, first.message, shorten(reason, 1000), None)
     finally:
         await parking.close()
+    await tell_of_parking(survey.amqp().asker, visit.observation, first.message, by, reason, say)
     try:
         await reader.remove(first.tag)
     except SacctlError as error:

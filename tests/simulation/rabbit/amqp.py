@@ -80,7 +80,12 @@ class Connection(Peer):
             ".".join(map(str, self.node.version)),
             dict.fromkeys(_CAPABILITIES, True),
         )
-        about = {"product": self.node.product, "version": version, "cluster_name": CLUSTER}
+        about = {
+            "product": self.node.product,
+            "platform": self.node.platform,
+            "version": version,
+            "cluster_name": CLUSTER,
+        }
         return about | {"capabilities": capabilities}
 
     def _on_own_method(self, method):

@@ -37,7 +37,7 @@ class Api:
                 return {"name": user.name, "tags": list(user.tags)}
             case ["overview"]:
                 version = ".".join(map(str, node.version))
-                about = {"product_name": node.product, "rabbitmq_version": version}
+                about = {"product_name": node.product, f"{node.product.lower()}_version": version}
                 return about | {"cluster_name": CLUSTER, "rates_mode": "basic"}
             case ["health", "checks", "alarms"]:
                 return {"status": "ok"}

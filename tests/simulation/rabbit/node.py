@@ -70,7 +70,7 @@ class Binding:
 class Node:
     def __init__(self, loop, chance, version, statistics_interval=TICK):
         self.version, self.statistics_interval = version, statistics_interval
-        self.product = "RabbitMQ"
+        self.product, self.platform = "RabbitMQ", "Erlang/OTP"
         self.exchanges = {f"amq.{kind}": Exchange(kind) for kind in ("direct", "fanout", "topic")}
         self.queues, self.bindings, self.policies, self.connections = {}, [], {}, []
         self.users = {"guest": User()}
