@@ -1,0 +1,67 @@
+"""A real and a simulated broker with the same few controls, for the contract tests."""
+
+import asyncio
+import json
+
+from sacctl.core.endpoints import Choices, resolve
+
+
+class Real:
+    def __init__(self, lab):
+        self._lab, self.version = lab, lab.version
+
+    def run(self, coroutine):
+        return asyncio.run(coroutine)
+
+    def broker(self, **rights):
+        """With `rights`, as a new user who has only those. With `read=None`, no access at all."""
+        login = {}
+        if rights:
+            user = self._lab.user("management", **{k: v for k, v in rights.items() if v})
+            login = {"username": user["SACCTL_USERNAME"], "password": user["SACCTL_PASSWORD"]}
+            if None in rights.values():
+                self._lab.api("DELETE", "permissions", self._lab.vhost, login["username"])
+        return resolve(Choices((self._lab.url,), (self._lab.sandbox.apis[0],), **login), Choices())
+
+    def suspend_leader(self, queue):
+        """For a few seconds."""
+        self._lab.evaluate(
+            f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{self._lab.vhost}">>, queue, '
+            f'<<"{queue}">>)), Leader = amqqueue:get_pid(Q), sys:suspend(Leader), '
+            "timer:apply_after(8000, sys, resume, [Leader])."
+        )
+
+    def dangling_sources(self):
+        """The sources of the exported bindings that lack one of their ends."""
+        file = self._lab.folder / "export.json"
+        self._lab.run("export_definitions", file, program="rabbitmqctl")
+        export = json.loads(file.read_text())
+
+        def ours(section):
+            return [each for each in export[section] if each["vhost"] == self._lab.vhost]
+
+        names = {
+            (kind, each["name"]) for kind in ("queue", "exchange") for each in ours(f"{kind}s")
+        }
+        return {
+            each["source"]
+            for each in ours("bindings")
+            if {("exchange", each["source"]), (each["destination_type"], each["destination"])}
+            - names
+        }
+
+
+class Simulated:
+    def __init__(self, lab):
+        self._lab, self.version, self.run = lab, lab.node.version[:2], lab.call
+
+    def broker(self, **rights):
+        if None in rights.values():
+            rights = dict.fromkeys(("configure", "write", "read"), "")
+        return self._lab.broker(self._lab.user(**rights) if rights else "guest")
+
+    def suspend_leader(self, queue):
+        self._lab.node.queues[queue].slow_until = self._lab.node.now + 8
+
+    def dangling_sources(self):
+        return {each.source for each in self._lab.node.dangling_bindings()}
