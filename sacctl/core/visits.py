@@ -67,6 +67,11 @@ def require_survives_return(observation: Observation) -> None:
     status, evidence = observation.status, observation.evidence
     if status.state == "no-consumers" or status.unacked == 0:
         return
+    if not evidence.queue.policy_is_known:
+        raise CannotTell(
+            f"a policy could drop what is given back to '{status.name}', and none can be read",
+            f"{_UNTOUCHED} Check --api, and that the user has the management tag.",
+        )
     if status.active and status.active.in_hand and status.active.in_hand.expires:
         cause = (
             f"an unacked message on '{status.name}' has an expiration, "

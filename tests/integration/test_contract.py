@@ -443,3 +443,23 @@ async def test_closing_a_connection_promotes_the_standby(client, kind):
         await asyncio.wait([asyncio.ensure_future(gateway.link.ended.wait())], timeout=60)
         assert "closed the connection" in gateway.link.failure.cause
     assert await standby.bodies(1) == "1"
+
+
+@contract
+async def test_publishes_to_several_queues_are_counted_at_one_moment(client):
+    """C14."""
+    api, names = await client.gateway.api(), ("one", "two")
+    for name in names:
+        await client.queue(name)
+        async with client.gateway.channel() as channel:
+            await channel.bind(name, "amq.fanout", "")
+    channel, differences = await client.gateway.link.channel(), []
+    async for _ in polling(60, 0.1):
+        channel.send(channel.frames("amq.fanout", "", properties.encode(), b"", False))
+        traffic = await api.traffic(client.gateway.vhost)
+        if all(counts := [traffic[name].published for name in names]):
+            differences.append(counts[0] - counts[1])
+        if len(differences) == 60:
+            break
+    # The API can answer in the middle of an update.
+    assert len(differences) == 60 and differences.count(0) >= 58

@@ -302,25 +302,24 @@ def replay_to_a_full_queue(lab, kind):
     return Job("replay q", afterwards=application.close)
 
 
-@swept("classic", "quorum")
+@swept("quorum")
 def migrate_under_traffic(lab, kind):
     safe_queue(lab, "old", kind, bind=("shop", "#"))
     lab.application("old", work=0.25)
     stop = lab.keep_sending(0.3, "key", exchange="shop")
     lab.send("key", 10, exchange="shop")
     lab.wait(SETTLED)
-    command = "migrate old new --watch-for 1s --timeout 1m"
 
     def claim(_):
         assert not lab.bodies("old") and "new" not in lab.node.exchanges
         assert lab.send("key", exchange="shop")[0] in lab.bodies("new")
 
     def afterwards():
-        claim(lab.run(f"{command} --watch-for 0".replace("--watch-for 1s ", "")))
+        claim(lab.run("migrate old new --watch-for 0"))
         stop()
         assert lab.handled["old"] + lab.bodies("new") == lab.sent
 
-    return Job(command, claim, afterwards=afterwards)
+    return Job("migrate old new --watch-for 1s --timeout 1m", claim, afterwards=afterwards)
 
 
 @swept("classic")

@@ -106,7 +106,7 @@ def run_with_fault(scenario, version, seed, step=None, fault=None):
     _run(scenario, version, seed, lambda this, _: fault if this == step else None)
 
 
-def sweep(scenario, version, seed, is_wanted=lambda number: True):
+def sweep(scenario, version, seed, is_wanted, most_failures):
     """Returns how many faults were tried, and what went wrong under which.
 
     A request that is repeated between two changes, as in a wait, is hit the first and last time.
@@ -120,7 +120,7 @@ def sweep(scenario, version, seed, is_wanted=lambda number: True):
         nonlocal offered, tried, report
         for fault in faults if step in chosen else ():
             offered += 1
-            if not is_wanted(offered):
+            if not is_wanted(offered) or len(failures) == most_failures:
                 continue
             tried += 1
             reading, writing = os.pipe()

@@ -77,6 +77,7 @@ class Node:
         self._loop, self._chance = loop, chance
         for figures in "counts", "details", "rows":
             self.every(TICK, lambda figures=figures: self._collect(figures))
+        self.every(statistics_interval, lambda: self._collect("counters"))
 
     # Time
 

@@ -22,13 +22,16 @@ class Reports:
         self._report()
         if queue.is_quorum:
             self._node.every(TICK, self._report, while_=self._exists)
-        self._node.every(self._node.statistics_interval, self._report_counters, while_=self._exists)
 
     def wake(self):
         """A classic queue reports only after something has happened to it."""
         if not (self._queue.is_quorum or self._is_due):
             self._is_due = True
             self._node.later(self._node.statistics_interval, self._report)
+
+    def collect_counters(self):
+        """Channels report these, for all queues at once."""
+        self._counters = self._queue.counters.copy()
 
     def collect_counts(self):
         self.counts, self.counters = self._reported, self._counters
@@ -47,9 +50,6 @@ class Reports:
 
     def _exists(self):
         return self._node.queues.get(self._queue.name) is self._queue
-
-    def _report_counters(self):
-        self._counters = self._queue.counters.copy()
 
     def _report(self):
         queue, self._is_due = self._queue, False
