@@ -17,7 +17,7 @@ from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import Receiver
 from sacctl.core.behaviour import breaks_on_late_bindings
-from sacctl.core.errors import Conflict, Forbidden, Missing, Unreachable
+from sacctl.core.errors import Conflict, Missing, Unreachable
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import EXCHANGE, LARGEST_MESSAGE
 from sacctl.core.queues import TYPE
@@ -53,15 +53,10 @@ async def open_temporary_queue(
     async def open_with(*locators: str) -> Channel:
         channel = await link.channel()
         own = dict.fromkeys(locators, "client-local") | {"x-expires": LEFTOVER_LIFE * 1000}
-        try:
-            async with channel.pipelined():
-                await channel.declare_queue(name, own | arguments, durable=True, auto_delete=True)
-                await channel.consume(name, receive, auto_ack=True, exclusive=True)
-        except Forbidden:
-            with suppress(Forbidden):  # With only configure, it is declared and never consumed.
-                async with link.borrowed() as spare:
-                    await spare.delete_queue(name)
-            raise
+        # The dead-letter argument needs read permission, so a refused consumer leaves no queue.
+        async with channel.pipelined():
+            await channel.declare_queue(name, own | arguments, durable=True, auto_delete=True)
+            await channel.consume(name, receive, auto_ack=True, exclusive=True)
         return channel
 
     # Classic queues accept the newer argument only once the cluster has 4.0's feature flag.

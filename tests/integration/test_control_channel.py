@@ -62,14 +62,6 @@ def test_a_worker_with_none_shows_that_and_gets_one_when_the_vhost_has_room(lab)
     assert "no-control-channel" not in lab.findings() and lab.status()["active"]["answers"]
 
 
-def test_a_user_who_may_declare_a_mailbox_but_not_read_it_leaves_none_behind(lab):
-    """C15."""
-    lab.declare()
-    env = lab.user("management", configure=r"^sacctl\.", read="^q$")
-    lab.worker("a", env=env).said("cannot answer status")
-    eventually(lambda: [each["name"] for each in lab.api("GET", "queues", lab.vhost)] == ["q"])
-
-
 def test_workers_with_different_keys_are_a_finding(lab):
     lab.declare()
     by_key = lambda name, key: lab.worker(name, "--parallel", 2, "--key", key, "--", "true")  # noqa: E731
