@@ -74,7 +74,7 @@ class HeldKeyRequest:
                 async with self._at_first(survey, visit, identity) as (reader, first):
                     if agreed and not first.is_same(agreed):
                         raise moved_on_error()
-                    await park_first(self.broker, visit, reader, first, by, reason)
+                    await park_first(survey, visit, reader, first, by, reason, say)
         for line in first_lines(first) if self.yes else ():
             say(line)
         return visit, first

@@ -94,7 +94,7 @@ def park(
                 require_expected(visit, head, identity)
                 if not yes:
                     await _ask(lot, doubt_about(visit) if identity is None else None)
-                await park_head(broker, visit, head, _operator(), reason)
+                await park_head(survey, visit, head, _operator(), reason, say)
         report(visit.observation, message)
 
     run(go() if held is None else park_held(held))

@@ -1,15 +1,16 @@
 """Park the head that a visit holds."""
 
-from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.status import BLOCKED
 from sacctl.core.protocol import InHand
-from sacctl.core.text import shorten
+from sacctl.core.text import Say, shorten
 from sacctl.core.working.returns import times_returned
 from sacctl.ops.blocked.head import Head, Visit
 from sacctl.ops.blocked.parked_queue import Parking
+from sacctl.ops.park_notice import tell_of_parking
+from sacctl.ops.survey.survey import Survey
 from sacctl.ops.transfer.source import confirm_acks
 
 _NOTHING = "Nothing was parked."
@@ -75,7 +76,9 @@ def _describes(held: InHand, message: Delivery) -> bool:
     return held.message == (shorten(message.label) if is_named else _UNNAMED)
 
 
-async def park_head(broker: Broker, visit: Visit, head: Head, by: str, reason: str) -> None:
+async def park_head(
+    survey: Survey, visit: Visit, head: Head, by: str, reason: str, say: Say
+) -> None:
     queue, message, channel = visit.observation.evidence.queue, head.messages[0], head.channel
     try:
         await channel.counts(queue.name)
@@ -83,11 +86,12 @@ async def park_head(broker: Broker, visit: Visit, head: Head, by: str, reason: s
             raise AnswerIsNo("the broker has taken it back")
     except SacctlError as error:
         raise AnswerIsNo(f"the head may have moved on: {error.cause}", _NOTHING) from None
-    parking = Parking(broker, by)
+    parking = Parking(survey.broker, by)
     try:
         await parking.copy(queue, message, shorten(reason, 1000), times_returned(message))
     finally:
         await parking.close()
+    await tell_of_parking(survey.amqp().asker, visit.observation, message, by, reason, say)
     try:
         channel.ack(message.tag)
         head.is_acked = True

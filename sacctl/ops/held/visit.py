@@ -35,6 +35,7 @@ from sacctl.ops.held.contents import First
 from sacctl.ops.held.lookup import refuse_held_queue, with_held_keys
 from sacctl.ops.held.reader import Reader, reading
 from sacctl.ops.locate import exists, settings_of
+from sacctl.ops.park_notice import tell_of_parking
 from sacctl.ops.survey.survey import Survey
 
 MOST_LISTED = 8
@@ -195,14 +196,15 @@ def moved_on_error() -> AnswerIsNo:
 
 
 async def park_first(
-    broker: Broker, visit: HeldVisit, reader: Reader, first: First, by: str, reason: str
+    survey: Survey, visit: HeldVisit, reader: Reader, first: First, by: str, reason: str, say: Say
 ) -> None:
     await reader.require_subscribed()
-    parking = Parking(broker, by)
+    parking = Parking(survey.broker, by)
     try:
         await parking.copy(visit.queue, first.message, shorten(reason, 1000), None)
     finally:
         await parking.close()
+    await tell_of_parking(survey.amqp().asker, visit.observation, first.message, by, reason, say)
     try:
         await reader.remove(first.tag)
     except SacctlError as error:
