@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.integration.harness import Sandbox, eventually
+from tests.integration.traffic import UNWATCHED, plain_queue
 
 pytestmark = pytest.mark.broker(config="management_agent.disable_metrics_collector = true")
 """Without statistics, only the control channel says who is in line, so a leftover would show."""
@@ -15,10 +16,14 @@ KINDS = "queues", "exchanges", "bindings"
 
 
 def exports(lab):
-    """By rabbitmqctl and by the API, beside two workers and a command that asks them."""
+    """By rabbitmqctl and by the API, beside two workers, a command that asks them, and migrations."""
     lab.declare()
     for name in "ab":
         lab.worker(name, "--", "true")
+    plain_queue(lab)
+    lab.run("migrate", "old", "new", "--yes", *UNWATCHED)
+    lab.send(b"waits", queue="new")
+    lab.run("migrate", "new", "newest", "--yes", *UNWATCHED, "--timeout", 1, code=1)
 
     def reply_queues():
         bound = lab.api("GET", "exchanges", lab.vhost, "sacctl.control", "bindings", "source")

@@ -1,8 +1,11 @@
 """What leads to a queue by name keeps it from being migrated or deleted."""
 
+from contextlib import closing
+
 import pytest
 
-from tests.integration.traffic import UNWATCHED, plain_queue, topology
+from tests.integration.harness import Lab, eventually
+from tests.integration.traffic import UNWATCHED, bodies, plain_queue, topology
 
 pytestmark = pytest.mark.broker(plugins=["rabbitmq_shovel", "rabbitmq_federation"])
 MIGRATE = "migrate", "old", "q", "--yes", *UNWATCHED
@@ -45,3 +48,47 @@ def test_a_federated_queue_is_refused_unless_forced(lab):
     lab.api("PUT", "policies", lab.vhost, "far", pattern="^old$", definition=federated)
     assert "'far' federates it" in lab.run(*MIGRATE, code=1).stderr
     assert "'far'" in lab.json(*MIGRATE, "--force", "--dry-run")["by_name"][0]
+
+
+def test_federation_carries_no_replay_to_the_other_side(lab, tmp_path):
+    """C10. The vhost of `lab` is downstream, and federates every exchange that it can."""
+    with closing(Lab(lab.sandbox, tmp_path)) as upstream:
+        link = {"uri": f"amqp://guest:guest@/{upstream.vhost}"}
+        lab.api("PUT", "parameters", "federation-upstream", lab.vhost, "up", value=link)
+        policy = {"pattern": r"^(?!amq\.).*", "apply-to": "exchanges"}
+        everything = {"federation-upstream-set": "all"}
+        lab.api("PUT", "policies", lab.vhost, "all", definition=everything, **policy)
+
+        def replay(side, body):
+            side.send(body, queue="q.parked")
+            side.run("replay", "q", "--yes")
+
+        for side in lab, upstream:
+            for queue in "q", "q.parked":
+                side.declare(queue=queue)
+        replay(lab, b"down")
+        # Once a later binding has reached the upstream, so has the one of that replay.
+        (ours,) = (e for e in lab.api("GET", "exchanges", lab.vhost) if "replay" in e["name"])
+        with lab.channel() as channel:
+            channel.queue_declare("witness", durable=True)
+            channel.queue_bind("witness", ours["name"], "witness")
+        keys = eventually(
+            lambda: {
+                b["routing_key"]
+                for b in upstream.api("GET", "bindings", upstream.vhost)
+                if b["source"] == ours["name"]
+            }
+        )
+        assert keys == {"witness"}
+        with lab.channel() as channel:
+            channel.queue_delete("witness")
+        eventually(
+            lambda: (
+                not upstream.api(
+                    "GET", "exchanges", upstream.vhost, ours["name"], "bindings", "source"
+                )
+            )
+        )
+        replay(upstream, b"up")
+        assert (bodies(upstream), bodies(lab)) == ([b"up"], [b"down"])
+        lab.api("DELETE", "policies", lab.vhost, "all")

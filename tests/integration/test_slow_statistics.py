@@ -46,3 +46,16 @@ def test_a_consumer_is_stuck_only_if_its_reports_say_so(lab):
 
     eventually(has_outlasted_a_report, 240)
     assert ever_stuck == hung
+
+
+def test_peek_does_not_go_by_a_size_that_is_a_report_behind(lab):
+    """C6. Questions keep the queue from falling idle, which would make it report."""
+    lab.theirs("classic", max_length_bytes=1000)
+    worker = lab.worker("a", "--", "false")
+    lab.send(b"head")
+    worker.wait_for("failed")
+    eventually(lambda: lab.api("GET", "queues", lab.vhost, "q").get("message_bytes"), 120)
+    lab.start("wait", "q", "--standbys", 9, "--timeout", "5m")
+    lab.send(*[bytes(250)] * 4)
+    assert lab.run("peek", "q", "--yes", code=None).returncode in (1, 5)
+    assert lab.status()["unacked"] + lab.ready() == 5

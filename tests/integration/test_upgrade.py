@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from tests.integration.harness import ROOT, eventually
+from tests.integration.harness.backends import Real
 from tests.integration.test_partitions import settle
-from tests.integration.traffic import bodies, plain_queue, route
+from tests.integration.traffic import UNWATCHED, bodies, plain_queue, route
 
 pytestmark = pytest.mark.any_version
 
@@ -66,9 +67,21 @@ def test_a_migration_that_the_release_began_is_finished_or_aborted(lab, released
     plain_queue(lab)
     route(lab, b"before")
     migrate = "migrate", "old", "q", "--yes"
-    assert "timed out" in lab.run(*migrate, "--timeout", 1, env=released, code=1).stderr
+    assert "timed out" in lab.run(*migrate, *UNWATCHED, "--timeout", 1, env=released, code=1).stderr
     route(lab, b"during")
     assert bodies(lab, "old") == [b"before"]
     lab.run(*migrate, *way)
     route(lab, b"after")
     assert bodies(lab, end) == [b"during", b"after"]
+
+
+def test_what_the_release_left_of_its_migrations_is_converted(lab, released):
+    """C15."""
+    plain_queue(lab)
+    lab.run("migrate", "old", "q", "--yes", *UNWATCHED, env=released)
+    lab.send(b"waits")
+    lab.run("migrate", "q", "next", "--yes", *UNWATCHED, "--timeout", 1, env=released, code=1)
+    assert Real(lab).dangling_sources() == {"sacctl.retired", "sacctl.migrations"}
+    assert {"old-queue", "migrating"} <= lab.findings().keys()
+    assert Real(lab).dangling_sources() == set()
+    assert {"old-queue", "migrating"} <= lab.findings().keys()

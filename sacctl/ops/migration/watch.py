@@ -24,7 +24,8 @@ from sacctl.ops.migration.plan import Plan
 
 POLL = 1.0
 STATISTICS_PATIENCE = 40.0
-_TAP_ARGUMENTS = QUEUE_ARGUMENTS | {"x-max-length": 10**6}
+_TAP_ARGUMENTS = QUEUE_ARGUMENTS | {"x-max-length": 10**6, "x-message-ttl": 60_000}
+"""The TTL is for a tap that an import of definitions brings back, with no consumer."""
 
 
 @asynccontextmanager
