@@ -16,7 +16,7 @@ KINDS = "queues", "exchanges", "bindings"
 
 
 def exports(lab):
-    """By rabbitmqctl and by the API, beside two workers, a command that asks them, and migrations."""
+    """By rabbitmqctl and by the API, beside workers, a command that asks them, and migrations."""
     lab.declare()
     for name in "ab":
         lab.worker(name, "--", "true")

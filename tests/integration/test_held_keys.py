@@ -210,7 +210,7 @@ def test_a_dead_letter_of_a_held_key_goes_first_once_the_held_ones_are_parked(la
     for body in "a 2", *["b 1"] * 20:
         lab.send(body, headers={"account": body[0]})
     worker.wait_for("held", key="a")
-    replay = "replay", "q", "--from", "dead", "--yes"
+    replay = "replay", "q", "--from", "dead", "--unknown-origin", "--yes"
     assert "sacctl park q --held KEY" in lab.run(*replay, code=1).stderr
     lab.run("park", "q", "--held", "a", "--yes")
     lab.run(*replay)

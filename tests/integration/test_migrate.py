@@ -110,7 +110,7 @@ def test_refusals_change_nothing(lab):
         ("g.0 q", 4, "partition"),
         ("missing q", 4, "no queue"),
         ("missing bound", 4, "no queue"),
-        ("logs q", 4, "neither a queue nor"),
+        ("logs q", 4, "are no group"),
         ("old loose --key routing-key", 4, "not bound to exactly"),
         ("old q --partitions 2 --key routing-key --arg x-message-ttl=-5", 2, "RabbitMQ refuses"),
         ("old old", 2, "the same"),
@@ -152,7 +152,7 @@ def test_delete(lab, kind):
     assert "partition" in lab.run("delete", "q.0", "--yes", code=4).stderr
     lab.run("delete", "q", code=2)
     lab.send(b"precious", queue="q.1")
-    assert "1 message" in lab.run("delete", "q", "--yes", code=1).stderr
+    assert "has 1 ready" in lab.run("delete", "q", "--yes", code=1).stderr
     consumer = lab.plain("it", "q.1")
     eventually(lambda: consumer.bodies and not lab.ready("q.1"))
     assert "a consumer" in lab.run("delete", "q", "--yes", code=1).stderr

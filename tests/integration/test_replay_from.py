@@ -88,12 +88,12 @@ def test_it_says_when_it_can_pass_no_more(lab):
 @pytest.mark.any_version
 def test_an_error_queue_and_mistaken_commands(lab):
     dead_letter_queue(lab, "classic")
-    lab.send(b"failed", queue="dlq", headers={"x-original-routingKey": "q.key"})
+    lab.send(b"failed", queue="dlq", headers={"NServiceBus.FailedQ": "q"})
     assert "--from=dlq" in lab.run("replay", "dlq", "--yes", code=2).stderr
     lab.run("replay", "q", "--from", "q", "--yes", code=2)
     lab.run("replay", "q", "--from", "missing", "--yes", code=4)
-    assert "no x-death header go too" in lab.run(*FROM_DLQ).stderr
-    assert take_all(lab)[0][::2] == ("q.key", b"failed")
+    lab.run(*FROM_DLQ)
+    assert take_all(lab)[0][::2] == ("q", b"failed")
     lab.plain("alerting", "dlq")
     assert "another consumer" in lab.run(*FROM_DLQ, code=1).stderr
 

@@ -8,7 +8,7 @@ from tests.integration.harness import eventually
 from tests.integration.traffic import UNWATCHED, bodies, plain_queue, route
 
 pytestmark = pytest.mark.any_version
-REPLAY = "replay", "q", "--from", "dlq", "--yes"
+REPLAY = "replay", "q", "--from", "dlq", "--unknown-origin", "--yes"
 
 
 def run_as_a_consumer_goes(lab, queue, *command):

@@ -133,7 +133,7 @@ def topology(lab):
     """What the vhost holds, apart from the broker's own and what running workers need."""
     kinds = {kind: lab.api("GET", kind, lab.vhost) for kind in ("queues", "exchanges", "bindings")}
     passing = "amq.", "sacctl.control", "sacctl.worker.", "sacctl.reply."
-    passing += "sacctl.retired", "sacctl.replay."
+    passing += "sacctl.retired", "sacctl.migrated", "sacctl.replay."
     names = {
         each["name"]
         for each in kinds["queues"] + kinds["exchanges"]

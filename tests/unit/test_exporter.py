@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from sacctl.broker.gateway import Gateway
 from sacctl.core.endpoints import Choices, resolve
 from sacctl.core.errors import Unreachable
 from sacctl.core.observing.chronicle import GONE_KEPT, LONGEST_DOUBT, Chronicle
@@ -258,7 +259,8 @@ def test_many_stalled_queues_are_read_in_turn_and_none_is_forgotten():
         reads.append(len(queues))
         return [stalled(name, is_idle=True) for _, name in queues]
 
-    source, reads = ApiSource(resolve(Choices(), Choices()), Selection(), False), []
+    gateway = Gateway(resolve(Choices(), Choices()))
+    source, reads = ApiSource(gateway, Selection(), False), []
     source._each_in_full = in_full
     suspects = {("/", str(number)): stalled(str(number)) for number in range(250)}
     looks = [asyncio.run(source._in_turn(suspects)) for _ in range(4)]

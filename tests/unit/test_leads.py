@@ -7,6 +7,7 @@ import pytest
 from sacctl.core.inflow import Inflow, Reading
 from sacctl.core.leads import by_alternates, by_policies, by_shovels
 from sacctl.core.queues import target_of
+from sacctl.core.routing import Exchange
 
 QUEUE, GROUP = target_of("a b", None), target_of("g", 2)
 
@@ -37,7 +38,8 @@ def test_a_groups_exchange_can_be_named_too():
     definitions = {"dead-letter-exchange": "g"}, {"alternate-exchange": "g"}, {"max-length": 1}
     policies = [{"name": str(n), "definition": each} for n, each in enumerate(definitions)]
     assert len(list(by_policies(GROUP, policies))) == 2
-    assert len(list(by_alternates(GROUP, {"x": {"alternate-exchange": "g"}, "y": {}}))) == 1
+    exchanges = {"x": Exchange("direct", {"alternate-exchange": "g"}), "y": Exchange("direct", {})}
+    assert len(list(by_alternates(GROUP, exchanges))) == 1
     assert not list(by_policies(target_of("g", None), policies))
 
 

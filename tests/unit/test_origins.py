@@ -20,9 +20,13 @@ def message(headers, body=b"body", **others):
     return Delivery(1, False, "errors", "present", headers, others, b"", body, 0)
 
 
-def origin(headers):
+def delivered(headers):
     """The headers go over the wire, so that bytes arrive as they do from a broker."""
-    return origin_of(message(properties.decode(properties.encode(headers=headers))[0]))
+    return message(properties.decode(properties.encode(headers=headers))[0])
+
+
+def origin(headers):
+    return origin_of(delivered(headers))
 
 
 def died(queue, reason="rejected", key="key", exchange="shop"):
@@ -52,7 +56,7 @@ LOOP = deaths(died("pay.retry", "expired", "later", "retries"), died("pay", key=
 def test_a_framework_names_the_queue(headers, queue, key):
     """C7"""
     assert origin(headers) == Origin(queue, FAILED, key)
-    assert stale_headers(message(headers)) == set(headers)
+    assert stale_headers(delivered(headers)) == set(headers)
 
 
 @pytest.mark.parametrize("key", ["sales", ""])
@@ -155,7 +159,7 @@ def test_a_framework_and_the_deaths_may_agree(headers, expected):
     """C7, C8"""
     found = origin(headers)
     assert (found.queue, found.exchange, found.reason, found.routing_key) == expected
-    assert stale_headers(message(headers)) == set(headers) - {"x-death"}
+    assert stale_headers(delivered(headers)) == set(headers) - {"x-death"}
 
 
 @pytest.mark.parametrize(
