@@ -10,7 +10,7 @@ PATH := $(BROKER)/bin:$(PATH)
 endif
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: setup demo test test-long lint lint-examples docs completions bench soak mutants migrations frameworks picture
+.PHONY: setup demo test test-long test-tools lint lint-examples docs completions bench soak mutants migrations frameworks picture
 
 setup: $(VENV)/installed
 ifdef RABBITMQ
@@ -34,16 +34,19 @@ $(NODE_CLIENTS): | $(VENV)/installed
 demo: setup
 	sacctl sandbox -- sh -c 'examples/failover.sh && sacctl drill'
 
-# TESTS narrows the run: make test TESTS=tests/unit
-test: MARKED ?= not long
-test-long: MARKED ?= long
-# The tests mostly wait, so there are more processes than cores. The long ones start whole clusters.
-test: PROCESSES ?= 8
-test-long: PROCESSES ?= 6
-test test-long: setup $(NODE_CLIENTS)
-	scripts/install-packages zsh fish logrotate postgresql prometheus
+# TESTS narrows a run: make test TESTS=tests/unit
+# The tests on a broker mostly wait, so there are more processes than cores.
+test: MARKED ?= quick
+test: PROCESSES ?= 4
+test-long: MARKED ?= not quick
+test-long: PROCESSES ?= 10
+test-long: test-tools
+test test-long: setup
 	python -m compileall -q sacctl
 	pytest --numprocesses $(PROCESSES) --dist loadgroup --no-loadscope-reorder -m '$(MARKED)' $(TESTS)
+
+test-tools: $(NODE_CLIENTS)
+	scripts/install-packages zsh fish jq logrotate postgresql prometheus
 
 lint: $(VENV)/installed
 	ruff check .

@@ -12,3 +12,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    """A test that needs no broker is quick, unless it says otherwise."""
+    if item.path.parent.name != "integration" and not item.get_closest_marker("long"):
+        item.add_marker(pytest.mark.quick)

@@ -37,6 +37,8 @@ def in_running_order(items):
     def start(item):
         if item.get_closest_marker("xdist_group"):
             return -1
+        if item.get_closest_marker("long") and item.path.parent.name == "integration":
+            return 0
         siblings = modules[item.path]
         return siblings.index(item) / len(siblings) * (0.7 if item.path.stem in SLOW else 1)
 

@@ -59,6 +59,7 @@ def assert_only_a_new_worker_is_seen(lab):
     assert (status["active"]["name"], status["standbys"]) == ("c", [])
 
 
+@pytest.mark.quick
 def test_an_export_beside_workers_imports_and_leaves_no_ghost(lab):
     """C15."""
     for export in exports(lab):

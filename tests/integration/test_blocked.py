@@ -44,6 +44,7 @@ def retrying(lab, *options):
     return workers[0].wait_for("failed", attempt=2)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("prefetch", [1, 10])
 def test_a_retrying_worker(lab, kind, prefetch):
     lab.declare(kind)

@@ -14,6 +14,7 @@ import pytest
 from tests.integration.harness import eventually, free_port, lines_of
 
 
+@pytest.mark.quick
 def test_a_standby_that_starts_first_still_lets_the_primary_win(lab, kind):
     lab.declare(kind)
     lab.run("publish", "q", "--count", 20)
@@ -65,6 +66,7 @@ def test_an_applications_message_stays_queued_with_nowhere_to_go(lab, kind, dest
     eventually(lambda: lab.ready() == 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("destination", ["> out", "--log out >/dev/null", "--drain | cat > out"])
 def test_a_file_or_drain_takes_it(lab, destination):
     lab.declare()

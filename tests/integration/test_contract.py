@@ -30,9 +30,10 @@ from tests.simulation.rabbit.line import V3, V40, V43
 
 pytestmark = pytest.mark.quick
 SIMULATED = {"simulated-3.10": V3, "simulated-4.0": V40, "simulated-4.3": V43}
+ANY = pytest.mark.any_version
 
 
-@pytest.fixture(params=["real", *SIMULATED])
+@pytest.fixture(params=["real", *(pytest.param(name, marks=ANY) for name in SIMULATED)])
 def backend(request):
     if request.param == "real":
         yield Real(request.getfixturevalue("lab"))

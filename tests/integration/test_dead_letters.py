@@ -28,6 +28,7 @@ def drained(lab):
     return [body.decode() for _, _, body in got], sum(method.redelivered for method, _, _ in got)
 
 
+@pytest.mark.quick
 def test_looks_of_any_size_keep_the_order(lab, kind):
     lab.policy({"delivery-limit": NEVER_REACHED} if lab.version >= (4,) else {"max-length": 999})
     plain(lab, kind)

@@ -5,6 +5,7 @@ import pytest
 from tests.integration.harness import SAC, eventually
 
 
+@pytest.mark.quick
 def test_equals_an_applications_own_declare_in_either_order(lab):
     lab.run("declare", "ours-first")
     with lab.channel() as channel:
@@ -31,6 +32,7 @@ def test_the_vhosts_default_type_gets_its_delivery_limit(lab):
     assert queue["arguments"].get("x-delivery-limit") == 2**31 - 1
 
 
+@pytest.mark.quick
 def test_says_what_differs_and_changes_nothing(lab):
     lab.declare("quorum", "--arg", "x-max-length=5")
     said = lab.run("declare", "q", "--type", "classic", code=4).stderr
@@ -46,6 +48,7 @@ def test_a_plain_queue_points_to_migrate(lab):
     assert "not a single-active-consumer queue" in said and "sacctl migrate q q-v2" in said
 
 
+@pytest.mark.quick
 def test_binds_and_refuses_a_missing_exchange_before_making_anything(lab):
     assert "no exchange 'nope'" in lab.run("declare", "q", "--bind", "nope:k", code=4).stderr
     assert lab.api("GET", "queues", lab.vhost) == []

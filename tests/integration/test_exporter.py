@@ -98,6 +98,7 @@ def test_a_gap_leaves_no_old_value_and_invents_no_failover(lab):
     assert told.index(("active", "a")) < told.index(("blind", None)) < told.index(("active", "b"))
 
 
+@pytest.mark.quick
 @pytest.mark.any_version
 def test_a_missing_queue_and_a_missing_source_are_metrics(lab):
     no_amqp = {"SACCTL_URL": f"amqp://guest:guest@127.0.0.1:{free_port()}"}

@@ -45,6 +45,7 @@ def test_a_slow_handler_keeps_the_role(lab, kind):
     assert lines_of(lab.folder / "ran") == ["slow"]
 
 
+@pytest.mark.quick
 def test_kill_9_takes_the_handler_along(lab, kind):
     two_workers(lab, kind).kill()
     assert_no_overlap(lab)

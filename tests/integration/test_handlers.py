@@ -25,6 +25,7 @@ for record in map(json.loads, sys.stdin):
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("style", FAILS_TWICE_ON_3)
 def test_a_failure_is_retried_in_place(lab, kind, style):
     lab.declare(kind)
@@ -60,6 +61,7 @@ def test_stop_leaves_the_message_at_the_head(lab, kind):
     assert [record["seq"] for record in rest.records] == [2, 3, 4]
 
 
+@pytest.mark.quick
 def test_park_keeps_a_lasting_copy_with_its_properties(lab, kind):
     lab.declare(kind)
     lab.run("publish", "q", "--count", 3)

@@ -24,6 +24,7 @@ def test_twenty_handovers_under_load(lab, kind):
     assert len(lab.verify_load("--strict")["failovers"]) == 20
 
 
+@pytest.mark.quick
 def test_to_lets_nobody_else_handle_a_message(lab, kind):
     lab.declare(kind)
     first, second, third, last = (lab.worker(name) for name in "abcd")

@@ -25,6 +25,7 @@ def is_tidy(lab):
     return Marker.HELD.name_for("q") not in exchanges and lab.ready("q.held") == 0
 
 
+@pytest.mark.quick
 def test_the_others_flow_and_a_deploy_of_the_fix_is_the_whole_recovery(lab, accounts, kind):
     lab.declare(kind)
     env = lab.user("management", **LEAST)

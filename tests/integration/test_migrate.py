@@ -126,6 +126,7 @@ def test_refusals_change_nothing(lab):
     assert topology(lab) == before
 
 
+@pytest.mark.quick
 def test_not_sac_and_a_differing_queue_print_the_command(lab, kind):
     plain_queue(lab, **{"x-queue-type": kind})
     assert "sacctl migrate old old-v2" in lab.run("declare", "old", code=4).stderr
@@ -144,6 +145,7 @@ def test_the_example(lab):
     )
 
 
+@pytest.mark.quick
 def test_delete(lab, kind):
     lab.declare(kind, "--partitions", 2)
     for lot in "q.0.parked", "q.1.parked":

@@ -21,6 +21,7 @@ def switch(lab, *options):
     assert "timed out" in lab.run(*MIGRATE, *options, "--timeout", 1, code=1).stderr
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", ["--type quorum", "--partitions 3 --key routing-key"])
 def test_with_quiet_publishers_all_goes_back_in_order(lab, shape):
     plain_queue(lab)

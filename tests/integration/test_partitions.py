@@ -131,6 +131,7 @@ def test_partitions_run_side_by_side(lab):
     eventually(lambda: sorted(lines_of(lab.folder / "began")) == ["q.0", "q.1", "q.2", "q.3"])
 
 
+@pytest.mark.quick
 def test_a_standby_is_the_last_resort_and_a_worker_can_be_emptied(lab, kind):
     lab.declare(kind, "--partitions", 4)
     first = lab.worker("a")

@@ -41,6 +41,7 @@ def test_a_stream_handler_parks_with_a_reason_until_too_many_in_a_row(lab):
     assert worker.records[0]["reason"] == "no such order"
 
 
+@pytest.mark.quick
 def test_verify_lists_each_failover_with_its_time_and_cause(lab):
     lab.declare()
     hangs, fails = sh("touch began-$SACCTL_CONSUMER; sleep 999"), sh("exit 3")

@@ -8,6 +8,7 @@ from tests.integration.harness import SACCTL, eventually, free_port
 pytestmark = pytest.mark.any_version
 
 
+@pytest.mark.quick
 def test_the_sequence_is_numbered_persistent_and_padded(lab, kind):
     lab.declare(kind)
     run = lab.json("publish", "q", "--count", 3, "--size", 200)["run"]
@@ -38,6 +39,7 @@ def test_keys_count_on_their_own_and_are_the_routing_key(lab, kind):
     "content",
     [b"one\ntw\xc3\xb6\n", b"\xef\xbb\xbfone\r\n\r\n \r\ntw\xc3\xb6", b"one\rtw\xc3\xb6\r"],
 )
+@pytest.mark.quick
 def test_lines_as_users_save_them(lab, content):
     lab.declare()
     (lab.folder / "in").write_bytes(content)

@@ -15,6 +15,7 @@ def park_all(lab, number):
     lab.worker("parker", "--count", number, *PARKS).ends()
 
 
+@pytest.mark.quick
 def test_a_message_comes_back_as_it_was_and_to_no_other_queue(lab, kind):
     lab.declare(kind, "--bind", "amq.topic:order.*")
     for other in "order.paid", "copied":

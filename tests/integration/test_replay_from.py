@@ -98,6 +98,7 @@ def test_an_error_queue_and_mistaken_commands(lab):
     assert "another consumer" in lab.run(*FROM_DLQ, code=1).stderr
 
 
+@pytest.mark.quick
 @pytest.mark.any_version
 def test_a_partitions_dead_letters_go_back_to_it(lab):
     dead_letter_queue(lab, "classic")

@@ -25,6 +25,7 @@ def env(tmp_path_factory):
     return clean_environment() | {"TMPDIR": str(tmp_path_factory.mktemp("t"))}
 
 
+@pytest.mark.quick
 def test_the_demo_ends_with_a_verified_failover(env, kind):
     done = run("sandbox", "--", ROOT / "examples/failover.sh", kind, env=env)
     last = done.stdout.splitlines()[-1]

@@ -34,6 +34,7 @@ def test_right_after_a_start_and_a_kill_by_the_api_alone(lab, kind):
     assert "nobody" in lab.run("status", "q", "--active", code=1).stderr
 
 
+@pytest.mark.quick
 def test_right_after_a_start_and_a_kill_on_an_idle_queue_of_workers(lab, kind):
     lab.declare(kind)
     workers = [lab.worker(name) for name in "abc"]
@@ -212,6 +213,7 @@ def test_the_list_is_worst_first_and_hides_nobody(lab):
     assert len(lab.run("status").stdout.splitlines()) > 120
 
 
+@pytest.mark.quick
 def test_prometheus_text_parses(lab):
     queue = 'a "b" \\c'
     lab.declare(queue=queue)
@@ -253,6 +255,7 @@ def test_watch_draws_on_a_terminal(lab):
     watcher.stop()
 
 
+@pytest.mark.quick
 def test_check_through_a_failover(lab, kind):
     lab.declare(kind)
     assert "no-consumer" in lab.run("check", "q", code=2).stdout

@@ -3,6 +3,7 @@ import pytest
 pytestmark = pytest.mark.any_version
 
 
+@pytest.mark.quick
 def test_no_standbys_still_means_an_active_consumer(lab):
     """C18."""
     lab.declare()
