@@ -1,7 +1,6 @@
 """Have a worker note in its log what `park` has parked, so that `verify` does not miss it."""
 
 import secrets
-import time
 
 from sacctl.broker.asker import BETWEEN_CHECKS, Asker
 from sacctl.core.messages import Delivery
@@ -9,7 +8,7 @@ from sacctl.core.observing.observation import Observation
 from sacctl.core.protocol import NoteParked, Report, address_of, digest_of
 from sacctl.core.records import Recorder
 from sacctl.core.text import Say, printable, shorten
-from sacctl.host.clock import monotonic
+from sacctl.host.clock import monotonic, unix_time
 
 PATIENCE = 5.0
 """A worker whose connection `--force` has closed has to reconnect first."""
@@ -26,7 +25,7 @@ async def tell_of_parking(
     status, scribe = seen.status, _scribe(seen)
     if asker and scribe:
         recorder = Recorder(status.name, status.group, printable(by), None)
-        record = recorder.record(message, time.time(), None, "parked")
+        record = recorder.record(message, unix_time(), None, "parked")
         record.reason, record.body, record.body_base64 = (
             shorten(printable(reason), 1000),
             None,

@@ -1,7 +1,6 @@
 """Copying messages to `QUEUE.parked`."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
 from sacctl.broker import properties
@@ -13,6 +12,7 @@ from sacctl.core.messages import Delivery
 from sacctl.core.queues import SAC, Queue, parked_name, target_of
 from sacctl.core.text import Say
 from sacctl.core.visits import require_keeps
+from sacctl.host.clock import unix_time
 from sacctl.ops.declare import declare_durable
 from sacctl.ops.room import Room
 
@@ -47,7 +47,7 @@ class Parking:
             "reason": reason,
             "attempts": attempts,
             "by": self._by,
-            "at": int(time.time()),
+            "at": int(unix_time()),
         }
         known = {note: value for note, value in notes.items() if value is not None}
         async with self._preparing:
