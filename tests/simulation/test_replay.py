@@ -162,7 +162,7 @@ def test_held_copies_go_back_as_the_original_messages(lab, kind, option):
     held = lab.send("q", 3, headers={"account": "x"}, content_type="text/plain")
     lab.failing.add("m1")
     lab.send("q", 30, prefix="other", headers={"account": "y"})
-    lab.until(lambda: "other30" in lab.handled["q"])
+    lab.until(lambda: not lab.bodies("q"))
     worker.kill()
     lab.wait(1)
     lab.policy(r"\.held$", dead_letter_exchange="dlx")
