@@ -1,6 +1,7 @@
 """Sees to it that no part of a command line is dropped in silence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from sacctl.cli.terminal import say
@@ -8,6 +9,7 @@ from sacctl.core.errors import BadUsage
 
 CONNECTING = "Connecting"
 """The heading of the options that every verb with a broker has."""
+_MAY_BE_UNSET = "Leave it out or, if its value is in a shell variable, check that it is set."
 _MAY_BE_EMPTY = "--held", "--reason"
 _UNUSED_WITH = {
     ("check", "--definitions"): ("--min-standbys", "--max-backlog", "--stuck-after", CONNECTING),
@@ -19,6 +21,15 @@ _UNUSED_WITH = {
 """The options, or whole headings of them, that a verb does not read in one of its modes."""
 
 
+def require_values(options: Sequence[Any], words: Sequence[str]) -> None:
+    """A variable that is not set and not quoted would make an option swallow the next one."""
+    by_name = {name: each for each in options for name in (*each.opts, *each.secondary_opts)}
+    for name, value in pairwise(words):
+        if name in by_name and not by_name[name].is_flag and value.partition("=")[0] in by_name:
+            advice = f"If its value really begins with a dash, write {name}=VALUE."
+            raise BadUsage(f"{name} has no value", _MAY_BE_UNSET, advice)
+
+
 def require_all_used(verb: str, options: Iterable[Any], values: Mapping[str, list[str]]) -> None:
     """`values` has all that was typed for each option. No error quotes one: it may be a secret."""
     given = {max(each.opts, key=len): each for each in options if each.name in values}
@@ -28,8 +39,7 @@ def require_all_used(verb: str, options: Iterable[Any], values: Mapping[str, lis
         if not option.multiple and len(set(values[option.name])) > 1:
             raise BadUsage(f"{name} is given twice, with different values", "Give it once.")
         if "" in values[option.name] and name not in _MAY_BE_EMPTY:
-            advice = "Leave it out or, if its value is in a shell variable, check that it is set."
-            raise BadUsage(f"{name} is empty", advice)
+            raise BadUsage(f"{name} is empty", _MAY_BE_UNSET)
     for mode in given:
         unused = _UNUSED_WITH.get((verb, mode), ())
         for name, option in given.items():

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from sacctl.cli.given import require_all_used
+from sacctl.cli.given import require_all_used, require_values
 from sacctl.core.durations import parse_duration
 from sacctl.core.errors import BadUsage
 from sacctl.core.text import shell_line
@@ -51,15 +51,17 @@ class Verb(TyperCommand):
         return _validating_only_where_needed(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
+        require_values(options, args)
         left = super().parse_args(ctx, list(args))
-        if not ctx.resilient_parsing:
-            self._require_all_used(ctx, args)
+        self._require_all_used(ctx, options, args)
         return left
 
-    def _require_all_used(self, ctx: Any, args: list[str]) -> None:
+    def _require_all_used(self, ctx: Any, options: list[Any], args: list[str]) -> None:
         """typer keeps only an option's last value, so parse again and keep them all."""
         parser = self.make_parser(ctx)
-        options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
         for option in options:
             if not option.is_flag:
                 parser.add_option(option, option.opts, option.name, action="append")

@@ -159,7 +159,9 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
     if request.source:
         names = [request.queue, *sorted(plan.own_names - {request.queue, *plan.target.queues})]
         yield f"It sends those that came from {' or '.join(map(repr, names))}."
-        if request.unknown_origin or request.identities:
+        if request.identities:
+            yield "One of unknown origin goes too if it is named. Other queues' dead letters stay."
+        elif request.unknown_origin:
             yield "Those of unknown origin go too. Other queues' dead letters stay."
         else:
             yield "Other queues' dead letters stay, and so do those of unknown origin."
@@ -173,9 +175,8 @@ def _require_complete(plan: "Plan", tally: "Tally") -> None:
         what = f"of '{request.queue}' in '{request.source}'" if request.source else "that is parked"
         searched = f"Only the first {tally.passed:,} were searched." * tally.is_cut_short
         cause = f"no message {what} has the id {_quoted(missing)}"
-        raise AnswerIsNo(
-            cause, searched or "`sacctl peek` shows their ids.", *_about_wrappers(plan)
-        )
+        way = "`sacctl peek` shows their ids, and which queue each belongs to."
+        raise AnswerIsNo(cause, searched or way, *_about_wrappers(plan))
     if request.identities:
         return
     if tally.is_cut_short:
@@ -195,6 +196,8 @@ def _quoted(names: Iterable[str]) -> str:
 def _about_unknown(plan: "Plan") -> list[str]:
     stays = any(not (each.queue or each.goes or each.is_wrapped) for each in plan.origins)
     way = "If those of unknown origin belong there, name them with --id, or give --unknown-origin."
+    if plan.request.unknown_origin:
+        way = "Those of unknown origin that stay name only other queues. --id sends one anyway."
     return [way] if stays and not plan.request.identities else []
 
 

@@ -135,6 +135,7 @@ class _Checker:
         self._progress: list[_Progress | None] = [None] * len(self._names)
         self._roles: dict[str, _Role] = {}
         self._unfinished: dict[tuple[int, int], Place] = {}
+        self._parked: set[tuple[int, int]] = set()
         self._stretches: list[Stretch] = []
         self._doubt: str | None = None
         self._result = Judgement(
@@ -237,8 +238,15 @@ class _Checker:
             progress.distinct += 1
             self._reordered(place, f"was first handled after {progress.high}")
             place = _LATE
+        elif (index, seq) in self._parked and not lane.flags[row] & REDELIVERED:
+            self._parked.remove((index, seq))
+            if seq < progress.high:
+                self._reordered(place, f"was parked, and then handled after {progress.high}")
+                place = _LATE
         else:
             self._repeat(progress, place)
+        if lane.flags[row] & PARKED:
+            self._parked.add((index, seq))
         self._follow_copies(progress, (lane, row))
         if not lane.flags[row] & INTERRUPTED:
             self._unfinished.pop((index, seq), None)

@@ -31,6 +31,8 @@ class Origin:
     """The body is a framework's report on the message, so it must not be sent as it is."""
     rejected_before: RoutedDeath | None = None
     """After an expiry, the one other queue that had rejected it, as in a retry loop."""
+    candidates: frozenset[str] = frozenset()
+    """Where the queue is not known, those that any of its records names."""
 
 
 def origin_of(message: Delivery) -> Origin | None:
@@ -46,6 +48,13 @@ def origin_of(message: Delivery) -> Origin | None:
     if claim is None or any(not other or other.queue != claim.queue for other in others):
         return None
     return _reconciled(claim, deaths) if deaths else claim
+
+
+def records_of(message: Delivery) -> tuple[list[Origin | None], list[Origin]]:
+    """Each framework's claim, which is None if it cannot be read, and each death, last first."""
+    deaths = all_deaths(message.headers) or []
+    died = [Origin(each.queue, each.reason, each.routing_key) for each in deaths]
+    return list(_claims(message).values()), died
 
 
 def stale_headers(message: Delivery) -> frozenset[str]:

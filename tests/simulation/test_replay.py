@@ -92,6 +92,37 @@ def test_an_unknown_origin_goes_only_when_the_user_says_so(lab, services):
     assert (lab.bodies("sales"), lab.bodies("error")) == (["m2", "m1", "m3"], ["billing1"])
 
 
+def test_a_framework_gives_up_on_a_message_that_came_through_a_delay_queue(lab, services):
+    """C7, C8."""
+    lab.queue("delay", sac=False, message_ttl=10, dead_letter_exchange="shop", bind=("later", "#"))
+    for name in "billing", "sales":
+        lab.send(f"{name}.new", exchange="later", prefix=name)
+        lab.wait(1)
+        failed = lab.node.queues[name].fresh.popleft()
+        failed.headers["NServiceBus.FailedQ"] = name
+        lab.node.queues["error"].enqueue(failed)
+    lab.run("replay sales --from error --yes")
+    assert (lab.bodies("sales"), lab.bodies("error")) == (["sales1"], ["billing1"])
+
+
+def test_records_that_disagree_still_rule_out_the_queues_that_none_names(lab, services):
+    """C7."""
+    for other in "mail", "sales":
+        headers = {"NServiceBus.FailedQ": "billing", "rbs2-source-queue": other}
+        lab.send("error", prefix=other, headers=headers)
+    lab.queue("audit", bind=("shop", "*.audited"))
+    route = {"x-original-exchange": "shop", "x-original-routingKey": "billing.audited"}
+    lab.send("error", prefix="routed", headers=route)
+    lab.run("replay sales --from error --yes --unknown-origin")
+    assert (lab.bodies("sales"), lab.bodies("error")) == (["sales1"], ["mail1", "routed1"])
+
+
+def test_the_plan_for_an_id_lists_no_other_message_as_going(lab, services):
+    lab.send("error", 3, headers={"NServiceBus.FailedQ": "sales"})
+    said = lab.run("replay sales --from error --yes --id m3").stdout
+    assert "2  failed on 'sales', which stay" in said and "1  failed on 'sales'\n" in said
+
+
 def test_a_recorded_exchange_and_key_count_only_if_they_lead_to_one_queue(lab, services):
     """C7."""
     lab.queue("audit", bind=("shop", "*.audited"))

@@ -27,6 +27,22 @@ def story(text, total=None, run="r"):
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize(
+    ("text", "cause", "repeated"),
+    [
+        ("a1 a2 a3 a2", "message 2 was parked, and then handled after 3", 0),
+        ("a1 a2 a2 a3", None, 0),
+        ("a1 a2 a3 b2* b3*", None, 2),
+    ],
+)
+def test_a_parked_message_that_is_replayed_is_late_and_no_repeat(text, cause, repeated):
+    entries = story(text)
+    entries[1] = replace(entries[1], parked=True)
+    result = judged(entries)
+    assert (result.first_violation and result.first_violation.message) == cause
+    assert result.repeated == repeated
+
+
 @st.composite
 def legal_histories(draw):
     """What a SAC queue can produce: each turn starts at the first unacked message."""

@@ -62,6 +62,16 @@ def test_an_empty_value_is_not_taken_for_no_value():
             parse(verb, option.opts[0], "")
 
 
+def test_no_option_takes_the_next_option_for_its_value():
+    """That is what a shell makes of a variable that is neither set nor quoted."""
+    for verb, option in WITH_VALUE:
+        with pytest.raises(BadUsage, match=f"^{option.opts[0]} has no value$"):
+            parse(verb, option.opts[0], option.opts[0], "1")
+    with pytest.raises(BadUsage, match=r"^--died-on has no value$"):
+        parse("replay", "--died-on", "--dry-run")
+    assert parse("replay", "--died-on=--dry-run")["died_on"] == ["--dry-run"]
+
+
 def test_a_refusal_of_two_values_shows_neither(offline):
     """C11."""
     words = "--post", "http://127.0.0.1:1/s3cr3t", "--post", "http://127.0.0.1:1/s3cr3t2"

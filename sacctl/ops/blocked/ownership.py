@@ -8,7 +8,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.deaths import all_deaths, short_text
 from sacctl.core.leads import DLK, DLX
 from sacctl.core.messages import Delivery
-from sacctl.core.origins import Origin, origin_of
+from sacctl.core.origins import Origin, origin_of, records_of
 from sacctl.core.queues import HELD_SUFFIX, PARKED_SUFFIX, Target
 from sacctl.core.routing import Topology
 from sacctl.core.unknown import Unknown
@@ -33,10 +33,22 @@ class Ownership:
             return parked, message
         origin = origin_of(message) or UNKNOWN_ORIGIN
         if origin.exchange is not None:
-            origin = replace(origin, queue=await self._only_end(origin.exchange, origin))
+            origin = replace(origin, queue=await self._only_end(origin))
         elif (before := origin.rejected_before) and await self._leads_back(origin, before.queue):
             origin = Origin(before.queue, before.reason, before.routing_key)
+        if origin.queue is None and not origin.is_wrapped:
+            origin = await self._in_doubt(message, origin)
         return origin, message
+
+    async def _in_doubt(self, message: Delivery, origin: Origin) -> Origin:
+        """A delay queue that leads to the framework's queue is no disagreement with it."""
+        claims, deaths = records_of(message)
+        if len(claims) == 1 and (claim := claims[0]) and deaths and deaths[0].reason == "expired":
+            queue = await self._only_end(claim)
+            if queue and await self._leads_back(deaths[0], queue):
+                return replace(claim, queue=queue)
+        named = [await self._ends(each) for each in (*claims, *deaths) if each]
+        return replace(origin, candidates=frozenset().union(*named))
 
     def _of_parked(self, message: Delivery) -> Origin | None:
         """It may have been round a retry loop before, which is not why it is here."""
@@ -49,14 +61,19 @@ class Ownership:
             queue, PARKED, short_text(message.headers.get(f"{properties.NOTE}routing-key"))
         )
 
-    async def _only_end(self, exchange: str, origin: Origin) -> str | None:
-        queues = (await self._routing()).reach(exchange, origin.routing_key or "").possible
+    async def _ends(self, record: Origin) -> set[str]:
+        if record.exchange is None:
+            return set(filter(None, [record.queue]))
+        return (await self._routing()).reach(record.exchange, record.routing_key or "").possible
+
+    async def _only_end(self, record: Origin) -> str | None:
+        queues = await self._ends(record)
         if len(queues) > 1 and queues <= set(self._target.queues):
             return self._target.name
         return queues.pop() if len(queues) == 1 else None
 
     async def _leads_back(self, expiry: Origin, queue: str) -> bool:
-        """Whether the message last expired in a retry loop of that queue, which republished it."""
+        """Whether the queue in which the message last expired sends it on to that one."""
         name = expiry.queue or ""
         if name not in self._settings:
             listed = await self._gateway.statistics((name,), LONG_PATIENCE)

@@ -192,12 +192,13 @@ class _Choice:
             (each for each in asked if message.is_called(each) or delivery.is_called(each)), None
         )
         if origin.queue is None:
-            goes = request.unknown_origin or named is not None
+            may_be_ours = not (origin.candidates and origin.candidates.isdisjoint(self._own_names))
+            goes = (request.unknown_origin and may_be_ours) or named is not None
         else:
             goes = origin.queue in self._own_names
-        goes = goes and not origin.is_wrapped
+        goes = goes and not origin.is_wrapped and (named is not None or not request.identities)
         plan.origins[Fate(origin.queue, origin.reason, origin.is_wrapped, goes)] += 1
-        if self._only_look or not goes or (request.identities and named is None):
+        if self._only_look or not goes:
             return None
         copy = self._copy(origin, message, user)
         if not request.force and (why := self._why_it_stays(message, copy)):
