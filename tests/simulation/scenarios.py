@@ -348,3 +348,37 @@ def migrate_back(lab, kind):
         assert once_each(lab.bodies("old")) == lab.sent
 
     return Job("migrate old new --abort", claim, afterwards=afterwards)
+
+
+def under_traffic_that_nobody_consumes(lab, kind):
+    """Returns a function that aborts, and finds all messages in the old queue."""
+    safe_queue(lab, "old", kind, bind=("shop", "#"))
+    stop = lab.keep_sending(0.5, "key", exchange="shop")
+    lab.wait(SETTLED)
+
+    def abort():
+        lab.run("migrate old new --abort --force --yes")
+        lab.wait(1)
+        stop()
+        assert set(lab.bodies("old")) == set(lab.sent) and not lab.bodies("new")
+        assert {each.destination for each in lab.node.bindings if each.source == "shop"} == {"old"}
+        assert not lab.run("status old --json", code=None).stdout.count('"migrating"')
+
+    return abort
+
+
+@swept("classic")
+def migrate_and_abort_from_any_step(lab, kind):
+    abort = under_traffic_that_nobody_consumes(lab, kind)
+    return Job("migrate old new --type quorum --watch-for 0 --timeout 1s --yes", afterwards=abort)
+
+
+@swept("classic")
+def migrate_back_under_traffic(lab, kind):
+    abort = under_traffic_that_nobody_consumes(lab, kind)
+    lab.run("migrate old new --type quorum --watch-for 0 --timeout 1s --yes", code=1)
+
+    def claim(_):
+        assert "new" not in lab.node.exchanges
+
+    return Job("migrate old new --abort --force --yes", claim, afterwards=abort)
