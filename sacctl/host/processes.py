@@ -29,10 +29,15 @@ class Child:
         self.status: int | None = None
         """The exit code, or minus the signal that ended it."""
         self.on_exit: Callable[[int], None] | None = None
+        self._ended = asyncio.Event()
+
+    def note_end(self, status: int) -> None:
+        self.status = status
+        self._ended.set()
 
     async def wait(self) -> int:
         while self.status is None:
-            await asyncio.sleep(0.005)
+            await self._ended.wait()
         return self.status
 
     def signal(self, number: int) -> None:
@@ -179,8 +184,9 @@ class Processes:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._children.pop(found[0], None):
-                    child.status = os.waitstatus_to_exitcode(found[1])
-                    ended.append((child, child.status))
+                    status = os.waitstatus_to_exitcode(found[1])
+                    child.note_end(status)
+                    ended.append((child, status))
         for child, status in ended:
             if child.on_exit:
                 child.on_exit(status)
