@@ -8,6 +8,8 @@ ifdef RABBITMQ
 BROKER := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sacctl/rabbitmq-$(RABBITMQ)
 PATH := $(BROKER)/bin:$(PATH)
 endif
+# Or each test process would compile all the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: setup demo test test-long test-tools lint lint-examples docs completions bench soak mutants migrations frameworks picture
@@ -39,7 +41,7 @@ demo: setup
 test: MARKED ?= quick
 test: PROCESSES ?= 4
 test-long: MARKED ?= not quick
-test-long: PROCESSES ?= 10
+test-long: PROCESSES ?= 8
 test-long: test-tools
 test test-long: setup
 	python -m compileall -q sacctl

@@ -128,6 +128,7 @@ async def _go_on(
     from sacctl.ops.locks import lock_for_migration
     from sacctl.ops.migration.checks import require_safe
     from sacctl.ops.migration.planning import make_plan
+    from sacctl.ops.migration.records import tidy
     from sacctl.ops.migration.run import migrate as carry_out
     from sacctl.ops.migration.watch import tapping
 
@@ -162,6 +163,8 @@ async def _go_on(
                     await taps.aclose()
                 with progress("drained") as show_left:
                     await carry_out(gateway, plan, tap, timeout, job.force, say, show_left)
+        elif not job.dry_run:
+            await tidy(gateway, old, wanted.name)
     job.report(
         "planned" if plan and job.dry_run else "done",
         plan_document(plan) if plan else {},
@@ -174,6 +177,7 @@ async def _go_back(job: _Job) -> None:
     from sacctl.cli.migration_view import aborted_lines
     from sacctl.ops.locks import lock_for_migration
     from sacctl.ops.migration.abort import Abort, find_abortable
+    from sacctl.ops.migration.records import tidy
 
     broker, old, new = job.broker, job.old.name, job.new.name
     async with reaching(broker, "sacctl migrate") as gateway:
@@ -188,6 +192,8 @@ async def _go_back(job: _Job) -> None:
             await lock_for_migration(gateway, [old, new])
             plan = await find_abortable(gateway, old, new)
         if plan is None:
+            if not job.dry_run:
+                await tidy(gateway, old, new)
             return job.report("aborted", {}, [f"No migration of '{old}' to '{new}' is under way."])
         result = await Abort(gateway, plan, job.force, say).run()
     job.report("aborted", asdict(result), list(aborted_lines(job.old, job.new, result)))

@@ -9,6 +9,12 @@ from tests.integration.harness import Lab, Sandbox, installed_version, parse_ver
 SLOW = "test_drill", "test_failover", "test_findings", "test_large_groups", "test_sandbox"
 
 
+def pytest_itemcollected(item):
+    """A test that depends on the version is about a fact of the broker."""
+    if item.get_closest_marker("rabbitmq") or "version" in item.function.__code__.co_names:
+        item.add_marker(pytest.mark.each_version)
+
+
 def pytest_collection_modifyitems(config, items):
     # With no RabbitMQ nothing is left out, and each test that needs one fails.
     with suppress(Unreachable):
@@ -37,8 +43,9 @@ def in_running_order(items):
     def start(item):
         if item.get_closest_marker("xdist_group"):
             return -1
-        if item.get_closest_marker("long") and item.path.parent.name == "integration":
-            return 0
+        if item.get_closest_marker("long"):
+            # The sweep never waits, so it fills the cores while the last tests on a broker do.
+            return 0 if item.path.parent.name == "integration" else 0.9
         siblings = modules[item.path]
         return siblings.index(item) / len(siblings) * (0.7 if item.path.stem in SLOW else 1)
 

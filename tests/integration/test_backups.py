@@ -9,7 +9,10 @@ import pytest
 from tests.integration.harness import Sandbox, eventually
 from tests.integration.traffic import UNWATCHED, plain_queue
 
-pytestmark = pytest.mark.broker(config="management_agent.disable_metrics_collector = true")
+pytestmark = [
+    pytest.mark.each_version,
+    pytest.mark.broker(config="management_agent.disable_metrics_collector = true"),
+]
 """Without statistics, only the control channel says who is in line, so a leftover would show."""
 
 KINDS = "queues", "exchanges", "bindings"

@@ -5,6 +5,8 @@ import requests
 
 from tests.integration.harness import eventually, free_port, sh
 
+pytestmark = pytest.mark.each_version
+
 
 def metrics(port):
     with requests.Session() as session:

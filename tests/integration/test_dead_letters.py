@@ -7,6 +7,8 @@ import pytest
 from sacctl.core.queues import NEVER_REACHED
 from tests.integration.harness import eventually
 
+pytestmark = pytest.mark.each_version
+
 NUMBERS = [str(number) for number in range(1, 61)]
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.integration.harness import SAC, eventually
 
+pytestmark = pytest.mark.each_version
+
 
 @pytest.mark.quick
 def test_equals_an_applications_own_declare_in_either_order(lab):

@@ -7,6 +7,8 @@ from sacctl.core.definitions import check_definitions
 from sacctl.core.observing.findings import Limits
 from sacctl.core.queues import SAC, TYPE, Selection
 
+pytestmark = pytest.mark.each_version
+
 
 def test_a_file_gives_the_types_that_importing_it_does(lab):
     quorum = {"default_queue_type": "quorum"}

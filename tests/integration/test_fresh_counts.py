@@ -4,8 +4,12 @@ import asyncio
 from collections import defaultdict
 from itertools import pairwise
 
+import pytest
+
 from sacctl.core.endpoints import Choices, resolve
 from sacctl.ops.survey.survey import surveying
+
+pytestmark = pytest.mark.each_version
 
 
 def reports_seen(lab, for_drain, is_enough):

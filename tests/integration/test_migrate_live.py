@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import pytest
 
 from tests.integration.harness import StepKiller
-from tests.integration.traffic import migrate_in_a_row
+from tests.integration.traffic import UNWATCHED, Traffic, migrate_in_a_row, plain_queue, topology
 
 SHAPES = "", "--type quorum", "--partitions 8 --key routing-key --type classic", "--partitions 16"
 IN_A_ROW, NODES = int(os.environ.get("MIGRATIONS", len(SHAPES))), os.environ.get("NODES", 3)
@@ -31,3 +31,16 @@ def test_a_kill_at_every_step(lab):
 
     migrate_in_a_row(lab, ["--partitions 2 --key routing-key"], kill_at_each_step_of_the_switch)
     assert len(killer.steps) >= 20
+
+
+def test_an_abort(lab):
+    """The sweep aborts from every step, and kills the abort at each of its own."""
+    plain_queue(lab)
+    traffic = Traffic(lab, pause=0.05)
+    migrate = "migrate", "old", "q", "--yes"
+    lab.run(*migrate, "--type", "quorum", "--timeout", 1, *UNWATCHED, code=1)
+    lab.run(*migrate, "--abort", "--force")
+    names, bindings = topology(lab)
+    assert names - {"q"} == {"old"} and bindings == {("amq.topic", "old")}
+    traffic.consume_plainly("old")
+    traffic.assert_none_lost("old")

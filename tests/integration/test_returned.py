@@ -6,6 +6,8 @@ import pytest
 
 from tests.integration.harness import SAC, eventually, free_port, lines_of, sh
 
+pytestmark = pytest.mark.each_version
+
 NUMBERS = list(range(1, 31))
 
 

@@ -8,10 +8,13 @@ import requests
 from tests.integration.harness import Accounts, eventually, free_port, lines_of, no_api, sh
 
 # Before 3.12 only the broker's own timeout exists. Tests that set the queue's give it the same.
-pytestmark = pytest.mark.broker(
-    config="consumer_timeout = 2000",
-    evaluate="application:set_env(rabbit, channel_tick_interval, 200).",
-)
+pytestmark = [
+    pytest.mark.each_version,
+    pytest.mark.broker(
+        config="consumer_timeout = 2000",
+        evaluate="application:set_env(rabbit, channel_tick_interval, 200).",
+    ),
+]
 FAILS_ON_2 = sh("[ $SACCTL_SEQ != 2 -o -e mended ] && echo $SACCTL_SEQ >> seen")
 
 

@@ -8,6 +8,8 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.queues import Queue
 from tests.integration.harness import eventually
 
+pytestmark = pytest.mark.each_version
+
 MIGRATE = "migrate", "old", "q", "--watch-for", 0
 
 

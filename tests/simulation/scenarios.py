@@ -362,7 +362,7 @@ def under_traffic_that_nobody_consumes(lab, kind):
         stop()
         assert set(lab.bodies("old")) == set(lab.sent) and not lab.bodies("new")
         assert {each.destination for each in lab.node.bindings if each.source == "shop"} == {"old"}
-        assert not lab.run("status old --json", code=None).stdout.count('"migrating"')
+        assert not [name for name in lab.node.exchanges if name.startswith("sacctl.migrat")]
 
     return abort
 

@@ -5,6 +5,7 @@ repeated. To follow one failure, give its step and fault to `run_with_fault`.
 """
 
 import asyncio
+import gc
 import os
 import re
 import traceback
@@ -127,6 +128,7 @@ def sweep(scenario, version, seed, is_wanted, most_failures):
             loop = asyncio.get_running_loop()
             if (child := os.fork()) == 0:
                 asyncio._set_running_loop(loop)  # A fork forgets it.
+                gc.disable()  # A collection would copy every page.
                 report = writing
                 return fault
             os.close(writing)

@@ -160,3 +160,14 @@ def test_entries_that_outlast_their_migration_count_for_nothing(lab):
     assert "migrating" not in findings(lab, "old")
     lab.run(UNFINISHED, code=1)
     lab.run("migrate old new --yes")
+
+
+@pytest.mark.parametrize("option", ["", "--abort"])
+def test_a_rerun_removes_the_entries_that_a_kill_has_left(lab, option):
+    lab.queue("old", bind=("shop", "#"))
+    if not option:
+        lab.run("migrate old new --watch-for 0 --yes")
+    lab.exchange(REGISTRY, "direct", auto_delete=True)
+    lab.node.bind(Binding(REGISTRY, REGISTRY, True, "old", {"to": "new"}))
+    lab.run(f"migrate old new --yes {option}")
+    assert REGISTRY not in lab.node.exchanges

@@ -17,6 +17,7 @@ from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.sweep import sweep
 
 pytestmark = [
+    pytest.mark.any_version,
     pytest.mark.filterwarnings("ignore:.*use of fork"),
     pytest.mark.timeout(900),
 ]

@@ -23,7 +23,7 @@ from sacctl.core.migration import (
 )
 from sacctl.core.queues import Target
 from sacctl.core.routing import NOT_FEDERATED, End, Route
-from sacctl.ops.locks import RELEASE_PATIENCE, acquire
+from sacctl.ops.locks import RELEASE_PATIENCE, acquire, lock_for_migration
 
 _REGISTRY_LOCK = helper_name(REGISTRY, "lock")
 
@@ -46,7 +46,7 @@ async def read_records(api: Management, vhost: str) -> Records:
         flags.setdefault(ends, set()).update(route.arguments.keys() - {"to"})
     unfinished = []
     for (old, new), set_flags in flags.items():
-        if await read_note(api, vhost, new) or await read_note(api, vhost, f"{new}.0"):
+        if await _is_closed(api, vhost, new):
             lock = await api.own_counts(vhost, helper_name(old, "lock"))
             unfinished.append(Unfinished(old, new, lock is not None, frozenset(set_flags)))
     retirements = [
@@ -58,6 +58,10 @@ async def read_records(api: Management, vhost: str) -> Records:
     # Federation binds its own exchanges to the registry, which are not for us to touch.
     outdated = [each for each in to_markers if "x-bound-from" not in each[0].arguments] + retired
     return Records(unfinished, retirements, outdated)
+
+
+async def _is_closed(api: Management, vhost: str, name: str) -> bool:
+    return bool(await read_note(api, vhost, name) or await read_note(api, vhost, f"{name}.0"))
 
 
 async def read_note(api: Management, vhost: str, queue: str) -> str | None:
@@ -105,13 +109,23 @@ async def open_up(gateway: Gateway, new: Target) -> None:
         for queue in reversed(new.queues):
             await remove_marker(gateway.link, Marker.CLOSED, queue)
     with suppress(SacctlError):  # Entries without their marker count for nothing.
-        await clear_entries(gateway, new)
+        await clear_entries(gateway, new.name)
 
 
-async def clear_entries(gateway: Gateway, new: Target) -> None:
+async def tidy(gateway: Gateway, old: str, new: str) -> None:
+    """Remove the entries of a run that was killed just after it had removed its markers."""
+    with suppress(SacctlError):
+        api = await gateway.api()
+        if await api.bindings(gateway.vhost, REGISTRY):
+            await lock_for_migration(gateway, [old, new])
+            if not await _is_closed(api, gateway.vhost, new):
+                await clear_entries(gateway, new)
+
+
+async def clear_entries(gateway: Gateway, new: str) -> None:
     api = await gateway.api()
     for route, end in await api.bindings(gateway.vhost, REGISTRY):
-        if route.arguments.get("to") == new.name:
+        if route.arguments.get("to") == new:
             async with _registry(gateway):
                 await api.unbind(gateway.vhost, end, route)
 

@@ -77,7 +77,7 @@ async def _require_none_left_held(gateway: Gateway, plan: Plan) -> None:
 
 async def _declare_closed(gateway: Gateway, plan: Plan) -> None:
     if not plan.is_resumed:
-        await records.clear_entries(gateway, plan.new)  # Or an earlier run's flags would count.
+        await records.clear_entries(gateway, plan.new.name)  # Or old flags would count.
     await records.close(gateway, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode())
     if plan.note.declares or not await gateway.exists(plan.new.queues[0]):
         try:

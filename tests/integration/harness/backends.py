@@ -43,6 +43,7 @@ class Real:
         names = {
             (kind, each["name"]) for kind in ("queue", "exchange") for each in ours(f"{kind}s")
         }
+        names |= {("exchange", f"amq.{kind}") for kind in ("direct", "fanout", "topic", "headers")}
         return {
             each["source"]
             for each in ours("bindings")
