@@ -22,7 +22,7 @@ from sacctl.broker.statistics import (
 from sacctl.core import protocol
 from sacctl.core.clusters import is_default_name, is_member
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, OtherBroker, Refused
+from sacctl.core.errors import Forbidden, OtherBroker, Refused, Silent, Unreachable
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import (
     LONGEST_HISTORY,
@@ -198,7 +198,12 @@ class Management:
         return Topology(exchanges, [_parse_binding(each) for each in listed if each["source"]])
 
     async def exchange(self, vhost: str, name: str) -> Exchange | None:
-        body = await self._table("exchanges", vhost, name, disable_stats="true")
+        try:
+            body = await self._table("exchanges", vhost, name, disable_stats="true")
+        except Silent:
+            raise
+        except Unreachable:  # With statistics off, 3.10 fails on an exchange, but can list it.
+            return (await self.exchanges(vhost)).get(name)
         return Exchange(body["type"], dict(body["arguments"])) if body else None
 
     async def has_exchange(self, vhost: str, name: str) -> bool:

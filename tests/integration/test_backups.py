@@ -44,6 +44,7 @@ def exports(lab):
 
 def dangling(export):
     names = {(kind, each["name"]) for kind in KINDS[:2] for each in export[kind]}
+    names.add(("exchanges", "amq.topic"))
     return [
         each
         for each in export["bindings"]
