@@ -9,23 +9,24 @@ from pathlib import Path
 
 import msgspec
 
-from sacctl.broker.gateway import reaching
+from sacctl.broker.gateway import Gateway, reaching
 from sacctl.core.causes import causes_of
 from sacctl.core.checker import Violation, judge
 from sacctl.core.conduct import Declared
 from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, BrokerError, CannotTell, SacctlError
+from sacctl.core.errors import BadUsage, BrokerError, CannotTell, Conflict, Missing, SacctlError
 from sacctl.core.history import History
 from sacctl.core.markers import Marker
 from sacctl.core.messages import new_run
+from sacctl.core.protocol import REPLY_PREFIX, WORKER_PREFIX
 from sacctl.core.queues import DRILL_PREFIX, held_name, target_of
 from sacctl.core.text import counted
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.limit import DeliveryLimit
 from sacctl.drill.member import Testbed
-from sacctl.drill.plan import Setup, Step, plan
+from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, Setup, Step, plan
 from sacctl.drill.queues import declare_for_drill, setup_for
 from sacctl.drill.report import DrillReport, Outcome, Progress
 from sacctl.drill.rounds import DeclaresItsQueue, Rounds
@@ -74,6 +75,17 @@ async def _drill(
                     if setup.hold:
                         await channel.delete_queue(held_name(queue))
                         await channel.delete_exchange(Marker.HELD.name_for(queue))
+                if any(step.fault in NODE_FAULTS + ISOLATING_FAULTS for step in steps):
+                    await _remove_unused_mailboxes(gateway)
+
+
+async def _remove_unused_mailboxes(gateway: Gateway) -> None:
+    """A node that stops can leave them behind. Only a sandbox's nodes are ever stopped."""
+    for each in await (await gateway.api()).queues(gateway.vhost, False):
+        if each.queue.name.startswith((WORKER_PREFIX, REPLY_PREFIX)):
+            with suppress(Conflict, Missing):
+                async with gateway.channel() as channel:
+                    await channel.delete_queue(each.queue.name, if_unused=True)
 
 
 async def _sandbox_nodes(broker: Broker) -> int:

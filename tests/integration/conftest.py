@@ -44,8 +44,7 @@ def in_running_order(items):
         if item.get_closest_marker("xdist_group"):
             return -1
         if item.get_closest_marker("long"):
-            # The sweep never waits, so it fills the cores while the last tests on a broker do.
-            return 0 if item.path.parent.name == "integration" else 0.9
+            return 0
         siblings = modules[item.path]
         return siblings.index(item) / len(siblings) * (0.7 if item.path.stem in SLOW else 1)
 

@@ -42,6 +42,14 @@ def test_our_worker_passes_every_fault(lab, kind):
     eventually(lambda: leftovers(lab) == [])
 
 
+def test_the_mailboxes_that_outlast_a_restart_are_removed(lab):
+    """Whether one of the drill's own does so is a race, so this test leaves one itself."""
+    with lab.channel() as channel:
+        channel.queue_declare("sacctl.worker.gone.1", durable=True, auto_delete=True)
+    lab.run("drill", "--type", "classic", "--fault", "broker-restart", "--rounds", 1)
+    eventually(lambda: leftovers(lab) == [], 10)
+
+
 def test_the_textbook_consumer_is_caught_and_the_logs_are_kept(lab):
     done = lab.run(
         "drill", "--worker", example("textbook_consumer.py"), "--fault", "term", "--json", code=1

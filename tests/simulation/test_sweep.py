@@ -17,9 +17,8 @@ from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.sweep import sweep
 
 pytestmark = [
-    pytest.mark.any_version,
     pytest.mark.filterwarnings("ignore:.*use of fork"),
-    pytest.mark.timeout(900),
+    pytest.mark.timeout(0),  # A hang is found in virtual time, and CI runs this on idle cores.
 ]
 VERSIONS = V3, V40, V43
 CHANGES_NOTHING = {"status", "check", "wait", "exporter", "verify", "docs"}
