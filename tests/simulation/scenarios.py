@@ -123,11 +123,9 @@ def delete_a_dead_letter_queue(lab, kind):
     return Job("delete dead", afterwards=reject_one)
 
 
-@swept("classic", "quorum")
-def handover_between_workers(lab, kind):
-    two_workers(lab, kind)
+def b_takes_over_under_traffic(lab, command, settling):
     stop = lab.keep_sending(0.5, "q")
-    lab.wait(SETTLED)
+    lab.wait(settling)
 
     def claim(_):
         assert lab.active() == "b"
@@ -136,7 +134,13 @@ def handover_between_workers(lab, kind):
         stop()
         is_served_in_order(lab)
 
-    return Job("handover q --to b", claim, afterwards=afterwards)
+    return Job(command, claim, afterwards=afterwards)
+
+
+@swept("classic", "quorum")
+def handover_between_workers(lab, kind):
+    two_workers(lab, kind)
+    return b_takes_over_under_traffic(lab, "handover q --to b", SETTLED)
 
 
 @swept("classic", "quorum")
@@ -144,17 +148,7 @@ def handover_by_force(lab, kind):
     safe_queue(lab, "q", kind)
     lab.application("q", "a")
     lab.application("q", "b")
-    stop = lab.keep_sending(0.5, "q")
-    lab.wait(2 * SETTLED)
-
-    def claim(_):
-        assert lab.active() == "b"
-
-    def afterwards():
-        stop()
-        is_served_in_order(lab)
-
-    return Job("handover q --force --yes", claim, afterwards=afterwards)
+    return b_takes_over_under_traffic(lab, "handover q --force --yes", 2 * SETTLED)
 
 
 @swept("classic")
