@@ -131,6 +131,9 @@ def helper_name(name: str, role: str) -> str:
     return f"{HELPER_PREFIX}{hashlib.sha256(name.encode()).hexdigest()[:16]}.{role}"
 
 
+REGISTRY_LOCK = helper_name(REGISTRY, "lock")
+
+
 def carried_over(old: Queue, kind: str, version: Version) -> tuple[dict[str, Any], dict[str, str]]:
     """OLD's arguments that NEW gets, and why it does not get each of the others."""
     kept, left, new = {}, {}, Behaviour(replace(old, type=kind), version)

@@ -1,10 +1,12 @@
 import json
+import re
 
 import pytest
 
 from sacctl.core.migration import MARK, REGISTRY, RETIRED, helper_name
+from sacctl.core.protocol import REPLY_PREFIX
 from tests.simulation.rabbit.line import V40, V43
-from tests.simulation.rabbit.node import Binding
+from tests.simulation.rabbit.node import Binding, User
 
 UNFINISHED = "migrate old new --watch-for 0 --timeout 1s --yes"
 
@@ -171,3 +173,23 @@ def test_a_rerun_removes_the_entries_that_a_kill_has_left(lab, option):
     lab.node.bind(Binding(REGISTRY, REGISTRY, True, "old", {"to": "new"}))
     lab.run(f"migrate old new --yes {option}")
     assert REGISTRY not in lab.node.exchanges
+
+
+def test_any_permission_that_is_missing_is_found_before_the_first_change(new_lab, monkeypatch):
+    def migrate_without(**rights):
+        lab = new_lab(V43, 0)
+        lab.queue("old", bind=("shop", "#"))
+        user = lab.user(**dict.fromkeys(("configure", "write", "read"), ".*") | rights)
+        done = lab.run("migrate old new --watch-for 0 --yes", code=None, user=user)
+        return done.code == 0, "new" in lab.node.queues or "new" in lab.node.exchanges
+
+    asked = set()
+    with monkeypatch.context() as patch:
+        patch.setattr(User, "require", lambda _, right, kind, name: asked.add((right, name)))
+        assert migrate_without() == (True, True)
+    # Names with a random part cannot be refused one by one.
+    needed = sorted(each for each in asked if not each[1].startswith(REPLY_PREFIX))
+    assert ("write", "new") in needed
+    for right, name in needed:
+        has_succeeded, has_changed = migrate_without(**{right: f"^(?!{re.escape(name)}$)"})
+        assert has_succeeded == has_changed, f"without {right} on {name}"

@@ -6,7 +6,7 @@ from functools import partial
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel
 from sacctl.core.errors import Forbidden, Missing, Refused
-from sacctl.core.migration import REGISTRY, RETIRED, helper_name
+from sacctl.core.migration import MIGRATED, REGISTRY, REGISTRY_LOCK, helper_name
 from sacctl.core.queues import Target
 from sacctl.core.routing import Route
 
@@ -21,7 +21,7 @@ async def missing_permissions(
     dead_letter_exchange: str | None,
 ) -> list[str]:
     helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
-    helpers += helper_name(new.name, "lock"), REGISTRY, RETIRED
+    helpers += helper_name(new.name, "lock"), REGISTRY, REGISTRY_LOCK, MIGRATED
     nothing = helper_name(old.name, "nothing")
     ends = sorted({new.name, new.queues[0], new.queues[-1]})
     written = [*ends, old.name, *helpers]

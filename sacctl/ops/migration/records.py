@@ -16,6 +16,7 @@ from sacctl.core.migration import (
     MARK,
     MIGRATED,
     REGISTRY,
+    REGISTRY_LOCK,
     RETIRED,
     Retirement,
     Unfinished,
@@ -24,8 +25,6 @@ from sacctl.core.migration import (
 from sacctl.core.queues import Target
 from sacctl.core.routing import NOT_FEDERATED, End, Route
 from sacctl.ops.locks import RELEASE_PATIENCE, acquire, lock_for_migration
-
-_REGISTRY_LOCK = helper_name(REGISTRY, "lock")
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,7 @@ async def _enter(channel: Channel, old: str, arguments: dict[str, object]) -> No
 @asynccontextmanager
 async def _registry(gateway: Gateway, patience: float = inf) -> AsyncIterator[Channel]:
     """Lock the registry, which goes with its last entry: see `breaks_on_late_bindings`."""
-    if not await acquire(gateway, _REGISTRY_LOCK, patience):
+    if not await acquire(gateway, REGISTRY_LOCK, patience):
         raise AnswerIsNo("another `sacctl migrate` is at work")
     try:
         async with gateway.channel() as channel:
@@ -172,4 +171,4 @@ async def _registry(gateway: Gateway, patience: float = inf) -> AsyncIterator[Ch
     finally:
         with suppress(SacctlError):  # It also goes with the connection.
             async with gateway.channel() as channel:
-                await channel.delete_queue(_REGISTRY_LOCK)
+                await channel.delete_queue(REGISTRY_LOCK)
