@@ -172,12 +172,27 @@ def pika_parking_rate(kind):
         return rate
 
 
+def dead_letter(name, to, count):
+    """Let messages expire in the queue, so that each has a real `x-death`."""
+    policy, path = f"policies/%2F/{name}", f"queues/%2F/{name}"
+    rules = {"message-ttl": 0, "dead-letter-exchange": "", "dead-letter-routing-key": to}
+    api("PUT", policy, pattern=f"^{name}$", definition=rules)
+    until(lambda: api("GET", path).get("policy"))
+    run("sacctl", "publish", name, "--count", count)
+    until(lambda: api("GET", f"queues/%2F/{to}").get("messages") == count)
+    api("DELETE", policy)
+    until(lambda: not api("GET", path).get("policy"))
+
+
 def replay_rate(kind, count, suffix):
     """With the command's start, as it writes nothing before its end."""
     with queue(kind) as name:
         source = name + suffix
         run("sacctl", "declare", source, "--type", kind)
-        run("sacctl", "publish", source, "--count", count)
+        if suffix == ".parked":
+            run("sacctl", "publish", source, "--count", count)
+        else:
+            dead_letter(name, source, count)
         options = [] if suffix == ".parked" else ["--from", source]
         seconds = timed("sacctl", "replay", name, *options, "--yes")
         api("DELETE", f"queues/%2F/{source}")
