@@ -1,6 +1,7 @@
 """The commands of the how-to pages print what the pages show. test_sandbox.py has the first run."""
 
 import json
+import os
 
 import pytest
 
@@ -91,3 +92,17 @@ def test_a_how_to_prints_what_it_shows(lab, page):
     if page.stem in WHAT_THE_READER_HAS:
         WHAT_THE_READER_HAS[page.stem](lab)
     lab.keep(Reader(lab.env, lab.folder, lab.vhost)).follow(page.read_text())
+
+
+@pytest.mark.parametrize("line", ["sacctl status", "sacctl status orders", "sacctl check"])
+def test_the_reader_waits_for_the_statistics_of_a_new_queue(tmp_path, line):
+    """A real broker has them at the first look nearly always, so a script plays the late one."""
+    lagging = tmp_path / "sacctl"
+    lagging.write_text("#!/bin/sh\n[ -e seen ] && echo 0 unacked || echo ? unacked | tee seen\n")
+    lagging.chmod(0o700)
+    reader = Reader({"PATH": f"{tmp_path}:{os.defpath}"}, tmp_path)
+    try:
+        reader.follow(f"```console\n$ {line}\n0 unacked\n```\n")
+        assert "? unacked" in reader.shown_since(0)
+    finally:
+        reader.kill()

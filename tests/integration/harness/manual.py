@@ -18,7 +18,7 @@ from tests.integration.harness.waiting import eventually
 
 PORTS = "8080", "9419", "9420"
 QUESTION = "[y/N] "
-ONLY_READS = re.compile(r"sacctl (status|check) |curl |cat |jq ")
+ONLY_READS = re.compile(r"(sacctl (status|check)|curl|cat|jq)\b")
 SHOWS_FAILURE = re.compile(r"sacctl: |BROKEN|SAC (WARNING|CRITICAL)")
 VARIES = re.compile(
     "|".join(
