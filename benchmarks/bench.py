@@ -191,9 +191,10 @@ def replay_rate(kind, count, suffix):
         run("sacctl", "declare", source, "--type", kind)
         if suffix == ".parked":
             run("sacctl", "publish", source, "--count", count)
+            options = []
         else:
             dead_letter(name, source, count)
-        options = [] if suffix == ".parked" else ["--from", source]
+            options = ["--from", source]
         seconds = timed("sacctl", "replay", name, *options, "--yes")
         api("DELETE", f"queues/%2F/{source}")
         return count / seconds
