@@ -346,12 +346,17 @@ def first_drawing():
 def long_list():
     """Half of the queues have a consumer, and the user is tagged only `monitoring`."""
     api("PUT", "users/watcher", password="watcher", tags="monitoring")
-    api("PUT", "permissions/%2F/watcher", configure="^$", write="^$", read="^$")
     login = os.environ | {"SACCTL_USERNAME": "watcher", "SACCTL_PASSWORD": "watcher"}
-    with background(*PEER, "hold_queues", "listed", 2000):
+
+    def seconds(read):
+        api("PUT", "permissions/%2F/watcher", configure="^$", write="^$", read=read)
         run("sacctl", "status", env=login, check=False)
-        seconds = statistics.median(timed("sacctl", "status", env=login) for _ in range(REPEATS))
-    print(f"\n`status` of 2,000 queues takes {seconds:.1f} s, against a target of 3 s.")
+        return statistics.median(timed("sacctl", "status", env=login) for _ in range(REPEATS))
+
+    with background(*PEER, "hold_queues", "listed", 2000):
+        permitted, unpermitted = seconds("^listed"), seconds("^$")
+    print(f"\n`status` of 2,000 queues takes {permitted:.1f} s, against a target of 3 s.", end=" ")
+    print(f"For a user with no permission on them, it takes {unpermitted:.1f} s.")
 
 
 def main(words):
