@@ -53,7 +53,7 @@ def test_a_plain_queue_points_to_migrate(lab):
 @pytest.mark.quick
 def test_binds_and_refuses_a_missing_exchange_before_making_anything(lab):
     assert "no exchange 'nope'" in lab.run("declare", "q", "--bind", "nope:k", code=4).stderr
-    assert lab.api("GET", "queues", lab.vhost) == []
+    assert not lab.queues()
     lab.declare("classic", "--bind", "amq.topic:order.*")
     with lab.channel() as channel:
         channel.basic_publish("amq.topic", "order.paid", b"x")
@@ -71,7 +71,7 @@ def test_never_sets_a_limit_that_drops_at_once(lab):
 )
 def test_refuses_a_bad_argument(lab, argument):
     lab.run("declare", "q", "--arg", argument, code=2)
-    assert lab.api("GET", "queues", lab.vhost) == []
+    assert not lab.queues()
 
 
 def test_a_message_survives_thirty_failovers(lab):
@@ -136,5 +136,5 @@ def test_it_says_what_it_bound_to_an_existing_queue(lab):
 )
 def test_a_mistyped_argument_makes_nothing(lab, argument, said, group):
     assert said in lab.run("declare", "q", "--arg", argument, *group, code=2).stderr
-    assert lab.api("GET", "queues", lab.vhost) == []
+    assert not lab.queues()
     assert "q" not in [each["name"] for each in lab.api("GET", "exchanges", lab.vhost)]

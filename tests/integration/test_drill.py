@@ -150,7 +150,8 @@ def test_no_message_is_returned_by_two_rounds_under_a_delivery_limit(lab):
 def test_a_limit_that_one_round_could_use_up_is_refused(lab):
     limit_all_queues(lab, 3)
     said = lab.run("drill", "--app-defaults", "--type", "quorum", code=2).stderr
-    assert "a delivery limit of 3" in said and leftovers(lab) == []
+    assert "a delivery limit of 3" in said
+    eventually(lambda: leftovers(lab) == [])
 
 
 def test_a_failing_head_keeps_its_place_through_a_peek_and_a_handover(lab):

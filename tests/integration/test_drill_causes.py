@@ -33,10 +33,6 @@ def codes(report):
     return [cause["code"] for cause in report["causes"]]
 
 
-def queues(lab):
-    return {queue["name"]: queue for queue in lab.api("GET", "queues", lab.vhost)}
-
-
 def test_faststream_declares_its_queue_and_is_told_what_to_change(lab):
     folder = BIN.parent / "frameworks"
     subprocess.run([ROOT / "scripts/install-frameworks", folder, "python"], check=True)
@@ -80,7 +76,7 @@ def test_a_consumer_may_declare_its_queues(lab):
     report = lab.json("drill", *consumer(arguments=arguments), *ONE_KILL, *options)
     assert (report["type"], report["declared"]["arguments"]) == ("quorum", arguments)
     assert report["causes"] == [] and report["messages"] == report["published"] > 0
-    eventually(lambda: not queues(lab))
+    eventually(lambda: not lab.api("GET", "queues", lab.vhost))
     assert not [e for e in lab.api("GET", "exchanges", lab.vhost) if "drill" in e["name"]]
 
 
@@ -92,7 +88,7 @@ def test_a_declared_queue_expires_and_leads_to_no_queue_of_the_users(lab):
     drill = lab.start("drill", *worker, "--workers", 2, "--rounds", 50).said("round 1 of 50")
     drill.signal(signal.SIGKILL)
     drill.ends(-signal.SIGKILL)
-    (left,) = (queue for name, queue in queues(lab).items() if name != "dead")
+    (left,) = (queue for name, queue in lab.queues().items() if name != "dead")
     assert left["arguments"] == own | {"x-queue-type": "classic", "x-expires": 120_000}
 
 
@@ -106,4 +102,4 @@ def test_a_declared_queue_expires_and_leads_to_no_queue_of_the_users(lab):
 def test_a_declaration_that_cannot_be_drilled_is_refused(lab, arguments, code, words):
     said = lab.run("drill", *consumer(arguments=arguments), *ONE_KILL, code=code).stderr
     assert "the consumer declares" in said and words in said
-    eventually(lambda: not queues(lab))
+    eventually(lambda: not lab.api("GET", "queues", lab.vhost))

@@ -155,7 +155,7 @@ def test_a_group_is_searched_for_the_key(lab):
     assert lab.json("park", "q", "--held", "c", "--yes")["queue"] == "q.1.parked"
     assert "held messages" in lab.run("delete", "q", "--yes", code=1).stderr
     lab.run("delete", "q", "--yes", "--force")
-    assert [each["name"] for each in lab.api("GET", "queues", lab.vhost)] == ["q.1.parked"]
+    assert list(lab.queues()) == ["q.1.parked"]
     assert not is_marked(lab, "q.0") and not is_marked(lab, "q.1")
 
 

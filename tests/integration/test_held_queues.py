@@ -13,11 +13,6 @@ from tests.integration.traffic import UNWATCHED
 MIGRATE = "migrate", "old", "q", "--yes", *UNWATCHED
 
 
-def queues(lab):
-    names = (each["name"] for each in lab.api("GET", "queues", lab.vhost))
-    return {name for name in names if not name.startswith("sacctl.")}
-
-
 def send_by_binding(lab, accounts, account):
     accounts.sent[account] += 1
     with lab.channel() as channel:
@@ -43,7 +38,7 @@ def test_new_stays_closed_for_a_key_that_is_held_during_the_drain(lab):
     accounts.wait_for()
     stop(old)
     lab.run("delete", "old", "--yes")
-    assert queues(lab) == {"q", "q.held"}
+    assert lab.queues().keys() == {"q", "q.held"}
 
 
 @pytest.mark.any_version
@@ -52,7 +47,7 @@ def test_migrate_begins_only_by_force_while_keys_are_held_and_an_abort_keeps_the
     accounts = Accounts(lab, "old")
     accounts.hold(accounts.worker("old"))
     assert "has held messages" in lab.run(*MIGRATE, code=1).stderr
-    assert "q" not in queues(lab)
+    assert "q" not in lab.queues()
     lab.start(*MIGRATE, "--force").said("stays closed").kill()
     for account in "aba":
         send_by_binding(lab, accounts, account)
@@ -70,12 +65,12 @@ def test_delete_counts_held_messages_and_spares_an_applications_queue(lab, kind)
     assert "has held messages" in lab.run("delete", "q", "--yes", code=1).stderr
     least = lab.user("management", configure=r"^q(\.held|\.parked)?$|^sacctl\.")
     lab.run("delete", "q", "--yes", "--force", env=least)
-    assert not queues(lab) and not is_marked(lab)
+    assert not lab.queues() and not is_marked(lab)
     lab.declare(kind)
     lab.theirs("classic", "q.held")
     released = lab.user("management", configure=r"^q(\.parked)?$")
     lab.run("delete", "q", "--yes", "--force", env=released)
-    assert queues(lab) == {"q.held"}
+    assert lab.queues().keys() == {"q.held"}
 
 
 def test_handover_goes_to_a_worker_that_resumes_the_held_keys(lab, kind):

@@ -21,7 +21,7 @@ def test_declare_keeps_its_number_and_its_name(lab, kind):
         assert (declared["queues"], declared["created"]) == (["q.0", "q.1", "q.2"], created)
     for other in ["--partitions", 4], ["--partitions", 2], []:
         assert "sacctl migrate q q-v2" in lab.run("declare", "q", *other, code=4).stderr
-    assert len(lab.api("GET", "queues", lab.vhost)) == 3
+    assert len(lab.queues()) == 3
     lab.declare(queue="single")
     lab.run("declare", "single", "--partitions", 2, code=4)
 
@@ -191,7 +191,7 @@ def test_a_damaged_group_is_found_and_restored(lab, kind, damage):
 def test_binding_a_group_needs_the_word_that_routing_keys_name_entities(lab):
     bound = "declare", "q", "--partitions", 8, "--bind", "amq.topic:order.#"
     assert "--key routing-key" in lab.run(*bound, code=2).stderr
-    assert lab.api("GET", "queues", lab.vhost) == []
+    assert not lab.queues()
     lab.run(*bound, "--key", "routing-key")
     with lab.channel() as channel:
         channel.basic_publish("amq.topic", "order.17", b"x")

@@ -130,16 +130,18 @@ def route(lab, *bodies, exchange="amq.topic", key="order.1", **properties):
 
 
 def topology(lab):
-    """What the vhost holds, apart from the broker's own and what running workers need."""
-    kinds = {kind: lab.api("GET", kind, lab.vhost) for kind in ("queues", "exchanges", "bindings")}
-    passing = "amq.", "sacctl.control", "sacctl.worker.", "sacctl.reply."
-    passing += "sacctl.retired", "sacctl.migrated", "sacctl.replay."
+    """What the vhost holds, apart from the broker's own and what running workers need.
+
+    The broker removes a migration's tap just after the command has ended, so this waits for that.
+    """
+    eventually(lambda: ".tap." not in json.dumps(lab.api("GET", "bindings", lab.vhost)))
+    exchanges, bindings = (lab.api("GET", kind, lab.vhost) for kind in ("exchanges", "bindings"))
+    passing = "amq.", "sacctl.control", "sacctl.retired", "sacctl.migrated", "sacctl.replay."
     names = {
         each["name"]
-        for each in kinds["queues"] + kinds["exchanges"]
+        for each in [*lab.queues().values(), *exchanges]
         if each["name"] and not (each["name"].startswith(passing) or each.get("exclusive"))
     }
-    bindings = kinds["bindings"]
     return names, {(b["source"], b["destination"]) for b in bindings if "amq." in b["source"]}
 
 

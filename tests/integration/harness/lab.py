@@ -169,6 +169,11 @@ class Lab:
             for body in bodies:
                 channel.basic_publish("", queue, body, pika.BasicProperties(**properties), True)
 
+    def queues(self):
+        """By name, without temporary ones: the broker removes those only after a command's end."""
+        listed = self.api("GET", "queues", self.vhost)
+        return {q["name"]: q for q in listed if "x-internal-purpose" not in q["arguments"]}
+
     def ready(self, queue="q"):
         with self.channel() as channel:
             return channel.queue_declare(queue, passive=True).method.message_count
