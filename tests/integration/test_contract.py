@@ -136,9 +136,13 @@ async def test_a_slow_leader_leaves_the_counts_unknown(client):
     await client.queue("q", "quorum")
     await client.send("q", "1 2")
     await client.has("q", 2)
-    client.backend.suspend_leader("q")
-    assert isinstance(await client.gateway.counts("q"), Unknown)
-    assert await client.gateway.sure_counts("q", patience=60) == Counts(2, 0)
+    await client.backend.suspend_leader("q")
+    waiting = asyncio.ensure_future(client.gateway.sure_counts("q", patience=240))
+    for _ in range(3):
+        assert isinstance(await client.gateway.counts("q"), Unknown)
+    assert not waiting.done()
+    await client.backend.resume_leader("q")
+    assert await waiting == Counts(2, 0)
 
 
 @contract
@@ -367,7 +371,7 @@ async def test_an_export_keeps_the_bindings_of_what_it_leaves_out(client):
             ("temporary", "plain"),
         ):
             await channel.bind(queue, source, "")
-    assert client.backend.dangling_sources() == {"internal", "to-internal", "to-exclusive"}
+    assert await client.backend.dangling_sources() == {"internal", "to-internal", "to-exclusive"}
 
 
 @contract

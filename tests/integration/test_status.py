@@ -134,12 +134,11 @@ def test_live_counts_return_after_a_look_that_had_none(lab):
 
 @contextmanager
 def suspended_leader(lab):
-    process = f"'{lab.vhost}_q'"
-    lab.evaluate(f"sys:suspend({process}).")
+    lab.tell_leader("suspend")
     try:
         yield
     finally:
-        lab.evaluate(f"sys:resume({process}).")
+        lab.tell_leader("resume")
 
 
 def test_a_leader_that_does_not_answer_is_not_read_as_empty(lab):

@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import math
 
 from sacctl.core.endpoints import Choices, resolve
 
 
 class Real:
+    """rabbitmqctl runs in a thread, since on a busy machine it can outlast our heartbeats."""
+
     def __init__(self, lab):
         self._lab, self.version = lab, lab.version
 
@@ -23,18 +26,16 @@ class Real:
                 self._lab.api("DELETE", "permissions", self._lab.vhost, login["username"])
         return resolve(Choices((self._lab.url,), (self._lab.sandbox.apis[0],), **login), Choices())
 
-    def suspend_leader(self, queue):
-        """For a few seconds."""
-        self._lab.evaluate(
-            f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{self._lab.vhost}">>, queue, '
-            f'<<"{queue}">>)), Leader = amqqueue:get_pid(Q), sys:suspend(Leader), '
-            "timer:apply_after(8000, sys, resume, [Leader])."
-        )
+    async def suspend_leader(self, queue):
+        await asyncio.to_thread(self._lab.tell_leader, "suspend", queue)
 
-    def dangling_sources(self):
+    async def resume_leader(self, queue):
+        await asyncio.to_thread(self._lab.tell_leader, "resume", queue)
+
+    async def dangling_sources(self):
         """The sources of the exported bindings that lack one of their ends."""
         file = self._lab.folder / "export.json"
-        self._lab.run("export_definitions", file, program="rabbitmqctl")
+        await asyncio.to_thread(self._lab.run, "export_definitions", file, program="rabbitmqctl")
         export = json.loads(file.read_text())
 
         def ours(section):
@@ -61,8 +62,11 @@ class Simulated:
             rights = dict.fromkeys(("configure", "write", "read"), "")
         return self._lab.broker(self._lab.user(**rights) if rights else "guest")
 
-    def suspend_leader(self, queue):
-        self._lab.node.queues[queue].slow_until = self._lab.node.now + 8
+    async def suspend_leader(self, queue):
+        self._lab.node.queues[queue].slow_until = math.inf
 
-    def dangling_sources(self):
+    async def resume_leader(self, queue):
+        self._lab.node.queues[queue].slow_until = self._lab.node.now
+
+    async def dangling_sources(self):
         return {each.source for each in self._lab.node.dangling_bindings()}

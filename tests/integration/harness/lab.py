@@ -86,6 +86,10 @@ class Lab:
     def evaluate(self, erlang):
         return self.run("eval", erlang, program="rabbitmqctl").stdout
 
+    def tell_leader(self, order, queue="q"):
+        """`order` is suspend or resume, for a quorum queue on a single node."""
+        self.evaluate(f"sys:{order}('{self.vhost}_{queue}').")
+
     def declare(self, kind="classic", *args, queue="q"):
         self.run("declare", queue, "--type", kind, *args)
 
@@ -160,7 +164,9 @@ class Lab:
 
     @contextmanager
     def channel(self):
-        with pika.BlockingConnection(pika.URLParameters(self.url)) as connection:
+        parameters = pika.URLParameters(self.url)
+        parameters.heartbeat = 0  # None is sent while the test does something else.
+        with pika.BlockingConnection(parameters) as connection:
             yield connection.channel()
 
     def send(self, *bodies, queue="q", **properties):
