@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from tests.integration.harness import ROOT, eventually
-from tests.integration.harness.backends import Real
 from tests.integration.test_partitions import settle
 from tests.integration.traffic import UNWATCHED, bodies, plain_queue, route
 
@@ -81,7 +80,7 @@ def test_what_the_release_left_of_its_migrations_is_converted(lab, released):
     lab.run("migrate", "old", "q", "--yes", *UNWATCHED, env=released)
     lab.send(b"waits")
     lab.run("migrate", "q", "next", "--yes", *UNWATCHED, "--timeout", 1, env=released, code=1)
-    assert Real(lab).dangling_sources() == {"sacctl.retired", "sacctl.migrations"}
+    assert lab.dangling_sources() == {"sacctl.retired", "sacctl.migrations"}
     assert {"old-queue", "migrating"} <= lab.findings().keys()
-    assert Real(lab).dangling_sources() == set()
+    assert lab.dangling_sources() == set()
     assert {"old-queue", "migrating"} <= lab.findings().keys()

@@ -1,7 +1,6 @@
 """A real and a simulated broker with the same few controls, for the contract tests."""
 
 import asyncio
-import json
 import math
 
 from sacctl.core.endpoints import Choices, resolve
@@ -33,24 +32,7 @@ class Real:
         await asyncio.to_thread(self._lab.tell_leader, "resume", queue)
 
     async def dangling_sources(self):
-        """The sources of the exported bindings that lack one of their ends."""
-        file = self._lab.folder / "export.json"
-        await asyncio.to_thread(self._lab.run, "export_definitions", file, program="rabbitmqctl")
-        export = json.loads(file.read_text())
-
-        def ours(section):
-            return [each for each in export[section] if each["vhost"] == self._lab.vhost]
-
-        names = {
-            (kind, each["name"]) for kind in ("queue", "exchange") for each in ours(f"{kind}s")
-        }
-        names |= {("exchange", f"amq.{kind}") for kind in ("direct", "fanout", "topic", "headers")}
-        return {
-            each["source"]
-            for each in ours("bindings")
-            if {("exchange", each["source"]), (each["destination_type"], each["destination"])}
-            - names
-        }
+        return await asyncio.to_thread(self._lab.dangling_sources)
 
 
 class Simulated:

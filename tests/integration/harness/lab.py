@@ -180,6 +180,26 @@ class Lab:
         listed = self.api("GET", "queues", self.vhost)
         return {q["name"]: q for q in listed if "x-internal-purpose" not in q["arguments"]}
 
+    def dangling_sources(self):
+        """The sources of the exported bindings that lack one of their ends."""
+        file = self.folder / "export.json"
+        self.run("export_definitions", file, program="rabbitmqctl")
+        export = json.loads(file.read_text())
+
+        def ours(section):
+            return [each for each in export[section] if each["vhost"] == self.vhost]
+
+        names = {
+            (kind, each["name"]) for kind in ("queue", "exchange") for each in ours(f"{kind}s")
+        }
+        names |= {("exchange", f"amq.{kind}") for kind in ("direct", "fanout", "topic", "headers")}
+        return {
+            each["source"]
+            for each in ours("bindings")
+            if {("exchange", each["source"]), (each["destination_type"], each["destination"])}
+            - names
+        }
+
     def ready(self, queue="q"):
         with self.channel() as channel:
             return channel.queue_declare(queue, passive=True).method.message_count
