@@ -1,12 +1,12 @@
 """Definitions that are exported beside workers, and what an import of them leaves behind."""
 
-import json
 import signal
 from contextlib import closing
 
 import pytest
 
 from tests.integration.harness import Sandbox, eventually
+from tests.integration.harness.lab import dangling
 from tests.integration.traffic import UNWATCHED, plain_queue
 
 pytestmark = [
@@ -14,8 +14,6 @@ pytestmark = [
     pytest.mark.broker(config="management_agent.disable_metrics_collector = true"),
 ]
 """Without statistics, only the control channel says who is in line, so a leftover would show."""
-
-KINDS = "queues", "exchanges", "bindings"
 
 
 def exports(lab):
@@ -35,22 +33,10 @@ def exports(lab):
     before = reply_queues()
     asking = lab.start("wait", "q", "--standbys", 9)
     eventually(lambda: reply_queues() > before)
-    lab.run("export_definitions", "export.json", program="rabbitmqctl")
-    both = json.loads((lab.folder / "export.json").read_text()), lab.api("GET", "definitions")
+    both = lab.export(), lab.api("GET", "definitions")
     for each in asking, *lab.workers:
         each.signal(signal.SIGKILL)
     return both
-
-
-def dangling(export):
-    names = {(kind, each["name"]) for kind in KINDS[:2] for each in export[kind]}
-    names.add(("exchanges", "amq.topic"))
-    return [
-        each
-        for each in export["bindings"]
-        if {("exchanges", each["source"]), (each["destination_type"] + "s", each["destination"])}
-        - names
-    ]
 
 
 def assert_only_a_new_worker_is_seen(lab):

@@ -24,6 +24,22 @@ def unique(prefix):
     return f"{prefix}-{next(_numbers)}"
 
 
+def dangling(export):
+    """The exported bindings that lack one of their ends. No export lists amq.topic."""
+    listed = {
+        (each["vhost"], kind, each["name"])
+        for kind in ("queue", "exchange")
+        for each in export[f"{kind}s"]
+    }
+    listed |= {(each["name"], "exchange", "amq.topic") for each in export["vhosts"]}
+    return [
+        each
+        for each in export["bindings"]
+        if (each["vhost"], "exchange", each["source"]) not in listed
+        or (each["vhost"], each["destination_type"], each["destination"]) not in listed
+    ]
+
+
 class Lab:
     def __init__(self, sandbox, folder):
         self.sandbox, self.folder, self.version = sandbox, folder, sandbox.version
@@ -180,25 +196,13 @@ class Lab:
         listed = self.api("GET", "queues", self.vhost)
         return {q["name"]: q for q in listed if "x-internal-purpose" not in q["arguments"]}
 
+    def export(self):
+        """The definitions of all vhosts, which are also left in the folder's export.json."""
+        self.run("export_definitions", "export.json", program="rabbitmqctl")
+        return json.loads((self.folder / "export.json").read_text())
+
     def dangling_sources(self):
-        """The sources of the exported bindings that lack one of their ends."""
-        file = self.folder / "export.json"
-        self.run("export_definitions", file, program="rabbitmqctl")
-        export = json.loads(file.read_text())
-
-        def ours(section):
-            return [each for each in export[section] if each["vhost"] == self.vhost]
-
-        names = {
-            (kind, each["name"]) for kind in ("queue", "exchange") for each in ours(f"{kind}s")
-        }
-        names |= {("exchange", f"amq.{kind}") for kind in ("direct", "fanout", "topic", "headers")}
-        return {
-            each["source"]
-            for each in ours("bindings")
-            if {("exchange", each["source"]), (each["destination_type"], each["destination"])}
-            - names
-        }
+        return {each["source"] for each in dangling(self.export()) if each["vhost"] == self.vhost}
 
     def ready(self, queue="q"):
         with self.channel() as channel:
