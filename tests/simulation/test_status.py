@@ -2,6 +2,7 @@
 
 import pytest
 
+from sacctl.core.observing.role import TAG_LAG
 from sacctl.ops.survey.api_source import FEW_QUEUES
 from tests.simulation.rabbit.line import V43
 
@@ -42,3 +43,14 @@ def test_a_live_count_of_no_consumers_needs_no_wait(lab, kind):
     lab.wait(20)
     checked = lab.run("check q", code=2)
     assert "no-consumer" in checked.stdout and checked.seconds < 2
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_wait_for_new_consumers_is_not_added_to_that_for_the_statistics(new_lab, kind, seed):
+    lab = new_lab(V43, seed)
+    application = lab.application(lab.queue("q", kind).name)
+    lab.wait(20)
+    application.close()
+    done = lab.run("status q --json", user=lab.user())
+    assert done.json["queues"][0]["state"] == "no-consumers"
+    assert done.seconds < TAG_LAG + 1

@@ -64,7 +64,7 @@ class Observer:
         self._memories: dict[tuple[str, str, str | None], _Memory] = {}
 
     def observe(self, looks: list[Evidence], thorough: bool) -> list[Observation]:
-        """Unless `thorough`, do not allow for consumers that are not listed yet."""
+        """Unless `thorough`, name an active consumer without waiting for others to be listed."""
         looks = self._streams.split(looks)
         self._memories = {each.key: self._memories.get(each.key) or _Memory() for each in looks}
         observations = [self._observe(each, self._memories[each.key], thorough) for each in looks]
@@ -93,7 +93,8 @@ class Observer:
         likely = status = self._status(evidence, line, role, flapping)
         if trusted_at is not None and role.active is None:
             likely = self._status(evidence, listed, role_of(evidence, listed), flapping)
-        if now < (due := max(since + role.hold_for, role.watch_for * thorough)):
+        watch_for = role.watch_for if thorough or role.active is None else 0.0
+        if now < (due := max(since + role.hold_for, watch_for)):
             role, trusted_at = role.withheld(), due
             status = self._status(evidence, line, role, flapping)
         if status.state == "unconfirmed":

@@ -71,7 +71,7 @@ def _of_empty(evidence: Evidence) -> Role:
         return Role("no-consumers", "live count")
     if live or statistics.rows is None or statistics.consumers != 0 or statistics.ready is None:
         return Role(waiting_for=_listing(evidence), is_final=bool(evidence.no_api))
-    return Role("no-consumers", "statistics", waiting_for=NEW_CONSUMER, hold_for=ROW_LAG)
+    return Role("no-consumers", "statistics", waiting_for=NEW_CONSUMER, watch_for=ROW_LAG)
 
 
 def _listing(evidence: Evidence) -> str:
