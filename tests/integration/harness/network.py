@@ -7,10 +7,14 @@ from contextlib import suppress
 from itertools import cycle
 from queue import Queue
 
+from sacctl.sandbox.nodes import Ports
+
+_PORTS = Ports()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It stays free: no outgoing connection, sandbox or other test process can be given it."""
+    return _PORTS.take(range(22000, 26000))
 
 
 def no_api():
