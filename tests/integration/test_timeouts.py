@@ -1,6 +1,7 @@
 """The consumer timeout measures work and not waiting, and rejoins stay within a delivery limit."""
 
 import json
+from itertools import islice
 
 import pytest
 import requests
@@ -161,8 +162,11 @@ def test_the_timeout_takes_nothing_from_a_peek(lab):
 
 @pytest.mark.rabbitmq(since="4.0")
 def test_a_limit_that_cannot_be_read_counts_as_the_default(lab):
-    declare(lab, timeout=300)
+    declare(lab, timeout=10**6)
     lab.run("publish", "q", "--count", 4)
+    for _ in range(15):
+        with lab.channel() as channel:
+            assert len(list(islice(channel.consume("q"), 4))) == 4
     worker = lab.worker("a", "--prefetch", 4, *FAILS_ON_2, env=no_api())
     worker.said("cannot read policies")
     (lab.folder / "mended").touch()
