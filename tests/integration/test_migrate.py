@@ -2,6 +2,8 @@
 
 import json
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
@@ -136,6 +138,35 @@ def test_not_sac_and_a_differing_queue_print_the_command(lab, kind):
     assert lab.findings("old-v2").keys() == {"no-consumer", "old-queue"}
     said = lab.run("declare", "old-v2", "--arg", "x-max-length=5", code=4).stderr
     assert "sacctl migrate old-v2 old-v2-v2 --arg x-max-length=5" in said
+
+
+@pytest.mark.each_version
+def test_the_end_of_the_watch_gets_no_publisher_a_nack(lab):
+    plain_queue(lab)
+    stopping = threading.Event()
+
+    def publish_with_confirms():
+        with lab.channel() as channel:
+            channel.confirm_delivery()
+            while not stopping.is_set():
+                channel.basic_publish("amq.topic", "order.1", b"")  # A nack raises.
+
+    def is_tapped():
+        bound = lab.api("GET", "exchanges", lab.vhost, "amq.topic", "bindings", "source")
+        return ".tap." in json.dumps(bound)
+
+    with ThreadPoolExecutor() as pool:
+        publishers = [pool.submit(publish_with_confirms) for _ in range(3)]
+        try:
+            for _ in range(3):
+                migration = lab.start("migrate", "old", "q", "--dry-run").said("watching")
+                assert is_tapped()
+                migration.signal(signal.SIGINT)
+                migration.popen.wait(60)
+                eventually(lambda: not is_tapped())
+        finally:
+            stopping.set()
+    assert [each.exception() for each in publishers] == [None] * 3
 
 
 @pytest.mark.long

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from math import inf
 
 from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, open_temporary_queue
@@ -10,7 +10,7 @@ from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.link import Channel
 from sacctl.core.durations import format_duration
 from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo
+from sacctl.core.errors import AnswerIsNo, SacctlError
 from sacctl.core.inflow import READINGS_THAT_AGREE, Inflow, Reading
 from sacctl.core.migration import helper_name
 from sacctl.core.observing.reports import Reports
@@ -34,7 +34,10 @@ async def tapping(broker: Broker, plan: Plan) -> AsyncIterator["Tap"]:
     async with reaching(broker, "sacctl tap") as gateway:
         tap = Tap(gateway, plan)
         await tap.open()
-        yield tap
+        try:
+            yield tap
+        finally:
+            await tap.close()
 
 
 class Tap:
@@ -57,6 +60,15 @@ class Tap:
         for route in self._routes:
             await self._channel.bind(self._name, route.source, route.key, route.arguments)
         self._began = monotonic()
+
+    async def close(self) -> None:
+        """Delete it ourselves, as 4.3 nacks what is routed to a queue while it auto-deletes."""
+        if self._has_ended:
+            return
+        self._has_ended = True
+        with suppress(SacctlError):  # The queue goes with the channel in any case.
+            await self._channel.delete_queue(self._name)
+        await self._channel.close()
 
     async def watch(self, plan: Plan, seconds: float, say: Say) -> None:
         """Before the switch, refuse traffic that would not move, or that NEW would not keep."""
@@ -104,8 +116,8 @@ class Tap:
             readings = [await self._read(plan) for _ in range(READINGS_THAT_AGREE)]
             beyond = min(each.published_beyond_tap for each, _ in readings)
             plan.late = max(0, beyond - base.published_beyond_tap)
-            self._has_ended, self._routed = True, readings[-1][1] - plan.late
-            await self._channel.close()
+            self._routed = readings[-1][1] - plan.late
+            await self.close()
             if plan.late:
                 say(
                     f"warning: {counted(plan.late, 'message')} named '{plan.old.name}' during the "
