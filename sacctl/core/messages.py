@@ -40,6 +40,8 @@ class Delivery:
     """The message's key under the worker's `--key`."""
     is_held: bool = field(default=False, compare=False)
     """Whether the message has come from `QUEUE.held`."""
+    receipt: str | None = field(default=None, compare=False)
+    """What names the delivery of a held message's original, among all deliveries anywhere."""
     _digest: str | None = field(default=None, init=False, repr=False, compare=False)
 
     @property

@@ -104,6 +104,14 @@ class DestinationChecked:
 
 
 @dataclass(slots=True)
+class Unanswered:
+    """The destination takes messages and answers none. Unlike trouble, that moves no role."""
+
+    cause: str | None
+    """None once that is over."""
+
+
+@dataclass(slots=True)
 class AskedAside:
     tags: frozenset[str]
 
@@ -251,5 +259,5 @@ class HeldMark(OfHeldQueue):
 Event = (
     Connected | Disconnected | Tick | Resumed | DeadlineMissed | Pinged
     | ControlChanged | Notice | Vanished | AskedAside | StopRequested | OfSubscription
-    | DestinationChecked
+    | DestinationChecked | Unanswered
 )  # fmt: skip

@@ -53,6 +53,7 @@ class Worker:
         self._numbers = count(1)
         self._failed_joins: Counter[str] = Counter()
         self._last_busy = 0.0
+        self._unanswered: str | None = None
         self._yet_to_join: set[str] = set()
         self.has_been_in_line = False
 
@@ -81,7 +82,7 @@ class Worker:
     @property
     def trouble(self) -> str | None:
         """Why the worker's own destination cannot take messages."""
-        return self._context.outage.trouble
+        return self._context.outage.trouble or self._unanswered
 
     def subscription(self, tag: str) -> Subscription:
         return self._by_tag[tag]
@@ -404,6 +405,9 @@ class Worker:
     def _destination_checked(self, event: events.DestinationChecked) -> None:
         recovery.note_check(self._context, event.trouble, self.subscriptions.values())
 
+    def _left_unanswered(self, event: events.Unanswered) -> None:
+        self._unanswered = event.cause
+
     def _starting(self, subscription: Subscription, event: events.Starting) -> None:
         if (turn := subscription.turn) and (job := turn.job_at(Step.RUNNING, event.job)):
             job.is_starting, job.attempted = not event.is_over, self._context.now
@@ -544,6 +548,7 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.AttemptEnded: Worker._attempt_ended,
     events.Starting: Worker._starting,
     events.DestinationChecked: Worker._destination_checked,
+    events.Unanswered: Worker._left_unanswered,
     events.Parked: Worker._parked,
     events.ParkingFailed: Worker._parking_failed,
     events.Recorded: Worker._recorded,
