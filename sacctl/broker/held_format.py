@@ -5,20 +5,25 @@ properties can expire the copy, reroute it or have it refused.
 """
 
 import time
+from hashlib import sha256
 
 import msgspec
 
 from sacctl.broker import properties
 from sacctl.core.errors import WrongKind
-from sacctl.core.holding import Arrival, Commit, Copy, Probe
+from sacctl.core.holding import Arrival, Commit, Copy, Probe, stored_key
 from sacctl.core.messages import Delivery
+from sacctl.core.working.returns import counted_returns
 from sacctl.host.clock import clock
 
 VERSION = 1
 FORMAT, NOTE = "sacctl-held-format", "sacctl-held"
+_FORWARDED = "x-received-from", "x-shovelled"
 
 
 class _Note(msgspec.Struct):
+    """0.3.0 wrote none of the fields that have a default, and ignores them."""
+
     key: str | None
     series: str
     position: int
@@ -28,19 +33,27 @@ class _Note(msgspec.Struct):
     routing_key: str
     redelivered: bool
     properties: bytes
+    key_fields: tuple[str, ...] | None = None
+    receipt: str | None = None
+    home: str | None = None
 
 
 _decode_note = msgspec.json.Decoder(_Note).decode
 _decode_word = msgspec.json.Decoder(Commit | Probe).decode
 
 
-def encode(content: Copy | Commit | Probe) -> tuple[bytes, bytes]:
+def home_of(cluster: str, vhost: str, queue: str) -> str:
+    """A short name for one `QUEUE.held`, by which a copy from another broker can be told."""
+    return sha256(msgspec.json.encode([cluster, vhost, queue])).hexdigest()[:16]
+
+
+def encode(content: Copy | Commit | Probe, home: str | None = None) -> tuple[bytes, bytes]:
     """Return the encoded properties and the body of the message to publish."""
     headers: dict[str, object] = {FORMAT: VERSION}
     if isinstance(content, Copy):
-        message = content.message
+        message, key = content.message, stored_key(content.message.key)
         note = _Note(
-            message.key,
+            key,
             content.series,
             content.position,
             round(time.time() - (clock() - message.received), 3),
@@ -48,6 +61,9 @@ def encode(content: Copy | Commit | Probe) -> tuple[bytes, bytes]:
             message.routing_key,
             message.redelivered,
             message.wire_properties,
+            content.key_fields if key == message.key else None,
+            message.receipt,
+            home,
         )
         headers[NOTE], body = msgspec.json.encode(note).decode(), message.body
     else:
@@ -55,10 +71,10 @@ def encode(content: Copy | Commit | Probe) -> tuple[bytes, bytes]:
     return properties.encode(headers=headers, delivery_mode=properties.PERSISTENT), body
 
 
-def decode(deliveries: list[Delivery], queue: str) -> list[Arrival]:
+def decode(deliveries: list[Delivery], queue: str, home: str | None = None) -> list[Arrival]:
     """Other programs' messages are left out of the result, and so are never acked."""
     try:
-        return [_decode(each) for each in deliveries if FORMAT in each.headers]
+        return [_decode(each, home) for each in deliveries if FORMAT in each.headers]
     except (ValueError, TypeError):
         raise WrongKind(
             f"'{queue}' has a message in a form that this sacctl cannot read",
@@ -69,20 +85,21 @@ def decode(deliveries: list[Delivery], queue: str) -> list[Arrival]:
 def original_in(delivery: Delivery) -> Delivery | None:
     """The message that a copy holds. None for a worker's own record, or another format."""
     try:
-        content = _decode(delivery).content
+        content = _decode(delivery, None).content
     except (ValueError, TypeError):
         return None
     return content.message if isinstance(content, Copy) else None
 
 
-def _decode(delivery: Delivery) -> Arrival:
-    if delivery.headers[FORMAT] != VERSION:
+def _decode(delivery: Delivery, home: str | None) -> Arrival:
+    tag, headers, returns = delivery.tag, delivery.headers, counted_returns(delivery)
+    if headers[FORMAT] != VERSION:
         raise ValueError("another format")
-    if NOTE not in delivery.headers:
-        return Arrival(delivery.tag, delivery.redelivered, _decode_word(delivery.body))
-    note = _decode_note(delivery.headers[NOTE])
+    if NOTE not in headers:
+        return Arrival(tag, delivery.redelivered, _decode_word(delivery.body), returns)
+    note = _decode_note(headers[NOTE])
     message = Delivery(
-        delivery.tag,
+        tag,
         delivery.redelivered or note.redelivered,
         note.exchange,
         note.routing_key,
@@ -91,5 +108,10 @@ def _decode(delivery: Delivery) -> Arrival:
         delivery.body,
         delivery.received - max(0.0, time.time() - note.since),
         note.key,
+        receipt=note.receipt or f"{note.series}/{note.position}",
     )
-    return Arrival(delivery.tag, delivery.redelivered, Copy(note.series, note.position, message))
+    is_native = note.home == home if note.home and home else None
+    if any(name in headers for name in _FORWARDED):
+        is_native = False
+    copy = Copy(note.series, note.position, message, note.key_fields)
+    return Arrival(tag, delivery.redelivered, copy, returns, is_native)

@@ -10,6 +10,7 @@ from sacctl.cli.terminal import number, text
 from sacctl.core.confirms import as_ranges
 from sacctl.core.durations import format_duration
 from sacctl.core.observing.groups import Share, by_group, group_status, total
+from sacctl.core.observing.held import state_of
 from sacctl.core.observing.progress import drain_forecast
 from sacctl.core.observing.status import Consumer, Finding, Held, Status, worst_first
 from sacctl.core.queues import PARKED_SUFFIX
@@ -193,11 +194,14 @@ def _held_keys(statuses: list[Status], width: int) -> list[Text]:
             name * (len(statuses) > 1),
             number(key.messages),
             format_duration(key.age),
-            key.last_error or "none since this worker took over",
+            state_of(key),
+            key.last_error or "",
         ]
         for name, key in shown
     ]
-    lines = columns(("held key", "queue", "messages", "age", "last error"), cells, width, ())
+    lines = columns(
+        ("held key", "queue", "messages", "age", "state", "last error"), cells, width, ()
+    )
     for line in lines:  # An error can be long, and --json has it in full.
         line.truncate(width, overflow="ellipsis")
     if more := sum(each.key_count or 0 for _, each in held) - len(shown):

@@ -1,12 +1,20 @@
-"""What `QUEUE.held` contains, in format 1, and which of its copies count.
+"""What `QUEUE.held` contains, in format 1: which of its copies count, and whether some are missing.
 
 A worker moves messages aside in three steps. It publishes their copies, then a commit that counts
 them, and only when it has been delivered both does it ack the originals. So a copy that no commit
 counts still has its original, and is void. So is anything that a replaced worker sends late.
+
+A finished copy leaves no trace, so a missing one alone proves nothing. The copies therefore stand
+between two records: an anchor that is older than all of them, and a commit that is newer. A purge
+or a limit takes the oldest messages first, and so the anchor. A TTL takes those that came after it
+was set, and so the commit.
 """
 
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import and_
 
 import msgspec
 
@@ -14,10 +22,14 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.hazards import hazards
 from sacctl.core.observing.status import Finding
+from sacctl.core.protocol import Loss
+from sacctl.core.text import shorten
 
 MOST_HELD = 60_000
 """A worker has to keep every held message unacked at once, and a prefetch ends at 65,535."""
 MOST_HELD_BYTES = 256 * 1024 * 1024
+LONGEST_STORED_KEY = 1000
+_REST_OF_HEADER = 600
 _LOSING = "delivery-limit", "delayed-retry", "message-ttl", "queue-expires", "length-limit"
 
 
@@ -29,15 +41,38 @@ class Copy:
     """Positions keep rising from one series to the next, and order a key's messages."""
     message: Delivery
     """Its `key` is set, and `received` is when the original came from the main queue."""
+    key_fields: tuple[str, ...] | None = None
+    """The `--key` that it was held under. None if only the message itself can show its key."""
+
+    @property
+    def author(self) -> str:
+        return self.series.rpartition("-")[0]
 
 
 class Commit(msgspec.Struct, tag="commit"):
+    """A commit of 0.3.0 has only the first three fields."""
+
     author: str
     serial: int
     upto: dict[str, int]
     """For each series, the last position that counts."""
-    on_trial: list[str] = []
-    """The keys that were moved before any other had been seen to succeed."""
+    anchors_after: int | None = None
+    """Set on an anchor, which counts nothing: the last position that was written before it."""
+    anchor: str | None = None
+    messages: int = 0
+    keys: dict[str, tuple[int, int]] | None = None
+    """Each key's first position, and its share of `messages`. None if they are too many to list."""
+    lost: dict[str, int] = {}
+    """By key, the messages that were found missing, and whose loss nobody has accepted."""
+    allowance: float | None = None
+    """How many more messages may be moved before another key has to succeed."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.author}/{self.serial}"
+
+    def counts(self, copy: Copy) -> bool:
+        return copy.position <= self.upto.get(copy.series, 0)
 
 
 class Probe(msgspec.Struct, tag="probe"):
@@ -54,32 +89,94 @@ class Arrival:
     tag: int
     redelivered: bool
     content: Copy | Commit | Probe
+    returns: int = 0
+    """The returns that count towards a delivery limit."""
+    is_native: bool | None = None
+    """False for a copy that was made for another queue or broker. None if it does not say."""
 
 
-def losing_setting(held: Behaviour) -> Finding | None:
-    """A setting by which `QUEUE.held` could drop a message, or keep it from a reader."""
-    return next((each for each in hazards(held) if each.code in _LOSING), None)
+@dataclass(slots=True)
+class Sorted:
+    """All of `QUEUE.held`, with the delivery tags."""
+
+    anchors: list[tuple[int, Commit]] = field(default_factory=list)
+    commits: list[tuple[int, Commit]] = field(default_factory=list)
+    counted: list[tuple[int, Copy]] = field(default_factory=list)
+    """In order."""
+    uncounted: list[Arrival] = field(default_factory=list)
+    loss: Loss | None = None
+
+
+def sort_out(arrivals: Collection[Arrival], is_marked: bool) -> Sorted:
+    found = Sorted()
+    for each in arrivals:
+        if isinstance(commit := each.content, Commit):
+            kind = found.commits if commit.anchors_after is None else found.anchors
+            kind.append((each.tag, commit))
+    # A marked queue always has a commit. If that is gone, any copy may be the only one.
+    keeps_all = is_marked and not found.commits
+    for each in arrivals:
+        if isinstance(copy := each.content, Copy):
+            if keeps_all or any(commit.counts(copy) for _, commit in found.commits):
+                found.counted.append((each.tag, copy))
+            else:
+                found.uncounted.append(each)
+    found.counted.sort(key=lambda pair: pair[1].position)
+    if keeps_all:
+        found.loss = Loss(None, None)
+    elif is_marked or found.counted:
+        found.loss = _loss(found)
+    return found
+
+
+def _loss(found: Sorted) -> Loss | None:
+    commits, copies = [each for _, each in found.commits], [each for _, each in found.counted]
+    known = Counter({key: count for commit in commits for key, count in commit.lost.items()})
+    anchors = {None, *(anchor.name for _, anchor in found.anchors)}
+    if any(commit.anchor in anchors for commit in commits):
+        # All must agree. A late commit can list copies that were void, and 0.3.0's lists none.
+        known += reduce(and_, (_missing(each, copies, is_anchored=True) for each in commits))
+    elif commits[-1].keys is None and commits[-1].messages > len(copies):
+        return Loss(None, commits[-1].messages - len(copies) + known.total())
+    else:
+        known += _missing(commits[-1], copies, is_anchored=False)
+    return Loss(dict(known), known.total()) if known else None
+
+
+def _missing(commit: Commit, copies: list[Copy], is_anchored: bool) -> Counter[str]:
+    """With the anchor there, a key's first copies may have finished, but not later ones alone."""
+    present = Counter(copy.message.key for copy in copies)
+    places = {(copy.message.key, copy.position) for copy in copies if commit.counts(copy)}
+    listed = (commit.keys or {}).items()
+    return +Counter(
+        {
+            key: count - present[key]
+            for key, (first, count) in listed
+            if (key, first) in places or not is_anchored
+        }
+    )
+
+
+def losing_settings(held: Behaviour, main: Behaviour) -> list[Finding]:
+    """The settings by which `QUEUE.held` could drop a message, or keep it from a reader."""
+    found = [each for each in hazards(held) if each.code in _LOSING]
+    expiry = main.setting("expires")
+    if expiry is not None and expiry <= (held.setting("expires") or 0):
+        # Workers consume both queues, so the originals would have gone no later.
+        return [each for each in found if each.code != "queue-expires"]
+    return found
 
 
 def size_of(message: Delivery) -> int:
     return len(message.body) + len(message.wire_properties)
 
 
-def sort_out(
-    arrivals: Collection[Arrival], may_be_marked: bool
-) -> tuple[list[tuple[int, Copy]], list[int]]:
-    """Split all of `QUEUE.held` into the copies that count, tagged and in order, and void tags."""
-    upto: dict[str, int] = {}
-    commits = [each.content for each in arrivals if isinstance(each.content, Commit)]
-    for commit in commits:
-        upto |= {series: max(last, upto.get(series, 0)) for series, last in commit.upto.items()}
-    # A marked queue always has a commit, unless somebody removed it. Then every copy is kept.
-    keeps_all = may_be_marked and not commits
-    counted, void = [], []
-    for each in arrivals:
-        if isinstance(copy := each.content, Copy):
-            if keeps_all or copy.position <= upto.get(copy.series, 0):
-                counted.append((each.tag, copy))
-            else:
-                void.append(each.tag)
-    return sorted(counted, key=lambda pair: pair[1].position), void
+def stored_key(key: str | None) -> str | None:
+    return key and shorten(key, LONGEST_STORED_KEY)
+
+
+def header_size(message: Delivery, key_fields: tuple[str, ...]) -> int:
+    """An upper bound for the header of the message's copy, which has to fit into one frame."""
+    names = stored_key(message.key), message.exchange, message.routing_key, key_fields
+    as_base64 = len(message.wire_properties) * 4 // 3
+    return _REST_OF_HEADER + as_base64 + len(msgspec.json.encode(names))

@@ -38,6 +38,7 @@ class Delivery:
     received: float
     key: str | None = field(default=None, compare=False)
     """The message's key under the worker's `--key`."""
+    key_is_unread: bool = field(default=False, compare=False)
     is_held: bool = field(default=False, compare=False)
     """Whether the message has come from `QUEUE.held`."""
     receipt: str | None = field(default=None, compare=False)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from sacctl.core.behaviour import SPLIT_HORIZON
 from sacctl.core.identity import Identity, parse_identity
 from sacctl.core.records import Record
+from sacctl.core.text import counted, shorten
 
 EXCHANGE = "sacctl.control"
 WORKER_PREFIX = "sacctl.worker."
@@ -48,6 +49,13 @@ class NoteParked(msgspec.Struct, tag="note-parked"):
     """Without the body, which not all who may read the control channel may see."""
     body_digest: str
     held_key: str | None
+
+
+class AcceptLoss(msgspec.Struct, tag="accept-loss"):
+    """Go on although held messages are missing. A late request does not cover another loss."""
+
+    worker: str
+    tag: str
 
 
 def digest_of(body: bytes) -> str:
@@ -126,7 +134,7 @@ class AtLimit(msgspec.Struct, tag="at-limit"):
     limit: int
 
 
-Request = Ask | StepAside | NoteParked
+Request = Ask | StepAside | NoteParked | AcceptLoss
 Notice = Hello | Present | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
 
 
@@ -170,10 +178,33 @@ class InHand(msgspec.Struct):
     """How many of the jobs in hand have failed."""
     fails_alone: bool = False
     """Whether another message has been handled between two failures of this one."""
+    key: str | None = None
 
     @property
     def label(self) -> str:
-        return f"a batch of {self.batch:,} from {self.message} on" if self.batch else self.message
+        if self.batch:
+            return f"a batch of {self.batch:,} from {self.message} on"
+        is_named = self.key is None or self.message.endswith(f" of {self.key}")
+        return self.message if is_named else f"{self.message} of the key '{self.key}'"
+
+
+Cause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
+
+
+class Loss(msgspec.Struct):
+    """Held messages that are gone. One that was finished just before the loss counts too."""
+
+    keys: dict[str, int] | None
+    """How many of each key are missing. None if the keys are not known."""
+    messages: int | None
+
+    def describe(self, place: str) -> str:
+        amount = f"up to {counted(self.messages, 'message')}" if self.messages else "messages"
+        if self.keys is None:
+            return f"'{place}' has lost {amount} of unknown keys, so all messages wait"
+        named = [f"{n:,} of '{shorten(key, 80)}'" for key, n in list(self.keys.items())[:5]]
+        listed = ", ".join(named + ["and more"] * (len(self.keys) > len(named)))
+        return f"'{place}' has lost {amount} ({listed}), so the later ones of those keys wait"
 
 
 class HeldKey(msgspec.Struct):
@@ -185,6 +216,8 @@ class HeldKey(msgspec.Struct):
     last_error: str | None
     """None unless the key's first message has failed alone in this turn."""
     identity: str
+    cause: str | None = None
+    """A `Cause`. An earlier release does not tell it."""
 
 
 class HeldKeys(msgspec.Struct):
@@ -201,6 +234,13 @@ class HeldKeys(msgspec.Struct):
     """The identity of a message with no key, which waits for all held ones and stops the queue."""
     running_for: float = 0.0
     """The age of the oldest attempt at a held message that is still running."""
+    causes: dict[str, int] | None = None
+    """How many keys are held for each `Cause`."""
+    loss: Loss | None = None
+    returns: int | None = None
+    """The most returns that any held message has had."""
+    may_expire: bool = False
+    """Whether some of them may have been written under a TTL, and expire once they are returned."""
 
 
 class Seat(msgspec.Struct):
@@ -244,7 +284,7 @@ class Report(msgspec.Struct):
     holds: bool | None = None
     """Whether the worker has `--hold`. One too old to tell would pass held messages."""
     kept_out: list[str] = []
-    """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
+    """The queues that the worker keeps out of, since it cannot resume their held keys."""
     logs_parked: bool | None = None
     """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
     priorities: dict[str, list[int | None]] = {}

@@ -12,7 +12,7 @@ from sacctl.broker.markers import has_marker
 from sacctl.core.conduct import Declared
 from sacctl.core.errors import BrokerError, CannotTell
 from sacctl.core.markers import Marker
-from sacctl.core.working.trial import FAILING_FOR
+from sacctl.core.working.fairness import BEHIND
 from sacctl.drill.bad_events import BadEvents, Cast
 from sacctl.drill.crew import Crew
 from sacctl.drill.faults import INJECTORS, Strike
@@ -177,7 +177,7 @@ class Rounds:
                 await self._until_held(bad, part, since, "holding keys")
         else:
             bad.spoil(cast.held + cast.resuming)
-            await asyncio.sleep(FAILING_FOR / 2)
+            await asyncio.sleep(BEHIND / 2)
         bad.spoil(cast.late)
         await self._until_held(bad, cast.held + cast.resuming, since, "holding keys")
         return cast

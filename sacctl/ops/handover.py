@@ -13,6 +13,7 @@ from sacctl.core.protocol import Answer
 from sacctl.core.queues import not_sac_error
 from sacctl.core.text import Say, counted
 from sacctl.core.visits import needs_holder
+from sacctl.ops.held.lookup import require_held_survive
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.preemption import can_pause, paused
 from sacctl.ops.survey.survey import PATIENCE, Survey
@@ -80,6 +81,7 @@ async def plan_handover(
     plan = Plan(seen, active, successor, not active.answers or bool(seen.role.holder))
     if needs_holder(seen):
         plan.passed_over = _without_hold(plan, standbys)
+    await require_held_survive(survey, seen, force)
     if plan.by_force and not force:
         why = "does not answer" if active.worker_id else "is not a sacctl worker"
         if status.not_asked and active.worker_id:

@@ -45,8 +45,14 @@ def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
     return [
         Move(queue, by_id.get(owners[queue] or ""), by_id[to])
         for queue, to in plan_moves(owners, takers(members)).items()
-        if not is_changing_hands(queue, members)
+        if not (is_changing_hands(queue, members) or _may_expire(queue, members))
     ]
+
+
+def _may_expire(queue: str, members: Sequence[Answer]) -> bool:
+    """Whether the partition has held messages that a move would return, and so let expire."""
+    seats = (member.seat(queue) for member in members)
+    return any(seat and seat.held_keys and seat.held_keys.may_expire for seat in seats)
 
 
 async def carry_out(

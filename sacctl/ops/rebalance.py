@@ -12,6 +12,7 @@ from sacctl.core.protocol import ASIDE, Answer, StepAside
 from sacctl.core.queues import Target
 from sacctl.core.visits import needs_holder
 from sacctl.host.clock import monotonic
+from sacctl.ops.held.lookup import require_held_survive
 from sacctl.ops.moves import Move, carry_out, is_steady, members_of, plan
 from sacctl.ops.survey.survey import Survey
 
@@ -44,7 +45,7 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
     deadline, made = monotonic() + timeout, list[Move]()
     async for seen in survey.looks(timeout, thorough=False):
         target, members, asker = _group_in(seen, survey, name)
-        _require_all_hold(seen, members)
+        await _require_safe(survey, seen, members)
         leaving = any(seat.leaving for member in members for seat in member.report.seats)
         steady = is_steady(target, members)
         moves = plan(target, members) if steady else []
@@ -59,7 +60,7 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
     )
 
 
-def _require_all_hold(seen: list[Observation], members: list[Answer]) -> None:
+async def _require_safe(survey: Survey, seen: list[Observation], members: list[Answer]) -> None:
     """On a worker without --hold, a partition with held keys would stop, or overtake them."""
     held = [each.status.name for each in seen if needs_holder(each)]
     others = [member.report.worker.name for member in members if not member.report.holds]
@@ -68,6 +69,8 @@ def _require_all_hold(seen: list[Observation], members: list[Answer]) -> None:
             f"keys of '{held[0]}' are held, and {others[0]} runs without --hold",
             "Restart it with --key FIELD --hold, or stop it, and run this again.",
         )
+    for each in seen:
+        await require_held_survive(survey, each, force=False)
 
 
 def find_member(members: list[Answer], name: str) -> Answer:
@@ -95,7 +98,7 @@ async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> li
     """Move all partitions off a worker. It stays as a last resort until restarted or included."""
     seen = await survey.look(thorough=False)
     _, members, asker = _group_in(seen, survey, name)
-    _require_all_hold(seen, members)
+    await _require_safe(survey, seen, members)
     order = StepAside(leaver.report.worker.id, [], stay_aside=True)
     if not await asker.step_aside([name], order, timeout):
         raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")

@@ -1,4 +1,4 @@
-"""What a worker answers to `status`, `handover`, `park` and the balancer."""
+"""What a worker answers to `status`, `handover`, `park`, `resume` and the balancer."""
 
 import asyncio
 from collections import deque
@@ -9,6 +9,7 @@ from sacctl.core.protocol import (
     REGULAR,
     STANDBY,
     UNFIT,
+    AcceptLoss,
     Ask,
     NoteParked,
     Report,
@@ -16,7 +17,7 @@ from sacctl.core.protocol import (
     StepAside,
 )
 from sacctl.core.text import Say
-from sacctl.core.working.events import AskedAside
+from sacctl.core.working.events import AskedAside, LossAccepted
 from sacctl.core.working.worker import Worker
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
@@ -52,6 +53,9 @@ class Answers:
             return
         elif isinstance(request, StepAside):
             task = start(self._step_aside(request, reply))
+        elif isinstance(request, AcceptLoss):
+            self._dispatcher.report(LossAccepted(request.tag))
+            task = start(self._describe(reply))
         else:
             task = start(self._note_parked(request, reply))
         self._open.append(task)

@@ -17,6 +17,7 @@ from sacctl.host.loop import start
 from sacctl.ops.returns import go_round, let_standbys_move
 from sacctl.worker.acks import Acks
 from sacctl.worker.held_consumer import HeldConsumer
+from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.options import Options
 
 MOST_OPEN_PROOFS = 32
@@ -27,10 +28,16 @@ class Consumer:
     acks: Acks
 
     def __init__(
-        self, link: Link, wanted: Subscribe, options: Options, report: Callable[[Event], None]
+        self,
+        link: Link,
+        wanted: Subscribe,
+        options: Options,
+        keys: KeyReader,
+        report: Callable[[Event], None],
     ) -> None:
         self._link, self._wanted, self._options, self._report = link, wanted, options, report
         self._tag, self._queue = wanted.tag, wanted.behaviour.queue.name
+        self._keys = keys
         self._channel: Channel | None = None
         self._proofs: set[asyncio.Task[None]] = set()
         self._is_leaving = False
@@ -38,8 +45,7 @@ class Consumer:
         """Subscribing, settling and leaving happen one after another."""
         self.held: HeldConsumer | None = None
         if options.hold:
-            proof_tag = options.identity.proof_tag
-            self.held = HeldConsumer(link, wanted, proof_tag, report, self._on_lost)
+            self.held = HeldConsumer(link, wanted, options, keys, report, self._on_lost)
 
     async def subscribe(self, admission: asyncio.Semaphore) -> None:
         async with self._in_order, admission:
@@ -74,6 +80,8 @@ class Consumer:
 
     def _on_deliveries(self, deliveries: list[Delivery]) -> None:
         self.acks.note_deliveries()
+        if self._options.key:
+            self._keys.read(deliveries, lambda: self._report(events.KeysRead(self._tag)))
         self._report(events.Delivered(self._tag, deliveries))
 
     def ask_for_proof(self, urgent: bool) -> None:
@@ -126,6 +134,11 @@ class Consumer:
             self._on_lost(Unreachable(failure.cause))
         else:
             self._report(events.HeldSettled(self._tag))
+
+    async def rejoin_held(self) -> None:
+        async with self._in_order:
+            if self.held and not self._is_leaving:
+                await self.held.rejoin()
 
     async def leave(self, how: Leave) -> None:
         self._is_leaving = True

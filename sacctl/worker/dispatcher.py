@@ -34,6 +34,7 @@ from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.destinations.choice import open_destination
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.holding import Holding
+from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.options import Options
 from sacctl.worker.records import RecordWriter, write_failure
 
@@ -62,6 +63,7 @@ class Dispatcher:
             broker, options.identity.name, lambda why: say(f"warning: cannot park yet: {why}")
         )
         self._holding = Holding(broker, options, self.report, say)
+        self._keys = KeyReader(options.key)
         self._consumers: dict[str, Consumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
         """Each subscription's background tasks, which are cancelled when it leaves."""
@@ -189,7 +191,7 @@ class Dispatcher:
             await consumer.subscribe(self._admission)
             self._note_line_changed()
 
-        consumer = Consumer(self._link, action, self._options, self.report)
+        consumer = Consumer(self._link, action, self._options, self._keys, self.report)
         self._consumers[action.tag] = consumer
         start(subscribe())
 
@@ -296,6 +298,18 @@ class Dispatcher:
     def _queue_of(self, tag: str) -> Queue:
         return self._worker.subscription(tag).behaviour.queue
 
+    def _look_for_held_keys(self, action: actions.LookForHeldKeys) -> None:
+        queue, asker = self._queue_of(action.tag), self.control.asker
+        looking = self._holding.look(self._link, queue, action, asker)
+        self._start_chore(action.tag, object(), looking)
+
+    def _inspect_held(self, action: actions.InspectHeld) -> None:
+        inspecting = self._holding.inspect(self._link, self._queue_of(action.tag), action)
+        self._start_chore(action.tag, object(), inspecting)
+
+    def _rejoin_held(self, action: actions.RejoinHeld) -> None:
+        start(self._consumers[action.tag].rejoin_held())
+
     def _read_held_mark(self, action: actions.ReadHeldMark) -> None:
         reading = self._holding.read_mark(self._link, self._queue_of(action.tag), action)
         self._start_chore(action.tag, object(), reading)
@@ -349,6 +363,9 @@ _ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
     actions.SetDeadline: Dispatcher._set_deadline,
     actions.Record: Dispatcher._record,
     actions.Park: Dispatcher._park,
+    actions.LookForHeldKeys: Dispatcher._look_for_held_keys,
+    actions.InspectHeld: Dispatcher._inspect_held,
+    actions.RejoinHeld: Dispatcher._rejoin_held,
     actions.ReadHeldMark: Dispatcher._read_held_mark,
     actions.SetHeldMark: Dispatcher._set_held_mark,
     actions.WriteHeld: Dispatcher._write_held,

@@ -1,5 +1,6 @@
 """A subscription's second channel, on which it consumes `QUEUE.held`."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -7,14 +8,21 @@ from sacctl.broker import held_format
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link
 from sacctl.core.errors import Missing, SacctlError, Unreachable
+from sacctl.core.holding import Arrival, Copy, stored_key
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import held_name
 from sacctl.core.working import events
 from sacctl.core.working.actions import Ack, Subscribe
 from sacctl.core.working.events import Event
 from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.host.clock import polling
 from sacctl.ops.held.writer import declare_held
 from sacctl.worker.acks import Acks
+from sacctl.worker.key_reader import KeyReader
+from sacctl.worker.options import Options
+
+REJOIN_PATIENCE = 10.0
+"""A queue that is being deleted cannot be declared yet, and we may have its only copies."""
 
 
 class HeldConsumer:
@@ -22,32 +30,51 @@ class HeldConsumer:
         self,
         link: Link,
         wanted: Subscribe,
-        proof_tag: str,
+        options: Options,
+        keys: KeyReader,
         report: Callable[[Event], None],
         on_lost: Callable[[SacctlError], None],
     ) -> None:
         self._link, self._tag, self._behaviour = link, wanted.tag, wanted.behaviour
-        self._proof_tag, self._report, self._on_lost = proof_tag, report, on_lost
+        self._options, self._keys, self._report, self._on_lost = options, keys, report, on_lost
         self._queue = held_name(wanted.behaviour.queue.name)
+        self._home = held_format.home_of(link.cluster, link.vhost, self._queue)
         self._channel: Channel | None = None
-        self._is_paused = self._has_acked = False
-        self._unacked = 0
+        self._unreported: deque[tuple[list[Arrival], list[tuple[Copy, str | None]]]] = deque()
+        """Arrivals, with the copies among them whose keys are being read, and their stored keys."""
 
     async def subscribe(self) -> None:
+        self._is_paused, self._has_acked, self._unacked = False, False, 0
         await declare_held(Gateway.over(self._link), self._behaviour.queue)
         self._channel = channel = await self._link.channel()
-        channel.on_lost, self._acks = self._lose, Acks(channel, LARGEST_PREFETCH)
-        arguments = self._behaviour.without_timeout
+        self._acks = Acks(channel, LARGEST_PREFETCH)
         try:
             await channel.consume(
                 self._queue,
                 self._on_deliveries,
                 prefetch=LARGEST_PREFETCH,
                 consumer_tag=self._tag,
-                arguments=arguments,
+                arguments=self._behaviour.without_timeout,
             )
         except Missing as failure:
             raise Unreachable(failure.cause) from None
+        channel.on_lost = self._lose
+        if channel.failure or channel.is_cancelled:
+            raise Unreachable(f"'{self._queue}' has been deleted")
+
+    async def rejoin(self) -> None:
+        async for _ in polling(REJOIN_PATIENCE, 0.2):
+            if self._channel:
+                await self._channel.close()
+            try:
+                await self.subscribe()
+            except SacctlError as error:
+                failure = error
+            else:
+                return self._report(events.HeldRejoined(self._tag))
+            if self._link.failure:
+                break
+        return self._on_lost(Unreachable(failure.cause))
 
     def ack(self, tags: list[int]) -> None:
         self._has_acked, self._unacked = True, self._unacked - len(tags)
@@ -55,14 +82,16 @@ class HeldConsumer:
         self._acks.add(Ack(self._tag, tags[0], len(tags), False, False, tags[1:]))
 
     async def settle(self) -> None:
-        assert self._channel
+        channel, proof_tag = self._channel, self._options.identity.proof_tag
+        assert channel
         self._has_acked = False
         self._acks.flush()
-        await self._channel.counts(self._queue)
-        # Commit twice, as the channel may hold acks back until its earlier ones are committed.
-        for _ in range(2 * self._behaviour.may_be_quorum):
-            async with self._link.borrowed() as channel:
-                await channel.commit_subscription(self._queue, self._proof_tag, LARGEST_PREFETCH)
+        with suppress(Missing):  # Nothing comes back from a queue that has been deleted.
+            await channel.counts(self._queue)
+            # Commit twice, as the channel may hold acks back until its earlier ones are committed.
+            for _ in range(2 * self._behaviour.may_be_quorum):
+                async with self._link.borrowed() as spare:
+                    await spare.commit_subscription(self._queue, proof_tag, LARGEST_PREFETCH)
 
     async def leave(self) -> None:
         if channel := self._channel:
@@ -79,12 +108,33 @@ class HeldConsumer:
             self._is_paused = True
             self._acks.pause_timeout(True)
         try:
-            arrivals = held_format.decode(deliveries, self._queue)
+            arrivals = held_format.decode(deliveries, self._queue, self._home)
         except SacctlError as failure:
             self._on_lost(failure)
-        else:
+            return
+        copies = (each.content for each in arrivals if isinstance(each.content, Copy))
+        unsure = [(c, c.message.key) for c in copies if c.key_fields != self._options.key]
+        self._unreported.append((arrivals, unsure))
+        self._keys.read([copy.message for copy, _ in unsure], self._report_arrivals)
+        self._report_arrivals()
+
+    def _report_arrivals(self) -> None:
+        while self._unreported:
+            arrivals, unsure = self._unreported[0]
+            if unsure and unsure[-1][0].message.key_is_unread:
+                return
+            self._unreported.popleft()
+            for copy, key in unsure:
+                if copy.key_fields is None and stored_key(copy.message.key) == stored_key(key):
+                    copy.key_fields = self._options.key
             self._report(events.HeldArrived(self._tag, arrivals))
 
     def _lose(self, failure: SacctlError) -> None:
-        """Only a deleted main queue ends the worker. A deleted `QUEUE.held` is declared again."""
-        self._on_lost(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)
+        channel = self._channel
+        assert channel
+        self._unreported.clear()
+        if not self._link.failure and (channel.is_cancelled or isinstance(failure, Missing)):
+            channel.on_lost = None
+            self._report(events.HeldCancelled(self._tag))
+        else:
+            self._on_lost(failure)

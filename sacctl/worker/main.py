@@ -130,7 +130,8 @@ class _Life:
             prefetch = await choose_prefetch(gateway, queues, live, options, control.asker, say)
             self._start_chores(queues)
         term = queues.lease_term(options.heartbeat)
-        return pings, Connected(inspections, prefetch, term, queues.listed_active)
+        room = link.wire.room_for_properties
+        return pings, Connected(inspections, prefetch, term, queues.listed_active, room)
 
     async def _wait_to_join(self, gateway: Gateway, queues: preflight.Queues) -> Counts | Unknown:
         target = queues.target

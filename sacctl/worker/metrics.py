@@ -53,12 +53,19 @@ class _Families(Collector):
         roles = GaugeMetricFamily(
             "sacctl_role", "1 for the role that the worker has.", labels=["queue", "role"]
         )
+        keys = GaugeMetricFamily(
+            "sacctl_key_messages_on_hold",
+            "Messages of each of the keys that have been held longest.",
+            labels=["queue", "key", "cause"],
+        )
         for queue, each in vitals.queues.items():
+            for labels, held in {(printable(k.key), k.cause): k for k in each.oldest_held}.items():
+                keys.add_metric([queue, *map(str, labels)], held.messages)
             messages.add_metric([queue, "done"], each.done)
             messages.add_metric([queue, "parked"], each.parked)
             for role in get_args(Role):
                 roles.add_metric([queue, role], each.role == role)
-        yield from (messages, roles)
+        yield from (messages, roles, keys)
         for field, kind, name, text in _BY_QUEUE:
             family = kind(name, text, labels=["queue"])
             for queue, each in vitals.queues.items():

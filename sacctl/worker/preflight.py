@@ -193,10 +193,7 @@ def check_safety(queues: Queues, options: Options, say: Say) -> None:
             say(f"warning: {finding.message}. To mend it: {finding.fix}")
     _check_delivery_limits(queues, options, say)
     if options.hold and not queues.behaviours[0].queue.policy_is_known:
-        name = held_name(queues.target.queues[0])
-        say(
-            f"warning: policies cannot be read, so see to it that none drops messages from '{name}'"
-        )
+        say("warning: no key is moved aside while the management API cannot show the policies")
 
 
 def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:

@@ -1,14 +1,12 @@
 """Whole workers with `--hold` in the simulation, judged by what their handlers did."""
 
 import random
-from string import ascii_letters
 
 import pytest
 
 from sacctl.core.messages import KEY
 from sacctl.core.working import hold
 from sacctl.core.working.events import Outcome
-from sacctl.core.working.trial import MOST_TRIED_MESSAGES, TRIAL_MESSAGES
 from tests.simulation.rabbit.line import V3, V40, V43
 from tests.unit.simulation import faults
 from tests.unit.simulation.world import Setup, World
@@ -19,14 +17,20 @@ PARALLEL = pytest.mark.parametrize("parallel", [None, 3])
 
 
 class Accounts:
-    """A handler that fails on the first message of each broken key."""
+    """A handler that fails on the first message of each broken key, or asks for a pause there."""
 
-    def __init__(self, broken="", seconds=0.01):
-        self.broken, self._seconds = set(broken), seconds
+    def __init__(self, broken="", seconds=0.01, slow="", throttled="", slow_seconds=0.7):
+        self.broken, self.slow, self.throttled = set(broken) | set(throttled), slow, throttled
+        self._seconds, self._slow_seconds = seconds, slow_seconds
 
     def __call__(self, world, message):
-        is_bad = message.key in self.broken and not message.is_taken
-        return self._seconds, Outcome.FAILED if is_bad else Outcome.DONE
+        seconds = self._slow_seconds if message.key in set(self.slow) else self._seconds
+        if message.key not in self.broken or message.is_taken:
+            return seconds, Outcome.DONE
+        return seconds, Outcome.BUSY if message.key in self.throttled else Outcome.FAILED
+
+    def mend(self):
+        self.broken, self.slow = set(), ""
 
 
 def world_with(handler, workers=2, parallel=None, seed=0, setup=None, **rules):
@@ -47,12 +51,17 @@ def unhandled(world, keys):
     return [each for each in world.messages if each.key in keys and not each.is_taken]
 
 
+def is_tidy(world):
+    queues = (each.aside for each in world.queues.values())
+    return not any(each.is_marked or each.ready or each.held for each in queues)
+
+
 def finish(world, strict=False):
     world.finish()
     judgement = world.judge(strict)
     world.run(30)
-    for queue in world.queues.values():
-        assert not (queue.aside.is_marked or queue.aside.ready or queue.aside.held)
+    world.run(60, lambda: is_tidy(world))
+    assert is_tidy(world)
     return judgement
 
 
@@ -63,11 +72,15 @@ def stormy_world(seed, choices):
         "version": chance.choice([V3, V40, V43]),
         "queues": ("g.0", "g.1")[: chance.choice([1, 1, 2])],
     }
+    handler.slow, handler.throttled = chance.choice(["", "d"]), chance.choice(["", "b"])
+    setup["parsing"] = chance.choice([0, 0, 0.003])
     rules = {"prefetch": chance.choice([1, 6, 16]), "batch": chance.choice([1, 1, 4])}
     world = world_with(handler, 0, chance.choice([None, 3]), seed, setup, **rules)
     for _ in range(20):
         while len(world.alive) < 3:
             world.start_worker(chance.choice([0.0005, 0.0005, 0.05]), holds=chance.random() < 0.9)
+        if chance.random() < 0.1:
+            chance.choice(list(world.queues.values())).aside.unreadable_until = world.now + 3
         handler.broken ^= set(chance.sample("abc", chance.randint(0, 1)))
         for _ in range(chance.randint(1, 4)):
             world.publish(chance.randint(0, 6), "aaabbcdef")
@@ -75,7 +88,7 @@ def stormy_world(seed, choices):
         if world.alive:
             is_active = world.active in world.alive and chance.random() < 0.8
             chance.choice(choices)(world.active if is_active else chance.choice(world.alive))
-    handler.broken = set()
+    handler.mend()
     world.run(25)
     world.start_worker()
     return world
@@ -135,66 +148,6 @@ def test_a_hot_key_catches_up_under_traffic_that_never_lets_up(parallel):
     handler.broken.clear()
     world.run(600, lambda: not held_queue(world).is_marked)
     assert world.queues["g"].ready
-    finish(world, strict=True)
-
-
-def test_keys_that_fill_the_window_are_moved_on_trial():
-    world = world_with(Accounts("ab"))
-    world.publish(200, "ab")
-    world.publish(5, "c")
-    world.run(5)
-    assert not unhandled(world, "c")
-
-
-@pytest.mark.parametrize("layout", ["mixed", "in bursts", "one key"])
-def test_an_outage_does_not_empty_the_queue_however_often_workers_change(layout):
-    world = world_with(handler := Accounts("abcdefghij"))
-    bursts = {"mixed": ["abcdefghij"] * 10, "in bursts": "abcdefghij", "one key": "a" * 30}
-    for keys in bursts[layout]:
-        world.publish(100, keys)
-    for _ in range(2):
-        world.run(8)
-        faults.hand_over(world.active)
-    world.run(8)
-    most = {"mixed": 0, "in bursts": 100, "one key": 3 * TRIAL_MESSAGES}[layout]
-    assert held_queue(world).most_copies <= most
-    handler.broken.clear()
-    finish(world, strict=True)
-
-
-@pytest.mark.parametrize("bursts", [["a", "b"], ["abcde"], ["ab", "cd", "e"]])
-def test_a_longer_trial_gets_past_several_bad_keys_in_a_row(bursts):
-    world = world_with(handler := Accounts("abcde"))
-    for keys in bursts:
-        world.publish(100, keys)
-    world.publish(5, "z")
-    world.run(60)
-    assert not unhandled(world, "z")
-    handler.broken.clear()
-    finish(world, strict=True)
-
-
-@pytest.mark.parametrize("keys", ["abcdef", ascii_letters])
-def test_a_long_outage_moves_a_bounded_number_and_is_reported(keys):
-    world = world_with(handler := Accounts(keys))
-    world.publish(2000, keys)
-    for _ in range(3):
-        world.run(100)
-        faults.hand_over(world.active)
-    world.run(100)
-    assert held_queue(world).most_copies <= MOST_TRIED_MESSAGES
-    assert "outage" in world.active.worker.seats(world.now)[0].held_keys.obstacle
-    handler.broken.clear()
-    finish(world, strict=True)
-
-
-def test_a_few_successes_do_not_disguise_an_outage():
-    keys = [chr(0x100 + number) for number in range(200)]
-    world = world_with(handler := Accounts(keys[10:]), prefetch=64)
-    world.publish(3000, keys)
-    world.run(300)
-    assert held_queue(world).most_copies < 100
-    handler.broken.clear()
     finish(world, strict=True)
 
 

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.durations import format_duration
-from sacctl.core.holding import losing_setting
-from sacctl.core.markers import Marker
+from sacctl.core.holding import losing_settings
 from sacctl.core.observing.evidence import Evidence
 from sacctl.core.observing.fixes import advice, command
-from sacctl.core.observing.held import holders, is_marked, is_named
+from sacctl.core.observing.held import holders, is_marked, is_named, state_of
 from sacctl.core.observing.stalls import ADD_HOLD, could_hold, cut_off
 from sacctl.core.observing.status import Finding, Held, Severity, Status
+from sacctl.core.protocol import Loss
 from sacctl.core.queues import held_name
 from sacctl.core.text import counted, shell_line, shorten
 
 HELD_CODES = (
-    *("held", "held-queue", "held-obstacle", "held-unsafe"),
+    *("held", "held-queue", "held-obstacle", "held-unsafe", "held-lost"),
     *("passes-held", "mixed-hold", "log-pinned"),
 )
 _DEPLOY = "deploy the fix"
@@ -58,18 +58,32 @@ def _of_held_queue(evidence: Evidence, status: Status, owner: str) -> Iterator[F
 
 
 def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
+    if held.loss:
+        yield _lost(evidence, status, held.loss)
+        return
     if held.doubt:
         yield from _perhaps_held(evidence, status, held.doubt)
         return
     message = f"'{held_name(status.name)}' has {held.amount}"
     if status.consumers and held.key_count is None:
         message += ", as no worker that has read it answers"
-    first = next((each for each in held.keys if each.last_error), next(iter(held.keys), None))
+    first = min(held.keys, key=lambda k: (not k.last_error, k.cause != "slow"), default=None)
     if first:
         message += f"; '{shorten(first.key, 80)}' has waited for {format_duration(first.age)}"
-        message += f": {first.last_error}" if first.last_error else ", and is being tried"
+        message += f", and is {state_of(first)}"
+        message += f": {first.last_error}" if first.last_error else ""
+    if held.causes and held.causes.keys() <= {"slow", "resuming"}:
+        fix = advice("the other keys go on meanwhile. To shorten the wait, speed that key up")
+        yield Finding("held", "note", message, fix)
+        return
     key = first.key if first and is_named(first) and first.key.isprintable() else None
     yield Finding("held", "warning", message, _way_to_resume(evidence, status, key))
+
+
+def _lost(evidence: Evidence, status: Status, loss: Loss) -> Finding:
+    accept = command("resume", evidence.queue, "--accept-loss")
+    fix = advice(f"restore them from their source if you can. To go on without them, run: {accept}")
+    return Finding("held-lost", "critical", loss.describe(held_name(status.name)), fix)
 
 
 def _perhaps_held(evidence: Evidence, status: Status, doubt: str) -> Iterator[Finding]:
@@ -80,8 +94,6 @@ def _perhaps_held(evidence: Evidence, status: Status, doubt: str) -> Iterator[Fi
     if is_tidying or is_marked(evidence) is None:
         return
     way = "a worker with --hold finds out, at the latest with its next message"
-    if evidence.aside.exists is False:
-        way = f"if it was deleted, delete the exchange {Marker.HELD.name_for(evidence.queue.name)}"
     yield Finding("held", "warning", f"messages may be held: {doubt}", advice(way))
 
 
@@ -106,7 +118,8 @@ def _losing(evidence: Evidence, status: Status) -> Finding | None:
     aside = evidence.aside.statistics
     if aside is None or not (status.held or aside.consumers or holders(evidence)):
         return None
-    return losing_setting(Behaviour(aside.queue, evidence.broker.version))
+    held = Behaviour(aside.queue, evidence.broker.version)
+    return next(iter(losing_settings(held, evidence.behaviour)), None)
 
 
 def _obstacles(
@@ -177,6 +190,11 @@ def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
         message = f"{_some(sorted(without))} has no --hold, so it cannot work while keys are held"
         options = shell_line(*holding_options(evidence, status))
         yield Finding("mixed-hold", "warning", message, advice(f"restart it with {options}"))
+    reports = (each.report for each in evidence.answers or [])
+    if others := sorted(r.worker.name for r in reports if r.holds and status.name in r.kept_out):
+        message = f"keys are held under another --key than that of {_some(others)}, which waits"
+        fix = advice("run a worker with the earlier --key until they have resumed")
+        yield Finding("mixed-key", "warning", message, fix)
 
 
 def _some(names: list[str]) -> str:

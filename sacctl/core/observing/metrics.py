@@ -28,6 +28,7 @@ STATUS_HELP = {
     "sacctl_held_oldest_age_seconds": "For how long the oldest held message has waited.",
     "sacctl_held_key_messages": "Messages of each of the keys that have been held longest.",
     "sacctl_held_key_age_seconds": "For how long the first message of such a key has waited.",
+    "sacctl_held_key_cause": "1 for the reason why such a key is held.",
 }
 MOST_KEY_SERIES = 10
 """The limit for each queue, since there can be as many keys as customers."""
@@ -104,6 +105,8 @@ def _held_samples(status: Status, queue: str) -> Iterator[Sample]:
         labels = f"{queue},{labels_of(key=each.key)}"
         yield "sacctl_held_key_messages", labels, each.messages
         yield "sacctl_held_key_age_seconds", labels, each.age
+        if each.cause:
+            yield "sacctl_held_key_cause", f"{labels},{labels_of(cause=each.cause)}", 1
 
 
 def _escape(label: str) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from sacctl.core.observing.statistics import Channelless
-from sacctl.core.protocol import HeldKey, InHand
+from sacctl.core.protocol import HeldKey, InHand, Loss
 from sacctl.core.text import counted
 
 State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
@@ -104,6 +104,9 @@ class Held(msgspec.Struct, frozen=True):
     oldest_age: float | None = None
     doubt: str | None = None
     """Why it is not sure that anything is held."""
+    causes: dict[str, int] | None = None
+    """How many keys are held for each cause."""
+    loss: Loss | None = None
 
     @property
     def amount(self) -> str:

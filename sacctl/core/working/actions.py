@@ -162,11 +162,33 @@ class MarkLimit:
 
 
 @dataclass(slots=True)
+class LookForHeldKeys:
+    """Ends in `HeldKeysSeen`, which repeats `asked`."""
+
+    tag: str
+    asked: float
+    after: float = 0.0
+
+
+@dataclass(slots=True)
+class InspectHeld:
+    """Ends in `HeldInspected`."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class RejoinHeld:
+    """Declare `QUEUE.held` again, and subscribe to it. Ends in `HeldRejoined` or `Lost`."""
+
+    tag: str
+
+
+@dataclass(slots=True)
 class ReadHeldMark:
     """Ends in `HeldMark`. Reads and sets of the mark are answered in the order of the requests."""
 
     tag: str
-    after: float = 0.0
 
 
 @dataclass(slots=True)
@@ -182,7 +204,7 @@ class WriteHeld:
     """Ends in `HeldWritten`, once `QUEUE.held` has confirmed all the contents."""
 
     tag: str
-    contents: list[Copy | Commit | Probe]
+    contents: Sequence[Copy | Commit | Probe]
 
 
 @dataclass(slots=True)
@@ -236,4 +258,5 @@ Action = (
     Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
     | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
     | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
+    | LookForHeldKeys | InspectHeld | RejoinHeld
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """What all parts of one worker share."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from sacctl.core.identity import Identity
 from sacctl.core.working.actions import Action
@@ -14,6 +15,8 @@ class Context:
     rules: Rules
     quota: Quota
     outage: Outage = field(default_factory=Outage)
+    room_for_headers: float = inf
+    """How large a message's properties can be on this connection."""
     now: float = 0.0
     """The time of the event that is being handled."""
     actions: list[Action] = field(default_factory=list)

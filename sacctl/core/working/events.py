@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import inf
 
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import SacctlError
@@ -22,7 +23,7 @@ class Outcome(Enum):
     NOT_STARTED = auto()
     """A stream handler failed before it had read any message."""
     BUSY = auto()
-    """The destination asks to be sent no message at all for a while."""
+    """The destination asks for a pause: for the message's key, or with none for all messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Connected:
     term: float
     listed_active: dict[str, str] = field(default_factory=dict)
     """Each queue's active consumer tag, by the statistics."""
+    room_for_headers: float = inf
 
 
 @dataclass(slots=True)
@@ -230,6 +232,26 @@ class Left(OfSubscription):
 
 
 @dataclass(slots=True)
+class KeysRead(OfSubscription):
+    """More of the delivered messages have their keys now."""
+
+
+@dataclass(slots=True)
+class HeldKeysSeen(OfSubscription):
+    asked: float
+    is_held: bool | None
+    key: str | None = None
+    """The `--key` of the worker that has them, if one says so."""
+    cause: str | None = None
+    """Why `is_held` is not known."""
+
+
+@dataclass(slots=True)
+class LossAccepted(OfSubscription):
+    pass
+
+
+@dataclass(slots=True)
 class OfHeldQueue(OfSubscription):
     pass
 
@@ -247,6 +269,27 @@ class HeldWritten(OfHeldQueue):
 @dataclass(slots=True)
 class HeldSettled(OfHeldQueue):
     pass
+
+
+@dataclass(slots=True)
+class HeldCancelled(OfHeldQueue):
+    """The broker has ended the subscription to `QUEUE.held`, as when that is deleted."""
+
+
+@dataclass(slots=True)
+class HeldRejoined(OfHeldQueue):
+    pass
+
+
+@dataclass(slots=True)
+class HeldInspected(OfHeldQueue):
+    risk: str | None = None
+    """How `QUEUE.held` could lose a message, or why that is not known."""
+    may_limit: bool = False
+    """Whether it may have a delivery limit."""
+    may_expire: bool = False
+    """Whether it has a TTL."""
+    is_known: bool = True
 
 
 @dataclass(slots=True)

@@ -40,11 +40,21 @@ class Job:
     must_park: bool = False
     first_failed: float | None = None
     fails_alone: bool = False
+    is_throttled: bool = False
+    """Whether the destination has asked for a pause, which applies to this job's key alone."""
+    is_moving: bool = False
+    """Whether its messages are on their way to `QUEUE.held`."""
+    is_lagging: bool = False
+    """Whether its attempt counts against the handlers that held keys and retries may take."""
+    id: int = field(init=False)
+    """The delivery tag that its first message had at first, and so its place in the queue."""
+
+    def __post_init__(self) -> None:
+        self.id = self.deliveries[0].tag
 
     @property
-    def id(self) -> int:
-        """The first message's delivery tag, which also gives the job's place in the queue."""
-        return self.deliveries[0].tag
+    def is_failing(self) -> bool:
+        return self.first_failed is not None or self.is_throttled
 
     @property
     def delivery(self) -> Delivery:
@@ -83,6 +93,7 @@ class Job:
             identity=self.delivery.identity,
             batch=self.size if self.size > 1 else None,
             fails_alone=self.fails_alone,
+            key=self.delivery.key and shorten(self.delivery.key),
         )
 
     def note_failure(self, reason: str, now: float, last_success_began: float) -> None:

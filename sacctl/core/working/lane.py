@@ -1,6 +1,7 @@
 """Where a turn gets its jobs from: a window, and its jobs that wait for another attempt."""
 
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
+from itertools import count
 
 from sacctl.core.working.job import Job
 from sacctl.core.working.window import Window
@@ -11,32 +12,44 @@ class Lane:
         self.window = window
         self.is_open = is_open
         """Nothing starts until the worker knows that it would pass no held message."""
-        self.retries: list[tuple[float, int, Job]] = []
-        """A heap of the jobs that are waiting, by when they are due and then by id."""
+        self.waiting: dict[Job, int] = {}
+        """The jobs that wait for another attempt, each with the number of its entry in the heap."""
+        self._heap: list[tuple[float, int, int, Job]] = []
+        """By when they are due and then by id. An outdated entry stays until its turn."""
+        self._victims: set[Job] = set()
+        self._numbers = count()
+
+    @property
+    def can_take(self) -> bool:
+        return self.is_open and self.window.can_start
 
     def is_retry_due(self, now: float) -> bool:
-        return bool(self.retries) and self.retries[0][0] <= now
+        heap = self._heap
+        while heap and self.waiting.get(heap[0][3]) != heap[0][2]:
+            heappop(heap)
+        return bool(heap) and heap[0][0] <= now
 
     def put_off(self, job: Job) -> None:
-        heappush(self.retries, (job.due, job.id, job))
+        self.waiting[job] = number = next(self._numbers)
+        heappush(self._heap, (job.due, job.id, number, job))
+        # A job that has failed while others succeeded is no victim of an outage.
+        if job.attempt + job.setbacks > 1 and not (job.fails_alone or job.is_throttled):
+            self._victims.add(job)
 
     def next_retry(self) -> Job:
-        return heappop(self.retries)[2]
+        """Only after `is_retry_due`."""
+        self.remove(job := heappop(self._heap)[3])
+        return job
 
     def remove(self, job: Job) -> None:
-        self.retries.remove((job.due, job.id, job))
-        heapify(self.retries)
+        del self.waiting[job]
+        self._victims.discard(job)
 
     def hurry(self, now: float) -> bool:
         """Make jobs due now if an outage may be why they failed. True if any was not yet due."""
-        late = [job for due, _, job in self.retries if due > now and _may_be_victim(job)]
+        late = sorted((job for job in self._victims if job.due > now), key=lambda job: job.id)
         for job in late:
             job.due = now
-        if late:
-            self.retries = sorted((job.due, job.id, job) for _, _, job in self.retries)
+            self.put_off(job)
+        self._victims = set()
         return bool(late)
-
-
-def _may_be_victim(job: Job) -> bool:
-    """A job that has failed while others succeeded is no victim of an outage."""
-    return job.attempt + job.setbacks > 1 and not job.fails_alone

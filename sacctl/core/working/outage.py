@@ -11,8 +11,8 @@ LASTING = 2.0
 
 class Outage:
     def __init__(self) -> None:
-        self.last_success_began, self.successes = -inf, 0
-        self.held_until = 0.0
+        self.last_success_began = -inf
+        self.paused_until = 0.0
         """The time before which the destination has asked to be sent nothing."""
         self.trouble: str | None = None
         """Why this worker's own destination cannot take messages, though another's may."""
@@ -47,7 +47,6 @@ class Outage:
     def note_success(self, began: float) -> int:
         """Returns how many jobs had failed since the previous success."""
         self.last_success_began = max(self.last_success_began, began)
-        self.successes += 1
         count = len(self._failing)
         self._failing.clear()
         return count

@@ -51,6 +51,8 @@ class Quota:
         self.started = self.finished = self.parked_in_a_row = 0
         self.at_work = 0
         """Jobs that are being handled or parked."""
+        self.lagging = 0
+        """With `--hold`, those of them that are held, or are being retried."""
 
     def room(self, wanted: int) -> int:
         return wanted if self.limit is None else min(wanted, self.limit - self.started)
@@ -58,6 +60,14 @@ class Quota:
     @property
     def is_full(self) -> bool:
         return self.parallel is not None and self.at_work >= self.parallel
+
+    @property
+    def may_lag(self) -> bool:
+        """Lagging jobs never get the last handler, and only half while others are at work."""
+        if self.parallel is None or not self.lagging:
+            return True
+        others_work = self.at_work > self.lagging
+        return self.lagging < (self.parallel // 2 if others_work else self.parallel - 1)
 
     @property
     def met(self) -> bool:

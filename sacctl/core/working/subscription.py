@@ -18,6 +18,7 @@ from sacctl.core.working.context import Context
 from sacctl.core.working.events import Inspection, OfHeldQueue
 from sacctl.core.working.headroom import FEW_RETURNS, is_near_limit, returns_left
 from sacctl.core.working.held_queue import HeldQueue
+from sacctl.core.working.held_report import HeldReport
 from sacctl.core.working.hold import Hold
 from sacctl.core.working.job import Job
 from sacctl.core.working.returns import Circuit, counted_returns, plan_circuit, times_returned
@@ -79,7 +80,7 @@ class Subscription:
         self.group = rules.name if rules.name != queue.name else queue.group
         self.state = State.CHECKING
         self.prefetch = 0
-        self.window = Window(rules.key)
+        self.window = Window()
         self.turn: Turn | None = None
         self.requested: float | None = None
         self.confirmed: float | None = None
@@ -98,10 +99,14 @@ class Subscription:
         self._has_acked = self._is_timeout_paused = False
         self._last_ack: int | None = None
         self._tidy_by: float | None = None
+        self.may_take_over = False
+        """Whether it is known to have the options that any held keys need."""
         self.hold: Hold | None = None
+        self.held_report: HeldReport | None = None
         if rules.hold:
             held = HeldQueue(context, self.tag, self._name, behaviour.queue.type == "quorum")
             self.hold = Hold(context, self.tag, self.queue, held, self.window)
+            self.held_report = HeldReport(context, self.queue, self.hold)
 
     @property
     def topics(self) -> list[str]:
@@ -163,6 +168,7 @@ class Subscription:
     def seat(self, now: float, most_keys: int) -> Seat | None:
         if self.requested is None or self.confirmed is None or not self.is_open:
             return None
+        held = self.held_report
         return Seat(
             queue=self.queue,
             tag=self.tag,
@@ -173,7 +179,7 @@ class Subscription:
             leaving=self.is_leaving,
             in_hand=self.turn.in_hand(now) if self.turn else None,
             oldest_timestamp=self.window.oldest_timestamp,
-            held_keys=self.hold.report(self.turn, now, most_keys) if self.hold else None,
+            held_keys=held.for_status(self.turn, now, most_keys) if held else None,
         )
 
     def tell(self, event: str, text: str = "", **details: object) -> None:
@@ -221,7 +227,6 @@ class Subscription:
                 self.last_finish = self._context.now
         self.window.add(deliveries)
         if self.hold and self.turn:
-            self.hold.note_live(deliveries)
             if self._last_delivery is None:  # The turn began with held keys, which bind all others.
                 is_new_turn = not self.hold.keys
             unbroken = unbroken and not (is_new_turn and self.hold.keys)
@@ -254,19 +259,21 @@ class Subscription:
         if self.hold:
             self.hold.find_keys()
         else:
-            self._context.do(actions.ReadHeldMark(self.tag))
+            self._context.do(actions.LookForHeldKeys(self.tag, self._context.now))
 
     def hear_of_held(self, hold: Hold, event: OfHeldQueue) -> bool:
-        """False if the event shows that another consumer has been active on `QUEUE.held`."""
+        """False if the event shows that what it knows of `QUEUE.held` is out of date."""
         before = len(self.window.held)
         news = hold.hear(event, self.turn)
         if len(self.window.held) < before:
             self._has_acked, self.last_finish = True, self._context.now
-        if news.is_wanted_elsewhere and not self.window.held:
+        if news.is_wanted_elsewhere and not (
+            self.window.held or (hold.queue.is_gone and hold.keys)
+        ):
             self.stop("another worker has the queue, and needs its held keys too")
         elif hold.keys and self.turn is None and self.state is State.IN_LINE:
             self._begin_turn()  # The main queue may be idle, and never show that we have it.
-        return not news.is_lost
+        return not news.is_outdated
 
     def go_on_holding(self, hold: Hold) -> None:
         if self.is_open:
@@ -277,8 +284,9 @@ class Subscription:
         """Ack a job that is done or parked."""
         context, last = self._context, job.deliveries[-1].tag
         turn.finish(job)
-        if self.hold and job.is_held:
+        if self.hold:
             self.hold.finish(job)
+        if job.is_held:
             return
         self.last_finish = context.now
         is_last = context.quota.met or (self.is_leaving and not self._must_clear)
@@ -334,7 +342,8 @@ class Subscription:
             self._move(State.FINISHING)
         if self.state is State.FINISHING and not (self.turn and self.turn.is_busy):
             self._tidy_by = self._tidy_by or self._context.now + TIME_TO_TIDY
-            if not (self.hold and self.hold.is_busy) or self._context.now >= self._tidy_by:
+            hold, is_late = self.hold, self._context.now >= self._tidy_by
+            if not (hold and hold.is_busy) or (is_late and not hold.queue.is_gone):
                 self._end(at_once=False)
 
     @property

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from sacctl.core.messages import Delivery
+from sacctl.core.protocol import HeldKey
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.job import Job
 from sacctl.core.working.subscription import Subscription
@@ -16,6 +17,7 @@ BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10
 """Upper bounds of a handler's time, in seconds."""
 PRIORITIES_KEPT = 3600.0
 """How long a priority is reported, so that its finding ends once publishers are mended."""
+MOST_KEYS_NAMED = 10
 Role = Literal["active", "waiting", "out"]
 
 
@@ -30,6 +32,7 @@ class QueueVitals(msgspec.Struct):
     is_at_limit: bool = False
     held_keys: int = 0
     held: int = 0
+    oldest_held: list[HeldKey] = []
 
 
 class Vitals(msgspec.Struct):
@@ -100,8 +103,10 @@ class Tally:
                 vitals.role = "active" if each.turn else "waiting"
                 vitals.in_hand = sum(job.size for job in jobs)
                 vitals.oldest = round(now - min((job.taken for job in jobs), default=now), 3)
-                if each.hold:
+                may_be_ready &= each.may_take_over and (not each.hold or each.hold.can_work)
+                if each.hold and each.held_report:
                     vitals.held_keys, vitals.held = len(each.hold.keys), len(each.hold.window.held)
+                    vitals.oldest_held = each.held_report.oldest(now, MOST_KEYS_NAMED)
         is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(
             is_ready=may_be_ready and is_in_line and not at_limit,

@@ -51,13 +51,12 @@ class Timeouts:
         known = self._known(behaviour)
         period = known or DEFAULT_CONSUMER_TIMEOUT
         longest = rules.timeout or known or (period if subscription.lifts_timeout else None)
-        for job in turn.jobs.values():
+        for job in turn.running.values():
             if job.is_starting:
                 job.attempted = now
-            is_running = job.step is Step.RUNNING and not job.is_interrupted
             # The broker's clock is always kept off a held message.
             limit = longest or (period if job.is_held and behaviour.consumer_timeout else None)
-            if is_running and limit and now - job.attempted >= limit:
+            if limit and now - job.attempted >= limit and not job.is_interrupted:
                 what = "timed out after" if rules.timeout else "passed the consumer timeout of"
                 turn.interrupt(job, f"{what} {format_duration(limit)}")
         if behaviour.consumer_timeout is None:

@@ -18,9 +18,6 @@ from sacctl.core.working.lane import Lane
 from sacctl.core.working.narrator import Narrator
 from sacctl.core.working.window import Window
 
-MOST_HURRIED = 100
-"""With more held keys than this, looking through them all at an outage's end costs too much."""
-
 
 class Stage(Enum):
     RESETTING = auto()
@@ -58,6 +55,7 @@ class Turn:
         self.origin, self.stage, self.began = origin, stage, context.now
         self.jobs: dict[int, Job] = {}
         """By id, in the order in which they were taken."""
+        self.running: dict[int, Job] = {}
         self.failure: SacctlError | None = None
         """Why the worker cannot go on."""
         self.has_worked = False
@@ -68,24 +66,25 @@ class Turn:
         self._context, self._queue, self._window = context, queue, window
         self._narrator, self._paused_until = Narrator(context, origin), 0.0
         self._prefetch, self._batch_due = prefetch, 0.0
-        self.live, self._held = Lane(window), Lane(held, is_open=True) if held else None
-        self._lanes = [self.live, *filter(None, [self._held])]
-        """The lane that was served last stands last, so that neither starves the other."""
+        self.live, self.held = Lane(window), Lane(held, is_open=True) if held else None
+        self._lanes = [self.live, *filter(None, [self.held])]
+        self._owed = 0.0
+        """The handler time that lagging jobs have had, and that new live ones are to get next."""
 
     @property
     def live_jobs(self) -> list[Job]:
-        if self._held:  # There may be thousands of held ones.
+        if self.held:  # There may be thousands of held ones.
             return [job for tag in self._window.held if (job := self.jobs.get(tag))]
         return list(self.jobs.values())
 
     @property
     def is_running(self) -> bool:
-        return any(job.step is Step.RUNNING for job in self.jobs.values())
+        return bool(self.running)
 
     @property
     def is_busy(self) -> bool:
         """Whether a job is under way, rather than waiting for its next attempt."""
-        return len(self.jobs) > sum(len(lane.retries) for lane in self._lanes)
+        return len(self.jobs) > sum(len(lane.waiting) for lane in self._lanes)
 
     @property
     def is_failing(self) -> bool:
@@ -95,22 +94,40 @@ class Turn:
     @property
     def has_work(self) -> bool:
         context = self._context
-        is_paused = context.now < self._paused_until or context.now < context.outage.held_until
+        is_paused = context.now < self._paused_until or context.now < context.outage.paused_until
         if is_paused or self.stage is Stage.RESETTING:
             return False
         if context.rules.key and context.quota.parallel is None and self.is_busy:
             return False  # With a key, the windows would let several jobs start.
-        return self._has_work(self.live) or (self._held is not None and self._has_work(self._held))
+        return self._has_new_work or self._lagging_lane is not None
 
-    def _has_work(self, lane: Lane) -> bool:
-        now = self._context.now
-        has_room, can_take = self._context.quota.room(1) > 0, lane.is_open and lane.window.can_start
-        if lane is self._held:
-            return has_room and (can_take or lane.is_retry_due(now))
-        return (has_room and can_take and self._batch_ripens <= now) or lane.is_retry_due(now)
+    @property
+    def is_jammed(self) -> bool:
+        """Whether a handler is idle, and the keys in hand keep all others out of the prefetch."""
+        window, quota = self._window, self._context.quota
+        if not 0 < self._prefetch <= len(window.held) or window.can_start or window.of_key(None):
+            return False
+        return not (self.is_busy if quota.parallel is None else quota.is_full)
+
+    @property
+    def _has_new_work(self) -> bool:
+        context = self._context
+        has_room = context.quota.room(1) > 0
+        return has_room and self.live.can_take and self._batch_ripens <= context.now
+
+    @property
+    def _lagging_lane(self) -> Lane | None:
+        """The lane that has a retry or a held message to start."""
+        now, quota, held = self._context.now, self._context.quota, self.held
+        if held and not quota.may_lag:
+            return None
+        if self.live.is_retry_due(now):
+            return self.live
+        is_due = held and quota.room(1) > 0 and (held.can_take or held.is_retry_due(now))
+        return held if is_due else None
 
     def _lane_of(self, job: Job) -> Lane:
-        return self._held if self._held and job.is_held else self.live
+        return self.held if self.held and job.is_held else self.live
 
     @property
     def _batch_ripens(self) -> float:
@@ -185,15 +202,17 @@ class Turn:
         if self.stage is not Stage.WORKING:
             self._move(Stage.WORKING)
             self.has_worked = True
-        context, lane = self._context, self.live
-        if self._held:
-            lane = next(filter(self._has_work, self._lanes))
-            self._lanes.sort(key=lambda each: each is lane)
-        is_retry = lane.is_retry_due(context.now)
+        context, lagging = self._context, self._lagging_lane
+        if lagging and self._owed > 0:
+            lagging, self._owed = (None, self._owed) if self._has_new_work else (lagging, 0.0)
+        lane = lagging or self.live
+        is_retry = lagging is not None and lane.is_retry_due(context.now)
         job = lane.next_retry() if is_retry else self._take(lane.window)
         if job is None:
             return
+        job.is_lagging = self.held is not None and lagging is not None
         context.quota.at_work += 1
+        context.quota.lagging += job.is_lagging
         if is_retry and job.is_held:
             context.quota.started += job.size
         if job.must_park:
@@ -204,6 +223,7 @@ class Turn:
         else:
             job.step, job.attempted, job.is_interrupted = Step.RUNNING, context.now, False
             job.attempt, job.attempted_size = job.attempt + 1, len(job.deliveries)
+            self.running[job.id] = job
             context.do(Attempt(self.origin, job.id, job.deliveries, job.attempt))
 
     def _take(self, window: Window) -> Job | None:
@@ -232,14 +252,17 @@ class Turn:
 
     def excuse(self, seconds: float) -> None:
         """The worker stood still, which is not to count as the time of any attempt."""
-        for job in self.jobs.values():
+        for job in self.running.values():
             job.attempted = min(job.attempted + seconds, self._context.now)
 
     def attempt_ended(self, job: Job, ended: AttemptEnded, is_leaving: bool) -> bool:
         """True if the job can be acked now."""
         context, outcome, reason = self._context, ended.outcome, ended.reason
-        context.quota.at_work -= 1
-        job.is_starting = False
+        self._free_handler(job)
+        job.is_starting, job.is_throttled = False, outcome is Outcome.BUSY and None not in job.keys
+        if self.held:
+            seconds = max(context.now - job.attempted, 1e-6)
+            self._owed = max(0.0, self._owed + (seconds if job.is_lagging else -seconds))
         if outcome is Outcome.DONE:
             context.quota.parked_in_a_row = 0
             if ended.done is not None:
@@ -253,8 +276,10 @@ class Turn:
         elif outcome is Outcome.UNREAD:
             job.attempt -= 1
             self._put_off(job, 0)
+        elif job.is_throttled:
+            self._throttle(job, reason, ended.pause)
         elif outcome is Outcome.BUSY:
-            self._hold_all(job, reason, ended.pause)
+            self._pause_all(job, reason, ended.pause)
         elif not failures.counts(outcome, context.rules):
             job.attempt, job.last_error = job.attempt - 1, reason
             self._set_back(
@@ -267,6 +292,11 @@ class Turn:
             job.note_failure(reason, context.now, context.outage.last_success_began)
             self._apply_policy(job, outcome is Outcome.REJECTED)
         return False
+
+    def _free_handler(self, job: Job) -> None:
+        self.running.pop(job.id, None)
+        self._context.quota.at_work -= 1
+        self._context.quota.lagging -= job.is_lagging
 
     def _halve(self, job: Job, reason: str) -> None:
         """Only a message that fails alone is to blame, so this uses up no attempt."""
@@ -286,12 +316,27 @@ class Turn:
         self._lane_of(job).window.release(job.keys - {job.delivery.key})
         job.keys, job.rest = {job.delivery.key}, []
 
-    def _hold_all(self, job: Job, reason: str, seconds: float) -> None:
+    def _throttle(self, job: Job, reason: str, seconds: float) -> None:
+        if any(each.key != job.delivery.key for each in job.deliveries):
+            job.is_throttled = False  # Which of its keys is meant shows only in smaller batches.
+            self._halve(job, reason)
+            return
+        self._let_rest_go(job)
+        if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
+            job.split(len(job.deliveries) // 2)
+        seconds = max(seconds, failures.FIRST_RETRY)
+        if job.last_error != reason:
+            wait = f"{self._narrator.subject(job)} waits for {format_duration(seconds)}, as it asks"
+            self._narrator.warn(self._narrator.line_for(job, f"{reason}; {wait}"))
+        job.attempt, job.last_error = job.attempt - 1, reason
+        self._put_off(job, seconds)
+
+    def _pause_all(self, job: Job, reason: str, seconds: float) -> None:
         context, seconds = self._context, max(seconds, failures.FIRST_RETRY)
-        if context.outage.held_until <= context.now:
+        if context.outage.paused_until <= context.now:
             text = f"{reason}; all messages wait for {format_duration(seconds)}, as it asks"
             self._narrator.warn(text)
-        context.outage.held_until = max(context.outage.held_until, context.now + seconds)
+        context.outage.paused_until = max(context.outage.paused_until, context.now + seconds)
         if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
             job.split(len(job.deliveries) // 2)
         job.attempt, job.last_error = job.attempt - 1, reason
@@ -313,13 +358,13 @@ class Turn:
 
     def parked(self, job: Job) -> bool:
         """True if the job can be acked now."""
-        self._context.quota.at_work -= 1
+        self._free_handler(job)
         text = f"{self._narrator.problem(job)}; parked in '{parked_name(self.origin.queue)}'"
         self._narrator.tell(job, "parked", text, job.last_error)
         return self._record(job)
 
     def parking_failed(self, job: Job, cause: str) -> None:
-        self._context.quota.at_work -= 1
+        self._free_handler(job)
         self._set_back(job, f"cannot park {self._narrator.subject(job)}: {cause}")
 
     def finish(self, job: Job) -> None:
@@ -335,26 +380,35 @@ class Turn:
         else:
             window.release(job.keys)
 
-    def is_waiting(self, job: Job) -> bool:
-        return self.jobs.get(job.id) is job and job.step is Step.WAITING and not job.must_park
-
     def suspend(self, job: Job) -> None:
-        """Take a job out while its message is being moved aside. Its key stays reserved."""
-        del self.jobs[job.id]
-        self.live.remove(job)
-        self._context.quota.started -= 1
+        """Let nothing happen to a job while it is being moved aside. Its keys stay reserved."""
+        job.is_moving = True
+        if job.step is Step.WAITING:
+            del self.jobs[job.id]
+            self.live.remove(job)
+            self._context.quota.started -= job.size
 
-    def resume(self, job: Job) -> None:
-        """Put a suspended job back with its attempts and pause, whether or not it was moved."""
-        if self.stage is not Stage.OVER:
+    def resume(self, job: Job, copies: dict[int, Delivery]) -> None:
+        """Go on with a suspended job. If it was moved, `copies` stand in for its messages."""
+        job.is_moving, quota = False, self._context.quota
+        if copies:
+            job.deliveries = [copies[each.tag] for each in job.deliveries]
+            job.rest = [copies[each.tag] for each in job.rest]
+            keys = {each.key for each in job.deliveries + job.rest}
+            self._window.release(job.keys - keys)
+            job.keys = keys
+        if self.stage is Stage.OVER:
+            return
+        if job.step is Step.WAITING:
             self.jobs[job.id] = job
-            self._context.quota.started += 1
+            quota.started += job.size
             self._put_off(job, max(0.0, job.due - self._context.now))
+        elif copies and not job.is_lagging:
+            job.is_lagging, quota.lagging = True, quota.lagging + 1
 
     def hurry(self) -> bool:
         """Retry now the jobs that failed in an outage which is over. True if any was waiting."""
-        lanes = (e for e in self._lanes if e is self.live or len(e.retries) <= MOST_HURRIED)
-        return sum(lane.hurry(self._context.now) for lane in lanes) > 0
+        return sum(lane.hurry(self._context.now) for lane in self._lanes) > 0
 
     def end(self, cause: str) -> None:
         """End the turn and forget its jobs, whose messages go back to the queue."""
@@ -368,12 +422,13 @@ class Turn:
         for job in self.jobs.values():
             quota.started -= 0 if job.is_held and job.step is Step.WAITING else job.size
             outage.forget(job)
-            quota.at_work -= job.step in (Step.RUNNING, Step.PARKING)
+            if job.step in (Step.RUNNING, Step.PARKING):
+                self._free_handler(job)
             if job.step is Step.RUNNING and self._context.rules.has_handler:
                 self._narrator.tell(job, "interrupted", "", cause)
         self.jobs = {}
         for lane in self._lanes:
-            lane.retries = []
+            lane.waiting.clear()
 
     def _move(self, stage: Stage) -> None:
         assert stage in NEXT_STAGES[self.stage], (self.stage, stage)

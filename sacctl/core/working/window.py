@@ -6,25 +6,26 @@ read, there is one job at a time.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import islice
 
-from sacctl.core.fields import key_of
 from sacctl.core.messages import Delivery
 from sacctl.core.working.rules import BATCH_BYTES
 
 
 class Window:
-    def __init__(self, key_fields: tuple[str, ...]) -> None:
+    def __init__(self) -> None:
         self.held: dict[int, Delivery] = {}
         """The unacked messages by delivery tag, in queue order."""
-        self._fields = key_fields
+        self.watched: Container[str | None] = ()
+        self.watched_waiting: set[str] = set()
+        """The `watched` keys for which messages have come."""
         self._by_key: dict[str, deque[Delivery]] = {}
         self._free_keys: list[tuple[int, str]] = []
         """A heap of the keys that no job has reserved, by their oldest message."""
         self._behind: deque[Delivery] = deque()
-        """The first message with no key, and all that came after it."""
+        """The first message whose key is missing or unread, and all that came after it."""
         self.is_alone = False
         """Whether messages with no key are in hand."""
 
@@ -38,8 +39,16 @@ class Window:
         return stated if stated and stated < 2**63 else None
 
     @property
+    def first_keyless(self) -> Delivery | None:
+        first = self._behind[0] if self._behind else None
+        return first if first and first.key is None and not first.key_is_unread else None
+
+    @property
     def can_start(self) -> bool:
-        return bool(self._free_keys or (self._behind and not self._by_key and not self.is_alone))
+        if self._free_keys:
+            return True
+        is_next = self._behind and not (self._by_key or self.is_alone)
+        return bool(is_next and self.first_keyless)
 
     @property
     def next_to_start(self) -> Delivery:
@@ -51,24 +60,22 @@ class Window:
         return max(lengths, key=lambda pair: pair[1], default=("", 0))
 
     def add(self, deliveries: list[Delivery]) -> None:
-        fields = self._fields
         for delivery in deliveries:
             self.held[delivery.tag] = delivery
-            if fields:
-                delivery.key = key_of(delivery, *fields)
         self._behind.extend(deliveries)
-        self._admit()
+        self.admit()
 
     def of_key(self, key: str | None) -> Sequence[Delivery]:
         return self._behind if key is None else self._by_key.get(key, ())
 
-    def reserve(self, key: str) -> None:
-        """Keep a key that no job has from starting until `release`, new messages included."""
-        if key in self._by_key:
-            self._free_keys = [each for each in self._free_keys if each[1] != key]
+    def reserve(self, keys: Iterable[str]) -> None:
+        """Keep keys that no job has from starting until `release`, new messages included."""
+        keys = set(keys)
+        if any(key in self._by_key for key in keys):
+            self._free_keys = [each for each in self._free_keys if each[1] not in keys]
             heapify(self._free_keys)
-        else:
-            self._by_key[key] = deque()
+        for key in keys:
+            self._by_key.setdefault(key, deque())
 
     def upcoming(self) -> Iterator[Delivery]:
         """The messages that `take` will give, for a worker without `--key`."""
@@ -81,7 +88,7 @@ class Window:
         self.is_alone, taken, size = True, list[Delivery](), 0
         for delivery in islice(self._behind, most):
             size += len(delivery.body)
-            if taken and (size > BATCH_BYTES or delivery.key is not None):
+            if taken and (size > BATCH_BYTES or delivery.key is not None or delivery.key_is_unread):
                 break
             taken.append(delivery)
         return taken
@@ -97,7 +104,7 @@ class Window:
         for key in keys:
             if key is None:
                 self.is_alone = False
-                self._admit()
+                self.admit()
             elif of_key := self._by_key[key]:
                 heappush(self._free_keys, (of_key[0].tag, key))
             else:
@@ -121,7 +128,8 @@ class Window:
                 heappush(further, (following.tag, key))
         return taken
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
+        """Sort in the messages whose keys have been read."""
         behind = self._behind
         while behind and (key := behind[0].key) is not None and not self.is_alone:
             delivery = behind.popleft()
@@ -129,3 +137,5 @@ class Window:
                 self._by_key[key] = deque()
                 heappush(self._free_keys, (delivery.tag, key))
             self._by_key[key].append(delivery)
+            if key in self.watched:
+                self.watched_waiting.add(key)

@@ -18,6 +18,7 @@ from sacctl.core.working.crowding import Crowding
 from sacctl.core.working.delivery_limit import POLL, DeliveryLimit
 from sacctl.core.working.events import Event
 from sacctl.core.working.given_back import GivenBack
+from sacctl.core.working.held_elsewhere import POLL as HELD_POLL
 from sacctl.core.working.held_elsewhere import HeldElsewhere
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.outage import LASTING
@@ -76,7 +77,7 @@ class Worker:
 
     @property
     def kept_out(self) -> list[str]:
-        """The queues that the worker keeps out of, since keys are held and it has no `--hold`."""
+        """The queues that the worker keeps out of, since it cannot resume their held keys."""
         return sorted(self._held_elsewhere.queues)
 
     @property
@@ -120,7 +121,7 @@ class Worker:
 
     def _connected(self, event: events.Connected) -> None:
         self._proofs = Proofs(self._context, event.term)
-        self._last_busy = self._context.now
+        self._last_busy, self._context.room_for_headers = self._context.now, event.room_for_headers
         self._yet_to_join = {each.behaviour.queue.name for each in event.queues}
         self.prefetch.begin(event.prefetch)
         self.tally.connected(each.behaviour.queue.name for each in event.queues)
@@ -242,7 +243,7 @@ class Worker:
         prefetch = self.prefetch.current
         assert prefetch is not None
         if subscription.queue in self._held_elsewhere.queues:
-            self._held_elsewhere.look(subscription)
+            self._held_elsewhere.look(subscription, HELD_POLL)
         elif self._limits[subscription.queue].reached is None:
             subscription.subscribe(prefetch, self._timeouts.lifts(subscription.behaviour, prefetch))
         else:
@@ -255,6 +256,8 @@ class Worker:
 
     def _subscribed(self, subscription: Subscription, _: object) -> None:
         subscription.subscribed()
+        if subscription.hold or subscription.turn is None:  # A turn has looked already.
+            self._held_elsewhere.look(subscription)
         self.has_been_in_line = True
         self._failed_joins.pop(subscription.queue, None)
         is_last = self._yet_to_join == {subscription.queue}
@@ -354,28 +357,39 @@ class Worker:
         before, round_trip = subscription.turn, self._proofs.round_trip if self._proofs else 0.0
         self._last_busy = self._context.now
         self.tally.delivered(subscription.queue, event.deliveries, self._last_busy)
-        self._after_arrival(
-            subscription, before, subscription.delivered(event.deliveries, round_trip)
-        )
+        if not subscription.delivered(event.deliveries, round_trip):
+            self._lose(subscription, "the queue has taken its messages back")
+        self._after_arrival(subscription, before)
+
+    def _keys_read(self, subscription: Subscription, _: object) -> None:
+        subscription.window.admit()
+        self._go_on(subscription)
 
     def _heard_of_held(self, subscription: Subscription, event: events.OfHeldQueue) -> None:
-        if not subscription.is_open:
+        if not (subscription.is_open and (hold := subscription.hold)):
             return
-        if hold := subscription.hold:
-            before = subscription.turn
-            self._after_arrival(subscription, before, subscription.hear_of_held(hold, event))
-        elif isinstance(event, events.HeldMark):
+        before = subscription.turn
+        if not subscription.hear_of_held(hold, event):
+            self._lose(subscription, "the queue of its held messages has changed under it")
+        self._after_arrival(subscription, before)
+        if hold.queue.other_key is not None and subscription.queue not in self.kept_out:
+            self._held_elsewhere.keep_out(subscription, hold.queue.other_key)
+        ends, hold.postponed = hold.postponed, []
+        for each in ends:
+            self._attempt_ended(subscription, each)
+
+    def _held_keys_seen(self, subscription: Subscription, event: events.HeldKeysSeen) -> None:
+        if subscription.is_open:
             self._held_elsewhere.hear(subscription, event)
-            if subscription.state is State.CHECKING and event.is_marked is False:
-                subscription.inspect()
             self._go_on(subscription)
 
-    def _after_arrival(
-        self, subscription: Subscription, before: Turn | None, is_ours: bool
-    ) -> None:
-        if not is_ours:
-            self._lose(subscription, "the queue has taken its messages back")
-        elif subscription.turn is not before:
+    def _loss_accepted(self, subscription: Subscription, _: object) -> None:
+        if subscription.hold and subscription.is_open:
+            subscription.hold.accept_loss()
+            self._go_on(subscription)
+
+    def _after_arrival(self, subscription: Subscription, before: Turn | None) -> None:
+        if subscription.turn is not before:
             self.tally.queues[subscription.queue].takeovers += 1
             self.prefetch.announce(subscription)
         if self._proofs:
@@ -384,8 +398,9 @@ class Worker:
 
     def _review_hold(self, subscription: Subscription) -> None:
         if (hold := subscription.hold) and subscription.is_open:
-            if subscription.turn:
-                hold.choose(subscription.turn, subscription.prefetch)
+            if subscription.turn and subscription.held_report:
+                hold.review(subscription.turn)
+                subscription.held_report.warn(subscription.turn)
             self._go_on(subscription)
 
     def _woken(self, subscription: Subscription, _: object) -> None:
@@ -394,12 +409,14 @@ class Worker:
     def _attempt_ended(self, subscription: Subscription, event: events.AttemptEnded) -> None:
         context, turn = self._context, subscription.turn
         if turn and (job := turn.job_at(Step.RUNNING, event.job)):
+            if subscription.hold and subscription.hold.postpones(job, event):
+                return
             if context.rules.has_handler:
                 self.tally.attempted(subscription.queue, event.outcome, context.now - job.attempted)
             recovery.note_outcome(context, job, event, self.subscriptions.values())
             is_done = turn.attempt_ended(job, event, subscription.is_leaving)
             if subscription.hold and job.last_error and event.outcome is not events.Outcome.DONE:
-                subscription.hold.note_failure(job, turn, subscription.prefetch)
+                subscription.hold.note_failure(job)
             self._after_step(subscription, turn, job if is_done else None)
 
     def _destination_checked(self, event: events.DestinationChecked) -> None:
@@ -544,6 +561,12 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.HeldWritten: Worker._heard_of_held,
     events.HeldSettled: Worker._heard_of_held,
     events.HeldMark: Worker._heard_of_held,
+    events.HeldInspected: Worker._heard_of_held,
+    events.HeldCancelled: Worker._heard_of_held,
+    events.HeldRejoined: Worker._heard_of_held,
+    events.HeldKeysSeen: Worker._held_keys_seen,
+    events.LossAccepted: Worker._loss_accepted,
+    events.KeysRead: Worker._keys_read,
     events.Woken: Worker._woken,
     events.AttemptEnded: Worker._attempt_ended,
     events.Starting: Worker._starting,

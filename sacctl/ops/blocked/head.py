@@ -28,6 +28,7 @@ from sacctl.core.visits import (
 )
 from sacctl.core.working.returns import plan_circuit, times_returned
 from sacctl.host.clock import monotonic
+from sacctl.ops.held.lookup import require_held_survive
 from sacctl.ops.locks import counts_after_kill
 from sacctl.ops.moves import send_to_back
 from sacctl.ops.returns import go_round
@@ -146,6 +147,8 @@ async def plan_visit(
     elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
         observation = await survey.once_listed()
     require_survives_return(observation)
+    if _has_consumers(observation):
+        await require_held_survive(survey, observation, force)
     visit = Visit(observation, safe_prefetch(observation, count, given), count, force)
     active = observation.status.active
     if not force and active and active.worker_id and (others := visit.in_the_way):

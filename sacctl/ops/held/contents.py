@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sacctl.core.holding import Arrival, Commit, Copy, sort_out
+from sacctl.core.holding import Arrival, Copy, Sorted, sort_out, stored_key
 from sacctl.core.messages import Delivery
 from sacctl.core.text import printable, shorten
 
@@ -39,7 +39,7 @@ class Contents:
     """
 
     def __init__(self, wanted: str) -> None:
-        self._wanted = wanted
+        self._wanted = stored_key(wanted) or wanted
         self._arrivals: list[Arrival] = []
         self._blanks: dict[str | None, Delivery] = {}
         self._whole: dict[tuple[str, str], Copy] = {}
@@ -55,10 +55,13 @@ class Contents:
             arrival = replace(arrival, content=replace(copy, message=self._blanks[key]))
         self._arrivals.append(arrival)
 
+    def sorted(self) -> Sorted:
+        return sort_out(self._arrivals, is_marked=True)
+
     def by_key(self) -> dict[str | None, list[tuple[int, Copy]]]:
         """The tags and places of the copies that count. The key that was held first comes first."""
         keys: dict[str | None, list[tuple[int, Copy]]] = {}
-        for tag, copy in sort_out(self._arrivals, may_be_marked=True)[0]:
+        for tag, copy in self.sorted().counted:
             keys.setdefault(copy.message.key, []).append((tag, copy))
         return keys
 
@@ -76,6 +79,3 @@ class Contents:
 
     def remove(self, tag: int) -> None:
         self._arrivals = [each for each in self._arrivals if each.tag != tag]
-
-    def tags(self, kind: type[Copy | Commit]) -> list[int]:
-        return [each.tag for each in self._arrivals if isinstance(each.content, kind)]

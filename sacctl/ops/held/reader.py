@@ -13,7 +13,7 @@ from sacctl.broker.outbox import Outbox
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.endpoints import Broker
 from sacctl.core.errors import AnswerIsNo, SacctlError
-from sacctl.core.holding import Commit, Copy, Probe
+from sacctl.core.holding import Probe
 from sacctl.core.identity import VISITOR_TAG
 from sacctl.core.markers import Marker
 from sacctl.core.messages import Delivery
@@ -57,7 +57,7 @@ class Reader:
         self._channel, self._outbox, self._queue = channel, outbox, held.queue
         self._author = f"visitor-{secrets.token_hex(4)}"
         self._serial = self._returned_serial = self._end_serial = 0
-        self._has_acked = False
+        self._has_acked = self._has_loss = False
         self._failure: SacctlError | None = None
         self._changed = asyncio.Event()
 
@@ -104,19 +104,18 @@ class Reader:
             raise AnswerIsNo(f"the broker has taken '{self._queue.name}' back", "Try again.")
 
     async def remove(self, tag: int) -> None:
+        self._has_loss = self.contents.sorted().loss is not None
         self._ack([tag])
         self.contents.remove(tag)
         await self._settle()
 
     async def tidy(self, queue: str) -> None:
-        """Clear up if no key is held. Commits go last: with a mark and none, all copies count."""
-        if self.contents.by_key():
-            return
-        if void := self.contents.tags(Copy):
-            self._ack(void)
-            await self._settle()
+        """Clear up if no key is held. Commits go last, as a mark without one shows a loss."""
+        found = self.contents.sorted()
+        if found.counted or found.uncounted or self._has_loss:
+            return  # A worker can tell what these are.
         await remove_marker(self._channel.link, Marker.HELD, queue)
-        self._ack(self.contents.tags(Commit))
+        self._ack([tag for tag, _ in found.anchors + found.commits])
 
     async def confirm_acks(self) -> None:
         if self._has_acked:

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.core.behaviour import Behaviour
 from sacctl.core.errors import AnswerIsNo, SacctlError
-from sacctl.core.holding import losing_setting
-from sacctl.core.markers import Marker
+from sacctl.core.holding import losing_settings
 from sacctl.core.observing.fixes import command
 from sacctl.core.observing.observation import Observation
 from sacctl.core.protocol import HeldKey
@@ -95,7 +94,7 @@ async def plan_held_visit(
     (observation,) = await survey.look(thorough=False)
     require_no_alarm(alarms(survey, observation), _UNREADABLE)
     async with reaching(survey.broker, "sacctl look") as gateway:
-        held = await _held_queue(gateway, observation.status.name)
+        held = await _held_queue(gateway, observation.evidence.behaviour)
         counts = await gateway.counts(held.queue.name)
     has_reader = isinstance(counts, Unknown) or counts.consumers > 0
     has_workers = any(each.worker_id for each in observation.status.consumers)
@@ -105,17 +104,16 @@ async def plan_held_visit(
     return HeldVisit(main.observation, held, key, main)
 
 
-async def _held_queue(gateway: Gateway, queue: str) -> Behaviour:
-    name = held_name(queue)
+async def _held_queue(gateway: Gateway, main: Behaviour) -> Behaviour:
+    name = held_name(main.queue.name)
     if not await gateway.exists(name):
-        marker = Marker.HELD.name_for(queue)
         raise AnswerIsNo(
             f"'{name}' has been deleted, with whatever was held in it",
-            f"To let workers without --hold in, delete the exchange '{marker}'.",
+            f"To go on without that: {command('resume', main.queue, '--accept-loss')}",
         )
     held = Behaviour(known((await gateway.settings((name,)))[0]), gateway.version)
     require_harmless(held)
-    if finding := losing_setting(held):
+    for finding in losing_settings(held, main):
         cause = f"reading held messages could lose them: on '{name}', {finding.message}"
         raise AnswerIsNo(cause, "To lift that:", finding.fix)
     return held

@@ -3,6 +3,7 @@
 The worker's simulation and the commands' both build their queues on this.
 """
 
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
@@ -146,7 +147,7 @@ class Line:
         message.returns += 1
         message.counted += counts
         if not self.is_quorum:
-            self.returned = deque(sorted([*self.returned, message], key=lambda each: each.number))
+            insort(self.returned, message, key=lambda each: each.number)
         elif self.limit is not None and message.counted > self.limit:
             self._drop(message)
         else:

@@ -17,6 +17,7 @@ class Message:
     returns: int = 0
     counted: int = 0
     is_taken: bool = False
+    header_size: int = 0
 
 
 class ModelQueue(Line):
@@ -63,7 +64,8 @@ class ModelQueue(Line):
     def _as_delivery(self, message, tag):
         headers = {RUN: "r", SEQ: message.seq, KEY: message.key} | self.headers_of_returns(message)
         again, body = message.returns > 0, b"%d" % message.number
-        return Delivery(tag, again, "", self.name, headers, {}, b"", body, 0)
+        wire = bytes(message.header_size)
+        return Delivery(tag, again, "", self.name, headers, {}, wire, body, 0)
 
     def _on_ack(self, message):
         assert message.is_taken or self.aside.has_copy_of(message), "acked before it was taken"

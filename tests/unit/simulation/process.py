@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from sacctl.core.fields import key_of
 from sacctl.core.history import Entry
 from sacctl.core.identity import Identity
 from sacctl.core.protocol import Hello
@@ -15,6 +16,7 @@ from tests.unit.simulation.holding import Holding
 
 GUARDIAN_DELAY = 0.005
 STOP_TIMEOUT = 25
+FRAME = 131072
 
 
 @dataclass(eq=False)
@@ -26,11 +28,11 @@ class Connection:
 
 
 class Process:
-    def __init__(self, world, number, latency, may_mark=True, prefetch=None, holds=True):
+    def __init__(self, world, number, latency, may_mark=True, prefetch=None, holds=True, key=None):
         self.world, self.latency, self.may_mark = world, latency, may_mark
         self.identity = Identity(f"w{number}", "host", number, f"{number:08x}")
         self.rules = replace(world.rules, prefetch=prefetch or world.rules.prefetch)
-        self.rules = replace(self.rules, hold=self.rules.hold and holds)
+        self.rules = replace(self.rules, hold=self.rules.hold and holds, key=key or self.rules.key)
         self.holding = Holding(self)
         self.worker = self._make_worker()
         self.is_alive, self.inbox, self.said = True, None, []
@@ -40,7 +42,7 @@ class Process:
         """For each subscription's handler, how many acks the queue had had from others."""
         self.own_acks = dict.fromkeys(world.queues, 0)
         self.stale_starts = 0
-        self.proofs_fail_until = self.receiving_until = self.proof_delay = 0.0
+        self.proofs_fail_until = self.receiving_until = self.proof_delay = self._parsed_at = 0.0
         self._tick()
 
     def _make_worker(self):
@@ -114,7 +116,7 @@ class Process:
             self.connection, queues = Connection(self), world.queues.values()
             listed = {each.name: each.active.tag for each in queues if each.active}
             found, term = list(map(self._inspection, queues)), 1.5 * world.setup.heartbeat
-            self.tell(events.Connected(found, self.rules.prefetch, term, listed))
+            self.tell(events.Connected(found, self.rules.prefetch, term, listed, FRAME))
         self.tell(events.Tick(world.now < self.receiving_until))
         if worker.stopping and not worker.subscriptions:
             self.kill()
@@ -189,7 +191,10 @@ class Process:
     def _subscribe(self, connection, action):
         def receive(delivery):
             if consumer.on_delivery is on_delivery:
-                self.tell(events.Delivered(tag, [replace(delivery, received=self.world.now)]))
+                delivery = replace(delivery, received=self.world.now)
+                if self.rules.key:
+                    self._read_key(tag, delivery)
+                self.tell(events.Delivered(tag, [delivery]))
 
         def on_delivery(delivery):
             self.down(connection, receive, delivery)
@@ -209,6 +214,17 @@ class Process:
             proved = events.Proved(tag, self.world.now, 2 * self.latency)
             self.ask(lambda: proved)
             self.ask(lambda: events.Subscribed(tag))
+
+    def _read_key(self, tag, delivery):
+        def read():
+            delivery.key, delivery.key_is_unread = key_of(delivery, *self.rules.key), False
+
+        if not self.world.setup.parsing:
+            return read()
+        delivery.key_is_unread = True
+        self._parsed_at = max(self._parsed_at, self.world.now) + self.world.setup.parsing
+        wait = self._parsed_at - self.world.now
+        return self.local(wait, lambda: (read(), self.tell(events.KeysRead(tag))))
 
     def _ack(self, queue, consumer, action):
         before = queue.acked
@@ -267,7 +283,7 @@ class Process:
         if 0 < good < len(work) and world.chance.random() < 0.5:
             ended.done = good
         elif good < len(work):
-            ended.outcome, ended.reason, ended.pause = outcomes[good], "no", 0.5
+            ended.outcome, ended.reason, ended.pause = outcomes[good], "no", world.setup.pause
         world.later(max(times), self._end, job, firsts, ended)
 
     def _entry(self, origin, delivery):

@@ -45,6 +45,10 @@ class Setup:
     tick: float = 0.1
     handler: object = unreliable
     """Gives the seconds that an attempt at a message takes, and its outcome."""
+    pause: float = 0.5
+    """The `Retry-After` of a busy destination."""
+    parsing: float = 0.0
+    """How long it takes to read a message's key."""
     rules: dict = field(default_factory=dict)
 
 
@@ -53,7 +57,7 @@ class World:
 
     def __init__(self, seed, setup):
         self.chance, self.setup = random.Random(seed), setup
-        self.rules = Rules("g", True, logs_attempts=True, takeover_delay=0.1, **setup.rules)
+        self.rules = Rules("g", True, takeover_delay=0.1, **{"logs_attempts": True} | setup.rules)
         self.now, self.attempts, self.processes, self.mailboxes = 0.0, [], [], []
         self.queues = {name: ModelQueue(self, name, setup) for name in setup.queues}
         for queue in self.queues.values():

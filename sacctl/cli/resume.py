@@ -1,0 +1,47 @@
+from typing import Annotated
+
+import typer
+
+from sacctl.cli.connection import with_broker
+from sacctl.cli.options import Json, QueueArguments, selection_of
+from sacctl.cli.terminal import run, show, show_json
+from sacctl.core.endpoints import Broker
+from sacctl.core.observing.observation import Observation
+from sacctl.core.queues import DEFAULT_QUEUE, Selection
+
+
+@with_broker
+def resume(
+    broker: Broker,
+    queues: QueueArguments = None,
+    accept_loss: Annotated[
+        bool,
+        typer.Option("--accept-loss", help="Go on although held messages are missing."),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Let a queue that has lost held messages go on.
+
+    \b
+    Examples:
+      sacctl resume orders --accept-loss
+    """
+    from sacctl.ops.held import resume as operation
+    from sacctl.ops.survey.survey import surveying
+
+    names = selection_of(queues, None, False).names or (DEFAULT_QUEUE,)
+
+    async def go() -> list[Observation]:
+        async with surveying(broker, Selection(names)) as survey:
+            return await operation.resume(survey, accept_loss)
+
+    results = [(each.status, operation.loss_of(each)) for each in run(go())]
+    if as_json:
+        listed = [{"name": s.name, "vhost": s.vhost, "accepted_loss": loss} for s, loss in results]
+        return show_json({"queues": listed})
+    for status, loss in results:
+        if loss is None:
+            show(f"'{status.name}' has lost no held messages, so nothing was changed.")
+        else:
+            show(f"'{status.name}' goes on without its missing messages.")
+    return None
