@@ -15,6 +15,7 @@ import base64
 import inspect
 import json
 import os
+import re
 import sys
 import traceback
 import zlib
@@ -30,6 +31,9 @@ _LARGEST_UNPACKED = 128 * 1024 * 1024
 _LONGEST_REASON = 200
 _GZIP_START = b"\x1f\x8b"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_PIECE = 4096
+"""zlib copies whatever it is given beyond a part's end, so it gets a body in pieces."""
+_NO_PADDING = re.compile(b"[^\0]")
 _PIPES_TAKEN = "SACCTL_PIPES_TAKEN"
 """Tells a handler's children, if they import this module too, that their stdout is their own."""
 
@@ -190,17 +194,17 @@ def _parsed(body: bytes) -> Any:
 def _unpacked(body: bytes) -> bytes:
     # Publishers differ in whether "deflate" has zlib's header, and gzip may have several parts.
     for window in _GZIP_OR_ZLIB, -zlib.MAX_WBITS:
-        plain, rest = bytearray(), body
+        plain, position, unpacker = bytearray(), 0, zlib.decompressobj(window)
         with suppress(zlib.error):
-            while True:
-                unpacker = zlib.decompressobj(window)
-                plain += unpacker.decompress(rest, _LARGEST_UNPACKED + 1 - len(plain))
+            while piece := body[position : position + _PIECE]:
+                plain += unpacker.decompress(piece, _LARGEST_UNPACKED + 1 - len(plain))
                 if len(plain) > _LARGEST_UNPACKED:
                     raise ValueError(f"the body unpacks to more than {_LARGEST_UNPACKED >> 20} MB")
-                if not unpacker.eof:
-                    break
-                if not (rest := unpacker.unused_data.lstrip(b"\0")):
-                    return bytes(plain)
+                position += len(piece) - len(unpacker.unused_data)
+                if unpacker.eof:
+                    if not (following := _NO_PADDING.search(body, position)):
+                        return bytes(plain)
+                    position, unpacker = following.start(), zlib.decompressobj(window)
     raise ValueError("the body is compressed, and cannot be unpacked")
 
 
