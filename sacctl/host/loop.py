@@ -1,11 +1,12 @@
 """Running asyncio so that a bug ends the program instead of being logged and survived."""
 
 import asyncio
+import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,8 +21,13 @@ class Interrupted(Exception):
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """Run `main`. The first stop signal cancels it, unless it has set its own signal handlers."""
+    """Run `main`. The first stop signal cancels it, unless it has set its own signal handlers.
+
+    Handlers of its own outlast the loop and then do nothing, so that no signal disturbs the exit.
+    """
     raised: list[BaseException] = []
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    ours: dict[signal.Signals, object] = {}
 
     async def guarded() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
@@ -34,12 +40,17 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
         loop.set_exception_handler(lambda _, context: end_with(context.get("exception")))
         on_stop_signal(lambda number: end_with(Interrupted(number)))
+        ours.update((number, signal.getsignal(number)) for number in STOP_SIGNALS)
         return await main
 
     try:
         result = asyncio.run(guarded())
     except asyncio.CancelledError:
         raise raised[0] from raised[0].__cause__
+    finally:
+        for number, handler in ours.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, before[number])
     if raised:
         raise raised[0]
     return result
@@ -54,10 +65,19 @@ def on_stop_signal(callback: Callable[[int], None]) -> None:
 
 def on_signal(number: int, callback: Callable[[], None]) -> None:
     """Call back on a signal. asyncio's own handler can miss one when many children end at once."""
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(number, lambda: None)  # So that the signal wakes the loop.
-    signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
-    signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+    loop, (reader, writer) = asyncio.get_running_loop(), _wakeup_pipe()
+    loop.add_reader(reader, os.read, reader, 4096)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(callback))
+
+
+@cache
+def _wakeup_pipe() -> tuple[int, int]:
+    """Wakes the loop on a signal. asyncio's own is closed while signals can still write to it."""
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends
 
 
 def start(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
