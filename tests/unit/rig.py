@@ -23,11 +23,12 @@ TAG = "ours"
 class Rig:
     def __init__(self, settings):
         self._events, self._jobs = asyncio.Queue(), iter(range(1, 1000))
+        self.said = []
         self._output = Output([] if settings else [open_log("log")])
         self._output.open(pytest.fail)
         options, report = Options("q", Identity("w", "h", 1, "0" * 8), **settings), self._report
         self.destination = open_destination(
-            options, RecordWriter(self._output, report), report, print
+            options, RecordWriter(self._output, report), report, self.said.append
         )
         if options.post:
             self.destination.set_deadline(inf)
@@ -44,9 +45,12 @@ class Rig:
     def give(self, body=b"x", headers=None, job=None, attempt=1):
         job = job or next(self._jobs)
         delivery = Delivery(job, False, "", "q", headers or {}, {}, b"", body, 0)
-        origin = Origin(TAG, "q", None, "t")
-        self.call("take", Work(Attempt(origin, job, [delivery], attempt), "w", 1.0))
+        self.give_all([delivery], job, attempt)
         return job
+
+    def give_all(self, deliveries, job, attempt=1):
+        origin = Origin(TAG, "q", None, "t")
+        self.call("take", Work(Attempt(origin, job, deliveries, attempt), "w", float(attempt)))
 
     async def next_event(self):
         while isinstance(event := await self._events.get(), Starting):

@@ -1,5 +1,6 @@
 """What every destination promises the state machine, and the stream protocol, with no broker."""
 
+import asyncio
 import json
 import tempfile
 
@@ -7,6 +8,7 @@ import pytest
 
 from sacctl.core.service import service_at
 from sacctl.core.working.events import AttemptEnded, Outcome
+from sacctl.worker.destinations import stream as stream_module
 from tests.integration.harness import is_gone, lines_of
 from tests.service import Service, http_answer
 from tests.unit.rig import TAG, Rig, run_scene, until
@@ -122,3 +124,22 @@ def test_a_misbehaving_stream_handler_fails_each_time(play, script):
     first, second = play(stream(script), scene)
     assert {first, second} <= {Outcome.FAILED, Outcome.NOT_STARTED}
     assert "head" not in script or first == second == Outcome.FAILED
+
+
+def test_a_warm_handlers_time_to_answer_counts_from_its_first_message(play, monkeypatch):
+    async def scene(rig):
+        loop = asyncio.get_running_loop()
+        real_time, skipped = loop.time, 0
+        monkeypatch.setattr(loop, "time", lambda: real_time() + skipped)
+        await rig.destination.warm_up(("q",))
+        skipped += 15
+        rig.give()
+        skipped += 15
+        await asyncio.sleep(0.01)  # The timers that are overdue come first.
+        assert not rig.said
+        skipped += 6
+        await until(lambda: rig.said)
+        assert "flush stdout" in rig.said[0]
+
+    monkeypatch.setattr(stream_module, "SLOW", 20)
+    play(stream("echo ready; sleep 999") | {"warm": True}, scene)

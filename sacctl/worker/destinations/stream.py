@@ -57,6 +57,8 @@ class StreamHandler(Handler):
         self._unsent = memoryview(work.as_json(is_batch))
         self._length = len(self._unsent)
         self._batch_size = len(work.attempt.deliveries) if is_batch else None
+        if not (self.is_starting or self._has_answered):  # A warm one has waited until now.
+            self._after(SLOW, self._hint_at_flushing)
         if not self._awaits_ready:
             self._send_line()
 
