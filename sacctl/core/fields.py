@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Protocol
 
-from sacctl.core.bodies import Unreadable, document_in
+from sacctl.core.bodies import Unreadable, document_in, is_index
 
 _UNREAD = object()
 
@@ -26,9 +26,7 @@ def field_of(document: Any, name: str) -> Any:
     """A field of a JSON value by a dotted path, whose parts may have dots too. None if absent."""
     if isinstance(document, list):
         index, dot, rest = name.partition(".")
-        if not (index.isascii() and index.isdigit() and len(index) < 20):
-            return None
-        if int(index) >= len(document):
+        if not is_index(index) or int(index) >= len(document):
             return None
         return field_of(document[int(index)], rest) if dot else document[int(index)]
     if not isinstance(document, dict):
@@ -56,22 +54,22 @@ def key_of(message: Message, *names: str) -> str | None:
 
 def why_no_key(message: Message, *names: str) -> str:
     """Why the message has no key, as the end of the sentence "the message ..."."""
-    name = next((name for name in names if key_of(message, name) is None), names[0])
     try:
-        _document(message)
+        document, cause = _document(message, names), ""
     except Unreadable as problem:
-        return f"has no '{name}' among its headers, and its body {problem}"
-    return f"has no '{name}'"
+        document, cause = None, f" among its headers, and its body {problem}"
+    values = zip(names, _values(message, names, document), strict=True)
+    name = next((name for name, value in values if _as_text(value) is None), names[0])
+    return f"has no '{name}'{cause}"
 
 
-def _values(message: Message, names: tuple[str, ...]) -> Iterator[Any]:
+def _values(message: Message, names: tuple[str, ...], document: Any = _UNREAD) -> Iterator[Any]:
     """Look each name up in the headers, then the JSON body, then routing key and properties."""
-    document: Any = _UNREAD
     for name in names:
         if (value := field_of(message.headers, name)) is None:
             if document is _UNREAD:
                 try:
-                    document = _document(message)
+                    document = _document(message, names)
                 except Unreadable:
                     document = None
             value = field_of(document, name)
@@ -81,9 +79,9 @@ def _values(message: Message, names: tuple[str, ...]) -> Iterator[Any]:
         yield value
 
 
-def _document(message: Message) -> Any:
+def _document(message: Message, names: tuple[str, ...]) -> Any:
     encoding = message.properties.get("content_encoding")
-    return document_in(message.body or b"", encoding if isinstance(encoding, str) else None)
+    return document_in(message.body or b"", encoding if isinstance(encoding, str) else None, *names)
 
 
 def _as_text(value: Any) -> str | None:

@@ -10,7 +10,9 @@ Say = Callable[[str], None]
 """Takes one line of progress, for stderr."""
 
 # Characters that a terminal acts on, or that change the direction of what follows.
-_ACTIVE = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+_ACTIVE = "\u061c\u200e\u200f" + "".join(
+    map(chr, [*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A)])
+)
 _UNSAFE_IN_JSON = re.compile(f"[{_ACTIVE}]")
 _UNSAFE = re.compile(f"[\x00-\x1f{_ACTIVE}\ud800-\udfff]")
 
@@ -36,7 +38,13 @@ def json_line(value: object) -> bytes:
     line = msgspec.json.encode(value) + b"\n"
     if line.isascii():
         return line
-    return _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line.decode()).encode()
+    text = line.decode()
+    if not _UNSAFE_IN_JSON.search(text):
+        return line
+    # One pass for each kind, as a call for each character would take seconds on a large body.
+    for char in [char for char in _ACTIVE if char in text]:
+        text = text.replace(char, f"\\u{ord(char):04x}")
+    return text.encode()
 
 
 def shorten(text: str, length: int = 200) -> str:

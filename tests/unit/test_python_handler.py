@@ -99,7 +99,7 @@ def test_it_reads_the_json_in_which_the_worker_finds_keys(document, charset, pac
     pack, name = packing
     body = pack(json.dumps(document, ensure_ascii=False).encode(charset))
     message = Message(body, properties={"content_encoding": name})
-    assert message.json() == document == document_in(body, name)
+    assert message.json() == document == document_in(body, name, *document)
 
 
 @pytest.mark.parametrize("body", [b"", b"\xff", b"[" * 1_000_000], ids=len)
@@ -123,6 +123,26 @@ def test_gzip_is_read_whole_or_not_at_all(monkeypatch):
     for body, cause in (gzip.compress(b"1")[:-1], "cannot be"), (gzip.compress(b"12") * 2, "more"):
         with pytest.raises(ValueError, match=cause):
             Message(body).json()
+
+
+def test_gzip_of_many_members_is_read_in_one_pass(monkeypatch):
+    class Unpacker:
+        def __init__(self, window):
+            self._real = real(window)
+
+        def decompress(self, data, most):
+            given.append(len(data))
+            return self._real.decompress(data, most)
+
+        def __getattr__(self, name):
+            return getattr(self._real, name)
+
+    real, given, count = zlib.decompressobj, [], 5000
+    monkeypatch.setattr(zlib, "decompressobj", Unpacker)
+    numbers = list(range(20_000))
+    body = (gzip.compress(b" ") + b"\0") * count + gzip.compress(json.dumps(numbers).encode())
+    assert Message(body + b"\0" * 9000).json() == numbers
+    assert sum(given) < len(body) + count * 5000
 
 
 @pytest.mark.parametrize("start", ["run(one)", "run_batches(many)"])
