@@ -54,6 +54,9 @@ class Service:
         self._socket.listen(128)
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def stop_listening(self):
+        self._socket.shutdown(socket.SHUT_RDWR)
+
     def _accept(self):
         with suppress(OSError):
             while True:

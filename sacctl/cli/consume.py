@@ -13,7 +13,6 @@ from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.core.working.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLEL
 
 TAKEOVER_DELAY = 0.1
-POST_TIMEOUT = 30.0
 _JOINING = "Joining the queue"
 _HANDLING = "Handling messages"
 _SPEED = "Going faster"
@@ -166,7 +165,7 @@ def consume(
     timeout: Annotated[
         float | None,
         duration(
-            "Fail an attempt after this long.  [default: the consumer timeout, or 30s with --post]",
+            "Fail an attempt after this long.  [default: the consumer timeout]",
             True,
             rich_help_panel=_FAILING,
         ),
@@ -307,8 +306,6 @@ def consume(
 
     command = tuple(ctx.meta.get("command", ()))
     service = setup.service_from(post, post_header)
-    if timeout is None and service:
-        timeout = POST_TIMEOUT
     if takeover_delay is None:
         takeover_delay = TAKEOVER_DELAY if command or service else 0.0
     options = Options(

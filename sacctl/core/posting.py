@@ -10,6 +10,7 @@ from string import punctuation
 from typing import Any
 from urllib.parse import quote
 
+from sacctl.core.bodies import GZIP_START, looks_like_json
 from sacctl.core.messages import KEY, RUN, SEQ, Delivery
 from sacctl.core.service import Headers
 from sacctl.core.working.actions import Attempt
@@ -31,47 +32,60 @@ _is_traceparent = re.compile(
 _CODINGS = {"gzip", "x-gzip", "deflate", "br", "zstd", "compress"}
 
 
-def headers_for(attempt: Attempt, is_batch: bool) -> Headers:
-    deliveries, turn = attempt.deliveries, attempt.origin.turn
-    first = deliveries[0]
+def headers_for(attempt: Attempt, batch: bytes | None, has_type: bool = False) -> Headers:
+    """`batch` is the body of a batch. With `has_type`, the user gives the `Content-Type`."""
+    first = attempt.deliveries[0]
     headers = [
         (b"Sacctl-Attempt", b"%d" % attempt.number),
         (b"Sacctl-Queue", _encoded(attempt.origin.queue)),
     ]
-    if is_batch:  # The records in the body carry each message's details.
-        keys = b"\n".join(_idempotency_key(each, turn) for each in deliveries)
-        headers.append((b"Idempotency-Key", _digest(keys)))
+    if batch is not None:  # Its records carry each message's details.
+        headers.append((b"Idempotency-Key", _digest(receipts_of(attempt).encode() + batch)))
         headers.append((b"Content-Type", b"application/json"))
         return headers
-    headers.append((b"Idempotency-Key", _idempotency_key(first, turn)))
+    headers.append((b"Idempotency-Key", _idempotency_key(attempt)))
     headers.append((b"Sacctl-Routing-Key", _encoded(first.routing_key)))
     headers.append((b"Sacctl-Redelivered", b"%d" % first.redelivered))
     if first.is_held:
         headers.append((b"Sacctl-Held", b"1"))
     if first.key is not None:
         headers.append((b"Sacctl-Key", _bounded(first.key)))
-    return headers + _content_headers(first.properties) + _own_headers(first.headers)
+    return headers + _content_headers(first, has_type) + _own_headers(first.headers)
 
 
-def _idempotency_key(delivery: Delivery, turn: str) -> bytes:
+def receipts_of(attempt: Attempt) -> str:
+    """What tells these messages from all others, and stays the same when they are held."""
+    turn = attempt.origin.turn
+    return " ".join(each.receipt or f"{turn}/{each.tag}" for each in attempt.deliveries)
+
+
+def _idempotency_key(attempt: Attempt) -> bytes:
     """The key is never a content hash: a service would drop the second of two equal messages."""
+    delivery = attempt.deliveries[0]
     if message_id := delivery.properties.get("message_id"):
         return _bounded(str(message_id))
     if delivery.is_test:
         headers = delivery.headers
         return _bounded(f"{headers[RUN]}/{headers.get(KEY, '')}/{headers[SEQ]}")
-    return _bounded(f"{turn}/{delivery.tag}")
+    return _bounded(receipts_of(attempt))
 
 
-def _content_headers(properties: dict[str, Any]) -> Headers:
-    kind = str(properties.get("content_type", "")).strip()
-    kind = kind if _is_media_type(kind) else "application/octet-stream"
-    headers = [(b"Content-Type", kind.encode())]
-    if encoding := properties.get("content_encoding"):
+def _content_headers(delivery: Delivery, has_type: bool) -> Headers:
+    kind = str(delivery.properties.get("content_type", "")).strip()
+    codings = []
+    if encoding := str(delivery.properties.get("content_encoding", "")):
         # Spring adds the charset. It puts the last coding first, and HTTP puts it last.
-        listed = ",".join(reversed(str(encoding).lower().split(":"))).split(",")
-        if codings := [name for each in listed if (name := each.strip()) in _CODINGS]:
-            headers.append((b"Content-Encoding", ", ".join(codings).encode()))
+        listed = ",".join(reversed(encoding.lower().split(":"))).split(",")
+        codings = [name for each in listed if (name := each.strip()) in _CODINGS]
+    if not _is_media_type(kind):
+        # Many services ignore a body that is not called JSON, and still answer 2xx.
+        is_json = not has_type and looks_like_json(delivery.body, encoding)
+        kind = "application/json" if is_json else "application/octet-stream"
+        if is_json and not codings and delivery.body.startswith(GZIP_START):
+            codings = ["gzip"]
+    headers = [(b"Content-Type", kind.encode())]
+    if codings:
+        headers.append((b"Content-Encoding", ", ".join(codings).encode()))
     return headers
 
 

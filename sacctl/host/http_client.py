@@ -20,6 +20,8 @@ CONNECT_PATIENCE = 5.0
 ONE_WRITE = 8192
 """The kernel accepts this many bytes in one write, if the connection has nothing else to send."""
 SEND_POLL = 0.002
+KEEPALIVE = 10
+"""Seconds between probes. A request may stay open for long, and its service's host may vanish."""
 _RESET_ON_CLOSE, _FLUSH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 
@@ -126,6 +128,9 @@ class Connection(asyncio.Protocol):
         self._tcp = self._transport = cast(asyncio.Transport, transport)
         # Otherwise the kernel would go on sending a request after an abort, or after our death.
         self._set_linger(_RESET_ON_CLOSE)
+        self._set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+            self._set_option(socket.IPPROTO_TCP, option, KEEPALIVE)
 
     def data_received(self, data: bytes) -> None:
         if self._on_end is None:

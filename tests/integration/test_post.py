@@ -16,7 +16,7 @@ pytestmark = pytest.mark.any_version
 PARKS_AT_ONCE = "--max-attempts", 1, "--on-failure", "park"
 
 
-def test_stock_express_takes_what_spring_publishes(lab):
+def test_stock_express_takes_what_spring_publishes_and_json_with_no_type(lab):
     libraries = {"NODE_PATH": str(BIN.parent / "node/node_modules")}
     script = ROOT / "tests/integration/clients/express.js"
     express = lab.start(script, program="node", env=libraries)
@@ -28,10 +28,13 @@ def test_stock_express_takes_what_spring_publishes(lab):
     lab.send('{"n": 1}', content_encoding="UTF-8", message_id="m-1", **spring)
     lab.send("{not json", content_encoding="UTF-8", **spring)
     lab.send(gzip.compress(b'{"n": 2}'), content_encoding="gzip:UTF-8", **spring)
+    lab.send('{"n": 3}', gzip.compress(b'{"n": 4}'))
+    lab.send(gzip.compress(b'{"n": 5}'), content_encoding="gzip")
     parks = "--park-on-status", 400, "--park-on-status", 415, "--max-parked", 3
-    lab.worker("w", "--post", f"http://127.0.0.1:{port}/events", "--count", 3, *parks).ends()
+    lab.worker("w", "--post", f"http://127.0.0.1:{port}/events", "--count", 6, *parks).ends()
     got = [json.loads(line) for line in lines_of(express.out)[1:]]
-    assert [each["body"] for each in got] == [{"n": 1}, {"n": 2}] and lab.ready("q.parked") == 1
+    assert [each["body"] for each in got] == [{"n": n} for n in range(1, 6)]
+    assert lab.ready("q.parked") == 1
     expected = {"traceparent": trace, "idempotency-key": "m-1", "host": f"127.0.0.1:{port}"}
     expected |= {"sacctl-header-__typeid__": "shop.Order", "sacctl-header-host": "a%0D%0Ab"}
     assert got[0]["headers"].items() >= expected.items()

@@ -57,3 +57,15 @@ def test_a_freeze_after_the_last_check_does_not_keep_the_request_for_the_thaw():
 
     assert post(1, stand_still_at_the_second_check).endswith(LAST_BYTE)
     assert has_arrived == [False, True]
+
+
+def test_the_kernel_probes_a_service_that_takes_long_to_answer():
+    async def options(port):
+        connection = await connect(service_at(f"http://127.0.0.1:{port}"), None)
+        get = connection._tcp.get_extra_info("socket").getsockopt
+        assert get(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert get(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 10
+        connection.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(options(listener.getsockname()[1]))

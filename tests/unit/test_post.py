@@ -1,15 +1,27 @@
 """The destination of `--post`, against services of our own and with no broker."""
 
 import asyncio
+import gzip
 import json
 import socket
 import ssl
+import tracemalloc
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import trustme
 
+from sacctl.cli.main import build_app
+from sacctl.core.messages import Delivery
 from sacctl.core.service import service_at
-from sacctl.core.working.events import AttemptEnded, DeadlineMissed, DestinationChecked, Outcome
+from sacctl.core.working.events import (
+    AttemptEnded,
+    DeadlineMissed,
+    DestinationChecked,
+    Outcome,
+    Unanswered,
+)
 from sacctl.host.clock import clock
 from sacctl.worker.destinations import post
 from tests.service import Service, http_answer
@@ -58,11 +70,77 @@ def test_bodies_go_as_they_are_on_one_connection(service):
     assert last.headers.get_all("Content-Type") == ["text/csv"]
 
 
+def test_a_type_that_the_user_gives_ends_all_guessing():
+    with Service() as service:
+        play(service, lambda rig: rig.outcome(gzip.compress(b"{}")), headers=["content-type: a/b"])
+    assert "Content-Encoding" not in service.requests[0].headers
+
+
 def test_a_batch_is_an_array_of_records():
     with Service() as service:
         assert play(service, Rig.outcome, batch=5) == DONE
     assert [record["body"] for record in json.loads(service.bodies[0])] == ["x"]
     assert service.requests[0].headers["Content-Type"] == "application/json"
+
+
+def message(tag, body=b"x"):
+    return Delivery(tag, False, "", "q", {}, {}, b"", body, 0)
+
+
+def once_held(original):
+    return replace(original, tag=original.tag + 100, is_held=True, receipt=f"t/{original.tag}")
+
+
+def keys_and_bodies(*attempts, **settings):
+    """What a failing service gets. Each attempt is a job, its messages and its number."""
+
+    async def scene(rig):
+        for job, messages, number in attempts:
+            rig.give_all(messages, job, number)
+            await rig.next_event()
+
+    with Service(lambda _: http_answer(500)) as service:
+        play(service, scene, **settings)
+    return [(each.headers["Idempotency-Key"], each.body) for each in service.requests]
+
+
+@pytest.mark.parametrize(("size", "settings"), [(1, {}), (1, {"batch": 5}), (2, {"batch": 5})])
+def test_a_retry_has_the_same_key_and_body_also_once_it_is_held(size, settings):
+    live = [message(tag + 1) for tag in range(size)]
+    held = [*map(once_held, live)]
+    first, *later = keys_and_bodies((1, live, 1), (1, live, 2), (1, held, 3), **settings)
+    assert later == [first] * 2
+
+
+def test_a_batch_with_other_messages_or_other_bytes_has_another_key():
+    one, two = message(1), message(2)
+    attempts = (1, [one, two], 1), (1, [one], 1), (2, [two], 1), (3, [once_held(one)], 1)
+    keys, bodies = zip(*keys_and_bodies(*attempts, batch=5), strict=True)
+    assert len(set(keys)) == 4 and bodies[1] == bodies[2] != bodies[3]
+    assert [len(json.loads(body)) for body in bodies] == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("end", ["done", "parked", "stopped"])
+def test_the_body_of_a_batch_is_freed_with_its_job(end):
+    def is_kept():
+        made = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/text.py")])
+        return any(each.size > size for each in made.traces)
+
+    async def scene(rig):
+        rig.give_all([message(1, b"x" * size)], 1)
+        await rig.next_event()
+        if end != "done":
+            assert is_kept()
+            rig.call("forget", TAG, 1) if end == "parked" else await rig.stop(at_once=False)
+        await until(lambda: not is_kept())
+
+    size = 100_000
+    with Service(lambda _: http_answer(200 if end == "done" else 500)) as service:
+        tracemalloc.start()
+        try:
+            play(service, scene, batch=5)
+        finally:
+            tracemalloc.stop()
 
 
 def test_it_follows_no_redirect_and_uses_no_proxy(monkeypatch):
@@ -153,6 +231,108 @@ def test_it_finds_out_by_itself_when_the_service_is_down_and_back(monkeypatch):
     assert not service.requests
 
 
+@contextmanager
+def slow_service(monkeypatch, **options):
+    """It reads no body until it may, and the worker's checks and its minute are short."""
+    monkeypatch.setattr(post, "CHECK_ROUND", 0.02)
+    monkeypatch.setattr(post, "LONGEST_SILENCE", 0.1, raising=False)
+    with Service(**options) as service:
+        service.may_read.clear()
+        yield service
+
+
+async def next_of(rig, kind):
+    while not isinstance(event := await rig.next_event(), kind):
+        pass
+    return event
+
+
+@pytest.mark.parametrize("end", ["answer", "standby"])
+def test_it_tells_of_a_request_that_stays_open_until_that_is_over(monkeypatch, end):
+    async def scene(rig):
+        await rig.destination.warm_up(("q",))
+        rig.give()
+        cause = (await next_of(rig, Unanswered)).cause
+        assert cause == f"{service.url} has answered no request for 100 ms"
+        service.may_read.set() if end == "answer" else rig.call("stop", TAG, True)
+        assert await next_of(rig, Unanswered) == Unanswered(None)
+
+    with slow_service(monkeypatch) as service:
+        play(service, scene)
+
+
+def test_it_tells_of_requests_that_end_with_no_answer_while_it_has_their_job(monkeypatch):
+    async def scene(rig):
+        await rig.destination.warm_up(("q",))
+        service.may_read.set()
+        job = rig.give()
+        assert (await next_of(rig, Unanswered)).cause
+        rig.call("forget", TAG, job)
+        assert await next_of(rig, Unanswered) == Unanswered(None)
+
+    with slow_service(monkeypatch, reply=lambda _: None) as service:
+        play(service, scene)
+
+
+def test_any_answer_for_any_key_starts_the_minute_again(monkeypatch):
+    async def scene(rig):
+        async def after(seconds):
+            """The events of a few rounds of checks."""
+            nonlocal now
+            now += seconds
+            return {type(await rig.next_event()) for _ in range(3)}
+
+        await rig.destination.warm_up(("q",))
+        rig.give(b"slow")
+        await until(lambda: service.requests)
+        assert await after(1) == await after(50) == {DestinationChecked}
+        rig.give()
+        await next_of(rig, AttemptEnded)
+        assert await after(50) == {DestinationChecked}
+        assert Unanswered in await after(11) or await next_of(rig, Unanswered)
+
+    now = 0.0
+    monkeypatch.setattr(post, "CHECK_ROUND", 0.02)
+    monkeypatch.setattr(post, "clock", lambda: now)
+    with Service(lambda request: b"" if request.body == b"slow" else http_answer(500)) as service:
+        play(service, scene)
+
+
+def test_a_service_with_a_request_open_is_no_reason_to_give_way(monkeypatch):
+    """Only trouble moves a role or a partition."""
+
+    async def scene(rig):
+        refused = f"cannot connect to {service.url}: connection refused"
+        await rig.destination.warm_up(("q",))
+        rig.give()
+        await until(lambda: service.requests)
+        service.stop_listening()
+        rig.give()
+        events = []
+        while not (Unanswered(refused) in events and AttemptEnded in map(type, events)):
+            events.append(event := await rig.next_event())
+            assert event != DestinationChecked(refused)
+            assert not isinstance(event, AttemptEnded) or event.outcome is Outcome.UNREAD
+        service.requests[0].connection.sendall(http_answer(200))
+        while await rig.next_event() != DestinationChecked(refused):
+            pass
+
+    monkeypatch.setattr(post, "CHECK_ROUND", 0.02)
+    with Service(lambda _: b"") as service:
+        play(service, scene)
+
+
+def test_trouble_ends_as_soon_as_a_request_is_open():
+    async def scene(rig):
+        assert (await rig.outcome())[0] is Outcome.TROUBLE
+        service.come_up()
+        rig.give()
+        assert await rig.next_event() == DestinationChecked(None)
+
+    with Service(lambda _: b"", is_up=False) as service:
+        play(service, scene)
+
+
 @pytest.mark.parametrize("end", ["stop", "interrupt"])
 def test_an_end_resets_the_connection(end):
     def wait_for_reset(request):
@@ -216,3 +396,16 @@ def test_an_early_answer_is_a_success_only_once_the_body_is_sent(status, outcome
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         run_scene({"post": service_at(f"http://127.0.0.1:{server.getsockname()[1]}")}, scene)
+
+
+def test_by_default_a_request_has_as_long_as_a_command(monkeypatch):
+    async def note(broker, options, *_):
+        timeouts.append(options.timeout)
+        return 0
+
+    timeouts = []
+    monkeypatch.setattr("sacctl.worker.main.consume", note)
+    for more in [], ["--timeout", "5s"]:
+        arguments = ["consume", "q", "--post", "http://127.0.0.1:1", *more]
+        build_app(("consume",))(arguments, standalone_mode=False)
+    assert timeouts == [None, 5]

@@ -1,5 +1,8 @@
 """The address, the headers and the meaning of an answer, for `--post`."""
 
+import gzip
+import json
+import zlib
 from base64 import b64decode
 from urllib.parse import unquote
 
@@ -8,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sacctl.core import bodies
 from sacctl.core.errors import BadUsage
 from sacctl.core.messages import KEY, RUN, SEQ, Delivery
 from sacctl.core.posting import headers_for, meaning_of
@@ -21,13 +25,13 @@ ALWAYS = {"Idempotency-Key", "Content-Type"} | {
 }
 
 
-def message(headers=None, tag=1, key=None, routing_key="q", **properties):
-    return Delivery(tag, False, "", routing_key, headers or {}, properties, b"", b"x", 0, key)
+def message(headers=None, tag=1, key=None, routing_key="q", body=b"x", **properties):
+    return Delivery(tag, False, "", routing_key, headers or {}, properties, b"", body, 0, key)
 
 
 def sent(*messages, turn="t", number=1, is_batch=False):
     attempt = Attempt(Origin("tag", "q", None, turn), 1, list(messages), number)
-    headers = headers_for(attempt, is_batch)
+    headers = headers_for(attempt, b"[]" if is_batch else None)
     assert len(dict(headers)) == len(headers)
     return {name.decode(): value.decode() for name, value in headers}
 
@@ -87,6 +91,47 @@ def test_the_content_type_is_the_messages_if_it_is_one():
         assert sent(message(content_type=kind))["Content-Type"] == kind
     for each in message(), message(content_type="json"), message(content_type="a/b;\r\nA: b"):
         assert sent(each)["Content-Type"] == "application/octet-stream"
+
+
+LONG = json.dumps([{"n": n} for n in range(50_000)]).encode()
+
+
+@pytest.mark.parametrize(
+    ("body", "encoding", "coding"),
+    [
+        *((each, None, None) for each in (b'{"a": 1}\n', b" [1]", b"7", b'{"a": NaN}', LONG)),
+        (b'\xef\xbb\xbf{"a": 1}', "UTF-8", None),
+        *((gzip.compress(b"{}"), each, "gzip") for each in ("gzip", "gzip:UTF-8", None)),
+        (gzip.compress(LONG), "gzip", "gzip"),
+        (gzip.compress(b"[1,") + gzip.compress(b"2]"), "gzip", "gzip"),
+        *((zlib.compress(b"{}", wbits=bits), "deflate", "deflate") for bits in (15, -15)),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_json_with_no_type_is_sent_as_json(body, encoding, coding):
+    headers = sent(message(body=body, content_encoding=encoding))
+    assert (headers["Content-Type"], headers.get("Content-Encoding")) == (
+        "application/json",
+        coding,
+    )
+    assert sent(message(body=body, content_type="a/b"))["Content-Type"] == "a/b"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    "body", [b"", b"{a}", b'{"a": 1', b"\xff", b"{}\n" * 50_000, b" " * 99_000], ids=len
+)
+def test_what_is_not_json_is_not_called_so(body, pack):
+    headers = sent(message(body=pack(body)))
+    assert headers["Content-Type"] == "application/octet-stream"
+    assert "Content-Encoding" not in headers
+
+
+def test_a_long_body_is_json_wherever_its_start_ends(monkeypatch):
+    body = rb'[0, -1.5e+3, true, null, {"a": "\u00e9\ud83d\ude00, \n"}, "' + 'é,"]'.encode()
+    for length in range(3, len(body) + 1):
+        monkeypatch.setattr(bodies, "_START", length, raising=False)
+        assert sent(message(body=body))["Content-Type"] == "application/json", body[:length]
 
 
 def test_a_key_holds_over_retries_and_equal_messages_do_not_share_one():

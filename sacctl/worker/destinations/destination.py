@@ -69,6 +69,10 @@ class Destination(ABC):
     def stop(self, tag: str, at_once: bool) -> Event | None:
         """Stop a subscription's work. DestinationStopped follows once none of it can go on."""
 
+    def forget(self, tag: str, job: int) -> None:
+        """A job that has failed gets no further attempt, as its message is being parked."""
+        return
+
     @property
     def is_at_work(self) -> bool:
         """Whether an attempt is under way that a blocked loop would hold up."""

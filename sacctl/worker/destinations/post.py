@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from sacctl.core.posting import headers_for, meaning_of
+from sacctl.core.durations import format_duration
+from sacctl.core.posting import headers_for, meaning_of, receipts_of
 from sacctl.core.service import Service
 from sacctl.core.text import Say
 from sacctl.core.working.events import (
@@ -15,6 +16,7 @@ from sacctl.core.working.events import (
     DestinationStopped,
     Event,
     Outcome,
+    Unanswered,
 )
 from sacctl.host.clock import clock
 from sacctl.host.http_client import (
@@ -31,6 +33,7 @@ from sacctl.worker.options import Options
 
 CHECK_ROUND = 2.0
 """The pause between checks. A connection idle for so long is closed, before a firewall drops it."""
+LONGEST_SILENCE = 60.0
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +42,10 @@ class _Request:
     connecting: asyncio.Task[None] | None = None
     connection: Connection | None = None
     """Set once the service may have seen any part of the request."""
+
+    @property
+    def name(self) -> tuple[str, int]:
+        return self.work.attempt.origin.tag, self.work.attempt.job
 
     def abort(self) -> None:
         if self.connection:
@@ -56,10 +63,18 @@ class Post(Destination):
         self._requests: dict[tuple[str, int], _Request] = {}
         """The requests under way, by consumer tag and job."""
         self._unread: set[tuple[str, int]] = set()
+        self._unanswered: set[tuple[str, int]] = set()
+        """The jobs whose requests have ended with no answer, since the last answer for any."""
+        self._batches: dict[tuple[str, int], tuple[str, bytes]] = {}
+        """Each unfinished batch's receipts and body. A retry has to send the same bytes."""
         self._kept: list[Connection] = []
         self._deadline, self._last_answer = 0.0, -inf
         self._checking: asyncio.Task[None] | None = None
-        self._was_down = False
+        self._waiting_since = inf
+        self._down: str | None = None
+        """Why the last check failed."""
+        self._silence: str | None = None
+        self._has_told_trouble = False
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         """Check the service before the worker joins, so the worker is never ready by mistake."""
@@ -71,8 +86,9 @@ class Post(Destination):
         return clock() - began > CHECK_ROUND
 
     def take(self, work: Work) -> Event | None:
-        name = work.attempt.origin.tag, work.attempt.job
-        request = self._requests[name] = _Request(work)
+        request = _Request(work)
+        name = request.name
+        self._requests[name] = request
         connection = self._kept_connection()
         if connection and (work.attempt.number > 1 or name in self._unread):
             # Retry on a new connection: only there is a silent close surely the service's fault.
@@ -96,8 +112,15 @@ class Post(Destination):
     def stop(self, tag: str, at_once: bool) -> None:
         for name in [name for name in self._requests if name[0] == tag]:
             self._requests.pop(name).abort()
-        self._unread = {name for name in self._unread if name[0] != tag}
+        for its_tag, job in {*self._unread, *self._unanswered, *self._batches}:
+            if its_tag == tag:
+                self.forget(tag, job)
         self._loop.call_soon(self._report, DestinationStopped(tag))  # After the sockets close.
+
+    def forget(self, tag: str, job: int) -> None:
+        self._unread.discard((tag, job))
+        self._unanswered.discard((tag, job))
+        self._batches.pop((tag, job), None)
 
     @property
     def is_at_work(self) -> bool:
@@ -126,21 +149,32 @@ class Post(Destination):
         try:
             connection = await connect(self._service, self._tls)
         except NotConnected as failure:
+            if self._has_open_request:
+                await asyncio.sleep(CHECK_ROUND / 2)  # The next attempt will come with no pause.
             self._end(request, Outcome.TROUBLE, self._cannot_connect(str(failure)))
         else:
             self._send(request, connection)
 
     def _send(self, request: _Request, connection: Connection) -> None:
-        work, service, is_batch = request.work, self._service, self._options.batch is not None
-        body = work.as_json(is_batch=True) if is_batch else work.attempt.deliveries[0].body
+        attempt, service = request.work.attempt, self._service
+        batch = self._batch_for(request) if self._options.batch else None
         headers = service.headers + [
             each
-            for each in headers_for(work.attempt, is_batch)
+            for each in headers_for(attempt, batch, b"content-type" in self._replaced)
             if each[0].lower() not in self._replaced
         ]
         request.connection = connection
+        if self._has_told_trouble:
+            self._loop.call_soon(self._report_trouble, None)
+        body = batch or attempt.deliveries[0].body
         on_end = partial(self._on_end, request, connection)
         connection.post(service.target, headers, body, self._may_send, on_end)
+
+    def _batch_for(self, request: _Request) -> bytes:
+        receipts, kept = receipts_of(request.work.attempt), self._batches.get(request.name)
+        if not kept or kept[0] != receipts:
+            kept = self._batches[request.name] = receipts, request.work.as_json(is_batch=True)
+        return kept[1]
 
     def _may_send(self) -> bool:
         """Whether the lease still holds. A worker that was frozen may have been replaced."""
@@ -157,32 +191,54 @@ class Post(Destination):
             self._loop.call_soon(self._end, request, outcome, f"{name} {end.cause}")
             return
         self._last_answer = clock()
+        self._unanswered.clear()
         if connection.is_open:
             self._kept.append(connection)
         park_on = self._options.park_on_status
         outcome, pause = meaning_of(end.status, end.headers, park_on, time.time())
         reason = "" if outcome is Outcome.DONE else f"{name} answered HTTP {end.status}"
-        self._end(request, outcome, reason, pause)
+        self._end(request, outcome, reason, pause, is_answered=True)
 
-    def _end(self, request: _Request, outcome: Outcome, reason: str, pause: float = 0.0) -> None:
-        name = request.work.attempt.origin.tag, request.work.attempt.job
-        if self._requests.get(name) is request:
-            del self._requests[name]
-            if outcome is Outcome.UNREAD:
-                self._unread.add(name)
-            self._report(request.work.ended(outcome, reason, pause=pause))
+    def _end(
+        self,
+        request: _Request,
+        outcome: Outcome,
+        reason: str,
+        pause: float = 0.0,
+        is_answered: bool = False,
+    ) -> None:
+        name = request.name
+        if self._requests.get(name) is not request:
+            return
+        del self._requests[name]
+        if request.connection and not is_answered:
+            self._unanswered.add(name)
+        if outcome is Outcome.DONE:
+            self._batches.pop(name, None)
+        elif outcome is Outcome.UNREAD:
+            self._unread.add(name)
+        elif outcome is Outcome.TROUBLE and self._has_open_request:
+            outcome = Outcome.UNREAD
+        self._has_told_trouble |= outcome is Outcome.TROUBLE
+        self._report(request.work.ended(outcome, reason, pause=pause))
 
     # Whether the service is up
 
+    @property
+    def _has_open_request(self) -> bool:
+        """While it has one, the worker is told of no trouble, which would make it give way."""
+        return any(request.connection for request in self._requests.values())
+
     async def _keep_checking(self) -> None:
         while True:
-            await asyncio.sleep(CHECK_ROUND / 2 if self._was_down else CHECK_ROUND)
+            await asyncio.sleep(CHECK_ROUND / 2 if self._down else CHECK_ROUND)
             lately = clock() - CHECK_ROUND
             self._close_kept(lately)
             if self._last_answer < lately:
                 await self._check()
             else:
                 self._tell_of(None)
+            self._review_silence()
 
     async def _check(self) -> None:
         began, trouble = clock(), None
@@ -192,12 +248,27 @@ class Post(Destination):
             trouble = self._cannot_connect(str(failure))
         if self._last_answer < began:
             self._tell_of(trouble)
-            self._report(DestinationChecked(trouble))
+            self._report_trouble(None if self._has_open_request else trouble)
+
+    def _report_trouble(self, trouble: str | None) -> None:
+        self._has_told_trouble = trouble is not None
+        self._report(DestinationChecked(trouble))
 
     def _tell_of(self, trouble: str | None) -> None:
-        if self._was_down != bool(trouble):
+        if bool(self._down) != bool(trouble):
             self._say(f"warning: {trouble}" if trouble else f"{self._service.name} is back")
-        self._was_down = bool(trouble)
+        self._down = trouble
+
+    def _review_silence(self) -> None:
+        now, is_open = clock(), self._has_open_request
+        self._waiting_since = min(self._waiting_since, now) if is_open or self._unanswered else inf
+        cause = self._down if is_open else None
+        if not cause and now - max(self._waiting_since, self._last_answer) >= LONGEST_SILENCE:
+            silence = format_duration(LONGEST_SILENCE)
+            cause = f"{self._service.name} has answered no request for {silence}"
+        if cause != self._silence:
+            self._silence = cause
+            self._report(Unanswered(cause))
 
     def _close_kept(self, idle_since: float) -> None:
         for connection in self._kept:
