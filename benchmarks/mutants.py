@@ -101,8 +101,8 @@ MUTANTS = [
         in_both=(("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),),
     ),
     Mutant(
-        "one-of-a-key", "core/working/window.py",
-        "key_of(delivery, *fields)", "str(delivery.tag)",
+        "one-of-a-key", "worker/key_reader.py",
+        "key_of(each, *self._fields)", "str(each.tag)",
         "--parallel 8 --work 10ms --fault term --rounds 1", "overlaps",
     ),
     Mutant(

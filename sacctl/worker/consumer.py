@@ -143,12 +143,12 @@ class Consumer:
     async def leave(self, how: Leave) -> None:
         self._is_leaving = True
         async with self._in_order:
+            if how.after_standbys and not self._link.failure:
+                await let_standbys_move(self._link)
             if self.held:
                 await self.held.leave()
             with suppress(SacctlError):
                 if channel := await self._quiet_channel():
-                    if how.after_standbys:
-                        await let_standbys_move(self._link)
                     await self._hand_back(channel, how)
             if self._channel:
                 await self._channel.close()

@@ -291,6 +291,7 @@ class Dispatcher:
             else:
                 self.report(events.Parked(action.tag, action.job))
 
+        self._destination.forget(action.tag, action.job)
         self._start_chore(action.tag, action.job, park())
 
     # Held keys

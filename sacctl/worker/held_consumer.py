@@ -7,6 +7,7 @@ from contextlib import suppress
 from sacctl.broker import held_format
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link
+from sacctl.core.bodies import LARGEST_BUILT
 from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.holding import Arrival, Copy, stored_key
 from sacctl.core.messages import Delivery
@@ -125,6 +126,8 @@ class HeldConsumer:
                 return
             self._unreported.popleft()
             for copy, key in unsure:
+                if copy.message.key is None and len(copy.message.body) > LARGEST_BUILT:
+                    copy.message.key = key  # 0.3.0 read keys from bodies that are too large now.
                 if copy.key_fields is None and stored_key(copy.message.key) == stored_key(key):
                     copy.key_fields = self._options.key
             self._report(events.HeldArrived(self._tag, arrivals))

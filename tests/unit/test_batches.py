@@ -11,7 +11,7 @@ from sacctl.core.working import actions, events
 from sacctl.core.working.events import Outcome
 from sacctl.core.working.rules import BATCH_BYTES
 from sacctl.core.working.window import Window
-from tests.unit.test_parallel import message, parallel
+from tests.unit.test_parallel import keyed, parallel
 from tests.unit.test_worker import Steps
 
 
@@ -22,8 +22,8 @@ def tags(attempt):
 @given(st.lists(st.sampled_from([*"aaabcd", None]), max_size=40), st.integers())
 def test_a_batch_has_the_oldest_messages_of_keys_that_are_in_no_other(keys, seed):
     chance = random.Random(seed)
-    window, running, finished = Window(("k",)), [], []
-    window.add([message(tag, {"k": key}) for tag, key in enumerate(keys)])
+    window, running, finished = Window(), [], []
+    window.add([keyed(tag, key) for tag, key in enumerate(keys)])
     while window.held:
         if window.can_start and (not running or chance.random() < 0.6):
             busy, most = {each.key for batch in running for each in batch}, chance.randint(1, 6)
@@ -44,11 +44,11 @@ def test_a_batch_has_the_oldest_messages_of_keys_that_are_in_no_other(keys, seed
         assert of_key == [tag for tag, its in enumerate(keys) if its == key]
 
 
-@pytest.mark.parametrize("fields", [(), ("k",)])
+@pytest.mark.parametrize("key", [None, "a"])
 @pytest.mark.parametrize(("size", "count"), [(BATCH_BYTES // 3, 3), (BATCH_BYTES + 1, 1)])
-def test_a_limit_in_bytes_ends_a_batch(fields, size, count):
-    window, body = Window(fields), bytes(size)
-    window.add([message(tag, {"k": "a"}, body) for tag in range(5)])
+def test_a_limit_in_bytes_ends_a_batch(key, size, count):
+    window, body = Window(), bytes(size)
+    window.add([keyed(tag, key, body) for tag in range(5)])
     assert len(window.take(5)) == count
 
 

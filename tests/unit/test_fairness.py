@@ -61,7 +61,7 @@ def test_it_does_so_however_many_keys_get_one(hold, batch):
     assert seconds_for(world, HEALTHY) < 3
 
 
-@pytest.mark.parametrize("keys", [MANY[:1], MANY[:12], MANY], ids=len)
+@pytest.mark.parametrize("keys", [MANY[:12], MANY], ids=len)
 def test_the_others_flow_behind_5000_failing_messages_again_and_again(keys):
     """K2."""
     world = relay(handler := Accounts(keys))

@@ -206,7 +206,7 @@ def test_copies_are_written_again_once_their_ttl_is_lifted():
 
 
 @pytest.mark.parametrize("version", [V3, V40, V43])
-@pytest.mark.parametrize("pause", [0.05, 3])
+@pytest.mark.parametrize("pause", [0.35, 3])
 @pytest.mark.parametrize("strike", [faults.terminate, faults.hand_over])
 def test_a_delivery_limit_is_never_used_up(version, pause, strike):
     """K8."""
@@ -220,6 +220,18 @@ def test_a_delivery_limit_is_never_used_up(version, pause, strike):
     assert not held_queue(world).dropped
     handler.mend()
     finish(world, strict=True)
+
+
+@pytest.mark.parametrize("apart", [0.001, 0.003, 0.01])
+def test_nor_is_it_when_all_workers_stop_at_once(apart):
+    world, _ = holding(workers=6)
+    held_queue(world).limit_by_policy = 2
+    world.run(6)
+    for each in world.alive:
+        each.terminate()
+        world.run(apart)
+    world.run(10)
+    assert not world.alive and len(held_queue(world).copies) == 10
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -40,7 +40,7 @@ class Reader:
 
     def write(self, failure=None):
         """What it writes next."""
-        self.queue.go_on(is_needed=True, has_messages=True)
+        self.queue.go_on([], is_needed=True, has_messages=True)
         writes = [each for each in self.context.actions if isinstance(each, actions.WriteHeld)]
         self.context.actions.clear()
         self.hear(events.HeldWritten("tag", failure))
@@ -48,6 +48,8 @@ class Reader:
 
     def get_ready(self):
         self.deliver(self.probe)
+        self.hear(events.HeldMark("tag", False))
+        self.hear(events.HeldInspected("tag"))
         self.deliver(*self.write())
         return self
 
@@ -65,7 +67,7 @@ def test_a_probe_that_another_has_had_is_not_the_end():
 def test_a_redelivery_after_the_end_shows_that_the_role_was_lost_and_is_not_acked():
     reader = Reader().get_ready()
     reader.context.actions.clear()
-    assert reader.deliver(Copy("theirs", 1, message()), again=True).is_lost
+    assert reader.deliver(Copy("theirs", 1, message()), again=True).is_outdated
     assert not reader.context.actions
 
 
@@ -78,14 +80,14 @@ def test_no_later_commit_counts_a_copy_of_a_write_that_failed():
     reader.queue.store([message(b"first")])
     reader.deliver(*reader.write())
     assert reader.deliver(*reader.write()).stored
-    counted, _ = sort_out(reader.stored, may_be_marked=True)
+    counted = sort_out(reader.stored, is_marked=True).counted
     assert [copy.message.body for _, copy in counted] == [b"first"]
 
 
 @pytest.mark.parametrize("is_marked", [True, False])
 def test_copies_whose_commit_has_been_taken_are_kept_under_the_mark(is_marked):
     arrivals = [Arrival(n, True, Copy("s", 3 - n, message())) for n in (1, 2)]
-    counted, _ = sort_out([*arrivals, Arrival(3, False, Probe("me", 1))], is_marked)
+    counted = sort_out([*arrivals, Arrival(3, False, Probe("me", 1))], is_marked).counted
     assert [tag for tag, _ in counted] == [2, 1] * is_marked
 
 
@@ -93,10 +95,8 @@ def test_a_classic_queue_has_stored_the_acks_only_once_a_later_write_is_confirme
     reader = Reader(is_quorum=False).get_ready()
     reader.queue.settle()
     reader.hear(events.HeldSettled("tag"))
-    commit = reader.write()
     assert reader.queue.is_settling
-    reader.deliver(*commit)
-    reader.queue.go_on(is_needed=True, has_messages=False)
+    reader.write()
     assert not reader.queue.is_settling
 
 

@@ -22,9 +22,13 @@ def message(tag=1, headers=None, body=b"", **properties):
     return Delivery(tag, False, "", "route", headers or {}, properties, b"", body, 0)
 
 
+def keyed(tag, key, body=b""):
+    return Delivery(tag, False, "", "route", {}, {}, b"", body, 0, key)
+
+
 @given(st.lists(st.sampled_from([*"aabcd", None]), max_size=30), st.randoms(use_true_random=False))
 def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
-    window, coming = Window(("k",)), [message(tag, {"k": key}) for tag, key in enumerate(keys)]
+    window, coming = Window(), [keyed(tag, key) for tag, key in enumerate(keys)]
     unfinished, running = [], {}
 
     def is_free(tag):

@@ -101,9 +101,9 @@ LONG = json.dumps([{"n": n} for n in range(50_000)]).encode()
     [
         *((each, None, None) for each in (b'{"a": 1}\n', b" [1]", b"7", b'{"a": NaN}', LONG)),
         (b'\xef\xbb\xbf{"a": 1}', "UTF-8", None),
-        *((gzip.compress(b"{}"), each, "gzip") for each in ("gzip", "gzip:UTF-8", None)),
-        (gzip.compress(LONG), "gzip", "gzip"),
-        (gzip.compress(b"[1,") + gzip.compress(b"2]"), "gzip", "gzip"),
+        *((gzip.compress(b"{}", mtime=0), each, "gzip") for each in ("gzip", "gzip:UTF-8", None)),
+        (gzip.compress(LONG, mtime=0), "gzip", "gzip"),
+        (gzip.compress(b"[1,", mtime=0) + gzip.compress(b"2]", mtime=0), "gzip", "gzip"),
         *((zlib.compress(b"{}", wbits=bits), "deflate", "deflate") for bits in (15, -15)),
     ],
     ids=lambda each: str(each)[:20],

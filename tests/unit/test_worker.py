@@ -43,8 +43,9 @@ class Steps:
     def tell(self, event, kind=object):
         given = self.worker.handle(event, self.now)
         for each in given:
-            if isinstance(each, actions.ReadHeldMark):
-                given += self.worker.handle(events.HeldMark(each.tag, False), self.now)
+            if isinstance(each, actions.LookForHeldKeys):
+                seen = events.HeldKeysSeen(each.tag, each.asked, False)
+                given += self.worker.handle(seen, self.now)
         return [each for each in given if isinstance(each, kind)]
 
     def end(self, attempt, outcome=Outcome.DONE, kind=object):
@@ -59,6 +60,8 @@ class Steps:
             )
             for _ in range(count)
         ]
+        for each in deliveries:
+            each.key = key if self.worker.rules.key else None
         return self.tell(events.Delivered(tag or self.tag, deliveries), kind)
 
     def wait(self, seconds, kind=object, proving=(), receiving=False):

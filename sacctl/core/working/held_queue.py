@@ -84,7 +84,7 @@ class HeldQueue:
         self._read_from: int | None = None
         """The first serial that this reading's probes can have. None before any reading."""
         self._arrived: list[Arrival] = []
-        self._has_end = self.is_reading_copies = False
+        self._has_end = self._has_role = self.is_reading_copies = False
         self._probe_at = self._trust_at = inf
         # Writing
         self._committed: Commit | None = None
@@ -183,7 +183,8 @@ class HeldQueue:
         if not self.is_read:
             if self._has_end and self._mark.failure:
                 self._mark.read_again()
-            if self._may_write and now >= self._probe_at:
+            is_wanted = has_messages or self.is_gone or self._has_role or not self._probes
+            if self._may_write and now >= self._probe_at and is_wanted:
                 self._probe_at = inf
                 self._send([Probe(self._author, self._serial + 1, has_messages or self.is_gone)])
             return
@@ -250,8 +251,9 @@ class HeldQueue:
             case events.HeldArrived(_, arrivals):
                 if self._read_from is None:
                     self.read()
-                elif self._probes:  # Our probe may yet follow these.
-                    self._probe_at = max(self._probe_at, now + PATIENCE)
+                elif self._probes:  # While more keep coming, our probe may yet follow them.
+                    self._probe_at = now + PATIENCE * self._has_role
+                self._has_role = True
                 for arrival in arrivals:
                     self._take(arrival, news)
             case events.HeldWritten(_, cause) if write and (cause or write.is_abandoned):
@@ -328,7 +330,7 @@ class HeldQueue:
 
     def _finish_reading(self, news: News) -> None:
         arrived, is_marked = self._arrived, self._mark.is_surely(True)
-        found, fields = sort_out(arrived, is_marked), self._context.rules.key
+        found, fields = sort_out(arrived, is_marked and not self.is_gone), self._context.rules.key
         self._arrived, self.is_reading_copies, self._failure = [], False, None
         if self.is_gone and found.counted:  # It was not deleted, and may have had another reader.
             news.is_outdated = True

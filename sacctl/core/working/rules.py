@@ -11,7 +11,7 @@ HOLDING_PREFETCH = 128
 MOST_PARALLEL = 512
 LARGEST_BATCH = 10_000
 BATCH_BYTES = 4 * 1024 * 1024
-"""A batch ends before its bodies pass this. A larger message goes alone."""
+"""A batch ends before its bodies and headers pass this. A larger message goes alone."""
 LONGEST_RETRY = 30.0
 
 

@@ -423,6 +423,7 @@ class Subscription:
         self._before_return(self)
         left = self.returns_left
         after_standbys = left is not None and left <= FEW_RETURNS
+        after_standbys |= bool(self.hold and self.hold.keys and self.hold.queue.settings.may_limit)
         self._context.do(actions.Leave(self.tag, self._last_ack, circuit, after_standbys))
 
     def _move(self, state: State) -> None:

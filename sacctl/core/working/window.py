@@ -87,7 +87,7 @@ class Window:
             return self._take_by_keys(most)
         self.is_alone, taken, size = True, list[Delivery](), 0
         for delivery in islice(self._behind, most):
-            size += len(delivery.body)
+            size += len(delivery.body) + len(delivery.wire_properties)
             if taken and (size > BATCH_BYTES or delivery.key is not None or delivery.key_is_unread):
                 break
             taken.append(delivery)
@@ -117,7 +117,7 @@ class Window:
         while len(taken) < most and (free or further):
             heap = further if further and (not free or further[0] < free[0]) else free
             tag, key = heap[0]
-            size += len(self.held[tag].body)
+            size += len(self.held[tag].body) + len(self.held[tag].wire_properties)
             if taken and size > BATCH_BYTES:
                 break
             heappop(heap)

@@ -36,6 +36,10 @@ class ModelHeldQueue(ModelQueue):
         contents = (each.content for each in (*self.returned, *self.fresh, *unacked))
         return [each for each in contents if isinstance(each, Copy)]
 
+    @property
+    def has_copies(self):
+        return self.ready + self.held > 10 or bool(self.copies)
+
     def has_copy_of(self, message):
         return self._numbers[message.number] > 0
 

@@ -238,9 +238,9 @@ class Process:
             self.tell(events.MoreWereReturned(action.tag, length))
 
         connection = self.connection
-        self.holding.leave(action.tag)
         if action.after_standbys:
             yield 0.2 + 16 * self.latency
+        self.holding.leave(action.tag)
         if action.circuit and connection:
             steps = self.world.go_round(queue, consumer, action.circuit, self.latency, on_longer)
             for pause in steps:

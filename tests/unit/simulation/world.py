@@ -127,7 +127,7 @@ class World:
     @property
     def is_drained(self):
         return not any(
-            queue.ready or queue.held or queue.aside.copies for queue in self.queues.values()
+            queue.ready or queue.held or queue.aside.has_copies for queue in self.queues.values()
         )
 
     def drop(self, connection):
