@@ -289,6 +289,8 @@ class Report(msgspec.Struct):
     """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
     priorities: dict[str, list[int | None]] = {}
     """By queue, the `priority` properties of recent messages. None stands for one that has none."""
+    split_keys: dict[str, str] = {}
+    """By partition, a key that the worker has lately met on another partition too."""
 
 
 @dataclass(frozen=True)

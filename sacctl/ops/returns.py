@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel, Link
+from sacctl.core.messages import Delivery
 from sacctl.core.working.returns import Circuit, Lap
 from sacctl.host.clock import clock
 
@@ -21,10 +22,12 @@ async def go_round(
     circuit: Circuit,
     on_step: Callable[[float], None] = lambda _: None,
     on_longer: Callable[[int], None] | None = None,
-) -> None:
+    may_stay: bool = False,
+) -> list[Delivery] | None:
     """Return and retake messages until the list's end is held, and then close `channel`.
 
-    `channel` must hold the circuit's messages at the start.
+    `channel` must hold the circuit's messages at the start. If nacks show that those are the whole
+    list, and it `may_stay`, it stays open, and their new deliveries are returned.
 
     `on_step` gets the start time of each step that the queue has committed. `on_longer` gets the
     list's length if that is more than was held, and standbys then have a moment to act on it.
@@ -34,6 +37,7 @@ async def go_round(
     """
     link, lap, hand = channel.link, Lap(circuit.held), deque(circuit.held)
     patience = PATIENCE_WITH_ROLE if circuit.by_nack else PATIENCE_IN_LINE
+    stays = False
     try:
         while lap.wanted:
             asked, arrivals = clock(), Arrivals(link)
@@ -56,8 +60,12 @@ async def go_round(
         if on_longer and lap.length and lap.length > len(circuit.held):
             on_longer(lap.length)
             await let_standbys_move(link)
+        if may_stay and circuit.by_nack and lap.length == len(circuit.held):
+            stays = [each.fingerprint for each in hand] == [e.fingerprint for e in circuit.held]
     finally:
-        await channel.close()
+        if not stays:
+            await channel.close()
+    return list(hand) if stays else None
 
 
 async def let_standbys_move(link: Link) -> None:

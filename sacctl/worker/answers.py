@@ -111,6 +111,7 @@ class Answers:
             holds=self._worker.rules.hold,
             kept_out=self._worker.kept_out,
             priorities=self._worker.tally.priorities(clock()),
+            split_keys=self._worker.split_keys(clock()),
             logs_parked=self._dispatcher.logs_parked,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -1,7 +1,7 @@
 """One subscription on the broker: its channel, its proofs, and how it leaves the queue."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from sacctl.broker.link import Channel, Link
@@ -12,6 +12,7 @@ from sacctl.core.unknown import Unknown, known
 from sacctl.core.working import events
 from sacctl.core.working.actions import Leave, Subscribe
 from sacctl.core.working.events import Event
+from sacctl.core.working.returns import Circuit
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
 from sacctl.ops.returns import go_round, let_standbys_move
@@ -40,7 +41,7 @@ class Consumer:
         self._keys = keys
         self._channel: Channel | None = None
         self._proofs: set[asyncio.Task[None]] = set()
-        self._is_leaving = False
+        self._is_leaving = self._is_going_round = False
         self._in_order = asyncio.Lock()
         """Subscribing, settling and leaving happen one after another."""
         self.held: HeldConsumer | None = None
@@ -86,7 +87,9 @@ class Consumer:
 
     def ask_for_proof(self, urgent: bool) -> None:
         if len(self._proofs) < MOST_OPEN_PROOFS:
-            task = start(self._prove(urgent, lambda: not self._is_leaving))
+            task = start(
+                self._prove(urgent, lambda: not (self._is_leaving or self._is_going_round))
+            )
             self._proofs.add(task)
             task.add_done_callback(self._proofs.discard)
 
@@ -111,6 +114,24 @@ class Consumer:
                 else:
                     return
                 self._report(events.Proved(self._tag, asked, round_trip))
+
+    async def go_round(self, circuit: Circuit, is_alone: Callable[[], Awaitable[bool]]) -> None:
+        async with self._in_order:
+            if not (circuit.by_nack or await is_alone()):
+                # A standby would get the role halfway round, and start in the wrong place.
+                self._report(events.WentRound(self._tag, list(circuit.held)))
+                return
+            self._is_going_round = True
+            again, tag = None, self._options.identity.proof_tag
+            with suppress(SacctlError):
+                if channel := await self._quiet_channel():
+                    steps = self._on_step, self._on_longer
+                    again = await go_round(channel, self._queue, tag, circuit, *steps, True)
+            self._is_going_round = again is None
+            if again and self._channel:
+                self._channel.receive(self._on_deliveries)
+                self.acks.note_deliveries()
+            self._report(events.WentRound(self._tag, again))
 
     async def settle(self, by_commit: bool) -> None:
         self._is_leaving = True

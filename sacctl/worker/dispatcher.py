@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -28,7 +29,7 @@ from sacctl.host.loop import start, together, unless
 from sacctl.host.output import Output
 from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.limit_marks import remove_mark, set_mark
-from sacctl.worker import preflight
+from sacctl.worker import prefetch, preflight
 from sacctl.worker.consumer import Consumer
 from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.destinations.choice import open_destination
@@ -210,6 +211,11 @@ class Dispatcher:
     def _settle(self, action: actions.Settle) -> None:
         start(self._consumers[action.tag].settle(action.by_commit))
 
+    def _go_round(self, action: actions.GoRound) -> None:
+        gateway, queue = Gateway.over(self._link), self._queue_of(action.tag)
+        is_alone = partial(prefetch.is_alone, gateway, queue, action.tag, self.control.asker)
+        start(self._consumers[action.tag].go_round(action.circuit, is_alone))
+
     def _leave(self, action: actions.Leave) -> None:
         async def leave() -> None:
             async with self._marking:
@@ -237,6 +243,7 @@ class Dispatcher:
                         await remove_mark(link, action.queue)
                     else:
                         await set_mark(link, action.queue, action.mark)
+            self.report(events.LimitMarked(action.queue))
 
         start(mark(self._link))
 
@@ -355,6 +362,7 @@ _ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
     actions.Ack: Dispatcher._ack,
     actions.PauseTimeout: Dispatcher._pause_timeout,
     actions.Settle: Dispatcher._settle,
+    actions.GoRound: Dispatcher._go_round,
     actions.Leave: Dispatcher._leave,
     actions.MarkLimit: Dispatcher._mark_limit,
     actions.Disconnect: Dispatcher._disconnect,

@@ -13,6 +13,7 @@ from sacctl.core.identity import parse_identity
 from sacctl.core.observing.line import ROW_LAG
 from sacctl.core.observing.statistics import Counts
 from sacctl.core.protocol import Ask, Lower, Report
+from sacctl.core.queues import Queue
 from sacctl.core.text import Say, counted
 from sacctl.core.unknown import Unknown
 from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED, covers
@@ -129,6 +130,15 @@ async def _prefetch_of_others(
         if not isinstance(live := await gateway.counts(queue.name), Unknown) and not live.consumers:
             return alone
         await asyncio.sleep(0.25)
+
+
+async def is_alone(gateway: Gateway, queue: Queue, tag: str, asker: Asker | None) -> bool:
+    """Whether neither the workers nor the API know of a consumer but the one with this tag."""
+    answers = await asker.ask(queue.topics, Ask(), None, asker.patience(0.15)) if asker else []
+    tags = [seat.tag for each in answers if (seat := each.seat(queue.name))]
+    for listed in await listed_or_none(gateway, (queue.name,)):
+        tags += [row.tag for row in listed.rows or [] if row.connection]
+    return set(tags) <= {tag}
 
 
 async def plan_lowering(

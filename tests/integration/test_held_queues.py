@@ -76,8 +76,9 @@ def test_delete_counts_held_messages_and_spares_an_applications_queue(lab, kind)
 def test_handover_goes_to_a_worker_that_resumes_the_held_keys(lab, kind):
     lab.declare(kind)
     accounts = Accounts(lab)
-    accounts.hold(accounts.worker("first"))
+    first = accounts.worker("first")
     lab.worker("plain", *HANDLER)
+    accounts.hold(first)
     assert "--hold" in lab.run("handover", "q", "--yes", code=1).stderr
     second = accounts.worker("second")
     assert "--hold" in lab.run("handover", "q", "--to", "plain", "--yes", code=1).stderr

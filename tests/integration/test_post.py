@@ -40,7 +40,9 @@ def test_stock_express_takes_what_spring_publishes_and_json_with_no_type(lab):
     assert got[0]["headers"].items() >= expected.items()
 
 
-def test_retry_after_holds_all_keys_and_uses_up_no_attempt(lab):
+def test_retry_after_delays_its_key_alone_and_uses_up_no_attempt(lab):
+    """K1."""
+
     def reply(_):
         times.append(time.monotonic())
         return http_answer(429, "Retry-After: 1") if len(times) == 1 else http_answer(200)
@@ -51,11 +53,11 @@ def test_retry_after_holds_all_keys_and_uses_up_no_attempt(lab):
     with Service(reply) as service:
         options = "--parallel", 1, "--key", "id", "--count", 3, *PARKS_AT_ONCE
         lab.worker("w", "--post", service.url, *options).ends()
-    assert times[1] - times[0] >= 1
+    assert times[3] - times[0] >= 1
     sent = [
         (each.headers["Sacctl-Key"], each.headers["Sacctl-Attempt"]) for each in service.requests
     ]
-    assert sorted(sent) == [(key, "1") for key in "aabc"]
+    assert sent == [(key, "1") for key in "abca"]
 
 
 def test_a_refused_batch_is_halved_until_the_bad_message_is_found(lab):

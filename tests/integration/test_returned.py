@@ -91,6 +91,39 @@ def test_a_worker_that_is_killed_had_all_of_them_in_hand(lab):
     assert rest(lab, 30) == NUMBERS
 
 
+@pytest.mark.parametrize("has_standby", [False, True])
+def test_a_kill_keeps_their_order_though_no_statistics_show_them(lab, has_standby):
+    """K17."""
+    lab.theirs("quorum", **{"delivery_limit": 20} if has_standby else {})
+    lab.send(*(b"%d\n" % number for number in NUMBERS))
+    crash(lab)
+    handler = sh("cat >> seen; sleep 999")
+    workers = [lab.worker(name, *handler, wait=False) for name in "ab"[: 1 + has_standby]]
+    for times in range(1, len(workers) + 1):
+        eventually(lambda times=times: len(lines_of(lab.folder / "seen")) == times)
+        active = lab.status()["active"]["name"]
+        workers["ab".index(active)].kill()
+    assert set(map(int, lines_of(lab.folder / "seen"))) == {1}
+    assert rest(lab, 30) == NUMBERS
+
+
+def test_a_message_that_kills_each_worker_is_not_dropped(lab):
+    """K16."""
+    lab.theirs("quorum", delivery_limit=4)
+    lab.send(b"1", b"2")
+    for number in range(6):
+        worker = lab.worker(f"w{number}", *sh("touch seen; sleep 999"), wait=False)
+        seen, stays_out = lab.folder / "seen", "a message is close to that limit"
+        eventually(lambda w=worker, s=seen, text=stays_out: s.exists() or text in w.err.read_text())
+        worker.kill()
+        if not seen.exists():
+            break
+        seen.unlink()
+    reader = lab.plain("reader")
+    eventually(lambda: b"2" in reader.bodies)
+    assert reader.bodies == [b"1", b"2"]
+
+
 def test_looking_adds_no_returns_near_the_delivery_limit(lab):
     lab.declare("quorum", "--arg", "x-delivery-limit=2")
     lab.send(*(b"%d" % number for number in NUMBERS))

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.integration.harness import ROOT, eventually
+from tests.integration.harness import ROOT, Accounts, eventually
 from tests.integration.test_partitions import settle
 from tests.integration.traffic import UNWATCHED, bodies, plain_queue, route
 
@@ -49,6 +49,22 @@ def test_they_share_a_group_through_a_rolling_upgrade(lab, kind, released):
         worker.handles(10).stop()
     settle(lab, 3, 3)
     assert lab.verify_load("--strict")["sequences"] == 60
+
+
+def test_they_take_turns_with_held_keys_and_neither_sees_a_loss(lab, kind, released):
+    lab.declare(kind)
+    accounts = Accounts(lab)
+    active = accounts.worker("w0", env=released)
+    accounts.hold(active)
+    for number, key in enumerate("cdef", 1):
+        successor = accounts.worker(f"w{number}", env={} if number % 2 else released)
+        active.stop() if number > 2 else active.kill()
+        accounts.send(key.upper() + f"{key}ab" * 10)
+        active = successor.wait_for("held", key=key)
+    accounts.worker("last")
+    accounts.fix()
+    active.kill()
+    accounts.wait_for()
 
 
 def test_park_says_when_only_released_workers_could_have_noted_it(lab, released):

@@ -245,6 +245,40 @@ def park_a_held_message(lab, kind):
     return Job("park q --held x --id m1 --yes", claim, afterwards=afterwards)
 
 
+def with_a_purged_held_queue(lab, kind):
+    """Returns the names of the messages that came after the lost ones."""
+    safe_queue(lab, "q", kind)
+    worker = lab.worker("a", key=("account",), hold=True)
+    lab.failing.add(lab.send("q", 2, prefix="gone", headers={"account": "x"})[0])
+    lab.until(lambda: not lab.bodies("q"))
+    worker.kill()
+    lab.wait(1)
+    lab.node.queues["q.held"].returned.clear()
+    lab.sent.clear()
+    return lab.send("q", 2, headers={"account": "x"})
+
+
+@swept("classic", "quorum")
+def resume_beside_a_worker(lab, kind):
+    later = with_a_purged_held_queue(lab, kind)
+    lab.worker("b", key=("account",), hold=True)
+    lab.wait(SETTLED)
+    assert not lab.handled["q"]
+    return Job("resume q --accept-loss", lambda _: lab.until(lambda: lab.handled["q"] == later))
+
+
+@swept("classic")
+def resume_with_no_worker(lab, kind):
+    later = with_a_purged_held_queue(lab, kind)
+    lab.wait(SETTLED)
+
+    def claim(_):
+        lab.worker("b")
+        lab.until(lambda: lab.handled["q"] == later)
+
+    return Job("resume q --accept-loss", claim)
+
+
 @swept("classic", "quorum")
 def replay_parked_messages(lab, kind):
     safe_queue(lab, "q", kind)

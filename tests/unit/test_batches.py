@@ -178,13 +178,14 @@ def test_retry_max_caps_the_pause():
     assert lines[-1].endswith("again in 1 s")
 
 
-def test_a_destination_that_asks_for_a_pause_holds_all_keys_and_uses_up_no_attempt():
+@pytest.mark.parametrize("key", ["a", None])
+def test_a_pause_holds_up_its_key_or_with_none_all_and_uses_up_no_attempt(key):
     steps = parallel(2, max_attempts=1)
-    (attempt,) = steps.deliver(key="a", kind=actions.Attempt)
+    (attempt,) = steps.deliver(key=key, kind=actions.Attempt)
     steps.tell(events.AttemptEnded(steps.tag, attempt.job, Outcome.BUSY, "busy", pause=2))
-    assert not steps.deliver(key="b", kind=actions.Attempt)
+    assert bool(steps.deliver(key="b", kind=actions.Attempt)) == bool(key)
     assert not steps.wait(1.8, actions.Attempt, steps.tags)
-    assert [each.number for each in steps.wait(1, actions.Attempt, steps.tags)] == [1, 1]
+    assert [each.number for each in steps.wait(1, actions.Attempt, steps.tags)] == [1]
 
 
 def give_way_and_come_back(steps, count):

@@ -33,7 +33,9 @@ def test_it_finds_the_copy_that_a_worker_would_try_first(seed):
         upto[series] = position = position + chance.randint(0, written)
     arrivals.append(Arrival(len(arrivals), False, Commit("x", 1, upto)))
     chance.shuffle(arrivals)
-    ours = [(tag, each) for tag, each in sort_out(arrivals, True).counted if each.message.key == "a"]
+    ours = [
+        (tag, each) for tag, each in sort_out(arrivals, True).counted if each.message.key == "a"
+    ]
     first = read("a", arrivals).first()
     found = first and (first.tag, first.message.body, first.count)
     assert found == ((ours[0][0], ours[0][1].message.body, len(ours)) if ours else None)

@@ -57,7 +57,7 @@ class Reader:
 def test_a_probe_that_another_has_had_is_not_the_end():
     reader = Reader()
     reader.deliver(reader.probe, again=True)
-    reader.deliver(Copy("theirs", 1, message()), Commit("them", 1, {"theirs": 1}), again=True)
+    reader.deliver(Copy("theirs", 1, message(), ()), Commit("them", 1, {"theirs": 1}), again=True)
     assert not reader.queue.is_read
     reader.context.now += PATIENCE
     reader.deliver(*reader.write())

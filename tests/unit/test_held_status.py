@@ -21,7 +21,7 @@ from sacctl.core.text import shorten
 from tests.unit.test_observing import A, B, evidence, observe
 
 HELD_QUEUE = Queue("q.held", "/", "classic", {SAC: True, HOLDS_KEYS: True})
-MARKED = Aside(True, True, Statistics(HELD_QUEUE, consumers=1, ready=0, unacked=8))
+MARKED = Aside(True, True, Statistics(HELD_QUEUE, consumers=1, ready=0, unacked=9))
 UNMARKED = replace(MARKED, is_marked=False)
 
 

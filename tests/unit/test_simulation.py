@@ -1,6 +1,7 @@
 """Whole workers through seeded faults, on each kind of queue, for minutes and for days."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -376,3 +377,68 @@ def test_an_idle_worker_on_a_node_that_is_cut_off_starts_nothing_that_reaches_it
     world.run(20)
     assert not [each for each in world.attempts if not each.redelivered]
     world.finish()
+
+
+@VERSIONS
+@pytest.mark.parametrize("limit", [3, 20])
+@pytest.mark.parametrize("standbys", [0, 1])
+def test_a_message_that_kills_each_worker_at_once_is_not_dropped(version, limit, standbys):
+    """K16."""
+
+    def deadly(world, message):
+        if queue.limit == limit:
+            world.later(0, next(each for each in world.alive if each.running).kill)
+        return 0.02, Outcome.DONE
+
+    world = World(0, Setup(version=version, limit=limit, handler=deadly))
+    queue = world.queues["g"]
+    world.publish(3)
+    for _ in range(30):
+        line_up(world, 1 + standbys - len(world.alive))
+    assert queue.mark and not any(each.is_ready for each in world.alive)
+    queue.limit_by_policy = NEVER_REACHED
+    world.finish()
+    world.judge()
+
+
+@VERSIONS
+@pytest.mark.parametrize("limit", [None, NEVER_REACHED])
+@pytest.mark.parametrize(("theirs", "ours"), [(5, 1), (5, 3), (3, 3), (1, 1), (2, 3)])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_kill_keeps_the_order_of_what_another_consumer_returned(
+    version, limit, theirs, ours, workers
+):
+    """K17."""
+    setup = Setup(version=version, limit=limit, handler=healthy(1), rules={"prefetch": ours})
+    world = World(0, setup)
+    world.queues["g"].subscribe(consumer := Consumer("theirs", theirs, lambda _: None))
+    world.publish(10)
+    line_up(world, workers)
+    first = world.processes[0]
+    world.queues["g"].close(consumer)
+    # With no delivery limit at all, 3.10 offers no safe way round beside a standby.
+    can_go_round = limit or version > V3 or workers == 1
+    for _ in range(2 if can_go_round else 0):
+        world.run(10, lambda: any(each.running for each in world.alive))
+        keeps_role = theirs <= ours and (limit or version > V3)
+        assert world.active is first or not (keeps_role and first.is_alive)
+        world.active.kill()
+        world.run(0.1)
+        world.start_worker()
+    world.finish()
+    world.judge()
+
+
+@pytest.mark.parametrize("parallel", [None, 4])
+def test_a_key_that_is_on_two_partitions_never_runs_twice_at_once(parallel):
+    """K18."""
+    rules = {"key": (KEY,), "prefetch": 8}
+    setup = Setup(queues=("g.0", "g.1"), parallel=parallel, handler=healthy(0.05), rules=rules)
+    world = World(0, setup)
+    worker = world.start_worker()
+    world.publish(40, "abc")
+    world.finish()
+    for key in "abc":
+        attempts = [each for each in world.attempts if each.sequence[2] == key]
+        assert all(one.finished <= other.started for one, other in pairwise(attempts))
+    assert world.most_at_once > 1 and worker.worker.split_keys(world.now)

@@ -46,6 +46,11 @@ class Steps:
             if isinstance(each, actions.LookForHeldKeys):
                 seen = events.HeldKeysSeen(each.tag, each.asked, False)
                 given += self.worker.handle(seen, self.now)
+            elif isinstance(each, actions.MarkLimit):
+                given += self.worker.handle(events.LimitMarked(each.queue), self.now)
+            elif isinstance(each, actions.Inspect) and isinstance(event, events.Delivered):
+                found = Inspection(each.behaviour, may_have_ready=False)
+                given += self.worker.handle(events.Inspected(each.tag, found), self.now)
         return [each for each in given if isinstance(each, kind)]
 
     def end(self, attempt, outcome=Outcome.DONE, kind=object):
@@ -293,7 +298,9 @@ def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():
     worker.handle(events.Proved(join.tag, 0, 0), 0)
     again = Delivery(1, True, "", "q", {}, {}, b"", b"", 0)
     worker.handle(events.Delivered(join.tag, [again]), 0)
-    assert isinstance(worker.handle(events.HeldMark(join.tag, False), 0)[-1], actions.Attempt)
+    assert isinstance(
+        worker.handle(events.HeldKeysSeen(join.tag, 0, False), 0)[-1], actions.Attempt
+    )
 
 
 def test_with_no_echo_it_starts_only_on_a_proof_from_after_its_word():

@@ -32,7 +32,7 @@ CODES = (
     *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
     *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
     *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue", "flapping"),
-    *("long-unacked", "worker-unfit"),
+    *("long-unacked", "worker-unfit", "split-key"),
     *HELD_CODES,
     *("dangling-binding", "missing-vhost"),
 )
@@ -291,6 +291,11 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
         )
         message = f"workers differ in --key ({listed}), so a failover changes what is kept in order"
         yield Finding("mixed-key", "warning", message, advice("restart them with the same --key"))
+    split = (answer.report.split_keys.get(status.name) for answer in evidence.answers or [])
+    if example := next(filter(None, split), None):
+        message = f"the key '{example}' is on several partitions, so its messages keep no order"
+        fix = advice("give all messages of one key the same routing key, or partitioning header")
+        yield Finding("split-key", "warning", message, fix)
     if evidence.answers is None or evidence.no_api or evidence.unread:
         return
     askable = {worker.id for worker in evidence.askable}

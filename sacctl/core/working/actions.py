@@ -154,8 +154,19 @@ class Leave:
 
 
 @dataclass(slots=True)
+class GoRound:
+    """Go round the returned messages before any of them starts. Ends in `WentRound`."""
+
+    tag: str
+    circuit: Circuit
+
+
+@dataclass(slots=True)
 class MarkLimit:
-    """Tell later workers that this queue is close to its delivery limit. None removes the mark."""
+    """Tell later workers that this queue is close to its delivery limit. None removes the mark.
+
+    Ends in `LimitMarked`, whether or not that worked.
+    """
 
     queue: str
     mark: LimitMark | None
@@ -258,5 +269,5 @@ Action = (
     Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
     | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
     | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
-    | LookForHeldKeys | InspectHeld | RejoinHeld
+    | LookForHeldKeys | InspectHeld | RejoinHeld | GoRound
 )  # fmt: skip

@@ -7,6 +7,7 @@ from sacctl.core.identity import Identity
 from sacctl.core.working.actions import Action
 from sacctl.core.working.outage import Outage
 from sacctl.core.working.rules import Quota, Rules
+from sacctl.core.working.spread import Spread
 
 
 @dataclass(slots=True)
@@ -15,6 +16,7 @@ class Context:
     rules: Rules
     quota: Quota
     outage: Outage = field(default_factory=Outage)
+    spread: Spread = field(default_factory=Spread)
     room_for_headers: float = inf
     """How large a message's properties can be on this connection."""
     now: float = 0.0

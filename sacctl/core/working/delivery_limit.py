@@ -30,6 +30,8 @@ class DeliveryLimit:
     def __init__(self, context: Context) -> None:
         self.reached: int | None = None
         """The limit, for as long as this worker must not subscribe."""
+        self.marks_under_way = 0
+        """Nothing starts meanwhile, as the message may kill the worker."""
         self._context = context
         self._reached_at = 0.0
         self._own_mark: LimitMark | None = None
@@ -48,6 +50,13 @@ class DeliveryLimit:
         elif turn and turn.is_failing and subscription.behaviour.may_be_quorum:
             subscription.inspect(POLL_WHILE_FAILING)
 
+    def note_redelivery(self, subscription: Subscription) -> None:
+        """A worker that is killed gets no chance to mark the queue afterwards."""
+        left = subscription.returns_left
+        is_close = left is not None and left <= LARGEST_RESERVE // 2
+        if is_close and counted_returns(subscription.window.oldest):
+            self.review(subscription)
+
     def note_return(self, subscription: Subscription) -> None:
         """Messages that came while leaving may be healthy, so they may use half the reserve."""
         turn, left = subscription.turn, subscription.returns_left
@@ -64,8 +73,12 @@ class DeliveryLimit:
             times = counted(counted_returns(oldest), "time")
             self._reach(subscription, limit, f"{oldest.label} has been returned {times}")
             self._own_mark = LimitMark(limit, subscription.returns_left)
-            self._context.do(MarkLimit(subscription.queue, self._own_mark))
+            self._mark(subscription, self._own_mark)
             self._call_standbys_out(subscription, limit)
+
+    def _mark(self, subscription: Subscription, mark: LimitMark | None) -> None:
+        self.marks_under_way += 1
+        self._context.do(MarkLimit(subscription.queue, mark))
 
     def _call_standbys_out(self, subscription: Subscription, limit: int) -> None:
         notice = AtLimit(subscription.queue, self._context.identity.id, limit)
@@ -101,7 +114,7 @@ class DeliveryLimit:
                 subscription, "the exchange that kept workers out has been deleted", has_mark=False
             )
         else:
-            self._context.do(MarkLimit(subscription.queue, self._own_mark))
+            self._mark(subscription, self._own_mark)
         if self.reached is not None and subscription.is_near_limit:
             # A worker that was starting may have missed both the notice and the mark.
             self._call_standbys_out(subscription, self.reached)
@@ -127,7 +140,7 @@ class DeliveryLimit:
             subscription.tell("note", f"'{subscription.queue}' is open to workers again: {cause}")
         self.reached, self._is_marked, self._unfounded_since = None, False, None
         if has_mark:
-            self._context.do(MarkLimit(subscription.queue, None))
+            self._mark(subscription, None)
 
 
 def _remedy(behaviour: Behaviour, limit: int) -> str:

@@ -46,6 +46,7 @@ class Inspection:
     """Whether the queue seems to have no message that has been delivered before."""
     policy_is_old: bool = False
     """Whether the policies could not be read this time, and come from an earlier inspection."""
+    may_have_ready: bool = True
 
 
 @dataclass(slots=True)
@@ -111,6 +112,11 @@ class Unanswered:
 
     cause: str | None
     """None once that is over."""
+
+
+@dataclass(slots=True)
+class LimitMarked:
+    queue: str
 
 
 @dataclass(slots=True)
@@ -227,6 +233,12 @@ class MoreWereReturned(OfSubscription):
 
 
 @dataclass(slots=True)
+class WentRound(OfSubscription):
+    deliveries: list[Delivery] | None
+    """The same messages, with the tags that they have now. None if the channel has had to close."""
+
+
+@dataclass(slots=True)
 class Left(OfSubscription):
     pass
 
@@ -302,5 +314,5 @@ class HeldMark(OfHeldQueue):
 Event = (
     Connected | Disconnected | Tick | Resumed | DeadlineMissed | Pinged
     | ControlChanged | Notice | Vanished | AskedAside | StopRequested | OfSubscription
-    | DestinationChecked | Unanswered
+    | DestinationChecked | Unanswered | LimitMarked
 )  # fmt: skip

@@ -96,6 +96,8 @@ class Subscription:
         self.last_finish = context.now
         self._among_returns = True
         """Whether all of this turn's messages have come from a quorum queue's list of returns."""
+        self._doubts_returns = self._is_going_round = False
+        """Whether that list may be longer than our prefetch, so that a kill would reorder it."""
         self._has_acked = self._is_timeout_paused = False
         self._last_ack: int | None = None
         self._tidy_by: float | None = None
@@ -133,7 +135,15 @@ class Subscription:
 
     @property
     def has_work(self) -> bool:
-        return self.state in _STARTING and self.turn is not None and self.turn.has_work
+        return self._may_start and self.turn is not None and self.turn.has_work
+
+    @property
+    def _may_start(self) -> bool:
+        return self.state in _STARTING and not (self._doubts_returns and self._among_returns)
+
+    @property
+    def has_had_messages(self) -> bool:
+        return self._last_delivery is not None
 
     @property
     def has_messages(self) -> bool:
@@ -197,8 +207,11 @@ class Subscription:
     def inspected(self, found: Inspection | None) -> None:
         self._inspection_due = inf
         self.behaviour = found.behaviour if found else self.behaviour
+        is_fresh = found is not None and not found.policy_is_old
         if self.state is State.REREADING:
-            self._close_with_circuit(is_fresh=found is not None and not found.policy_is_old)
+            self._close_with_circuit(is_fresh)
+        elif self._doubts_returns and not self._is_going_round:
+            self._go_round(is_fresh and found is not None and found.may_have_ready)
 
     def subscribe(self, prefetch: int, lifts_timeout: bool) -> None:
         self._move(State.IN_LINE)
@@ -235,6 +248,33 @@ class Subscription:
         if unbroken and is_new_turn and self.state is State.IN_LINE:
             self._begin_turn()
         return unbroken
+
+    def doubt_returns(self) -> None:
+        """Start nothing until it is clear that we hold all the messages that were returned."""
+        if self._among_returns and self.behaviour.may_be_quorum and self.prefetch:
+            self._doubts_returns, self._inspection_due = True, inf
+            self.inspect()
+
+    def _go_round(self, more_may_wait: bool) -> None:
+        held = list(self.window.held.values())
+        if not (more_may_wait and self._among_returns and self.state in _STARTING):
+            self._doubts_returns = False
+        elif len(held) < self.prefetch:
+            self.inspect(GAP_IN_RETURNS / 5)
+        elif circuit := plan_circuit(held, self.behaviour):
+            self._is_going_round = True
+            self._context.do(actions.GoRound(self.tag, circuit))
+        else:
+            self._doubts_returns = False
+
+    def went_round(self, deliveries: list[Delivery] | None) -> None:
+        self._doubts_returns = self._is_going_round = False
+        if deliveries is not None:
+            self.window.renumber(deliveries)
+            return
+        self._among_returns = False
+        if self.is_open:
+            self.abandon("left", "it had to go round the returned messages")
 
     def _continues_returns(self, round_trip: float) -> bool:
         if self.turn is None or self.window.held:
@@ -277,7 +317,7 @@ class Subscription:
 
     def go_on_holding(self, hold: Hold) -> None:
         if self.is_open:
-            hold.go_on(self.turn, may_move=self.state in _STARTING)
+            hold.go_on(self.turn, may_move=self._may_start)
             self.go_on_leaving()
 
     def finish(self, turn: Turn, job: Job) -> None:

@@ -4,6 +4,8 @@ RabbitMQ promotes a standby before the old consumer can have heard of it. So a w
 starts on a queue and when it has stopped, and its successor waits for that word.
 """
 
+from math import inf
+
 from sacctl.core.behaviour import SPLIT_HORIZON
 from sacctl.core.identity import parse_identity
 from sacctl.core.protocol import Promoted, Stopped, Takeover, Working, address_of
@@ -32,6 +34,7 @@ class Succession:
         self._holders: dict[str, Working] = {}
         self._vanished_at: dict[str, float] = {}
         self._stopped_at: dict[str, float] = {}
+        self._gone_round: set[str] = set()
         self._up_to_date: set[str] = set()
         self._greeted_at: float | None = None
         self._is_answered = False
@@ -53,6 +56,18 @@ class Succession:
 
     def note_answer(self) -> None:
         self._is_answered = True
+
+    def knows_predecessor(self, queue: str) -> bool:
+        """Whether the queue's last consumer was a worker, and so had no larger prefetch."""
+        last = self._stopped_at.get(queue, -inf)
+        if queue in self._gone_round:
+            self._gone_round.remove(queue)
+            return True
+        return queue in self._holders or last > self._context.now - WORD_LASTS
+
+    def note_gone_round(self, queue: str) -> None:
+        """The worker has left the returns in order, and is about to take them all."""
+        self._gone_round.add(queue)
 
     def note_listed(self, queue: str, tag: str, term: float) -> None:
         """A frozen worker cannot tell a newcomer of itself, but the statistics can."""

@@ -18,6 +18,9 @@ from sacctl.core.working.lane import Lane
 from sacctl.core.working.narrator import Narrator
 from sacctl.core.working.window import Window
 
+KEY_BUSY = 0.01
+"""How soon to look again whether another partition has finished with a key."""
+
 
 class Stage(Enum):
     RESETTING = auto()
@@ -68,6 +71,7 @@ class Turn:
         self._prefetch, self._batch_due = prefetch, 0.0
         self.live, self.held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self.held])]
+        self._shares_keys = bool(origin.group and context.rules.key)
         self._owed = 0.0
         """The handler time that lagging jobs have had, and that new live ones are to get next."""
 
@@ -210,11 +214,14 @@ class Turn:
         job = lane.next_retry() if is_retry else self._take(lane.window)
         if job is None:
             return
+        if is_retry and job.is_held:
+            context.quota.started += job.size
+        if self._shares_keys and not self._claim_keys(job):
+            self._put_off(job, KEY_BUSY)
+            return
         job.is_lagging = self.held is not None and lagging is not None
         context.quota.at_work += 1
         context.quota.lagging += job.is_lagging
-        if is_retry and job.is_held:
-            context.quota.started += job.size
         if job.must_park:
             job.step, reason = Step.PARKING, job.last_error or ""
             context.do(
@@ -225,6 +232,15 @@ class Turn:
             job.attempt, job.attempted_size = job.attempt + 1, len(job.deliveries)
             self.running[job.id] = job
             context.do(Attempt(self.origin, job.id, job.deliveries, job.attempt))
+
+    def _claim_keys(self, job: Job) -> bool:
+        context, queue = self._context, self.origin.queue
+        if key := context.spread.note(job, queue, context.now):
+            self._narrator.warn(
+                f"warning: the key '{key}' is on '{queue}' and on another partition, so its "
+                "messages keep no order. Partition by the same field as --key."
+            )
+        return context.spread.claim(job)
 
     def _take(self, window: Window) -> Job | None:
         context, count = self._context, 1
@@ -295,6 +311,8 @@ class Turn:
 
     def _free_handler(self, job: Job) -> None:
         self.running.pop(job.id, None)
+        if self._shares_keys:
+            self._context.spread.release(job)
         self._context.quota.at_work -= 1
         self._context.quota.lagging -= job.is_lagging
 

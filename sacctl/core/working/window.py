@@ -65,6 +65,14 @@ class Window:
         self._behind.extend(deliveries)
         self.admit()
 
+    def renumber(self, again: list[Delivery]) -> None:
+        """The same messages have been delivered anew, before any of them has started."""
+        tags = dict(zip(self.held, (each.tag for each in again), strict=True))
+        for old, new in zip(self.held.values(), again, strict=True):
+            old.tag, old.headers, old.wire_properties = new.tag, new.headers, new.wire_properties
+        self.held = {each.tag: each for each in self.held.values()}
+        self._free_keys = [(tags[tag], key) for tag, key in self._free_keys]
+
     def of_key(self, key: str | None) -> Sequence[Delivery]:
         return self._behind if key is None else self._by_key.get(key, ())
 

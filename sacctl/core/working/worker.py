@@ -88,6 +88,9 @@ class Worker:
     def subscription(self, tag: str) -> Subscription:
         return self._by_tag[tag]
 
+    def split_keys(self, now: float) -> dict[str, str]:
+        return self._context.spread.split_keys(now)
+
     def lasting_trouble(self, now: float) -> str | None:
         return self.trouble if now - self._context.outage.trouble_since >= LASTING else None
 
@@ -232,12 +235,15 @@ class Worker:
             subscription.inspected(None)
             if is_joining:
                 self._lost(subscription, events.Lost(subscription.tag, found))
+            self._go_on(subscription)
             return
         subscription.inspected(found)
         if is_joining or (subscription.is_open and subscription.turn):
             self._limits[subscription.queue].inspected(subscription, found)
         if is_joining:
             self._subscribe(subscription)
+        else:
+            self._go_on(subscription)
 
     def _subscribe(self, subscription: Subscription) -> None:
         prefetch = self.prefetch.current
@@ -311,6 +317,17 @@ class Worker:
         self._limits[subscription.queue].note_return(subscription)
         self.prefetch.note_returned(subscription, len(subscription.window.held))
 
+    def _limit_marked(self, event: events.LimitMarked) -> None:
+        self._limits[event.queue].marks_under_way -= 1
+        if subscription := self.subscriptions.get(event.queue):
+            self._go_on(subscription)
+
+    def _went_round(self, subscription: Subscription, event: events.WentRound) -> None:
+        subscription.went_round(event.deliveries)
+        if event.deliveries is None:
+            self._succession.note_gone_round(subscription.queue)
+        self._go_on(subscription)
+
     def _more_returned(self, subscription: Subscription, event: events.MoreWereReturned) -> None:
         self.prefetch.note_returned(subscription, event.count)
 
@@ -355,10 +372,14 @@ class Worker:
 
     def _delivered(self, subscription: Subscription, event: events.Delivered) -> None:
         before, round_trip = subscription.turn, self._proofs.round_trip if self._proofs else 0.0
-        self._last_busy = self._context.now
+        self._last_busy, is_first = self._context.now, not subscription.has_had_messages
         self.tally.delivered(subscription.queue, event.deliveries, self._last_busy)
         if not subscription.delivered(event.deliveries, round_trip):
             self._lose(subscription, "the queue has taken its messages back")
+        elif event.deliveries[0].redelivered and subscription.is_open:
+            self._limits[subscription.queue].note_redelivery(subscription)
+            if is_first and not self._succession.knows_predecessor(subscription.queue):
+                subscription.doubt_returns()
         self._after_arrival(subscription, before)
 
     def _keys_read(self, subscription: Subscription, _: object) -> None:
@@ -490,6 +511,8 @@ class Worker:
             return False
         if not proofs.lease.may_start(self._context.now) or proofs.is_overdue(subscription.tag):
             return False
+        if self._limits[subscription.queue].marks_under_way:
+            return False
         is_ours = turn.stage is Stage.WORKING
         if not (is_ours or self._succession.take_over(subscription, turn, proofs)):
             return False
@@ -580,6 +603,8 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.DestinationStopped: Worker._destination_stopped,
     events.Settled: Worker._settled,
     events.MoreWereReturned: Worker._more_returned,
+    events.WentRound: Worker._went_round,
+    events.LimitMarked: Worker._limit_marked,
     events.Left: Worker._left,
     events.AskedAside: Worker._asked_aside,
     events.StopRequested: Worker._stop_requested,

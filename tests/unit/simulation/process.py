@@ -38,6 +38,7 @@ class Process:
         self.is_alive, self.inbox, self.said = True, None, []
         self.connection = self.control = self.deadline = None
         self.consumers, self.running, self._last_attempts, self._inspections = {}, {}, {}, {}
+        self._rounds = set()
         self.remembers = {}
         """For each subscription's handler, how many acks the queue had had from others."""
         self.own_acks = dict.fromkeys(world.queues, 0)
@@ -124,7 +125,9 @@ class Process:
 
     def _inspection(self, queue):
         mark = queue.mark if self.may_mark else None
-        return Inspection(queue.behaviour, mark, not (queue.returned or queue.held))
+        return Inspection(
+            queue.behaviour, mark, not (queue.returned or queue.held), False, queue.ready > 0
+        )
 
     # The actions
 
@@ -164,12 +167,19 @@ class Process:
                 self._cut_off([each for each in self.running if each[0] == tag])
                 self.remembers.pop(tag, None)
                 self.local(0.002, self.tell, events.DestinationStopped(tag))
+            case actions.Settle(tag) | actions.Leave(tag) if tag in self._rounds:
+                self.local(0.01, self._carry_out, action)
             case actions.Settle(tag):
                 self.ask(lambda: events.Settled(tag, queue.ready > 0))
             case actions.Leave():
                 world.spawn(self._leave(queue, consumer, action), self.local)
-            case actions.MarkLimit(name, mark) if self.may_mark:
-                self.up(self.connection, setattr, world.queues[name], "mark", mark)
+            case actions.GoRound():
+                self._rounds.add(action.tag)
+                world.spawn(self._go_round(queue, consumer, action), self.local)
+            case actions.MarkLimit(name, mark):
+                if self.may_mark:
+                    self.up(self.connection, setattr, world.queues[name], "mark", mark)
+                self.local(2 * self.latency + 0.001, self.tell, events.LimitMarked(name))
             case actions.SetDeadline(at):
                 self.deadline = at
                 world.later(at - now, self._guard, at)
@@ -234,28 +244,43 @@ class Process:
         self.own_acks[queue.name] += queue.acked - before
 
     def _leave(self, queue, consumer, action):
-        def on_longer(length):
-            self.tell(events.MoreWereReturned(action.tag, length))
-
         connection = self.connection
         if action.after_standbys:
             yield 0.2 + 16 * self.latency
         self.holding.leave(action.tag)
         if action.circuit and connection:
-            steps = self.world.go_round(queue, consumer, action.circuit, self.latency, on_longer)
-            for pause in steps:
-                yield pause
-                # Nothing crosses a silent network, and a lapse closes all its channels.
-                while connection.held is not None and connection is self.connection:
-                    yield 0.1
-                if connection is not self.connection:
-                    break
-                self.tell(events.Proved(action.tag, self.world.now, 2 * self.latency))
+            yield from self._circle(queue, consumer, action, None)
         elif consumer:
             self.up(connection, queue.close, consumer, action.last_ack)
         yield 2 * self.latency
         self.consumers.pop(action.tag, None)
         self.tell(events.Left(action.tag))
+
+    def _go_round(self, queue, consumer, action):
+        again = []
+        yield self.latency
+        if not action.circuit.by_nack and len(queue.line) > 1:
+            again = list(action.circuit.held)
+        elif self.connection is consumer.connection:
+            yield from self._circle(queue, consumer, action, again)
+        self._rounds.remove(action.tag)
+        self.tell(events.WentRound(action.tag, again or None))
+
+    def _circle(self, queue, consumer, action, again):
+        def on_longer(length):
+            self.tell(events.MoreWereReturned(action.tag, length))
+
+        connection, circuit = self.connection, action.circuit
+        if connection is None:
+            return
+        for pause in self.world.go_round(queue, consumer, circuit, self.latency, on_longer, again):
+            yield pause
+            # Nothing crosses a silent network, and a lapse closes all its channels.
+            while connection.held is not None and connection is self.connection:
+                yield 0.1
+            if connection is not self.connection:
+                break
+            self.tell(events.Proved(action.tag, self.world.now, 2 * self.latency))
 
     # The handler
 

@@ -155,10 +155,10 @@ class World:
         if not hearers and isinstance(notice, Takeover):
             sender.process.down(sender, sender.process.tell, events.Vanished(notice))
 
-    def go_round(self, queue, consumer, circuit, round_trip, on_longer=lambda length: None):
-        """As `sacctl.ops.returns` does it."""
+    def go_round(self, queue, consumer, circuit, round_trip, on_longer=lambda _: None, again=None):
+        """As `sacctl.ops.returns` does it. With a list for `again`, the consumer may stay."""
         lap, arrived, hand = Lap(circuit.held), [], [each.tag for each in circuit.held]
-        consumer.on_delivery = arrived.append
+        on_delivery, consumer.on_delivery = consumer.on_delivery, arrived.append
         while lap.wanted and consumer in queue.line:
             yield round_trip
             arrived.clear()
@@ -177,7 +177,10 @@ class World:
         if lap.length and lap.length > len(circuit.held):
             on_longer(lap.length)
             yield 0.2 + 8 * round_trip
-        queue.close(consumer)
+        if again is not None and circuit.by_nack and lap.length == len(circuit.held):
+            consumer.on_delivery, again[:] = on_delivery, arrived
+        else:
+            queue.close(consumer)
 
     # The verdict
 
