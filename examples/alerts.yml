@@ -36,9 +36,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.queue }}: {{ $labels.code }}. Run sacctl status for the fix."
-      # The finding is also there while it is only likely that messages are held.
+      # The finding is also there while it is only likely that messages are held. For keys
+      # that are only slow it is a note.
       - alert: SacKeysHeld
-        expr: sacctl_finding{code="held"} == 1
+        expr: sacctl_finding{code="held", severity="warning"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:

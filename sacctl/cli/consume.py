@@ -157,7 +157,7 @@ def consume(
         bool,
         typer.Option(
             "--hold",
-            help="Move a failing key's messages to QUEUE.held and retry them there, "
+            help="Move the messages of a key that fails, is throttled or is slow to QUEUE.held, "
             "so that the other keys go on.",
             rich_help_panel=_FAILING,
         ),

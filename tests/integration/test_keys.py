@@ -45,7 +45,7 @@ def test_no_backlog_of_large_bodies_outlasts_a_lease(lab):
 def test_a_key_on_two_partitions_is_a_finding(lab):
     """K18."""
     lab.declare("classic", "--partitions", 2)
-    worker = lab.worker("a", "--key", "run", "--", "true")
+    worker = lab.worker("a", "--key", "run", "--parallel", 2, "--", "true")
     lab.run("publish", "q", "--count", 20, "--keys", 20)
     worker.said("keep no order")
     queues = lab.json("status", "q", code=None)["queues"]

@@ -257,7 +257,9 @@ class Subscription:
 
     def _go_round(self, more_may_wait: bool) -> None:
         held = list(self.window.held.values())
-        if not (more_may_wait and self._among_returns and self.state in _STARTING):
+        # Going round can end in leaving, and near the limit the worker would not get back in.
+        can_afford = not self.is_near_limit
+        if not (more_may_wait and can_afford and self._among_returns and self.state in _STARTING):
             self._doubts_returns = False
         elif len(held) < self.prefetch:
             self.inspect(GAP_IN_RETURNS / 5)
