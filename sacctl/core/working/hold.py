@@ -274,8 +274,9 @@ class Hold:
                 self._failing.pop(job.id, None)
         for key in new if stored else ():
             cause, place = self.keys[key].cause, held_name(self._name)
-            text = f"holding the {cause} key '{shorten(key, 80)}' in '{place}'"
-            self._tell_of_key("held", f"{text}, so that the others go on", turn, key, cause=cause)
+            text = f"holding the key '{shorten(key, 80)}' in '{place}', so that the others go on"
+            text += f"; it is {cause}" * (cause != "failing")
+            self._tell_of_key("held", text, turn, key, cause=cause)
 
     def _forget(self, keys: list[str]) -> None:
         self.live.watched_waiting.difference_update(keys)
