@@ -107,7 +107,7 @@ MUTANTS = [
     ),
     Mutant(
         "failed-batch", "core/working/turn.py",
-        "self._halve(job, reason)", "return self._record(job)",
+        "> 1:\n            self._halve(job, reason)", "> 1:\n            return self._record(job)",
         "--batch 10 --fault term --rounds 1", "lost",
     ),
     Mutant(
@@ -155,12 +155,12 @@ MUTANTS = [
         "may_open and (queue.is_read or queue.is_surely_empty)", "may_open",
         "--hold --fault kill --rounds 1", "reordered",
         # A few held messages are read before the wait for the predecessor is over. Many are not.
-        in_both=(("core/working/held_queue.py", "= now, now + PATIENCE,", "= now + 2, now + 3,"),),
+        in_both=(("core/working/held_queue.py", "= now, now + PATIENCE", "= now + 2, now + 3"),),
     ),
     Mutant(
         "copy-before-ack", "core/working/hold.py",
-        "            self._queue.store(self._moving)\n",
-        "            self._queue.store(self._moving)\n"
+        "            self.queue.store(self._moving)\n",
+        "            self.queue.store(self._moving)\n"
         "            first, *others = tags = [each.tag for each in self._moving]\n"
         "            ack = actions.Ack(self._tag, first, len(tags), False, False, others)\n"
         "            self._context.do(ack)\n",
@@ -174,6 +174,11 @@ MUTANTS = [
             ),
             ("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
         ),
+    ),
+    Mutant(
+        "missing-copies", "core/working/held_queue.py",
+        "self.loss, news.found = found.loss, ", "self.loss, news.found = None, ",
+        "--hold --fault kill --rounds 1", "lost",
     ),
 ]  # fmt: skip
 

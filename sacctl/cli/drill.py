@@ -90,7 +90,8 @@ def drill(
         bool,
         typer.Option(
             "--hold",
-            help="Give the workers --hold, and make keys fail and recover during the faults.",
+            help="Give the workers --hold, and make keys fail and recover during the faults. "
+            "With --post some are throttled, and with --parallel one is slow.",
         ),
     ] = False,
     heartbeat: Annotated[
@@ -200,6 +201,17 @@ def _conditions(report: "DrillReport") -> Iterator[str]:
             f"{sum(bool(each.keys_resuming) for each in rounds):,} a resuming one, and "
             f"{sum(bool(each.during_move) for each in rounds):,} began during a move."
         )
+        for kind, needs, counts in (
+            ("throttled", "--post", [each.keys_throttled for each in rounds]),
+            ("slow", "--parallel 2 or more, and no --batch", [each.keys_slow for each in rounds]),
+        ):
+            if None in counts:
+                yield f"  No key was made {kind}: that needs {needs}."
+            elif counts:
+                yield f"  {sum(map(bool, counts)):,} met a held key that was {kind}."
+    if (purged := report.purged) and purged.passed is not None:
+        end = "A worker passed them" if purged.passed else "None was passed, and all were put back"
+        yield f"Held messages that were purged: {purged.messages:,}. {end}."
     if report.failed_attempts:
         yield f"Attempts that were made to fail: {report.failed_attempts:,}."
     if report.failed_batches or report.partial_batches:

@@ -1,8 +1,9 @@
-"""For `--hold`: makes messages fail until the drill mends them, and tracks their keys."""
+"""For `--hold`: makes keys fail, be throttled or be slow until the drill mends them."""
 
 import random
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
@@ -16,6 +17,8 @@ class Cast:
     resuming: list[str] = field(default_factory=list)
     late: list[str] = field(default_factory=list)
     """Keys that have failed for about as long as a worker waits before it holds a key."""
+    throttled: list[str] = field(default_factory=list)
+    slow: list[str] = field(default_factory=list)
 
 
 class BadEvents:
@@ -24,13 +27,16 @@ class BadEvents:
     def __init__(self, testbed: Testbed, crew: Crew) -> None:
         self._folder, self._crew = testbed.bad_folder, crew
         self._chance = random.Random(testbed.setup.seed)
+        self._parts = ["held", "resuming", "late"]
+        self._parts += ["throttled"] * testbed.setup.throttles_a_key
+        self._parts += ["slow"] * testbed.setup.slows_a_key
         self._folder.mkdir()
 
     def has_keys_to_spare(self) -> bool:
         """Whether enough keys have finished resuming for a new round to have its own held."""
         latest = self._crew.latest_of_key
         return all(
-            sum(not latest[key].held for key in keys) >= min(len(keys), len(fields(Cast)) + 1)
+            sum(not latest[key].held for key in keys) >= min(len(keys), len(self._parts) + 1)
             for keys in self._crew.keys_by_queue.values()
         )
 
@@ -41,14 +47,25 @@ class BadEvents:
             shuffled = self._chance.sample(sorted(keys), len(keys))
             # The last round's keys may still be resuming, so they are picked last.
             chosen = sorted(shuffled, key=lambda key: self._crew.latest_of_key[key].held)[:-1]
-            for part, key in zip((cast.held, cast.resuming, cast.late), chosen, strict=False):
-                part.append(key)
+            for part, key in zip(self._parts, chosen, strict=False):
+                getattr(cast, part).append(key)
+        if cast.slow:  # One on each partition could leave a worker no free handler.
+            cast.slow = [self._chance.choice(cast.slow)]
         return cast
 
     def spoil(self, keys: Iterable[str]) -> None:
         """Make the next message of each of these keys fail."""
         for key in keys:
             (self._folder / key).touch()
+
+    def throttle(self, keys: list[str]) -> None:
+        for key in keys:
+            (self._folder / f"{key}.throttled").touch()
+        self.spoil(keys)
+
+    def slow_down(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            (self._folder / f"{key}.slow").touch()
 
     def mend(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -57,16 +74,18 @@ class BadEvents:
             for mark in self._folder.glob(f"{key}.*"):
                 mark.unlink()
 
-    def are_held(self, keys: Iterable[str], since: float) -> bool:
-        """Whether each key's latest attempt began after `since`, and failed in `QUEUE.held`."""
-        attempts = map(self._crew.latest_of_key.__getitem__, keys)
-        return all(each.held and each.is_bad and each.started > since for each in attempts)
+    def is_held(self, key: str, trouble: str, since: float) -> bool:
+        """Whether its latest attempt began after `since`, and had that trouble in `QUEUE.held`."""
+        latest = self._crew.latest_of_key[key]
+        return latest.held and latest.trouble == trouble and latest.started > since
 
     def have_recovered(self, keys: Iterable[str]) -> bool:
-        return not any(self._crew.latest_of_key[key].is_bad for key in keys)
+        return not any(self._crew.latest_of_key[key].trouble for key in keys)
 
-    def count_on(self, queues: set[str]) -> tuple[int, int]:
-        """How many keys are held and failing, and how many are resuming."""
+    def count_on(self, queues: set[str]) -> Counter[str]:
+        """How many held keys are failing, throttled, slow and resuming."""
         latest = [a for a in self._crew.latest_of_key.values() if a.held and a.queue in queues]
-        failing = sum(attempt.fails and not attempt.fails_by_chance for attempt in latest)
-        return failing, len(latest) - failing
+        return Counter(
+            each.trouble or ("failing" if each.fails and not each.fails_by_chance else "resuming")
+            for each in latest
+        )

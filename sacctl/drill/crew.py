@@ -89,7 +89,7 @@ class Crew:
             if attempt.fails_by_chance:
                 self.failed_batches += attempt.done
             elif attempt.fails:
-                self.failed = self.failed if attempt.is_bad else attempt
+                self.failed = attempt if attempt.trouble in (None, "slow") else self.failed
             elif attempt.done:
                 self._count(attempt.key, attempt.seq)
 
@@ -104,6 +104,9 @@ class Crew:
             for member in self.members
             for queue, started, ended in member.left_open
         )
+
+    def times_told(self, event: str) -> int:
+        return sum(member.times_told(event) for member in self.members)
 
     def has_handled(self, attempt: Attempt) -> bool:
         """Whether that attempt's message is done by now, or has been passed."""

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 PULSE = 0.01
 FAILED_BATCHES = PARTIAL_BATCHES = 0.2
 """The shares of batches that fail as a whole, and that are answered with `ok K`."""
+SLOWER = 0.4
+"""How much longer each message of a slow key takes, which is well behind a worker's pace."""
 
 Records = list[dict[str, Any]]
 
@@ -33,7 +35,10 @@ class Script(NamedTuple):
     fail_file: str
     """A handler that finds this file renames it after its message, which fails until it is gone."""
     bad_folder: str | None = None
-    """A file in it that is named after a key is a `fail_file` for that key alone."""
+    """A file in it that is named after a key is a `fail_file` for that key alone.
+
+    While it has `KEY.throttled`, that failure asks for a pause. With `KEY.slow`, the key is slow.
+    """
 
 
 class Handling:
@@ -47,7 +52,11 @@ class Handling:
         culprit = bad or next(
             (each for each in records if _must_fail(each, script.fail_file)), None
         )
-        self._is_bad = bool(bad)
+        self.trouble = None
+        if bad:
+            self.trouble = "throttled" if _is(bad, "throttled", script.bad_folder) else "failing"
+        elif _is(records[0], "slow", script.bad_folder):
+            self.trouble, self._due = "slow", self._due + SLOWER
         self.records, self._fails_by_chance = [culprit] if culprit else records, False
         if len(self.records) > 1:
             first = records[0]
@@ -73,7 +82,7 @@ class Handling:
                 *(each.get(field) for field in ("queue", "turn", "key", "seq", "redelivered")),
                 *(self.started, now, done, self.fails),
                 each["headers"].get("x-delivery-count", 0),
-                *(self._fails_by_chance, self.is_partial, self._is_bad, each.get("held", False)),
+                *(self._fails_by_chance, self.is_partial, self.trouble, each.get("held", False)),
             ]
             for each in self.records
         ]
@@ -87,6 +96,10 @@ def _must_fail(record: dict[str, Any], fail: str) -> bool:
 def _is_bad(record: dict[str, Any], folder: str | None) -> bool:
     request = f"{folder}/{record.get('key')}"
     return folder is not None and _is_marked(request, f"{request}.{record.get('seq')}")
+
+
+def _is(record: dict[str, Any], trouble: str, folder: str | None) -> bool:
+    return folder is not None and os.access(f"{folder}/{record.get('key')}.{trouble}", os.F_OK)
 
 
 def _is_marked(request: str, mark: str) -> bool:

@@ -50,8 +50,8 @@ class Attempt(msgspec.Struct, array_like=True, gc=False):
     """Whether it stands for a batch that fails, though none of its messages would alone."""
     is_partial: bool = False
     """Whether its batch is answered with `ok K`."""
-    is_bad: bool = False
-    """Whether the drill makes it fail in order to have its key held."""
+    trouble: str | None = None
+    """What the drill makes it in order to have its key held: failing, throttled or slow."""
     held: bool = False
     """Whether its message came from `QUEUE.held`."""
     consumer: str = ""
@@ -267,7 +267,7 @@ class Member(ABC):
 
     def _record(self, attempt: Attempt) -> Record:
         target, fields = self._testbed.target, msgspec.structs.asdict(attempt)
-        for name in "done", "fails", "returns", "fails_by_chance", "is_partial", "is_bad":
+        for name in "done", "fails", "returns", "fails_by_chance", "is_partial", "trouble":
             del fields[name]
         if attempt.fails:
             # A failed attempt can overlap another, but must not count in the message order.

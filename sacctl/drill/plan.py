@@ -54,6 +54,15 @@ class Setup:
     def window(self) -> int:
         return self.prefetch or usual_prefetch(self.parallel, self.batch, self.hold)
 
+    @property
+    def throttles_a_key(self) -> bool:
+        return self.hold and self.post
+
+    @property
+    def slows_a_key(self) -> bool:
+        """Only a free handler gets a slow key held. In a batch, all keys are as slow as any."""
+        return self.hold and (self.parallel or 1) > 1 and (self.batch or 1) == 1
+
 
 @dataclass(frozen=True)
 class Step:

@@ -29,8 +29,19 @@ class Round(msgspec.Struct):
     keys_held: int | None = None
     """With --hold: how many of the victim's keys were failing in `QUEUE.held` at the fault."""
     keys_resuming: int | None = None
+    keys_throttled: int | None = None
+    keys_slow: int | None = None
+    """Likewise, its held keys that were throttled or slow. None if the drill makes no such keys."""
     during_move: bool | None = None
     """Whether the fault was triggered by messages being moved to `QUEUE.held`."""
+
+
+class Purged(msgspec.Struct):
+    """The held messages that the drill took out of `QUEUE.held` after its last round."""
+
+    messages: int
+    passed: bool | None = None
+    """Whether a worker went on past them. None if the drill ended before that was clear."""
 
 
 class DrillReport(Judgement, kw_only=True):
@@ -56,6 +67,7 @@ class DrillReport(Judgement, kw_only=True):
     keys_held: int | None
     keys_resumed: int | None
     """With --hold: how often the workers logged the events `held` and `resumed`."""
+    purged: Purged | None
     most_returns: int
     """The highest count of returns that a handler of sacctl's saw. A classic queue has none."""
     limit_lifted: bool

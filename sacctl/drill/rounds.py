@@ -1,6 +1,7 @@
 """A drill's rounds: lining the workers up, a fault, and the wait for a successor."""
 
 import asyncio
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +22,9 @@ from sacctl.drill.limit import DeliveryLimit
 from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.peek import Peek
 from sacctl.drill.plan import ISOLATING_FAULTS, Step
-from sacctl.drill.report import Progress, Round
+from sacctl.drill.purge import Purge
+from sacctl.drill.report import Progress, Purged, Round
+from sacctl.drill.turns import LOSS
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
@@ -34,8 +37,8 @@ NODE_LOSS_TIMEOUT = 120.0
 OVERLAP_WINDOW = 0.3
 """How long a long message goes on after its successor has begun, unless it is stopped."""
 LOAD_WITHOUT_FAULTS = 1000
-SMALL_WINDOW = 8
-"""In a smaller window, two keys that fail together look like an outage, and are not held."""
+PASSING_WINDOW = 0.5
+"""How long a worker that has told of missing messages gets to pass them all the same."""
 
 
 class _Stalled(CannotTell):
@@ -60,6 +63,7 @@ class Rounds:
     ) -> None:
         self.played: list[Round] = []
         self.admitted = self.refused = 0
+        self.purged: Purged | None = None
         self._testbed, self._setup, self._crew, self._feeder = testbed, testbed.setup, crew, feeder
         self._limit, self._on_progress = limit, on_progress
         self._progress = Progress()
@@ -93,6 +97,8 @@ class Rounds:
                     self._crew.start_missing()
                     return  # No further round could mend the verdict.
                 await self._line_up(first=False)
+            if self._bad:
+                await self._purge_held(self._bad)
         finally:
             async with self._feeder.lock:
                 feeding.cancel()
@@ -121,7 +127,10 @@ class Rounds:
         during_move = bad and not step.long and await victim.wait_for_move(step.at_commit, 1)
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
         if bad:
-            this.keys_held, this.keys_resuming = bad.count_on(held)
+            keys = bad.count_on(held)
+            this.keys_held, this.keys_resuming = keys["failing"], keys["resuming"]
+            this.keys_throttled = keys["throttled"] if setup.throttles_a_key else None
+            this.keys_slow = keys["slow"] if setup.slows_a_key else None
             this.during_move = bool(during_move)
         self.played.append(this)
 
@@ -158,8 +167,9 @@ class Rounds:
             this.peek_refusal = await peek.refusal()
             this.peeked = this.peek_refusal is None
         if bad:
-            await self._until_held(bad, cast.held, time.time(), "recovering")
-            bad.mend(cast.held + cast.late)
+            troubled = {"failing": cast.held, "throttled": cast.throttled, "slow": cast.slow}
+            await self._until_held(bad, time.time(), "recovering", **troubled)
+            bad.mend(cast.held + cast.late + cast.throttled + cast.slow)
         if failing:
             await self._unblock(failing)
         await self._until_handled("recovering", crew.handled + 1)
@@ -171,19 +181,65 @@ class Rounds:
         with suppress(_Stalled):  # Slow handlers may need longer. The drain sees that they finish.
             await self._until("recovering", lambda: crew.skipped or bad.has_keys_to_spare())
         cast, since = bad.cast(), time.time()
-        if self._setup.window < SMALL_WINDOW:
-            for part in cast.held, cast.resuming:
-                bad.spoil(part)
-                await self._until_held(bad, part, since, "holding keys")
-        else:
-            bad.spoil(cast.held + cast.resuming)
-            await asyncio.sleep(BEHIND / 2)
+        bad.slow_down(cast.slow)
+        await self._until_held(bad, since, "holding keys", slow=cast.slow)
+        bad.spoil(failing := cast.held + cast.resuming)
+        bad.throttle(cast.throttled)
+        await asyncio.sleep(BEHIND / 2)
         bad.spoil(cast.late)
-        await self._until_held(bad, cast.held + cast.resuming, since, "holding keys")
+        await self._until_held(
+            bad, since, "holding keys", failing=failing, throttled=cast.throttled
+        )
         return cast
 
-    async def _until_held(self, bad: BadEvents, keys: list[str], since: float, stage: str) -> None:
-        await self._until(stage, lambda: self._crew.skipped or bad.are_held(keys, since))
+    async def _until_held(
+        self, bad: BadEvents, since: float, stage: str, **by_trouble: list[str]
+    ) -> None:
+        setup, patience = self._setup, STEP_TIMEOUT
+        if by_trouble.get("slow"):  # It fills the prefetch only as the other keys are worked off.
+            patience += round(setup.window * (self._feeder.keys or 1) * (setup.work + 0.002))
+        awaited = [(key, trouble) for trouble, keys in by_trouble.items() for key in keys]
+
+        def have_all_been_held() -> bool:
+            awaited[:] = [each for each in awaited if not bad.is_held(*each, since)]
+            return not awaited
+
+        try:
+            await self._until(stage, lambda: self._crew.skipped or have_all_been_held(), patience)
+        except _Stalled:
+            key, trouble = awaited[0]
+            cause = f"the {trouble} key '{key}' was not seen held within {patience:g} s ({stage})"
+            raise CannotTell(cause) from None
+
+    async def _purge_held(self, bad: BadEvents) -> None:
+        """See that no worker passes missing messages. Then put them back, to be judged too."""
+        crew, keys, stage = self._crew, bad.cast().held[:1], "a purge of held messages"
+        bad.spoil(keys)
+        await self._until_held(bad, time.time(), "holding keys", failing=keys)
+        if crew.skipped:
+            return
+        self._show(stage)
+        await self._end_all()
+        bad.mend(keys)
+        purge = Purge(self._testbed, crew.latest_of_key[keys[0]].queue)
+        self.purged = Purged(await purge.take())
+        told = crew.times_told(LOSS)
+        crew.start_missing()
+        try:
+            await self._until(stage, lambda: crew.skipped or crew.times_told(LOSS) > told)
+        except _Stalled:
+            raise CannotTell("no worker told of the purged messages, or passed them") from None
+        await asyncio.sleep(PASSING_WINDOW + 4 * self._setup.latency)
+        await self._end_all()
+        self.purged.passed = bool(crew.skipped)
+        if not self.purged.passed:
+            await purge.undo()
+        await self._line_up(first=False)
+
+    async def _end_all(self) -> None:
+        """Politely, as a killed worker's last write could arrive after the purge."""
+        await asyncio.gather(*(member.end(signal.SIGTERM) for member in self._crew.members))
+        self._crew.sweep()
 
     async def _until_nothing_is_held(self) -> None:
         """Wait until the workers remove the held mark, as no count shows unacked messages."""

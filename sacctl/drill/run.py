@@ -182,10 +182,7 @@ def _judge(
     peeked = [each.peeked for each in rounds.played if each.peeked is not None]
     lanes = history.lanes
     span = lanes and max(max(x.finished) for x in lanes) - min(min(x.started) for x in lanes)
-    held, resumed = (
-        sum(member.times_told(event) for member in crew.members) if setup.hold else None
-        for event in ("held", "resumed")
-    )
+    held, resumed = map(crew.times_told, ("held", "resumed")) if setup.hold else (None, None)
     if setup.hold and not (held and resumed):
         doubt = doubt or "no key was both held and resumed"
     report = DrillReport(
@@ -206,6 +203,7 @@ def _judge(
         requests_left_open=crew.count_requests_left_open() if setup.post else None,
         keys_held=held,
         keys_resumed=resumed,
+        purged=rounds.purged,
         most_returns=crew.most_returns,
         limit_lifted=limit.is_lifted,
         declared=testbed.declared,

@@ -130,8 +130,10 @@ class _Connection(asyncio.Protocol):
             self._timer = asyncio.get_running_loop().call_later(pause, self._work, handling)
             return
         self._end_work()
-        status = 500 if handling.fails else 200
-        head = h11.Response(status_code=status, headers=[("Content-Length", "0")])
+        status, headers = 500 if handling.fails else 200, [("Content-Length", "0")]
+        if handling.trouble == "throttled":
+            status, headers = 429, [*headers, ("Retry-After", "1")]
+        head = h11.Response(status_code=status, headers=headers)
         self._transport.write(self._http.send(head) + self._http.send(h11.EndOfMessage()))
         if self._http.our_state is h11.DONE:
             self._http.start_next_cycle()

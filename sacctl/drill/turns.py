@@ -5,6 +5,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+LOSS = "--accept-loss"
+"""A warning of missing held messages has these words, and no event of its own."""
+
 
 class Turns:
     def __init__(self, events: Path) -> None:
@@ -39,7 +42,7 @@ class Turns:
             self._read += len(line) + 1
             with suppress(ValueError, KeyError):
                 told = json.loads(line)
-                self._counts[told["event"]] += 1
+                self._counts[LOSS if LOSS.encode() in line else told["event"]] += 1
                 if told["event"] == "active":
                     self._latest[told["queue"]] = told["turn"]
                 elif told["event"] in ("left", "lost"):

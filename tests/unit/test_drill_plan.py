@@ -65,3 +65,16 @@ def test_the_type_that_a_consumer_declares_is_drilled():
 def test_a_declared_queue_with_no_standbys_is_refused(declared, words):
     with pytest.raises(WrongKind, match=words):
         setup_for(declared, Setup(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_slow"),
+    [
+        ({}, False),
+        ({"parallel": 1}, False),
+        ({"parallel": 2}, True),
+        ({"parallel": 2, "batch": 5}, False),
+    ],
+)
+def test_a_key_is_made_slow_only_where_a_worker_would_hold_it(options, is_slow):
+    assert Setup(1, hold=True, **options).slows_a_key == is_slow

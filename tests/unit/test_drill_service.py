@@ -49,3 +49,25 @@ def test_a_request_is_judged_until_its_worker_closes_it_or_is_frozen(tmp_path, i
     assert (queue, turn, seq, done) == ("q", "t1", 7, is_frozen)
     assert (finished == service.frozen_at) == is_frozen
     assert [ended > finished for _, _, ended in service.left_open] == [True] * is_frozen
+
+
+def test_a_throttled_key_is_asked_to_wait(tmp_path):
+    trace, turns = tmp_path / "trace", Turns(tmp_path / "events")
+    for name in "trace", "a", "a.throttled":
+        (tmp_path / name).touch()
+    turns.events.write_text('{"event": "active", "queue": "q", "turn": "t1"}\n')
+    files = (str(tmp_path / name) for name in ("trace", "hold", "fail", ""))
+    service = Service(Script(1, 0, 1, *files), False, turns)
+
+    async def post():
+        await service.open()
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(service.url[17:-1]))
+        writer.write(REQUEST[:-2] + b"Sacctl-Header-sacctl-key: a\r\n\r\n")
+        answer = await reader.readuntil(b"\r\n\r\n")
+        writer.close()
+        service.close()
+        return answer
+
+    answer = asyncio.run(post())
+    assert b" 429 " in answer and b"Retry-After: 1\r\n" in answer
+    assert '"throttled"' in trace.read_text()
