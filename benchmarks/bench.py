@@ -13,7 +13,7 @@ from itertools import cycle
 from pathlib import Path
 
 from distance import round_trips
-from holding import holding, others_rate
+from holding import holding, others_rate, posted_rate
 from idle import CONSUMERS_OF_A_QUEUE, QUEUES, idle_cost
 from rig import (
     PEER,
@@ -204,6 +204,15 @@ def timing(measure):
     return partial(with_flowing_queue, measure=measure)
 
 
+def fairness_row(title, trouble, troubled, count):
+    ours, healthy = (
+        partial(posted_rate, trouble=trouble, troubled=troubled, count=count, is_troubled=each)
+        for each in (True, False)
+    )
+    title = f"`--hold --post --parallel 8`: the other keys, {title}"
+    return title, "the same, with all keys healthy", "/s", 0.7, ours, healthy
+
+
 ROWS = [
     ("`publish`", "aio-pika, 500 confirms at a time", "/s", 3, publish_rate,
      lambda kind: publish_rate(kind, *PEER, "publish_aio_pika")),
@@ -260,6 +269,9 @@ ROWS = [
     ("`--hold --parallel 4`, the same", "the same, with none failing", "/s", 0.7,
      lambda kind: others_rate(kind, True, 40_000, "--parallel", 4),
      lambda kind: others_rate(kind, False, 40_000, "--parallel", 4)),
+    fairness_row("beside a throttled one", "throttled", 1, 4000),
+    fairness_row("with 100 of 500 down", "down", 100, 8000),
+    fairness_row("beside a slow one, 2 s a request, with 4,000 events waiting", "slow", 1, 4000),
 ]  # fmt: skip
 IDLE = f"the broker's CPU, with {QUEUES * CONSUMERS_OF_A_QUEUE} idle workers on {QUEUES} queues"
 

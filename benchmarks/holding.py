@@ -9,10 +9,12 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from rig import api, background, new_file, queue, run, until
+from rig import api, background, free_port, new_file, queue, run, until
 
 RECEIVER = sys.executable, Path(__file__).with_name("receivers.py")
 HOLD = "--key", "account", "--hold"
+POSTED, MOST_SECONDS = 40_000, 50
+"""A healthy run takes about ten seconds, so that a stall of one second shows."""
 
 
 @contextmanager
@@ -51,6 +53,32 @@ def others_rate(kind, is_broken, count, *options):
         began, before = time.monotonic(), tally.stat().st_size
         until(lambda: tally.stat().st_size >= others)
         return (others - before) / (time.monotonic() - began)
+
+
+def posted_rate(kind, trouble, troubled, count, is_troubled):
+    """Of the other accounts, from the worker's first request to their last event.
+
+    Of 500 accounts, the first `troubled` have `count` events, which are spread among the rest.
+    In a row, they would slow the healthy run too. A run that stalls is cut off.
+    """
+    chance, port, handled = random.Random(1), free_port(), new_file()
+    others = POSTED - count
+    accounts = [chance.randrange(troubled) for _ in range(count)]
+    accounts += [chance.randrange(troubled, 500) for _ in range(others)]
+    chance.shuffle(accounts)
+    handled.touch()
+    service = "customers", handled, port, trouble if is_troubled else "healthy"
+    options = *HOLD, "--parallel", 8, "--post", f"http://127.0.0.1:{port}/"
+    with (
+        events_of(kind, accounts) as name,
+        background(*RECEIVER, *service, troubled),
+        background("sacctl", "consume", name, *options),
+    ):
+        first = until(handled.read_bytes).splitlines(keepends=True)[0]
+        began, whole = float(first), len(first) * (1 + others)
+        until(lambda: handled.stat().st_size >= whole or time.time() > began + MOST_SECONDS)
+        _, *times = map(float, handled.read_bytes().split())
+    return len(times) / (times[-1] - began if len(times) >= others else MOST_SECONDS)
 
 
 def takeover_seconds(kind, held=20_000):

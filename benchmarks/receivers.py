@@ -1,6 +1,7 @@
 """Where the messages of the rows about services end. Given a COUNT, it prints its rate.
 
 receivers.py store COUNT | sleep [SECONDS] | serve COUNT SECONDS PORT | tally FILE 0|1
+    | customers FILE PORT TROUBLE TROUBLED
 """
 
 import asyncio
@@ -11,6 +12,8 @@ import sqlite3
 import sys
 import tempfile
 import time
+
+NO_CONTENT = b"HTTP/1.1 204 No Content\r\n\r\n"
 
 
 class Meter:
@@ -80,6 +83,37 @@ def sleep(start=None):
 def serve(count, seconds, port):
     """An HTTP service that costs next to nothing, so that it is the client that is measured."""
     meter, seconds = Meter(int(count)), float(seconds)
+    _listen(port, lambda _: (seconds, NO_CONTENT, lambda: meter.note(1)))
+
+
+def customers(file, port, trouble, troubled):
+    """An HTTP service at which the accounts below `troubled` are throttled, down, slow or healthy.
+
+    It writes the time of its first request, and then the time of each event of the other accounts.
+    """
+    handled = os.open(file, os.O_WRONLY | os.O_APPEND)
+    healthy = 0, NO_CONTENT
+    in_trouble = {
+        "healthy": healthy,
+        "throttled": (0, b"HTTP/1.1 429 Wait\r\nRetry-After: 30\r\nContent-Length: 0\r\n\r\n"),
+        "down": (0, b"HTTP/1.1 503 Down\r\nContent-Length: 0\r\n\r\n"),
+        "slow": (2, NO_CONTENT),
+    }[trouble]
+
+    def note():
+        os.write(handled, b"%.6f\n" % time.time())
+
+    def respond(body):
+        if not os.fstat(handled).st_size:
+            note()
+        is_other = json.loads(body)["account"] >= int(troubled)
+        return (*healthy, note) if is_other else (*in_trouble, lambda: None)
+
+    _listen(port, respond)
+
+
+def _listen(port, respond):
+    """For a body, `respond` gives the seconds to take, the answer, and what to call after it."""
 
     class Service(asyncio.Protocol):
         unread = b""
@@ -92,11 +126,12 @@ def serve(count, seconds, port):
             head, is_whole, body = self.unread.partition(b"\r\n\r\n")
             if is_whole and len(body) >= int(re.search(rb"(?i)content-length: (\d+)", head)[1]):
                 self.unread = b""
-                loop.call_later(seconds, self.answer) if seconds else self.answer()
+                seconds, *rest = respond(body)
+                loop.call_later(seconds, self.answer, *rest) if seconds else self.answer(*rest)
 
-        def answer(self):
-            self.transport.write(b"HTTP/1.1 204 No Content\r\n\r\n")
-            meter.note(1)
+        def answer(self, response, then):
+            self.transport.write(response)
+            then()
 
     loop = asyncio.new_event_loop()
     loop.run_until_complete(loop.create_server(Service, "127.0.0.1", int(port)))

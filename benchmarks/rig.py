@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,11 @@ def api(method, path, **body):
 
 def new_file():
     return Path(FOLDER.name, str(next(_numbers)))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def run(*command, **options):

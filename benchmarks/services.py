@@ -3,13 +3,22 @@
 import json
 import random
 import re
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from rig import PEER, background, new_file, output_rate, peak_megabytes, queue, run, until
+from rig import (
+    PEER,
+    background,
+    free_port,
+    new_file,
+    output_rate,
+    peak_megabytes,
+    queue,
+    run,
+    until,
+)
 
 RECEIVER = sys.executable, Path(__file__).with_name("receivers.py")
 SLOW_START = "--stream", "--", *RECEIVER, "sleep", 3
@@ -54,8 +63,7 @@ def batched_cat_rate(kind, count=60_000):
 
 def posting(kind, count, seconds, parallel, run_it=run, ours=True):
     """The rate that the service saw, and what `run_it` returned."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     merged = "sh", "-c", 'exec "$@" 2>&1', "-"
     service = background(*merged, *RECEIVER, "serve", count, seconds, port, subscribed=False)
     with queue(kind, count, keys=1000) as name, service as (_, said):
