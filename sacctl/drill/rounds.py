@@ -38,7 +38,7 @@ OVERLAP_WINDOW = 0.3
 """How long a long message goes on after its successor has begun, unless it is stopped."""
 LOAD_WITHOUT_FAULTS = 1000
 PASSING_WINDOW = 0.5
-"""How long a worker that has told of missing messages gets to pass them all the same."""
+"""How long a queue has to stand still, once a worker has told of its missing messages."""
 
 
 class _Stalled(CannotTell):
@@ -221,7 +221,7 @@ class Rounds:
         self._show(stage)
         await self._end_all()
         bad.mend(keys)
-        purge = Purge(self._testbed, crew.latest_of_key[keys[0]].queue)
+        purge = Purge(self._testbed, queue := crew.latest_of_key[keys[0]].queue)
         self.purged = Purged(await purge.take())
         told = crew.times_told(LOSS)
         crew.start_missing()
@@ -229,7 +229,11 @@ class Rounds:
             await self._until(stage, lambda: crew.skipped or crew.times_told(LOSS) > told)
         except _Stalled:
             raise CannotTell("no worker told of the purged messages, or passed them") from None
-        await asyncio.sleep(PASSING_WINDOW + 4 * self._setup.latency)
+        await asyncio.sleep(window := PASSING_WINDOW + 4 * self._setup.latency)
+        # A worker that goes on all the same may have other keys' messages to work off first.
+        await self._until(
+            stage, lambda: crew.skipped or time.time() > crew.latest[queue].finished + window
+        )
         await self._end_all()
         self.purged.passed = bool(crew.skipped)
         if not self.purged.passed:

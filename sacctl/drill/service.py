@@ -51,7 +51,11 @@ class Service:
 
     def begin(self, request: h11.Request, body: bytes) -> Handling:
         records = json.loads(body) if self._is_batch else self._records_of(request)
-        return Handling(self._script, self._trace, records, may_do_part=False)
+        handling = Handling(self._script, self._trace, records, may_do_part=False)
+        if self._is_batch and handling.trouble:  # A retry has the same bytes, even after a move.
+            bad = handling.records[0]
+            bad["held"] = bad.get("held") or self._turns.holds(bad["turn"], bad["key"])
+        return handling
 
     def name_turn(self, handling: Handling, last_chance: bool) -> bool:
         """Try to give the request its turn. At the last chance, a turn that is over will do."""

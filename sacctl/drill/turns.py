@@ -14,6 +14,7 @@ class Turns:
         self.events, self._read = events, 0
         self._latest: dict[str, str] = {}
         self._over: set[str] = set()
+        self._held: set[tuple[str, str]] = set()
         self._counts = Counter[str]()
         events.touch()
 
@@ -28,6 +29,11 @@ class Turns:
         self._catch_up()
         turn = self._latest.get(queue)
         return turn, turn is not None and turn not in self._over
+
+    def holds(self, turn: str, key: str) -> bool:
+        """Whether the worker says that it has moved the key aside in this turn."""
+        self._catch_up()
+        return (turn, key) in self._held
 
     def times_told(self, event: str) -> int:
         """Count this event across all of the worker's restarts."""
@@ -47,3 +53,7 @@ class Turns:
                     self._latest[told["queue"]] = told["turn"]
                 elif told["event"] in ("left", "lost"):
                     self._over.add(told["turn"])
+                elif told["event"] == "held":
+                    self._held.add((told["turn"], told["key"]))
+                elif told["event"] == "resumed":
+                    self._held.discard((told["turn"], told["key"]))

@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import h11
 import pytest
 
 from sacctl.drill.handler import Script
@@ -71,3 +72,27 @@ def test_a_throttled_key_is_asked_to_wait(tmp_path):
     answer = asyncio.run(post())
     assert b" 429 " in answer and b"Retry-After: 1\r\n" in answer
     assert '"throttled"' in trace.read_text()
+
+
+def test_the_retry_of_a_batch_counts_as_held_once_its_worker_says_so(tmp_path):
+    turns, request = (
+        Turns(tmp_path / "events"),
+        h11.Request(method="POST", target="/", headers=[("Host", "x")]),
+    )
+    (tmp_path / "a").touch()
+    files = (str(tmp_path / name) for name in ("trace", "hold", "fail", ""))
+    service = Service(Script(1, 0, 1, *files), True, turns)
+    body = json.dumps([{"turn": "t1", "key": "a", "seq": 7, "held": False}]).encode()
+
+    async def retry_after_each(*events):
+        await service.open()
+        seen = []
+        for event in events:
+            with turns.events.open("a") as file:
+                print(json.dumps({"event": event, "turn": "t1", "key": "a"}), file=file)
+            seen.append(service.begin(request, body).records[0]["held"])
+        service.close()
+        return seen
+
+    (tmp_path / "trace").touch()
+    assert asyncio.run(retry_after_each("failed", "held", "resumed")) == [False, True, False]
