@@ -51,7 +51,11 @@ class Service:
 
     def begin(self, request: h11.Request, body: bytes) -> Handling:
         records = json.loads(body) if self._is_batch else self._records_of(request)
-        return Handling(self._script, self._trace, records, may_do_part=False)
+        handling = Handling(self._script, self._trace, records, may_do_part=False)
+        if self._is_batch and handling.trouble:  # A retry has the same bytes, even after a move.
+            bad = handling.records[0]
+            bad["held"] = bad.get("held") or self._turns.holds(bad["turn"], bad["key"])
+        return handling
 
     def name_turn(self, handling: Handling, last_chance: bool) -> bool:
         """Try to give the request its turn. At the last chance, a turn that is over will do."""
@@ -130,8 +134,10 @@ class _Connection(asyncio.Protocol):
             self._timer = asyncio.get_running_loop().call_later(pause, self._work, handling)
             return
         self._end_work()
-        status = 500 if handling.fails else 200
-        head = h11.Response(status_code=status, headers=[("Content-Length", "0")])
+        status, headers = 500 if handling.fails else 200, [("Content-Length", "0")]
+        if handling.trouble == "throttled":
+            status, headers = 429, [*headers, ("Retry-After", "1")]
+        head = h11.Response(status_code=status, headers=headers)
         self._transport.write(self._http.send(head) + self._http.send(h11.EndOfMessage()))
         if self._http.our_state is h11.DONE:
             self._http.start_next_cycle()
