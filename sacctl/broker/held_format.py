@@ -43,7 +43,10 @@ _decode_word = msgspec.json.Decoder(Commit | Probe).decode
 
 
 def home_of(cluster: str, vhost: str, queue: str) -> str:
-    """A short name for one `QUEUE.held`, by which a copy from another broker can be told."""
+    """A short name for one `QUEUE.held`, by which a copy from another broker can be told.
+
+    The nodes of a cluster that has been given no name each tell their own.
+    """
     return sha256(msgspec.json.encode([cluster, vhost, queue])).hexdigest()[:16]
 
 
@@ -110,8 +113,7 @@ def _decode(delivery: Delivery, home: str | None) -> Arrival:
         note.key,
         receipt=note.receipt or f"{note.series}/{note.position}",
     )
-    is_native = note.home == home if note.home and home else None
-    if any(name in headers for name in _FORWARDED):
-        is_native = False
+    is_forwarded = any(name in headers for name in _FORWARDED)
+    is_native = home is not None and note.home == home and not is_forwarded
     copy = Copy(note.series, note.position, message, note.key_fields)
     return Arrival(tag, delivery.redelivered, copy, returns, is_native)

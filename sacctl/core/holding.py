@@ -91,8 +91,8 @@ class Arrival:
     content: Copy | Commit | Probe
     returns: int = 0
     """The returns that count towards a delivery limit."""
-    is_native: bool | None = None
-    """False for a copy that was made for another queue or broker. None if it does not say."""
+    is_native: bool = False
+    """Whether it is a copy that was surely made for this queue, and not for another broker's."""
 
 
 @dataclass(slots=True)

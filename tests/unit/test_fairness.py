@@ -97,6 +97,20 @@ def test_keys_that_hang_leave_the_others_half_of_the_time(parallel):
     assert seconds_for(world, MANY[8:]) < 2.5 + 2.1 * 2000 * 0.01 / (parallel or 1)
 
 
+@pytest.mark.parametrize("others_hang", [False, True])
+def test_a_held_key_that_recovers_does_not_wait_for_other_held_keys(others_hang):
+    world = relay(
+        handler := Accounts("abcz", slow_seconds=HOUR if others_hang else 1), 2, timeout=2
+    )
+    world.publish(600, "abc")
+    world.publish(200, "z")
+    world.run(10)
+    handler.broken, handler.slow = set(), "abc"
+    faults.hand_over(world.active)
+    assert seconds_for(world, "z") < 20
+    assert others_hang or all(any(m.is_taken for m in world.messages if m.key == k) for k in "abc")
+
+
 def test_held_keys_that_hang_for_good_never_take_the_last_handler():
     world = relay(handler := Accounts(MANY[:20], slow_seconds=HOUR))
     world.publish(200, MANY[:20])

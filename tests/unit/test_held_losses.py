@@ -250,11 +250,11 @@ def test_faults_while_copies_are_written_again_lose_and_reorder_nothing(seed):
     finish(stormy_world(seed, [renew, renew, *faults.OF_HOLDING, faults.terminate]))
 
 
-@pytest.mark.parametrize("is_native", [True, None])
+@pytest.mark.parametrize("is_native", [True, False])
 @pytest.mark.parametrize("gap", [0, 0.1, 2])
 @pytest.mark.parametrize("is_running", [True, False])
 def test_copies_that_a_shovel_brings_are_handled(is_native, gap, is_running):
-    """K9. A broker that has the same name makes them look native, and 0.3.0's do not say."""
+    """K9. A broker that has the same name makes them look native."""
     world, handler = holding()
     stop_all(world)
     queue = held_queue(world)
@@ -278,7 +278,7 @@ def test_copies_from_elsewhere_stay_for_as_long_as_their_commit_does_not_come():
     world.run(600)
     faults.hand_over(world.active)
     world.run(600)
-    assert len(queue.copies) == 11 and "from elsewhere" in told(world).obstacle
+    assert len(queue.copies) == 11 and "no commit counts" in told(world).obstacle
     assert any(isinstance(each, Copy) and each.series == "other.1-0" for each in queue.copies)
 
 

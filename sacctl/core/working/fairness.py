@@ -44,6 +44,22 @@ class Delays:
                     self._by_key[key] = min(delay, 2 * BEHIND)  # So that a recovery shows soon.
 
 
+class Share:
+    """Gives one kind of job no more of the handlers' time than the rest, while both have work."""
+
+    def __init__(self) -> None:
+        self._ahead = 0.0
+
+    def note(self, seconds: float, is_of_that_kind: bool) -> None:
+        seconds = max(seconds, 1e-6)  # So that they take turns even if the clock stands still.
+        self._ahead = max(0.0, self._ahead + (seconds if is_of_that_kind else -seconds))
+
+    def yields(self, has_rival: bool) -> bool:
+        """Whether a job of that kind has to let another go first."""
+        self._ahead *= has_rival
+        return self._ahead > 0
+
+
 class Allowance:
     """How many more messages of keys that fail, are throttled or are slow may be moved."""
 

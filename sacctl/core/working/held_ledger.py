@@ -71,7 +71,7 @@ class Ledger:
 
     def take_uncounted(self, arrival: Arrival, now: float) -> list[int]:
         assert isinstance(arrival.content, Copy)
-        if arrival.content.author in self._authors and arrival.is_native is not False:
+        if arrival.content.author in self._authors:
             return [arrival.tag]
         self.strays.append(arrival)
         self._last_stray = now

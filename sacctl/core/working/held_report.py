@@ -107,5 +107,5 @@ class HeldReport:
             return f"{shorten(message.label)} of the key '{key}' has headers too large for a copy"
         if strays := sum(not each.is_native for each in queue.ledger.strays):
             amount = counted(strays, "message")
-            return f"it has {amount} from elsewhere, which stay until their commit has come too"
+            return f"it has {amount} that no commit counts, perhaps from a shovel, so they stay"
         return _IN_OUTAGE if queue.allowance.has_run_out and hold.is_wanted else None

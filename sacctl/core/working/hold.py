@@ -70,6 +70,11 @@ class Hold:
         return bool(self._chosen or self.live.watched_waiting)
 
     @property
+    def has_only_copies(self) -> bool:
+        """Whether held messages are nowhere but in this worker's memory."""
+        return self.queue.is_gone and bool(self.window.held)
+
+    @property
     def can_work(self) -> bool:
         return not (self.queue.is_reading_copies or self.queue.is_stopped)
 

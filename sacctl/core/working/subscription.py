@@ -309,9 +309,7 @@ class Subscription:
         news = hold.hear(event, self.turn)
         if len(self.window.held) < before:
             self._has_acked, self.last_finish = True, self._context.now
-        if news.is_wanted_elsewhere and not (
-            self.window.held or (hold.queue.is_gone and hold.keys)
-        ):
+        if news.is_wanted_elsewhere and not (self.window.held or hold.has_only_copies):
             self.stop("another worker has the queue, and needs its held keys too")
         elif hold.keys and self.turn is None and self.state is State.IN_LINE:
             self._begin_turn()  # The main queue may be idle, and never show that we have it.
@@ -385,7 +383,7 @@ class Subscription:
         if self.state is State.FINISHING and not (self.turn and self.turn.is_busy):
             self._tidy_by = self._tidy_by or self._context.now + TIME_TO_TIDY
             hold, is_late = self.hold, self._context.now >= self._tidy_by
-            if not (hold and hold.is_busy) or (is_late and not hold.queue.is_gone):
+            if not (hold and hold.is_busy) or (is_late and not hold.has_only_copies):
                 self._end(at_once=False)
 
     @property

@@ -13,6 +13,7 @@ from sacctl.core.working import failures
 from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record, Wake
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import AttemptEnded, Outcome
+from sacctl.core.working.fairness import PACE, Share
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.lane import Lane
 from sacctl.core.working.narrator import Narrator
@@ -72,8 +73,8 @@ class Turn:
         self.live, self.held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self.held])]
         self._shares_keys = bool(origin.group and context.rules.key)
-        self._owed = 0.0
-        """The handler time that lagging jobs have had, and that new live ones are to get next."""
+        self._lagging_share, self._retries_share = Share(), Share()
+        """Lagging jobs share the handlers with new live ones, and held retries with held others."""
 
     @property
     def live_jobs(self) -> list[Job]:
@@ -207,10 +208,12 @@ class Turn:
             self._move(Stage.WORKING)
             self.has_worked = True
         context, lagging = self._context, self._lagging_lane
-        if lagging and self._owed > 0:
-            lagging, self._owed = (None, self._owed) if self._has_new_work else (lagging, 0.0)
+        if lagging and self.held and self._lagging_share.yields(self._has_new_work):
+            lagging = None
         lane = lagging or self.live
         is_retry = lagging is not None and lane.is_retry_due(context.now)
+        if is_retry and lane is self.held:
+            is_retry = not self._retries_share.yields(lane.can_take)
         job = lane.next_retry() if is_retry else self._take(lane.window)
         if job is None:
             return
@@ -277,8 +280,9 @@ class Turn:
         self._free_handler(job)
         job.is_starting, job.is_throttled = False, outcome is Outcome.BUSY and None not in job.keys
         if self.held:
-            seconds = max(context.now - job.attempted, 1e-6)
-            self._owed = max(0.0, self._owed + (seconds if job.is_lagging else -seconds))
+            self._lagging_share.note(context.now - job.attempted, job.is_lagging)
+        if job.is_held:
+            self._retries_share.note(context.now - job.attempted, outcome is not Outcome.DONE)
         if outcome is Outcome.DONE:
             context.quota.parked_in_a_row = 0
             if ended.done is not None:
@@ -396,7 +400,8 @@ class Turn:
             self.jobs[sequel.id] = sequel
             self._put_off(sequel, 0)
         else:
-            window.release(job.keys)
+            is_slow = context.now - job.attempted > PACE * len(job.deliveries)
+            window.release(job.keys, to_back=job.is_held and is_slow)
 
     def suspend(self, job: Job) -> None:
         """Let nothing happen to a job while it is being moved aside. Its keys stay reserved."""

@@ -8,10 +8,12 @@ read, there is one job at a time.
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
-from itertools import islice
+from itertools import count, islice
 
 from sacctl.core.messages import Delivery
 from sacctl.core.working.rules import BATCH_BYTES
+
+_PAST_ALL_TAGS = 2**63
 
 
 class Window:
@@ -23,7 +25,8 @@ class Window:
         """The `watched` keys for which messages have come."""
         self._by_key: dict[str, deque[Delivery]] = {}
         self._free_keys: list[tuple[int, str]] = []
-        """A heap of the keys that no job has reserved, by their oldest message."""
+        """A heap of the keys that no job has reserved, by the tag of their oldest message."""
+        self._places_at_back = count(_PAST_ALL_TAGS)
         self._behind: deque[Delivery] = deque()
         """The first message whose key is missing or unread, and all that came after it."""
         self.is_alone = False
@@ -52,7 +55,7 @@ class Window:
 
     @property
     def next_to_start(self) -> Delivery:
-        return self.held[self._free_keys[0][0]] if self._free_keys else self._behind[0]
+        return self._by_key[self._free_keys[0][1]][0] if self._free_keys else self._behind[0]
 
     @property
     def busiest_key(self) -> tuple[str, int]:
@@ -107,14 +110,15 @@ class Window:
             del self.held[delivery.tag]
             (self._behind if delivery.key is None else self._by_key[delivery.key]).popleft()
 
-    def release(self, keys: Iterable[str | None]) -> None:
-        """Let the remaining messages of these keys start again."""
+    def release(self, keys: Iterable[str | None], to_back: bool = False) -> None:
+        """Let the remaining messages of these keys start again, if `to_back` after all others."""
         for key in keys:
             if key is None:
                 self.is_alone = False
                 self.admit()
             elif of_key := self._by_key[key]:
-                heappush(self._free_keys, (of_key[0].tag, key))
+                place = next(self._places_at_back) if to_back else of_key[0].tag
+                heappush(self._free_keys, (place, key))
             else:
                 del self._by_key[key]
 
@@ -125,11 +129,12 @@ class Window:
         while len(taken) < most and (free or further):
             heap = further if further and (not free or further[0] < free[0]) else free
             tag, key = heap[0]
-            size += len(self.held[tag].body) + len(self.held[tag].wire_properties)
+            delivery = self._by_key[key][0] if heap is free else self.held[tag]
+            size += len(delivery.body) + len(delivery.wire_properties)
             if taken and size > BATCH_BYTES:
                 break
             heappop(heap)
-            taken.append(self.held[tag])
+            taken.append(delivery)
             if heap is free:
                 rests[key] = islice(self._by_key[key], 1, None)
             if following := next(rests[key], None):
