@@ -63,10 +63,10 @@ def test_a_new_ttl_keeps_handover_from_returning_them_and_a_kill_stops_the_key(l
     second = accounts.worker("second")
     accounts.hold(first)
     api.flowing.clear()
-    policy(lab, message_ttl=200)
+    policy(lab, message_ttl=1)
     eventually(lambda: lab.api("GET", "queues", lab.vhost, "q.held").get("policy"))
-    accounts.send("ab" * 5)
-    accounts.wait_for("b")
+    accounts.send("a" * 5)
+    eventually(lambda: lab.status(code=None)["held"]["messages"] == 8)
     assert "could lose held messages" in lab.run("handover", "q", "--yes", code=1).stderr
     first.kill()
     accounts.fix()
