@@ -13,6 +13,16 @@ from tests.service import Service, http_answer
 pytestmark = pytest.mark.any_version
 
 
+def test_the_others_flow_behind_a_dozen_keys_that_fail(lab):
+    """K2."""
+    lab.declare()
+    accounts, down = Accounts(lab), "abcdefghijkl"
+    accounts.send(down.upper() + down * 11 + "yz" * 50)
+    accounts.worker("a", "--parallel", 8)
+    accounts.wait_for("yz")
+    assert accounts.ledger.keys() == {"y", "z"}
+
+
 def test_large_headers_and_keys_keep_no_other_key_from_being_held(lab):
     """K4."""
     lab.declare()
