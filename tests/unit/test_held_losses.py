@@ -174,6 +174,17 @@ def test_nothing_is_held_while_the_policies_cannot_be_read():
     finish(world, strict=True)
 
 
+def test_nor_is_more_held_once_what_is_known_of_them_is_old():
+    world, _ = holding()
+    held_queue(world).unreadable_until = world.now + 60
+    world.run(20)
+    world.publish(5, "a")
+    world.run(30)
+    assert held_queue(world).copies_written == 10
+    world.run(15)
+    assert held_queue(world).copies_written == 15
+
+
 @pytest.mark.parametrize("later", [0.05, 0.5, 1.01, 1.03, 10])
 def test_copies_that_expire_under_a_new_ttl_stop_their_key(later):
     """K7. Only those that came after the TTL expire, and the worker sees it a moment late."""
