@@ -9,6 +9,7 @@ from sacctl.cli.columns import Cell, columns
 from sacctl.cli.terminal import number, text
 from sacctl.core.confirms import as_ranges
 from sacctl.core.durations import format_duration
+from sacctl.core.holding import most_telling
 from sacctl.core.observing.groups import Share, by_group, group_status, total
 from sacctl.core.observing.held import state_of
 from sacctl.core.observing.progress import drain_forecast
@@ -185,8 +186,9 @@ def _held_count(statuses: list[Status]) -> str:
 def _held_keys(statuses: list[Status], width: int) -> list[Text]:
     """List the oldest held keys, with their queues if there are several."""
     held: list[tuple[str, Held]] = [(each.title, each.held) for each in statuses if each.held]
-    keys = sorted(((name, k) for name, each in held for k in each.keys), key=lambda p: -p[1].age)
-    if not (shown := keys[:_MOST_KEYS]):
+    places = {id(key): name for name, each in held for key in each.keys}
+    keys = most_telling([key for _, each in held for key in each.keys], _MOST_KEYS)
+    if not (shown := [(places[id(key)], key) for key in keys]):
         return []
     cells = [
         [

@@ -22,7 +22,7 @@ from sacctl.core.behaviour import Behaviour
 from sacctl.core.messages import Delivery
 from sacctl.core.observing.hazards import hazards
 from sacctl.core.observing.status import Finding
-from sacctl.core.protocol import Loss
+from sacctl.core.protocol import HeldKey, Loss
 from sacctl.core.text import shorten
 
 MOST_HELD = 60_000
@@ -165,6 +165,13 @@ def losing_settings(held: Behaviour, main: Behaviour) -> list[Finding]:
         # Workers consume both queues, so the originals would have gone no later.
         return [each for each in found if each.code != "queue-expires"]
     return found
+
+
+def most_telling(keys: list[HeldKey], most: int) -> list[HeldKey]:
+    """For each cause the key with the most messages, and otherwise the oldest. Oldest first."""
+    largest = {each.cause: each for each in sorted(keys, key=lambda k: (k.messages, k.age))}
+    chosen = sorted(keys, key=lambda each: (largest[each.cause] is not each, -each.age))[:most]
+    return sorted(chosen, key=lambda each: -each.age)
 
 
 def size_of(message: Delivery) -> int:

@@ -20,6 +20,7 @@ from sacctl.worker.acks import Acks
 from sacctl.worker.held_consumer import HeldConsumer
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.options import Options
+from sacctl.worker.spare_link import SpareLink
 
 MOST_OPEN_PROOFS = 32
 PROOF_PATIENCE = 2.0
@@ -34,6 +35,7 @@ class Consumer:
         wanted: Subscribe,
         options: Options,
         keys: KeyReader,
+        spare: SpareLink,
         report: Callable[[Event], None],
     ) -> None:
         self._link, self._wanted, self._options, self._report = link, wanted, options, report
@@ -46,7 +48,7 @@ class Consumer:
         """Subscribing, settling and leaving happen one after another."""
         self.held: HeldConsumer | None = None
         if options.hold:
-            self.held = HeldConsumer(link, wanted, options, keys, report, self._on_lost)
+            self.held = HeldConsumer(link, wanted, options, keys, spare, report, self._on_lost)
 
     async def subscribe(self, admission: asyncio.Semaphore) -> None:
         async with self._in_order, admission:

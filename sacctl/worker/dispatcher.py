@@ -25,7 +25,7 @@ from sacctl.core.working.lease import PROOFS_PER_TERM
 from sacctl.core.working.worker import Worker
 from sacctl.host.clock import clock
 from sacctl.host.journal import Journal
-from sacctl.host.loop import start, together, unless
+from sacctl.host.loop import start, unless
 from sacctl.host.output import Output
 from sacctl.ops.blocked.parked_queue import Parking
 from sacctl.ops.limit_marks import remove_mark, set_mark
@@ -38,6 +38,7 @@ from sacctl.worker.holding import Holding
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.options import Options
 from sacctl.worker.records import RecordWriter, write_failure
+from sacctl.worker.spare_link import SpareLink
 
 TICK = 0.1
 JOINS_AT_ONCE = 32
@@ -64,7 +65,7 @@ class Dispatcher:
             broker, options.identity.name, lambda why: say(f"warning: cannot park yet: {why}")
         )
         self._holding = Holding(broker, options, self.report, say)
-        self._keys = KeyReader(options.key)
+        self._keys, self._spare = KeyReader(options.key), SpareLink(options)
         self._consumers: dict[str, Consumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
         """Each subscription's background tasks, which are cancelled when it leaves."""
@@ -105,7 +106,7 @@ class Dispatcher:
         finally:
             ticking.cancel()
             # Whatever ended this connection may have hit those for parking and holding too.
-            await together(self._parking.close(), self._holding.close())
+            await asyncio.gather(self._parking.close(), self._holding.close(), self._spare.close())
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         return await self._destination.warm_up(queues)
@@ -192,7 +193,7 @@ class Dispatcher:
             await consumer.subscribe(self._admission)
             self._note_line_changed()
 
-        consumer = Consumer(self._link, action, self._options, self._keys, self.report)
+        consumer = Consumer(self._link, action, self._options, self._keys, self._spare, self.report)
         self._consumers[action.tag] = consumer
         start(subscribe())
 

@@ -21,9 +21,10 @@ from sacctl.ops.held.writer import declare_held
 from sacctl.worker.acks import Acks
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.options import Options
+from sacctl.worker.spare_link import SpareLink
 
-REJOIN_PATIENCE = 10.0
-"""A queue that is being deleted cannot be declared yet, and we may have its only copies."""
+PATIENCE = 10.0
+"""For a queue that is being deleted, or has no leader. We may have its only copies."""
 
 
 class HeldConsumer:
@@ -33,6 +34,7 @@ class HeldConsumer:
         wanted: Subscribe,
         options: Options,
         keys: KeyReader,
+        spare: SpareLink,
         report: Callable[[Event], None],
         on_lost: Callable[[SacctlError], None],
     ) -> None:
@@ -40,6 +42,7 @@ class HeldConsumer:
         self._options, self._keys, self._report, self._on_lost = options, keys, report, on_lost
         self._queue = held_name(wanted.behaviour.queue.name)
         self._home = held_format.home_of(link.cluster, link.vhost, self._queue)
+        self._spare = spare
         self._channel: Channel | None = None
         self._unreported: deque[tuple[list[Arrival], list[tuple[Copy, str | None]]]] = deque()
         """Arrivals, with the copies among them whose keys are being read, and their stored keys."""
@@ -64,10 +67,13 @@ class HeldConsumer:
             raise Unreachable(f"'{self._queue}' has been deleted")
 
     async def rejoin(self) -> None:
-        async for _ in polling(REJOIN_PATIENCE, 0.2):
+        async for _ in polling(PATIENCE, 0.2):
             if self._channel:
                 await self._channel.close()
             try:
+                if self._behaviour.may_be_quorum:  # First see that subscribing to it is safe.
+                    await declare_held(Gateway.over(self._link), self._behaviour.queue)
+                    await self._commit_subscription()
                 await self.subscribe()
             except SacctlError as error:
                 failure = error
@@ -77,22 +83,37 @@ class HeldConsumer:
                 break
         return self._on_lost(Unreachable(failure.cause))
 
+    async def _commit_subscription(self) -> None:
+        """Returns once a majority of a quorum queue has applied all that was sent to it before."""
+        async with (await self._spare.beside(self._link)).borrowed() as channel:
+            tag = self._options.identity.proof_tag
+            await channel.commit_subscription(self._queue, tag, LARGEST_PREFETCH)
+
     def ack(self, tags: list[int]) -> None:
         self._has_acked, self._unacked = True, self._unacked - len(tags)
         self._acks.note_unacked(self._unacked)
         self._acks.add(Ack(self._tag, tags[0], len(tags), False, False, tags[1:]))
 
     async def settle(self) -> None:
-        channel, proof_tag = self._channel, self._options.identity.proof_tag
+        channel = self._channel
         assert channel
         self._has_acked = False
         self._acks.flush()
-        with suppress(Missing):  # Nothing comes back from a queue that has been deleted.
-            await channel.counts(self._queue)
-            # Commit twice, as the channel may hold acks back until its earlier ones are committed.
-            for _ in range(2 * self._behaviour.may_be_quorum):
-                async with self._link.borrowed() as spare:
-                    await spare.commit_subscription(self._queue, proof_tag, LARGEST_PREFETCH)
+        async for _ in polling(PATIENCE, 0.1):
+            try:
+                await channel.counts(self._queue)
+                # Twice, as the channel may hold acks back until its earlier ones are committed.
+                for _ in range(2 * self._behaviour.may_be_quorum):
+                    await self._commit_subscription()
+            except SacctlError as error:
+                failure = error
+            else:
+                return
+            if channel.is_cancelled or isinstance(failure, Missing):
+                return  # Nothing comes back from a queue that has been deleted.
+            if channel.failure:
+                break
+        raise failure
 
     async def leave(self) -> None:
         if channel := self._channel:

@@ -149,3 +149,17 @@ def test_an_expiry_that_the_main_queue_has_too_is_no_obstacle(lab, accounts):
     lab.api("PUT", "operator-policies", lab.vhost, "idle", **rule)
     accounts.hold(accounts.worker("a"))
     assert "held-unsafe" not in lab.findings()
+
+
+@pytest.mark.each_version
+def test_no_deletion_of_a_quorum_queue_costs_the_connection(lab, accounts):
+    """K6. Subscribing to one that is still being deleted, or made, ends the connection."""
+    lab.declare("quorum")
+    first, _ = accounts.worker("first"), accounts.worker("second")
+    accounts.hold(first)
+    for times in range(1, 16):
+        lab.api("DELETE", "queues", lab.vhost, "q.held")
+        first.said("has its messages again", "reconnecting", times=times)
+        assert not first.events("lost")
+    accounts.fix()
+    accounts.wait_for()

@@ -148,6 +148,15 @@ def test_a_ten_minute_outage_moves_a_bounded_number_however_often_workers_change
     finish(world)
 
 
+def test_keys_that_stay_down_do_not_make_each_success_a_recovery():
+    world = relay(Accounts(MANY[:12]), retry_max=0.5)
+    world.publish(100, MANY[:12])
+    for _ in range(20):
+        world.run(1)
+        world.publish(1, HEALTHY)
+    assert sum("has succeeded" in line for line in world.active.said) <= 1
+
+
 def test_nothing_is_moved_while_the_worker_cannot_reach_its_service():
     world = relay(lambda *_: (0.01, Outcome.TROUBLE))
     world.publish(500, HEALTHY)

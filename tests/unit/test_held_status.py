@@ -205,6 +205,15 @@ def test_metrics_are_bounded_and_leave_out_what_is_not_known():
     assert held_metrics(look(aside=UNMARKED).status) == {("held", None): 0}
 
 
+def test_a_slow_key_is_named_behind_many_older_ones_that_fail():
+    told = keys(*map(str, range(30)), "late")
+    for each in told.oldest:
+        each.cause = "slow" if each.key == "late" else "failing"
+    status, console = look(worker(A, told)).status, Console(width=80, record=True)
+    console.print(StatusView([status], "q"))
+    assert ("held_key_cause", "late") in held_metrics(status) and "late" in console.export_text()
+
+
 def test_the_view_lists_the_oldest_keys_as_text():
     console = Console(width=80, record=True)
     status = look(worker(A, keys("[red]\x1b[2J", *map(str, range(20)), untold=4))).status

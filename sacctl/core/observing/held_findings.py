@@ -30,6 +30,7 @@ def held_findings(evidence: Evidence, status: Status, stuck_after: float) -> Ite
         yield from _held(evidence, status, status.held)
     if losing:
         message = f"on '{held_name(status.name)}', {losing.message}; so no more can be held"
+        message += ", and restarting the active worker could lose some" * status.is_holding
         yield Finding("held-unsafe", "warning", message, losing.fix)
     yield from _obstacles(evidence, status, losing, stuck_after)
     if status.is_holding or is_marked(evidence) or holders(evidence):
@@ -82,7 +83,10 @@ def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
 
 def _lost(evidence: Evidence, status: Status, loss: Loss) -> Finding:
     accept = command("resume", evidence.queue, "--accept-loss")
-    fix = advice(f"restore them from their source if you can. To go on without them, run: {accept}")
+    fix = advice(
+        "first give them to the handler by hand if you can, as publishing them again puts them "
+        f"behind their keys' later messages. Then run: {accept}"
+    )
     return Finding("held-lost", "critical", loss.describe(held_name(status.name)), fix)
 
 

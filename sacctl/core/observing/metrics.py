@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from sacctl.core.holding import most_telling
 from sacctl.core.observing.status import Held, Status
 from sacctl.core.text import printable
 
@@ -101,7 +102,7 @@ def _held_samples(status: Status, queue: str) -> Iterator[Sample]:
         "sacctl_held_oldest_age_seconds": held.oldest_age,
     }
     yield from ((name, queue, value) for name, value in figures.items() if value is not None)
-    for each in held.keys[:MOST_KEY_SERIES]:
+    for each in most_telling(held.keys, MOST_KEY_SERIES):
         labels = f"{queue},{labels_of(key=each.key)}"
         yield "sacctl_held_key_messages", labels, each.messages
         yield "sacctl_held_key_age_seconds", labels, each.age

@@ -73,9 +73,6 @@ class HeldReport:
         if self._is_news("loss", hold.queue.loss) and (loss := hold.queue.loss):
             way = "To go on without them, run `sacctl resume --accept-loss` on the queue."
             hold.tell("warning", f"warning: {loss.describe(place)}. {way}", turn)
-        if self._is_news("gone", hold.queue.is_gone and bool(hold.keys)):
-            text = f"warning: '{place}' has gone; writing its messages again from memory"
-            hold.tell("warning", text, turn)
         if self._is_news("many", len(hold.keys) > MOST_NAMED):
             text = f"over {MOST_NAMED} keys are held; `sacctl status` and --events name the others"
             hold.tell("note", text, turn)

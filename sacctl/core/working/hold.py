@@ -119,7 +119,12 @@ class Hold:
                 self._emptied.add(each.key)
 
     def hear(self, event: events.OfHeldQueue, turn: Turn | None) -> News:
+        had_only_copies, place = self.has_only_copies, held_name(self._name)
         news = self.queue.hear(event)
+        if self.has_only_copies and not had_only_copies:
+            self.tell("warning", f"warning: '{place}' has gone; writing it again from memory", turn)
+        elif had_only_copies and not self.has_only_copies:
+            self.tell("note", f"'{place}' has its messages again", turn)
         if news.found is not None and turn and turn.live.is_open:
             news.is_outdated = True  # The mark was missing, so live messages may have started.
         elif news.found is not None and not news.is_outdated:

@@ -53,6 +53,11 @@ class Job:
         self.id = self.deliveries[0].tag
 
     @property
+    def may_be_victim(self) -> bool:
+        """A job that has failed while others succeeded is no victim of an outage."""
+        return not (self.fails_alone or self.is_throttled)
+
+    @property
     def is_failing(self) -> bool:
         return self.first_failed is not None or self.is_throttled
 

@@ -32,8 +32,7 @@ class Lane:
     def put_off(self, job: Job) -> None:
         self.waiting[job] = number = next(self._numbers)
         heappush(self._heap, (job.due, job.id, number, job))
-        # A job that has failed while others succeeded is no victim of an outage.
-        if job.attempt + job.setbacks > 1 and not (job.fails_alone or job.is_throttled):
+        if job.attempt + job.setbacks > 1 and job.may_be_victim:
             self._victims.add(job)
 
     def next_retry(self) -> Job:

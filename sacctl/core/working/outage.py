@@ -2,6 +2,8 @@
 
 from math import inf
 
+from sacctl.core.working.job import Job
+
 TOLD_IN_FULL = 3
 """While more messages than this fail and none succeeds, only some failures get a line."""
 BETWEEN_LINES = 10.0
@@ -20,7 +22,7 @@ class Outage:
         self.given_up: dict[str, dict[str, tuple[int, int]]] = {}
         """The failed attempts and size of each job that the worker left while unfit, by queue and
         first message. The message may have brought the service down, and so must not start anew."""
-        self._failing: set[object] = set()
+        self._failing: set[Job] = set()
         """The jobs that have failed since the last success."""
         self._quiet_until = 0.0
 
@@ -28,7 +30,7 @@ class Outage:
         self.trouble = trouble
         self.trouble_since = inf if trouble is None else min(self.trouble_since, now)
 
-    def line_for(self, job: object, text: str, now: float) -> str:
+    def line_for(self, job: Job, text: str, now: float) -> str:
         """What to tell people of this failure, if anything."""
         self._failing.add(job)
         if len(self._failing) <= TOLD_IN_FULL or not text:
@@ -41,12 +43,12 @@ class Outage:
             f"{text}. {count:,} messages fail and none succeeds, so most failures are not printed"
         )
 
-    def forget(self, job: object) -> None:
+    def forget(self, job: Job) -> None:
         self._failing.discard(job)
 
     def note_success(self, began: float) -> int:
-        """Returns how many jobs had failed since the previous success."""
+        """Returns how many jobs had failed since the previous success, and might be victims."""
         self.last_success_began = max(self.last_success_began, began)
-        count = len(self._failing)
+        count = sum(job.may_be_victim for job in self._failing) if self._failing else 0
         self._failing.clear()
         return count

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from sacctl.core.holding import most_telling
 from sacctl.core.messages import Delivery
 from sacctl.core.protocol import HeldKey
 from sacctl.core.working.events import Outcome
@@ -17,7 +18,7 @@ BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10
 """Upper bounds of a handler's time, in seconds."""
 PRIORITIES_KEPT = 3600.0
 """How long a priority is reported, so that its finding ends once publishers are mended."""
-MOST_KEYS_NAMED = 10
+MOST_KEYS_NAMED, MOST_KEYS_COMPARED = 10, 500
 Role = Literal["active", "waiting", "out"]
 
 
@@ -106,7 +107,9 @@ class Tally:
                 may_be_ready &= each.may_take_over and (not each.hold or each.hold.can_work)
                 if each.hold and each.held_report:
                     vitals.held_keys, vitals.held = len(each.hold.keys), len(each.hold.window.held)
-                    vitals.oldest_held = each.held_report.oldest(now, MOST_KEYS_NAMED)
+                    vitals.oldest_held = most_telling(
+                        each.held_report.oldest(now, MOST_KEYS_COMPARED), MOST_KEYS_NAMED
+                    )
         is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(
             is_ready=may_be_ready and is_in_line and not at_limit,

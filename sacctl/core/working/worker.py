@@ -391,7 +391,10 @@ class Worker:
             return
         before = subscription.turn
         if not subscription.hear_of_held(hold, event):
-            self._lose(subscription, "the queue of its held messages has changed under it")
+            self._lose(
+                subscription,
+                "its .held queue has been deleted, or has had another consumer or source",
+            )
         self._after_arrival(subscription, before)
         if hold.queue.other_key is not None and subscription.queue not in self.kept_out:
             self._held_elsewhere.keep_out(subscription, hold.queue.other_key)
