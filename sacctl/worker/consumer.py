@@ -117,6 +117,14 @@ class Consumer:
                     return
                 self._report(events.Proved(self._tag, asked, round_trip))
 
+    async def count(self) -> None:
+        assert self._channel
+        with suppress(SacctlError):  # The channel reports its own failure.
+            counts = await self._channel.counts(self._queue)
+            if not _has_consumer(counts):  # The leader is slow, so do not ask again at once.
+                await asyncio.sleep(0.1)
+            self._report(events.Counted(self._tag, _may_have_more(counts)))
+
     async def go_round(self, circuit: Circuit, is_alone: Callable[[], Awaitable[bool]]) -> None:
         async with self._in_order:
             if not (circuit.by_nack or await is_alone()):
@@ -145,8 +153,7 @@ class Consumer:
                     if by_commit:
                         await self._prove(False, lambda: True)
                         counts = await channel.counts(self._queue)
-                    # A queue whose leader is slow reports zeros, even for our own consumer.
-                    more_may_wait = not _has_consumer(counts) or known(counts).ready > 0
+                    more_may_wait = _may_have_more(counts)
             self._report(events.Settled(self._tag, more_may_wait))
 
     async def settle_held(self) -> None:
@@ -202,6 +209,11 @@ class Consumer:
     def _on_lost(self, failure: SacctlError) -> None:
         gone = self._link.failure
         self._report(events.Disconnected(gone.cause) if gone else events.Lost(self._tag, failure))
+
+
+def _may_have_more(counts: Counts | Unknown) -> bool:
+    """A queue whose leader is slow reports zeros, even for our own consumer."""
+    return not _has_consumer(counts) or known(counts).ready > 0
 
 
 def _has_consumer(counts: Counts | Unknown) -> bool:

@@ -212,6 +212,9 @@ class Dispatcher:
     def _settle(self, action: actions.Settle) -> None:
         start(self._consumers[action.tag].settle(action.by_commit))
 
+    def _count(self, action: actions.Count) -> None:
+        self._start_chore(action.tag, object(), self._consumers[action.tag].count())
+
     def _go_round(self, action: actions.GoRound) -> None:
         gateway, queue = Gateway.over(self._link), self._queue_of(action.tag)
         is_alone = partial(prefetch.is_alone, gateway, queue, action.tag, self.control.asker)
@@ -363,6 +366,7 @@ _ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
     actions.Ack: Dispatcher._ack,
     actions.PauseTimeout: Dispatcher._pause_timeout,
     actions.Settle: Dispatcher._settle,
+    actions.Count: Dispatcher._count,
     actions.GoRound: Dispatcher._go_round,
     actions.Leave: Dispatcher._leave,
     actions.MarkLimit: Dispatcher._mark_limit,

@@ -129,9 +129,7 @@ async def inspect_again(gateway: Gateway, options: Options, before: Behaviour) -
         has_no_returns = listed.unacked == 0 and 0 in (listed.returned, ready)
     found = await _with_mark(gateway, behaviour)
     is_old = behaviour.queue is before.queue
-    return replace(
-        found, has_no_returns=has_no_returns, policy_is_old=is_old, may_have_ready=ready != 0
-    )
+    return replace(found, has_no_returns=has_no_returns, policy_is_old=is_old)
 
 
 async def _with_mark(gateway: Gateway, behaviour: Behaviour) -> Inspection:

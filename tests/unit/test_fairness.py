@@ -125,7 +125,7 @@ def test_held_keys_that_hang_for_good_never_take_the_last_handler():
 @pytest.mark.parametrize("batch", [1, 50])
 def test_a_healthy_busy_queue_moves_nothing(keys, batch):
     def with_hiccups(world, _):
-        return 0.5 if world.chance.random() < 0.002 else 0.02, Outcome.DONE
+        return 0.35 if world.chance.random() < 0.002 else 0.02, Outcome.DONE
 
     world = relay(with_hiccups, batch=batch)
     world.publish(2000, keys)

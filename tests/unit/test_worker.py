@@ -48,9 +48,8 @@ class Steps:
                 given += self.worker.handle(seen, self.now)
             elif isinstance(each, actions.MarkLimit):
                 given += self.worker.handle(events.LimitMarked(each.queue), self.now)
-            elif isinstance(each, actions.Inspect) and isinstance(event, events.Delivered):
-                found = Inspection(each.behaviour, may_have_ready=False)
-                given += self.worker.handle(events.Inspected(each.tag, found), self.now)
+            elif isinstance(each, actions.Count):
+                given += self.worker.handle(events.Counted(each.tag, False), self.now)
         return [each for each in given if isinstance(each, kind)]
 
     def end(self, attempt, outcome=Outcome.DONE, kind=object):

@@ -154,6 +154,13 @@ class Leave:
 
 
 @dataclass(slots=True)
+class Count:
+    """Ends in `Counted`, which says whether the queue has more than it has delivered."""
+
+    tag: str
+
+
+@dataclass(slots=True)
 class GoRound:
     """Go round the returned messages before any of them starts. Ends in `WentRound`."""
 
@@ -269,5 +276,5 @@ Action = (
     Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
     | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
     | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
-    | LookForHeldKeys | InspectHeld | RejoinHeld | GoRound
+    | LookForHeldKeys | InspectHeld | RejoinHeld | Count | GoRound
 )  # fmt: skip

@@ -46,7 +46,6 @@ class Inspection:
     """Whether the queue seems to have no message that has been delivered before."""
     policy_is_old: bool = False
     """Whether the policies could not be read this time, and come from an earlier inspection."""
-    may_have_ready: bool = True
 
 
 @dataclass(slots=True)
@@ -230,6 +229,11 @@ class MoreWereReturned(OfSubscription):
     """Going round the queue's returned messages has shown more than this worker prefetches."""
 
     count: int
+
+
+@dataclass(slots=True)
+class Counted(OfSubscription):
+    more_may_wait: bool
 
 
 @dataclass(slots=True)

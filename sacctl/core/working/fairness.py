@@ -12,8 +12,10 @@ from sacctl.core.working.job import Job, Step
 
 PACE = 0.1
 """The time that a message may take without setting its key back."""
-BEHIND = 1.0
+SLOW = 0.5
 """A key that has been set back by this much is slow. A hiccup in a busy key stays below it."""
+BEHIND = 1.0
+"""A key that has failed for so long is moved even from a quiet queue."""
 IN_A_ROW, TRICKLE = 6000, 5.0
 
 
@@ -30,10 +32,10 @@ class Delays:
             return max(now, job.due) - job.taken >= BEHIND
         is_running = job.step is Step.RUNNING and not job.is_starting
         running = now - job.attempted - PACE * len(job.deliveries) if is_running else 0.0
-        return self._by_key.get(job.delivery.key, 0.0) + max(running, 0.0) >= BEHIND
+        return self._by_key.get(job.delivery.key, 0.0) + max(running, 0.0) >= SLOW
 
     def is_slow(self, key: str | None) -> bool:
-        return self._by_key.get(key, 0.0) >= BEHIND
+        return self._by_key.get(key, 0.0) >= SLOW
 
     def note_finished(self, job: Job, has_more: Callable[[str | None], bool]) -> None:
         over = self._context.now - job.attempted - PACE * len(job.deliveries)
@@ -41,7 +43,7 @@ class Delays:
             for key in job.keys:
                 delay = self._by_key.pop(key, 0.0) + over
                 if delay > 0 and has_more(key):
-                    self._by_key[key] = min(delay, 2 * BEHIND)  # So that a recovery shows soon.
+                    self._by_key[key] = min(delay, 2 * SLOW)  # So that a recovery shows soon.
 
 
 class Share:

@@ -96,7 +96,7 @@ class Subscription:
         self.last_finish = context.now
         self._among_returns = True
         """Whether all of this turn's messages have come from a quorum queue's list of returns."""
-        self._doubts_returns = self._is_going_round = False
+        self._doubts_returns = self._plans_round = False
         """Whether that list may be longer than our prefetch, so that a kill would reorder it."""
         self._has_acked = self._is_timeout_paused = False
         self._last_ack: int | None = None
@@ -210,8 +210,8 @@ class Subscription:
         is_fresh = found is not None and not found.policy_is_old
         if self.state is State.REREADING:
             self._close_with_circuit(is_fresh)
-        elif self._doubts_returns and not self._is_going_round:
-            self._go_round(is_fresh and found is not None and found.may_have_ready)
+        elif self._plans_round:
+            self._go_round(is_fresh)
 
     def subscribe(self, prefetch: int, lifts_timeout: bool) -> None:
         self._move(State.IN_LINE)
@@ -252,25 +252,28 @@ class Subscription:
     def doubt_returns(self) -> None:
         """Start nothing until it is clear that we hold all the messages that were returned."""
         if self._among_returns and self.behaviour.may_be_quorum and self.prefetch:
-            self._doubts_returns, self._inspection_due = True, inf
+            self._doubts_returns = True
+            self._context.do(actions.Count(self.tag))
+
+    def counted(self, more_may_wait: bool) -> None:
+        if not (more_may_wait and self._among_returns and self.state in _STARTING):
+            self._doubts_returns = False
+        elif len(self.window.held) < self.prefetch:  # More are on their way to us.
+            self._context.do(actions.Count(self.tag))
+        else:
+            self._plans_round, self._inspection_due = True, inf
             self.inspect()
 
-    def _go_round(self, more_may_wait: bool) -> None:
-        held = list(self.window.held.values())
+    def _go_round(self, is_fresh: bool) -> None:
         # Going round can end in leaving, and near the limit the worker would not get back in.
-        can_afford = not self.is_near_limit
-        if not (more_may_wait and can_afford and self._among_returns and self.state in _STARTING):
-            self._doubts_returns = False
-        elif len(held) < self.prefetch:
-            self.inspect(GAP_IN_RETURNS / 5)
-        elif circuit := plan_circuit(held, self.behaviour):
-            self._is_going_round = True
+        may_go = is_fresh and self.state in _STARTING and not self.is_near_limit
+        circuit = plan_circuit(list(self.window.held.values()), self.behaviour) if may_go else None
+        self._plans_round, self._doubts_returns = False, circuit is not None
+        if circuit:
             self._context.do(actions.GoRound(self.tag, circuit))
-        else:
-            self._doubts_returns = False
 
     def went_round(self, deliveries: list[Delivery] | None) -> None:
-        self._doubts_returns = self._is_going_round = False
+        self._doubts_returns = False
         if deliveries is not None:
             self.window.renumber(deliveries)
             return

@@ -322,6 +322,10 @@ class Worker:
         if subscription := self.subscriptions.get(event.queue):
             self._go_on(subscription)
 
+    def _counted(self, subscription: Subscription, event: events.Counted) -> None:
+        subscription.counted(event.more_may_wait)
+        self._go_on(subscription)
+
     def _went_round(self, subscription: Subscription, event: events.WentRound) -> None:
         subscription.went_round(event.deliveries)
         if event.deliveries is None:
@@ -606,6 +610,7 @@ _REACTIONS: dict[type, Callable[..., Any]] = {
     events.DestinationStopped: Worker._destination_stopped,
     events.Settled: Worker._settled,
     events.MoreWereReturned: Worker._more_returned,
+    events.Counted: Worker._counted,
     events.WentRound: Worker._went_round,
     events.LimitMarked: Worker._limit_marked,
     events.Left: Worker._left,

@@ -125,9 +125,7 @@ class Process:
 
     def _inspection(self, queue):
         mark = queue.mark if self.may_mark else None
-        return Inspection(
-            queue.behaviour, mark, not (queue.returned or queue.held), False, queue.ready > 0
-        )
+        return Inspection(queue.behaviour, mark, not (queue.returned or queue.held))
 
     # The actions
 
@@ -173,6 +171,8 @@ class Process:
                 self.ask(lambda: events.Settled(tag, queue.ready > 0))
             case actions.Leave():
                 world.spawn(self._leave(queue, consumer, action), self.local)
+            case actions.Count(tag):
+                self.ask(lambda: events.Counted(tag, queue.ready > 0))
             case actions.GoRound():
                 self._rounds.add(action.tag)
                 world.spawn(self._go_round(queue, consumer, action), self.local)
