@@ -15,6 +15,8 @@ from sacctl.core.text import Say
 from sacctl.ops.declare import declare_durable
 
 ALARM_PATIENCE = 0.5
+COPIES_AT_ONCE = 1000
+"""Writing all held messages again must not keep the loop from renewing the lease."""
 _ARGUMENTS = {SAC: True, HOLDS_KEYS: True, "x-overflow": "reject-publish"}
 
 
@@ -63,8 +65,10 @@ class HeldWriter:
             link = await self._unblocked_link(node)
             outbox = await self._outbox(link, name)
         home = held_format.home_of(link.cluster, link.vhost, name)
-        for each in contents:
+        for count, each in enumerate(contents, 1):
             number = outbox.send_copy("", name, *held_format.encode(each, home))
+            if count % COPIES_AT_ONCE == 0:
+                await outbox.wait_for(number)
         await outbox.wait_for(number)
 
     async def close(self) -> None:
