@@ -19,6 +19,11 @@ BEHIND = 1.0
 IN_A_ROW, TRICKLE = 6000, 5.0
 
 
+def overrun(job: Job, now: float) -> float:
+    """By how much the job's last attempt has taken longer than the `PACE` allows."""
+    return now - job.attempted - PACE * len(job.deliveries)
+
+
 class Delays:
     """How far each key has fallen behind the `PACE`. Waiting for a handler does not count."""
 
@@ -31,14 +36,14 @@ class Delays:
         if job.is_failing:
             return max(now, job.due) - job.taken >= BEHIND
         is_running = job.step is Step.RUNNING and not job.is_starting
-        running = now - job.attempted - PACE * len(job.deliveries) if is_running else 0.0
+        running = overrun(job, now) if is_running else 0.0
         return self._by_key.get(job.delivery.key, 0.0) + max(running, 0.0) >= SLOW
 
     def is_slow(self, key: str | None) -> bool:
         return self._by_key.get(key, 0.0) >= SLOW
 
     def note_finished(self, job: Job, has_more: Callable[[str | None], bool]) -> None:
-        over = self._context.now - job.attempted - PACE * len(job.deliveries)
+        over = overrun(job, self._context.now)
         if over > 0 or self._by_key:
             for key in job.keys:
                 delay = self._by_key.pop(key, 0.0) + over

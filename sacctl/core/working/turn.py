@@ -13,7 +13,7 @@ from sacctl.core.working import failures
 from sacctl.core.working.actions import Attempt, Interrupt, Origin, Park, Record, Wake
 from sacctl.core.working.context import Context
 from sacctl.core.working.events import AttemptEnded, Outcome
-from sacctl.core.working.fairness import PACE, Share
+from sacctl.core.working.fairness import Share, overrun
 from sacctl.core.working.job import Job, Step
 from sacctl.core.working.lane import Lane
 from sacctl.core.working.narrator import Narrator
@@ -344,14 +344,11 @@ class Turn:
             self._halve(job, reason)
             return
         self._let_rest_go(job)
-        if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
-            job.split(len(job.deliveries) // 2)
-        seconds = max(seconds, failures.FIRST_RETRY)
-        if job.last_error != reason:
+        seconds, is_news = max(seconds, failures.FIRST_RETRY), job.last_error != reason
+        self._wait_as_asked(job, reason, seconds)
+        if is_news:
             wait = f"{self._narrator.subject(job)} waits for {format_duration(seconds)}, as it asks"
             self._narrator.warn(self._narrator.line_for(job, f"{reason}; {wait}"))
-        job.attempt, job.last_error = job.attempt - 1, reason
-        self._put_off(job, seconds)
 
     def _pause_all(self, job: Job, reason: str, seconds: float) -> None:
         context, seconds = self._context, max(seconds, failures.FIRST_RETRY)
@@ -359,6 +356,9 @@ class Turn:
             text = f"{reason}; all messages wait for {format_duration(seconds)}, as it asks"
             self._narrator.warn(text)
         context.outage.paused_until = max(context.outage.paused_until, context.now + seconds)
+        self._wait_as_asked(job, reason, seconds)
+
+    def _wait_as_asked(self, job: Job, reason: str, seconds: float) -> None:
         if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
             job.split(len(job.deliveries) // 2)
         job.attempt, job.last_error = job.attempt - 1, reason
@@ -400,8 +400,7 @@ class Turn:
             self.jobs[sequel.id] = sequel
             self._put_off(sequel, 0)
         else:
-            is_slow = context.now - job.attempted > PACE * len(job.deliveries)
-            window.release(job.keys, to_back=job.is_held and is_slow)
+            window.release(job.keys, to_back=job.is_held and overrun(job, context.now) > 0)
 
     def suspend(self, job: Job) -> None:
         """Let nothing happen to a job while it is being moved aside. Its keys stay reserved."""
