@@ -305,7 +305,7 @@ class Channel:
         if prefetch is not None:
             self._send_methods(spec.Basic.Qos(prefetch_count=prefetch))
         self.receive(receiver)
-        self._pika.add_on_cancel_callback(self._on_cancel)
+        self._pika.add_on_cancel_callback(lambda _: self.take_as_cancelled())
         await self._call("basic_consume", queue, lambda *_: None, **options)
 
     async def commit_subscription(self, queue: str, tag: str, prefetch: int) -> None:
@@ -385,6 +385,12 @@ class Channel:
             frames = rollback + frames + commit + pause
         self.send(frames)
 
+    def take_as_cancelled(self) -> None:
+        self.is_cancelled = True
+        self.link.wire.receivers.pop(self._number, None)
+        if self.on_lost:
+            self.on_lost(Unreachable("the broker cancelled the subscription"))
+
     async def close(self) -> None:
         """Close without a cancel, so that the broker returns what we hold before it moves on."""
         self.on_lost = None
@@ -434,12 +440,6 @@ class Channel:
         if isinstance(result, SacctlError):
             raise result
         return result
-
-    def _on_cancel(self, _: object) -> None:
-        self.is_cancelled = True
-        self.link.wire.receivers.pop(self._number, None)
-        if self.on_lost:
-            self.on_lost(Unreachable("the broker cancelled the subscription"))
 
     def _on_close(self, _: object, error: BaseException) -> None:
         if isinstance(error, exceptions.ChannelClosedByBroker):

@@ -320,7 +320,10 @@ class Dispatcher:
         self._start_chore(action.tag, object(), inspecting)
 
     def _rejoin_held(self, action: actions.RejoinHeld) -> None:
-        start(self._consumers[action.tag].rejoin_held())
+        consumer = self._consumers[action.tag]
+        assert consumer.held
+        consumer.held.stop_receiving()
+        start(consumer.rejoin_held())
 
     def _read_held_mark(self, action: actions.ReadHeldMark) -> None:
         reading = self._holding.read_mark(self._link, self._queue_of(action.tag), action)
@@ -331,8 +334,9 @@ class Dispatcher:
         self._start_chore(action.tag, object(), setting)
 
     def _write_held(self, action: actions.WriteHeld) -> None:
-        writing = self._holding.write(self._link, self._queue_of(action.tag), action)
-        self._start_chore(action.tag, object(), writing)
+        if held := self._consumers[action.tag].held:
+            writing = self._holding.write(self._link, self._queue_of(action.tag), action)
+            self._start_chore(action.tag, object(), held.follow(writing, len(action.contents)))
 
     def _ack_held(self, action: actions.AckHeld) -> None:
         if held := self._consumers[action.tag].held:

@@ -1,7 +1,8 @@
 """A subscription's second channel, on which it consumes `QUEUE.held`."""
 
+import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from sacctl.broker import held_format
@@ -12,11 +13,13 @@ from sacctl.core.errors import Missing, SacctlError, Unreachable
 from sacctl.core.holding import Arrival, Copy, stored_key
 from sacctl.core.messages import Delivery
 from sacctl.core.queues import held_name
+from sacctl.core.unknown import Unknown
 from sacctl.core.working import events
 from sacctl.core.working.actions import Ack, Subscribe
 from sacctl.core.working.events import Event
 from sacctl.core.working.returns import LARGEST_PREFETCH
 from sacctl.host.clock import polling
+from sacctl.host.loop import start
 from sacctl.ops.held.writer import declare_held
 from sacctl.worker.acks import Acks
 from sacctl.worker.key_reader import KeyReader
@@ -25,6 +28,8 @@ from sacctl.worker.spare_link import SpareLink
 
 PATIENCE = 10.0
 """For a queue that is being deleted, or has no leader. We may have its only copies."""
+WATCH = 2.0
+"""How often to look at a quorum queue. Two looks must agree, as deliveries can lag."""
 
 
 class HeldConsumer:
@@ -52,6 +57,7 @@ class HeldConsumer:
         await declare_held(Gateway.over(self._link), self._behaviour.queue)
         self._channel = channel = await self._link.channel()
         self._acks = Acks(channel, LARGEST_PREFETCH)
+        self._deliveries = self._owed = 0
         try:
             await channel.consume(
                 self._queue,
@@ -65,6 +71,8 @@ class HeldConsumer:
         channel.on_lost = self._lose
         if channel.failure or channel.is_cancelled:
             raise Unreachable(f"'{self._queue}' has been deleted")
+        if self._behaviour.may_be_quorum:
+            start(self._watch(channel))
 
     async def rejoin(self) -> None:
         async for _ in polling(PATIENCE, 0.2):
@@ -115,6 +123,42 @@ class HeldConsumer:
                 break
         raise failure
 
+    async def follow(self, write: Awaitable[bool], messages: int) -> None:
+        """Expect these messages, if `write` says that they should come to us."""
+        channel, wanted = self._channel, self._deliveries + messages
+        if await write and channel is self._channel:
+            self._owed = wanted
+
+    async def _watch(self, channel: Channel) -> None:
+        """A quorum queue that is deleted while it has no leader sends no cancel, so we look.
+
+        If it is missing, asking closes the channel. If it has been made again, it has messages
+        and no consumer, or it does not deliver what we wrote.
+        """
+        doubted_at = None
+        while True:
+            await asyncio.sleep(WATCH)
+            if not channel.on_lost:
+                return None
+            try:
+                counts = await channel.counts(self._queue)  # It comes behind what is on its way.
+            except SacctlError:
+                return None  # The channel has closed, and `_lose` has heard why.
+            if isinstance(counts, Unknown) or counts.is_blank:
+                doubted_at = None  # It may have no leader.
+            elif counts.consumers and self._deliveries >= self._owed:
+                doubted_at = None
+            elif doubted_at == self._deliveries:
+                return channel.take_as_cancelled()
+            else:
+                doubted_at = self._deliveries
+
+    def stop_receiving(self) -> None:
+        self._unreported.clear()
+        if channel := self._channel:
+            channel.on_lost = None
+            channel.take_as_cancelled()
+
     async def leave(self) -> None:
         if channel := self._channel:
             if self._has_acked and not (channel.failure or channel.is_cancelled):
@@ -124,6 +168,7 @@ class HeldConsumer:
 
     def _on_deliveries(self, deliveries: list[Delivery]) -> None:
         self._unacked += len(deliveries)
+        self._deliveries += len(deliveries)
         if self._is_paused:
             self._acks.note_deliveries()
         elif self._link.version < (4, 3):

@@ -58,13 +58,15 @@ class Holding:
             if not link.failure:
                 self._report(answer)
 
-    async def write(self, link: Link, queue: Queue, action: actions.WriteHeld) -> None:
-        cause = None
+    async def write(self, link: Link, queue: Queue, action: actions.WriteHeld) -> bool:
+        """True if the contents are in the queue, and should be delivered to this worker."""
         try:
-            await self._writer.write(queue.name, action.contents, link.index)
+            await self._writer.write(queue.name, action.contents, link.index, not action.is_active)
         except SacctlError as failure:
-            cause = failure.cause
-        self._report(events.HeldWritten(action.tag, cause))
+            self._report(events.HeldWritten(action.tag, failure.cause))
+            return False
+        self._report(events.HeldWritten(action.tag, None))
+        return action.is_active
 
     async def look(
         self, link: Link, queue: Queue, action: actions.LookForHeldKeys, asker: Asker | None

@@ -1,9 +1,12 @@
 """What a real broker does to `QUEUE.held`, and what workers and commands make of that."""
 
+import signal
+
 import pytest
 
 from sacctl.core.endpoints import API_PORT_OFFSET
 from sacctl.core.markers import Marker
+from sacctl.ops.held.writer import COPIES_AT_ONCE
 from tests.integration.harness import Accounts, Relay, eventually, no_api
 from tests.integration.harness.accounts import HANDLER
 from tests.integration.test_listen import get, listening
@@ -163,3 +166,39 @@ def test_no_deletion_of_a_quorum_queue_costs_the_connection(lab, accounts):
         assert not first.events("lost")
     accounts.fix()
     accounts.wait_for()
+
+
+@pytest.mark.parametrize(
+    "is_made_again", [False, pytest.param(True, marks=pytest.mark.each_version)]
+)
+def test_a_deletion_that_cancels_no_consumer_is_noticed(lab, accounts, is_made_again):
+    """K6. Only a running leader sends cancels, and a queue that has none is deleted by force."""
+    lab.declare("quorum")
+    first, _ = accounts.worker("first", "--heartbeat", "60"), accounts.worker("second")
+    accounts.hold(first)
+    arguments = lab.api("GET", "queues", lab.vhost, "q.held")["arguments"]
+    first.signal(signal.SIGSTOP)
+    lab.evaluate(f"ra:stop_server(quorum_queues, {{'{lab.vhost}_q.held', node()}}).")
+    lab.api("DELETE", "queues", lab.vhost, "q.held")
+    if is_made_again:
+        lab.api("PUT", "queues", lab.vhost, "q.held", durable=True, arguments=arguments)
+    first.signal(signal.SIGCONT)
+    first.said("has its messages again")
+    first.kill()
+    accounts.fix()
+    accounts.wait_for()
+
+
+def test_thousands_of_messages_are_written_again_in_order(lab, accounts):
+    """They go out in parts, and the one commit at the end has to cover them all."""
+    lab.declare("quorum")
+    accounts.hold(first := accounts.worker("first"))
+    accounts.send("a" * 2 * COPIES_AT_ONCE + "b")
+    accounts.wait_for("b")
+    lab.api("DELETE", "queues", lab.vhost, "q.held")
+    first.said("has its messages again")
+    first.kill()
+    accounts.fix()
+    accounts.worker("second")
+    accounts.wait_for()
+    assert accounts.ledger["a"] == list(range(1, accounts.sent["a"] + 1))

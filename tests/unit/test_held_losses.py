@@ -48,19 +48,42 @@ def taken(world, key):
     return [each.seq for each in world.messages if each.key == key and each.is_taken]
 
 
-@KINDS
+@pytest.mark.parametrize(("kind", "cancels"), [("classic", 1), ("quorum", 1), ("quorum", 0)])
 @pytest.mark.parametrize("seed", range(10))
-def test_a_deleted_queue_is_written_again_from_memory(kind, seed):
+def test_a_deleted_queue_is_written_again_from_memory(kind, cancels, seed):
     """K6."""
     world, handler = holding("ab", 3, kind=kind)
     world.chance.seed(seed)
     world.publish(60, "abc")
     world.run(seed * 0.03)
     handler.broken.discard("b")
-    held_queue(world).delete()
+    held_queue(world).delete(cancels)
     world.run(10)
     assert {each.message.key for each in held_queue(world).copies} == {"a"}
     world.active.kill()
+    handler.mend()
+    finish(world)
+
+
+def test_an_idle_worker_notices_a_deletion_that_cancels_nobody():
+    world, _ = holding(kind="quorum")
+    held_queue(world).delete(cancels=False)
+    world.run(10)
+    assert len(held_queue(world).copies) == 10
+
+
+def test_a_standby_that_missed_the_deletion_can_hold_keys_when_its_turn_comes():
+    """The new queue has a consumer, so nothing shows that the standby is not one."""
+    world = world_with(handler := Accounts("a"), workers=2, setup={"kind": "quorum"})
+    world.publish(1, "b")
+    world.run(1)
+    held_queue(world).delete(cancels=False)
+    world.start_worker()
+    world.run(5)
+    world.active.kill()
+    world.publish(100, "ab")
+    world.run(40)
+    assert not unhandled(world, "b")
     handler.mend()
     finish(world)
 

@@ -223,6 +223,9 @@ class WriteHeld:
 
     tag: str
     contents: Sequence[Copy | Commit | Probe]
+    is_active: bool
+    """Whether we are the queue's active consumer. If we are, and the contents do not come back,
+    `HeldCancelled` follows. If we are not, the write waits out an alarm."""
 
 
 @dataclass(slots=True)

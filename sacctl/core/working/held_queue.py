@@ -18,7 +18,7 @@ from sacctl.core.working import actions, events
 from sacctl.core.working.context import Context
 from sacctl.core.working.fairness import Allowance
 from sacctl.core.working.held_ledger import Ledger
-from sacctl.core.working.held_watch import Mark, Settings
+from sacctl.core.working.held_watch import AGAIN, Mark, Settings
 from sacctl.core.working.returns import LARGEST_PREFETCH
 
 FIRST_ID = 2**62
@@ -29,6 +29,8 @@ PATIENCE_FOR_ROLE = 15.0
 """The extra wait if a probe went to another consumer, which is likely to be on its way out."""
 AFTER_FAILURE = 2.0
 FIRST_PROBE, LAST_PROBE = 0.25, 30.0
+MOST_UNANSWERED = 7
+"""After this many probes, about 15 s, our subscription may be to a queue that has been deleted."""
 COMMIT_AGAIN = 1.0
 """How soon a commit notes that copies are finished, so that a loss would not seem to cover them."""
 MOST_RENEWED = LARGEST_PREFETCH // 2 - 100
@@ -78,7 +80,7 @@ class HeldQueue:
         self._serial = self._series = self._probes = self._settles = 0
         self._ids = count(FIRST_ID)
         self._write: _Write | None = None
-        self._write_from = 0.0
+        self._write_from = self._written_at = 0.0
         self._failure: str | None = None
         # Reading
         self._read_from: int | None = None
@@ -186,7 +188,12 @@ class HeldQueue:
             is_wanted = has_messages or self.is_gone or self._has_role or not self._probes
             if self._may_write and now >= self._probe_at and is_wanted:
                 self._probe_at = inf
-                self._send([Probe(self._author, self._serial + 1, has_messages or self.is_gone)])
+                if self._probes >= MOST_UNANSWERED and not self._has_role:
+                    self._probes = 1
+                    self._context.do(actions.RejoinHeld(self._tag))
+                else:
+                    is_urgent = has_messages or self.is_gone
+                    self._send([Probe(self._author, self._serial + 1, is_urgent)])
             return
         self._ack(self.ledger.late_strays(now))
         self.is_gone &= bool(len(self.ledger)) or self._is_renewing
@@ -214,7 +221,8 @@ class HeldQueue:
             # A commit under a TTL would expire, and seem to show a loss.
             elif self._must_commit or (is_outdated and self.settings.are_safe):
                 self._commit()
-            elif self._sync:
+            # A quorum queue that is deleted without a leader cancels nobody. A write shows it.
+            elif self._sync or (self._is_quorum and now >= self._written_at + AGAIN):
                 self._send([Probe(self._author, self._serial + 1)])
         # Mark only after a write has got through, or the mark could keep a successor waiting.
         if (ledger.has_commits and (committed or len(ledger))) or self.is_stopped:
@@ -240,8 +248,8 @@ class HeldQueue:
 
     def _send(self, contents: list[Copy] | list[Commit] | list[Probe]) -> None:
         self._serial += 1
-        self._write = _Write(self._serial, contents)
-        self._context.do(actions.WriteHeld(self._tag, contents))
+        self._write, self._written_at = _Write(self._serial, contents), self._context.now
+        self._context.do(actions.WriteHeld(self._tag, contents, self.is_read))
 
     # What happens
 
@@ -355,7 +363,7 @@ class HeldQueue:
         if isinstance(last, Probe):
             if not self._probes and now < self._trust_at:
                 self._trust_at += PATIENCE_FOR_ROLE
-            self._write, self._probes = None, self._probes + 1
+            self._write, self._failure, self._probes = None, None, self._probes + 1
             again = now + backoff(self._probes, FIRST_PROBE, LAST_PROBE)
             self._probe_at = min(self._probe_at, again)
         elif len(write.tags) < len(write.contents):

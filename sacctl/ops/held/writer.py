@@ -45,16 +45,18 @@ class HeldWriter:
         self._outboxes: dict[str, Outbox] = {}
         self._preparing = asyncio.Lock()
 
-    async def write(self, queue: str, contents: Sequence[Copy | Commit | Probe], node: int) -> None:
+    async def write(
+        self, queue: str, contents: Sequence[Copy | Commit | Probe], node: int, may_wait: bool
+    ) -> None:
         """Returns once the broker has confirmed all of `contents`.
 
-        A probe waits out an alarm. All else fails, as messages that are being moved cannot be
+        It fails under an alarm unless it `may_wait`, as messages that are being moved cannot be
         handled meanwhile, and handling them may be what ends the alarm.
         """
         writing = asyncio.ensure_future(self._write(held_name(queue), contents, node))
         try:
             while not (await asyncio.wait([writing], timeout=ALARM_PATIENCE))[0]:
-                if self._link and self._link.blocked and not isinstance(contents[0], Probe):
+                if self._link and self._link.blocked and not may_wait:
                     raise Refused(f"the broker blocks publishers: {self._link.blocked}")
         finally:
             writing.cancel()
@@ -63,7 +65,8 @@ class HeldWriter:
     async def _write(self, name: str, contents: Sequence[Copy | Commit | Probe], node: int) -> None:
         async with self._preparing:
             link = await self._unblocked_link(node)
-            outbox = await self._outbox(link, name)
+            # A channel that wrote to a queue which was deleted by force gets no more confirms.
+            outbox = await self._outbox(link, name, anew=isinstance(contents[0], Probe))
         home = held_format.home_of(link.cluster, link.vhost, name)
         for count, each in enumerate(contents, 1):
             number = outbox.send_copy("", name, *held_format.encode(each, home))
@@ -84,8 +87,8 @@ class HeldWriter:
             self._link = await self._gateway.connect(f"sacctl holding for {self._by}", first=node)
         return self._link
 
-    async def _outbox(self, link: Link, name: str) -> Outbox:
-        if (outbox := self._outboxes.get(name)) and outbox.failure:
+    async def _outbox(self, link: Link, name: str, anew: bool) -> Outbox:
+        if (outbox := self._outboxes.get(name)) and (anew or outbox.failure):
             await self._outboxes.pop(name).close()
         if name not in self._outboxes:
             outbox = Outbox(target_of(name, None), "", COPY_TIMEOUT, self._on_alarm)

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from math import inf
 
-from sacctl.core.holding import Arrival, Copy, Probe
+from sacctl.core.holding import Arrival, Copy
 from sacctl.core.queues import NEVER_REACHED
 from sacctl.core.working import actions, events
 from tests.simulation.rabbit.line import Consumer
@@ -67,13 +67,16 @@ class ModelHeldQueue(ModelQueue):
         for _ in range(self.ready if count is None else count):
             (self.returned or self.fresh).popleft()
 
-    def delete(self):
+    def delete(self, cancels=True):
         consumers, self.line, self.active = self.line, [], None
         self.purge()
         for each in consumers:
             each.unacked.clear()
             process = each.connection.process
-            process.holding.after_arrivals(each, events.HeldCancelled(each.tag))
+            if cancels:
+                process.holding.after_arrivals(each, events.HeldCancelled(each.tag))
+            else:
+                process.holding.watch(self, each)
 
     def inspection(self, tag):
         if self.world.now < self.unreadable_until:
@@ -104,6 +107,7 @@ class Holding:
     def __init__(self, process):
         self._process, self._world, self._consumers = process, process.world, {}
         self._unsent, self._due = deque(), {}
+        self._dropped, self._owed = set(), set()
         self.write_delay = 0.0
         """Its copies go over a connection of their own, and can arrive after its death."""
 
@@ -120,7 +124,21 @@ class Holding:
     def after_arrivals(self, consumer, event, lag=0):
         process, now = self._process, self._world.now
         self._due[consumer] = due = max(self._due.get(consumer, 0) + 1e-9, now + lag)
-        self._world.later(due - now, process.down, consumer.connection, process.tell, event)
+
+        def tell():
+            if consumer not in self._dropped:
+                process.tell(event)
+
+        self._world.later(due - now, process.down, consumer.connection, tell)
+
+    def watch(self, queue, consumer, has_begun=False):
+        """Its queue has been deleted and made again, without a word to it."""
+        if not has_begun:
+            self._owed.discard(consumer.tag)
+        if consumer.tag in self._owed or (queue.ready and not queue.line):
+            self.after_arrivals(consumer, events.HeldCancelled(consumer.tag), 2)
+        elif self._consumers.get(consumer.tag) == (queue, consumer):
+            self._process.local(2, self.watch, queue, consumer, True)
 
     def leave(self, tag):
         if tag in self._consumers:
@@ -138,6 +156,8 @@ class Holding:
                 process.local(0.01, process.ask, lambda: queue.inspection(tag))
             case actions.RejoinHeld(tag):
                 main = self._world.queues[process.worker.subscription(tag).queue]
+                self._dropped.add(consumer)
+                self.leave(tag)
                 self.subscribe(process.connection, tag, main, consumer.on_lost)
                 process.ask(lambda: events.HeldRejoined(tag))
             case actions.ReadHeldMark(tag):
@@ -174,7 +194,7 @@ class Holding:
         queue, action, is_given_up = self._unsent[0]
         if world.now < world.alarm_until:
             for each in self._unsent:
-                if not (each[2] or isinstance(each[1].contents[0], Probe)):
+                if each[1].is_active and not each[2]:
                     each[2] = True  # It still arrives once the alarm is over.
                     process.local(0.5, process.tell, events.HeldWritten(each[1].tag, "an alarm"))
             world.later(min(1, world.alarm_until - world.now), self._write)
@@ -185,5 +205,7 @@ class Holding:
         written = events.HeldWritten(action.tag, None if all(are_taken) else "it is full")
         if not is_given_up:
             process.local(process.latency + world.chance.choice([0, 0.01]), process.tell, written)
+            if action.is_active:
+                self._owed.add(action.tag)
         if self._unsent:
             world.later(0, self._write)
