@@ -169,8 +169,8 @@ MUTANTS = [
         in_both=(
             # With a slow disk, a copy is on its way at nearly any moment.
             (
-                "worker/holding.py", "        cause = None\n",
-                "        cause = await asyncio.sleep(0.2)\n",
+                "ops/held/writer.py", "        async with self._preparing:\n",
+                "        await asyncio.sleep(0.2)\n        async with self._preparing:\n",
             ),
             ("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
         ),
