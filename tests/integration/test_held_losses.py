@@ -1,7 +1,5 @@
 """What a real broker does to `QUEUE.held`, and what workers and commands make of that."""
 
-import signal
-
 import pytest
 
 from sacctl.core.endpoints import API_PORT_OFFSET
@@ -174,15 +172,20 @@ def test_no_deletion_of_a_quorum_queue_costs_the_connection(lab, accounts):
 def test_a_deletion_that_cancels_no_consumer_is_noticed(lab, accounts, is_made_again):
     """K6. Only a running leader sends cancels, and a queue that has none is deleted by force."""
     lab.declare("quorum")
-    first, _ = accounts.worker("first", "--heartbeat", "60"), accounts.worker("second")
+    first, _ = accounts.worker("first"), accounts.worker("second")
     accounts.hold(first)
-    arguments = lab.api("GET", "queues", lab.vhost, "q.held")["arguments"]
-    first.signal(signal.SIGSTOP)
-    lab.evaluate(f"ra:stop_server(quorum_queues, {{'{lab.vhost}_q.held', node()}}).")
-    lab.api("DELETE", "queues", lab.vhost, "q.held")
+    steps = [  # In one call, so that the workers are unlikely to look in between.
+        f'Name = rabbit_misc:r(<<"{lab.vhost}">>, queue, <<"q.held">>)',
+        "{ok, Q} = rabbit_amqqueue:lookup(Name)",
+        "ok = ra:stop_server(quorum_queues, amqqueue:get_pid(Q))",
+        '{ok, _} = rabbit_amqqueue:delete(Q, false, false, <<"test">>)',
+    ]
     if is_made_again:
-        lab.api("PUT", "queues", lab.vhost, "q.held", durable=True, arguments=arguments)
-    first.signal(signal.SIGCONT)
+        steps += [
+            "Arguments = amqqueue:get_arguments(Q)",
+            'rabbit_amqqueue:declare(Name, true, false, Arguments, none, <<"test">>)',
+        ]
+    lab.evaluate(", ".join(steps) + ".")
     first.said("has its messages again")
     first.kill()
     accounts.fix()
