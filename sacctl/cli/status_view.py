@@ -29,7 +29,6 @@ _SOURCES = {
     "arguments": "the queue's arguments",
 }
 _FEWEST_ROWS = 6
-_MOST_KEYS = 10
 
 
 class StatusView:
@@ -184,10 +183,10 @@ def _held_count(statuses: list[Status]) -> str:
 
 
 def _held_keys(statuses: list[Status], width: int) -> list[Text]:
-    """List the oldest held keys, with their queues if there are several."""
+    """List the most telling held keys, with their queues if there are several."""
     held: list[tuple[str, Held]] = [(each.title, each.held) for each in statuses if each.held]
     places = {id(key): name for name, each in held for key in each.keys}
-    keys = most_telling([key for _, each in held for key in each.keys], _MOST_KEYS)
+    keys = most_telling([key for _, each in held for key in each.keys])
     if not (shown := [(places[id(key)], key) for key in keys]):
         return []
     cells = [

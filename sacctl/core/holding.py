@@ -29,6 +29,8 @@ MOST_HELD = 60_000
 """A worker has to keep every held message unacked at once, and a prefetch ends at 65,535."""
 MOST_HELD_BYTES = 256 * 1024 * 1024
 LONGEST_STORED_KEY = 1000
+MOST_KEYS_SHOWN = 10
+"""In a table, and in each queue's metrics, since there can be as many keys as customers."""
 _REST_OF_HEADER = 600
 _LOSING = "delivery-limit", "delayed-retry", "message-ttl", "queue-expires", "length-limit"
 
@@ -167,11 +169,11 @@ def losing_settings(held: Behaviour, main: Behaviour) -> list[Finding]:
     return found
 
 
-def most_telling(keys: list[HeldKey], most: int) -> list[HeldKey]:
+def most_telling(keys: list[HeldKey]) -> list[HeldKey]:
     """For each cause the key with the most messages, and otherwise the oldest. Oldest first."""
     largest = {each.cause: each for each in sorted(keys, key=lambda k: (k.messages, k.age))}
-    chosen = sorted(keys, key=lambda each: (largest[each.cause] is not each, -each.age))[:most]
-    return sorted(chosen, key=lambda each: -each.age)
+    ranked = sorted(keys, key=lambda each: (largest[each.cause] is not each, -each.age))
+    return sorted(ranked[:MOST_KEYS_SHOWN], key=lambda each: -each.age)
 
 
 def size_of(message: Delivery) -> int:

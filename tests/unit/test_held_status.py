@@ -11,9 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 from sacctl.cli.status_view import StatusView
+from sacctl.core.holding import MOST_KEYS_SHOWN
 from sacctl.core.observing.evidence import Aside, BrokerFacts
 from sacctl.core.observing.held import TIME_TO_READ
-from sacctl.core.observing.metrics import MOST_KEY_SERIES, exposition
+from sacctl.core.observing.metrics import exposition
 from sacctl.core.observing.statistics import Counts, Row, Statistics
 from sacctl.core.protocol import Answer, HeldKey, HeldKeys, InHand, Report, Seat
 from sacctl.core.queues import HOLDS_KEYS, SAC, Policy, Queue
@@ -199,7 +200,7 @@ def held_metrics(status):
 def test_metrics_are_bounded_and_leave_out_what_is_not_known():
     many = held_metrics(look(worker(A, keys('"\\', *map(str, range(40))))).status)
     assert many["held_keys", None] == 41 and many["held_key_age_seconds", '"\\'] == 90
-    assert len({key for _, key in many if key}) == MOST_KEY_SERIES
+    assert len({key for _, key in many if key}) == MOST_KEYS_SHOWN
     assert held_metrics(look().status) == {("held", None): 1, ("held_messages", None): 7}
     assert held_metrics(look(aside=Aside()).status) == {}
     assert held_metrics(look(aside=UNMARKED).status) == {("held", None): 0}

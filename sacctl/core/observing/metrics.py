@@ -31,8 +31,6 @@ STATUS_HELP = {
     "sacctl_held_key_age_seconds": "For how long the first message of such a key has waited.",
     "sacctl_held_key_cause": "1 for the reason why such a key is held.",
 }
-MOST_KEY_SERIES = 10
-"""The limit for each queue, since there can be as many keys as customers."""
 _STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
 
 
@@ -102,7 +100,7 @@ def _held_samples(status: Status, queue: str) -> Iterator[Sample]:
         "sacctl_held_oldest_age_seconds": held.oldest_age,
     }
     yield from ((name, queue, value) for name, value in figures.items() if value is not None)
-    for each in most_telling(held.keys, MOST_KEY_SERIES):
+    for each in most_telling(held.keys):
         labels = f"{queue},{labels_of(key=each.key)}"
         yield "sacctl_held_key_messages", labels, each.messages
         yield "sacctl_held_key_age_seconds", labels, each.age

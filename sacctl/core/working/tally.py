@@ -18,7 +18,7 @@ BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10
 """Upper bounds of a handler's time, in seconds."""
 PRIORITIES_KEPT = 3600.0
 """How long a priority is reported, so that its finding ends once publishers are mended."""
-MOST_KEYS_NAMED, MOST_KEYS_COMPARED = 10, 500
+MOST_KEYS_COMPARED = 500
 Role = Literal["active", "waiting", "out"]
 
 
@@ -108,7 +108,7 @@ class Tally:
                 if each.hold and each.held_report:
                     vitals.held_keys, vitals.held = len(each.hold.keys), len(each.hold.window.held)
                     vitals.oldest_held = most_telling(
-                        each.held_report.oldest(now, MOST_KEYS_COMPARED), MOST_KEYS_NAMED
+                        each.held_report.oldest(now, MOST_KEYS_COMPARED)
                     )
         is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(
