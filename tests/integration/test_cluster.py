@@ -104,10 +104,13 @@ def test_a_drill_disconnects_the_same_workers_again_and_again(lab):
     assert [each["hit"] for each in report["rounds"]] == [True] * 8
 
 
-def test_a_mailbox_on_a_dead_node_is_no_worker(lab):
-    """C15."""
+@pytest.mark.parametrize("was_listed", [False, True])
+def test_a_mailbox_on_a_dead_node_is_no_worker(lab, was_listed):
+    """C15. The API goes on listing a consumer for two minutes after its node has died."""
     lab.declare("classic")
     doomed = lab.worker("doomed", env={"SACCTL_URL": lab.sandbox.urls[1]})
+    if was_listed:
+        eventually(lambda: lab.api("GET", "consumers", lab.vhost))
     doomed.signal(signal.SIGSTOP)
     lab.run("node", "kill", 2)
     # With a worker in sight, the fix would be to run `sacctl consume`.

@@ -18,9 +18,12 @@ Askable = dict[str, list[Addressee]]
 async def without_leftovers(
     api: ApiSource, amqp: AmqpSource, vhost: str, queues: Collection[Statistics], askable: Askable
 ) -> Askable:
-    """These queues' workers, once each. One that is listed as a consumer is not doubted."""
+    """These queues' workers, once each. One that is listed with a connection is not doubted.
+
+    A consumer's row alone proves nothing, as it outlasts the consumer's node.
+    """
     topics = {topic for each in queues for topic in each.queue.topics} & askable.keys()
-    rows = (row for each in queues for row in each.rows or [])
+    rows = (row for each in queues for row in each.rows or [] if row.connection)
     listed = {worker.id for row in rows if (worker := parse_identity(row.tag))}
     doubted = {w.mailbox: topic for topic in topics for w in askable[topic] if w.id not in listed}
     left = await _left_behind(api, amqp, vhost, doubted) if doubted else set()
