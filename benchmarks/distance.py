@@ -6,7 +6,7 @@ import os
 import time
 from urllib.parse import urlsplit
 
-from sacctl.sandbox.relay import Relay
+from sacctl.drill.sandbox.relay import Relay
 
 ROUND_TRIP = 0.05
 

@@ -49,7 +49,7 @@ class Mutant:
 
 MUTANTS = [
     Mutant(
-        "lease", "core/working/lease.py",
+        "lease", "worker/logic/lease.py",
         "self.expires = max(self.expires, asked + self.term)",
         "self._proven = self.expires = self._excused_until = asked + 3600",
         "--fault cut --heartbeat 1 --rounds 1", "overlaps",
@@ -77,7 +77,7 @@ MUTANTS = [
         "--fault disconnect --rounds 1", "overlaps",
     ),
     Mutant(
-        "predecessor", "core/working/succession.py",
+        "predecessor", "worker/logic/succession.py",
         "self._holders[word.queue] = word", "pass",
         "--fault disconnect --latency 250ms --rounds 1", "overlaps",
     ),
@@ -98,7 +98,7 @@ MUTANTS = [
         "        return self._destination.take(work)\n",
         "--fault kill --rounds 1", "lost",
         # It would see more deliveries than its prefetch, and leave before it had handled one.
-        in_both=(("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),),
+        in_both=(("worker/logic/subscription.py", " and not 0 < self.prefetch < len(held)", ""),),
     ),
     Mutant(
         "one-of-a-key", "worker/key_reader.py",
@@ -106,12 +106,12 @@ MUTANTS = [
         "--parallel 8 --work 10ms --fault term --rounds 1", "overlaps",
     ),
     Mutant(
-        "failed-batch", "core/working/turn.py",
+        "failed-batch", "worker/logic/turn.py",
         "> 1:\n            self._halve(job, reason)", "> 1:\n            return self._record(job)",
         "--batch 10 --fault term --rounds 1", "lost",
     ),
     Mutant(
-        "key-in-one-batch", "core/working/window.py",
+        "key-in-one-batch", "worker/logic/window.py",
         "rests[key] = islice(self._by_key[key], 1, None)",
         # The key's next message is left free for another batch.
         "if len(taken) == most > 1 and len(of_key := self._by_key[key]) > 1:\n"
@@ -128,55 +128,55 @@ MUTANTS = [
         "--post --fault disconnect --rounds 1", "overlaps",
     ),
     Mutant(
-        "delivery-limit", "core/working/headroom.py",
+        "delivery-limit", "rabbit/headroom.py",
         "left <= reserve(limit)", "False",
         "--app-defaults --type quorum --fail-for 15s --prefetch 5 --fault handover --rounds 1",
         "lost",
         # Unlike a queue's own timeout and its default limit, these two work on every version.
-        in_both=(("core/behaviour.py", "TIMEOUT = 1800.0", "TIMEOUT = 0.3"),),
+        in_both=(("rabbit/behaviour.py", "TIMEOUT = 1800.0", "TIMEOUT = 0.3"),),
         policy='{"delivery-limit": 12}',
     ),
     Mutant(
-        "returned-messages", "core/working/subscription.py",
+        "returned-messages", "worker/logic/subscription.py",
         "if more_may_wait and self._may_hold_part_of_returns:", "if False:",
         "--type quorum --fail-for 100ms --prefetch 5 --fault handover --rounds 3", "reordered",
         # One worker stands for another library's consumer, whose larger prefetch nobody follows.
         in_both=(
             (
-                "core/working/worker.py", "        assert prefetch is not None\n",
+                "worker/logic/worker.py", "        assert prefetch is not None\n",
                 "        prefetch *= 4 if self._context.identity.name.endswith('1') else 1\n",
             ),
-            ("core/working/prefetch.py", "and subscription.prefetch != 1:", "and False:"),
-            ("core/working/prefetch.py", "if is_listed and self._raise_to(enough):", "if False:"),
+            ("worker/logic/prefetch.py", "and subscription.prefetch != 1:", "and False:"),
+            ("worker/logic/prefetch.py", "if is_listed and self._raise_to(enough):", "if False:"),
         ),
     ),
     Mutant(
-        "held-keys-first", "core/working/hold.py",
+        "held-keys-first", "worker/logic/hold/keys.py",
         "may_open and (queue.is_read or queue.is_surely_empty)", "may_open",
         "--hold --fault kill --rounds 1", "reordered",
         # A few held messages are read before the wait for the predecessor is over. Many are not.
-        in_both=(("core/working/held_queue.py", "= now, now + PATIENCE", "= now + 2, now + 3"),),
+        in_both=(("worker/logic/hold/queue.py", "= now, now + PATIENCE", "= now + 2, now + 3"),),
     ),
     Mutant(
-        "copy-before-ack", "core/working/hold.py",
+        "copy-before-ack", "worker/logic/hold/keys.py",
         "            self.queue.store(self._moving)\n",
         "            self.queue.store(self._moving)\n"
         "            first, *others = tags = [each.tag for each in self._moving]\n"
         "            ack = actions.Ack(self._tag, first, len(tags), False, False, others)\n"
         "            self._context.do(ack)\n",
         "--hold --fault kill --rounds 3", "lost",
-        also=(("core/working/hold.py", "self._context.do(actions.Ack(", "(actions.Ack("),),
+        also=(("worker/logic/hold/keys.py", "self._context.do(actions.Ack(", "(actions.Ack("),),
         in_both=(
             # With a slow disk, a copy is on its way at nearly any moment.
             (
-                "ops/held/writer.py", "        async with self._preparing:\n",
+                "broker/held_writer.py", "        async with self._preparing:\n",
                 "        await asyncio.sleep(0.2)\n        async with self._preparing:\n",
             ),
-            ("core/working/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
+            ("worker/logic/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
         ),
     ),
     Mutant(
-        "missing-copies", "core/working/held_queue.py",
+        "missing-copies", "worker/logic/hold/queue.py",
         "self.loss, news.found = found.loss, ", "self.loss, news.found = None, ",
         "--hold --fault kill --rounds 1", "lost",
     ),

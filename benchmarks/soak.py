@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
-from sacctl.core.queues import parse_version
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PEEK, PROCESS_FAULTS
-from sacctl.sandbox.nodes import find_rabbitmq
+from sacctl.drill.sandbox.nodes import find_rabbitmq
+from sacctl.rabbit.queues import parse_version
 
 FAULTS = int(os.environ.get("FAULTS", 3000))
 AT_ONCE = 8

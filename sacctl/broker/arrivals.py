@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from sacctl.broker.link import Link
-from sacctl.core.messages import Delivery
+from sacctl.rabbit.messages import Delivery
 
 
 class Arrivals:

@@ -11,9 +11,9 @@ import msgspec
 from sacctl.broker.control_exchange import Binder, decode, open_temporary_queue, publish
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED
-from sacctl.core.messages import Delivery
-from sacctl.core.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside, address_of
 from sacctl.host.clock import monotonic
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside, address_of
 
 SLOWEST_ANSWER = 4.0
 """A slower answer is from a worker that was frozen, and says nothing about its latency."""

@@ -13,14 +13,14 @@ from typing import Any, Final
 
 import msgspec
 
+from sacctl.base.errors import Conflict, Missing, Unreachable
 from sacctl.broker import properties
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import Receiver
-from sacctl.core.behaviour import breaks_on_late_bindings
-from sacctl.core.errors import Conflict, Missing, Unreachable
-from sacctl.core.messages import Delivery
-from sacctl.core.protocol import EXCHANGE, LARGEST_MESSAGE
-from sacctl.core.queues import TYPE
+from sacctl.rabbit.behaviour import breaks_on_late_bindings
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import EXCHANGE, LARGEST_MESSAGE
+from sacctl.rabbit.queues import TYPE
 
 QUEUE_ARGUMENTS: Final[dict[str, Any]] = {
     TYPE: "classic",

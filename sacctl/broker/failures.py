@@ -7,10 +7,7 @@ import ssl
 
 from pika import exceptions
 
-from sacctl.broker.tls import tls_failure
-from sacctl.core.behaviour import passive_declare_needs_configure
-from sacctl.core.endpoints import Node
-from sacctl.core.errors import (
+from sacctl.base.errors import (
     Conflict,
     Forbidden,
     Missing,
@@ -19,7 +16,10 @@ from sacctl.core.errors import (
     Silent,
     Unreachable,
 )
-from sacctl.core.queues import Version
+from sacctl.broker.tls import tls_failure
+from sacctl.rabbit.behaviour import passive_declare_needs_configure
+from sacctl.rabbit.endpoints import Node
+from sacctl.rabbit.queues import Version
 
 _WHICH_PORT = "--url wants the AMQP port: usually 5672 for amqp, 5671 for amqps."
 _CHECK_URL = "Check --url or SACCTL_URL, and that RabbitMQ is running."

@@ -8,16 +8,16 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from sacctl.base.errors import BrokerError, CannotTell, Missing, OtherBroker, Unreachable
+from sacctl.base.unknown import Unknown, known
 from sacctl.broker.link import HEARTBEAT, Channel, Link, connect, silent_leader
 from sacctl.broker.redeclare import settings_by_redeclaring
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BrokerError, CannotTell, Missing, OtherBroker, Unreachable
-from sacctl.core.observing.reports import Reports
-from sacctl.core.observing.statistics import Counts, Statistics
-from sacctl.core.policies import with_policies
-from sacctl.core.queues import Queue, Version, missing_error
-from sacctl.core.unknown import Unknown, known
 from sacctl.host.clock import polling
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.policies import with_policies
+from sacctl.rabbit.queues import Queue, Version, missing_error
+from sacctl.rabbit.reports import Reports
+from sacctl.rabbit.statistics import Counts, Statistics
 
 if TYPE_CHECKING:
     from sacctl.broker.management import Management

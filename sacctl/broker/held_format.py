@@ -9,12 +9,12 @@ from hashlib import sha256
 
 import msgspec
 
+from sacctl.base.errors import WrongKind
 from sacctl.broker import properties
-from sacctl.core.errors import WrongKind
-from sacctl.core.holding import Arrival, Commit, Copy, Probe, stored_key
-from sacctl.core.messages import Delivery
-from sacctl.core.working.returns import counted_returns
 from sacctl.host.clock import clock
+from sacctl.rabbit.held_records import Arrival, Commit, Copy, Probe, stored_key
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.returns import counted_returns
 
 VERSION = 1
 FORMAT, NOTE = "sacctl-held-format", "sacctl-held"

@@ -11,10 +11,10 @@ import requests
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
 
+from sacctl.base.errors import BrokerError, Forbidden, Refused, Silent, Unreachable
 from sacctl.broker.tls import tls_context, tls_failure
-from sacctl.core.endpoints import Broker, Node
-from sacctl.core.errors import BrokerError, Forbidden, Refused, Silent, Unreachable
 from sacctl.host.loop import in_thread
+from sacctl.rabbit.endpoints import Broker, Node
 
 GREETING_TIMEOUT, ALL_NODES_TIMEOUT = 5.0, 8.0
 _CHECK_API = (

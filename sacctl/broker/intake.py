@@ -2,7 +2,7 @@
 
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.link import Channel
-from sacctl.core.messages import Delivery
+from sacctl.rabbit.messages import Delivery
 
 MOST_BYTES = 4 * 2**20
 OVERHEAD = 2000

@@ -12,17 +12,17 @@ import pika.channel
 from pika import exceptions, spec
 from pika.credentials import ExternalCredentials, PlainCredentials
 
+from sacctl.base.errors import Missing, Refused, SacctlError, Silent, SilentLeader, Unreachable
+from sacctl.base.unknown import Unknown
 from sacctl.broker.failures import channel_failure, connect_failure, link_failure
 from sacctl.broker.products import other_product
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire, ack_frame, method_frames
-from sacctl.core.behaviour import NEWEST, crashes_on_missing
-from sacctl.core.endpoints import Broker, Login, Node, join_address
-from sacctl.core.errors import Missing, Refused, SacctlError, Silent, SilentLeader, Unreachable
-from sacctl.core.observing.statistics import Counts
-from sacctl.core.queues import Version, parse_version
-from sacctl.core.unknown import Unknown
 from sacctl.host.clock import monotonic
+from sacctl.rabbit.behaviour import NEWEST, crashes_on_missing
+from sacctl.rabbit.endpoints import Broker, Login, Node, join_address
+from sacctl.rabbit.queues import Version, parse_version
+from sacctl.rabbit.statistics import Counts
 
 HEARTBEAT = 10
 CONNECT_TIMEOUT = 4.0

@@ -8,6 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from math import inf
 from typing import Any
 
+from sacctl.base.errors import Forbidden, OtherBroker, Refused, Silent, Unreachable
+from sacctl.base.text import shorten
+from sacctl.broker.clusters import is_default_name, is_member
 from sacctl.broker.http import Http
 from sacctl.broker.statistics import (
     LIST_COLUMNS,
@@ -19,12 +22,14 @@ from sacctl.broker.statistics import (
     parse_rows,
     parse_statistics,
 )
-from sacctl.core import protocol
-from sacctl.core.clusters import is_default_name, is_member
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, OtherBroker, Refused, Silent, Unreachable
-from sacctl.core.observing.line import ROW_LAG
-from sacctl.core.observing.statistics import (
+from sacctl.host.clock import monotonic
+from sacctl.host.loop import together
+from sacctl.rabbit import protocol
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.policies import Listed
+from sacctl.rabbit.queues import PARTITIONS, Policy, Version, parse_version
+from sacctl.rabbit.routing import End, Exchange, Route, Topology
+from sacctl.rabbit.statistics import (
     LONGEST_HISTORY,
     SAMPLE_INTERVAL,
     Connection,
@@ -32,12 +37,7 @@ from sacctl.core.observing.statistics import (
     Series,
     Statistics,
 )
-from sacctl.core.policies import Listed
-from sacctl.core.queues import PARTITIONS, Policy, Version, parse_version
-from sacctl.core.routing import End, Exchange, Route, Topology
-from sacctl.core.text import shorten
-from sacctl.host.clock import monotonic
-from sacctl.host.loop import together
+from sacctl.status.logic.line import ROW_LAG
 
 PATIENCE = 5.0
 NAME_THE_CLUSTER = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"

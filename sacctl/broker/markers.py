@@ -3,11 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
+from sacctl.base.errors import CannotTell, Forbidden, Missing
+from sacctl.base.unknown import Unknown
 from sacctl.broker.gateway import SHORT_PATIENCE, Gateway
 from sacctl.broker.link import Link
-from sacctl.core.errors import CannotTell, Forbidden, Missing
-from sacctl.core.markers import Marker
-from sacctl.core.unknown import Unknown
+from sacctl.rabbit.markers import Marker
 
 
 async def has_marker(gateway: Gateway, marker: Marker, queue: str) -> bool | Unknown:

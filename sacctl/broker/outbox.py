@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
+from sacctl.base.errors import Missing, Refused, SacctlError, Silent
+from sacctl.base.text import Say
 from sacctl.broker import properties
+from sacctl.broker.confirms import Ledger
 from sacctl.broker.link import Channel, Link
-from sacctl.core.confirms import Ledger
-from sacctl.core.errors import Missing, Refused, SacctlError, Silent
-from sacctl.core.messages import Delivery, Outgoing
-from sacctl.core.queues import Target
-from sacctl.core.text import Say
 from sacctl.host.clock import monotonic
+from sacctl.rabbit.messages import Delivery, Outgoing
+from sacctl.rabbit.queues import Target
 
 COPY_TIMEOUT = 30.0
 """How long to wait for a copy's confirm, while its original stays unacked."""

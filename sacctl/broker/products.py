@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from typing import Any
 
-from sacctl.core.text import printable, shorten
+from sacctl.base.text import printable, shorten
 
 
 def other_product(about: dict[str, Any]) -> str | None:

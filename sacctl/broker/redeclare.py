@@ -7,9 +7,9 @@ argument. We adopt that value and declare again until all match, which changes n
 import re
 from typing import Any
 
+from sacctl.base.errors import Conflict, Forbidden
 from sacctl.broker.link import Link
-from sacctl.core.errors import Conflict, Forbidden
-from sacctl.core.queues import SAC, TYPE, Queue
+from sacctl.rabbit.queues import SAC, TYPE, Queue
 
 _DIFFERENCE = re.compile(
     r"inequivalent arg '([\w-]+)' for queue .* but current is "

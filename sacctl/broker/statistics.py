@@ -4,9 +4,10 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from sacctl.core.endpoints import join_address
-from sacctl.core.identity import is_proof_tag
-from sacctl.core.observing.statistics import (
+from sacctl.rabbit.endpoints import join_address
+from sacctl.rabbit.identity import is_proof_tag
+from sacctl.rabbit.queues import Queue
+from sacctl.rabbit.statistics import (
     Channelless,
     Connection,
     Position,
@@ -15,7 +16,6 @@ from sacctl.core.observing.statistics import (
     Statistics,
     Trends,
 )
-from sacctl.core.queues import Queue
 
 LIST_COLUMNS = ",".join(
     [

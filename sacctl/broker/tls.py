@@ -2,8 +2,8 @@
 
 import ssl
 
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, BrokerError, Refused, Unreachable
+from sacctl.base.errors import BadUsage, BrokerError, Refused, Unreachable
+from sacctl.rabbit.endpoints import Broker
 
 
 def tls_context(broker: Broker) -> ssl.SSLContext:

@@ -15,8 +15,8 @@ import pika.exceptions
 import pika.frame
 
 from sacctl.broker import properties
-from sacctl.core.messages import Delivery
 from sacctl.host.clock import clock
+from sacctl.rabbit.messages import Delivery
 
 _FRAME = struct.Struct(">BHI")
 _FRAME_END = b"\xce"

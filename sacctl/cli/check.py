@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
     AllVhosts,
@@ -15,12 +16,11 @@ from sacctl.cli.options import (
     selection_of,
 )
 from sacctl.cli.terminal import run, show
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
-from sacctl.core.observing.findings import Limits
-from sacctl.core.observing.monitoring import definitions_result, plugin_result
-from sacctl.core.queues import Selection
 from sacctl.host.config import read_text
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import Selection
+from sacctl.status.logic.check import definitions_result, plugin_result
+from sacctl.status.logic.findings import Limits
 
 
 @with_broker
@@ -56,7 +56,7 @@ def check(
 
     if definitions is not None:
         return _check_file(definitions, selection, limits)
-    from sacctl.ops.survey.survey import surveying
+    from sacctl.status.survey import surveying
 
     async def look() -> tuple[int, str]:
         async with surveying(broker, selection, limits) as survey:
@@ -73,7 +73,7 @@ def check(
 
 
 def _check_file(path: str, selection: Selection, limits: Limits) -> int:
-    from sacctl.core.definitions import check_definitions, import_faults
+    from sacctl.status.logic.definitions import check_definitions, import_faults
 
     text = read_text(Path(path), "definitions file")
     try:

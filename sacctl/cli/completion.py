@@ -9,8 +9,8 @@ from pathlib import Path
 
 import typer
 
-from sacctl.core.errors import SacctlError
-from sacctl.core.text import printable
+from sacctl.base.errors import SacctlError
+from sacctl.base.text import printable
 from sacctl.host.config import read_profiles, usual_config
 
 PATIENCE = 0.5

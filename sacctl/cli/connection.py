@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli import completion
 from sacctl.cli.given import CONNECTING
 from sacctl.cli.parsing import duration
-from sacctl.core.endpoints import Broker, Choices, Secret, resolve
-from sacctl.core.errors import BadUsage
 from sacctl.host.config import SecretFile, load_profile
+from sacctl.rabbit.endpoints import Broker, Choices, Secret, resolve
 
 _FOR_TLS = "ca_file", "cert_file", "key_file", "tls_server_name"
 

@@ -2,15 +2,15 @@ from typing import Annotated, Literal
 
 import typer
 
+from sacctl.base.errors import SacctlError
+from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import QueueArgument, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import SacctlError
-from sacctl.core.text import counted
-from sacctl.core.working.returns import LARGEST_PREFETCH
-from sacctl.core.working.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLEL
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.returns import LARGEST_PREFETCH
+from sacctl.worker.logic.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLEL
 
 TAKEOVER_DELAY = 0.1
 _JOINING = "Joining the queue"

@@ -7,17 +7,17 @@ import sys
 import time
 from dataclasses import replace
 
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import printable
 from sacctl.cli.given import warn_unused
-from sacctl.core.errors import BadUsage
-from sacctl.core.identity import LONGEST_HOST, LONGEST_NAME, Identity
-from sacctl.core.records import Record
-from sacctl.core.service import Service, service_at
-from sacctl.core.text import printable
-from sacctl.core.working.rules import LONGEST_RETRY
 from sacctl.host.output import Output
 from sacctl.host.platform import require_linux
 from sacctl.host.programs import find_program
 from sacctl.host.sinks import open_log, sink_of
+from sacctl.rabbit.identity import LONGEST_HOST, LONGEST_NAME, Identity
+from sacctl.rabbit.records import Record
+from sacctl.worker.destinations.service import Service, service_at
+from sacctl.worker.logic.rules import LONGEST_RETRY
 from sacctl.worker.options import Options
 
 

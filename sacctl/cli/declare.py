@@ -3,12 +3,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json, QueueArgument, queue_name
 from sacctl.cli.terminal import run, say, show, show_json
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
-from sacctl.core.queues import MOST_PARTITIONS
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import MOST_PARTITIONS
 
 Arguments = Annotated[
     list[str] | None,
@@ -58,7 +58,7 @@ def declare(
       sacctl declare orders --type quorum --bind shop:order.*
       sacctl declare accounts --partitions 8
     """
-    from sacctl.ops import declare as operation
+    from sacctl.lifecycle import declare as operation
 
     if key and not partitions:
         raise BadUsage("--key is only for a partitioned group", "Give --partitions too.")

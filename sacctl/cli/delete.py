@@ -5,8 +5,8 @@ import typer
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Yes, complete_queues
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show
-from sacctl.core.endpoints import Broker
-from sacctl.core.queues import check_name
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import check_name
 
 
 @with_broker
@@ -34,7 +34,7 @@ def delete(
     Examples:
       sacctl delete orders
     """
-    from sacctl.ops import delete as operation
+    from sacctl.lifecycle import delete as operation
 
     require_terminal(yes)
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import console, run, say, show, show_json, text
 from sacctl.cli.verify import EXIT_CODES
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
-from sacctl.core.queues import MOST_PARTITIONS
-from sacctl.core.text import counted, shell_line
 from sacctl.drill.plan import FAULTS, MODES, Setup
 from sacctl.host.platform import require_linux
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import MOST_PARTITIONS
 
 if TYPE_CHECKING:
     from sacctl.drill.report import DrillReport, Outcome, Progress

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.errors import SacctlError
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
     AllVhosts,
@@ -15,9 +16,8 @@ from sacctl.cli.options import (
 )
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import SacctlError
-from sacctl.core.observing.findings import Limits
+from sacctl.rabbit.endpoints import Broker
+from sacctl.status.logic.findings import Limits
 
 MOST_WAITING_EVENTS = 50_000
 """The first look logs several events for every queue at once."""
@@ -65,10 +65,10 @@ def exporter(
     """
     import asyncio
 
-    from sacctl.exporter.watcher import Watcher
     from sacctl.host.http_server import serve_in_background
     from sacctl.host.journal import Journal
     from sacctl.host.loop import on_stop_signal, unless
+    from sacctl.status.exporter import Watcher
     from sacctl.worker.health import listen_on
 
     selection = selection_of(queues, match, all_vhosts)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.terminal import say
-from sacctl.core.errors import BadUsage
 
 CONNECTING = "Connecting"
 """The heading of the options that every verb with a broker has."""

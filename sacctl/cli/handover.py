@@ -3,17 +3,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sacctl.base.errors import AnswerIsNo, BadUsage
+from sacctl.base.text import shell_line
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DryRun, QueueArgument, Yes, at_most_one, complete_workers, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import confirm, console, run, say, show
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, BadUsage
-from sacctl.core.observing.status import Status
-from sacctl.core.text import shell_line
+from sacctl.rabbit.endpoints import Broker
+from sacctl.status.logic.status import Status
 
 if TYPE_CHECKING:
-    from sacctl.ops.survey.survey import Survey
+    from sacctl.status.survey import Survey
 
 
 @with_broker
@@ -61,8 +61,8 @@ def handover(
       sacctl handover orders --to worker-b --yes
       sacctl handover accounts --from worker-a --yes
     """
-    from sacctl.ops import handover as operation
-    from sacctl.ops.survey.survey import surveying
+    from sacctl.roles import handover as operation
+    from sacctl.status.survey import surveying
 
     name, patience = queue_name(queue), timeout or operation.MESSAGE_TIMEOUT
     if not (yes or dry_run or sys.stdin.isatty()):
@@ -110,7 +110,7 @@ async def _empty(
     survey: "Survey", name: str, leaver: str | None, yes: bool, dry_run: bool, timeout: float
 ) -> None:
     from sacctl.cli.rebalance import show_moves
-    from sacctl.ops import rebalance
+    from sacctl.roles import rebalance
 
     if leaver is None:
         raise BadUsage(

@@ -4,17 +4,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import counted, shorten
+from sacctl.broker.locks import only_one
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.terminal import confirm, say
 from sacctl.cli.visiting import consent_to_close, say_who_steps_aside
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
-from sacctl.core.observing.fixes import command
-from sacctl.core.queues import parked_name
-from sacctl.core.text import counted, shorten
-from sacctl.ops.held.contents import First
-from sacctl.ops.held.reader import Reader
-from sacctl.ops.held.visit import (
+from sacctl.messages.held_contents import First
+from sacctl.messages.held_key import (
     HeldVisit,
     doubt_about_key,
     doubt_error,
@@ -27,8 +24,11 @@ from sacctl.ops.held.visit import (
     plan_held_visit,
     require_expected_first,
 )
-from sacctl.ops.locks import only_one
-from sacctl.ops.survey.survey import Survey, surveying
+from sacctl.messages.held_reader import Reader
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.queues import parked_name
+from sacctl.status.survey import Survey, surveying
 
 LOCK_PATIENCE = 60.0
 """How long to wait for another command's lock, as that command hides where the workers stand."""

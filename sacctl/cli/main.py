@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from sacctl.base.errors import BadUsage, Bug, SacctlError
+from sacctl.base.text import printable
 from sacctl.cli.parsing import Root, Verb, VerbWithCommand
-from sacctl.core.errors import BadUsage, Bug, SacctlError
-from sacctl.core.text import printable
 from sacctl.host.command_line import blank_secrets
 
 VERBS = (
@@ -143,7 +143,7 @@ def _fail(verb: str, error: SacctlError) -> NoReturn:
         _PASSWORD_IN_URL.sub(r"\1***@", printable(line)) for line in (error.cause, *error.advice)
     )
     if verb == "check":
-        from sacctl.core.observing.monitoring import UNKNOWN
+        from sacctl.status.logic.check import UNKNOWN
 
         with suppress(OSError):
             print(f"SAC UNKNOWN - {cause.replace('|', '/')}")

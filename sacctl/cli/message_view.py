@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from sacctl.core.bodies import Unreadable, unpacked
-from sacctl.core.messages import Delivery
-from sacctl.core.origins import FAILED, origin_of
-from sacctl.core.text import counted
-from sacctl.core.working.returns import times_returned
+from sacctl.base.text import counted
+from sacctl.rabbit.bodies import Unreadable, unpacked
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.origins import FAILED, origin_of
+from sacctl.rabbit.returns import times_returned
 
 MOST_LINES, MOST_BYTES = 200, 512
 _REASONS = {

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden
 from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import Arguments, Partitions, parse_arguments
 from sacctl.cli.given import warn_unused
@@ -11,12 +12,11 @@ from sacctl.cli.options import DryRun, Json, Yes, at_most_one, complete_queues
 from sacctl.cli.parsing import duration
 from sacctl.cli.progress import progress
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, BadUsage, Forbidden
-from sacctl.core.queues import TYPE, Queue, check_name
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import TYPE, Queue, check_name
 
 if TYPE_CHECKING:
-    from sacctl.ops.declare import Declaration
+    from sacctl.lifecycle.declare import Declaration
 
 WATCH = 15.0
 
@@ -105,7 +105,7 @@ def migrate(
       sacctl migrate accounts accounts-v2 --partitions 16 --key routing-key --dry-run
       sacctl migrate orders orders-v2 --abort
     """
-    from sacctl.ops.declare import Declaration
+    from sacctl.lifecycle.declare import Declaration
 
     if check_name(old) == check_name(new):
         raise BadUsage("OLD and NEW are the same", f"Choose a new name, such as {old}-v2.")
@@ -124,13 +124,13 @@ async def _go_on(
     job: _Job, wanted: "Declaration", keyed: bool, watch_for: float, timeout: float | None
 ) -> None:
     from sacctl.broker.gateway import reaching
+    from sacctl.broker.locks import lock_for_migration
+    from sacctl.broker.migrations import tidy
     from sacctl.cli.migration_view import opened_lines, plan_document, plan_lines
-    from sacctl.ops.locks import lock_for_migration
-    from sacctl.ops.migration.checks import require_safe
-    from sacctl.ops.migration.planning import make_plan
-    from sacctl.ops.migration.records import tidy
-    from sacctl.ops.migration.run import migrate as carry_out
-    from sacctl.ops.migration.watch import tapping
+    from sacctl.lifecycle.migrate.checks import require_safe
+    from sacctl.lifecycle.migrate.planning import make_plan
+    from sacctl.lifecycle.migrate.run import migrate as carry_out
+    from sacctl.lifecycle.migrate.tap import tapping
 
     broker, old, tap, unchecked = job.broker, job.old.name, None, []
     async with reaching(broker, "sacctl migrate") as gateway, AsyncExitStack() as taps:
@@ -174,10 +174,10 @@ async def _go_on(
 
 async def _go_back(job: _Job) -> None:
     from sacctl.broker.gateway import reaching
+    from sacctl.broker.locks import lock_for_migration
+    from sacctl.broker.migrations import tidy
     from sacctl.cli.migration_view import aborted_lines
-    from sacctl.ops.locks import lock_for_migration
-    from sacctl.ops.migration.abort import Abort, find_abortable
-    from sacctl.ops.migration.records import tidy
+    from sacctl.lifecycle.migrate.abort import Abort, find_abortable
 
     broker, old, new = job.broker, job.old.name, job.new.name
     async with reaching(broker, "sacctl migrate") as gateway:

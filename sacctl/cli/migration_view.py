@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from sacctl.core.observing.fixes import command
-from sacctl.core.queues import Queue
-from sacctl.core.text import counted
-from sacctl.ops.migration.abort import Aborted
-from sacctl.ops.migration.plan import Plan
+from sacctl.base.text import counted
+from sacctl.lifecycle.migrate.abort import Aborted
+from sacctl.lifecycle.migrate.plan import Plan
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.queues import Queue
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from sacctl.core.messages import Delivery
-from sacctl.core.observing.fixes import command
-from sacctl.core.observing.stalls import ADD_HOLD, could_hold
-from sacctl.core.origins import origin_of
-from sacctl.core.queues import HELD_SUFFIX, PARKED_SUFFIX
-from sacctl.core.visits import knows_returns
-from sacctl.ops.blocked.head import Visit
-from sacctl.ops.blocked.park_head import doubt_about
+from sacctl.messages.park import doubt_about
+from sacctl.messages.safety import knows_returns
+from sacctl.messages.visit import Visit
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.origins import origin_of
+from sacctl.rabbit.queues import HELD_SUFFIX, PARKED_SUFFIX
+from sacctl.status.logic.stalls import ADD_HOLD, could_hold
 
 
 def next_steps(visit: Visit, messages: list[Delivery]) -> Iterator[str]:

@@ -2,9 +2,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import counted
 from sacctl.cli.terminal import run
-from sacctl.core.errors import BadUsage
-from sacctl.core.text import counted
 from sacctl.host.platform import require_linux
 
 
@@ -32,7 +32,7 @@ def node(
       sacctl node cut 1
     """
     require_linux("a sandbox")
-    from sacctl.sandbox.run import order_nodes
+    from sacctl.drill.sandbox.run import order_nodes
 
     size = len(run(order_nodes("describe")).nodes)
     if not all(1 <= number <= size for number in numbers or []):

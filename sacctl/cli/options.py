@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.completion import PATIENCE, offer
 from sacctl.cli.connection import CONNECTION_OPTIONS, broker_from
 from sacctl.cli.parsing import duration
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
-from sacctl.core.queues import DEFAULT_QUEUE, Selection, check_name
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection, check_name
 
 if TYPE_CHECKING:
     from sacctl.broker.management import Management

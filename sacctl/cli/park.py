@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sacctl.base.errors import AnswerIsNo
 from sacctl.cli.connection import with_broker
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.cli.visiting import Force, Held, Prefetch, planned, record_of, visiting
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo
-from sacctl.core.messages import Delivery
-from sacctl.core.queues import parked_name
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.queues import parked_name
 
 if TYPE_CHECKING:
-    from sacctl.core.observing.observation import Observation
+    from sacctl.status.logic.observation import Observation
 
 ANSWER_PATIENCE = 120.0
 """Nobody else gets a message while the question is open."""
@@ -49,7 +49,7 @@ def park(
       sacctl park orders --id 4711 --reason 'bad currency' --yes
       sacctl park orders --held account-17
     """
-    from sacctl.ops.blocked.park_head import (
+    from sacctl.messages.park import (
         doubt_about,
         is_held_up,
         park_head,

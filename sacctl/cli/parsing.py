@@ -7,10 +7,10 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from sacctl.base.durations import parse_duration
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import shell_line
 from sacctl.cli.given import require_all_used, require_values
-from sacctl.core.durations import parse_duration
-from sacctl.core.errors import BadUsage
-from sacctl.core.text import shell_line
 
 _PLAIN_TEXT = str, str | None, list[str], list[str] | None
 

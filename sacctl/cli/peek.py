@@ -2,18 +2,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.cli.visiting import Force, Held, Prefetch, planned, record_of, visiting
-from sacctl.core.endpoints import Broker
-from sacctl.core.messages import Delivery
-from sacctl.core.text import counted
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.messages import Delivery
 
 if TYPE_CHECKING:
-    from sacctl.ops.blocked.head import Visit
-    from sacctl.ops.survey.survey import Survey
+    from sacctl.messages.visit import Visit
+    from sacctl.status.survey import Survey
 
 
 @with_broker
@@ -77,7 +77,7 @@ def peek(
 
 
 async def _look(survey: "Survey", visit: "Visit", yes: bool) -> list[Delivery]:
-    from sacctl.ops.blocked.plain_head import read_head
+    from sacctl.messages.plain_queue import read_head
 
     if not visit.is_plain:
         async with visiting(survey, visit, True, yes) as head:

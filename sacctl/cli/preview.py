@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from sacctl.cli.terminal import console, say
-from sacctl.core.observing.observation import Observation
+from sacctl.status.logic.observation import Observation
 
 if TYPE_CHECKING:
     from rich.live import Live
 
-    from sacctl.ops.survey.survey import OnLook, Survey
+    from sacctl.status.survey import OnLook, Survey
 
 GLIMPSE_AFTER = 0.1
 """The delay before a preview. A look that ends sooner is not worth drawing twice."""

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sacctl.base.durations import format_duration
+from sacctl.base.errors import BadUsage, SacctlError
+from sacctl.base.text import counted
+from sacctl.broker.confirms import as_ranges
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import can_ask, confirm, console, run, say, show, show_json
-from sacctl.core.confirms import as_ranges
-from sacctl.core.durations import format_duration
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, SacctlError
-from sacctl.core.messages import LARGEST_BODY, new_run, numbered
-from sacctl.core.text import counted
 from sacctl.host.textfiles import stdin_may_bring_input
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.messages import LARGEST_BODY, new_run, numbered
 
 if TYPE_CHECKING:
-    from sacctl.ops.publish import Tally
+    from sacctl.messages.publish import Tally
 
 
 @with_broker
@@ -72,7 +72,7 @@ def publish(
       sacctl publish orders --lines orders.jsonl
       sacctl publish accounts --keys 50 --count 10000
     """
-    from sacctl.ops import publish as operation
+    from sacctl.messages import publish as operation
 
     for flag, value in ("count", count), ("size", size), ("keys", keys):
         at_most_one(lines=lines is not None, **{flag: value})

@@ -2,17 +2,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DryRun, QueueArgument, complete_workers, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
-from sacctl.core.balance import takers
-from sacctl.core.endpoints import Broker
-from sacctl.core.protocol import ASIDE, REGULAR
-from sacctl.core.text import counted, shell_line
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.protocol import ASIDE, REGULAR
+from sacctl.roles.balance import takers
 
 if TYPE_CHECKING:
-    from sacctl.ops.moves import Move
+    from sacctl.roles.moves import Move
 
 
 @with_broker
@@ -37,9 +37,9 @@ def rebalance(
       sacctl rebalance accounts
       sacctl rebalance accounts --include worker-a
     """
-    from sacctl.ops import rebalance as operation
-    from sacctl.ops.moves import plan
-    from sacctl.ops.survey.survey import surveying
+    from sacctl.roles import rebalance as operation
+    from sacctl.roles.moves import plan
+    from sacctl.status.survey import surveying
 
     name = queue_name(queue)
 

@@ -4,21 +4,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sacctl.base.errors import AnswerIsNo, BadUsage, SacctlError
+from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DryRun, Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.progress import progress
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, BadUsage, SacctlError
-from sacctl.core.observing.hazards import delivery_limit
-from sacctl.core.origins import FAILED
-from sacctl.core.queues import PARKED_SUFFIX, check_name
-from sacctl.core.replays import Request
-from sacctl.core.text import counted
+from sacctl.messages.replays import Request
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.hazards import delivery_limit
+from sacctl.rabbit.origins import FAILED
+from sacctl.rabbit.queues import PARKED_SUFFIX, check_name
 
 if TYPE_CHECKING:
-    from sacctl.ops.blocked.replay import Plan
-    from sacctl.ops.transfer.run import Tally
+    from sacctl.messages.replay import Plan
+    from sacctl.messages.transfer import Tally
 
 _LATE = "behind the messages that were published later."
 MOST_ORIGINS = 20
@@ -80,8 +80,8 @@ def replay(
       sacctl replay orders --id 4711 --yes
       sacctl replay orders --from orders.dlq --dry-run
     """
-    from sacctl.ops.blocked import replay as operation
-    from sacctl.ops.transfer.run import Tally
+    from sacctl.messages import replay as operation
+    from sacctl.messages.transfer import Tally
 
     name = queue_name(queue)
     at_most_one(count=count, id=identities)

@@ -5,9 +5,9 @@ import typer
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json, QueueArguments, selection_of
 from sacctl.cli.terminal import run, show, show_json
-from sacctl.core.endpoints import Broker
-from sacctl.core.observing.observation import Observation
-from sacctl.core.queues import DEFAULT_QUEUE, Selection
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection
+from sacctl.status.logic.observation import Observation
 
 
 @with_broker
@@ -26,8 +26,8 @@ def resume(
     Examples:
       sacctl resume orders --accept-loss
     """
-    from sacctl.ops.held import resume as operation
-    from sacctl.ops.survey.survey import surveying
+    from sacctl.roles import resume as operation
+    from sacctl.status.survey import surveying
 
     names = selection_of(queues, None, False).names or (DEFAULT_QUEUE,)
 

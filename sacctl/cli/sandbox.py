@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.terminal import run, say
-from sacctl.core.errors import BadUsage
 from sacctl.host.config import read_text
 from sacctl.host.platform import require_linux
 
@@ -28,7 +28,7 @@ def sandbox(
       sacctl sandbox --nodes 3 -- sacctl drill --type quorum
     """
     require_linux("a sandbox")
-    from sacctl.sandbox import run as operation
+    from sacctl.drill.sandbox import run as operation
 
     if nodes not in (1, 3):
         raise BadUsage(f"a sandbox cannot have {nodes} nodes", "Give --nodes 1 or --nodes 3.")

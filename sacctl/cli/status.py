@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
     AllVhosts,
@@ -17,12 +18,11 @@ from sacctl.cli.options import (
     selection_of,
 )
 from sacctl.cli.terminal import console, run, say, show, show_json
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
-from sacctl.core.observing.findings import Limits
-from sacctl.core.observing.groups import document_of
-from sacctl.core.observing.status import Status, worst_first
-from sacctl.core.queues import not_sac_error
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import not_sac_error
+from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.groups import document_of
+from sacctl.status.logic.status import Status, worst_first
 
 
 @with_broker
@@ -60,7 +60,7 @@ def status(
       sacctl status --match 'billing.*' --ignore one-host
     """
     from sacctl.cli.preview import previewing, telling
-    from sacctl.ops.survey.survey import PATIENCE, surveying
+    from sacctl.status.survey import PATIENCE, surveying
 
     at_most_one(json=as_json, active=active, prometheus=prometheus)
     at_most_one(watch=watch, active=active, prometheus=prometheus)
@@ -92,7 +92,7 @@ def status(
     elif as_json:
         show_json(document_of(statuses))
     elif prometheus:
-        from sacctl.core.observing.metrics import exposition
+        from sacctl.status.logic.metrics import exposition
 
         sys.stdout.buffer.write(exposition(statuses, time.time()).encode())
     else:

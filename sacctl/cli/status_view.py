@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from sacctl.base.durations import format_duration
+from sacctl.base.text import counted, shorten
+from sacctl.broker.confirms import as_ranges
 from sacctl.cli.columns import Cell, columns
 from sacctl.cli.terminal import number, text
-from sacctl.core.confirms import as_ranges
-from sacctl.core.durations import format_duration
-from sacctl.core.holding import most_telling
-from sacctl.core.observing.groups import Share, by_group, group_status, total
-from sacctl.core.observing.held import state_of
-from sacctl.core.observing.progress import drain_forecast
-from sacctl.core.observing.status import Consumer, Finding, Held, Status, worst_first
-from sacctl.core.queues import PARKED_SUFFIX
-from sacctl.core.text import counted, shorten
+from sacctl.rabbit.held_records import most_telling
+from sacctl.rabbit.queues import PARKED_SUFFIX
+from sacctl.status.logic.groups import Share, by_group, group_status, total
+from sacctl.status.logic.held import state_of
+from sacctl.status.logic.progress import drain_forecast
+from sacctl.status.logic.status import Consumer, Finding, Held, Status, worst_first
 
 _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold red")
 UNKNOWN = "UNKNOWN", "bold magenta"

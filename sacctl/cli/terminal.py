@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
-from sacctl.core.errors import AnswerIsNo, BadUsage
-from sacctl.core.text import json_line, printable
+from sacctl.base.errors import AnswerIsNo, BadUsage
+from sacctl.base.text import json_line, printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,16 +8,16 @@ from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from sacctl.base.durations import format_duration
+from sacctl.base.text import counted, json_line, printable
 from sacctl.cli.terminal import number, table, text
-from sacctl.core.checker import Judgement
-from sacctl.core.durations import format_duration
-from sacctl.core.history import History
-from sacctl.core.queues import TYPE
-from sacctl.core.text import counted, json_line, printable
-from sacctl.core.timeline import timeline_of
+from sacctl.rabbit.queues import TYPE
+from sacctl.verify.checker import Judgement
+from sacctl.verify.history import History
+from sacctl.verify.timeline import timeline_of
 
 if TYPE_CHECKING:
-    from sacctl.core.conduct import Declared
+    from sacctl.drill.conduct import Declared
     from sacctl.drill.report import DrillReport, Outcome
 
 SLICES = 64

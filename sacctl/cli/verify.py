@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.options import Json
 from sacctl.cli.terminal import console, show_json
-from sacctl.core.errors import BadUsage
 
 EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
 
@@ -67,9 +67,9 @@ def verify(
       sacctl verify app-*.log --seq version --key order --time ts --consumer pod
       sacctl verify pods.log --seq version --time ts --where msg=handled
     """
-    from sacctl.core.checker import judge
-    from sacctl.ops.application_logs import Fields, read_application_history
-    from sacctl.ops.verify import read_history
+    from sacctl.verify.application_logs import Fields, read_application_history
+    from sacctl.verify.checker import judge
+    from sacctl.verify.worker_logs import read_history
 
     if time is None and consumer is None and not where:
         history = read_history(logs, seq, key)

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
+from sacctl.base.errors import BadUsage
 from sacctl.cli.terminal import confirm, say
-from sacctl.core.deaths import first_death
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage
-from sacctl.core.messages import Delivery
-from sacctl.core.observing.status import Consumer
-from sacctl.core.queues import HELD_SUFFIX, Queue
-from sacctl.core.records import Recorder
-from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.rabbit.deaths import first_death
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.queues import HELD_SUFFIX, Queue
+from sacctl.rabbit.records import Recorder
+from sacctl.rabbit.returns import LARGEST_PREFETCH
+from sacctl.status.logic.status import Consumer
 
 if TYPE_CHECKING:
-    from sacctl.core.observing.observation import Observation
-    from sacctl.ops.blocked.head import Consent, Head, Visit
-    from sacctl.ops.survey.survey import Survey
+    from sacctl.messages.visit import Consent, Head, Visit
+    from sacctl.status.logic.observation import Observation
+    from sacctl.status.survey import Survey
 
 Prefetch = Annotated[
     int | None,
@@ -48,10 +48,10 @@ async def planned(
 ) -> AsyncIterator["tuple[Survey, Visit, list[str]]"]:
     """Plan a visit. Yield the survey, the visit, and a hint about `--held` if keys are held."""
     from sacctl.broker.gateway import reaching
-    from sacctl.ops.blocked.head import blocked_partition, plan_visit
-    from sacctl.ops.held.lookup import refuse_held_queue
-    from sacctl.ops.locks import only_one
-    from sacctl.ops.survey.survey import surveying
+    from sacctl.broker.locks import only_one
+    from sacctl.messages.visit import blocked_partition, plan_visit
+    from sacctl.status.held_keys import refuse_held_queue
+    from sacctl.status.survey import surveying
 
     if name.endswith(HELD_SUFFIX):
         async with reaching(broker, "sacctl look") as gateway:
@@ -71,9 +71,9 @@ async def planned(
 
 
 async def _pointer_to_held(survey: "Survey", name: str, queues: list[str]) -> list[str]:
+    from sacctl.base.unknown import Unknown
     from sacctl.broker.gateway import reaching
-    from sacctl.core.unknown import Unknown
-    from sacctl.ops.held.lookup import ways_to_held, with_held_keys
+    from sacctl.status.held_keys import ways_to_held, with_held_keys
 
     async with reaching(survey.broker, "sacctl look") as gateway:
         marked = await with_held_keys(gateway, queues)
@@ -84,7 +84,7 @@ async def _pointer_to_held(survey: "Survey", name: str, queues: list[str]) -> li
 
 
 def consent_to_close(survey: "Survey", observation: "Observation", yes: bool) -> "Consent":
-    from sacctl.ops.handover import casualties
+    from sacctl.roles.handover import casualties
 
     async def consent(consumers: list[Consumer]) -> None:
         say("This closes:")
@@ -107,7 +107,7 @@ async def visiting(
     survey: "Survey", visit: "Visit", ask: bool, yes: bool
 ) -> AsyncIterator["Head | None"]:
     """Hold the queue's head. With `ask`, prompt even if the visit closes no connection."""
-    from sacctl.ops.blocked.head import holding_head
+    from sacctl.messages.visit import holding_head
 
     if visit.is_empty:
         yield None

@@ -6,7 +6,7 @@ from sacctl.cli.connection import with_broker
 from sacctl.cli.options import QueueArgument, at_most_one, complete_workers, queue_name
 from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
-from sacctl.core.endpoints import Broker
+from sacctl.rabbit.endpoints import Broker
 
 
 @with_broker
@@ -41,7 +41,7 @@ def wait(
       sacctl wait orders --active worker-a --standbys 1
       sacctl wait orders --drained --timeout 5m
     """
-    from sacctl.ops import wait as operation
+    from sacctl.status import wait as operation
 
     at_most_one(active=active, any_active=any_active)
     any_active = any_active or (active is None and (standbys is not None or not drained))

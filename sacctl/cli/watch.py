@@ -11,13 +11,13 @@ import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from sacctl.base.errors import SacctlError
 from sacctl.cli.status_view import UNKNOWN, StatusView, summary
 from sacctl.cli.terminal import console, say, show, show_json, text
-from sacctl.core.errors import SacctlError
-from sacctl.core.observing.groups import document_of, total
-from sacctl.core.observing.status import Status
 from sacctl.host.loop import on_stop_signal, unless
-from sacctl.ops.survey.survey import Survey
+from sacctl.status.logic.groups import document_of, total
+from sacctl.status.logic.status import Status
+from sacctl.status.survey import Survey
 
 INTERVAL = 1.0
 _BARS = "▁▂▃▄▅▆▇█"

@@ -6,8 +6,8 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from sacctl.core.conduct import Declared
-from sacctl.core.errors import CannotTell
+from sacctl.base.errors import CannotTell
+from sacctl.drill.conduct import Declared
 from sacctl.drill.member import Attempt, Member, Testbed
 from sacctl.drill.sacctl_worker import SacctlWorker
 from sacctl.drill.user_consumer import UserConsumer

@@ -7,12 +7,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass
 from functools import partial
 
-from sacctl.core.errors import CannotTell
+from sacctl.base.errors import CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed
-from sacctl.ops.survey.survey import PATIENCE
-from sacctl.sandbox.run import Action, order_nodes
+from sacctl.drill.sandbox.run import Action, order_nodes
+from sacctl.status.survey import PATIENCE
 
 LONG_MESSAGE = 0.5
 """How long a message goes on after a request to leave politely."""

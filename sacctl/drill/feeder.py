@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
 
+from sacctl.base.errors import SacctlError
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Link
 from sacctl.broker.outbox import Outbox
-from sacctl.core.errors import SacctlError
-from sacctl.core.messages import numbered
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import Setup
 from sacctl.host.clock import monotonic
+from sacctl.rabbit.messages import numbered
 
 KEYS_PER_PARTITION, KEYS_PER_HANDLER = 8, 2
 SMALLEST_BACKLOG, LARGEST_BACKLOG = 300, 10_000

@@ -7,14 +7,14 @@ import asyncio
 import re
 from contextlib import suppress
 
+from sacctl.base.errors import BadUsage, BrokerError, CannotTell
+from sacctl.base.unknown import Unknown
 from sacctl.broker.gateway import reaching
-from sacctl.core.errors import BadUsage, BrokerError, CannotTell
-from sacctl.core.observing.evidence import Evidence
-from sacctl.core.observing.fixes import LEAST_PRIORITY
-from sacctl.core.queues import NEVER_REACHED, Policy
-from sacctl.core.unknown import Unknown
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
+from sacctl.rabbit.fixes import LEAST_PRIORITY
+from sacctl.rabbit.queues import NEVER_REACHED, Policy
+from sacctl.status.logic.evidence import Evidence
 
 RETURNS_IN_A_ROUND = 10
 """An upper bound on what one round's fault, peek and handovers add to a message's returns."""

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import msgspec
 
+from sacctl.base.text import json_line
 from sacctl.broker.tls import tls_context
-from sacctl.core.conduct import Declared, Sighting
-from sacctl.core.endpoints import Broker, Node
-from sacctl.core.messages import SEQ
-from sacctl.core.observing.observation import Observation
-from sacctl.core.queues import Target
-from sacctl.core.records import VERSION, Record
-from sacctl.core.text import json_line
+from sacctl.drill.conduct import Declared, Sighting
 from sacctl.drill.plan import Setup, Step
+from sacctl.drill.sandbox.relay import Relay
 from sacctl.host.processes import Child, Processes, ProcessGroup
-from sacctl.ops.survey.survey import Survey
-from sacctl.sandbox.relay import Relay
+from sacctl.rabbit.endpoints import Broker, Node
+from sacctl.rabbit.messages import SEQ
+from sacctl.rabbit.queues import Target
+from sacctl.rabbit.records import VERSION, Record
+from sacctl.status.logic.observation import Observation
+from sacctl.status.survey import Survey
 
 STOP_PATIENCE = 30.0
 _COPY, _COMMIT = b'"position":', b'"upto":'

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from sacctl.core.errors import Bug, CannotTell
+from sacctl.base.errors import Bug, CannotTell
 from sacctl.drill.member import Testbed, last_words
 from sacctl.host.processes import ProcessGroup, describe_exit
 

@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from sacctl.core.durations import format_duration
-from sacctl.core.errors import BadUsage
-from sacctl.core.working.rules import usual_prefetch
+from sacctl.base.durations import format_duration
+from sacctl.base.errors import BadUsage
+from sacctl.worker.logic.rules import usual_prefetch
 
 PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"

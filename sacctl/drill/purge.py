@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from sacctl.base.errors import CannotTell
 from sacctl.broker import held_format
 from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
 from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
-from sacctl.core.errors import CannotTell
-from sacctl.core.messages import Delivery
-from sacctl.core.queues import Queue, held_name, target_of
-from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.broker.source import confirm_acks
 from sacctl.drill.member import Testbed
-from sacctl.ops.transfer.source import confirm_acks
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.queues import Queue, held_name, target_of
+from sacctl.rabbit.returns import LARGEST_PREFETCH
 
 PATIENCE = 60.0
 

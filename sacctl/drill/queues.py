@@ -5,16 +5,16 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from sacctl.base.durations import format_duration
+from sacctl.base.errors import BadUsage, BrokerError, Conflict, WrongKind
 from sacctl.broker import properties
 from sacctl.broker.gateway import Gateway, reaching
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.conduct import Declared
-from sacctl.core.durations import format_duration
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, BrokerError, Conflict, WrongKind
-from sacctl.core.queues import HASH_EXCHANGE, PARTITIONS, SAC, TYPE, Queue, target_of
+from sacctl.drill.conduct import Declared
 from sacctl.drill.plan import Setup
-from sacctl.ops.declare import Declaration, declare, declare_durable
+from sacctl.lifecycle.declare import Declaration, declare, declare_durable
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import HASH_EXCHANGE, PARTITIONS, SAC, TYPE, Queue, target_of
 
 EXPIRES_MS = 120_000
 CONSUMER_TIMEOUT = "x-consumer-timeout"

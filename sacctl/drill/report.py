@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from sacctl.core.causes import Cause
-from sacctl.core.checker import Judgement
-from sacctl.core.conduct import Declared
-from sacctl.core.history import History
+from sacctl.drill.causes import Cause
+from sacctl.drill.conduct import Declared
+from sacctl.verify.checker import Judgement
+from sacctl.verify.history import History
 
 
 class Round(msgspec.Struct):

@@ -8,13 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from math import inf
 
+from sacctl.base.errors import BrokerError, CannotTell
 from sacctl.broker.gateway import reaching
 from sacctl.broker.markers import has_marker
-from sacctl.core.conduct import Declared
-from sacctl.core.errors import BrokerError, CannotTell
-from sacctl.core.markers import Marker
-from sacctl.core.working.fairness import BEHIND
 from sacctl.drill.bad_events import BadEvents, Cast
+from sacctl.drill.conduct import Declared
 from sacctl.drill.crew import Crew
 from sacctl.drill.faults import INJECTORS, Strike
 from sacctl.drill.feeder import Feeder
@@ -24,12 +22,14 @@ from sacctl.drill.peek import Peek
 from sacctl.drill.plan import ISOLATING_FAULTS, Step
 from sacctl.drill.purge import Purge
 from sacctl.drill.report import Progress, Purged, Round
+from sacctl.drill.sandbox.run import order_nodes
 from sacctl.drill.turns import LOSS
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
-from sacctl.ops.survey.survey import POLL
-from sacctl.sandbox.run import order_nodes
+from sacctl.rabbit.markers import Marker
+from sacctl.status.survey import POLL
+from sacctl.worker.logic.hold.fairness import BEHIND
 
 STEP_TIMEOUT = 60.0
 NODE_LOSS_TIMEOUT = 120.0

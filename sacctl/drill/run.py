@@ -9,19 +9,12 @@ from pathlib import Path
 
 import msgspec
 
+from sacctl.base.durations import format_duration
+from sacctl.base.errors import BadUsage, BrokerError, CannotTell, Conflict, Missing, SacctlError
+from sacctl.base.text import counted
 from sacctl.broker.gateway import Gateway, reaching
-from sacctl.core.causes import causes_of
-from sacctl.core.checker import Violation, judge
-from sacctl.core.conduct import Declared
-from sacctl.core.durations import format_duration
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, BrokerError, CannotTell, Conflict, Missing, SacctlError
-from sacctl.core.history import History
-from sacctl.core.markers import Marker
-from sacctl.core.messages import new_run
-from sacctl.core.protocol import REPLY_PREFIX, WORKER_PREFIX
-from sacctl.core.queues import DRILL_PREFIX, held_name, target_of
-from sacctl.core.text import counted
+from sacctl.drill.causes import causes_of
+from sacctl.drill.conduct import Declared
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.limit import DeliveryLimit
@@ -30,12 +23,19 @@ from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, Setup, Step, plan
 from sacctl.drill.queues import declare_for_drill, setup_for
 from sacctl.drill.report import DrillReport, Outcome, Progress
 from sacctl.drill.rounds import DeclaresItsQueue, Rounds
+from sacctl.drill.sandbox.run import order_nodes
 from sacctl.host.loop import start
 from sacctl.host.processes import Processes
 from sacctl.host.programs import find_program
-from sacctl.ops.survey.survey import Survey, surveying
-from sacctl.ops.verify import read_history
-from sacctl.sandbox.run import order_nodes
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.markers import Marker
+from sacctl.rabbit.messages import new_run
+from sacctl.rabbit.protocol import REPLY_PREFIX, WORKER_PREFIX
+from sacctl.rabbit.queues import DRILL_PREFIX, held_name, target_of
+from sacctl.status.survey import Survey, surveying
+from sacctl.verify.checker import Violation, judge
+from sacctl.verify.history import History
+from sacctl.verify.worker_logs import read_history
 
 
 async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], None]) -> Outcome:

@@ -7,19 +7,19 @@ from contextlib import suppress
 
 import msgspec
 
+from sacctl.base.durations import backoff
+from sacctl.base.errors import CannotTell
 from sacctl.broker.asker import Asker
 from sacctl.broker.gateway import reaching
-from sacctl.core.durations import backoff
-from sacctl.core.errors import CannotTell
-from sacctl.core.messages import KEY
-from sacctl.core.observing.observation import Observation
-from sacctl.core.protocol import Answer, Ask, StepAside
 from sacctl.drill import handler
 from sacctl.drill.member import Attempt, Member, Skipped, Testbed
 from sacctl.drill.plan import Setup, Step
 from sacctl.drill.service import Service
 from sacctl.drill.turns import Turns
-from sacctl.ops.survey.survey import PATIENCE
+from sacctl.rabbit.messages import KEY
+from sacctl.rabbit.protocol import Answer, Ask, StepAside
+from sacctl.status.logic.observation import Observation
+from sacctl.status.survey import PATIENCE
 
 _ATTEMPTS = msgspec.json.Decoder(list[Attempt])
 _MOST_QUESTIONS = 6

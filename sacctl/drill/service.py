@@ -13,9 +13,9 @@ from typing import cast
 
 import h11
 
-from sacctl.core.messages import KEY, SEQ
 from sacctl.drill.handler import Handling, Records, Script
 from sacctl.drill.turns import Turns
+from sacctl.rabbit.messages import KEY, SEQ
 
 EVENT_POLL, EVENT_PATIENCE = 0.002, 5.0
 """A turn's first request can arrive before its worker has written that the turn began."""

@@ -8,8 +8,7 @@ from itertools import count
 
 import msgspec
 
-from sacctl.broker.overhearing import Overhearing
-from sacctl.core.conduct import (
+from sacctl.drill.conduct import (
     Act,
     Cancelled,
     Declared,
@@ -20,10 +19,11 @@ from sacctl.core.conduct import (
     Settled,
     Struck,
 )
-from sacctl.core.observing.observation import Observation
 from sacctl.drill.member import Attempt, Member, Skipped, Testbed
+from sacctl.drill.overhearing import Overhearing
 from sacctl.drill.plan import Setup, Step
 from sacctl.drill.wiretap import Wiretap
+from sacctl.status.logic.observation import Observation
 
 _subscription_numbers = count(1)
 

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from sacctl.broker.overhearing import Overhearing
+from sacctl.drill.overhearing import Overhearing
 
 
 class Wiretap:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sacctl.core.endpoints import Choices
-from sacctl.core.errors import BadUsage
+from sacctl.base.errors import BadUsage
+from sacctl.rabbit.endpoints import Choices
 
 
 def usual_config() -> Path:
@@ -31,7 +31,7 @@ def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choi
             return Choices()
         known = f"It has: {', '.join(tables)}." if tables else "It has none."
         raise BadUsage(f"there is no profile '{name}' in {path}", f"{known} Use --profile.")
-    from sacctl.core.profiles import parse_profile
+    from sacctl.host.profiles import parse_profile
 
     try:
         parsed = parse_profile(tables[name], may_be_alias=path != usual_config())

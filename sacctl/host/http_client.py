@@ -12,9 +12,9 @@ from typing import cast
 
 import h11
 
-from sacctl.core.service import Headers, Service
 from sacctl.host.clock import clock
 from sacctl.host.loop import in_thread
+from sacctl.worker.destinations.service import Headers, Service
 
 CONNECT_PATIENCE = 5.0
 ONE_WRITE = 8192

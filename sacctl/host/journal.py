@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 from queue import Full, Queue
 
-from sacctl.core.records import VERSION
-from sacctl.core.text import printable
+from sacctl.base.text import printable
 from sacctl.host.sinks import Sink, open_log, sink_of
+from sacctl.rabbit.records import VERSION
 
 _Event = dict[str, object]
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from sacctl.core.errors import BadUsage
-from sacctl.core.text import suggestion
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import suggestion
 
 CONTENTS = "README"
 _PACKAGE = Path(__file__).parents[1]

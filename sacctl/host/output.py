@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from sacctl.core.records import Record
 from sacctl.host.sinks import File, Pipe, Sink
+from sacctl.rabbit.records import Record
 
 Done = Callable[[OSError | None], None]
 BRIEF = 0.002

@@ -2,7 +2,7 @@
 
 from sys import platform
 
-from sacctl.core.errors import BadUsage
+from sacctl.base.errors import BadUsage
 
 
 def require_linux(what: str) -> None:

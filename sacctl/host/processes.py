@@ -11,8 +11,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from sacctl.core.durations import backoff, format_duration
-from sacctl.core.text import Say
+from sacctl.base.durations import backoff, format_duration
+from sacctl.base.text import Say
 from sacctl.host import guardian
 from sacctl.host.loop import on_signal
 from sacctl.host.memory_files import memory_file

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from sacctl.core.errors import BadUsage
+from sacctl.base.errors import BadUsage
 
 
 def find_program(name: str) -> str:

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sacctl.core.errors import BadUsage
-from sacctl.core.records import Record
-from sacctl.core.text import json_line
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import json_line
 from sacctl.host.pipes import reader_is_gone, unread_bytes
+from sacctl.rabbit.records import Record
 
 Format = Callable[[Record], bytes]
 

@@ -11,8 +11,8 @@ from functools import partial
 from itertools import chain, islice
 from typing import Literal
 
-from sacctl.core.errors import BadUsage
-from sacctl.core.text import shell_line
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import shell_line
 
 LONGEST_LINE = 2**30
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from sacctl.broker.link import Channel
-from sacctl.core.working.actions import Ack
+from sacctl.worker.logic.actions import Ack
 
 LONGEST_DELAY = 0.002
 DELAY_PER_HELD = 0.00002

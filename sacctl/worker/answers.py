@@ -3,8 +3,10 @@
 import asyncio
 from collections import deque
 
-from sacctl.broker.mailbox import Reply
-from sacctl.core.protocol import (
+from sacctl.base.text import Say
+from sacctl.host.clock import clock
+from sacctl.host.loop import start
+from sacctl.rabbit.protocol import (
     ASIDE,
     REGULAR,
     STANDBY,
@@ -16,13 +18,11 @@ from sacctl.core.protocol import (
     Request,
     StepAside,
 )
-from sacctl.core.text import Say
-from sacctl.core.working.events import AskedAside, LossAccepted
-from sacctl.core.working.worker import Worker
-from sacctl.host.clock import clock
-from sacctl.host.loop import start
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.logic.events import AskedAside, LossAccepted
+from sacctl.worker.logic.worker import Worker
+from sacctl.worker.mailbox import Reply
 from sacctl.worker.options import Options
 
 MOST_OPEN_REQUESTS = 200

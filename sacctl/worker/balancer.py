@@ -7,12 +7,12 @@ Two that do it at once only repeat each other, and SAC stays the only lock.
 import asyncio
 from collections.abc import Callable
 
+from sacctl.base.text import Say, counted
 from sacctl.broker.asker import Asker
-from sacctl.core.protocol import Ask
-from sacctl.core.queues import Target
-from sacctl.core.text import Say, counted
 from sacctl.host.clock import monotonic
-from sacctl.ops.moves import carry_out, is_steady, keep_standbys_last, members_of, plan
+from sacctl.rabbit.protocol import Ask
+from sacctl.rabbit.queues import Target
+from sacctl.roles.moves import carry_out, is_steady, keep_standbys_last, members_of, plan
 
 ROUND = 0.5
 ANSWER_TIMEOUT = 0.5

@@ -4,23 +4,23 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from sacctl.base.errors import SacctlError, Unreachable
+from sacctl.base.unknown import Unknown, known
+from sacctl.broker.go_round import go_round, let_standbys_move
 from sacctl.broker.link import Channel, Link
-from sacctl.core.errors import SacctlError, Unreachable
-from sacctl.core.messages import Delivery
-from sacctl.core.observing.statistics import Counts
-from sacctl.core.unknown import Unknown, known
-from sacctl.core.working import events
-from sacctl.core.working.actions import Leave, Subscribe
-from sacctl.core.working.events import Event
-from sacctl.core.working.returns import Circuit
+from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
-from sacctl.ops.returns import go_round, let_standbys_move
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.returns import Circuit
+from sacctl.rabbit.statistics import Counts
 from sacctl.worker.acks import Acks
 from sacctl.worker.held_consumer import HeldConsumer
 from sacctl.worker.key_reader import KeyReader
+from sacctl.worker.logic import events
+from sacctl.worker.logic.actions import Leave, Subscribe
+from sacctl.worker.logic.events import Event
 from sacctl.worker.options import Options
-from sacctl.worker.spare_link import SpareLink
 
 MOST_OPEN_PROOFS = 32
 PROOF_PATIENCE = 2.0

@@ -6,16 +6,16 @@ from contextlib import suppress
 from itertools import count
 from typing import NoReturn
 
+from sacctl.base.durations import backoff, reconnect_pause
+from sacctl.base.errors import Missing, SacctlError, Unreachable
+from sacctl.base.text import Say
 from sacctl.broker.asker import Asker
 from sacctl.broker.link import Link, connect
-from sacctl.broker.mailbox import Mailbox, Reply, start_again_if_lost
-from sacctl.core.durations import backoff, reconnect_pause
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Missing, SacctlError, Unreachable
-from sacctl.core.protocol import Hello, Notice, Request
-from sacctl.core.text import Say
-from sacctl.core.working.events import ControlChanged, Event, Vanished
 from sacctl.host.loop import start, together
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.protocol import Hello, Notice, Request
+from sacctl.worker.logic.events import ControlChanged, Event, Vanished
+from sacctl.worker.mailbox import Mailbox, Reply, start_again_if_lost
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
 

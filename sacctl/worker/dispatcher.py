@@ -12,33 +12,33 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sacctl.base.errors import SacctlError, Silent
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.limit_marks import remove_mark, set_mark
 from sacctl.broker.link import Channel, Link
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import SacctlError, Silent
-from sacctl.core.protocol import NoteParked
-from sacctl.core.queues import Queue, parked_name
-from sacctl.core.records import Recorder
-from sacctl.core.working import actions, events
-from sacctl.core.working.events import Event
-from sacctl.core.working.lease import PROOFS_PER_TERM
-from sacctl.core.working.worker import Worker
+from sacctl.broker.parked_queue import Parking
+from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import clock
 from sacctl.host.journal import Journal
 from sacctl.host.loop import start, unless
 from sacctl.host.output import Output
-from sacctl.ops.blocked.parked_queue import Parking
-from sacctl.ops.limit_marks import remove_mark, set_mark
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.protocol import NoteParked
+from sacctl.rabbit.queues import Queue, parked_name
+from sacctl.rabbit.records import Recorder
 from sacctl.worker import prefetch, preflight
 from sacctl.worker.consumer import Consumer
 from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.destinations.choice import open_destination
 from sacctl.worker.destinations.destination import Work
+from sacctl.worker.destinations.records import RecordWriter, write_failure
 from sacctl.worker.holding import Holding
 from sacctl.worker.key_reader import KeyReader
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.events import Event
+from sacctl.worker.logic.lease import PROOFS_PER_TERM
+from sacctl.worker.logic.worker import Worker
 from sacctl.worker.options import Options
-from sacctl.worker.records import RecordWriter, write_failure
-from sacctl.worker.spare_link import SpareLink
 
 TICK = 0.1
 JOINS_AT_ONCE = 32

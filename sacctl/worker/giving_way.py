@@ -5,13 +5,13 @@ Each rejoin returns the unacked messages, so when all workers are down, the acti
 
 import asyncio
 
-from sacctl.core.protocol import Ask
-from sacctl.core.text import Say
-from sacctl.core.working.events import AskedAside
-from sacctl.core.working.subscription import Subscription
-from sacctl.core.working.worker import Worker
+from sacctl.base.text import Say
 from sacctl.host.clock import clock
+from sacctl.rabbit.protocol import Ask
 from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.logic.events import AskedAside
+from sacctl.worker.logic.subscription import Subscription
+from sacctl.worker.logic.worker import Worker
 
 ROUND = 1.0
 

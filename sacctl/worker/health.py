@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from sacctl.core.errors import BadUsage
-from sacctl.core.text import Say, json_line
-from sacctl.core.working.tally import Vitals
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import Say, json_line
+from sacctl.worker.logic.tally import Vitals
 
 BETWEEN_ANSWERS = 0.1
 

@@ -13,8 +13,8 @@ from time import monotonic
 
 import msgspec
 
-from sacctl.core.working.tally import Vitals
 from sacctl.host.http_server import serve_in_background
+from sacctl.worker.logic.tally import Vitals
 from sacctl.worker.metrics import exposition
 
 WORKER_PATIENCE = 3.0

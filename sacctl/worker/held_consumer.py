@@ -5,26 +5,26 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from sacctl.base.errors import Missing, SacctlError, Unreachable
+from sacctl.base.unknown import Unknown
 from sacctl.broker import held_format
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.held_writer import declare_held
 from sacctl.broker.link import Channel, Link
-from sacctl.core.bodies import LARGEST_BUILT
-from sacctl.core.errors import Missing, SacctlError, Unreachable
-from sacctl.core.holding import Arrival, Copy, stored_key
-from sacctl.core.messages import Delivery
-from sacctl.core.queues import held_name
-from sacctl.core.unknown import Unknown
-from sacctl.core.working import events
-from sacctl.core.working.actions import Ack, Subscribe
-from sacctl.core.working.events import Event
-from sacctl.core.working.returns import LARGEST_PREFETCH
+from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import polling
 from sacctl.host.loop import start
-from sacctl.ops.held.writer import declare_held
+from sacctl.rabbit.bodies import LARGEST_BUILT
+from sacctl.rabbit.held_records import Arrival, Copy, stored_key
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.queues import held_name
+from sacctl.rabbit.returns import LARGEST_PREFETCH
 from sacctl.worker.acks import Acks
 from sacctl.worker.key_reader import KeyReader
+from sacctl.worker.logic import events
+from sacctl.worker.logic.actions import Ack, Subscribe
+from sacctl.worker.logic.events import Event
 from sacctl.worker.options import Options
-from sacctl.worker.spare_link import SpareLink
 
 PATIENCE = 10.0
 """For a queue that is being deleted, or has no leader. We may have its only copies."""

@@ -3,24 +3,24 @@
 import asyncio
 from collections.abc import Callable
 
+from sacctl.base.errors import BadUsage, CannotTell, Forbidden, Missing, SacctlError
+from sacctl.base.text import Say
+from sacctl.base.unknown import Unknown
 from sacctl.broker.asker import Asker
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.held_writer import HeldWriter
 from sacctl.broker.link import Link
 from sacctl.broker.markers import has_marker, remove_marker, set_marker
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import BadUsage, CannotTell, Forbidden, Missing, SacctlError
-from sacctl.core.holding import losing_settings
-from sacctl.core.markers import Marker
-from sacctl.core.observing.statistics import Statistics
-from sacctl.core.protocol import Ask
-from sacctl.core.queues import Queue, check_name, held_name
-from sacctl.core.text import Say
-from sacctl.core.unknown import Unknown
-from sacctl.core.working import actions, events
-from sacctl.core.working.events import Event
 from sacctl.host.loop import together
-from sacctl.ops.held.writer import HeldWriter
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.held_records import losing_settings
+from sacctl.rabbit.markers import Marker
+from sacctl.rabbit.protocol import Ask
+from sacctl.rabbit.queues import Queue, check_name, held_name
+from sacctl.rabbit.statistics import Statistics
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.events import Event
 from sacctl.worker.options import Options
 
 

@@ -4,9 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from sacctl.core.fields import key_of
-from sacctl.core.messages import Delivery
 from sacctl.host.clock import clock
+from sacctl.rabbit.fields import key_of
+from sacctl.rabbit.messages import Delivery
 
 SLICE = 0.02
 SHARE = 0.8

@@ -3,22 +3,19 @@
 import asyncio
 import signal
 
+from sacctl.base.durations import reconnect_pause
+from sacctl.base.errors import Forbidden, Unreachable
+from sacctl.base.unknown import Unknown
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link, connect
-from sacctl.core.durations import reconnect_pause
-from sacctl.core.endpoints import Broker
-from sacctl.core.errors import Forbidden, Unreachable
-from sacctl.core.observing.statistics import Counts
-from sacctl.core.protocol import REGULAR
-from sacctl.core.unknown import Unknown
-from sacctl.core.working.events import Connected, StopRequested
-from sacctl.core.working.returns import covers
-from sacctl.core.working.rules import Quota
-from sacctl.core.working.worker import Worker
 from sacctl.host.clock import clock, monotonic
 from sacctl.host.journal import Journal
 from sacctl.host.loop import on_stop_signal, start, together, unless
 from sacctl.host.output import Output
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.protocol import REGULAR
+from sacctl.rabbit.returns import covers
+from sacctl.rabbit.statistics import Counts
 from sacctl.worker import preflight
 from sacctl.worker.answers import Answers
 from sacctl.worker.balancer import Balancer
@@ -26,6 +23,9 @@ from sacctl.worker.destinations.choice import rules_for
 from sacctl.worker.dispatcher import Dispatcher
 from sacctl.worker.giving_way import give_way_while_unfit
 from sacctl.worker.health import keep_serving
+from sacctl.worker.logic.events import Connected, StopRequested
+from sacctl.worker.logic.rules import Quota
+from sacctl.worker.logic.worker import Worker
 from sacctl.worker.options import Options
 from sacctl.worker.prefetch import choose_prefetch, plan_lowering
 

@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from sacctl.core.text import printable
-from sacctl.core.working.tally import BUCKETS, Role, Vitals
+from sacctl.base.text import printable
+from sacctl.worker.logic.tally import BUCKETS, Role, Vitals
 
 _BY_QUEUE = [
     ("failed_attempts", CounterMetricFamily, "sacctl_failed_attempts", "Attempts that failed."),

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from socket import socket
 
-from sacctl.core.identity import Identity
-from sacctl.core.service import Service
-from sacctl.core.working.rules import LONGEST_RETRY
+from sacctl.rabbit.identity import Identity
+from sacctl.worker.destinations.service import Service
+from sacctl.worker.logic.rules import LONGEST_RETRY
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ prefetch covers the returned messages that wait, and all that the other consumer
 import asyncio
 from collections.abc import Iterable
 
+from sacctl.base.text import Say, counted
+from sacctl.base.unknown import Unknown
 from sacctl.broker.asker import Asker
 from sacctl.broker.gateway import Gateway
-from sacctl.core.identity import parse_identity
-from sacctl.core.observing.line import ROW_LAG
-from sacctl.core.observing.statistics import Counts
-from sacctl.core.protocol import Ask, Lower, Report
-from sacctl.core.queues import Queue
-from sacctl.core.text import Say, counted
-from sacctl.core.unknown import Unknown
-from sacctl.core.working.returns import LARGEST_PREFETCH, UNLIMITED, covers
-from sacctl.core.working.rules import PREFETCH_PER_HANDLER, usual_prefetch
 from sacctl.host.clock import monotonic
+from sacctl.rabbit.identity import parse_identity
+from sacctl.rabbit.protocol import Ask, Lower, Report
+from sacctl.rabbit.queues import Queue
+from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED, covers
+from sacctl.rabbit.statistics import Counts
+from sacctl.status.logic.line import ROW_LAG
+from sacctl.worker.logic.rules import PREFETCH_PER_HANDLER, usual_prefetch
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues, listed_or_none
 

@@ -4,13 +4,20 @@ import asyncio
 import resource
 from dataclasses import dataclass, replace
 
+from sacctl.base.errors import BadUsage, CannotTell, Unreachable, WrongKind
+from sacctl.base.text import Say, counted
+from sacctl.base.unknown import Unknown
+from sacctl.broker.closed import is_closed, may_be_closed
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.held_writer import not_ours_error
+from sacctl.broker.limit_marks import read_mark
+from sacctl.broker.locate import find_target
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import BadUsage, CannotTell, Unreachable, WrongKind
-from sacctl.core.observing.hazards import delivery_limit, hazards
-from sacctl.core.observing.statistics import Statistics
-from sacctl.core.queues import (
+from sacctl.host.clock import monotonic
+from sacctl.host.loop import together
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.hazards import delivery_limit, hazards
+from sacctl.rabbit.queues import (
     DRILL_PREFIX,
     Queue,
     Target,
@@ -20,16 +27,9 @@ from sacctl.core.queues import (
     parked_name,
     refuse_stream,
 )
-from sacctl.core.text import Say, counted
-from sacctl.core.unknown import Unknown
-from sacctl.core.working.events import Inspection
-from sacctl.core.working.lease import SHORTEST_TERM
-from sacctl.host.clock import monotonic
-from sacctl.host.loop import together
-from sacctl.ops.held.writer import not_ours_error
-from sacctl.ops.limit_marks import read_mark
-from sacctl.ops.locate import find_target
-from sacctl.ops.migration.closed import is_closed, may_be_closed
+from sacctl.rabbit.statistics import Statistics
+from sacctl.worker.logic.events import Inspection
+from sacctl.worker.logic.lease import SHORTEST_TERM
 from sacctl.worker.options import Options
 
 PRIMARY_GRACE = 3.0

@@ -3,7 +3,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from sacctl.core.errors import Unreachable
+from sacctl.base.errors import Unreachable
 from tests.integration.harness import Lab, Sandbox, installed_version, parse_version
 
 SLOW = "test_drill", "test_failover", "test_findings", "test_large_groups", "test_sandbox"

@@ -11,19 +11,19 @@ from functools import wraps
 import pytest
 from pika import spec
 
+from sacctl.base.errors import Conflict, Forbidden, Missing, Refused
+from sacctl.base.unknown import Unknown
 from sacctl.broker import properties
 from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.control_exchange import open_temporary_queue
 from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.locks import acquire
 from sacctl.broker.outbox import Outbox
 from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
-from sacctl.core.errors import Conflict, Forbidden, Missing, Refused
-from sacctl.core.observing.statistics import Counts
-from sacctl.core.queues import NEVER_REACHED, Policy, target_of
-from sacctl.core.routing import NOT_FEDERATED, End
-from sacctl.core.unknown import Unknown
 from sacctl.host.clock import polling
-from sacctl.ops.locks import acquire
+from sacctl.rabbit.queues import NEVER_REACHED, Policy, target_of
+from sacctl.rabbit.routing import NOT_FEDERATED, End
+from sacctl.rabbit.statistics import Counts
 from tests.integration.harness.backends import Real, Simulated
 from tests.simulation.lab import Lab
 from tests.simulation.rabbit.line import V3, V40, V43

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from sacctl.core.queues import NEVER_REACHED
+from sacctl.rabbit.queues import NEVER_REACHED
 from tests.integration.harness import eventually
 
 pytestmark = pytest.mark.each_version

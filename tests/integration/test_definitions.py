@@ -3,9 +3,9 @@ from itertools import product
 
 import pytest
 
-from sacctl.core.definitions import check_definitions
-from sacctl.core.observing.findings import Limits
-from sacctl.core.queues import SAC, TYPE, Selection
+from sacctl.rabbit.queues import SAC, TYPE, Selection
+from sacctl.status.logic.definitions import check_definitions
+from sacctl.status.logic.findings import Limits
 
 pytestmark = pytest.mark.each_version
 

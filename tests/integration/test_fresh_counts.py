@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from sacctl.core.endpoints import Choices, resolve
-from sacctl.ops.survey.survey import surveying
+from sacctl.rabbit.endpoints import Choices, resolve
+from sacctl.status.survey import surveying
 
 pytestmark = pytest.mark.each_version
 

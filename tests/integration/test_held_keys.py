@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from sacctl.core.markers import Marker
+from sacctl.rabbit.markers import Marker
 from tests.integration.harness import Accounts, Killer, eventually, lines_of, sh
 from tests.integration.test_keyboard import Terminal
 

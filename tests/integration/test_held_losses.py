@@ -2,9 +2,9 @@
 
 import pytest
 
-from sacctl.core.endpoints import API_PORT_OFFSET
-from sacctl.core.markers import Marker
-from sacctl.ops.held.writer import COPIES_AT_ONCE
+from sacctl.broker.held_writer import COPIES_AT_ONCE
+from sacctl.rabbit.endpoints import API_PORT_OFFSET
+from sacctl.rabbit.markers import Marker
 from tests.integration.harness import Accounts, Relay, eventually, no_api
 from tests.integration.harness.accounts import HANDLER
 from tests.integration.test_listen import get, listening

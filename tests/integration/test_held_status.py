@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from sacctl.ops.survey.api_source import FEW_NAMES
+from sacctl.status.api_source import FEW_NAMES
 from tests.integration.harness import Accounts, eventually, no_api
 from tests.integration.harness.accounts import HANDLER
 from tests.integration.test_exporter import Exporter

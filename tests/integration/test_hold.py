@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from sacctl.core.markers import Marker
+from sacctl.rabbit.markers import Marker
 from tests.integration.harness import Accounts, Relay, eventually, no_api, sh
 from tests.integration.harness.accounts import HANDLER
 from tests.service import Service, http_answer

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sacctl.core.endpoints import Choices, resolve
-from sacctl.ops.blocked.head import displace_workers, in_line, plan_visit
-from sacctl.ops.survey.survey import surveying
+from sacctl.messages.visit import displace_workers, in_line, plan_visit
+from sacctl.rabbit.endpoints import Choices, resolve
+from sacctl.status.survey import surveying
 from tests.integration.harness import eventually
 
 pytestmark = pytest.mark.any_version

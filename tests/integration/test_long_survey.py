@@ -7,9 +7,9 @@ from itertools import count
 
 import pytest
 
-from sacctl.core.endpoints import Choices, resolve
-from sacctl.core.queues import Selection
-from sacctl.ops.survey.survey import surveying
+from sacctl.rabbit.endpoints import Choices, resolve
+from sacctl.rabbit.queues import Selection
+from sacctl.status.survey import surveying
 from tests.integration.harness import SAC, unique
 from tests.integration.test_api_trouble import through
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.queues import Queue
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.queues import Queue
 from tests.integration.harness import eventually
 
 pytestmark = pytest.mark.each_version

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 from pika.spec import BasicProperties
 
-from sacctl.core.identity import Identity
-from sacctl.core.working.events import DestinationStopped, Outcome
 from sacctl.host.output import Output
+from sacctl.rabbit.identity import Identity
 from sacctl.worker import dispatcher
 from sacctl.worker import main as worker
 from sacctl.worker.destinations.destination import Destination
+from sacctl.worker.logic.events import DestinationStopped, Outcome
 from sacctl.worker.options import Options
 from tests.simulation.rabbit.amqp import Peer
 from tests.simulation.rabbit.line import Consumer

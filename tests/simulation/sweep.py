@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from sacctl.core.protocol import EXCHANGE
+from sacctl.rabbit.protocol import EXCHANGE
 from tests.simulation.lab import Lab
 from tests.simulation.rabbit.api import refusal
 from tests.simulation.rabbit.node import Refusal

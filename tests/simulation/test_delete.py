@@ -1,6 +1,6 @@
 import pytest
 
-from sacctl.core.markers import Marker
+from sacctl.rabbit.markers import Marker
 from tests.simulation.lab import NO_LIMIT
 from tests.simulation.rabbit.line import V43
 from tests.simulation.rabbit.node import Binding

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from sacctl.core.migration import MARK, REGISTRY, RETIRED, helper_name
-from sacctl.core.protocol import REPLY_PREFIX
+from sacctl.rabbit.migration import MARK, REGISTRY, RETIRED, helper_name
+from sacctl.rabbit.protocol import REPLY_PREFIX
 from tests.simulation.rabbit.line import V40, V43
 from tests.simulation.rabbit.node import Binding, User
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sacctl.core.observing.role import TAG_LAG
-from sacctl.ops.survey.api_source import FEW_QUEUES
+from sacctl.status.api_source import FEW_QUEUES
+from sacctl.status.logic.role import TAG_LAG
 from tests.simulation.rabbit.line import V43
 
 

@@ -5,13 +5,13 @@ from zlib import crc32
 
 import pytest
 
+from sacctl.base.errors import BrokerError
 from sacctl.broker import link
 from sacctl.broker.management import Management
+from sacctl.broker.sender import Sender
 from sacctl.cli.main import VERBS
-from sacctl.core.errors import BrokerError
-from sacctl.core.observing.reports import Reports
-from sacctl.core.observing.statistics import Counts
-from sacctl.ops.transfer.sender import Sender
+from sacctl.rabbit.reports import Reports
+from sacctl.rabbit.statistics import Counts
 from tests.simulation.rabbit.line import V3, V40, V43
 from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.sweep import sweep
@@ -53,8 +53,8 @@ def test_all_other_faults(name):
 
 def believe_a_slow_leader(monkeypatch):
     monkeypatch.setattr(link, "silent_leader", lambda _: Counts(0, 0))
-    monkeypatch.setattr("sacctl.ops.delete._prove_empty", nothing({}))
-    monkeypatch.setattr("sacctl.ops.delete._require_unused", lambda _: None)
+    monkeypatch.setattr("sacctl.lifecycle.delete._prove_empty", nothing({}))
+    monkeypatch.setattr("sacctl.lifecycle.delete._require_unused", lambda _: None)
 
 
 def take_a_failed_list_for_an_empty_one(monkeypatch):

@@ -26,11 +26,11 @@ import requests
 import typer
 
 import sacctl
+from sacctl.base.errors import SacctlError
 from sacctl.broker import http
 from sacctl.cli.main import build_app
-from sacctl.core.endpoints import Choices, resolve
-from sacctl.core.errors import SacctlError
 from sacctl.host import clock, loop
+from sacctl.rabbit.endpoints import Choices, resolve
 from tests.simulation.loop import LATENCY, Transport, VirtualLoop
 from tests.simulation.rabbit.amqp import Connection
 from tests.simulation.rabbit.api import Api

@@ -5,17 +5,17 @@ from math import inf
 
 import pytest
 
-from sacctl.core.identity import Identity
-from sacctl.core.messages import Delivery
-from sacctl.core.working.actions import Attempt, Origin
-from sacctl.core.working.events import AttemptEnded, DestinationStopped, Starting
 from sacctl.host import loop
 from sacctl.host.output import Output
 from sacctl.host.sinks import open_log
+from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.messages import Delivery
 from sacctl.worker.destinations.choice import open_destination
 from sacctl.worker.destinations.destination import Work
+from sacctl.worker.destinations.records import RecordWriter
+from sacctl.worker.logic.actions import Attempt, Origin
+from sacctl.worker.logic.events import AttemptEnded, DestinationStopped, Starting
 from sacctl.worker.options import Options
-from sacctl.worker.records import RecordWriter
 
 TAG = "ours"
 

@@ -3,9 +3,9 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from sacctl.core.checker import judge
-from sacctl.core.errors import BadUsage
-from sacctl.ops.application_logs import Fields, read_application_history
+from sacctl.base.errors import BadUsage
+from sacctl.verify.application_logs import Fields, read_application_history
+from sacctl.verify.checker import judge
 
 TIMES = {
     "seconds": lambda at: at,

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from sacctl.core.identity import Identity
-from sacctl.core.protocol import Answer, Report, Seat
-from sacctl.core.queues import target_of
+from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.protocol import Answer, Report, Seat
+from sacctl.rabbit.queues import target_of
 from sacctl.worker import balancer
 
 GROUP = target_of("g", 6)

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.answers import read_answer
-from sacctl.core.working import actions, events
-from sacctl.core.working.events import Outcome
-from sacctl.core.working.rules import BATCH_BYTES
-from sacctl.core.working.window import Window
+from sacctl.worker.destinations.answers import read_answer
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.events import Outcome
+from sacctl.worker.logic.rules import BATCH_BYTES
+from sacctl.worker.logic.window import Window
 from tests.unit.test_parallel import keyed, parallel
 from tests.unit.test_worker import Steps
 

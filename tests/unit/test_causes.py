@@ -6,9 +6,9 @@ from itertools import combinations, count
 
 import pytest
 
-from sacctl.core.causes import causes_of
-from sacctl.core.checker import Judgement
-from sacctl.core.conduct import Cancelled, Delivered, Printed, Process, Settled, Struck
+from sacctl.drill.causes import causes_of
+from sacctl.drill.conduct import Cancelled, Delivered, Printed, Process, Settled, Struck
+from sacctl.verify.checker import Judgement
 
 FLAWS = "concurrent", "cancel", "early-ack", "requeue", "reject", "stale"
 DISORDERED = Judgement("broken", reordered=1)

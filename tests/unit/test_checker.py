@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from sacctl.core.checker import judge
-from sacctl.core.history import Entry, History
+from sacctl.verify.checker import judge
+from sacctl.verify.history import Entry, History
 
 
 def judged(entries, **options):

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sacctl.core.checker import judge
-from sacctl.core.errors import BadUsage
-from sacctl.ops.application_logs import Fields, read_application_history
-from sacctl.ops.verify import read_history
+from sacctl.base.errors import BadUsage
+from sacctl.verify.application_logs import Fields, read_application_history
+from sacctl.verify.checker import judge
+from sacctl.verify.worker_logs import read_history
 from tests.integration.harness.commands import run
 
 
@@ -244,7 +244,7 @@ def test_a_message_that_journalctl_left_out_is_named(verdict_of):
 
 @pytest.mark.parametrize("separator", ["", "\n"])
 def test_size_has_a_limit(verdict_of, monkeypatch, separator):
-    monkeypatch.setattr("sacctl.ops.collected_logs.LARGEST", 1000)
+    monkeypatch.setattr("sacctl.verify.collected_logs.LARGEST", 1000)
     elements = f",{separator}".join(compact({"n": n, "ts": n}) for n in range(100))
     with pytest.raises(BadUsage, match="a line or an object of over"):
         verdict_of(f'{{"all": [{elements}]}}')

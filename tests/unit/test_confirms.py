@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.confirms import Ledger, as_ranges
+from sacctl.broker.confirms import Ledger, as_ranges
 
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.booleans(), st.booleans())))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sacctl.core.queues import SAC, TYPE
+from sacctl.rabbit.queues import SAC, TYPE
 
 QUEUE = {"name": "q", "vhost": "v", "arguments": {SAC: True, TYPE: "classic"}}
 POLICY = {"name": "p", "pattern": "q", "definition": {"max-length": 1}}

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from sacctl.core.definitions import check_definitions
-from sacctl.core.observing.findings import Limits
-from sacctl.core.queues import SAC, TYPE, Selection
+from sacctl.rabbit.queues import SAC, TYPE, Selection
+from sacctl.status.logic.definitions import check_definitions
+from sacctl.status.logic.findings import Limits
 
 
 def checked(version, argument):

@@ -6,9 +6,9 @@ import tempfile
 
 import pytest
 
-from sacctl.core.service import service_at
-from sacctl.core.working.events import AttemptEnded, Outcome
 from sacctl.worker.destinations import stream as stream_module
+from sacctl.worker.destinations.service import service_at
+from sacctl.worker.logic.events import AttemptEnded, Outcome
 from tests.integration.harness import is_gone, lines_of
 from tests.service import Service, http_answer
 from tests.unit.rig import TAG, Rig, run_scene, until

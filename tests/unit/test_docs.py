@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sacctl.core.observing.findings import CODES
 from sacctl.host import manual
+from sacctl.status.logic.findings import CODES
 from scripts import command_pages
 from tests.integration.harness import run
 

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.conduct import Declared
-from sacctl.core.errors import BadUsage, WrongKind
-from sacctl.core.queues import SAC, TYPE
+from sacctl.base.errors import BadUsage, WrongKind
+from sacctl.drill.conduct import Declared
 from sacctl.drill.plan import NODE_FAULTS, PROCESS_FAULTS, Setup, plan
 from sacctl.drill.queues import setup_for
+from sacctl.rabbit.queues import SAC, TYPE
 
 
 def steps_of(seed=1, **options):

@@ -1,8 +1,8 @@
 import random
 from math import floor
 
-from sacctl.core.observing.emptiness import Emptiness, Empty
-from sacctl.core.observing.statistics import Counts
+from sacctl.rabbit.statistics import Counts
+from sacctl.status.logic.emptiness import Emptiness, Empty
 from tests.unit.test_observing import evidence, observe
 
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.clusters import is_member
-from sacctl.core.endpoints import Choices, Login, resolve
-from sacctl.core.errors import BadUsage
-from sacctl.core.profiles import parse_profile
+from sacctl.base.errors import BadUsage
+from sacctl.broker.clusters import is_member
+from sacctl.host.profiles import parse_profile
+from sacctl.rabbit.endpoints import Choices, Login, resolve
 
 
 def broker(url=None, profile=None, **given):

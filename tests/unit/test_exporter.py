@@ -9,21 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from sacctl.base.errors import Unreachable
 from sacctl.broker.gateway import Gateway
-from sacctl.core.endpoints import Choices, resolve
-from sacctl.core.errors import Unreachable
-from sacctl.core.observing.chronicle import GONE_KEPT, LONGEST_DOUBT, Chronicle
-from sacctl.core.observing.evidence import BrokerFacts, Evidence
-from sacctl.core.observing.findings import Limits
-from sacctl.core.observing.metrics import exposition
-from sacctl.core.observing.observation import Observation
-from sacctl.core.observing.role import Role
-from sacctl.core.observing.statistics import Series, Statistics, Trends
-from sacctl.core.observing.status import Consumer, Finding, Status
-from sacctl.core.queues import SAC, Queue, Selection
-from sacctl.exporter import watcher
-from sacctl.exporter.page import Page, counters_text, view_text
-from sacctl.ops.survey.api_source import ApiSource
+from sacctl.rabbit.endpoints import Choices, resolve
+from sacctl.rabbit.queues import SAC, Queue, Selection
+from sacctl.rabbit.statistics import Series, Statistics, Trends
+from sacctl.status import exporter as watcher
+from sacctl.status.api_source import ApiSource
+from sacctl.status.logic.chronicle import GONE_KEPT, LONGEST_DOUBT, Chronicle
+from sacctl.status.logic.evidence import BrokerFacts, Evidence
+from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.metrics import exposition
+from sacctl.status.logic.observation import Observation
+from sacctl.status.logic.role import Role
+from sacctl.status.logic.status import Consumer, Finding, Status
+from sacctl.status.page import Page, counters_text, view_text
 
 KEY = "/", "q", None
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from sacctl.core.working.events import Outcome
+from sacctl.worker.logic.events import Outcome
 from tests.unit.simulation import faults
 from tests.unit.test_holding import (
     HOUR,

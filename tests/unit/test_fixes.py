@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.observing import metrics
-from sacctl.core.observing.fixes import advice, command
-from sacctl.core.observing.hazards import delivery_limit, hazards
-from sacctl.core.protocol import InHand
-from sacctl.core.queues import SAC, Policy, Queue, migration_advice
-from sacctl.core.text import printable
-from sacctl.core.working.tally import BUCKETS, QueueVitals, Vitals
+from sacctl.base.text import printable
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.fixes import advice, command
+from sacctl.rabbit.hazards import delivery_limit, hazards
+from sacctl.rabbit.protocol import InHand
+from sacctl.rabbit.queues import SAC, Policy, Queue, migration_advice
+from sacctl.status.logic import metrics
+from sacctl.worker.logic.tally import BUCKETS, QueueVitals, Vitals
 from sacctl.worker.metrics import exposition
 from tests.unit.test_held_status import findings, keys, look, worker
 from tests.unit.test_observing import A, B

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from sacctl.core.holding import Arrival, Commit, Copy, sort_out
-from sacctl.core.messages import Delivery
-from sacctl.core.text import shorten
-from sacctl.ops.held.contents import Contents
+from sacctl.base.text import shorten
+from sacctl.messages.held_contents import Contents
+from sacctl.rabbit.held_records import Arrival, Commit, Copy, sort_out
+from sacctl.rabbit.messages import Delivery
 
 
 def copy(tag, key, series, position):

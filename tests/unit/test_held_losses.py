@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from sacctl.core.holding import Copy
-from sacctl.core.messages import SEQ
-from sacctl.core.protocol import Loss
-from sacctl.core.working import events, held_ledger
+from sacctl.rabbit.held_records import Copy
+from sacctl.rabbit.messages import SEQ
+from sacctl.rabbit.protocol import Loss
+from sacctl.worker.logic import events
+from sacctl.worker.logic.hold import ledger as held_ledger
 from tests.simulation.rabbit.line import V3, V40, V43
 from tests.unit.simulation import faults
 from tests.unit.test_fairness import told

@@ -4,15 +4,15 @@ from itertools import count
 
 import pytest
 
+from sacctl.base.errors import WrongKind
 from sacctl.broker import held_format, properties
-from sacctl.core.errors import WrongKind
-from sacctl.core.holding import Arrival, Commit, Copy, Probe, sort_out
-from sacctl.core.identity import Identity
-from sacctl.core.messages import Delivery
-from sacctl.core.working import actions, events
-from sacctl.core.working.context import Context
-from sacctl.core.working.held_queue import AFTER_FAILURE, PATIENCE, HeldQueue
-from sacctl.core.working.rules import Quota, Rules
+from sacctl.rabbit.held_records import Arrival, Commit, Copy, Probe, sort_out
+from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.messages import Delivery
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.context import Context
+from sacctl.worker.logic.hold.queue import AFTER_FAILURE, PATIENCE, HeldQueue
+from sacctl.worker.logic.rules import Quota, Rules
 
 
 def message(body=b"", wire=b"\0\0"):

@@ -10,15 +10,15 @@ from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from sacctl.base.text import shorten
 from sacctl.cli.status_view import StatusView
-from sacctl.core.holding import MOST_KEYS_SHOWN
-from sacctl.core.observing.evidence import Aside, BrokerFacts
-from sacctl.core.observing.held import TIME_TO_READ
-from sacctl.core.observing.metrics import exposition
-from sacctl.core.observing.statistics import Counts, Row, Statistics
-from sacctl.core.protocol import Answer, HeldKey, HeldKeys, InHand, Report, Seat
-from sacctl.core.queues import HOLDS_KEYS, SAC, Policy, Queue
-from sacctl.core.text import shorten
+from sacctl.rabbit.held_records import MOST_KEYS_SHOWN
+from sacctl.rabbit.protocol import Answer, HeldKey, HeldKeys, InHand, Report, Seat
+from sacctl.rabbit.queues import HOLDS_KEYS, SAC, Policy, Queue
+from sacctl.rabbit.statistics import Counts, Row, Statistics
+from sacctl.status.logic.evidence import Aside, BrokerFacts
+from sacctl.status.logic.held import TIME_TO_READ
+from sacctl.status.logic.metrics import exposition
 from tests.unit.test_observing import A, B, evidence, observe
 
 HELD_QUEUE = Queue("q.held", "/", "classic", {SAC: True, HOLDS_KEYS: True})

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from sacctl.core.messages import KEY
-from sacctl.core.working import hold
-from sacctl.core.working.events import Outcome
+from sacctl.rabbit.messages import KEY
+from sacctl.worker.logic.events import Outcome
+from sacctl.worker.logic.hold import keys as hold
 from tests.simulation.rabbit.line import V3, V40, V43
 from tests.unit.simulation import faults
 from tests.unit.simulation.world import Setup, World

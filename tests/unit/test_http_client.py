@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from sacctl.core.service import service_at
 from sacctl.host.http_client import ONE_WRITE, connect
+from sacctl.worker.destinations.service import service_at
 
 LAST_BYTE = b"!"
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.broker import properties
-from sacctl.core.deaths import Death, first_death
-from sacctl.core.messages import Delivery
-from sacctl.core.working.job import Job
+from sacctl.rabbit.deaths import Death, first_death
+from sacctl.rabbit.messages import Delivery
+from sacctl.worker.logic.job import Job
 
 
 def delivered(wire, body=b"body", key="key"):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 import typer
 
-from sacctl.core.errors import BadUsage
+from sacctl.base.errors import BadUsage
 from sacctl.host.textfiles import read_lines
 from scripts.command_pages import commands
 from tests.integration.harness import run

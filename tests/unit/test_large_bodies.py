@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sacctl.core.fields import field_of, key_of, look_up, why_no_key
-from sacctl.core.messages import Delivery
-from sacctl.core.text import json_line
+from sacctl.base.text import json_line
+from sacctl.rabbit.fields import field_of, key_of, look_up, why_no_key
+from sacctl.rabbit.messages import Delivery
 
 MB = 2**20
 LISTS = b"[" + b"[]," * (MB // 2) + b"7]"

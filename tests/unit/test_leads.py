@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from sacctl.core.inflow import Inflow, Reading
-from sacctl.core.leads import by_alternates, by_policies, by_shovels
-from sacctl.core.queues import target_of
-from sacctl.core.routing import Exchange
+from sacctl.lifecycle.leads import by_alternates, by_policies, by_shovels
+from sacctl.lifecycle.migrate.inflow import Inflow, Reading
+from sacctl.rabbit.queues import target_of
+from sacctl.rabbit.routing import Exchange
 
 QUEUE, GROUP = target_of("a b", None), target_of("g", 2)
 

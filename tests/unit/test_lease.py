@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.queues import Policy, Queue
-from sacctl.core.working.lease import Lease
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.queues import Policy, Queue
+from sacctl.worker.logic.lease import Lease
 
 
 @given(st.integers(1, 3600), st.none() | st.integers(1, 600_000), st.booleans())

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from sacctl.core.checker import judge
-from sacctl.ops.application_logs import Fields, read_application_history
+from sacctl.verify.application_logs import Fields, read_application_history
+from sacctl.verify.checker import judge
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from sacctl.core.checker import judge
-from sacctl.core.errors import BadUsage
-from sacctl.ops.verify import read_history
+from sacctl.base.errors import BadUsage
+from sacctl.verify.checker import judge
+from sacctl.verify.worker_logs import read_history
 
 # Format 1, with only the fields that every such record has. It must stay readable for good.
 RECORD = (

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.broker import properties
-from sacctl.core.messages import Delivery
-from sacctl.core.origins import FAILED, Origin, origin_of, stale_headers
-from sacctl.core.routing import End, Exchange, Route, Topology
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.origins import FAILED, Origin, origin_of, stale_headers
+from sacctl.rabbit.routing import End, Exchange, Route, Topology
 
 NSB, REBUS, SPRING = "NServiceBus.FailedQ", "rbs2-source-queue", "x-original-routingKey"
 MT, WOLVERINE, EXCHANGE = "MT-Fault-InputAddress", "original-destination", "x-original-exchange"

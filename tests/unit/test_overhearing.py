@@ -3,8 +3,8 @@ import random
 import pytest
 from pika import frame, spec
 
-from sacctl.broker.overhearing import Overhearing
-from sacctl.core.conduct import Declared
+from sacctl.drill.conduct import Declared
+from sacctl.drill.overhearing import Overhearing
 
 GREETING = frame.ProtocolHeader().marshal()
 Basic = spec.Basic

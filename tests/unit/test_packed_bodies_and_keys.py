@@ -6,13 +6,13 @@ import zlib
 
 import pytest
 
+from sacctl.base.text import json_line
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.verify import verify
-from sacctl.core.fields import field_of, key_of
-from sacctl.core.messages import Delivery
-from sacctl.core.records import Recorder
-from sacctl.core.text import json_line
-from sacctl.ops.verify import read_history
+from sacctl.rabbit.fields import field_of, key_of
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.records import Recorder
+from sacctl.verify.worker_logs import read_history
 
 PACKINGS = {
     "plain": (bytes, None),

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.bodies import LARGEST_UNPACKED
-from sacctl.core.fields import key_of, why_no_key
-from sacctl.core.messages import Delivery
-from sacctl.core.working import actions, events
-from sacctl.core.working.events import Outcome
-from sacctl.core.working.window import Window
 from sacctl.drill.sacctl_worker import SacctlWorker
+from sacctl.rabbit.bodies import LARGEST_UNPACKED
+from sacctl.rabbit.fields import key_of, why_no_key
+from sacctl.rabbit.messages import Delivery
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.events import Outcome
+from sacctl.worker.logic.window import Window
 from tests.unit.test_worker import Steps
 
 

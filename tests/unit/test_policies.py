@@ -1,8 +1,8 @@
 import pytest
 
-from sacctl.core.behaviour import UNKNOWN, Behaviour
-from sacctl.core.policies import with_policies
-from sacctl.core.queues import Queue
+from sacctl.rabbit.behaviour import UNKNOWN, Behaviour
+from sacctl.rabbit.policies import with_policies
+from sacctl.rabbit.queues import Queue
 
 
 def policy(limit, pattern="^q", kind="queues", priority=0, **more):

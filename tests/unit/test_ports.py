@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from sacctl.core.errors import Unreachable
-from sacctl.sandbox.nodes import Ports
+from sacctl.base.errors import Unreachable
+from sacctl.drill.sandbox.nodes import Ports
 
 
 def test_a_port_on_which_nothing_listens_yet_is_not_given_to_a_second_sandbox():

@@ -13,17 +13,17 @@ import pytest
 import trustme
 
 from sacctl.cli.main import build_app
-from sacctl.core.messages import Delivery
-from sacctl.core.service import service_at
-from sacctl.core.working.events import (
+from sacctl.host.clock import clock
+from sacctl.rabbit.messages import Delivery
+from sacctl.worker.destinations import post
+from sacctl.worker.destinations.service import service_at
+from sacctl.worker.logic.events import (
     AttemptEnded,
     DeadlineMissed,
     DestinationChecked,
     Outcome,
     Unanswered,
 )
-from sacctl.host.clock import clock
-from sacctl.worker.destinations import post
 from tests.service import Service, http_answer
 from tests.unit.rig import TAG, Rig, run_scene, until
 

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sacctl.core import bodies
-from sacctl.core.errors import BadUsage
-from sacctl.core.messages import KEY, RUN, SEQ, Delivery
-from sacctl.core.posting import headers_for, meaning_of
-from sacctl.core.service import service_at
-from sacctl.core.working.actions import Attempt, Origin
-from sacctl.core.working.events import Outcome
+from sacctl.base.errors import BadUsage
+from sacctl.rabbit import bodies
+from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
+from sacctl.worker.destinations.posting import headers_for, meaning_of
+from sacctl.worker.destinations.service import service_at
+from sacctl.worker.logic.actions import Attempt, Origin
+from sacctl.worker.logic.events import Outcome
 
 TRACE = "00-" + "1" * 32 + "-" + "2" * 16 + "-01"
 ALWAYS = {"Idempotency-Key", "Content-Type"} | {

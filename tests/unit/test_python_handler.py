@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl import handler
-from sacctl.core.answers import read_answer
-from sacctl.core.bodies import document_in
-from sacctl.core.messages import Delivery
-from sacctl.core.records import Recorder
-from sacctl.core.text import json_line
+from sacctl.base.text import json_line
 from sacctl.handler import Message
+from sacctl.rabbit.bodies import document_in
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.records import Recorder
+from sacctl.worker.destinations.answers import read_answer
 
 STREAM = {"SACCTL_QUEUE": "q"}
 BY_BODY = """

@@ -3,8 +3,8 @@ from collections import Counter, deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.messages import Delivery
-from sacctl.core.working.returns import RETURNS_OF_A_CIRCUIT, Lap
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.returns import RETURNS_OF_A_CIRCUIT, Lap
 
 
 class Returns:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sacctl.core.observing.statistics import Statistics
-from sacctl.core.queues import Queue
+from sacctl.rabbit.queues import Queue
+from sacctl.rabbit.statistics import Statistics
 
 QUEUE = Queue("q", "/", arguments={"x-max-length-bytes": 1000})
 

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from sacctl.core.messages import KEY
-from sacctl.core.queues import NEVER_REACHED
-from sacctl.core.working.events import Outcome
+from sacctl.rabbit.messages import KEY
+from sacctl.rabbit.queues import NEVER_REACHED
+from sacctl.worker.logic.events import Outcome
 from tests.simulation.rabbit.line import V3, V40, V43, Consumer
 from tests.unit.simulation import faults
 from tests.unit.simulation.world import Setup, World, healthy, unreliable

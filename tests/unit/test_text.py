@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.durations import parse_duration
-from sacctl.core.identity import Identity, parse_identity
-from sacctl.core.queues import Policy, Queue
-from sacctl.core.text import json_line, printable
+from sacctl.base.durations import parse_duration
+from sacctl.base.text import json_line, printable
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.identity import Identity, parse_identity
+from sacctl.rabbit.queues import Policy, Queue
 
 HOSTILE = st.text(
     st.characters(codec="utf-8") | st.sampled_from("\x1b\x9b\u202e'\"$ \\.@:"), min_size=1

@@ -6,11 +6,11 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.observing.evidence import BrokerFacts, Evidence
-from sacctl.core.observing.findings import Limits
-from sacctl.core.observing.observation import Observer
-from sacctl.core.observing.statistics import Connection, Counts, Row, Series, Statistics, Trends
-from sacctl.core.queues import SAC, Queue
+from sacctl.rabbit.queues import SAC, Queue
+from sacctl.rabbit.statistics import Connection, Counts, Row, Series, Statistics, Trends
+from sacctl.status.logic.evidence import BrokerFacts, Evidence
+from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.observation import Observer
 
 NOW, LONG_AGO = 10_000, 1000
 

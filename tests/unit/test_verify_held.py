@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from sacctl.core.checker import judge
-from sacctl.ops.application_logs import Fields, read_application_history
-from sacctl.ops.verify import read_history
+from sacctl.verify.application_logs import Fields, read_application_history
+from sacctl.verify.checker import judge
+from sacctl.verify.worker_logs import read_history
 
 
 def write(folder, lines):

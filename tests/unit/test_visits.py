@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.core.errors import AnswerIsNo
-from sacctl.core.observing.statistics import Counts, Row
-from sacctl.core.protocol import InHand
-from sacctl.core.visits import safe_prefetch
-from sacctl.ops.blocked.head import Head, Visit
-from sacctl.ops.blocked.park_head import require_expected
-from sacctl.ops.blocked.plain_head import GrowingLap
+from sacctl.base.errors import AnswerIsNo
+from sacctl.messages.park import require_expected
+from sacctl.messages.plain_queue import GrowingLap
+from sacctl.messages.safety import safe_prefetch
+from sacctl.messages.visit import Head, Visit
+from sacctl.rabbit.protocol import InHand
+from sacctl.rabbit.statistics import Counts, Row
 from tests.unit.test_identity import message
 from tests.unit.test_observing import A, answer, evidence, observe
 from tests.unit.test_returns import Returns

@@ -2,16 +2,16 @@
 
 import pytest
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import Forbidden
-from sacctl.core.identity import Identity
-from sacctl.core.messages import Delivery
-from sacctl.core.protocol import Holding, Lower, Present, Promoted, Stopped, Takeover, Working
-from sacctl.core.queues import QUORUM_ARGUMENTS, Queue
-from sacctl.core.working import actions, events
-from sacctl.core.working.events import Inspection, Outcome
-from sacctl.core.working.rules import Quota, Rules
-from sacctl.core.working.worker import Worker
+from sacctl.base.errors import Forbidden
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import Holding, Lower, Present, Promoted, Stopped, Takeover, Working
+from sacctl.rabbit.queues import QUORUM_ARGUMENTS, Queue
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.events import Inspection, Outcome
+from sacctl.worker.logic.rules import Quota, Rules
+from sacctl.worker.logic.worker import Worker
 
 ME = Identity("me", "host", 1, "0" * 8)
 

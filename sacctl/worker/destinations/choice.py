@@ -1,15 +1,15 @@
 """Which destination a worker's options ask for, and what that means for its rules."""
 
-from sacctl.core.text import Say
-from sacctl.core.working.rules import Rules, usual_prefetch
+from sacctl.base.text import Say
 from sacctl.host.output import Output
 from sacctl.worker.destinations.command import CommandHandler
 from sacctl.worker.destinations.destination import Destination, Report
 from sacctl.worker.destinations.handlers import Handlers
 from sacctl.worker.destinations.log import Log
+from sacctl.worker.destinations.records import RecordWriter
 from sacctl.worker.destinations.stream import StreamHandler
+from sacctl.worker.logic.rules import Rules, usual_prefetch
 from sacctl.worker.options import Options
-from sacctl.worker.records import RecordWriter
 
 LARGEST_WRITE = 500
 

@@ -4,13 +4,13 @@ import os
 import select
 from collections.abc import Callable
 
-from sacctl.core.messages import SEQ, Delivery
-from sacctl.core.text import json_line
-from sacctl.core.working.events import Outcome
+from sacctl.base.text import json_line
 from sacctl.host.memory_files import memory_file
 from sacctl.host.processes import describe_exit
+from sacctl.rabbit.messages import SEQ, Delivery
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.destinations.handler import PROPERTY_VARIABLES, Handler
+from sacctl.worker.logic.events import Outcome
 
 LONGEST_VARIABLE = 100_000
 """Linux cannot start a program with a variable over 128 KiB."""

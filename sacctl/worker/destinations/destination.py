@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sacctl.core.records import Record, Recorder
-from sacctl.core.text import json_line
-from sacctl.core.working.actions import Attempt
-from sacctl.core.working.events import AttemptEnded, Event, Outcome
+from sacctl.base.text import json_line
+from sacctl.rabbit.records import Record, Recorder
+from sacctl.worker.logic.actions import Attempt
+from sacctl.worker.logic.events import AttemptEnded, Event, Outcome
 
 Report = Callable[[Event], None]
 

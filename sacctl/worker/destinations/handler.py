@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from sacctl.core.text import Say
-from sacctl.core.working.events import Outcome
+from sacctl.base.text import Say
 from sacctl.host.guardian import MARK
 from sacctl.host.processes import Child, ProcessGroup
 from sacctl.worker.destinations.destination import Work
+from sacctl.worker.logic.events import Outcome
 from sacctl.worker.options import Options
 
 PROPERTY_VARIABLES = {

@@ -7,16 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from sacctl.core.text import Say
-from sacctl.core.working.actions import Origin
-from sacctl.core.working.events import (
-    DeadlineMissed,
-    DestinationChecked,
-    DestinationStopped,
-    Event,
-    Outcome,
-    Starting,
-)
+from sacctl.base.text import Say
 from sacctl.host.clock import clock
 from sacctl.host.pipes import reader_is_gone
 from sacctl.host.processes import Processes, ProcessGroup
@@ -24,6 +15,15 @@ from sacctl.worker.destinations.destination import Destination, Report, Work
 from sacctl.worker.destinations.handler import Handler, Hooks
 from sacctl.worker.destinations.spares import Spares
 from sacctl.worker.destinations.stream import StreamHandler
+from sacctl.worker.logic.actions import Origin
+from sacctl.worker.logic.events import (
+    DeadlineMissed,
+    DestinationChecked,
+    DestinationStopped,
+    Event,
+    Outcome,
+    Starting,
+)
 from sacctl.worker.options import Options
 
 AnyHandler = TypeVar("AnyHandler", bound=Handler)

@@ -1,9 +1,9 @@
 """With no handler, a message is taken once its record is written."""
 
-from sacctl.core.errors import Unreachable
-from sacctl.core.working.events import DestinationStopped, Event, Lost, Outcome
+from sacctl.base.errors import Unreachable
 from sacctl.worker.destinations.destination import Destination, Work
-from sacctl.worker.records import RecordWriter
+from sacctl.worker.destinations.records import RecordWriter
+from sacctl.worker.logic.events import DestinationStopped, Event, Lost, Outcome
 
 
 class Log(Destination):

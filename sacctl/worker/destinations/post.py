@@ -6,18 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from sacctl.core.durations import format_duration
-from sacctl.core.posting import headers_for, meaning_of, receipts_of
-from sacctl.core.service import Service
-from sacctl.core.text import Say
-from sacctl.core.working.events import (
-    DeadlineMissed,
-    DestinationChecked,
-    DestinationStopped,
-    Event,
-    Outcome,
-    Unanswered,
-)
+from sacctl.base.durations import format_duration
+from sacctl.base.text import Say
 from sacctl.host.clock import clock
 from sacctl.host.http_client import (
     Answer,
@@ -29,6 +19,16 @@ from sacctl.host.http_client import (
 )
 from sacctl.host.loop import start
 from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.posting import headers_for, meaning_of, receipts_of
+from sacctl.worker.destinations.service import Service
+from sacctl.worker.logic.events import (
+    DeadlineMissed,
+    DestinationChecked,
+    DestinationStopped,
+    Event,
+    Outcome,
+    Unanswered,
+)
 from sacctl.worker.options import Options
 
 CHECK_ROUND = 2.0

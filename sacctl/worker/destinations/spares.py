@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from sacctl.core.durations import backoff, format_duration
-from sacctl.core.text import Say
-from sacctl.core.working.events import DestinationChecked, Outcome
+from sacctl.base.durations import backoff, format_duration
+from sacctl.base.text import Say
 from sacctl.worker.destinations.destination import Report
 from sacctl.worker.destinations.handler import Handler, Hooks
 from sacctl.worker.destinations.stream import StreamHandler
+from sacctl.worker.logic.events import DestinationChecked, Outcome
 
 AFTER_HANDOVER = 0.1
 """The delay before a refill. Starting a handler takes CPU that the successor may need just then."""

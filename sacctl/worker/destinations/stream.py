@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from sacctl.core.answers import LONGEST_ANSWER, READY, not_ready, read_answer
-from sacctl.core.durations import format_duration
-from sacctl.core.working.events import Outcome
+from sacctl.base.durations import format_duration
 from sacctl.host.pipes import unread_bytes
 from sacctl.host.processes import Child, describe_exit
+from sacctl.worker.destinations.answers import LONGEST_ANSWER, READY, not_ready, read_answer
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.destinations.handler import Handler
+from sacctl.worker.logic.events import Outcome
 
 START_PATIENCE = 60.0
 SLOW = 5.0

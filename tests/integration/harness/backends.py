@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from sacctl.core.endpoints import Choices, resolve
+from sacctl.rabbit.endpoints import Choices, resolve
 
 
 class Real:

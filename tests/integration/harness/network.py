@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import cycle
 from queue import Queue
 
-from sacctl.sandbox.nodes import Ports
+from sacctl.drill.sandbox.nodes import Ports
 
 _PORTS = Ports()
 

@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 
 import requests
 
-from sacctl.sandbox.nodes import find_rabbitmq
+from sacctl.drill.sandbox.nodes import find_rabbitmq
 from tests.integration.harness.commands import SACCTL, clean_environment, run
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from sacctl.core.behaviour import Behaviour
-from sacctl.core.errors import Conflict, Unreachable
-from sacctl.core.messages import KEY, RUN, SEQ, Delivery
-from sacctl.core.queues import Policy, Queue
+from sacctl.base.errors import Conflict, Unreachable
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
+from sacctl.rabbit.queues import Policy, Queue
 from tests.simulation.rabbit.line import Line
 
 

@@ -1,8 +1,8 @@
 """What goes wrong, and what operators and other consumers do. Each takes the process it hits."""
 
-from sacctl.core.history import Entry
-from sacctl.core.working import events
-from sacctl.core.working.returns import plan_circuit, times_returned
+from sacctl.rabbit.returns import plan_circuit, times_returned
+from sacctl.verify.history import Entry
+from sacctl.worker.logic import events
 from tests.simulation.rabbit.line import Consumer
 
 NODE_TIMEOUT = 12
@@ -30,7 +30,7 @@ def peek(process):
 
 
 def _peek(world, queue):
-    """As `sacctl.ops.blocked.head` does it. It refuses a queue with a delivery limit."""
+    """As `sacctl.messages.visit` does it. It refuses a queue with a delivery limit."""
     if queue.is_quorum and queue.behaviour.delivery_limit is not None:
         return
     active, arrived = queue.active, []

@@ -4,9 +4,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from math import inf
 
-from sacctl.core.holding import Arrival, Copy
-from sacctl.core.queues import NEVER_REACHED
-from sacctl.core.working import actions, events
+from sacctl.rabbit.held_records import Arrival, Copy
+from sacctl.rabbit.queues import NEVER_REACHED
+from sacctl.worker.logic import actions, events
 from tests.simulation.rabbit.line import Consumer
 from tests.unit.simulation.broker import ModelQueue
 

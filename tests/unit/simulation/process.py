@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from sacctl.core.fields import key_of
-from sacctl.core.history import Entry
-from sacctl.core.identity import Identity
-from sacctl.core.protocol import Hello
-from sacctl.core.working import actions, events
-from sacctl.core.working.events import Inspection, Outcome
-from sacctl.core.working.rules import Quota
-from sacctl.core.working.worker import Worker
+from sacctl.rabbit.fields import key_of
+from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.protocol import Hello
+from sacctl.verify.history import Entry
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.events import Inspection, Outcome
+from sacctl.worker.logic.rules import Quota
+from sacctl.worker.logic.worker import Worker
 from tests.simulation.rabbit.line import Consumer
 from tests.unit.simulation.holding import Holding
 

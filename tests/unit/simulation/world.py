@@ -6,14 +6,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from sacctl.core.checker import judge
-from sacctl.core.history import History
-from sacctl.core.protocol import Hello, Present, Takeover, address_of
-from sacctl.core.queues import NEVER_REACHED
-from sacctl.core.working import events
-from sacctl.core.working.events import Outcome
-from sacctl.core.working.returns import Lap
-from sacctl.core.working.rules import Rules
+from sacctl.rabbit.protocol import Hello, Present, Takeover, address_of
+from sacctl.rabbit.queues import NEVER_REACHED
+from sacctl.rabbit.returns import Lap
+from sacctl.verify.checker import judge
+from sacctl.verify.history import History
+from sacctl.worker.logic import events
+from sacctl.worker.logic.events import Outcome
+from sacctl.worker.logic.rules import Rules
 from tests.simulation.rabbit.line import V40, Consumer
 from tests.unit.simulation.broker import Message, ModelQueue
 from tests.unit.simulation.holding import ModelHeldQueue
@@ -156,7 +156,7 @@ class World:
             sender.process.down(sender, sender.process.tell, events.Vanished(notice))
 
     def go_round(self, queue, consumer, circuit, round_trip, on_longer=lambda _: None, again=None):
-        """As `sacctl.ops.returns` does it. With a list for `again`, the consumer may stay."""
+        """As `sacctl.broker.go_round` does it. With a list for `again`, the consumer may stay."""
         lap, arrived, hand = Lap(circuit.held), [], [each.tag for each in circuit.held]
         on_delivery, consumer.on_delivery = consumer.on_delivery, arrived.append
         while lap.wanted and consumer in queue.line:

@@ -1,1 +1,0 @@
-"""Values and decisions, with no I/O."""

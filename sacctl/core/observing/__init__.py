@@ -1,1 +1,0 @@
-"""From evidence about a queue to its status, with no I/O."""

@@ -1,1 +1,0 @@
-"""A worker's decisions: events in, actions out, and no I/O."""

@@ -1,0 +1,1 @@
+"""`sandbox` and `node`: a throwaway broker."""

@@ -1,1 +1,0 @@
-"""`sacctl exporter`: watches queues all the time, and serves what it last confirmed."""

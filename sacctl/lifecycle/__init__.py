@@ -1,0 +1,1 @@
+"""`declare`, `delete` and `migrate`."""

@@ -1,0 +1,1 @@
+"""`migrate`: moving a queue's traffic to a new queue, in order."""

@@ -1,0 +1,164 @@
+"""What keeps a migration from going on, and what its plan warns of."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from sacctl.base.errors import AnswerIsNo, BrokerError, WrongKind
+from sacctl.broker.gateway import Gateway
+from sacctl.lifecycle.leads import DLK, DLX, by_new_queue
+from sacctl.lifecycle.migrate.losses_while_closed import Sample, losses
+from sacctl.lifecycle.migrate.plan import Plan
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.hazards import hazards
+from sacctl.rabbit.migration import SWITCHABLE, is_ours
+from sacctl.rabbit.policies import with_policies
+from sacctl.rabbit.queues import Queue, Target
+from sacctl.rabbit.routing import End
+
+UNCHANGED = "Nothing was changed."
+_WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead. See: sacctl docs migrate-a-queue"
+OR_WITH_A_PAUSE = (
+    "You can also move it while its publishers are stopped. See: sacctl docs migrate-a-queue"
+)
+
+
+def require_safe(plan: Plan) -> None:
+    """The checks that `--force` overrides, as far as they need no look at the traffic."""
+    if plan.leads:
+        raise AnswerIsNo(
+            f"messages reach '{plan.old.name}' by its name, and those would not move",
+            *(f"{lead.sentence} {lead.change}" for lead in plan.leads),
+            f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+        )
+    if held := plan.with_held_keys:
+        raise AnswerIsNo(
+            f"'{held[0]}' has held messages, and all keys would wait in '{plan.new.name}' for them",
+            way_to_release(plan.vhost, held[0]),
+            f"{UNCHANGED} --force begins all the same, and waits for them.",
+        )
+    require_survives_pause(plan, Sample())
+
+
+def way_to_release(vhost: str, queue: str) -> str:
+    park = command("park", Queue(queue, vhost), "--held", "KEY")
+    return f"Run a worker with --hold and a mended handler on it, or skip each with `{park}`."
+
+
+def require_survives_pause(plan: Plan, sample: Sample) -> None:
+    if found := plan.new_behaviour and list(losses(plan.new_behaviour, sample)):
+        raise AnswerIsNo(
+            f"'{plan.new.name}' would lose messages while it is closed, which can take minutes",
+            *found,
+            "Raise that for the migration, or give --force to accept the loss.",
+            f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+        )
+    if (
+        plan.new_behaviour
+        and len(set(map(plan.new_behaviour.priority_class, sample.priorities))) > 1
+    ):
+        seen = ", ".join(
+            sorted("none" if each is None else str(each) for each in sample.priorities)
+        )
+        raise AnswerIsNo(
+            f"'{plan.new.name}' would reorder messages by their priorities, which differ: {seen}",
+            "Have them set one priority, or give --type classic, which ignores it.",
+            f"{UNCHANGED} --force accepts that order.",
+        )
+
+
+async def require_unconsumed(gateway: Gateway, new: Target, must_be_empty: bool) -> None:
+    for queue in new.queues:
+        counts = await gateway.sure_counts(queue)
+        if counts.consumers:
+            raise AnswerIsNo(
+                f"'{queue}' has a consumer too early, which may overtake the old queue's messages",
+                "Stop it, and run this again. A sacctl worker waits only if it starts once migrate "
+                "has said that the queue is closed.",
+            )
+        if must_be_empty and counts.ready:
+            raise AnswerIsNo(f"'{queue}' is not empty", f"{UNCHANGED} Empty it first.")
+
+
+async def require_switchable(gateway: Gateway, plan: Plan, settings: Queue) -> None:
+    api, vhost = await gateway.api(), gateway.vhost
+    old, new, routes = plan.old, plan.new, plan.routes
+    if settings.group and not old.is_group:
+        raise WrongKind(f"'{old.name}' is a partition", f"Migrate its group, '{settings.group}'.")
+    if not routes.old:
+        cause = f"'{old.name}' has no bindings, so its publishers name it, and cannot be switched"
+        raise WrongKind(cause, _WITH_A_PAUSE)
+    if routes.new:
+        cause = f"'{new.name}' is bound already, to {routes.new[0]}"
+        raise WrongKind(
+            cause, f"{UNCHANGED} Declare it with no bindings, or leave that to migrate."
+        )
+    if inexact := [route for route in routes.old if not route.is_exact]:
+        cause = f"the API does not show the exact arguments of the binding to {inexact[0]}"
+        raise WrongKind(cause, _WITH_A_PAUSE)
+    for source in {route.source for route in routes.old}:
+        if (found := await api.exchange(vhost, source)) and found.type not in SWITCHABLE:
+            cause = f"'{source}' is a {found.type} exchange, where a binding changes all the others"
+            raise WrongKind(cause, _WITH_A_PAUSE)
+    for group, queue in ((g.name, q) for g in (old, new) if g.is_group for q in g.queues):
+        routes_to_it = await api.routes_to(vhost, End(queue, False))
+        if others := [r for r in routes_to_it if r.source != group and not is_ours(r)]:
+            cause = f"the partition '{queue}' has a binding of its own, to {others[0]}"
+            raise WrongKind(cause, f"{UNCHANGED} Remove it, or bind the group instead.")
+    for taken in [queue for queue in new.queues if await api.exchange(vhost, queue)]:
+        cause = f"an exchange has the name '{taken}', which migrate needs to hold workers back"
+        raise WrongKind(cause, f"{UNCHANGED} Choose another name.")
+    await require_all_nodes(gateway)
+
+
+async def require_all_nodes(gateway: Gateway) -> None:
+    states = await (await gateway.api()).node_states(gateway.vhost)
+    if down := [node for node, state in states.items() if state != "running"]:
+        cause = f"the node {down[0]} is not running, and would see several steps at once"
+        raise AnswerIsNo(cause, "Traffic is not affected. Run this again when it is back.")
+
+
+async def check_settings(gateway: Gateway, plan: Plan, old: Queue) -> None:
+    api, note, name = await gateway.api(), plan.note, plan.new.queues[0]
+    blank = Queue(name, gateway.vhost, note.type, plan.all_arguments)
+    new = with_policies(blank, gateway.version, await api.policies(gateway.vhost), None)
+    _carry_dead_lettering(plan, Behaviour(old, gateway.version), Behaviour(new, gateway.version))
+    new = replace(new, arguments=plan.all_arguments)
+    plan.new_behaviour = Behaviour(new, gateway.version)
+    plan.leads += by_new_queue(plan.old, plan.new_behaviour)
+    before, after = (
+        [f"'{p.name}' {p.definition}" for p in (queue.policy, queue.operator_policy) if p]
+        for queue in (old, new)
+    )
+    plan.policies_that_stop = [each for each in before if each not in after]
+    plan.policies_that_start = [each for each in after if each not in before]
+    if not (old.policy_is_known and new.policy_is_known):
+        plan.warnings.append("sacctl cannot tell which policies apply")
+    for finding in hazards(plan.new_behaviour):
+        if finding.code in ("queue-expires", "auto-delete"):
+            cause = f"'{name}' could go while it is closed: {finding.message}"
+            raise WrongKind(cause, f"{UNCHANGED} To lift that:", finding.fix)
+        plan.warnings.append(f"on '{name}', {finding.message}")
+    with suppress(BrokerError, re.error):  # Only an administrator may ask.
+        for user, pattern in (await api.read_permissions(gateway.vhost)).items():
+            if pattern and re.search(pattern, old.name) and not re.search(pattern, name):
+                plan.warnings.append(f"user '{user}' may read '{old.name}', and not '{name}'")
+
+
+def _carry_dead_lettering(plan: Plan, old: Behaviour, new: Behaviour) -> None:
+    """Give NEW the dead-lettering that a policy gives only OLD, or it would drop retries."""
+    if old.setting(DLX) is not None and new.setting(DLX) is None:
+        if not plan.note.declares:
+            raise WrongKind(
+                f"'{plan.new.name}' has no {DLX}, so it would drop what '{plan.old.name}' keeps",
+                f"{UNCHANGED} Give it one by a policy, or choose another name.",
+            )
+        settings = {f"x-{key}": old.setting(key) for key in (DLX, DLK)}
+        plan.note.arguments |= {key: value for key, value in settings.items() if value is not None}
+        plan.warnings.append(
+            f"no policy gives '{plan.new.name}' a {DLX}, so it gets that of '{plan.old.name}' as "
+            "an argument. To keep it a policy, first make that policy match both queues."
+        )
+    if plan.new.is_group and (new.setting(DLK) or plan.note.arguments.get(f"x-{DLK}")):
+        plan.warnings.append(f"its {DLK} sends all retried messages to one partition")

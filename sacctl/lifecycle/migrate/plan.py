@@ -1,0 +1,89 @@
+"""What a migration is to do, and how far it has come."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from sacctl.broker.gateway import Gateway
+from sacctl.lifecycle.declare import Declaration, full_arguments
+from sacctl.lifecycle.leads import Lead
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.migration import Routes, helper_name, is_ours
+from sacctl.rabbit.queues import PARTITIONS, SAC, Queue, Target
+from sacctl.rabbit.routing import End
+
+
+class Note(msgspec.Struct):
+    """What the marks store, so that the migration can be resumed from any machine."""
+
+    old: str
+    type: str
+    arguments: dict[str, Any]
+    partitions: int | None
+    declares: bool
+    sources: list[str] = []
+    """The exchanges that OLD was bound to. Empty in a note written by sacctl 0.2.0."""
+
+
+@dataclass
+class Plan:
+    vhost: str
+    old: Target
+    new: Target
+    note: Note
+    routes: Routes
+    is_resumed: bool
+    flags: frozenset[str] = frozenset()
+    new_behaviour: Behaviour | None = None
+    leads: list[Lead] = field(default_factory=list)
+    """What sends to OLD by its name."""
+    unchecked: list[str] = field(default_factory=list)
+    parked: int = 0
+    late: int = 0
+    """How many messages were sent to OLD by name while it drained."""
+    with_held_keys: list[str] = field(default_factory=list)
+    """OLD's queues that have held keys."""
+    left_behind: dict[str, str] = field(default_factory=dict)
+    policies_that_stop: list[str] = field(default_factory=list)
+    policies_that_start: list[str] = field(default_factory=list)
+    missing_permissions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def declaration(self) -> Declaration:
+        note = self.note
+        return Declaration(self.new.name, note.type, note.arguments, [], note.partitions)
+
+    @property
+    def abort_command(self) -> str:
+        return command("migrate", Queue(self.old.name, self.vhost), self.new.name, "--abort")
+
+    @property
+    def all_arguments(self) -> dict[str, Any]:
+        """NEW's arguments, as an application has to declare them."""
+        note = self.note
+        if not note.declares:
+            return note.arguments
+        partitions = {PARTITIONS: note.partitions} if note.partitions else {}
+        return full_arguments(note.type, {SAC: True} | note.arguments | partitions)
+
+
+def end_of(target: Target) -> End:
+    return End(target.name, target.is_group)
+
+
+async def read_routes(gateway: Gateway, old: Target, new: Target) -> Routes:
+    api, vhost = await gateway.api(), gateway.vhost
+    switch = helper_name(old.name, "switch")
+    to_old, to_new = (
+        await api.routes_to(vhost, end_of(old)),
+        await api.routes_to(vhost, end_of(new)),
+    )
+    return Routes(
+        old=[route for route in to_old if not is_ours(route)],
+        switch=await api.routes_to(vhost, End(switch, True)),
+        new=[route for route in to_new if not is_ours(route)],
+        switch_leads_to_old=any(route.source == switch for route in to_old),
+    )

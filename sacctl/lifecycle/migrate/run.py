@@ -1,0 +1,141 @@
+"""A migration from its plan to the opening of NEW."""
+
+from math import inf
+
+import msgspec
+
+from sacctl.base.errors import AnswerIsNo, Missing, SacctlError
+from sacctl.base.text import Say
+from sacctl.base.unknown import known
+from sacctl.broker import migrations
+from sacctl.broker.gateway import Gateway
+from sacctl.broker.limit_marks import allow_one_more_try
+from sacctl.host.clock import monotonic
+from sacctl.lifecycle.declare import declare
+from sacctl.lifecycle.migrate.checks import require_all_nodes, require_unconsumed
+from sacctl.lifecycle.migrate.drain import Draining, OnProgress, require_new_bound
+from sacctl.lifecycle.migrate.plan import Plan
+from sacctl.lifecycle.migrate.switch import Switch
+from sacctl.lifecycle.migrate.tap import Tap
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.migration import ABORTING, Retirement
+from sacctl.rabbit.queues import Queue, Target, held_name
+from sacctl.status.held_keys import with_held_keys
+
+
+async def migrate(
+    gateway: Gateway,
+    plan: Plan,
+    tap: Tap | None,
+    timeout: float | None,
+    force: bool,
+    say: Say,
+    on_progress: OnProgress,
+) -> None:
+    """`gateway` holds the locks. `tap` has watched the traffic, unless that was skipped."""
+    deadline = inf if timeout is None else monotonic() + timeout
+    switch = Switch(gateway, plan.old, plan.new)
+    if plan.is_resumed:
+        await _require_resumable(gateway, switch, plan, say)
+    elif not plan.note.declares:
+        await require_unconsumed(gateway, plan.new, must_be_empty=True)
+    await _declare_closed(gateway, plan)
+    say(f"'{plan.new.name}' is there, and closed: sacctl workers may start on it, and will wait")
+    await require_unconsumed(gateway, plan.new, must_be_empty=False)
+    if not (await switch.settled()).have_switched:
+        await switch.divert()
+        await require_unconsumed(gateway, plan.new, must_be_empty=False)
+        await require_all_nodes(gateway)
+        await switch.flip()
+        say(f"switched: new messages go to '{plan.new.name}'")
+    await switch.tidy_up()
+    for queue in plan.old.queues:  # Workers kept off by its delivery limit have to drain it.
+        await allow_one_more_try(gateway, queue, say)
+    try:
+        await Draining(gateway, plan, tap, force, say).run(deadline, on_progress)
+        await _retire(gateway, plan, await tap.end(plan, say) if tap else None)
+    except Missing:
+        if any([await gateway.exists(queue) for queue in plan.old.queues]):
+            raise
+        say(f"'{plan.old.name}' is gone")
+        await _require_none_left_held(gateway, plan)
+        require_new_bound(plan, await switch.settled(), force)
+    await migrations.open_up(gateway, plan.new)
+
+
+async def _require_none_left_held(gateway: Gateway, plan: Plan) -> None:
+    """Another program has deleted OLD, which leaves its held messages behind."""
+    for queue in known(await with_held_keys(gateway, plan.old.queues)):
+        if await gateway.exists(name := held_name(queue)):
+            delete = command("delete", Queue(name, plan.vhost), "--force")
+            raise AnswerIsNo(
+                f"'{name}' still has held messages, so '{plan.new.name}' stays closed",
+                f"Declare '{plan.old.name}' again with no bindings, and run a worker with --hold.",
+                f"Or give them up with `{delete}`. Then run this again.",
+            )
+
+
+async def _declare_closed(gateway: Gateway, plan: Plan) -> None:
+    if not plan.is_resumed:
+        await migrations.clear_entries(gateway, plan.new.name)  # Or old flags would count.
+    await migrations.close(
+        gateway, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode()
+    )
+    if plan.note.declares or not await gateway.exists(plan.new.queues[0]):
+        try:
+            await declare(gateway.broker, plan.declaration)
+        except SacctlError:
+            is_untouched = not (gateway.link.failure or plan.routes.switch)
+            if is_untouched and not await gateway.exists(plan.new.queues[0]):
+                await migrations.open_up(gateway, plan.new)  # So that other arguments can be tried.
+            raise
+
+
+async def _require_resumable(gateway: Gateway, switch: Switch, plan: Plan, say: Say) -> None:
+    """Somebody may have changed both ends since the last run."""
+    old, new, routes = plan.old, plan.new, plan.routes
+    gone = [each.name for each in (old, new) if not await gateway.exists(each.queues[0])]
+    if ABORTING in plan.flags and old.name not in gone:
+        raise AnswerIsNo(
+            "this migration is being aborted", "Finish that first:", plan.abort_command
+        )
+    if routes.new and routes.switch_leads_to_old:
+        raise AnswerIsNo(
+            f"'{new.name}' was bound too early, to {routes.new[0]}, so messages go to both queues",
+            "Stop its application from binding it, and then go back:",
+            plan.abort_command,
+        )
+    if gone and not routes.moving:
+        await switch.remove_helpers()
+        await migrations.open_up(gateway, new)
+        raise AnswerIsNo(
+            f"'{gone[0]}' was deleted during the migration, with its messages and the bindings",
+            "The migration is cleared away. Bind a queue again with `sacctl declare --bind`.",
+        )
+    if new.name in gone and routes.have_switched:
+        say(f"warning: '{new.name}' was deleted during the migration, and its messages are lost")
+    if routes.old and not routes.have_switched and not gone and await _holds_any(gateway, new):
+        raise AnswerIsNo(
+            f"traffic goes to '{old.name}' again, and '{new.name}' holds earlier messages",
+            "Send those back, and then start afresh:",
+            plan.abort_command,
+        )
+
+
+async def _holds_any(gateway: Gateway, target: Target) -> bool:
+    for queue in target.queues:
+        if await gateway.exists(queue) and (await gateway.sure_counts(queue)).ready:
+            return True
+    return False
+
+
+async def _retire(gateway: Gateway, plan: Plan, routed: int | None) -> None:
+    """`routed` is OLD's count of publishes, less those that are known to have named it."""
+    old, traffic = plan.old, await (await gateway.api()).traffic(gateway.vhost)
+    queues = [traffic[name] for name in old.queues if name in traffic]
+    # The API leaves out a counter until something has been counted.
+    published = sum(each.published or 0 for each in queues) if routed is None else routed
+    finished = sum(each.finished or 0 for each in queues)
+    partitions = len(old.queues) if old.is_group else None
+    done = Retirement(old.name, plan.new.name, partitions, published, finished)
+    await migrations.record_done(gateway, done)

@@ -1,0 +1,96 @@
+"""Move one end's bindings to the other, so that every message goes to exactly one of them.
+
+Each step is idempotent, and traffic keeps flowing after each.
+"""
+
+import asyncio
+
+from sacctl.base.errors import AnswerIsNo
+from sacctl.broker.gateway import Gateway
+from sacctl.lifecycle.migrate.plan import end_of, read_routes
+from sacctl.rabbit.migration import Routes, helper_name
+from sacctl.rabbit.queues import Target
+from sacctl.rabbit.routing import NOT_FEDERATED, End, Route
+
+SETTLING = 0.5
+"""The pause between steps. Routing reads each exchange in turn, and must not span two steps."""
+
+
+class Switch:
+    def __init__(self, gateway: Gateway, old: Target, new: Target) -> None:
+        self._gateway, self._targets = gateway, (old, new)
+        self._old, self._new = end_of(old), end_of(new)
+        self._switch = End(helper_name(old.name, "switch"), True)
+        self._ahead = End(helper_name(old.name, "ahead"), True)
+
+    async def divert(self) -> None:
+        """Rebind until all of the old end's traffic comes through the switch exchange."""
+        ahead, switch, routes = self._ahead.name, self._switch.name, await self.settled()
+        await self._declare(ahead, {})
+        await self._bind(self._new, [Route(ahead, "", NOT_FEDERATED)])
+        await self._declare(switch, {"alternate-exchange": ahead})
+        await self._bind(self._old, [Route(switch, "", NOT_FEDERATED)])
+        for _ in range(3):
+            if not (routes := await self._move(routes.old, self._old, self._switch)).old:
+                return
+        raise AnswerIsNo(
+            f"'{self._old.name}' keeps being bound again, to {routes.old[0]}",
+            "It still gets all traffic. Stop its application from binding it, and run this again.",
+        )
+
+    async def flip(self) -> None:
+        """The one step that moves all traffic."""
+        # A switch that 0.3.0 began is bound with no arguments.
+        await self._unbind(
+            self._old, [Route(self._switch.name, "", each) for each in ({}, NOT_FEDERATED)]
+        )
+
+    async def tidy_up(self) -> None:
+        """After the flip, move the switch's bindings to the new end, and remove the helpers."""
+        await self._dissolve_into(self._new)
+
+    async def undo(self) -> None:
+        """Instead of the flip, give the old end its bindings back, and remove the helpers."""
+        await self._dissolve_into(self._old)
+
+    async def remove_helpers(self) -> None:
+        async with self._gateway.channel() as channel:
+            for helper in self._switch, self._ahead:
+                await channel.delete_exchange(helper.name)
+
+    async def settled(self) -> Routes:
+        await asyncio.sleep(SETTLING)
+        return await read_routes(self._gateway, *self._targets)
+
+    async def _declare(self, helper: str, arguments: dict[str, str]) -> None:
+        """One that 0.3.0 left is internal, and serves as it is."""
+        if not await self._gateway.has_exchange(helper):
+            async with self._gateway.channel() as channel:
+                await channel.declare_exchange(helper, "fanout", arguments, durable=True)
+
+    async def _dissolve_into(self, end: End) -> None:
+        if routes := (await self.settled()).switch:
+            await self._move(routes, self._switch, end)
+        await self.remove_helpers()
+
+    async def _move(self, routes: list[Route], source: End, goal: End) -> Routes:
+        await self._bind(goal, routes)
+        await self.settled()
+        await self._unbind(source, routes)
+        return await self.settled()
+
+    async def _bind(self, end: End, routes: list[Route]) -> None:
+        async with self._gateway.channel() as channel:
+            bind = channel.bind_exchange if end.is_exchange else channel.bind
+            for route in routes:
+                await bind(end.name, route.source, route.key, route.arguments)
+
+    async def _unbind(self, end: End, routes: list[Route]) -> None:
+        async with self._gateway.channel() as channel:
+            unbind = channel.unbind_exchange if end.is_exchange else channel.unbind
+            for route in routes:
+                if route.handle and route.arguments:  # AMQP wants their types, which the API hides.
+                    await channel.set_prefetch(1)  # Shows that we still have the lock.
+                    await (await self._gateway.api()).unbind(self._gateway.vhost, end, route)
+                else:
+                    await unbind(end.name, route.source, route.key, route.arguments)

@@ -1,0 +1,1 @@
+"""`publish`, `peek`, `park` and `replay`."""

@@ -1,0 +1,103 @@
+"""Which queue a message in a dead-letter, error or parked queue belongs to."""
+
+from dataclasses import replace
+
+from sacctl.base.unknown import Unknown
+from sacctl.broker import held_format, properties
+from sacctl.broker.gateway import LONG_PATIENCE, Gateway
+from sacctl.lifecycle.leads import DLK, DLX
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.deaths import all_deaths, short_text
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.origins import Origin, origin_of, records_of
+from sacctl.rabbit.queues import HELD_SUFFIX, PARKED_SUFFIX, Target
+from sacctl.rabbit.routing import Topology
+
+PARKED = "parked"
+UNKNOWN_ORIGIN = Origin(None, None, None)
+
+
+class Ownership:
+    """It asks the API only when a message's own record leaves the queue open."""
+
+    def __init__(self, gateway: Gateway, source: str, target: Target) -> None:
+        self._gateway, self._source, self._target = gateway, source, target
+        self._topology: Topology | None = None
+        self._settings: dict[str, Behaviour | None] = {}
+
+    async def trace(self, message: Delivery) -> tuple[Origin, Delivery]:
+        """The origin, and the message as it was if a worker had wrapped it to hold it."""
+        if held_format.FORMAT in message.headers:
+            return _of_held(message)
+        if parked := self._of_parked(message):
+            return parked, message
+        origin = origin_of(message) or UNKNOWN_ORIGIN
+        if origin.exchange is not None:
+            origin = replace(origin, queue=await self._only_end(origin))
+        elif (before := origin.rejected_before) and await self._leads_back(origin, before.queue):
+            origin = Origin(before.queue, before.reason, before.routing_key)
+        if origin.queue is None and not origin.is_wrapped:
+            origin = await self._in_doubt(message, origin)
+        return origin, message
+
+    async def _in_doubt(self, message: Delivery, origin: Origin) -> Origin:
+        """A delay queue that leads to the framework's queue is no disagreement with it."""
+        claims, deaths = records_of(message)
+        if len(claims) == 1 and (claim := claims[0]) and deaths and deaths[0].reason == "expired":
+            queue = await self._only_end(claim)
+            if queue and await self._leads_back(deaths[0], queue):
+                return replace(claim, queue=queue)
+        named = [await self._ends(each) for each in (*claims, *deaths) if each]
+        return replace(origin, candidates=frozenset().union(*named))
+
+    def _of_parked(self, message: Delivery) -> Origin | None:
+        """It may have been round a retry loop before, which is not why it is here."""
+        if (queue := short_text(message.headers.get(f"{properties.NOTE}from"))) is None:
+            return None
+        deaths = all_deaths(message.headers)
+        if queue + PARKED_SUFFIX not in (self._source, deaths and deaths[0].queue):
+            return None
+        return Origin(
+            queue, PARKED, short_text(message.headers.get(f"{properties.NOTE}routing-key"))
+        )
+
+    async def _ends(self, record: Origin) -> set[str]:
+        if record.exchange is None:
+            return set(filter(None, [record.queue]))
+        return (await self._routing()).reach(record.exchange, record.routing_key or "").possible
+
+    async def _only_end(self, record: Origin) -> str | None:
+        queues = await self._ends(record)
+        if len(queues) > 1 and queues <= set(self._target.queues):
+            return self._target.name
+        return queues.pop() if len(queues) == 1 else None
+
+    async def _leads_back(self, expiry: Origin, queue: str) -> bool:
+        """Whether the queue in which the message last expired sends it on to that one."""
+        name = expiry.queue or ""
+        if name not in self._settings:
+            listed = await self._gateway.statistics((name,), LONG_PATIENCE)
+            self._settings[name] = (
+                None
+                if isinstance(listed, Unknown)
+                else Behaviour(listed[0].queue, self._gateway.version)
+            )
+        if (retry := self._settings[name]) is None or (exchange := retry.setting(DLX)) is None:
+            return False
+        key = retry.setting(DLK) or expiry.routing_key or ""
+        return (await self._routing()).reach(exchange, key).possible == {queue}
+
+    async def _routing(self) -> Topology:
+        if self._topology is None:
+            self._topology = await (await self._gateway.api()).topology(self._gateway.vhost)
+        return self._topology
+
+
+def _of_held(message: Delivery) -> tuple[Origin, Delivery]:
+    deaths, original = all_deaths(message.headers), held_format.original_in(message)
+    if not (deaths and deaths[0].queue.endswith(HELD_SUFFIX)):
+        return replace(UNKNOWN_ORIGIN, is_wrapped=original is None), original or message
+    if original is None:
+        return Origin(deaths[0].queue, deaths[0].reason, None, is_wrapped=True), message
+    queue = deaths[0].queue.removesuffix(HELD_SUFFIX)
+    return Origin(queue, deaths[0].reason, original.routing_key), original

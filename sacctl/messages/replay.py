@@ -1,0 +1,236 @@
+"""Send parked messages and dead letters back to the tail of the queue that they came from."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from sacctl.base.errors import BadUsage, Missing
+from sacctl.base.text import Say, counted, shell_line
+from sacctl.broker import properties
+from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.locate import find_target
+from sacctl.broker.sender import Copy
+from sacctl.broker.source import Backlog
+from sacctl.messages.one_return import allowing_one_return, require_may_take
+from sacctl.messages.ownership import PARKED, Ownership
+from sacctl.messages.replays import (
+    Request,
+    behind_held_error,
+    blockage,
+    require_in_use,
+    require_ready,
+    why_behind_held,
+)
+from sacctl.messages.transfer import Tally, Transfer, carry_out, find_backlog
+from sacctl.rabbit.deaths import short_text
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.fixes import command
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.origins import Origin, stale_headers
+from sacctl.rabbit.queues import PARKED_SUFFIX, Target, parked_name, target_of
+from sacctl.status.held_keys import refuse_held_queue
+from sacctl.status.logic.observation import Observation
+from sacctl.status.logic.role import TAG_LAG
+from sacctl.status.survey import surveying
+
+
+class Fate(NamedTuple):
+    """Where and why some messages died, and whether they are the target's."""
+
+    queue: str | None
+    reason: str | None
+    is_wrapped: bool
+    goes: bool
+
+
+@dataclass
+class Plan:
+    request: Request
+    target: Target
+    observations: dict[str, Observation]
+    """One for each of the target's queues, by name."""
+    backlogs: list[tuple[Backlog, Target]] = field(default_factory=list)
+    """The non-empty sources, each with the goal for messages that did not die elsewhere."""
+    origins: Counter[Fate] = field(default_factory=Counter)
+    """Where and why the messages seen so far died."""
+    found: set[str] = field(default_factory=set)
+    """Those of the request's ids that have been sent."""
+    kept_back: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many messages stay because of a held key, by their queue and the reason."""
+
+    @property
+    def waiting(self) -> int:
+        return sum(backlog.waiting for backlog, _ in self.backlogs)
+
+    @property
+    def own_names(self) -> set[str]:
+        """A message that died on one of these queues belongs to the target."""
+        return {self.target.name, *self.target.queues, *self.former_queues, *self.request.died_on}
+
+    @property
+    def former_queues(self) -> list[str]:
+        """The queues that the target was migrated from, and that still exist."""
+        evidence = self.observations[self.target.queues[0]].evidence
+        return [name for old in evidence.known_migrations.predecessors for name in old.queues]
+
+
+async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
+    async with reaching(broker, "sacctl replay") as gateway:
+        for name in filter(None, (request.queue, request.source)):
+            await refuse_held_queue(gateway, name)
+        try:
+            target = await find_target(gateway, request.queue)
+        except Missing as missing:
+            if request.source:
+                option = shell_line(f"--died-on={request.queue}")
+                missing.advice += (f"To send its dead letters to another queue, add {option}.",)
+            raise
+        if request.source in (target.name, *target.queues):
+            raise BadUsage("--from names the queue itself", "Give its dead-letter or error queue.")
+        async with surveying(broker, target.name) as survey:
+            observations = {each.status.name: each for each in await survey.look(thorough=False)}
+        plan = Plan(request, target, observations)
+        first = observations[target.queues[0]]
+        require_in_use(first.evidence, request)
+        for name, goal in _sources(plan):
+            try:
+                backlog = await find_backlog(gateway, name, say)
+            except Missing:
+                if request.source:
+                    raise Missing(f"there is no queue '{name}'", "Check --from.") from None
+                continue
+            if backlog.waiting:
+                await require_may_take(gateway, backlog, request.takes_all_dead_letters)
+                plan.backlogs.append((backlog, goal))
+    if not plan.backlogs and not request.source:
+        _require_no_dead_letters(first)
+    if not request.force:
+        await _require_goals_ready(broker, plan, say)
+    return plan
+
+
+async def check_again(broker: Broker, plan: Plan, say: Say) -> None:
+    """Repeat the plan's checks, since the user may have taken long to confirm."""
+    plan.observations = (await make_plan(broker, plan.request, say)).observations
+
+
+async def _require_goals_ready(broker: Broker, plan: Plan, say: Say) -> None:
+    """A finding can outlast its cause, as when the bad head has only just been parked."""
+    goals = {queue for _, goal in plan.backlogs for queue in goal.queues}
+    if any(blockage(plan.observations[queue]) for queue in goals):
+        say(f"waiting to see whether '{plan.target.name}' stays blocked")
+        async with surveying(broker, plan.target.name) as survey:
+            async for seen in survey.looks(TAG_LAG + 2, thorough=False, pause=0.5):
+                plan.observations = {each.status.name: each for each in seen}
+                if not any(blockage(plan.observations[queue]) for queue in goals):
+                    break
+    for queue in goals:
+        require_ready(plan.observations[queue], plan.request)
+
+
+def _sources(plan: Plan) -> list[tuple[str, Target]]:
+    """What was parked before a migration is older, and so goes first."""
+    target = plan.target
+    if plan.request.source:
+        return [(plan.request.source, target)]
+    former = [(parked_name(name), target) for name in plan.former_queues]
+    return former + [(parked_name(name), target_of(name, None)) for name in target.queues]
+
+
+def _require_no_dead_letters(seen: Observation) -> None:
+    status, live = seen.status, seen.evidence.live
+    if status.state == "not-sac" and live and live.ready and not live.consumers:
+        raise BadUsage(
+            f"nothing is parked for '{status.name}', but it holds {counted(live.ready, 'message')}",
+            "If those are dead letters, name the queue that they are to go back to:",
+            command("replay", seen.evidence.queue, f"--from={status.name}", name="QUEUE"),
+        )
+
+
+async def replay(broker: Broker, plan: Plan, tally: Tally, only_look: bool = False) -> None:
+    """With `only_look` it moves nothing, and only fills in the plan's origins."""
+    request = plan.request
+    plan.origins.clear()
+    async with reaching(broker, "sacctl replay") as gateway:
+        for backlog, goal in plan.backlogs:
+            if not (most := request.most(plan.waiting) - tally.moved):
+                return
+            has_held = any(each.status.held for each in plan.observations.values())
+            transfer = Transfer(
+                backlog,
+                plan.target,
+                _Choice(gateway, plan, goal, backlog.name, only_look),
+                most,
+                may_pass=has_held or request.source is not None or bool(request.identities),
+                one_by_one=request.source is None,
+                is_forced=request.force,
+            )
+            async with allowing_one_return(gateway, backlog, tally):
+                await carry_out(broker, transfer, tally)
+
+
+def require_none_kept_back(plan: Plan) -> None:
+    for source, why in plan.kept_back:
+        count = sum(n for (name, _), n in plan.kept_back.items() if name == source)
+        queue = plan.observations[plan.target.queues[0]].evidence.queue
+        raise behind_held_error(queue, plan.request, source, count, why)
+
+
+class _Choice:
+    def __init__(
+        self, gateway: Gateway, plan: Plan, usual_goal: Target, source: str, only_look: bool
+    ) -> None:
+        self._plan, self._usual_goal = plan, usual_goal
+        self._source, self._only_look, self._own_names = source, only_look, plan.own_names
+        self._ownership = Ownership(gateway, source, plan.target)
+
+    async def __call__(self, delivery: Delivery, user: str | None) -> Copy | None:
+        plan, request = self._plan, self._plan.request
+        origin, message = await self._trace(delivery)
+        asked = (each for each in request.identities if each not in plan.found)
+        named = next(
+            (each for each in asked if message.is_called(each) or delivery.is_called(each)), None
+        )
+        if origin.queue is None:
+            may_be_ours = not (origin.candidates and origin.candidates.isdisjoint(self._own_names))
+            goes = (request.unknown_origin and may_be_ours) or named is not None
+        else:
+            goes = origin.queue in self._own_names
+        goes = goes and not origin.is_wrapped and (named is not None or not request.identities)
+        plan.origins[Fate(origin.queue, origin.reason, origin.is_wrapped, goes)] += 1
+        if self._only_look or not goes:
+            return None
+        copy = self._copy(origin, message, user)
+        if not request.force and (why := self._why_it_stays(message, copy)):
+            plan.kept_back[self._source, why] += 1
+            return None
+        plan.found.update(filter(None, [named]))
+        return copy
+
+    async def _trace(self, delivery: Delivery) -> tuple[Origin, Delivery]:
+        if self._plan.request.source is None:  # All that a queue's parked queue has is its own.
+            key = short_text(delivery.headers.get(f"{properties.NOTE}routing-key"))
+            return Origin(self._source.removesuffix(PARKED_SUFFIX), PARKED, key), delivery
+        if self._source in self._plan.former_queues:
+            return Origin(self._source, "sent by name", None), delivery
+        return await self._ownership.trace(delivery)
+
+    def _copy(self, origin: Origin, message: Delivery, user: str | None) -> Copy:
+        goal, wire = self._usual_goal, message.wire_properties
+        if origin.queue in self._plan.observations:
+            goal = target_of(origin.queue, None)
+        if origin.reason == PARKED:
+            wire = properties.as_before_parking(wire, user)
+        if origin.reason != PARKED or not self._source.endswith(PARKED_SUFFIX):
+            wire = properties.as_before_dying(wire, user, stale_headers(message))
+        key = message.routing_key if origin.routing_key is None else origin.routing_key
+        return Copy(goal, key, wire)
+
+    def _why_it_stays(self, message: Delivery, copy: Copy) -> str | None:
+        """Look for the copy's key among the held keys of every queue that it may reach."""
+        goals = (self._plan.observations[queue] for queue in copy.goal.queues)
+        if not (with_held := [each for each in goals if each.status.held]):
+            return None
+        headers, others = properties.decode(copy.wire_properties)
+        sent = replace(message, routing_key=copy.routing_key, headers=headers, properties=others)
+        return next(filter(None, (why_behind_held(each, sent) for each in with_held)), None)

@@ -1,0 +1,149 @@
+"""When the head of a queue may be taken and given back, and with what prefetch."""
+
+from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Refused, WrongKind
+from sacctl.base.text import counted
+from sacctl.base.unknown import Unknown
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.fixes import SET_POLICY
+from sacctl.rabbit.hazards import delivery_limit, hazards
+from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED
+from sacctl.status.logic.observation import Observation
+
+_UNTOUCHED = "The queue was not touched."
+
+
+def require_harmless(behaviour: Behaviour) -> None:
+    """Refuse if a visit could do harm. It adds a return, and only a delivery shows the count."""
+    queue = behaviour.queue
+    if queue.auto_delete:
+        raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
+    if isinstance(behaviour.delivery_limit, Unknown):
+        raise CannotTell(
+            "a message that sacctl takes and gives back counts towards the delivery limit, "
+            f"and that of '{queue.name}' cannot be read",
+            f"{_UNTOUCHED} Check --api, and that the user has the management tag.",
+        )
+    if finding := delivery_limit(behaviour):
+        cause = (
+            "this takes messages and gives them back, which RabbitMQ counts as a return, "
+            f"and on '{queue.name}' {finding.message.partition(';')[0]}"
+        )
+        if queue.is_sac or finding.fix.startswith((SET_POLICY, "#")):
+            raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
+        # That fix is a new SAC queue, which is no way out for a dead-letter queue.
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} No policy can lift its own x-delivery-limit.")
+    if behaviour.delays_returns and behaviour.setting("delayed-retry-type") != "returned":
+        cause = f"'{queue.name}' delays returned messages, so later ones would overtake the head"
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} Turn its delayed-retry-type off first.")
+
+
+def require_alone(queue: str, others: int) -> None:
+    """Refuse a plain queue with consumers, since nobody there can be asked to step aside."""
+    if others > 0:
+        raise WrongKind(
+            f"'{queue}' is a plain queue with {counted(others, 'consumer')}, "
+            "which may hold its first message, and would overtake those that sacctl takes",
+            "Stop its consumers, and run this again.",
+        )
+
+
+def require_no_alarm(alarms: list[str], effect: str) -> None:
+    if alarms:
+        raise Refused(
+            f"the broker blocks all publishers ({', '.join(alarms)}), so {effect}",
+            "Clear the alarm first: free memory or disk. See `rabbitmq-diagnostics status`.",
+        )
+
+
+def needs_fresh_size(observation: Observation) -> bool:
+    """Whether a limit in bytes could drop a message that a consumer holds, once it is returned."""
+    behaviour = observation.evidence.behaviour
+    is_limited = behaviour.drops_head is True and behaviour.setting("max-length-bytes") is not None
+    return is_limited and observation.status.state != "no-consumers"
+
+
+def require_survives_return(observation: Observation) -> None:
+    """Refuse if a TTL or a length limit could drop an unacked message once it is returned."""
+    status, evidence = observation.status, observation.evidence
+    if status.state == "no-consumers" or status.unacked == 0:
+        return
+    if not evidence.queue.policy_is_known:
+        raise CannotTell(
+            f"a policy could drop what is given back to '{status.name}', and none can be read",
+            f"{_UNTOUCHED} Check --api, and that the user has the management tag.",
+        )
+    if status.active and status.active.in_hand and status.active.in_hand.expires:
+        cause = (
+            f"an unacked message on '{status.name}' has an expiration, "
+            "so RabbitMQ could drop it when it is given back"
+        )
+        raise AnswerIsNo(cause, f"{_UNTOUCHED} Its worker can park it: --on-failure park.")
+    count = None if status.ready is None else status.ready + (status.unacked or 1)
+    is_full = evidence.behaviour.is_nearly_full(count, evidence.statistics.size_at(count))
+    _refuse(
+        evidence.behaviour,
+        ["message-ttl", *["length-limit"] * is_full],
+        "the first message could be lost when it is given back",
+    )
+
+
+def require_keeps(
+    behaviour: Behaviour, ready: int | None, size: int | None, for_long: bool
+) -> None:
+    """Refuse if this queue could lose a message that is about to be put on it."""
+    codes = ["length-limit"] * behaviour.is_nearly_full(ready, size)
+    _refuse(
+        behaviour, codes + ["message-ttl", "queue-expires"] * for_long, "a message could be lost"
+    )
+
+
+def _refuse(behaviour: Behaviour, codes: list[str], danger: str) -> None:
+    for finding in hazards(behaviour):
+        if finding.code in codes:
+            cause = f"{danger}: on '{behaviour.queue.name}', {finding.message}"
+            raise AnswerIsNo(cause, "To lift that:", finding.fix)
+
+
+def needs_holder(observation: Observation) -> bool:
+    """Whether only a `--hold` worker may get the role. In doubt, yes if such a worker answers."""
+    held, answers = observation.status.held, observation.evidence.answers or []
+    return held is not None and (not held.doubt or any(each.report.holds for each in answers))
+
+
+def knows_returns(observation: Observation) -> bool:
+    """Whether no count of returns is needed: a worker's prefetch covers them, or no list exists."""
+    status = observation.status
+    is_ours = status.active is not None and all(each.answers for each in status.consumers)
+    return is_ours or not observation.evidence.behaviour.may_be_quorum
+
+
+def safe_prefetch(observation: Observation, count: int, given: int | None) -> int:
+    """The prefetch for a visit.
+
+    On a quorum queue it covers all that is or will be returned, and is otherwise no more than the
+    queue's consumers take.
+    """
+    evidence, status = observation.evidence, observation.status
+    if not evidence.behaviour.may_be_quorum:
+        return min(count, LARGEST_PREFETCH)
+    statistics = evidence.statistics
+    in_sight = [status.active] if status.active else status.consumers
+    theirs = [each.prefetch for each in in_sight if each.prefetch is not None]
+    returned = statistics.returned
+    if returned is not None and not knows_returns(observation):
+        # The two counts can be of different moments, and so of the same messages. Going round the
+        # list makes up for too small a prefetch, but nothing shortens a list that has grown.
+        returned = max(returned, statistics.unacked or 0)
+    if not evidence.queue.is_sac:  # A plain queue has no consumers' prefetch to match.
+        given = given or count
+    # 4.x also puts a standby with a smaller prefetch behind the others for good.
+    least = min(theirs, key=lambda prefetch: prefetch or LARGEST_PREFETCH + 1, default=given)
+    if least == UNLIMITED or (returned or 0) > LARGEST_PREFETCH:
+        return UNLIMITED
+    if least is None and returned is None and (status.ready is None or status.ready > 1):
+        raise BadUsage(
+            f"this broker does not say how many returned messages wait on '{status.name}'",
+            f"{_UNTOUCHED} Give --prefetch with the number that its consumers use, "
+            "or 1 if it has had none.",
+        )
+    return max(least or 1, returned or 0)

@@ -1,0 +1,381 @@
+"""Take a queue's role for a moment, to hold its head, and give it back as it was."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
+from sacctl.base.text import Say
+from sacctl.base.unknown import Unknown
+from sacctl.broker.arrivals import Arrivals
+from sacctl.broker.gateway import reaching
+from sacctl.broker.go_round import go_round
+from sacctl.broker.link import Channel
+from sacctl.broker.locks import counts_after_kill
+from sacctl.host.clock import monotonic
+from sacctl.messages.safety import (
+    knows_returns,
+    needs_fresh_size,
+    require_alone,
+    require_harmless,
+    require_no_alarm,
+    require_survives_return,
+    safe_prefetch,
+)
+from sacctl.rabbit.identity import VISITOR_TAG
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import Answer, Ask
+from sacctl.rabbit.returns import plan_circuit, times_returned
+from sacctl.roles.balance import owner_of
+from sacctl.roles.moves import send_to_back
+from sacctl.status.held_keys import require_held_survive
+from sacctl.status.logic.observation import Observation
+from sacctl.status.logic.status import BLOCKED, Consumer
+from sacctl.status.survey import Survey
+
+PATIENCE = 10.0
+"""How long to wait for a worker to finish its attempt, or for a crashing consumer to crash."""
+FORCED_PATIENCE = 2.0
+_UNTOUCHED = "The queue is as it was."
+_FRESH_COUNT = "waiting for a fresh count of the returned messages"
+_NOBODY_MOVES = "no consumer can be asked to step aside"
+
+Consent = Callable[[list[Consumer]], Awaitable[None]]
+"""Called with the consumers whose connections are about to be closed. It raises to refuse."""
+
+
+@dataclass(frozen=True)
+class Visit:
+    observation: Observation
+    prefetch: int
+    count: int
+    force: bool
+
+    @property
+    def queue(self) -> str:
+        return self.observation.status.name
+
+    @property
+    def workers(self) -> list[Answer]:
+        return [each for each in self.observation.evidence.answers or [] if each.seat(self.queue)]
+
+    @property
+    def owner(self) -> str | None:
+        """The id of the worker that has the role."""
+        active = self.observation.status.active
+        return active.worker_id if active else owner_of(self.queue, self.workers)
+
+    @property
+    def active_workers(self) -> list[Answer]:
+        return [each for each in self.workers if each.report.worker.id == self.owner]
+
+    @property
+    def patience(self) -> float:
+        return FORCED_PATIENCE if self.force else PATIENCE
+
+    @property
+    def in_the_way(self) -> list[Consumer]:
+        """The consumers that cannot be asked to step aside, with the active one last."""
+        status = self.observation.status
+        return [each for each in reversed(status.consumers) if not each.answers]
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.observation.evidence.queue.is_sac
+
+    @property
+    def has_consumers(self) -> bool:
+        return _has_consumers(self.observation)
+
+    @property
+    def is_empty(self) -> bool:
+        status = self.observation.status
+        is_unused = self.is_plain or status.state == "no-consumers"
+        return status.ready == 0 and (status.unacked == 0 or is_unused)
+
+
+@dataclass
+class Head:
+    messages: list[Delivery]
+    channel: Channel
+    prefetch: int
+    has_moved_on: bool = False
+    """Whether a worker finished a message before it stepped aside."""
+    is_acked: bool = False
+
+
+async def blocked_partition(survey: Survey, name: str) -> str:
+    """The queue of that name, or the one partition of that group that is blocked."""
+    observations = await survey.look(thorough=False)
+    if observations[0].status.name == name:
+        return name
+    statuses = [each.status for each in await survey.settle(thorough=False)]
+    blocked = [each.name for each in statuses if any(f.code in BLOCKED for f in each.findings)]
+    if len(blocked) != 1:
+        which = f"these are blocked: {', '.join(blocked[:8])}" if blocked else "none is blocked"
+        example = (blocked or [statuses[0].name])[0]
+        raise BadUsage(f"'{name}' is a group, and {which}", f"Name a partition, such as {example}.")
+    return blocked[0]
+
+
+async def plan_visit(
+    survey: Survey, count: int, given: int | None, force: bool, say: Say, to_park: bool
+) -> Visit:
+    (observation,) = await survey.look(thorough=False)
+    evidence, status = observation.evidence, observation.status
+    if to_park:
+        require_no_alarm(alarms(survey, observation), "nothing can be parked")
+    elif evidence.queue.is_sac and _has_consumers(observation):
+        require_no_alarm(alarms(survey, observation), _NOBODY_MOVES)
+    if evidence.statistics.is_down or not evidence.kind_is_known:
+        raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
+    if not evidence.queue.is_sac:
+        return await _plan_plain_visit(survey, observation, count, given, say, to_park)
+    require_harmless(evidence.behaviour)
+    if evidence.is_known_closed:  # If that is unknown, a visit still puts no message at risk.
+        raise AnswerIsNo(
+            f"'{status.name}' is closed by a migration",
+            "Finish that migration first, by running its `sacctl migrate` command again.",
+        )
+    if needs_fresh_size(observation):
+        say("waiting for the queue's present size in bytes")
+        observation = await survey.after_next_report(status.name, with_size=True)
+    elif not knows_returns(observation) and evidence.statistics.rows is not None:
+        say(_FRESH_COUNT)
+        observation = await survey.after_next_report(status.name)
+    elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
+        observation = await survey.once_listed()
+    require_survives_return(observation)
+    if _has_consumers(observation):
+        await require_held_survive(survey, observation, force)
+    visit = Visit(observation, safe_prefetch(observation, count, given), count, force)
+    active = observation.status.active
+    if not force and active and active.worker_id and (others := visit.in_the_way):
+        raise AnswerIsNo(
+            f"{others[-1].label} would become active first, and cannot be asked to step aside",
+            f"{_UNTOUCHED} --force closes its connection.",
+        )
+    return visit
+
+
+async def _plan_plain_visit(
+    survey: Survey, observation: Observation, count: int, given: int | None, say: Say, to_park: bool
+) -> Visit:
+    evidence, name = observation.evidence, observation.status.name
+    if to_park:
+        raise WrongKind(
+            f"`park` needs a single-active-consumer queue, and '{name}' is not one",
+            f"{_UNTOUCHED} `sacctl peek` shows a plain queue that nobody consumes.",
+        )
+    if evidence.live and evidence.live.consumers:
+        async with reaching(survey.broker, "sacctl look") as gateway:
+            require_alone(name, (await counts_after_kill(gateway, name, say)).consumers)
+        (observation,) = await survey.look(thorough=False)
+        evidence = observation.evidence
+    require_harmless(evidence.behaviour)
+    # Where the broker has no such count, going round the list finds its length.
+    if evidence.statistics.returned is not None and observation.status.ready != 0:
+        say(_FRESH_COUNT)
+        observation = await survey.after_next_report(name)
+    return Visit(observation, safe_prefetch(observation, count, given), count, force=False)
+
+
+def _has_consumers(observation: Observation) -> bool:
+    """True unless the live count, or else the API's list, shows that there is none."""
+    evidence = observation.evidence
+    is_seated = any(each.seat(evidence.queue.name) for each in evidence.answers or [])
+    live = evidence.live
+    return is_seated or (live.consumers > 0 if live else evidence.statistics.rows != [])
+
+
+def alarms(survey: Survey, observation: Observation) -> list[str]:
+    """Without the API, an alarm shows only on the connection that has asked the workers."""
+    link = survey.amqp().link
+    blocked = [f"an alarm: {link.blocked}"] if link and link.blocked else []
+    return observation.evidence.broker.alarms or blocked
+
+
+@asynccontextmanager
+async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncIterator[Head]:
+    """The head has no messages if the queue is empty. What is not acked goes back in order."""
+    if visit.force and visit.in_the_way:
+        await consent(visit.in_the_way)
+    async with in_line(survey, visit) as (head, arrivals):
+        if await _take_role(survey, visit, head.channel, arrivals, consent):
+            wanted = min(visit.count, visit.prefetch or visit.count)
+            await arrivals.reaches(wanted, 0.2 + 2 * head.channel.link.round_trip)
+            head.messages = arrivals.deliveries[: visit.count]
+            head.has_moved_on = await _has_finished_more(survey, visit)
+        yield head
+
+
+@asynccontextmanager
+async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arrivals]]:
+    """Subscribe at the back. On leaving, restore the order of workers and returned messages."""
+    status = visit.observation.status
+    async with reaching(survey.broker, "sacctl look") as gateway:
+        channel, arrivals = await gateway.link.channel(), Arrivals(gateway.link)
+        await channel.set_prefetch(visit.prefetch)
+        # Match the active consumer's priority: lower would never be next, and higher pre-empts.
+        priority = status.active.priority if status.active else 0
+        arguments = visit.observation.evidence.behaviour.without_timeout
+        arguments |= {"x-priority": priority} if priority else {}
+        await channel.consume(
+            visit.queue, arrivals.add, consumer_tag=VISITOR_TAG, arguments=arguments
+        )
+        await channel.counts(visit.queue)  # Answered once the subscription is committed.
+        head = Head([], channel, visit.prefetch)
+        try:
+            yield head, arrivals
+        finally:
+            if visit.owner and not gateway.link.failure:
+                await _put_first(survey, visit, visit.owner)
+            if not channel.failure:
+                await _keep_returns_in_order(visit, head, arrivals)
+            await channel.close()
+
+
+async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
+    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    before = {each.report.worker.id: each.report.finished for each in visit.workers}
+    if not (asker and before):
+        return False
+    return any(
+        each.report.finished.get(visit.queue)
+        != before.get(each.report.worker.id, {}).get(visit.queue)
+        for each in await asker.ask(topics, Ask(), before, asker.patience(1))
+        if each.seat(visit.queue)
+    )
+
+
+async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -> None:
+    """The list of returned messages may be longer than any count or prefetch has shown."""
+    behaviour, channel = visit.observation.evidence.behaviour, head.channel
+    if not (arrivals.deliveries and visit.prefetch and behaviour.may_be_quorum):
+        return
+    is_full = await arrivals.reaches(
+        visit.prefetch + head.is_acked, 0.3 + 2 * channel.link.round_trip
+    )
+    held = arrivals.deliveries[head.is_acked :]
+    may_be_more = is_full and times_returned(held[-1]) is not None
+    circuit = plan_circuit(held, behaviour) if may_be_more else None
+    if circuit and (isinstance(live := await channel.counts(visit.queue), Unknown) or live.ready):
+        await go_round(channel, visit.queue, VISITOR_TAG, circuit)
+
+
+async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
+    """Move all workers behind us. False if the active one stays, and --force may close it."""
+    standbys = [each for each in visit.workers if each.report.worker.id != visit.owner]
+    await _to_back(survey, visit, standbys, PATIENCE)
+    if visit.force:
+        await _close(survey, visit.in_the_way)
+    if await _to_back(survey, visit, visit.active_workers, visit.patience):
+        return True
+    if not visit.force:
+        require_no_alarm(alarms(survey, visit.observation), _NOBODY_MOVES)
+        name = visit.active_workers[0].report.worker.name
+        raise AnswerIsNo(
+            f"{name} has not finished its attempt after {visit.patience:g} s",
+            "It will still step aside when it has. --force closes its connection instead.",
+        )
+    return False
+
+
+async def displace_workers(survey: Survey, visit: Visit, consent: Consent) -> Consumer | None:
+    """Clear the way without waiting for a delivery, since the queue may be idle.
+
+    Returns a worker whose connection was closed and that has not said that it stopped, if any.
+    """
+    consumers = visit.observation.status.consumers
+    if not await _clear_the_way(survey, visit):
+        active = [each for each in consumers if each.worker_id == visit.owner]
+        await consent(active)
+        await _close(survey, active)
+        if not await _to_back(survey, visit, visit.active_workers, PATIENCE):
+            return next(iter(active), None)
+    return next((each for each in visit.in_the_way if visit.force and each.worker_id), None)
+
+
+async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
+    """Send back any worker that another command moved ahead of us before we `joined`."""
+    if asker := survey.amqp().asker:
+        topics = visit.observation.evidence.queue.topics
+        ids = {each.report.worker.id for each in visit.workers}
+        answers = await asker.ask(topics, Ask(), ids or None, asker.patience(1))
+        ahead = [a for a in answers if (seat := a.seat(visit.queue)) and a.joined(seat)[0] < joined]
+        await _to_back(survey, visit, ahead, visit.patience)
+
+
+async def _take_role(
+    survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals, consent: Consent
+) -> bool:
+    """False if there turns out to be no message."""
+    await _clear_the_way(survey, visit)
+    deadline, chances = monotonic() + PATIENCE, 2 * len(visit.workers)
+    while not await arrivals.reaches(1, 0.5):
+        if channel.failure:
+            raise channel.failure
+        (now,) = await survey.look(thorough=False)
+        ahead = now.role.active and now.role.active.consumer
+        if ahead and ahead.tag == VISITOR_TAG:
+            ahead = None
+        if (
+            now.status.ready == 0
+            and now.status.unacked == 0
+            and not arrivals.deliveries
+            and not ahead
+        ):
+            return False
+        if not arrivals.deliveries and (ahead or monotonic() > deadline):
+            require_no_alarm(alarms(survey, now), _NOBODY_MOVES)
+        if monotonic() > deadline and not arrivals.deliveries:
+            who = ahead.label if ahead else "another consumer"
+            way = "See `sacctl status`." if visit.force else "--force closes its connection."
+            raise AnswerIsNo(
+                f"{who} is still the active consumer of '{visit.queue}'", f"{_UNTOUCHED} {way}"
+            )
+        if visit.force and ahead and ahead.connection and not arrivals.deliveries:
+            await consent([ahead])
+            await _close(survey, [ahead])
+        elif ahead and ahead.answers and chances and not arrivals.deliveries:
+            # Another command has moved that worker in front of us meanwhile.
+            again = [a for a in now.evidence.answers or [] if a.report.worker.id == ahead.worker_id]
+            chances -= 1
+            await _to_back(survey, visit, again, visit.patience)
+    return True
+
+
+async def _close(survey: Survey, consumers: list[Consumer]) -> None:
+    for connection in dict.fromkeys(each.connection for each in consumers):
+        if connection:
+            await survey.management.close_connection(connection)
+
+
+async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience: float) -> bool:
+    """Send the workers to the back one by one, so that they keep their order."""
+    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    if asker is None:
+        return not any(each.seat(visit.queue) for each in workers)
+    for worker in await asker.in_line(topics, visit.queue, workers):
+        if not await send_to_back(asker, topics, {visit.queue: [worker]}, patience):
+            return False
+    return True
+
+
+async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
+    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    ids = {each.report.worker.id for each in visit.workers}
+    if not asker or ids <= {owner}:
+        return
+    # After a forced close the owner has to reconnect. Otherwise, an absent owner has exited.
+    deadline = monotonic() + PATIENCE * visit.force
+    while True:
+        answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
+        if any(each.report.worker.id == owner and each.seat(visit.queue) for each in answers):
+            others = [each for each in answers if each.report.worker.id != owner]
+            await _to_back(survey, visit, others, PATIENCE)
+            return
+        if monotonic() >= deadline:
+            return
+        await asyncio.sleep(0.1)

@@ -1,1 +1,0 @@
-"""One operation per module. Each returns values and never prints."""

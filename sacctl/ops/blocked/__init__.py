@@ -1,1 +1,0 @@
-"""Getting a blocked queue moving: `peek`, `park` and `replay`."""

@@ -1,1 +1,0 @@
-"""`QUEUE.held`, where the messages of failing keys wait."""

@@ -1,1 +1,0 @@
-"""Moving live traffic from one queue or group to another."""

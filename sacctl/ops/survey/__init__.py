@@ -1,1 +1,0 @@
-"""Gathering evidence about queues, from the management API and over AMQP."""

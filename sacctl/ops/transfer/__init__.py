@@ -1,1 +1,0 @@
-"""Moving messages from one queue to the tail of another, in order and without loss."""

@@ -1,0 +1,80 @@
+"""What a finding prints as its fix: a command that can be pasted into a shell, or advice."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from sacctl.base.text import printable, shell_line
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
+
+LEAST_PRIORITY = 1000
+SET_POLICY = "rabbitmqctl set_policy"
+
+
+def advice(text: str) -> str:
+    return f"# {printable(text)}"
+
+
+def command(verb: str, queue: Queue, *words: str, name: str | None = None) -> str:
+    name = name or queue.name
+    vhost = ["--vhost", queue.vhost] if queue.vhost != "/" else []
+    names, flags = ([name, *words[:1]], words[1:]) if verb == "migrate" else ([name], words)
+    if not any(each.startswith("-") for each in names):
+        return shell_line("sacctl", verb, *names, *flags, *vhost)
+    if verb in ("migrate", "delete"):
+        return shell_line("sacctl", verb, *flags, *vhost, "--", *names)
+    return f"SACCTL_QUEUE={shell_line(name)} {shell_line('sacctl', verb, *flags, *vhost)}"
+
+
+def type_flag(queue: Queue) -> list[str]:
+    return ["--type", queue.type] if queue.type in ("classic", "quorum") else []
+
+
+def replacement(queue: Queue, without: Collection[str]) -> str:
+    """The command that declares a new queue or group like this one, less some arguments."""
+    words = type_flag(queue)
+    if queue.group:
+        words += "--partitions", str(queue.arguments[PARTITIONS])
+    for key, value in sorted(queue.arguments.items()):
+        if key not in (SAC, TYPE, PARTITIONS, *without) and value != QUORUM_ARGUMENTS.get(key):
+            words += as_option(key, value)
+    declare = command("declare", queue, *words, name=f"{queue.group or queue.name}-v2")
+    policy = (
+        f"see what of the policy {queue.policy.name!r} it should have, " if queue.policy else ""
+    )
+    then = f"then {policy}{'and ' * bool(policy)}run `sacctl migrate` to it"
+    return f"{declare}  {advice(then)}"
+
+
+def restart_queue(queue: Queue) -> str:
+    """A quorum queue's leader looks for dead consumers only when it starts."""
+    vhost, name = (",".join(map(str, text.encode())) for text in (queue.vhost, queue.name))
+    erlang = (
+        f"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<{vhost}>>, queue, <<{name}>>)), "
+        "Leader = amqqueue:get_pid(Q), ra:stop_server(quorum_queues, Leader), "
+        "ra:restart_server(quorum_queues, Leader)."
+    )
+    return shell_line("rabbitmqctl", "eval", erlang)
+
+
+def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
+    """Only one policy applies to a queue, so the new one outranks and repeats the present one."""
+    queue, present = behaviour.queue, behaviour.queue.policy
+    if not queue.policy_is_known:
+        return advice(f"change {setting} in the queue's policy, which could not be read")
+    definition = (present.definition if present else {}) | {setting: value}
+    definition = {
+        key: each
+        for key, each in definition.items()
+        if each is not None and not behaviour.refuses_in_policy(key)
+    }
+    # A policy cannot be empty. This is a setting that every queue takes, at the value it has.
+    definition = definition or {"overflow": behaviour.setting("overflow") or "drop-head"}
+    name, priority = f"sacctl-{queue.name}", LEAST_PRIORITY
+    if present:
+        priority = max(priority, present.priority + (present.name != name))
+    pattern = "^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", queue.name) + "$"
+    options = ["-p", queue.vhost, "--apply-to", "queues", "--priority", str(priority)]
+    return f"{SET_POLICY} {shell_line(*options, name, pattern, json.dumps(definition))}"

@@ -1,0 +1,121 @@
+"""Messages on their way in and out, and the numbered test sequence."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from sacctl.base.text import printable
+from sacctl.rabbit.deaths import first_death
+
+RUN, SEQ, TOTAL, KEY = "sacctl-run", "sacctl-seq", "sacctl-total", "sacctl-key"
+COUNT = "sacctl-count"
+"""The header with the total over all keys, so that the loss of a whole key shows."""
+LARGEST_BODY = 512 * 1024 * 1024
+"""No RabbitMQ can be configured to accept more."""
+_CHANGING_PROPERTIES = "expiration", "user_id", "delivery_mode"
+_CHANGING_HEADERS = "CC", "x-delivery-count", "x-acquired-count", "x-death"
+_CHANGING_PREFIXES = "x-first-death-", "x-last-death-", "sacctl-parked-"
+"""A return, a dead-lettering or parking adds or removes all of these."""
+
+
+@dataclass(slots=True)
+class Delivery:
+    tag: int
+    redelivered: bool
+    exchange: str
+    routing_key: str
+    headers: dict[str, Any]
+    """The header values are converted to JSON values."""
+    properties: dict[str, Any]
+    """The other AMQP properties that are set."""
+    wire_properties: bytes
+    """Headers and properties exactly as they arrived, for an exact copy."""
+    body: bytes
+    received: float
+    key: str | None = field(default=None, compare=False)
+    """The message's key under the worker's `--key`."""
+    key_is_unread: bool = field(default=False, compare=False)
+    is_held: bool = field(default=False, compare=False)
+    """Whether the message has come from `QUEUE.held`."""
+    receipt: str | None = field(default=None, compare=False)
+    """What names the delivery of a held message's original, among all deliveries anywhere."""
+    _digest: str | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def is_test(self) -> bool:
+        return type(self.headers.get(SEQ)) is int and type(self.headers.get(RUN)) is str
+
+    @property
+    def fingerprint(self) -> int:
+        """A hash that leaves out the headers, in which a quorum queue counts returns."""
+        return hash((self.body, repr(self.properties)))
+
+    @property
+    def identity(self) -> str:
+        """What `--id` takes: the `message_id`, or else a digest of what the publisher sent."""
+        if message_id := self.properties.get("message_id"):
+            return str(message_id)
+        self._digest = self._digest or self._digest_as_published()
+        return self._digest
+
+    def is_called(self, identity: str) -> bool:
+        """An id with control characters also matches in the escaped form that sacctl prints."""
+        return identity in (self.identity, printable(self.identity))
+
+    def _digest_as_published(self) -> str:
+        properties = {k: v for k, v in self.properties.items() if k not in _CHANGING_PROPERTIES}
+        headers = {
+            name: value
+            for name, value in self.headers.items()
+            if name not in _CHANGING_HEADERS and not name.startswith(_CHANGING_PREFIXES)
+        }
+        # Dead-lettering and parking can replace the routing key, and each notes the one before.
+        key = self.headers.get("sacctl-parked-routing-key", self.routing_key)
+        if (death := first_death(self.headers)) and death.routing_key is not None:
+            key = death.routing_key
+        digest = hashlib.sha256(msgspec.json.encode([key, properties, headers], order="sorted"))
+        digest.update(self.body)
+        return f"sha256:{digest.hexdigest()[:16]}"
+
+    @property
+    def label(self) -> str:
+        if self.is_test:
+            key = self.headers.get(KEY)
+            return f"message {self.headers[SEQ]}" + (f" of {key}" if key else "")
+        return f"message '{self.identity}'"
+
+
+@dataclass(slots=True)
+class Outgoing:
+    position: int
+    """Where to resume from: the number in the sequence, or the line in the file."""
+    body: bytes
+    key: str | None = None
+    headers: dict[str, Any] | None = None
+
+
+def new_run() -> str:
+    return secrets.token_hex(4)
+
+
+def numbered(
+    run: str, count: int, keys: int | None = None, size: int = 0, open_ended: bool = False
+) -> Iterator[Outgoing]:
+    """The test sequence, dealt to the keys in turn. An open-ended one states no total."""
+    spread = keys or 1
+    for index in range(count):
+        done, lane = divmod(index, spread)
+        body: dict[str, Any] = {"run": run, "seq": done + 1}
+        headers: dict[str, Any] = {RUN: run, SEQ: done + 1}
+        key = None
+        if not open_ended:
+            body["total"] = headers[TOTAL] = count // spread + (lane < count % spread)
+        if keys:
+            key = body["key"] = headers[KEY] = f"sacctl-key-{lane + 1}"
+            if not open_ended:
+                headers[COUNT] = count
+        yield Outgoing(index + 1, msgspec.json.encode(body).ljust(size), key, headers)

@@ -1,0 +1,320 @@
+"""What workers are asked over their control channel, and what they answer and tell each other."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Annotated, Literal
+
+import msgspec
+
+from sacctl.base.text import counted, shorten
+from sacctl.rabbit.behaviour import SPLIT_HORIZON
+from sacctl.rabbit.identity import Identity, parse_identity
+from sacctl.rabbit.records import Record
+
+EXCHANGE = "sacctl.control"
+WORKER_PREFIX = "sacctl.worker."
+REPLY_PREFIX = "sacctl.reply."
+LARGEST_MESSAGE = 1024 * 1024
+
+REGULAR, STANDBY, ASIDE, UNFIT = range(4)
+"""A worker's rank. Partitions go to the workers of the lowest rank that is present."""
+
+
+class Ask(msgspec.Struct, tag="ask"):
+    balancer: str | None = None
+    """The id of the worker that asks in order to balance its group."""
+
+
+class StepAside(msgspec.Struct, tag="step-aside"):
+    """Finish the message in hand and rejoin at the back.
+
+    It names subscriptions by tag, so a request that comes twice or late does nothing.
+    """
+
+    worker: str
+    tags: list[str]
+    stay_aside: bool = False
+    come_back: bool = False
+
+
+class NoteParked(msgspec.Struct, tag="note-parked"):
+    """Note in the log that `park` has a confirmed copy of this message. One worker is asked."""
+
+    worker: str
+    id: str
+    """A request that comes twice is noted once."""
+    label: str
+    record: Record
+    """Without the body, which not all who may read the control channel may see."""
+    body_digest: str
+    held_key: str | None
+
+
+class AcceptLoss(msgspec.Struct, tag="accept-loss"):
+    """Go on although held messages are missing. A late request does not cover another loss."""
+
+    worker: str
+    tag: str
+
+
+def digest_of(body: bytes) -> str:
+    return sha256(body).hexdigest()
+
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
+_WorkerId = Annotated[str, msgspec.Meta(max_length=8)]
+
+
+class Hello(msgspec.Struct, tag="hello"):
+    """The sender has just opened its control channel, and has missed who is at work."""
+
+    newcomer: _WorkerId | None = None
+    """Who wants a `Present` for an answer."""
+
+
+class Present(msgspec.Struct, tag="present"):
+    """Tells a newcomer that its `Hello` has reached a worker, and not just a mailbox."""
+
+
+class Working(msgspec.Struct, tag="working"):
+    queue: str
+    tag: str
+    worker: _WorkerId
+    term: _Seconds
+    """How long after its last proof the sender may still be at work."""
+    round_trip: _Seconds
+
+
+class Stopped(msgspec.Struct, tag="stopped"):
+    """Nothing of this subscription runs any more."""
+
+    queue: str
+    tag: str
+    other: Working | None = None
+    """A worker that may still be at work, in case a newcomer asked one that never began."""
+
+
+class Takeover(msgspec.Struct, tag="takeover"):
+    """Tells a predecessor that it has been replaced. It stops, and answers `Stopped`."""
+
+    queue: str
+    tag: str
+
+
+class Promoted(msgspec.Struct, tag="promoted"):
+    """A `Takeover` from a worker that does not know its predecessor. Any other at work stops."""
+
+    queue: str
+    successor: str
+
+
+_Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+
+
+class Holding(msgspec.Struct, tag="holding"):
+    """Up to `prefetch` messages may be returned at once, so standbys need that prefetch too."""
+
+    queue: str
+    prefetch: _Prefetch
+
+
+class Lower(msgspec.Struct, tag="lower"):
+    """No consumer needs a larger prefetch than this any more. Rejoin with it, in this order."""
+
+    prefetch: _Prefetch
+    line: list[str]
+
+
+class AtLimit(msgspec.Struct, tag="at-limit"):
+    """A message has few returns left, so standbys are to leave the line."""
+
+    queue: str
+    worker: str
+    limit: int
+
+
+Request = Ask | StepAside | NoteParked | AcceptLoss
+Notice = Hello | Present | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
+
+
+def address_of(worker_id: str) -> str:
+    """The topic that reaches one worker alone."""
+    return WORKER_PREFIX + worker_id
+
+
+class Addressee(Identity, frozen=True):
+    """A worker as a binding names it. The mailbox may have outlived the worker."""
+
+    mailbox: str
+
+
+def addressee_of(queue: str) -> Addressee | None:
+    label = queue.removeprefix(WORKER_PREFIX)
+    worker = parse_identity(label) if label != queue else None
+    return Addressee(worker.name, worker.host, worker.pid, worker.id, queue) if worker else None
+
+
+class InHand(msgspec.Struct):
+    """The message that has been in hand the longest."""
+
+    message: str
+    age: float
+    attempt: int
+    last_error: str | None
+    message_id: str | None = None
+    expires: bool = False
+    """Whether any message that the worker holds has an expiration."""
+    count: int = 1
+    """How many messages are in hand, this one included."""
+    is_head: bool = True
+    failing: "InHand | None" = None
+    """The first message in queue order that has failed, unless that is this one."""
+    identity: str | None = None
+    """What `park --id` takes. A worker of an earlier release does not tell it."""
+    batch: int | None = None
+    """The size of the batch, if this message is the first of several."""
+    failures: int | None = None
+    """How many of the jobs in hand have failed."""
+    fails_alone: bool = False
+    """Whether another message has been handled between two failures of this one."""
+    key: str | None = None
+
+    @property
+    def label(self) -> str:
+        if self.batch:
+            return f"a batch of {self.batch:,} from {self.message} on"
+        is_named = self.key is None or self.message.endswith(f" of {self.key}")
+        return self.message if is_named else f"{self.message} of the key '{self.key}'"
+
+
+Cause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
+
+
+class Loss(msgspec.Struct):
+    """Held messages that are gone. One that was finished just before the loss counts too."""
+
+    keys: dict[str, int] | None
+    """How many of each key are missing. None if the keys are not known."""
+    messages: int | None
+
+    def describe(self, place: str) -> str:
+        amount = f"up to {counted(self.messages, 'message')}" if self.messages else "messages"
+        if self.keys is None:
+            return f"'{place}' has lost {amount} of unknown keys, so all messages wait"
+        named = [f"{n:,} of '{shorten(key, 80)}'" for key, n in list(self.keys.items())[:5]]
+        listed = ", ".join(named + ["and more"] * (len(self.keys) > len(named)))
+        return f"'{place}' has lost {amount} ({listed}), so the later ones of those keys wait"
+
+
+class HeldKey(msgspec.Struct):
+    key: str
+    """A long key is shortened."""
+    messages: int
+    age: float
+    """The age of the key's first message."""
+    last_error: str | None
+    """None unless the key's first message has failed alone in this turn."""
+    identity: str
+    cause: str | None = None
+    """A `Cause`. An earlier release does not tell it."""
+
+
+class HeldKeys(msgspec.Struct):
+    is_known: bool
+    """Whether the worker has read `QUEUE.held`, unlike a standby. If not, ignore the counts."""
+    keys: int
+    messages: int
+    size: int
+    oldest: list[HeldKey]
+    """The keys that have been held longest. The list is cut short if there are many."""
+    obstacle: str | None
+    """Why the worker cannot use `QUEUE.held`, or cannot hold more."""
+    keyless: str | None = None
+    """The identity of a message with no key, which waits for all held ones and stops the queue."""
+    running_for: float = 0.0
+    """The age of the oldest attempt at a held message that is still running."""
+    causes: dict[str, int] | None = None
+    """How many keys are held for each `Cause`."""
+    loss: Loss | None = None
+    returns: int | None = None
+    """The most returns that any held message has had."""
+    may_expire: bool = False
+    """Whether some of them may have been written under a TTL, and expire once they are returned."""
+
+
+class Seat(msgspec.Struct):
+    """One subscription. Times are ages in seconds, so that clocks need not agree."""
+
+    queue: str
+    tag: str
+    requested_ago: float
+    confirmed_ago: float
+    delivered_ago: float | None
+    held: int
+    leaving: bool
+    in_hand: InHand | None
+    oldest_timestamp: int | None = None
+    """The `timestamp` property of the subscription's oldest unacked message."""
+    held_keys: HeldKeys | None = None
+    """None without `--hold`. No other field counts held messages."""
+
+
+class Report(msgspec.Struct):
+    """A worker's answer to `Ask`. An earlier release omits the last fields, which stay unknown."""
+
+    worker: Identity
+    rank: int
+    group: str | None
+    prefetch: int | None
+    peer: str | None
+    seats: list[Seat]
+    assumes_sac: bool = False
+    finished: dict[str, int] = {}
+    """How often the worker has finished the head of each queue."""
+    own_prefetch: int | None = None
+    """The prefetch that the worker would use if no other consumer called for more."""
+    key: str | None = None
+    """The worker's `--key` fields, joined by commas. Empty if it has no `--key`."""
+    at_limit: list[str] = []
+    """The queues that the worker keeps out of, because their delivery limit is near."""
+    connected_ago: float | None = None
+    trouble: str | None = None
+    """Why the worker's own handler or service cannot take messages."""
+    holds: bool | None = None
+    """Whether the worker has `--hold`. One too old to tell would pass held messages."""
+    kept_out: list[str] = []
+    """The queues that the worker keeps out of, since it cannot resume their held keys."""
+    logs_parked: bool | None = None
+    """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
+    priorities: dict[str, list[int | None]] = {}
+    """By queue, the `priority` properties of recent messages. None stands for one that has none."""
+    split_keys: dict[str, str] = {}
+    """By partition, a key that the worker has lately met on another partition too."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    report: Report
+    asked: float
+    received: float
+
+    def seat(self, queue: str) -> Seat | None:
+        return self._seats.get(queue)
+
+    @cached_property
+    def _seats(self) -> dict[str, Seat]:
+        return {seat.queue: seat for seat in self.report.seats}
+
+    def joined(self, seat: Seat) -> tuple[float, float]:
+        """The earliest and latest moment, on our clock, at which the broker took the seat."""
+        return self.asked - seat.requested_ago, self.received - seat.confirmed_ago
+
+
+def first_in_line(seated: list[tuple[Answer, Seat]]) -> Answer | None:
+    """The worker that surely subscribed before all the others. Succession follows that order."""
+    line = sorted(seated, key=lambda pair: pair[0].joined(pair[1]))
+    if not line:
+        return None
+    windows = [answer.joined(seat) for answer, seat in line[:2]]
+    return line[0][0] if len(windows) == 1 or windows[0][1] < windows[1][0] else None

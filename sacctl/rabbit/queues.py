@@ -1,0 +1,231 @@
+"""Queue names, arguments and settings, and what they mean for order."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from sacctl.base.errors import BadUsage, Missing, WrongKind
+from sacctl.base.text import counted, shell_line, suggestion
+
+DEFAULT_QUEUE = "ordered-tasks"
+SAC = "x-single-active-consumer"
+TYPE = "x-queue-type"
+DELIVERY_LIMIT = "x-delivery-limit"
+DISCONNECTED_TIMEOUT = "x-consumer-disconnected-timeout"
+PARTITIONS = "x-sacctl-partitions"
+HASH_EXCHANGE = "x-modulus-hash"
+PARKED_SUFFIX = ".parked"
+HELD_SUFFIX, HOLDS_KEYS = ".held", "x-sacctl-holds-keys"
+DRILL_PREFIX = "sacctl.drill."
+REPLAY_PREFIX = "sacctl.replay."
+MOST_PARTITIONS = 512
+
+NEVER_REACHED = 2**31 - 1
+"""The one delivery limit that is safe everywhere: on 3.10, -1 drops at the first return."""
+QUORUM_ARGUMENTS = {
+    DELIVERY_LIMIT: NEVER_REACHED,
+    # 4.3 otherwise waits a minute for a dead node. Workers fence themselves within 3/4 of this.
+    DISCONNECTED_TIMEOUT: 10_000,
+}
+
+Version = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    priority: int
+    definition: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    vhost: str
+    type: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    policy: Policy | None = None
+    operator_policy: Policy | None = None
+    durable: bool = True
+    auto_delete: bool = False
+    policy_is_known: bool = True
+    is_read_over_amqp: bool = False
+    """AMQP shows at most those arguments that the broker knows."""
+
+    @property
+    def is_stream(self) -> bool:
+        return self.type == "stream"
+
+    @property
+    def is_sac(self) -> bool:
+        """False for a stream, where the consumers themselves ask to form a SAC group."""
+        return self.arguments.get(SAC) is True and not self.is_stream
+
+    @property
+    def group(self) -> str | None:
+        """The name of the partitioned group that this queue belongs to."""
+        group, dot, index = self.name.rpartition(".")
+        count = self.arguments.get(PARTITIONS)
+        marked = type(count) is int and 0 < count <= MOST_PARTITIONS
+        return group if marked and dot and index.isascii() and index.isdigit() else None
+
+    @property
+    def holds_parked(self) -> bool:
+        return self.name.endswith(PARKED_SUFFIX)
+
+    @property
+    def holds_for(self) -> str | None:
+        """The queue whose held keys wait in this one. A `.held` name alone does not show that."""
+        is_ours = self.name.endswith(HELD_SUFFIX) and self.arguments.get(HOLDS_KEYS) is True
+        return self.name.removesuffix(HELD_SUFFIX) if is_ours else None
+
+    @property
+    def topics(self) -> list[str]:
+        """The names under which this queue's workers may listen for questions."""
+        return [self.name, self.group] if self.group else [self.name]
+
+    def by_policies(self, name: str) -> list[Any]:
+        """The operator policy's value, and then the policy's."""
+        policies = filter(None, (self.operator_policy, self.policy))
+        return [policy.definition[name] for policy in policies if name in policy.definition]
+
+    def values_of(self, name: str) -> list[int]:
+        values = self.arguments.get(f"x-{name}"), *self.by_policies(name)
+        return [value for value in values if isinstance(value, int)]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which queues to look at. With no names and no patterns, every SAC queue."""
+
+    names: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    all_vhosts: bool = False
+
+    def __post_init__(self) -> None:
+        if self.names and self.all_vhosts:
+            raise BadUsage(
+                "--all-vhosts lists queues, so it takes no QUEUE", "Use --vhost instead."
+            )
+
+    @property
+    def needs_list(self) -> bool:
+        return bool(self.patterns) or not self.names
+
+    @property
+    def only_name(self) -> str | None:
+        return self.names[0] if len(self.names) == 1 and not self.patterns else None
+
+    def matches(self, queue: Queue) -> bool:
+        return queue.is_sac and self.has_name_of(queue)
+
+    def may_match(self, queue: Queue) -> bool:
+        """Only a stream's consumers show whether it has a SAC group."""
+        return queue.is_stream and self.has_name_of(queue)
+
+    def has_name_of(self, queue: Queue) -> bool:
+        patterns = self.patterns or (() if self.names else ("*",))
+        return any(
+            n in self.names or any(fnmatchcase(n, p) for p in patterns) for n in queue.topics
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a name on the command line stands for: one queue, or a group's partitions."""
+
+    name: str
+    queues: tuple[str, ...]
+
+    @property
+    def is_group(self) -> bool:
+        return self.queues != (self.name,)
+
+
+def target_of(name: str, partitions: int | None) -> Target:
+    if partitions is None:
+        return Target(name, (name,))
+    return Target(name, tuple(f"{name}.{index}" for index in range(partitions)))
+
+
+def parked_name(queue: str) -> str:
+    return check_name(queue + PARKED_SUFFIX)
+
+
+def held_name(queue: str) -> str:
+    return queue + HELD_SUFFIX
+
+
+def replay_name(queue: str) -> str:
+    """The name of the exchange through which messages are sent back to that queue."""
+    return f"{REPLAY_PREFIX}{hashlib.sha256(queue.encode()).hexdigest()[:16]}.local"
+
+
+def check_name(name: str) -> str:
+    """Refuse the names that RabbitMQ would change, or that its API cannot address."""
+    if not name:
+        problem = "is empty"
+    elif len(name.encode()) > 255:
+        problem = "is longer than 255 bytes"
+    elif "\n" in name or "\r" in name:
+        problem = "has a line break, which RabbitMQ would drop"
+    elif name in (".", ".."):
+        problem = "cannot be addressed in the management API"
+    else:
+        return name
+    raise BadUsage(f"the queue name '{name}' {problem}", "Choose another name.")
+
+
+def migration_advice(name: str, *options: str) -> str:
+    names = name, f"{name}-v2"
+    words = (*options, "--", *names) if name.startswith("-") else (*names, *options)
+    return f"To move it without losing order: {shell_line('sacctl', 'migrate', *words)}"
+
+
+def not_sac_error(name: str, consumers: int) -> WrongKind:
+    competing = f" ({counted(consumers, 'consumer')} on it now)" if consumers else ""
+    return WrongKind(
+        f"queue '{name}' exists, but is not a single-active-consumer queue{competing}",
+        "RabbitMQ cannot add that to an existing queue. Nothing was changed.",
+        migration_advice(name),
+    )
+
+
+def stream_error(name: str, what: str = "stream") -> WrongKind:
+    return WrongKind(
+        f"'{name}' is a {what}, and this command does not work on streams",
+        "Nothing was changed. `status`, `check`, `wait` and `exporter` show a stream's groups.",
+    )
+
+
+def refuse_stream(queue: Queue) -> None:
+    if queue.is_stream:
+        raise stream_error(queue.name)
+
+
+def parse_version(text: str) -> Version:
+    return tuple(int(part) for part in re.findall(r"[0-9]+", text)[:3])
+
+
+def missing_error(name: str, vhost: str, known: Collection[str] = ()) -> Missing:
+    cause = f"there is no queue '{name}' in the vhost '{vhost}'"
+    if numbered := sorted(each for each in known if re.fullmatch(rf"{re.escape(name)}\.\d+", each)):
+        return Missing(
+            cause,
+            f"'{numbered[0]}' and its like are no group, as `sacctl declare --partitions` has not "
+            "made them. Name each of those queues by itself.",
+        )
+    return Missing(
+        cause,
+        suggestion(name, known)
+        or "Check the name and the vhost, or make the queue with `sacctl declare`.",
+    )
+
+
+def as_option(key: str, value: Any) -> list[str]:
+    """A queue argument, as `declare` takes it."""
+    return ["--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]

@@ -1,0 +1,93 @@
+"""A quorum queue's list of returned messages.
+
+The queue serves that list first, and a return goes to its back. So a consumer that leaves with only
+the front of the list in hand puts the front behind the rest. Taking and returning the rest as well
+puts it in front again.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sacctl.base.unknown import Unknown
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.messages import Delivery
+
+LARGEST_PREFETCH, UNLIMITED = 65535, 0
+RETURNS_OF_A_CIRCUIT = 3
+"""The most that going round the list, and then leaving, add to a message's returns."""
+
+
+def times_returned(delivery: Delivery) -> int | None:
+    """How often the message has been returned. None unless it comes from the list of returns."""
+    headers = delivery.headers
+    count = headers.get("x-acquired-count", headers.get("x-delivery-count"))
+    return count if delivery.redelivered and type(count) is int else None
+
+
+def counted_returns(delivery: Delivery) -> int:
+    """The returns that count towards the delivery limit. On 4.3, not all of them do."""
+    count = delivery.headers.get("x-delivery-count")
+    return count if delivery.redelivered and type(count) is int else 0
+
+
+def covers(prefetch: int, other: int) -> bool:
+    """Whether a consumer with this prefetch takes all that one with the other can return."""
+    return prefetch == UNLIMITED or UNLIMITED != other <= prefetch
+
+
+@dataclass(frozen=True, slots=True)
+class Circuit:
+    """How a consumer that may hold only the front of the list is to go round it."""
+
+    held: tuple[Delivery, ...]
+    by_nack: bool
+    """Nacks keep the role, so nobody gets in between. Without them, each step subscribes anew."""
+    is_counted: bool
+    """Whether its steps count towards the delivery limit."""
+
+
+def plan_circuit(held: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
+    """How to go round the list. None if that could drop a message, a worse harm than reordering."""
+    limit, by_nack = behaviour.delivery_limit, behaviour.nacks_keep_order(len(held))
+    if isinstance(limit, Unknown):
+        return None
+    is_counted = behaviour.counts_nacks or not by_nack
+    most = max(map(counted_returns, held))
+    if is_counted and limit is not None and most + RETURNS_OF_A_CIRCUIT > limit:
+        return None
+    return Circuit(tuple(held), by_nack, is_counted)
+
+
+class Lap:
+    """Learns the list's length by going round it, as no broker tells it in time.
+
+    Each step returns messages and takes as many, never more than were held at first. So a list that
+    was held whole keeps its length and order, whichever consumers get the role in between.
+    """
+
+    def __init__(self, held: Sequence[Delivery]) -> None:
+        self.wanted = self._size = len(held)
+        """How many messages to return and take next. 0 when there is no more to do."""
+        self.length: int | None = None
+        self._first_seen: dict[int, tuple[int, int]] = {}
+        """The position and the count of returns, by fingerprint."""
+        self._passed = 0
+        self.take(held)
+
+    def take(self, deliveries: Iterable[Delivery]) -> None:
+        for delivery in deliveries:
+            count = times_returned(delivery)
+            if count is None:  # All returned messages ahead of this one have expired.
+                self.wanted = 0
+                return
+            if self.length is None:
+                fingerprint = delivery.fingerprint
+                position, before = self._first_seen.setdefault(fingerprint, (self._passed, count))
+                # The first to come round is the front, also if some before it have expired. No
+                # later message can pass for it, as none has been returned more often.
+                if count > before:
+                    self.length, self._passed = self._passed - position, self._passed - position
+            self._passed += 1
+        if self.length is not None:
+            is_whole = self.length <= self._size
+            self.wanted = 0 if is_whole else min(self._size, -self._passed % self.length)

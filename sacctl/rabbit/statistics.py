@@ -1,0 +1,178 @@
+"""What the broker says of a queue. None is "not known"."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal
+
+from sacctl.rabbit.queues import Queue
+
+SAMPLE_INTERVAL = 5
+TWO_REPORTS = 12.0
+"""How long a change takes to show: the queue reports it, and then the API collects that report."""
+LONGEST_HISTORY = 600
+"""The API keeps its 5 s samples for this long."""
+
+Channelless = Literal["amqp-1.0", "local-shovel"]
+"""The kinds of consumer whose rows never name a connection."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    name: str | None = None
+    """The name that the application has given the connection."""
+    since: float | None = None
+    """When the connection was opened, by the broker's clock."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a stream has been sent to a consumer."""
+
+    offset: int
+    lag: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """A consumer as the management API lists it."""
+
+    tag: str
+    flagged: bool = False
+    prefetch: int | None = None
+    priority: int = 0
+    auto_ack: bool = False
+    peer_host: str | None = None
+    peer: str | None = None
+    connection: str | None = None
+    channel: str | None = None
+    """RabbitMQ counts deliveries and acks only for a consumer that has a channel."""
+    kind: Channelless | None = None
+    consumer_group: str | None = None
+    is_of_super_stream: bool = False
+    position: Position | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    """Samples of one figure, oldest first.
+
+    They repeat the last report until the next arrives, and `collect_statistics_interval`, which
+    the API does not tell, can make that minutes. So only a change shows that there was a report.
+    """
+
+    samples: list[tuple[float, int]] = field(default_factory=list)
+
+    @cached_property
+    def changes(self) -> list[tuple[float, int]]:
+        """The time and the size of each change."""
+        return [(at, new - old) for (_, old), (at, new) in pairwise(self.samples) if new != old]
+
+    @property
+    def last(self) -> int | None:
+        return self.samples[-1][1] if self.samples else None
+
+    @property
+    def is_still_changing(self) -> bool:
+        """Whether the next change, at the pace of the last two, is not yet overdue."""
+        times = [at for at, _ in self.changes[-2:]]
+        return len(times) == 2 and self.samples[-1][0] <= 2 * times[1] - times[0] + SAMPLE_INTERVAL
+
+    @property
+    def rate(self) -> float | None:
+        changes = self.changes
+        if not self.samples or len(changes) == 1:
+            return None
+        if not self.is_still_changing:
+            return 0.0
+        (before, _), (at, step) = changes[-2:]
+        return round(step / (at - before), 2) if step > 0 else None
+
+
+@dataclass(frozen=True)
+class Trends:
+    lengths: Series = Series()
+    ready: Series = Series()
+    unacked: Series = Series()
+    publishes: Series = Series()
+    acks: Series = Series()
+    deliveries: Series = Series()
+    redeliveries: Series = Series()
+    revisions: Series = Series()
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The management API's view, of unknown age."""
+
+    queue: Queue
+    rows: list[Row] | None = None
+    active_tag: str | None = None
+    consumers: int | None = None
+    ready: int | None = None
+    unacked: int | None = None
+    size: int | None = None
+    """The size of all the queue's messages, in bytes."""
+    head_timestamp: int | None = None
+    """The `timestamp` property of a classic queue's oldest message."""
+    withheld: int | None = None
+    """Messages neither ready nor unacked: delayed after a return, or awaiting dead-lettering."""
+    counts_are_live: bool = False
+    revision: int | None = None
+    """A number that grows whenever the queue reports its counts.
+
+    None beside `trends`, whose last revision can be of the report before these counts.
+    """
+    is_idle: bool = False
+    """A classic queue reports once more as it falls idle."""
+    returned: int | None = None
+    """The length of a quorum queue's list of returned messages."""
+    published: int | None = None
+    finished: int | None = None
+    """How many messages were acked, or delivered with automatic acks."""
+    publish_rate: float | None = None
+    ack_rate: float | None = None
+    growth_rate: float | None = None
+    trends: Trends = Trends()
+    has_majority: bool = True
+    leader_is_down: bool = False
+    down_nodes: tuple[str, ...] = ()
+    policy_names: tuple[str | None, str | None] | None = None
+    """The names of the policy and the operator policy. None in a queue's first seconds."""
+
+    @property
+    def has_consumer_without_counters(self) -> bool:
+        """Whether an AMQP 1.0 or MQTT consumer is there. A classic queue may list a dead one."""
+        rows = self.rows or []
+        with_channel = sum(row.channel is not None for row in rows)
+        there = len(rows) if self.consumers is None else min(len(rows), self.consumers)
+        return with_channel < there
+
+    @property
+    def listed(self) -> int:
+        """The ready and unacked messages, as far as they are reported."""
+        return (self.ready or 0) + (self.unacked or 0)
+
+    def size_at(self, count: int | None) -> int | None:
+        """Estimate the size in bytes, for a count of messages that may be newer than ours."""
+        if count == 0:
+            return 0
+        if self.size is None or count is None or not self.listed:
+            return None
+        return self.size * max(count, self.listed) // self.listed
+
+    @property
+    def is_down(self) -> bool:
+        return not self.has_majority or (self.queue.type != "quorum" and bool(self.down_nodes))
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A passive declare's live answer. On a quorum queue it counts only the active consumer."""
+
+    ready: int
+    consumers: int
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.ready and not self.consumers

@@ -1,0 +1,1 @@
+"""`handover`, `rebalance` and `resume`: who consumes a queue."""

@@ -1,0 +1,124 @@
+"""Spread a group's partitions on demand, or take them all off one worker."""
+
+from dataclasses import replace
+
+import msgspec
+
+from sacctl.base.errors import AnswerIsNo, CannotTell, Refused, WrongKind
+from sacctl.broker.asker import Asker
+from sacctl.host.clock import monotonic
+from sacctl.messages.safety import needs_holder
+from sacctl.rabbit.protocol import ASIDE, Answer, StepAside
+from sacctl.rabbit.queues import Target
+from sacctl.roles.moves import Move, carry_out, is_steady, members_of, plan
+from sacctl.status.held_keys import require_held_survive
+from sacctl.status.logic.observation import Observation
+from sacctl.status.logic.status import Status
+from sacctl.status.survey import Survey
+
+
+async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Asker]:
+    return _group_in(await survey.look(thorough=False), survey, name)
+
+
+def _group_in(
+    seen: list[Observation], survey: Survey, name: str
+) -> tuple[Target, list[Answer], Asker]:
+    target = Target(name, tuple(each.status.name for each in seen))
+    if not target.is_group:
+        cause = f"'{name}' is a single queue, so it has no partitions to move"
+        raise WrongKind(cause, "To move its active role, use `sacctl handover`.")
+    answers, amqp = seen[0].evidence.answers, survey.amqp()
+    if answers is None:
+        cause = f"cannot ask the workers: {amqp.obstacle}"
+        raise Refused(cause, "For the permissions that this needs, see: sacctl docs permissions")
+    members = members_of(target, answers)
+    if not members or amqp.asker is None:
+        raise AnswerIsNo(
+            f"no sacctl worker of '{name}' answers", "Start one with `sacctl consume`."
+        )
+    return target, members, amqp.asker
+
+
+async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
+    """Move partitions until the plan is empty, and return the moves that were made."""
+    deadline, made = monotonic() + timeout, list[Move]()
+    async for seen in survey.looks(timeout, thorough=False):
+        target, members, asker = _group_in(seen, survey, name)
+        await _require_safe(survey, seen, members)
+        leaving = any(seat.leaving for member in members for seat in member.report.seats)
+        steady = is_steady(target, members)
+        moves = plan(target, members) if steady else []
+        if steady and not (moves or leaving):
+            return made
+        left = deadline - monotonic()
+        if moves and left > 0 and await carry_out(asker, target, members, moves, left):
+            made += moves
+    raise AnswerIsNo(
+        f"'{name}' is not balanced after {timeout:g} s",
+        "A worker may still be on a long message. `sacctl status` shows which.",
+    )
+
+
+async def _require_safe(survey: Survey, seen: list[Observation], members: list[Answer]) -> None:
+    """On a worker without --hold, a partition with held keys would stop, or overtake them."""
+    held = [each.status.name for each in seen if needs_holder(each)]
+    others = [member.report.worker.name for member in members if not member.report.holds]
+    if held and others:
+        raise AnswerIsNo(
+            f"keys of '{held[0]}' are held, and {others[0]} runs without --hold",
+            "Restart it with --key FIELD --hold, or stop it, and run this again.",
+        )
+    for each in seen:
+        await require_held_survive(survey, each, force=False)
+
+
+def find_member(members: list[Answer], name: str) -> Answer:
+    named = [member for member in members if member.report.worker.name == name]
+    if len(named) != 1:
+        known = ", ".join(sorted(member.report.worker.name for member in members))
+        cause = f"{len(named) or 'no'} workers that answer are named '{name}'"
+        raise AnswerIsNo(cause, f"The workers are: {known}")
+    return named[0]
+
+
+def plan_without(target: Target, members: list[Answer], leaver: Answer) -> list[Move]:
+    if all(member.report.rank >= ASIDE for member in members if member is not leaver):
+        cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
+        raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
+    return plan(target, with_rank(members, leaver, ASIDE))
+
+
+def with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
+    ranked = replace(one, report=msgspec.structs.replace(one.report, rank=rank))
+    return [ranked if member is one else member for member in members]
+
+
+async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> list[Move]:
+    """Move all partitions off a worker. It stays as a last resort until restarted or included."""
+    seen = await survey.look(thorough=False)
+    _, members, asker = _group_in(seen, survey, name)
+    await _require_safe(survey, seen, members)
+    order = StepAside(leaver.report.worker.id, [], stay_aside=True)
+    if not await asker.step_aside([name], order, timeout):
+        raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")
+    return await rebalance(survey, name, timeout)
+
+
+async def include(survey: Survey, name: str, worker: str, timeout: float) -> None:
+    _, members, asker = await group_of(survey, name)
+    order = StepAside(find_member(members, worker).report.worker.id, [], come_back=True)
+    answers = await asker.ask([name], order, [order.worker], timeout)
+    if not answers or answers[0].report.rank == ASIDE:
+        raise AnswerIsNo(f"{worker} still stands aside", "Restart it.")
+
+
+def require_emptied(statuses: list[Status], leaver: Answer) -> None:
+    worker = leaver.report.worker
+    for status in statuses:
+        if status.active is None:
+            raise CannotTell(
+                f"no successor is confirmed on '{status.name}'", "See `sacctl status`."
+            )
+        if status.active.worker_id == worker.id:
+            raise AnswerIsNo(f"{worker.name} still holds '{status.name}'", "See `sacctl status`.")

@@ -1,0 +1,141 @@
+"""Looks at the broker again and again, and turns each look into a page and its events."""
+
+import asyncio
+import time
+from dataclasses import replace
+from itertools import count
+from typing import NoReturn
+
+from sacctl.base.errors import Missing, SacctlError, Silent, Unreachable
+from sacctl.base.text import counted
+from sacctl.host.clock import clock
+from sacctl.host.journal import Journal
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import Selection, missing_error
+from sacctl.rabbit.statistics import SAMPLE_INTERVAL
+from sacctl.status.logic.chronicle import Chronicle
+from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.observation import Observation
+from sacctl.status.logic.streams import StreamGroups
+from sacctl.status.page import Look, Page, counters_text, view_text
+from sacctl.status.survey import Survey, surveying
+
+LOOK_PATIENCE = 20.0
+SHORT_PAUSE, SHORT_LIST = 2.0, 20
+"""More queues than SHORT_LIST are polled only as often as the broker's statistics change."""
+AMQP_PAUSE = 10.0
+"""The pause between attempts to connect over AMQP, while only the API answers."""
+
+
+class Watcher:
+    def __init__(
+        self,
+        broker: Broker,
+        selection: Selection,
+        limits: Limits,
+        interval: float | None,
+        journal: Journal,
+    ) -> None:
+        self._broker, self._selection, self._limits = broker, selection, limits
+        self._interval, self._journal = interval, journal
+        self._patience = max(LOOK_PATIENCE, 3 * (broker.api_timeout or 0))
+        self._page = Page(clock() + self._patience)
+        self._chronicle, self._numbers = Chronicle(), count(1)
+        self._failure: str | None = None
+        self._warnings: set[str] = set()
+
+    def respond(self, path: str) -> tuple[int, bytes]:
+        return self._page.respond(path, clock(), grace=2 * self._patience)
+
+    async def run(self) -> NoReturn:
+        """Watch for ever. Before the first good look, any failure but Unreachable is fatal."""
+        what, groups = self._selection, StreamGroups()
+        while True:
+            async with surveying(self._broker, what, self._limits, groups=groups) as survey:
+                try:
+                    await self._keep_looking(survey)
+                except SacctlError as failure:
+                    if self._page.last_look is None and not isinstance(failure, Unreachable):
+                        raise
+                    self._lose_sight(failure)
+            await asyncio.sleep(SHORT_PAUSE)
+            self._page = replace(self._page, expires=clock() + self._patience)
+
+    async def _keep_looking(self, survey: Survey) -> NoReturn:
+        survey.take_turns()
+        tried_amqp = clock()
+        while True:
+            await asyncio.sleep(await self._look(survey))
+            if clock() > tried_amqp + AMQP_PAUSE:
+                tried_amqp = clock()
+                survey.try_again()
+
+    async def _look(self, survey: Survey) -> float:
+        """Look once, replace the page, and return the pause before the next look."""
+        timestamp, began, link = time.time(), clock(), survey.amqp().link
+        if was_cut_off := bool(link and link.failure):
+            survey.start_over()  # The broker may be back with another version.
+        seen, missing = await self._observe(survey)
+        look = Look(next(self._numbers), timestamp, began, clock() - began)
+        if self._page.view is None:
+            self._failure = None
+            self._journal.tell("watching", f"watching {counted(len(seen), 'queue')}")
+        self._warn(seen, missing)
+        for event, details in self._chronicle.record(seen, time.time(), was_cut_off):
+            text = "{queue}: {consumer} has taken over from {previous}"
+            text = text.format_map(details) if details.get("failover") else ""
+            self._journal.tell(event, text, **details)
+        stories, statuses = self._chronicle.stories, [each.status for each in seen]
+        view = view_text(statuses, stories, self._absent(missing), _sources(seen))
+        pause = self._interval or (SHORT_PAUSE if len(seen) <= SHORT_LIST else SAMPLE_INTERVAL)
+        self._page = Page(clock() + pause + self._patience, view, counters_text(stories), look)
+        return pause
+
+    async def _observe(self, survey: Survey) -> tuple[list[Observation], list[Missing]]:
+        overdue = Silent(
+            f"no poll of the broker has finished for over {self._patience:.0f} s",
+            "The broker is slow, or the exporter stood still. To allow more time, "
+            "raise --api-timeout.",
+        )
+        try:
+            async with asyncio.timeout(self._page.expires - clock()):
+                found = await survey.look(), survey.missing
+        except Missing as missing:
+            found = [], survey.missing or [missing]
+        except TimeoutError:
+            raise overdue from None
+        if clock() > self._page.expires:  # The loop's own clock stops while the machine sleeps.
+            raise overdue
+        return found
+
+    def _lose_sight(self, failure: SacctlError) -> None:
+        self._chronicle.lose_sight()
+        self._page = replace(self._page, view=None, expires=clock() + self._patience)
+        if failure.cause != self._failure:
+            self._failure, last = failure.cause, self._page.last_look
+            text = " ".join([f"warning: cannot see the broker: {failure.cause}.", *failure.advice])
+            self._journal.tell("blind", text, cause=failure.cause, since=last and last.timestamp)
+
+    def _warn(self, seen: list[Observation], missing: list[Missing]) -> None:
+        """Give each warning once, for as long as its cause lasts."""
+        warnings = {each.cause for each in missing}
+        for evidence in (each.evidence for each in seen):
+            for source, failure in ("the API", evidence.no_api), ("AMQP", evidence.no_amqp):
+                if failure:
+                    warnings.add(f"going on without {source}: {failure.cause}")
+        if not (seen or missing):
+            warnings.add("no SAC queue is selected; check --vhost and --match")
+        for warning in sorted(warnings - self._warnings):
+            self._journal.say(f"warning: {warning}")
+        self._warnings = warnings
+
+    def _absent(self, missing: list[Missing]) -> list[tuple[str, str]]:
+        vhost, names, causes = self._broker.vhost, self._selection.names, {m.cause for m in missing}
+        return [(vhost, name) for name in names if missing_error(name, vhost).cause in causes]
+
+
+def _sources(seen: list[Observation]) -> dict[str, bool]:
+    """Whether the API and AMQP work. With no queue nothing shows that, so the result is empty."""
+    api = not any(each.evidence.no_api for each in seen)
+    amqp = not any(each.evidence.no_amqp for each in seen)
+    return {"api": api, "amqp": amqp} if seen else {}

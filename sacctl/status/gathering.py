@@ -1,0 +1,220 @@
+"""One look at some queues of a vhost: the API's facts, the workers' answers, and the counts."""
+
+import asyncio
+from dataclasses import replace
+
+from sacctl.base.errors import BrokerError, Missing, OtherBroker
+from sacctl.base.unknown import Unknown
+from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
+from sacctl.host.clock import monotonic, unix_time
+from sacctl.rabbit.migration import Migrations
+from sacctl.rabbit.protocol import Answer
+from sacctl.rabbit.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queue, held_name
+from sacctl.rabbit.statistics import Counts, Statistics
+from sacctl.status.amqp_source import AmqpSource
+from sacctl.status.api_source import ApiSource, Unread, VhostFacts
+from sacctl.status.leftovers import without_leftovers
+from sacctl.status.logic.evidence import NOT_COUNTED, NOTHING_ASIDE, Aside, BrokerFacts, Evidence
+from sacctl.status.logic.line import line_of
+from sacctl.status.logic.turnover import needs_closings
+
+
+class Gathering:
+    _facts: VhostFacts
+
+    def __init__(self, api: ApiSource, amqp: AmqpSource, vhost: str) -> None:
+        self.missing: list[Missing] = []
+        self._api, self._amqp, self._vhost = api, amqp, vhost
+        self._queues: dict[str, Statistics] = {}
+        self._no_api: dict[str, BrokerError] = {}
+        self._marks: dict[str, bool] = {}
+
+    async def run(
+        self, found: list[Statistics | Unread], began: float, looked: float
+    ) -> list[Evidence]:
+        """`began` is when the survey started, and `looked` how much later this look did."""
+        await self._read(found)
+        watched = monotonic() - began
+        if self._api.needs_live_counts:
+            answers, counts = await self._ask_and_count()
+            await self._read_marks()  # Last, or both could miss messages that are being held.
+        else:
+            (answers, counts), _ = await asyncio.gather(self._ask_and_count(), self._read_marks())
+        evidence = [
+            replace(self._evidence(each, answers, counts), looked=looked, watched=watched)
+            for each in self._queues.values()
+        ]
+        with_history = (each for each in evidence if each.statistics.trends.lengths.samples)
+        if not any(needs_closings(each, line_of(each)) for each in with_history):
+            return evidence
+        closings = await self._api.closings()
+        return [replace(each, closings=closings) for each in evidence]
+
+    async def _read(self, found: list[Statistics | Unread]) -> None:
+        amqp, read = self._amqp, [each for each in found if isinstance(each, Statistics)]
+        await amqp.connect()
+        if read:
+            self._facts, _ = await asyncio.gather(self._api.facts(self._vhost, read), self._match())
+            if not isinstance(records := self._facts.records, Unknown):
+                await amqp.convert(self._api.management, records.outdated)
+        else:
+            self._facts = VhostFacts([], BrokerFacts(amqp.link.version if amqp.link else ()))
+        self._queues = {each.queue.name: each for each in self._facts.queues}
+        for unread in (each for each in found if isinstance(each, Unread)):
+            try:
+                described = await amqp.describe(unread.name)
+            except Missing as missing:
+                self.missing += [missing] * (unread.name in self._api.selection.names)
+                continue
+            if described is None and not read:
+                raise unread.error
+            for each in described or [unread.blank]:
+                self._queues[each.queue.name], self._no_api[each.queue.name] = each, unread.error
+
+    async def _match(self) -> None:
+        amqp = self._amqp
+        try:
+            if amqp.link and not await self._api.is_of(amqp.link):
+                cause = "--url and --api lead to different brokers"
+                await amqp.give_up(OtherBroker(cause, NAME_THE_CLUSTER))
+        except MaybeOtherBroker as doubt:
+            amqp.set_aside(doubt)
+        except BrokerError as error:
+            amqp.set_aside(MaybeOtherBroker(error.cause))
+
+    async def _ask_and_count(self) -> tuple[dict[str, Answer] | None, dict[str, Counts | Unknown]]:
+        """The count comes last, so that it vouches for the workers that answered."""
+        return await self._ask(), await self._count()
+
+    async def _read_marks(self) -> None:
+        wanted, api = set[str](), self._api
+        for name, queue in ((name, each.queue) for name, each in self._queues.items()):
+            if queue.holds_for or self._aside(queue, {}).exists is not False:
+                wanted.add(queue.holds_for or name)
+            elif api.needs_live_counts and queue.is_sac:  # `QUEUE.held` may be newer than our list.
+                wanted.add(name)
+        marks = await api.held_marks(self._vhost, wanted - self._no_api.keys())
+        wanted |= {name.removesuffix(HELD_SUFFIX) for name in self._no_api}
+        self._marks = await self._amqp.held_marks(wanted - marks.keys()) | marks
+        for name in self._no_api:  # AMQP does not show the argument that makes such a queue ours.
+            if name.endswith(HELD_SUFFIX) and self._marks.get(name.removesuffix(HELD_SUFFIX)):
+                queue = self._queues[name].queue
+                queue = replace(queue, arguments=queue.arguments | {HOLDS_KEYS: True})
+                self._queues[name] = replace(self._queues[name], queue=queue)
+
+    async def _ask(self) -> dict[str, Answer] | None:
+        """The workers' answers by their ids, or None if they cannot be asked."""
+        amqp, facts, askable = self._amqp, self._facts, self._facts.askable
+        topics = {topic for each in self._queues.values() for topic in each.queue.topics}
+        # Only the API shows that a queue is a partition.
+        topics |= {name.rpartition(".")[0] for name in self._no_api if "." in name}
+        expected = None
+        if askable is not None:
+            facts.askable = askable = await without_leftovers(
+                self._api, amqp, self._vhost, self._queues.values(), askable
+            )
+            topics &= askable.keys()
+            if not (expected := {worker.id for topic in topics for worker in askable[topic]}):
+                return {}
+            if facts.broker.alarms:
+                amqp.obstacle = "a broker alarm blocks all publishing"
+                return None
+        if (answers := await amqp.ask(topics, expected)) is None:
+            return None
+        heard = {answer.report.worker.id: answer for answer in answers}
+        # A worker that has left since it was listed does not count as silent.
+        is_anyone_silent = expected is not None and not expected <= heard.keys()
+        if (
+            askable
+            and is_anyone_silent
+            and (now := await self._api.askable_workers(self._vhost)) is not None
+        ):
+            there = {worker.id for workers in now.values() for worker in workers} | heard.keys()
+            facts.askable = {t: [w for w in ws if w.id in there] for t, ws in askable.items()}
+        return heard
+
+    async def _count(self) -> dict[str, Counts | Unknown]:
+        # A stream counts neither its backlog nor the consumers of the stream protocol.
+        wanted = [each for each in self._queues.values() if not each.queue.is_stream]
+        if self._api.is_bulk:
+            wanted = [s for s in wanted if not (s.rows and all(row.connection for row in s.rows))]
+        else:
+            companions = self._facts.companions or {}
+            for suffix in PARKED_SUFFIX, HELD_SUFFIX:
+                wanted += filter(None, (companions.get(name + suffix) for name in self._queues))
+        return await self._amqp.counts({each.queue.name for each in wanted if not each.is_down})
+
+    def _evidence(
+        self,
+        statistics: Statistics,
+        heard: dict[str, Answer] | None,
+        counts: dict[str, Counts | Unknown],
+    ) -> Evidence:
+        facts, queue, no_api = (
+            self._facts,
+            statistics.queue,
+            self._no_api.get(statistics.queue.name),
+        )
+        askable = [w for topic in queue.topics for w in (facts.askable or {}).get(topic, [])]
+        if facts.askable is None or no_api:
+            answers = [
+                answer
+                for answer in (heard or {}).values()
+                if answer.seat(queue.name) or queue.name in answer.report.kept_out
+            ]
+        else:
+            answers = [heard[worker.id] for worker in askable if heard and worker.id in heard]
+        kind_is_known = not no_api or queue.is_read_over_amqp
+        if not kind_is_known and any(not answer.report.assumes_sac for answer in answers):
+            checked = replace(queue, arguments=queue.arguments | {SAC: True})  # The worker checked.
+            statistics, kind_is_known = replace(statistics, queue=checked), True
+        may_have_workers = bool(askable) or facts.askable is None
+        return Evidence(
+            statistics,
+            facts.broker,
+            counts.get(queue.name, NOT_COUNTED),
+            [*askable],
+            answers=None if heard is None else answers,
+            not_asked=self._amqp.obstacle if heard is None and may_have_workers else None,
+            no_amqp=self._amqp.failure,
+            no_api=no_api,
+            kind_is_known=kind_is_known,
+            bound=facts.bound.get(queue.group or ""),
+            migrations=self._migrations(queue),
+            parked=self._parked(queue.name + PARKED_SUFFIX, counts),
+            aside=self._aside(queue, counts),
+            connections=self._api.connections,
+            is_named=queue.name in self._api.named,
+            time=unix_time(),
+            unread=tuple(facts.unread),
+        )
+
+    def _migrations(self, queue: Queue) -> Migrations | Unknown:
+        records, topics = self._facts.records, set(queue.topics)
+        if isinstance(records, Unknown):
+            return records
+        return Migrations(
+            next((each for each in records.unfinished if {each.old, each.new} & topics), None),
+            tuple(each for each in self._facts.predecessors if each.retirement.new in topics),
+            next((each.new for each in records.retirements if each.old in topics), None),
+        )
+
+    def _aside(self, queue: Queue, counts: dict[str, Counts | Unknown]) -> Aside:
+        companions, name = self._facts.companions, held_name(queue.name)
+        if queue.holds_for:
+            itself = self._queues[queue.name]
+            return Aside(
+                True, self._marks.get(queue.holds_for), itself, counts.get(queue.name, NOT_COUNTED)
+            )
+        is_known = queue.name not in self._no_api
+        if queue.is_stream or (is_known and not queue.is_sac):
+            return NOTHING_ASIDE
+        exists = name in companions if companions is not None and is_known else None
+        statistics = (companions or {}).get(name)
+        return Aside(exists, self._marks.get(queue.name), statistics, counts.get(name, NOT_COUNTED))
+
+    def _parked(self, lot: str, counts: dict[str, Counts | Unknown]) -> int | None:
+        lots, live = self._facts.companions, counts.get(lot)
+        if lots is None or lot not in lots:
+            return None if lots is None else 0
+        return live.ready if isinstance(live, Counts) else lots[lot].ready

@@ -1,0 +1,1 @@
+"""From the evidence about a queue to its status and findings. There is no I/O here."""

@@ -1,0 +1,139 @@
+"""Whether messages move, by samples that may be minutes apart."""
+
+from sacctl.base.durations import format_duration
+from sacctl.rabbit.statistics import SAMPLE_INTERVAL, Series
+from sacctl.status.logic.evidence import Evidence
+from sacctl.status.logic.status import BLOCKED, UNSERVED, Status
+
+LONGEST_INTERVAL = 300
+"""The longest `collect_statistics_interval`, in seconds, at which a stall is told from silence."""
+LONGEST_PAUSE = 330
+"""The longest pause between a crashing consumer's starts. Kubernetes waits up to five minutes."""
+FEWEST_CRASHES = 3
+"""A failover and a `peek` after it already redeliver twice."""
+_SLACK = 2 * SAMPLE_INTERVAL
+"""Two figures of one moment can be sampled this far apart."""
+
+
+def stalled_for(evidence: Evidence) -> float | None:
+    """For how long messages have been out with no ack. None unless the statistics show it."""
+    statistics, trends = evidence.statistics, evidence.statistics.trends
+    if not (evidence.broker.keeps_rates and trends.unacked.samples and trends.deliveries.samples):
+        return None
+    if statistics.counts_are_live and not statistics.unacked and not statistics.ready:
+        return None
+    end = out_since = trends.unacked.samples[-1][0]
+    ready = dict(trends.ready.samples) if is_redelivering(evidence) else {}
+    for moment, unacked in reversed(trends.unacked.samples):
+        if not (unacked or ready.get(moment)):
+            break
+        out_since = moment
+    before, since = [out_since, out_since, *_changes_after(trends.acks, out_since)][-2:]
+    # Acks are reported by the consumer's channel, which says nothing between two reports.
+    if end - since <= (since - before + _SLACK if since > before else 0):
+        return None
+    since = max(since, _last_settled(evidence))
+    if not is_redelivering(evidence):  # A successor's clock starts with its first delivery.
+        since = max([since, *_changes_after(trends.redeliveries, since)])
+    if end - since > LONGEST_INTERVAL:
+        return end - since
+    if evidence.queue.type == "classic":  # A classic queue reports as often as a channel does.
+        has_reported = statistics.is_idle or len(_changes_after(trends.revisions, since)) >= 2
+        return end - since if has_reported else None
+    if any(
+        len(_changes_after(each, since)) >= 2 for each in (trends.publishes, trends.redeliveries)
+    ):
+        return end - since
+    # A quorum queue reports its length by its own clock, and that stands still without acks.
+    if _changes_after(trends.deliveries, out_since - _SLACK - 1):
+        return end - max([since, *_changes_after(trends.ready, since)])
+    return None
+
+
+def standstill(evidence: Evidence) -> float:
+    """For how long the queue has had messages, with no sign that any left it.
+
+    That is no proof of a stall: they may leave just as fast as others come, uncounted.
+    """
+    trends = evidence.statistics.trends
+    if not (samples := trends.lengths.samples):
+        return 0.0
+    empty = max((at for at, length in samples if not length), default=samples[0][0])
+    fell = [at for at, step in trends.lengths.changes if step < 0]
+    since = max([empty, *fell, *_changes_after(trends.acks, empty)])
+    # More were published than the queue has grown by, even allowing for a late report.
+    lengths, published = dict(samples), dict(trends.publishes.samples)
+    end, late = samples[-1][0], samples[-1][0] - _SLACK
+    for at in (at for at in published if since < at < late and at - _SLACK in lengths):
+        if published.get(late, 0) - published[at] > lengths[end] - lengths[at - _SLACK]:
+            since = at
+    return end - since
+
+
+def oldest_age(evidence: Evidence, timestamp: int | None) -> float | None:
+    """A message's age by its `timestamp` property, unless that cannot be a time in seconds."""
+    if not timestamp or evidence.time is None or timestamp > evidence.time + LONGEST_INTERVAL:
+        return None
+    return round(max(0.0, evidence.time - timestamp), 1)
+
+
+def is_redelivering(evidence: Evidence) -> bool:
+    """Whether the queue keeps redelivering more than a failover or two would explain."""
+    statistics = evidence.statistics
+    is_often = sum(_redeliveries_in_vain(evidence)) >= 3 * max(1, statistics.unacked or 0)
+    return is_often and statistics.trends.redeliveries.is_still_changing
+
+
+def is_crash_loop(evidence: Evidence) -> bool:
+    """Whether the same head keeps being delivered and coming back."""
+    live = evidence.live
+    # The statistics show a `park` only later, and the next message must not get the blame.
+    if live and not live.consumers and live.ready < evidence.statistics.listed:
+        return False
+    return len(_redeliveries_in_vain(evidence)) >= FEWEST_CRASHES
+
+
+def _last_settled(evidence: Evidence) -> float:
+    """The time of the last sign that messages left without a counted ack, as by a reject."""
+    statistics, trends = evidence.statistics, evidence.statistics.trends
+    again, fresh, settled = dict(trends.redeliveries.changes), 0, 0.0
+    for at, step in reversed(trends.deliveries.changes):
+        fresh += step - again.get(at, 0)
+        if fresh > max(statistics.unacked or 0, trends.unacked.samples[-1][1]):
+            settled = at
+            break
+    if is_redelivering(evidence) or evidence.behaviour.setting("message-ttl") is not None:
+        return settled
+    return max([settled, *(at for at, step in trends.ready.changes if step < 0)])
+
+
+def _redeliveries_in_vain(evidence: Evidence) -> list[int]:
+    """Each report's redeliveries since the last ack, if there are several and they are recent."""
+    trends = evidence.statistics.trends
+    since = max((at for at, _ in trends.acks.changes), default=0.0)
+    later = [(at, step) for at, step in trends.redeliveries.changes if at > since]
+    is_loop = len(later) >= 2 and trends.redeliveries.samples[-1][0] - later[-1][0] < LONGEST_PAUSE
+    return [step for _, step in later] if is_loop else []
+
+
+def is_growing(evidence: Evidence, ready: int) -> bool:
+    """Whether the backlog has grown in each of the last two reports, and not fallen since."""
+    series = evidence.statistics.trends.ready
+    rising = all(step > 0 for _, step in series.changes[-2:])
+    return series.is_still_changing and rising and ready >= series.samples[-1][1]
+
+
+def drain_forecast(status: Status) -> str | None:
+    coming, going, ready = status.publish_rate, status.ack_rate, status.ready
+    known = [f"{n:,.1f}/s {way}" for n, way in ((coming, "in"), (going, "out")) if n is not None]
+    if status.state in UNSERVED or any(finding.code in BLOCKED for finding in status.findings):
+        ready = None  # The rates are from before it stopped.
+    if ready and going and coming is not None and going > coming:
+        known.append(f"drains in {format_duration(ready / (going - coming))}")
+    elif ready and going:
+        known.append(f"{format_duration(ready / going)} to drain if publishing stopped")
+    return ", ".join(known) if coming or going else None
+
+
+def _changes_after(series: Series, moment: float) -> list[float]:
+    return [at for at, _ in series.changes if at > moment]

@@ -1,0 +1,173 @@
+"""Decides who is active, from evidence that lags and can contradict itself."""
+
+from dataclasses import dataclass, replace
+
+from sacctl.status.logic.evidence import Evidence
+from sacctl.status.logic.line import ROW_LAG, Candidate, surely_first
+from sacctl.status.logic.progress import standstill
+from sacctl.status.logic.status import State
+
+TAG_LAG = 10.5
+"""A quorum queue's counts and its word on who is active are listed after at most this long."""
+_AN_ACTIVE_ONE = "the API to show an active consumer"
+_JUST_NOW = 0.04
+NEW_CONSUMER = "the API to list any new consumer"
+
+
+@dataclass(frozen=True)
+class Role:
+    """Who is active, and how long to keep looking before that answer can be trusted."""
+
+    state: State = "unconfirmed"
+    source: str | None = None
+    active: Candidate | None = None
+    waiting_for: str | None = None
+    watch_for: float = 0.0
+    """Seconds from the first look, so that a consumer that joined just before it gets listed."""
+    hold_for: float = 0.0
+    """Seconds for which this answer has to stand, so that a wrong one has time to change."""
+    is_final: bool = False
+    """Whether it is pointless to look again for a confirmation."""
+    preempted_by: Candidate | None = None
+    holder: Candidate | None = None
+    """During a pre-emption, the consumer whose acks are awaited."""
+    is_wedged: bool = False
+    """Whether messages are seen to wait for a consumer that has gone."""
+
+    def withheld(self) -> "Role":
+        return Role(waiting_for=self.waiting_for)
+
+
+def role_if_down(evidence: Evidence) -> Role | None:
+    statistics = evidence.statistics
+    if not statistics.has_majority:
+        return Role(waiting_for="a majority of the queue's nodes", is_final=True)
+    if statistics.is_down:
+        return Role(waiting_for=f"the node {statistics.down_nodes[0]}", is_final=True)
+    return None
+
+
+def role_of(evidence: Evidence, line: list[Candidate]) -> Role:
+    if not evidence.kind_is_known:
+        return Role(waiting_for="the API to show whether it is a SAC queue", is_final=True)
+    if not evidence.queue.is_sac:
+        return Role("not-sac", "arguments")
+    if evidence.leader_is_silent and not any(each.flows_within(_JUST_NOW) for each in line):
+        is_final = bool(evidence.no_api) and not line
+        return Role(waiting_for="an answer from the queue's leader", is_final=is_final)
+    return _of_occupied(evidence, line) if line else _of_empty(evidence)
+
+
+def unlisted(evidence: Evidence, line: list[Candidate]) -> int:
+    return max(0, evidence.live.consumers - len(line)) if evidence.live else 0
+
+
+def _of_empty(evidence: Evidence) -> Role:
+    statistics, live = evidence.statistics, evidence.live
+    if live and not live.consumers:
+        if evidence.askable:
+            why = "a worker that is about to subscribe"
+            return Role("no-consumers", "live count", waiting_for=why, hold_for=ROW_LAG)
+        return Role("no-consumers", "live count")
+    if live or statistics.rows is None or statistics.consumers != 0 or statistics.ready is None:
+        return Role(waiting_for=_listing(evidence), is_final=bool(evidence.no_api))
+    return Role("no-consumers", "statistics", waiting_for=NEW_CONSUMER, watch_for=ROW_LAG)
+
+
+def _listing(evidence: Evidence) -> str:
+    if evidence.statistics.rows is not None:
+        return "the API to list the queue's consumers"
+    why = "the API does not help" if evidence.no_api else "the broker's statistics are off"
+    return f"a sacctl worker to get a message, as {why}"
+
+
+def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
+    proven = _by_workers(evidence, line)
+    role = Role("active", "workers", proven) if proven else _by_statistics(evidence, line)
+    if (active := role.active) is None:
+        return role
+    can_preempt = evidence.behaviour.has_priorities
+    rival = max(line, key=lambda candidate: candidate.consumer.priority)
+    if can_preempt and rival.consumer.priority > active.consumer.priority:
+        why = f"{rival.consumer.label} to pre-empt"
+        return Role(
+            waiting_for=why, hold_for=TAG_LAG, is_final=True, preempted_by=rival, holder=active
+        )
+    listed = {candidate.consumer.worker_id for candidate in line}
+    unheard = evidence.answers is None and any(w.id not in listed for w in evidence.askable)
+    if (
+        evidence.statistics.rows is not None
+        and not active.flows_within(evidence.watched)
+        and (can_preempt or unlisted(evidence, line) or unheard)
+    ):
+        return replace(role, watch_for=ROW_LAG, waiting_for=role.waiting_for or NEW_CONSUMER)
+    return role
+
+
+def _by_workers(evidence: Evidence, line: list[Candidate]) -> Candidate | None:
+    """A delivery proves the role until the subscription ends, unless it can be pre-empted."""
+    proven = [candidate for candidate in line if candidate.flows_within(evidence.watched)]
+    if not proven and not evidence.behaviour.has_priorities:
+        disputed = any(candidate.flagged and not candidate.served for candidate in line)
+        proven = [candidate for candidate in line if candidate.served and not disputed]
+    if not proven and _is_whole(evidence, line):
+        return surely_first(line)
+    return proven[0] if len(proven) == 1 else None
+
+
+def _is_whole(evidence: Evidence, line: list[Candidate]) -> bool:
+    """Whether `line` has every consumer. Only a classic queue shows that, as it counts standbys."""
+    live = evidence.live
+    return evidence.queue.type == "classic" and live is not None and live.consumers == len(line)
+
+
+def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
+    """Trust a row's active flag only if the queue's active tag, or the live count, agrees."""
+    tag, can_preempt = evidence.statistics.active_tag, evidence.behaviour.has_priorities
+    if evidence.statistics.rows is None:
+        return Role(waiting_for=_listing(evidence))
+    flagged = [candidate for candidate in line if candidate.flagged]
+    agreed = [candidate for candidate in flagged if candidate.consumer.tag == tag]
+    if len(flagged) == 1 and _is_whole(evidence, line):
+        agreed = flagged  # A classic queue's tag is as late as its statistics, and a flag is not.
+    if can_preempt and len(agreed) > 1:
+        # On 4.0 a pre-empted consumer keeps its flag for good.
+        top = max(candidate.consumer.priority for candidate in agreed)
+        agreed = [candidate for candidate in agreed if candidate.consumer.priority == top]
+    nobody_counted = evidence.live is not None and not evidence.live.consumers
+    rival_at_work = any(each.flows_within(evidence.watched) and each not in agreed for each in line)
+    has_ranks = can_preempt and len({candidate.consumer.priority for candidate in line}) > 1
+    if len(agreed) == 1 and _may_be_ghost(evidence, agreed[0]):
+        return _behind_ghost(evidence, agreed[0].consumer.label, ROW_LAG)
+    if len(agreed) == 1 and not nobody_counted and not rival_at_work:
+        if len(flagged) > 1 or has_ranks:
+            why = (
+                "the API to list any consumer with a higher priority, "
+                "which may have pre-empted this one"
+            )
+            return Role("active", "statistics", agreed[0], why, hold_for=TAG_LAG)
+        return Role("active", "statistics", agreed[0])
+    tagged = any(candidate.consumer.tag == tag for candidate in line)
+    # On 4.0, a pre-empted consumer that nacks its last message leaves the role with nobody.
+    holder = flagged[0] if len(flagged) == 1 and has_ranks and nobody_counted else None
+    if (flagged and not holder) or tagged or rival_at_work or unlisted(evidence, line):
+        return Role(waiting_for="the API's statistics to agree on the active consumer")
+    is_unexplained = not (holder or evidence.statistics.down_nodes)
+    if tag and is_unexplained and evidence.behaviour.leaves_ghosts:  # Its row goes within minutes.
+        return _behind_ghost(evidence, tag, TAG_LAG)
+    return Role(
+        "no-active", "statistics", waiting_for=_AN_ACTIVE_ONE, hold_for=TAG_LAG, holder=holder
+    )
+
+
+def _behind_ghost(evidence: Evidence, name: str, hold_for: float) -> Role:
+    """The API can lack a connection for other reasons, so messages have to be seen waiting."""
+    if standstill(evidence) < TAG_LAG:
+        return Role(waiting_for=f"the API to show the connection of {name}")
+    return Role("no-active", "statistics", None, _AN_ACTIVE_ONE, hold_for=hold_for, is_wedged=True)
+
+
+def _may_be_ghost(evidence: Evidence, candidate: Candidate) -> bool:
+    """A ghost has gone but stays in line. Its row has no connection; a new row soon gets one."""
+    should_have_one = not candidate.consumer.has_no_channel
+    return evidence.behaviour.leaves_ghosts and should_have_one and not candidate.has_connection

@@ -1,0 +1,205 @@
+"""A queue's status, as `status --json` shows it."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from sacctl.base.text import counted
+from sacctl.rabbit.protocol import HeldKey, InHand, Loss
+from sacctl.rabbit.statistics import Channelless
+
+State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
+Severity = Literal["note", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
+
+UNSERVED = "no-consumers", "no-active"
+"""The states in which it is known that no consumer is active."""
+BLOCKED = "retrying", "stuck", "crash-loop"
+"""The codes of the findings which mean that a queue's head holds up the rest."""
+
+
+class Consumer(msgspec.Struct, frozen=True):
+    name: str
+    tag: str
+    host: str | None
+    pid: int | None
+    peer: str | None
+    prefetch: int | None
+    priority: int = 0
+    auto_ack: bool = False
+    connection: str | None = None
+    connection_name: str | None = None
+    worker_id: str | None = None
+    """Set for a sacctl worker."""
+    answers: bool | None = None
+    """Whether the consumer answered. None unless it is a sacctl worker and was asked."""
+    in_hand: InHand | None = None
+    standing: Literal["regular", "standby", "aside"] | None = None
+    """The worker's rank. Set only for a worker that answers."""
+    channel: str | None = None
+    kind: Channelless | None = None
+    trouble: str | None = None
+    """Why a worker's own handler or service cannot take messages."""
+    holds: bool | None = None
+    """Whether a worker has `--hold`, if it tells."""
+
+    @property
+    def has_no_channel(self) -> bool:
+        """Whether the consumer never has a channel, unlike one too new to have it listed."""
+        return self.kind is not None
+
+    @property
+    def identity(self) -> str | None:
+        """An id that lasts as long as the consumer does. None if the API shows too little.
+
+        Many libraries give every process the same tags, so a tag alone says nothing.
+        """
+        place = self.channel or self.connection
+        return self.worker_id or (place and f"{place} {self.tag}")
+
+    @property
+    def process_label(self) -> str:
+        """The process's name for people. The address tells apart those that share a name."""
+        if self.worker_id:
+            return self.name
+        if self.kind == "amqp-1.0":
+            return f"AMQP 1.0 link {self.tag}"
+        return (self.connection_name or self.name) + (f"@{self.peer}" if self.peer else "")
+
+    @property
+    def label(self) -> str:
+        """The consumer's name for people, with its channel's number unless that is 1."""
+        number = None if self.worker_id else re.search(r" \((?!1\))([0-9]+)\)$", self.channel or "")
+        return self.process_label + (f"/{number[1]}" if number else "")
+
+    def is_called(self, name: str) -> bool:
+        others = () if self.worker_id else (self.connection_name, self.process_label, self.label)
+        return name == self.name or name in others
+
+
+class Finding(msgspec.Struct, frozen=True):
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    """A command that clears the finding or, where there is none, advice as a shell comment."""
+
+    @property
+    def gravity(self) -> int:
+        return SEVERITIES.index(self.severity)
+
+
+class Held(msgspec.Struct, frozen=True):
+    """The messages that wait in `QUEUE.held`, or may. Only a worker can tell their keys."""
+
+    keys: list[HeldKey] = []
+    """The held keys that are known, oldest first. A long key is shortened."""
+    is_whole: bool = False
+    """Whether `keys` lists every held key, and each in full."""
+    key_count: int | None = None
+    messages: int | None = None
+    """The count is approximate while `key_count` is None."""
+    size: int | None = None
+    oldest_age: float | None = None
+    doubt: str | None = None
+    """Why it is not sure that anything is held."""
+    causes: dict[str, int] | None = None
+    """How many keys are held for each cause."""
+    loss: Loss | None = None
+
+    @property
+    def amount(self) -> str:
+        if self.messages is None:
+            return "an unknown number of messages"
+        if self.key_count is None:
+            return f"about {counted(self.messages, 'message')} of unknown keys"
+        return f"{counted(self.messages, 'message')} of {counted(self.key_count, 'key')}"
+
+
+class Status(msgspec.Struct, frozen=True):
+    name: str
+    vhost: str
+    type: str | None
+    state: State
+    ready: int | None = None
+    unacked: int | None = None
+    active: Consumer | None = None
+    standbys: list[Consumer] = []
+    """Every known consumer that is not shown to be active."""
+    findings: list[Finding] = []
+    next: str | None = None
+    unlisted: int | None = 0
+    """How many consumers the broker counts but no source names. None if they are not counted."""
+    evidence: list[str] = []
+    waiting_for: str | None = None
+    not_asked: str | None = None
+    """Why the queue's workers could not be asked."""
+    unknown: list[str] = []
+    """What could not be learnt, and why."""
+    parked: int | None = None
+    group: str | None = None
+    publish_rate: float | None = None
+    ack_rate: float | None = None
+    likely: Consumer | None = None
+    """Who seems to be active, while the state is `unconfirmed`."""
+    doubt: str | None = None
+    """Why the queue cannot be called healthy, even if it has no finding."""
+    oldest_age: float | None = None
+    """The age of the oldest message that is not acked, in seconds."""
+    consumer_group: str | None = None
+    """A stream has a status for each of its groups."""
+    lag: int | None = None
+    """How many of a stream's messages have not been sent to the group's active consumer."""
+    held: Held | None = None
+    """None if surely nothing is held. No other field counts held messages."""
+    holds_for: str | None = None
+    """For a `QUEUE.held`, the queue whose keys it holds."""
+
+    @property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.vhost, self.name, self.consumer_group
+
+    @property
+    def title(self) -> str:
+        return self.name if self.consumer_group is None else f"{self.name} ({self.consumer_group})"
+
+    @property
+    def backlog(self) -> int | None:
+        return self.lag if self.type == "stream" else self.ready
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.state == "unconfirmed" or self.doubt is not None
+
+    @property
+    def consumers(self) -> list[Consumer]:
+        return [self.active, *self.standbys] if self.active else self.standbys
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether messages are known to be held."""
+        return self.held is not None and self.held.doubt is None
+
+    @property
+    def live_standbys(self) -> int:
+        """A lower bound on the number of standbys that could take over."""
+        willing = (each for each in self.standbys if not (self.is_holding and each.holds is False))
+        fit = sum(each.answers is not False and not each.trouble for each in willing)
+        return fit + (self.unlisted or 0)
+
+    @property
+    def gravity(self) -> int:
+        """0 with nothing worse than a note, 1 with a warning, 2 with a critical finding."""
+        return max((finding.gravity for finding in self.findings), default=0)
+
+
+def worst_first(statuses: list[Status]) -> list[Status]:
+    return sorted(
+        statuses, key=lambda s: (-s.gravity, not s.is_undecided, s.vhost, by_number(s.title))
+    )
+
+
+def by_number(name: str) -> str:
+    """A key that sorts g.2 before g.10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)

@@ -1,0 +1,164 @@
+"""Whether a queue's consumers keep dying and coming back, which a deploy does only once.
+
+RabbitMQ keeps no history of a queue's consumers. But it does count, for ten minutes, when the queue
+redelivered and when any connection closed, and it knows since when each consumer is connected.
+"""
+
+from itertools import pairwise
+
+from sacctl.base.durations import format_duration
+from sacctl.rabbit.identity import VISITOR_TAG
+from sacctl.rabbit.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL
+from sacctl.status.logic.evidence import Evidence
+from sacctl.status.logic.line import Candidate
+from sacctl.status.logic.progress import LONGEST_PAUSE
+
+FEWEST = 5
+FEWEST_UNSEEN = 8
+"""Higher than `FEWEST`, as one look cannot know how many consumers there were before a deploy."""
+JUST_CONNECTED = 45.0
+WATCH_FOR = 12.0
+"""How long a single look goes on when only watching can tell a crash from a deploy."""
+_LEAST_CALM = 30.0
+
+
+class Turnover:
+    """Follows one queue's consumers as they come and go over successive looks."""
+
+    def __init__(self) -> None:
+        self._joined: dict[str, float | None] | None = None
+        """When each consumer came, if that is known."""
+        self._went: list[tuple[float, bool]] = []
+        """When each short-lived consumer went, and whether all had only just been replaced."""
+        self._were_all_new = False
+        self._sizes: dict[int, float] = {}
+        """For each number of consumers, when the queue last had that many."""
+
+    def note(self, evidence: Evidence, line: list[Candidate]) -> None:
+        if evidence.statistics.rows is None:
+            return
+        now, before, joined = evidence.looked, self._joined, dict[str, float | None]()
+        for each in _regulars(line):
+            if identity := each.consumer.identity:
+                age = _age(each, evidence)
+                seen_coming = None if before is None else before.get(identity, now)
+                joined[identity] = seen_coming if age is None else now - age
+        self._went = [each for each in self._went if now - each[0] < LONGEST_HISTORY]
+        self._went += [
+            (now, self._were_all_new)
+            for identity, since in (before or {}).items()
+            if identity not in joined and since is not None and now - since < LONGEST_HISTORY
+        ]
+        self._sizes = {size: at for size, at in self._sizes.items() if now - at < LONGEST_HISTORY}
+        self._sizes[len(joined)] = now
+        self._joined = joined
+        if joined:
+            self._were_all_new = were_just_replaced(evidence, line) and _closes_often(
+                evidence, line
+            )
+
+    def sign(self, evidence: Evidence, line: list[Candidate]) -> str | None:
+        """Describe the evidence that consumers keep dying, or return None if there is none."""
+        went, enough = [at for at, _ in self._went], _beyond_deploys(max(self._sizes, default=0))
+        is_often = len(went) >= enough or sum(x for _, x in self._went) >= 2
+        if is_often and _goes_on(went, evidence.looked):
+            span = format_duration(max(1, evidence.looked - went[0]))
+            return f"{len(went)} have gone in the last {span}, each soon after it had connected"
+        takeovers = _takeovers(evidence, line)
+        if evidence.closings is None or not takeovers:
+            return None
+        closings = [at for at, _ in evidence.closings.changes]
+        both = [at for at in takeovers if any(abs(at - c) <= SAMPLE_INTERVAL for c in closings)]
+        if len(both) < max(enough, FEWEST_UNSEEN):
+            return None
+        span = format_duration(_broker_time(evidence) - both[0])
+        return (
+            f"{len(both)} times in the last {span}, a connection closed and messages were "
+            "redelivered, and none of the present consumers is that old"
+        )
+
+    def is_worth_watching(self, evidence: Evidence) -> bool:
+        """A consumer that dies with no message in hand leaves no trace on its queue."""
+        return self._were_all_new and evidence.looked < WATCH_FOR
+
+
+def needs_closings(evidence: Evidence, line: list[Candidate]) -> bool:
+    """Whether it is worth asking the broker when its connections closed."""
+    return were_just_replaced(evidence, line) or bool(_takeovers(evidence, line))
+
+
+def is_hidden(evidence: Evidence, line: list[Candidate]) -> bool:
+    """Whether the queue keeps redelivering, and its consumers' ages cannot be read."""
+    ages = (_age(each, evidence) for each in _regulars(line) if each.has_connection)
+    return len(_redeliveries(evidence)) >= FEWEST_UNSEEN and None in ages
+
+
+def were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
+    """Whether all consumers are new, while the queue is not."""
+    oldest, reports = _oldest(evidence, line), evidence.statistics.trends.revisions.changes
+    if oldest is None or oldest > JUST_CONNECTED or not reports:
+        return False
+    return _broker_time(evidence) - reports[0][0] > oldest + _LEAST_CALM
+
+
+def _takeovers(evidence: Evidence, line: list[Candidate]) -> list[float]:
+    """When the queue redelivered, if a consumer's end can have been the cause each time.
+
+    A consumer that is still here can only have seen those ahead of it go. More redeliveries than
+    that in its lifetime are requeues.
+    """
+    times = _redeliveries(evidence)
+    if len(times) < FEWEST_UNSEEN or (oldest := _oldest(evidence, line)) is None:
+        return []
+    connected = _broker_time(evidence) - oldest
+    in_its_lifetime = sum(at > connected + SAMPLE_INTERVAL for at in times)
+    return times if in_its_lifetime <= len(line) + 1 else []
+
+
+def _redeliveries(evidence: Evidence) -> list[float]:
+    """When the queue redelivered, unless that has stopped."""
+    times = [at for at, step in evidence.statistics.trends.redeliveries.changes if step > 0]
+    return times if times and _goes_on(times, _broker_time(evidence)) else []
+
+
+def _closes_often(evidence: Evidence, line: list[Candidate]) -> bool:
+    closings = evidence.closings
+    return closings is not None and len(closings.changes) >= _beyond_deploys(len(line))
+
+
+def _beyond_deploys(consumers: int) -> int:
+    """More failovers than a rolling deploy and its rollback cause."""
+    return max(FEWEST, 2 * consumers + 1)
+
+
+def _goes_on(times: list[float], now: float) -> bool:
+    """Whether the next of these events is not yet overdue, allowing for pauses that double."""
+    longest = max((later - earlier for earlier, later in pairwise(times[-4:])), default=0)
+    return now - times[-1] <= min(max(_LEAST_CALM, 2.5 * longest), LONGEST_PAUSE)
+
+
+def _regulars(line: list[Candidate]) -> list[Candidate]:
+    return [each for each in line if each.consumer.tag != VISITOR_TAG]
+
+
+def _oldest(evidence: Evidence, line: list[Candidate]) -> float | None:
+    """For how long the oldest consumer has been connected. A row with no connection is new."""
+    if any(each.consumer.has_no_channel for each in line):
+        return None
+    ages = [_age(each, evidence) for each in _regulars(line) if each.has_connection]
+    return None if None in ages else max(filter(None, ages), default=0.0 if ages else None)
+
+
+def _age(candidate: Candidate, evidence: Evidence) -> float | None:
+    if candidate.answer:
+        return candidate.answer.report.connected_ago
+    connection = evidence.connections.get(candidate.consumer.connection or "")
+    if connection is None or connection.since is None or not _broker_time(evidence):
+        return None
+    return max(0.0, _broker_time(evidence) - connection.since)
+
+
+def _broker_time(evidence: Evidence) -> float:
+    """The time of the broker's last sample, so that our own clock need not agree with it."""
+    samples = evidence.statistics.trends.lengths.samples
+    return samples[-1][0] if samples else 0.0

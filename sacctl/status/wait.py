@@ -1,0 +1,97 @@
+"""Block until conditions hold, all at once."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+
+from sacctl.base.errors import AnswerIsNo, OtherBroker, Unreachable, WrongKind
+from sacctl.base.text import counted
+from sacctl.broker.management import MaybeOtherBroker
+from sacctl.host.clock import monotonic
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import Selection, not_sac_error
+from sacctl.status.logic.emptiness import Emptiness, Empty
+from sacctl.status.logic.observation import Observation
+from sacctl.status.survey import POLL, surveying
+
+
+@dataclass(frozen=True)
+class Conditions:
+    active: str | None = None
+    any_active: bool = False
+    standbys: int | None = None
+    drained: bool = False
+
+
+async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float) -> None:
+    deadline, emptiness = monotonic() + timeout, defaultdict[str, Emptiness](Emptiness)
+    unmet: list[str] | None = None
+    async with surveying(broker, Selection((name,)), for_drain=conditions.drained) as survey:
+        while unmet is None or monotonic() < deadline:
+            try:
+                async for observations in survey.looks(deadline - monotonic()):
+                    other = observations[0].evidence.no_amqp
+                    if isinstance(other, MaybeOtherBroker) and monotonic() < deadline:
+                        emptiness.clear()
+                        continue
+                    _require_sources(observations, needs_api=conditions.drained and unmet is None)
+                    unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
+                    unmet = [
+                        reason
+                        for each in _concerned(observations, conditions)
+                        for reason in _unmet(each, conditions, emptiness[each.status.name])
+                    ]
+                    if not unmet:
+                        return
+                    survey.try_again()
+            except Unreachable as failure:
+                if unmet is None:
+                    raise
+                unmet, unknown = [failure.cause], []
+                emptiness.clear()
+                survey.start_over()
+                await asyncio.sleep(POLL)
+    raise AnswerIsNo(f"timed out after {timeout:g} s", *unmet[:5], *unknown)
+
+
+def _require_sources(observations: list[Observation], needs_api: bool) -> None:
+    if isinstance(other := observations[0].evidence.no_amqp, OtherBroker):
+        raise other
+    no_api = next(filter(None, (each.evidence.no_api for each in observations)), None)
+    if no_api and needs_api:
+        raise no_api  # Nothing else counts what is unacked.
+
+
+def _concerned(observations: list[Observation], conditions: Conditions) -> list[Observation]:
+    """On a stream, wait for a named consumer only in the groups that have one of that name."""
+    if observations[0].status.type != "stream":
+        return observations
+    if conditions.drained:
+        raise WrongKind(
+            "--drained does not work on streams, which keep their messages and take no acks",
+            "`sacctl check --max-backlog 0` shows whether each group has been sent everything.",
+        )
+    name = conditions.active or ""
+    groups = {
+        each.status.consumer_group
+        for each in observations
+        if any(consumer.is_called(name) for consumer in each.status.consumers)
+    }
+    return [each for each in observations if not groups or each.status.consumer_group in groups]
+
+
+def _unmet(observation: Observation, conditions: Conditions, emptiness: Emptiness) -> list[str]:
+    status, unmet = observation.status, []
+    if conditions.drained and not isinstance(verdict := emptiness.judge(observation), Empty):
+        unmet.append(verdict.cause)
+    if conditions.active is not None or conditions.any_active or conditions.standbys is not None:
+        if status.state == "not-sac" and status.type != "stream":
+            raise not_sac_error(status.name, 0)
+        standbys = status.live_standbys
+        if status.active is None:
+            unmet.append(f"'{status.title}' has no confirmed active consumer ({status.state})")
+        elif conditions.active is not None and not status.active.is_called(conditions.active):
+            unmet.append(f"'{status.title}' has {status.active.label} active")
+        elif standbys < (conditions.standbys or 0):
+            unmet.append(f"'{status.title}' has {counted(standbys, 'standby')}")
+    return unmet

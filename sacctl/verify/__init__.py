@@ -1,0 +1,1 @@
+"""`verify`: the checker, and the readers of logs."""

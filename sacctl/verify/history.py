@@ -1,0 +1,201 @@
+"""What consumers did, stored compactly enough to judge millions of messages."""
+
+import copy
+import heapq
+import re
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sacctl.verify.failovers import Stretch, Told
+
+Sequence = tuple[str, str | None, str | None]
+"""What is numbered on its own: the queue or group, the test run, and the key."""
+
+REDELIVERED, PARKED, INTERRUPTED, REWRITTEN, SET_ASIDE, HELD = 1, 2, 4, 8, 16, 32
+UNNUMBERED = -1
+_LARGEST_NUMBER = 2**62
+
+
+@dataclass(slots=True)
+class Lane:
+    """One consumer's records for one queue in one file. The file's order is their order."""
+
+    file: str
+    consumer: str
+    queue: str
+    started: "array[float]" = field(default_factory=lambda: array("d"))
+    finished: "array[float]" = field(default_factory=lambda: array("d"))
+    line: "array[int]" = field(default_factory=lambda: array("I"))
+    sequence: "array[int]" = field(default_factory=lambda: array("i"))
+    seq: "array[int]" = field(default_factory=lambda: array("q"))
+    turn: "array[int]" = field(default_factory=lambda: array("I"))
+    """0 where the record names no turn."""
+    flags: "array[int]" = field(default_factory=lambda: array("B"))
+
+    def batch_of(self, row: int) -> tuple[str, str, int, float, float]:
+        """What the records of one batch have in common."""
+        return self.consumer, self.queue, self.turn[row], self.started[row], self.finished[row]
+
+    def with_rows(self, rows: Collection[int]) -> "Lane":
+        lane = Lane(self.file, self.consumer, self.queue)
+        for name in "started", "finished", "line", "sequence", "seq", "turn", "flags":
+            getattr(lane, name).extend(map(getattr(self, name).__getitem__, rows))
+        return lane
+
+
+@dataclass(slots=True)
+class OtherOrder:
+    """An order that a lane's records may really have had."""
+
+    lane: Lane
+    cause: str
+    is_one_consumer: bool = False
+    """If true, a file that is faultless in its own order shows that only the clock was wrong."""
+
+
+Place = tuple[Lane, int]
+
+
+@dataclass(slots=True)
+class Entry:
+    """One attempt at a message."""
+
+    queue: str
+    consumer: str
+    started: float
+    finished: float
+    sequence: Sequence | None = None
+    seq: int = 0
+    total: int | None = None
+    run_count: int | None = None
+    turn: str | None = None
+    redelivered: bool = False
+    parked: bool = False
+    interrupted: bool = False
+    """Whether the attempt never ended. Then `finished` is its last sign of life."""
+    held: bool = False
+    rewritten: bool = False
+    """Whether the record was written again, as a log rotation may have lost the first."""
+    set_aside: bool = False
+    """Whether the message is from a `.parked` queue, whose numbers form no unbroken sequence."""
+
+
+class History:
+    def __init__(self) -> None:
+        self.sequences: dict[Sequence, int] = {}
+        self.totals: dict[int, int] = {}
+        self.run_counts: dict[tuple[str, str | None], int] = {}
+        self.cut_lines = self.skipped_lines = 0
+        self.other_orders: list[OtherOrder] = []
+        self.doubt: str | None = None
+        """Why these records allow no verdict."""
+        self.doubt_of_loss: str | None = None
+        """Why a message that is missing from the records may still have been handled."""
+        self.shows_holding = True
+        """Whether the records mark messages from `QUEUE.held`. An application's logs do not."""
+        self.told: dict[int, Told] = {}
+        self._has_rewritten = False
+        self._lanes: dict[tuple[str, str, str], Lane] = {}
+        self._turns: dict[str | None, int] = {None: 0}
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [self._lanes[where] for where in sorted(self._lanes)]
+
+    def replace(self, lane: Lane) -> None:
+        self._lanes[lane.file, lane.consumer, lane.queue] = lane
+
+    def in_other_order(self) -> "History":
+        other = copy.copy(self)
+        other._lanes = dict(self._lanes)
+        for each in self.other_orders:
+            other.replace(each.lane)
+        return other
+
+    def add(self, file: str, line: int, entry: Entry) -> None:
+        where = file, entry.consumer, entry.queue
+        lane = self._lanes.get(where) or self._lanes.setdefault(where, Lane(*where))
+        index = UNNUMBERED
+        if entry.sequence is not None:
+            index = self.sequences.setdefault(entry.sequence, len(self.sequences))
+            if entry.total is not None:
+                self.totals[index] = entry.total
+            if entry.run_count is not None:
+                self.run_counts[entry.sequence[:2]] = entry.run_count
+        lane.started.append(entry.started)
+        lane.finished.append(entry.finished)
+        lane.line.append(line)
+        lane.sequence.append(index)
+        lane.seq.append(entry.seq)
+        lane.turn.append(self._turns.setdefault(entry.turn, len(self._turns)))
+        lane.flags.append(
+            REDELIVERED * entry.redelivered
+            | PARKED * entry.parked
+            | INTERRUPTED * entry.interrupted
+            | REWRITTEN * entry.rewritten
+            | HELD * entry.held
+            | SET_ASIDE * entry.set_aside
+        )
+        self._has_rewritten |= entry.rewritten
+
+    def note_event(
+        self, event: str, queue: str, consumer: str, turn: str, time: float, cause: str | None
+    ) -> None:
+        number = self._turns.setdefault(turn, len(self._turns))
+        told = self.told.setdefault(number, Told())
+        if event == "active":
+            told.stretch = Stretch(queue, consumer, number, time, time)
+        elif event in ("left", "lost"):
+            told.cause = cause or event
+        elif told.stretch:
+            told.stretch.finished = max(told.stretch.finished, time)
+        if event == "failed":
+            told.first_failure = min(told.first_failure, time)
+            told.last_failure = max(told.last_failure, time)
+
+    def in_order(self) -> Iterator[Place]:
+        """Every record by its start. Ties go to the lower number, never to the order of files."""
+        lanes = self.lanes
+        endings = Counter(lane.batch_of(-1) for lane in lanes if lane.turn[-1])
+
+        def keyed(rank: int, lane: Lane) -> Iterator[tuple[float, int, int, int]]:
+            # Where rotation has cut a batch in two, the file that ends with it goes first.
+            first = lane.batch_of(0)
+            is_sequel = endings[first] > (first == lane.batch_of(-1))
+            yield lane.started[0], lane.seq[0] + is_sequel * 2 * _LARGEST_NUMBER, rank, 0
+            for row in range(1, len(lane.started)):
+                yield lane.started[row], lane.seq[row], rank, row
+
+        merged = heapq.merge(*(keyed(rank, lane) for rank, lane in enumerate(lanes)))
+        places = ((lanes[rank], row) for _, _, rank, row in merged)
+        return self._once_each(places) if self._has_rewritten else places
+
+    def _once_each(self, places: Iterator[Place]) -> Iterator[Place]:
+        """A rewritten record counts only if no other record of that attempt does."""
+
+        def attempt(lane: Lane, row: int) -> tuple[float, int, int, int]:
+            return lane.started[row], lane.turn[row], lane.sequence[row], lane.seq[row]
+
+        rewritten = {
+            attempt(lane, row)
+            for lane in self.lanes
+            for row, flags in enumerate(lane.flags)
+            if flags & REWRITTEN
+        }
+        counted = set()
+        for place in places:
+            if (key := attempt(*place)) not in counted:
+                yield place
+            if key in rewritten:
+                counted.add(key)
+
+
+def whole_number(value: Any) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and abs(value) < _LARGEST_NUMBER else None

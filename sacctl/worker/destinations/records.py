@@ -1,0 +1,48 @@
+"""The one way from a worker to its log and its stdout."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from sacctl.base.errors import BadUsage, SacctlError
+from sacctl.host.output import Output
+from sacctl.rabbit.records import Record
+from sacctl.worker.logic.events import Event, OfSubscription, OutputFailed
+
+
+class RecordWriter:
+    def __init__(self, output: Output, report: Callable[[Event], None]) -> None:
+        self._output, self._report = output, report
+
+    def write(
+        self, records: list[Record], done: OfSubscription, only_copy: bool, may_block: bool
+    ) -> Event | None:
+        """Write records, then report `done` or OutputFailed, or return it if known at once.
+
+        With `may_block`, a slow disk can hold up nothing else, so a thread is not worth its cost.
+        """
+        output = self._output
+        try:
+            if may_block and output.write_now(records):
+                return done
+            return done if output.write(records, only_copy, partial(self._written, done)) else None
+        except OSError as error:
+            return OutputFailed(done.tag, write_failure(error))
+
+    async def note(self, record: Record) -> None:
+        """Write a record on which no ack waits. Raises OSError."""
+        written: asyncio.Future[OSError | None] = asyncio.get_running_loop().create_future()
+        is_done = self._output.write([record], False, written.set_result)
+        if not is_done and (error := await asyncio.shield(written)):
+            raise error
+
+    def _written(self, done: OfSubscription, error: OSError | None) -> None:
+        self._report(OutputFailed(done.tag, write_failure(error)) if error else done)
+
+
+def write_failure(error: OSError) -> SacctlError | None:
+    """Return the error to exit with, or None if the reader has merely closed the pipe."""
+    if isinstance(error, BrokenPipeError):
+        return None
+    cause = f"cannot write to {error.filename or 'the log'}: {error.strerror}"
+    return BadUsage(cause, "The message is still queued.")

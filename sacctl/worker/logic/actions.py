@@ -1,0 +1,283 @@
+"""What a worker decides to do. An action that takes time ends in an event that reports back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sacctl.base.errors import SacctlError
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.held_records import Commit, Copy, Probe
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import Notice
+from sacctl.rabbit.queues import Queue
+from sacctl.rabbit.returns import Circuit
+from sacctl.worker.logic.events import LimitMark
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a message has come from."""
+
+    tag: str
+    queue: str
+    group: str | None
+    turn: str
+
+
+@dataclass(slots=True)
+class Inspect:
+    """Ends in `Inspected`. It replaces an earlier inspection that has not ended."""
+
+    tag: str
+    behaviour: Behaviour
+    after: float = 0.0
+
+
+@dataclass(slots=True)
+class Subscribe:
+    """Ends in `Subscribing` and then `Subscribed`, or in `Lost`."""
+
+    tag: str
+    behaviour: Behaviour
+    prefetch: int
+    lifts_timeout: bool
+
+
+@dataclass(slots=True)
+class Prove:
+    """Ends in `Proved`, if the queue still takes commands from our node."""
+
+    tag: str
+    urgent: bool = False
+
+
+class Ping:
+    """Ends in `Pinged`, which shows a live connection and nothing about any queue."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """Ends in `AttemptEnded` or `OutputFailed`."""
+
+    origin: Origin
+    job: int
+    deliveries: list[Delivery]
+    number: int
+
+
+@dataclass(slots=True)
+class Interrupt:
+    """Ends in `AttemptEnded`, which is a failure unless the attempt had ended already."""
+
+    tag: str
+    job: int
+    reason: str
+
+
+@dataclass(slots=True)
+class Park:
+    """Ends in `Parked` or `ParkingFailed`."""
+
+    tag: str
+    job: int
+    queue: Queue
+    delivery: Delivery
+    reason: str
+    attempts: int
+
+
+@dataclass(slots=True)
+class Record:
+    """Put the job's last attempt into the log. Ends in `Recorded` or `OutputFailed`."""
+
+    tag: str
+    job: int
+    count: int
+    """How many of the job's messages are finished."""
+    parked_for: str | None
+
+
+@dataclass(slots=True)
+class Ack:
+    """Ack `count` messages: `delivery_tag`, perhaps with all before it, and the `others`."""
+
+    tag: str
+    delivery_tag: int
+    count: int
+    and_earlier: bool
+    more_at_once: bool
+    others: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class PauseTimeout:
+    """Hide the unacked messages from the broker's consumer timeout, or stop doing so."""
+
+    tag: str
+    is_paused: bool
+
+
+@dataclass(slots=True)
+class Wake:
+    """Ends in `Woken`."""
+
+    tag: str
+    after: float
+
+
+@dataclass(slots=True)
+class StopDestination:
+    """Ends in `DestinationStopped`. Unless `at_once`, an idle handler gets time to exit."""
+
+    tag: str
+    at_once: bool
+
+
+@dataclass(slots=True)
+class Settle:
+    """Ends in `Settled` or `Lost`. With `by_commit`, a majority must have applied our acks."""
+
+    tag: str
+    by_commit: bool
+
+
+@dataclass(slots=True)
+class Leave:
+    """Close the channel with no cancel, so that unacked messages go back first. Ends in `Left`."""
+
+    tag: str
+    last_ack: int | None = None
+    """A delivery tag to ack after a cancel, which then leaves nothing unacked."""
+    circuit: Circuit | None = None
+    """How to go round the queue's returned messages before closing, if that is needed."""
+    after_standbys: bool = False
+    """Whether to give the standbys a moment to leave first, so that they spend no return."""
+
+
+@dataclass(slots=True)
+class Count:
+    """Ends in `Counted`, which says whether the queue has more than it has delivered."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class GoRound:
+    """Go round the returned messages before any of them starts. Ends in `WentRound`."""
+
+    tag: str
+    circuit: Circuit
+
+
+@dataclass(slots=True)
+class MarkLimit:
+    """Tell later workers that this queue is close to its delivery limit. None removes the mark.
+
+    Ends in `LimitMarked`, whether or not that worked.
+    """
+
+    queue: str
+    mark: LimitMark | None
+
+
+@dataclass(slots=True)
+class LookForHeldKeys:
+    """Ends in `HeldKeysSeen`, which repeats `asked`."""
+
+    tag: str
+    asked: float
+    after: float = 0.0
+
+
+@dataclass(slots=True)
+class InspectHeld:
+    """Ends in `HeldInspected`."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class RejoinHeld:
+    """Declare `QUEUE.held` again, and subscribe to it. Ends in `HeldRejoined` or `Lost`."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class ReadHeldMark:
+    """Ends in `HeldMark`. Reads and sets of the mark are answered in the order of the requests."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class SetHeldMark:
+    """Ends in `HeldMark`."""
+
+    tag: str
+    is_marked: bool
+
+
+@dataclass(slots=True)
+class WriteHeld:
+    """Ends in `HeldWritten`, once `QUEUE.held` has confirmed all the contents."""
+
+    tag: str
+    contents: Sequence[Copy | Commit | Probe]
+    is_active: bool
+    """Whether we are the queue's active consumer. If we are, and the contents do not come back,
+    `HeldCancelled` follows. If we are not, the write waits out an alarm."""
+
+
+@dataclass(slots=True)
+class AckHeld:
+    tag: str
+    delivery_tags: list[int]
+
+
+@dataclass(slots=True)
+class SettleHeld:
+    """Ends in `HeldSettled`, once `QUEUE.held` has applied all acks so far."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class SetDeadline:
+    """When the guardian is to kill all handlers."""
+
+    at: float
+
+
+@dataclass(slots=True)
+class Send:
+    notice: Notice
+    topics: list[str]
+
+
+@dataclass(slots=True)
+class Tell:
+    """A line for the user, or with no text only an event for `--events`."""
+
+    text: str
+    event: str = "note"
+    details: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Disconnect:
+    """Drop the connection, because the lease has lapsed."""
+
+    term: float
+
+
+@dataclass(slots=True)
+class ShutDown:
+    failure: SacctlError | None
+
+
+Action = (
+    Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
+    | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
+    | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
+    | LookForHeldKeys | InspectHeld | RejoinHeld | Count | GoRound
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""`--hold`: setting a failing key's messages aside, and resuming them in order."""

@@ -1,0 +1,99 @@
+"""What a subscription knows of the mark of held keys, and of the settings of `QUEUE.held`."""
+
+from math import inf
+
+from sacctl.worker.logic import actions, events
+from sacctl.worker.logic.context import Context
+
+SOON, AGAIN = 1.0, 5.0
+"""How often to set the mark and read the settings, as others can change both at any time."""
+SETTINGS_LAST = 3 * AGAIN
+
+
+class Mark:
+    def __init__(self, context: Context, tag: str) -> None:
+        self.is_set: bool | None = None
+        self.failure: str | None = None
+        self._context, self._tag = context, tag
+        self._unanswered, self._answered_at = 0, -inf
+
+    @property
+    def is_known(self) -> bool:
+        return self.is_set is not None and not self._unanswered
+
+    def is_surely(self, is_set: bool) -> bool:
+        return self.is_set is is_set and not self._unanswered
+
+    def read(self, forget: bool = False) -> None:
+        self._unanswered += 1
+        self.is_set = None if forget else self.is_set
+        self._context.do(actions.ReadHeldMark(self._tag))
+
+    def read_again(self) -> None:
+        if self._may_ask:
+            self.read()
+
+    def keep_set(self) -> None:
+        if not self.is_set or self._context.now >= self._answered_at + AGAIN:
+            self.change(True)
+
+    def change(self, is_set: bool) -> None:
+        if self._may_ask:
+            self._unanswered += 1
+            self.is_set = True if is_set and self.is_set else None
+            self._context.do(actions.SetHeldMark(self._tag, is_set))
+
+    def hear(self, answer: events.HeldMark) -> None:
+        self._unanswered, self._answered_at = self._unanswered - 1, self._context.now
+        self.is_set, self.failure = answer.is_marked, answer.cause
+
+    @property
+    def _may_ask(self) -> bool:
+        has_paused = not self.failure or self._context.now >= self._answered_at + SOON
+        return has_paused and not self._unanswered
+
+
+class Settings:
+    def __init__(self, context: Context, tag: str) -> None:
+        self._context, self._tag = context, tag
+        self._is_asking, self._position = False, 0
+        self.forget()
+
+    def forget(self) -> None:
+        self._found: events.HeldInspected | None = None
+        self._read_at = self._known_until = -inf
+
+    @property
+    def are_read(self) -> bool:
+        return self._found is not None
+
+    @property
+    def are_safe(self) -> bool:
+        return self.risk is None and self._context.now < self._known_until
+
+    @property
+    def risk(self) -> str | None:
+        return self._found.risk if self._found else None
+
+    @property
+    def may_limit(self) -> bool:
+        return self._found is not None and self._found.may_limit
+
+    @property
+    def may_expire(self) -> bool:
+        return self._found is not None and self._found.may_expire
+
+    def refresh(self, position: int) -> None:
+        """`position` is that of the last copy, and shows whether more are being written."""
+        pause = AGAIN if self.are_safe and position == self._position else SOON
+        if not self._is_asking and self._context.now >= self._read_at + pause:
+            self._is_asking, self._position = True, position
+            self._context.do(actions.InspectHeld(self._tag))
+
+    def hear(self, found: events.HeldInspected) -> None:
+        now, self._is_asking = self._context.now, False
+        self._read_at = now
+        if found.is_known:
+            self._found, self._known_until = found, now + SETTINGS_LAST
+        elif now >= self._known_until:
+            self._found = found

@@ -1,0 +1,226 @@
+"""When a successor may start, by what workers tell each other of who is at work.
+
+RabbitMQ promotes a standby before the old consumer can have heard of it. So a worker says when it
+starts on a queue and when it has stopped, and its successor waits for that word.
+"""
+
+from math import inf
+
+from sacctl.rabbit.behaviour import SPLIT_HORIZON
+from sacctl.rabbit.identity import parse_identity
+from sacctl.rabbit.protocol import Promoted, Stopped, Takeover, Working, address_of
+from sacctl.worker.logic.actions import Origin, Send
+from sacctl.worker.logic.context import Context
+from sacctl.worker.logic.events import ControlChanged, Vanished
+from sacctl.worker.logic.proofs import Proofs
+from sacctl.worker.logic.subscription import Subscription
+from sacctl.worker.logic.turn import Stage, Turn
+
+WORD_LASTS = 2.0
+"""How long a `Stopped` is trusted. Later, another library's consumer may have come and gone."""
+GREETING = 1.0
+"""How long a distant worker may take to tell a newcomer that it is at work."""
+NEAR = 0.01
+"""With a shorter round trip and no handler, a worker stops before its successor could ask."""
+ECHO_PATIENCE = 0.25
+FIRST_QUESTION, LAST_QUESTION = 0.01, 1.0
+Word = Working | Stopped | Takeover | Promoted | Vanished
+
+
+class Succession:
+    def __init__(self, context: Context) -> None:
+        self.can_speak = False
+        self._context = context
+        self._holders: dict[str, Working] = {}
+        self._vanished_at: dict[str, float] = {}
+        self._stopped_at: dict[str, float] = {}
+        self._gone_round: set[str] = set()
+        self._up_to_date: set[str] = set()
+        self._greeted_at: float | None = None
+        self._is_answered = False
+        self._announced: dict[str, tuple[Origin, float]] = {}
+        """Our last `Working` on each queue: its turn, and how long a successor should wait."""
+        self._echoed: dict[str, tuple[Origin, float]] = {}
+
+    def control_changed(self, change: ControlChanged) -> None:
+        self.can_speak = change.is_open
+        if change.is_open:
+            self._up_to_date.clear()
+            self._stopped_at.clear()
+            now, is_careful = self._context.now, self._context.rules.takeover_delay > 0
+            self._greeted_at = now if change.has_company and is_careful else None
+        else:  # An answer can come before the channel counts as open.
+            self._is_answered = False
+
+    # What we wait for
+
+    def note_answer(self) -> None:
+        self._is_answered = True
+
+    def knows_predecessor(self, queue: str) -> bool:
+        """Whether the queue's last consumer was a worker, and so had no larger prefetch."""
+        last = self._stopped_at.get(queue, -inf)
+        if queue in self._gone_round:
+            self._gone_round.remove(queue)
+            return True
+        return queue in self._holders or last > self._context.now - WORD_LASTS
+
+    def note_gone_round(self, queue: str) -> None:
+        """The worker has left the returns in order, and is about to take them all."""
+        self._gone_round.add(queue)
+
+    def note_listed(self, queue: str, tag: str, term: float) -> None:
+        """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
+        worker, me = parse_identity(tag), self._context.identity
+        may_ask = self.can_speak and self._context.rules.has_handler
+        if worker and worker.id != me.id and may_ask and queue not in self._up_to_date:
+            self._forget(queue)
+            self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
+
+    def hear(self, word: Word, ours: Subscription | None, proofs: Proofs | None) -> bool:
+        """`ours` is our subscription to the word's queue. True if `ours` has been replaced."""
+        turn, me = ours.turn if ours else None, self._context.identity
+        match word:
+            case Working() if word.worker != me.id:
+                is_new = word.tag != getattr(self._holders.get(word.queue), "tag", None)
+                self._forget(word.queue)
+                self._holders[word.queue] = word
+                self._up_to_date.add(word.queue)
+                # The other worker may have spoken before our echo came.
+                _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
+                # Nobody would tell a turn that has yet to announce itself that it was replaced.
+                return is_new and ours is not None and ours.waits_for_held_queue
+            case Working() if turn and word.tag == turn.origin.tag:
+                self._echoed[word.queue] = turn.origin, word.term
+                if turn.stage is Stage.ANNOUNCED:
+                    turn.hear_echo()
+            case Stopped() if not word.tag.startswith(me.label):
+                self._note_stopped(word)
+                _reconsider(turn, Stage.WAITING)
+                if ours and turn and turn.stage is Stage.WORKING:
+                    self.announce(ours, proofs)  # The late `Stopped` implied that nobody works.
+            case Vanished(question):
+                if (holder := self._holders.get(question.queue)) and holder.tag == question.tag:
+                    self._vanished_at.setdefault(question.queue, self._context.now)
+                _reconsider(turn, Stage.WAITING)
+            case Takeover() if ours and ours.tag == word.tag and not ours.has_stopped:
+                return True
+            case Takeover():
+                topics = ours.topics if ours else sorted({word.queue, self._context.rules.name})
+                other = None if word.queue in self._vanished_at else self._holders.get(word.queue)
+                self._context.do(Send(Stopped(word.queue, word.tag, other), topics))
+            case Promoted() if turn and turn.origin.tag != word.successor:
+                return turn.claimed is not None
+        return False
+
+    def _note_stopped(self, notice: Stopped) -> None:
+        holder, other = self._holders.get(notice.queue), notice.other
+        if (holder or notice).tag == notice.tag:
+            self._forget(notice.queue)
+            if holder and other and other.worker != self._context.identity.id:
+                self._holders[notice.queue] = other
+            else:
+                self._stopped_at[notice.queue] = self._context.now
+
+    def take_over(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> bool:
+        """Whether a turn that has not begun its work may do so now."""
+        if turn.stage is Stage.WAITING:
+            self._claim_or_pause(subscription, turn, proofs)
+        if turn.claimed is None or not turn.has_work:
+            return False
+        # With no echo we may be cut off, and then a successor cannot know of us.
+        return turn.stage is Stage.CLEARED or proofs.lease.is_proven_since(turn.claimed)
+
+    def _claim_or_pause(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
+        queue, now, term = subscription.queue, self._context.now, proofs.lease.term
+        wait, absentees_may_work = self._free_at(queue, turn.began) - now, 0.0
+        if queue not in self._up_to_date and self._greeted_at is not None:
+            # If nobody answers, the others may be at work on nodes that ours has lost.
+            absentees_may_work = 0.0 if self._is_answered else self._greeted_at + term - now
+            wait = max(wait, self._greeted_at + GREETING - now, absentees_may_work)
+        # A predecessor that returned nothing was at work on nothing.
+        is_redelivered = subscription.has_inherited
+        if wait <= 0 or not is_redelivered:
+            self._forget(queue)
+            self._up_to_date.add(queue)
+            patience = ECHO_PATIENCE + 2 * proofs.round_trip
+            if is_redelivered:
+                # With no echo we may be deaf, and only a lease has surely stopped the predecessor.
+                patience = max(patience, turn.began + term - now)
+            # Our own successor has to know of us before we start. The echo shows that it does.
+            turn.claim(patience if self._say_working(subscription, turn, proofs) else None)
+            return
+        holder = self._holders.get(queue)
+        if absentees_may_work > 0:
+            self._context.do(Send(Promoted(queue, subscription.tag), subscription.topics))
+        elif holder and queue not in self._vanished_at:
+            self._context.do(Send(Takeover(queue, holder.tag), [address_of(holder.worker)]))
+        else:
+            turn.pause(wait)
+            return
+        # Often again near the end, when a link that returns could still renew the holder's lease.
+        turn.pause(min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.began, wait) / 2)))
+
+    def _forget(self, queue: str) -> None:
+        for table in self._holders, self._vanished_at, self._stopped_at:
+            table.pop(queue, None)
+
+    def _free_at(self, queue: str, promoted: float) -> float:
+        """When the predecessor can be taken to have stopped, unless more is heard before."""
+        delay = self._context.rules.takeover_delay
+        if holder := self._holders.get(queue):
+            if queue not in self._vanished_at:
+                return promoted + holder.term
+            return max(promoted, self._vanished_at[queue]) + delay + holder.round_trip
+        if queue in self._stopped_at and self._stopped_at[queue] > promoted - WORD_LASTS:
+            return promoted
+        return promoted + delay
+
+    # What we say
+
+    def announce(self, subscription: Subscription, proofs: Proofs | None) -> None:
+        """Tell the other workers again that this subscription is at work, if it is."""
+        turn = subscription.turn
+        if proofs and turn and turn.claimed is not None and not subscription.has_stopped:
+            self._say_working(subscription, turn, proofs)
+
+    def _say_working(
+        self, subscription: Subscription, turn: Turn, proofs: Proofs, patience: float = 0.0
+    ) -> bool:
+        """Send `Working`. False if there is no control channel, or no need to send it."""
+        context, queue = self._context, subscription.queue
+        if not (self.can_speak and (context.rules.has_handler or proofs.round_trip > NEAR)):
+            return False
+        patience = max(patience, proofs.lease.term, _of_turn(self._announced, turn))
+        self._announced[queue] = turn.origin, patience
+        word = Working(queue, subscription.tag, context.identity.id, patience, proofs.round_trip)
+        context.do(Send(word, subscription.topics))
+        return True
+
+    def has_announced(self, turn: Turn) -> bool:
+        return _of_turn(self._announced, turn) > 0
+
+    def ask_for_patience(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> float:
+        """Ask successors to wait longer, as proofs are late. Returns how long they would now."""
+        if _of_turn(self._announced, turn) < SPLIT_HORIZON:
+            self._say_working(subscription, turn, proofs, SPLIT_HORIZON)
+        # A worker that has never had a control channel is not waited for in any case.
+        return _of_turn(self._echoed, turn) if self.has_announced(turn) else SPLIT_HORIZON
+
+    def say_stopped(self, subscription: Subscription) -> None:
+        turn = subscription.turn
+        if turn and (turn.claimed is not None or self.has_announced(turn)):
+            word = Stopped(subscription.queue, subscription.tag)
+            self._note_stopped(word)
+            self._context.do(Send(word, subscription.topics))
+
+
+def _reconsider(turn: Turn | None, *stages: Stage) -> None:
+    if turn and turn.stage in stages:
+        turn.wait_for_predecessor()
+
+
+def _of_turn(words: dict[str, tuple[Origin, float]], turn: Turn) -> float:
+    """The patience that was asked for this very turn, or 0."""
+    origin, patience = words.get(turn.origin.queue, (None, 0.0))
+    return patience if origin is turn.origin else 0.0

@@ -1,0 +1,121 @@
+"""What a worker has done so far, and how it is doing now."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+import msgspec
+
+from sacctl.rabbit.held_records import most_telling
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import HeldKey
+from sacctl.worker.logic.events import Outcome
+from sacctl.worker.logic.job import Job
+from sacctl.worker.logic.subscription import Subscription
+
+BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800
+"""Upper bounds of a handler's time, in seconds."""
+PRIORITIES_KEPT = 3600.0
+"""How long a priority is reported, so that its finding ends once publishers are mended."""
+MOST_KEYS_COMPARED = 500
+Role = Literal["active", "waiting", "out"]
+
+
+class QueueVitals(msgspec.Struct):
+    done: int = 0
+    parked: int = 0
+    failed_attempts: int = 0
+    takeovers: int = 0
+    role: Role = "out"
+    in_hand: int = 0
+    oldest: float = 0.0
+    is_at_limit: bool = False
+    held_keys: int = 0
+    held: int = 0
+    oldest_held: list[HeldKey] = []
+
+
+class Vitals(msgspec.Struct):
+    is_ready: bool
+    has_control_channel: bool
+    reconnects: int
+    queues: dict[str, QueueVitals]
+    attempts: list[int]
+    """How many attempts ended in each of the `BUCKETS`, and beyond the last."""
+    handler_seconds: float
+    is_unfit: bool = False
+
+
+class Tally:
+    def __init__(self, name: str) -> None:
+        self.queues = {name: QueueVitals()}
+        """By queue. A group's entry is replaced by its partitions' once they are known."""
+        self.heads: Counter[str] = Counter()
+        self._priorities: defaultdict[str, dict[int | None, float]] = defaultdict(dict)
+        """By queue, when each priority was last seen."""
+        self._connections, self._seconds = 0, 0.0
+        self._attempts = [0] * (len(BUCKETS) + 1)
+
+    def connected(self, queues: Iterable[str]) -> None:
+        self._connections += 1
+        self.queues = {queue: self.queues.get(queue) or QueueVitals() for queue in queues}
+
+    def delivered(self, queue: str, deliveries: list[Delivery], now: float) -> None:
+        seen = self._priorities[queue]
+        for delivery in deliveries:
+            seen[delivery.properties.get("priority")] = now
+
+    def priorities(self, now: float) -> dict[str, list[int | None]]:
+        return {
+            queue: [priority for priority, at in seen.items() if now - at < PRIORITIES_KEPT]
+            for queue, seen in self._priorities.items()
+        }
+
+    def attempted(self, queue: str, outcome: Outcome, seconds: float) -> None:
+        if outcome in (Outcome.DONE, Outcome.FAILED, Outcome.REJECTED):
+            self._attempts[bisect_left(BUCKETS, seconds)] += 1
+            self._seconds += seconds
+            self.queues[queue].failed_attempts += outcome is not Outcome.DONE
+
+    def finished(self, queue: str, job: Job, is_head: bool) -> None:
+        counts = self.queues[queue]
+        self.heads[queue] += is_head
+        if job.must_park:
+            counts.parked += 1
+        else:
+            counts.done += len(job.deliveries)
+
+    def vitals(
+        self,
+        subscriptions: Iterable[Subscription],
+        at_limit: Collection[str],
+        may_be_ready: bool,
+        has_control_channel: bool,
+        now: float,
+    ) -> Vitals:
+        queues = {
+            queue: msgspec.structs.replace(counts, is_at_limit=queue in at_limit)
+            for queue, counts in self.queues.items()
+        }
+        for each in subscriptions:
+            if each.confirmed is not None and each.is_open:
+                vitals, jobs = queues[each.queue], each.turn.live_jobs if each.turn else []
+                vitals.role = "active" if each.turn else "waiting"
+                vitals.in_hand = sum(job.size for job in jobs)
+                vitals.oldest = round(now - min((job.taken for job in jobs), default=now), 3)
+                may_be_ready &= each.may_take_over and (not each.hold or each.hold.can_work)
+                if each.hold and each.held_report:
+                    vitals.held_keys, vitals.held = len(each.hold.keys), len(each.hold.window.held)
+                    vitals.oldest_held = most_telling(
+                        each.held_report.oldest(now, MOST_KEYS_COMPARED)
+                    )
+        is_in_line = all(each.role != "out" for each in queues.values())
+        return Vitals(
+            is_ready=may_be_ready and is_in_line and not at_limit,
+            has_control_channel=has_control_channel,
+            reconnects=max(0, self._connections - 1),
+            queues=queues,
+            attempts=self._attempts,
+            handler_seconds=self._seconds,
+        )

@@ -1,0 +1,154 @@
+"""A subscription's unacked messages, and which of them may start.
+
+A job reserves the keys of its messages, so each key's messages go in queue order, and never in two
+jobs at once. Messages with no key go alone, after all that came before them. So with no key to
+read, there is one job at a time.
+"""
+
+from collections import deque
+from collections.abc import Container, Iterable, Iterator, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import count, islice
+
+from sacctl.rabbit.messages import Delivery
+from sacctl.worker.logic.rules import BATCH_BYTES
+
+_PAST_ALL_TAGS = 2**63
+
+
+class Window:
+    def __init__(self) -> None:
+        self.held: dict[int, Delivery] = {}
+        """The unacked messages by delivery tag, in queue order."""
+        self.watched: Container[str | None] = ()
+        self.watched_waiting: set[str] = set()
+        """The `watched` keys for which messages have come."""
+        self._by_key: dict[str, deque[Delivery]] = {}
+        self._free_keys: list[tuple[int, str]] = []
+        """A heap of the keys that no job has reserved, by the tag of their oldest message."""
+        self._places_at_back = count(_PAST_ALL_TAGS)
+        self._behind: deque[Delivery] = deque()
+        """The first message whose key is missing or unread, and all that came after it."""
+        self.is_alone = False
+        """Whether messages with no key are in hand."""
+
+    @property
+    def oldest(self) -> Delivery:
+        return next(iter(self.held.values()))
+
+    @property
+    def oldest_timestamp(self) -> int | None:
+        stated = self.oldest.properties.get("timestamp") if self.held else None
+        return stated if stated and stated < 2**63 else None
+
+    @property
+    def first_keyless(self) -> Delivery | None:
+        first = self._behind[0] if self._behind else None
+        return first if first and first.key is None and not first.key_is_unread else None
+
+    @property
+    def can_start(self) -> bool:
+        if self._free_keys:
+            return True
+        is_next = self._behind and not (self._by_key or self.is_alone)
+        return bool(is_next and self.first_keyless)
+
+    @property
+    def next_to_start(self) -> Delivery:
+        return self._by_key[self._free_keys[0][1]][0] if self._free_keys else self._behind[0]
+
+    @property
+    def busiest_key(self) -> tuple[str, int]:
+        lengths = ((key, len(deliveries)) for key, deliveries in self._by_key.items())
+        return max(lengths, key=lambda pair: pair[1], default=("", 0))
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            self.held[delivery.tag] = delivery
+        self._behind.extend(deliveries)
+        self.admit()
+
+    def renumber(self, again: list[Delivery]) -> None:
+        """The same messages have been delivered anew, before any of them has started."""
+        tags = dict(zip(self.held, (each.tag for each in again), strict=True))
+        for old, new in zip(self.held.values(), again, strict=True):
+            old.tag, old.headers, old.wire_properties = new.tag, new.headers, new.wire_properties
+        self.held = {each.tag: each for each in self.held.values()}
+        self._free_keys = [(tags[tag], key) for tag, key in self._free_keys]
+
+    def of_key(self, key: str | None) -> Sequence[Delivery]:
+        return self._behind if key is None else self._by_key.get(key, ())
+
+    def reserve(self, keys: Iterable[str]) -> None:
+        """Keep keys that no job has from starting until `release`, new messages included."""
+        keys = set(keys)
+        if any(key in self._by_key for key in keys):
+            self._free_keys = [each for each in self._free_keys if each[1] not in keys]
+            heapify(self._free_keys)
+        for key in keys:
+            self._by_key.setdefault(key, deque())
+
+    def upcoming(self) -> Iterator[Delivery]:
+        """The messages that `take` will give, for a worker without `--key`."""
+        return iter(self._behind)
+
+    def take(self, most: int = 1) -> list[Delivery]:
+        """Take the oldest messages that can start, and reserve their keys until `release`."""
+        if self._free_keys:
+            return self._take_by_keys(most)
+        self.is_alone, taken, size = True, list[Delivery](), 0
+        for delivery in islice(self._behind, most):
+            size += len(delivery.body) + len(delivery.wire_properties)
+            if taken and (size > BATCH_BYTES or delivery.key is not None or delivery.key_is_unread):
+                break
+            taken.append(delivery)
+        return taken
+
+    def finish(self, deliveries: list[Delivery]) -> None:
+        """Remove finished messages. Each has to be the oldest of its key."""
+        for delivery in deliveries:
+            del self.held[delivery.tag]
+            (self._behind if delivery.key is None else self._by_key[delivery.key]).popleft()
+
+    def release(self, keys: Iterable[str | None], to_back: bool = False) -> None:
+        """Let the remaining messages of these keys start again, if `to_back` after all others."""
+        for key in keys:
+            if key is None:
+                self.is_alone = False
+                self.admit()
+            elif of_key := self._by_key[key]:
+                place = next(self._places_at_back) if to_back else of_key[0].tag
+                heappush(self._free_keys, (place, key))
+            else:
+                del self._by_key[key]
+
+    def _take_by_keys(self, most: int) -> list[Delivery]:
+        """Take messages in queue order, from the free keys and from the keys taken so far."""
+        free, further, taken, size = self._free_keys, list[tuple[int, str]](), list[Delivery](), 0
+        rests: dict[str, Iterator[Delivery]] = {}
+        while len(taken) < most and (free or further):
+            heap = further if further and (not free or further[0] < free[0]) else free
+            tag, key = heap[0]
+            delivery = self._by_key[key][0] if heap is free else self.held[tag]
+            size += len(delivery.body) + len(delivery.wire_properties)
+            if taken and size > BATCH_BYTES:
+                break
+            heappop(heap)
+            taken.append(delivery)
+            if heap is free:
+                rests[key] = islice(self._by_key[key], 1, None)
+            if following := next(rests[key], None):
+                heappush(further, (following.tag, key))
+        return taken
+
+    def admit(self) -> None:
+        """Sort in the messages whose keys have been read."""
+        behind = self._behind
+        while behind and (key := behind[0].key) is not None and not self.is_alone:
+            delivery = behind.popleft()
+            if key not in self._by_key:
+                self._by_key[key] = deque()
+                heappush(self._free_keys, (delivery.tag, key))
+            self._by_key[key].append(delivery)
+            if key in self.watched:
+                self.watched_waiting.add(key)
