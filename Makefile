@@ -81,7 +81,7 @@ mutants: setup
 
 # NODES=1 uses a single node.
 migrations: setup
-	MIGRATIONS=100 pytest --capture no tests/integration/test_migrate_live.py
+	MIGRATIONS=100 pytest --capture no tests/integration/lifecycle/test_migrate_live.py
 
 frameworks: setup
 	python scripts/drill_frameworks.py $(BROKERS)

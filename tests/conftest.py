@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+ON_A_BROKER = Path(__file__).with_name("integration")
 
 pytest.register_assert_rewrite("tests.integration.harness")
 
@@ -16,5 +20,5 @@ settings.load_profile("seeded")
 
 def pytest_itemcollected(item):
     """A test that needs no broker is quick, unless it says otherwise."""
-    if item.path.parent.name != "integration" and not item.get_closest_marker("long"):
+    if not item.path.is_relative_to(ON_A_BROKER) and not item.get_closest_marker("long"):
         item.add_marker(pytest.mark.quick)

@@ -1,1 +1,1 @@
-"""RabbitMQ, as far as sacctl relies on it. `tests/contract` keeps it true to the real one."""
+"""RabbitMQ, as far as sacctl relies on it. test_contract.py keeps it true to the real one."""
