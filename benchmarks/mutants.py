@@ -128,7 +128,7 @@ MUTANTS = [
         "--post --fault disconnect --rounds 1", "overlaps",
     ),
     Mutant(
-        "delivery-limit", "rabbit/headroom.py",
+        "delivery-limit", "rabbit/returns.py",
         "left <= reserve(limit)", "False",
         "--app-defaults --type quorum --fail-for 15s --prefetch 5 --fault handover --rounds 1",
         "lost",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import typer
 
-from sacctl.cli.given import CONNECTING
 from sacctl.cli.main import VERBS, build_app
+from sacctl.cli.parsing import CONNECTING
 
 FOLDER = Path(__file__).parents[1] / "docs/reference/commands"
 GENERATED = re.compile(r"(?<=<!-- `make docs` writes this part. -->\n).*?(?=<!-- end -->)", re.S)

@@ -1,4 +1,9 @@
-"""Every expected failure, each with its exit code."""
+"""Every expected failure with its exit code, and `Unknown` for an answer that did not come."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class SacctlError(Exception):
@@ -66,3 +71,24 @@ class SilentLeader(CannotTell):
 
 class Bug(SacctlError):
     exit_code = 70
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """What a read returns in place of an answer that did not come."""
+
+    error: SacctlError
+
+    @property
+    def cause(self) -> str:
+        return self.error.cause
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"an unknown answer was taken for a yes or a no: {self.cause}")
+
+
+def known(answer: T | Unknown) -> T:
+    """For a caller that cannot go on without the answer."""
+    if isinstance(answer, Unknown):
+        raise answer.error
+    return answer

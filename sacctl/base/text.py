@@ -59,3 +59,14 @@ def suggestion(typed: str, known: Iterable[str]) -> str | None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def as_ranges(positions: list[int]) -> str:
+    """[1, 2, 3, 7] reads "1-3, 7"."""
+    spans: list[list[int]] = []
+    for position in positions:
+        if spans and spans[-1][1] == position - 1:
+            spans[-1][1] = position
+        else:
+            spans.append([position, position])
+    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)

@@ -1,9 +1,12 @@
 """Translate pika's and the socket's errors into sacctl's own."""
 
+import logging
 import os
 import re
 import socket
 import ssl
+from functools import cache
+from typing import Any
 
 from pika import exceptions
 
@@ -16,6 +19,7 @@ from sacctl.base.errors import (
     Silent,
     Unreachable,
 )
+from sacctl.base.text import printable, shorten
 from sacctl.broker.tls import tls_failure
 from sacctl.rabbit.behaviour import passive_declare_needs_configure
 from sacctl.rabbit.endpoints import Node
@@ -111,3 +115,21 @@ def channel_failure(code: int, reply: str | bytes, version: Version) -> SacctlEr
 def _reply(reply: object) -> str:
     text = reply.decode(errors="replace") if isinstance(reply, bytes) else str(reply)
     return text.partition(" - ")[2] or text
+
+
+def other_product(about: dict[str, Any]) -> str | None:
+    """The broker's name, by its server properties. A RabbitMQ under another name runs on Erlang."""
+    product, platform = str(about.get("product")), str(about.get("platform"))
+    if "RabbitMQ" in product or "Erlang" in platform:
+        return None
+    _warn_once(name := shorten(f"{product} {about.get('version')}"))
+    return name
+
+
+@cache
+def _warn_once(name: str) -> None:
+    logging.getLogger("sacctl").warning(
+        "warning: this broker is %s, not RabbitMQ. sacctl does not know how its queues behave, "
+        "and refuses what depends on that.",
+        printable(name),
+    )

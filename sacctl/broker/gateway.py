@@ -3,29 +3,113 @@
 No read here stands in for an answer that did not come: it raises, or it returns `Unknown`.
 """
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from sacctl.base.errors import BrokerError, CannotTell, Missing, OtherBroker, Unreachable
-from sacctl.base.unknown import Unknown, known
+from sacctl.base.errors import (
+    BrokerError,
+    CannotTell,
+    Conflict,
+    Forbidden,
+    Missing,
+    OtherBroker,
+    Unknown,
+    Unreachable,
+    known,
+)
 from sacctl.broker.link import HEARTBEAT, Channel, Link, connect, silent_leader
-from sacctl.broker.redeclare import settings_by_redeclaring
 from sacctl.host.clock import polling
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.policies import with_policies
-from sacctl.rabbit.queues import Queue, Version, missing_error
-from sacctl.rabbit.reports import Reports
-from sacctl.rabbit.statistics import Counts, Statistics
+from sacctl.rabbit.queues import (
+    QUORUM_ARGUMENTS,
+    SAC,
+    TYPE,
+    Queue,
+    Version,
+    full_arguments,
+    missing_error,
+)
+from sacctl.rabbit.statistics import Counts, Reports, Statistics
 
 if TYPE_CHECKING:
     from sacctl.broker.management import Management
 
+
+_DIFFERENCE = re.compile(
+    r"inequivalent arg '([\w-]+)' for queue .* but current is "
+    r"(?:none|(?:the value )?'(.*?)'(?: of type '(\w+)')?)$",
+    re.DOTALL,
+)
+_MOST_ARGUMENTS = 30
 T = TypeVar("T")
 SHORT_PATIENCE, LONG_PATIENCE = 2.0, 15.0
 """For one request to the API: where AMQP can do the job too, and where it cannot."""
 LEADER_PATIENCE, REPORT_PATIENCE = 10.0, 30.0
+
+
+async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
+    """None if the settings cannot be learnt. The queue must exist, or this could create it.
+
+    A declare that differs from the queue is refused with the name and the real value of one
+    argument. We adopt that value and declare again until all match, which changes nothing.
+    """
+    flags: dict[str, Any] = {"durable": True, "auto_delete": False}
+    # Never as classic first: with relaxed checks, a quorum queue accepts that without comparing.
+    arguments: dict[str, Any] = {TYPE: "quorum", SAC: True}
+    for _ in range(_MOST_ARGUMENTS):
+        try:
+            async with link.borrowed() as channel:
+                await channel.counts(name)
+                await channel.declare_queue(name, arguments, **flags)
+        except Forbidden:
+            return None
+        except Conflict as conflict:
+            found = _DIFFERENCE.match(conflict.cause)
+            if not found:
+                return None
+            key, value = found[1], _value(found[2], found[3])
+            if key in flags:
+                flags[key] = value
+            elif value is None:
+                arguments.pop(key, None)
+            else:
+                arguments[key] = value
+        else:
+            kind = arguments.get(TYPE, "classic") if link.is_rabbitmq else None
+            return Queue(
+                name,
+                link.vhost,
+                kind,
+                arguments,
+                **flags,
+                policy_is_known=False,
+                is_read_over_amqp=True,
+            )
+    return None
+
+
+async def type_by_subscribing(link: Link, name: str) -> str | None:
+    """Needs only the read permission: the refusal of a stream argument names the queue's type."""
+    if link.is_rabbitmq and link.version >= (3, 10):
+        try:
+            async with link.borrowed() as channel:
+                await channel.consume(name, lambda _: None, arguments={"x-stream-offset": "next"})
+        except Conflict as conflict:
+            if found := re.search(r"of queue type rabbit_(classic|quorum)_queue$", conflict.cause):
+                return found[1]
+    return None
+
+
+def _value(text: str | None, kind: str | None) -> Any:
+    if text is None or kind == "longstr":
+        return text
+    if text in ("true", "false"):
+        return text == "true"
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
 
 
 @asynccontextmanager
@@ -192,3 +276,20 @@ class Gateway:
                 "at most.",
             )
         )
+
+
+async def declare_durable(
+    gateway: Gateway, queue: str, kind: str | None, extra: dict[str, Any]
+) -> dict[str, Any]:
+    """Make a queue that never drops a returned message, and return the arguments it took."""
+    if kind is None:
+        # A new classic queue refuses a delivery limit, which shows the vhost's default type.
+        with suppress(Conflict):
+            return await declare_with(gateway, queue, QUORUM_ARGUMENTS | extra)
+    return await declare_with(gateway, queue, full_arguments(kind, extra))
+
+
+async def declare_with(gateway: Gateway, queue: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    async with gateway.channel() as channel:
+        await channel.declare_queue(queue, arguments, durable=True)
+    return arguments

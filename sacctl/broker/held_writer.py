@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from sacctl.base.errors import Conflict, Refused, WrongKind
 from sacctl.base.text import Say
 from sacctl.broker import held_format
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.gateway import Gateway, declare_durable
 from sacctl.broker.link import Link
 from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
-from sacctl.lifecycle.declare import declare_durable
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.held_records import Commit, Copy, Probe
 from sacctl.rabbit.queues import HOLDS_KEYS, SAC, Queue, held_name, target_of

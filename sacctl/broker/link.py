@@ -12,10 +12,16 @@ import pika.channel
 from pika import exceptions, spec
 from pika.credentials import ExternalCredentials, PlainCredentials
 
-from sacctl.base.errors import Missing, Refused, SacctlError, Silent, SilentLeader, Unreachable
-from sacctl.base.unknown import Unknown
-from sacctl.broker.failures import channel_failure, connect_failure, link_failure
-from sacctl.broker.products import other_product
+from sacctl.base.errors import (
+    Missing,
+    Refused,
+    SacctlError,
+    Silent,
+    SilentLeader,
+    Unknown,
+    Unreachable,
+)
+from sacctl.broker.failures import channel_failure, connect_failure, link_failure, other_product
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire, ack_frame, method_frames
 from sacctl.host.clock import monotonic

@@ -5,8 +5,7 @@ A group is an exchange NAME with the queues NAME.0 and up, each of which notes h
 
 from contextlib import suppress
 
-from sacctl.base.errors import Forbidden, WrongKind
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import Forbidden, Unknown, WrongKind
 from sacctl.broker.gateway import Gateway
 from sacctl.rabbit.queues import MOST_PARTITIONS, Target, missing_error, stream_error, target_of
 

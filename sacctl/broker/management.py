@@ -10,7 +10,6 @@ from typing import Any
 
 from sacctl.base.errors import Forbidden, OtherBroker, Refused, Silent, Unreachable
 from sacctl.base.text import shorten
-from sacctl.broker.clusters import is_default_name, is_member
 from sacctl.broker.http import Http
 from sacctl.broker.statistics import (
     LIST_COLUMNS,
@@ -31,13 +30,13 @@ from sacctl.rabbit.queues import PARTITIONS, Policy, Version, parse_version
 from sacctl.rabbit.routing import End, Exchange, Route, Topology
 from sacctl.rabbit.statistics import (
     LONGEST_HISTORY,
+    ROW_LAG,
     SAMPLE_INTERVAL,
     Connection,
     Row,
     Series,
     Statistics,
 )
-from sacctl.status.logic.line import ROW_LAG
 
 PATIENCE = 5.0
 NAME_THE_CLUSTER = "Check both. If they are one cluster, name it: rabbitmqctl set_cluster_name"
@@ -54,6 +53,25 @@ _one_cluster: set[tuple[str, str]] = set()
 """Pairs of cluster names, from AMQP and from the API, that are known to mean one cluster."""
 _waited_in_vain: dict[tuple[str, str], float] = {}
 """For each such pair, when we last gave up waiting for the API to list our connection."""
+
+
+def is_default_name(cluster: str) -> bool:
+    """With no `cluster_name` set, a node reports its own name, with its full host name."""
+    return cluster.count("@") == 1
+
+
+def is_member(name: str, api_name: str, nodes: list[str]) -> bool | None:
+    """Whether the node with that default name is among the API's. None if names cannot tell."""
+    prefix, _, host = name.partition("@")
+    api_host = api_name.partition("@")[2]
+    alike = [node.partition("@")[2] for node in nodes if node.startswith(f"{prefix}@")]
+    if len(nodes) == 1 or (nodes and not alike):
+        return False
+    short, _, domain = host.partition(".")
+    is_listed = any(each.partition(".")[0] == short for each in alike)
+    if alike and (host == api_host or (is_listed and domain == api_host.partition(".")[2])):
+        return True
+    return None
 
 
 class MaybeOtherBroker(OtherBroker):

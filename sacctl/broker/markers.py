@@ -3,11 +3,15 @@
 from contextlib import suppress
 from typing import Any
 
-from sacctl.base.errors import CannotTell, Forbidden, Missing
-from sacctl.base.unknown import Unknown
-from sacctl.broker.gateway import SHORT_PATIENCE, Gateway
+from sacctl.base.errors import CannotTell, Conflict, Forbidden, Missing, Unknown
+from sacctl.base.text import Say
+from sacctl.broker.gateway import LONG_PATIENCE, SHORT_PATIENCE, Gateway
 from sacctl.broker.link import Link
-from sacctl.rabbit.markers import Marker
+from sacctl.rabbit.behaviour import passive_declare_needs_configure
+from sacctl.rabbit.markers import LimitMark, Marker
+from sacctl.rabbit.migration import MARK
+
+_LIMIT, _LEFT = "x-sacctl-delivery-limit", "x-sacctl-returns-left"
 
 
 async def has_marker(gateway: Gateway, marker: Marker, queue: str) -> bool | Unknown:
@@ -54,3 +58,60 @@ async def markers_of(gateway: Gateway, queue: str) -> list[Marker] | Unknown:
             return is_there
         found += [marker] * is_there
     return found
+
+
+async def read_mark(gateway: Gateway, queue: str) -> LimitMark | None:
+    """None if there is no mark, or it cannot be seen: a reserve of returns covers that."""
+    if await has_marker(gateway, Marker.NEAR_LIMIT, queue) is not True:
+        return None
+    notes = await arguments_of(gateway, Marker.NEAR_LIMIT, queue)
+    numbers = (None if isinstance(notes, Unknown) else notes.get(key) for key in (_LIMIT, _LEFT))
+    return LimitMark(*(each if type(each) is int else None for each in numbers))
+
+
+async def set_mark(link: Link, queue: str, mark: LimitMark) -> None:
+    with suppress(Conflict):
+        notes = {_LIMIT: mark.limit, _LEFT: mark.returns_left}
+        await set_marker(link, Marker.NEAR_LIMIT, queue, notes)
+
+
+async def remove_mark(link: Link, queue: str) -> None:
+    """If this user may not remove the mark, that is left to the workers."""
+    with suppress(Forbidden):
+        await remove_marker(link, Marker.NEAR_LIMIT, queue)
+
+
+async def allow_one_more_try(gateway: Gateway, queue: str, say: Say) -> None:
+    """Let workers onto a marked queue again, unless their next exit would drop a message."""
+    if (mark := await read_mark(gateway, queue)) is None:
+        return
+    if mark.returns_left is not None and mark.returns_left > 0:
+        say(f"letting the workers of '{queue}' try again, though its delivery limit is near")
+        await remove_mark(gateway.link, queue)
+    else:
+        name = Marker.NEAR_LIMIT.name_for(queue)
+        say(
+            f"warning: workers keep off '{queue}', as one more return would drop a message. When "
+            f"they can surely handle or park it, delete the exchange '{name}'."
+        )
+
+
+async def may_be_closed(gateway: Gateway, queue: str) -> bool:
+    """Whether an exchange has the queue's name, as the marker does. An application's may too."""
+    try:
+        return await gateway.has_exchange(Marker.CLOSED.name_for(queue))
+    except Forbidden:
+        if passive_declare_needs_configure(gateway.version):
+            raise
+        return False  # Then the user may not read the queue either.
+
+
+async def is_closed(gateway: Gateway, queue: str) -> bool | Unknown:
+    if not await may_be_closed(gateway, queue):
+        return False
+    notes = await arguments_of(gateway, Marker.CLOSED, queue, LONG_PATIENCE)
+    if isinstance(notes, Unknown):
+        cause = f"an exchange has the name of '{queue}', so a migration may have closed that queue"
+        advice = "Only the management API can tell. If there is none, give --assume-sac."
+        return Unknown(CannotTell(cause, advice))
+    return MARK in notes

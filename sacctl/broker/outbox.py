@@ -1,12 +1,12 @@
 """Publishing in order, with pipelined confirms."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from sacctl.base.errors import Missing, Refused, SacctlError, Silent
 from sacctl.base.text import Say
 from sacctl.broker import properties
-from sacctl.broker.confirms import Ledger
 from sacctl.broker.link import Channel, Link
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.messages import Delivery, Outgoing
@@ -14,6 +14,54 @@ from sacctl.rabbit.queues import Target
 
 COPY_TIMEOUT = 30.0
 """How long to wait for a copy's confirm, while its original stays unacked."""
+
+
+class Ledger:
+    """Messages are numbered from 1 as sent. A position is the user's own number for one."""
+
+    def __init__(self) -> None:
+        self.confirmed = 0
+        """How many messages, from the first on with no gap, are confirmed and routed."""
+        self.reach = 0
+        """The position of the last message that `confirmed` counts."""
+        self._open: deque[int] = deque()
+        self._verdicts: dict[int, bool] = {}
+
+    @property
+    def sent(self) -> int:
+        return self.confirmed + len(self._open)
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._open) - len(self._verdicts)
+
+    @property
+    def pending(self) -> int:
+        return len(self._open)
+
+    def add(self, position: int) -> None:
+        self._open.append(position)
+
+    def answer(self, number: int, and_earlier: bool, taken: bool) -> None:
+        """The first verdict stands: a returned message is acked afterwards, yet went nowhere."""
+        verdicts = self._verdicts
+        for each in range(self.confirmed + 1 if and_earlier else number, number + 1):
+            if each > self.confirmed:
+                verdicts.setdefault(each, taken)
+        while verdicts.get(self.confirmed + 1):
+            self.confirmed += 1
+            del verdicts[self.confirmed]
+            self.reach = self._open.popleft()
+
+    def returned(self, position: int | None) -> None:
+        """Mark a message as unroutable: the oldest open one, if its position is not known."""
+        index = 0 if position is None else self._open.index(position)
+        self._verdicts[self.confirmed + 1 + index] = False
+
+    def positions(self, verdict: bool | None) -> list[int]:
+        """The positions past `reach` that are taken (True), refused (False) or open (None)."""
+        numbered = enumerate(self._open, self.confirmed + 1)
+        return [position for number, position in numbered if self._verdicts.get(number) is verdict]
 
 
 class Outbox:

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from sacctl.base.text import Say
 from sacctl.broker import properties
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.gateway import Gateway, declare_durable
 from sacctl.broker.link import Link
 from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
 from sacctl.broker.room import Room
 from sacctl.host.clock import unix_time
-from sacctl.lifecycle.declare import declare_durable
-from sacctl.messages.safety import require_keeps
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.hazards import require_keeps
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.queues import SAC, Queue, parked_name, target_of
 

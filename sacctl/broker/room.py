@@ -3,15 +3,13 @@
 from dataclasses import replace
 from math import inf
 
-from sacctl.base.errors import CannotTell
-from sacctl.base.unknown import Unknown, known
+from sacctl.base.errors import CannotTell, Unknown, known
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic, polling
-from sacctl.messages.safety import require_keeps
 from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.hazards import require_keeps
 from sacctl.rabbit.queues import Queue
-from sacctl.rabbit.statistics import Counts, Statistics
-from sacctl.status.logic.role import TAG_LAG
+from sacctl.rabbit.statistics import TAG_LAG, Counts, Statistics
 
 SETTINGS_LAST = 5.0
 """How long a queue's settings are cached. The broker's statistics lag by as much anyway."""

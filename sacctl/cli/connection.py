@@ -2,20 +2,48 @@
 
 import inspect
 import os
-from collections.abc import Callable
+import re
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sacctl.base.errors import BadUsage
-from sacctl.cli import completion
-from sacctl.cli.given import CONNECTING
-from sacctl.cli.parsing import duration
-from sacctl.host.config import SecretFile, load_profile
+from sacctl.base.errors import BadUsage, SacctlError
+from sacctl.base.text import printable
+from sacctl.cli.parsing import CONNECTING, duration
+from sacctl.host.config import SecretFile, load_profile, read_profiles, usual_config
 from sacctl.rabbit.endpoints import Broker, Choices, Secret, resolve
 
+PATIENCE = 0.5
 _FOR_TLS = "ca_file", "cert_file", "key_file", "tls_server_name"
+
+
+def profiles(ctx: typer.Context, incomplete: str) -> list[str]:
+    config = ctx.params.get("config")
+    return offer(lambda: read_profiles(Path(config).expanduser() if config else usual_config()))
+
+
+def offer(find: Callable[[], Iterable[str]]) -> list[str]:
+    found: list[str] = []
+
+    def look() -> None:
+        with suppress(SacctlError):
+            found.extend(sorted(find()))
+
+    thread = threading.Thread(target=look, daemon=True)
+    thread.start()
+    thread.join(PATIENCE)
+    # zsh's completion script evaluates these names, and bash's inserts them unquoted.
+    safe = [
+        name for name in found if printable(name) == name and not re.search(r"""['"\\$`]""", name)
+    ]
+    if os.environ.get("_SACCTL_COMPLETE") == "complete_bash":
+        return [re.sub(r"([^\w./@+=,%:-])", r"\\\1", name) for name in safe]
+    return safe
 
 
 def _setting(name: str, metavar: str, help: str, **more: Any) -> Any:
@@ -53,7 +81,7 @@ def broker_from(
             "profile",
             "NAME",
             "Use this profile of the config file.",
-            autocompletion=completion.profiles,
+            autocompletion=profiles,
         ),
     ] = None,
     config: Annotated[

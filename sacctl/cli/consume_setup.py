@@ -9,11 +9,9 @@ from dataclasses import replace
 
 from sacctl.base.errors import BadUsage
 from sacctl.base.text import printable
-from sacctl.cli.given import warn_unused
-from sacctl.host.output import Output
-from sacctl.host.platform import require_linux
-from sacctl.host.programs import find_program
-from sacctl.host.sinks import open_log, sink_of
+from sacctl.cli.parsing import warn_unused
+from sacctl.host.output import Output, open_log, sink_of
+from sacctl.host.programs import find_program, require_linux
 from sacctl.rabbit.identity import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.rabbit.records import Record
 from sacctl.worker.destinations.service import Service, service_at

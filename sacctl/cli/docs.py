@@ -1,14 +1,19 @@
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sacctl.host import manual
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import suggestion
+
+CONTENTS = "README"
+_PACKAGE = Path(__file__).parents[1]
 
 
 def _complete(incomplete: str) -> list[str]:
-    return sorted(manual.files())
+    return sorted(files())
 
 
 def docs(
@@ -20,7 +25,7 @@ def docs(
             show_default=False,
             help="A page, a command or an example's file name.  [default: the list of pages]",
         ),
-    ] = manual.CONTENTS,
+    ] = CONTENTS,
 ) -> None:
     """Print a page of the manual, or one of its examples.
 
@@ -30,18 +35,42 @@ def docs(
       sacctl docs first-run | less
       sacctl docs alerts.yml > alerts.yml
     """
-    path = manual.find(page)
+    path = find(page)
     text = path.read_text(encoding="utf-8")
     sys.stdout.write(_for_terminal(text) if path.suffix == ".md" else text)
 
 
 def _for_terminal(markdown: str) -> str:
     """A link cannot be followed there, so each becomes the command that prints its page."""
-    known = manual.files()
+    known = files()
 
     def command(link: re.Match[str]) -> str:
-        name = manual.name_in(link[2])
+        name = name_in(link[2])
         return f"{link[1]} (sacctl docs {name})" if name in known else link[1]
 
     markdown = re.sub(r"<!--.*?-->\n", "", markdown)
     return re.sub(r"\[([^\[\]]+)\]\(([^)]*)\)", command, markdown)
+
+
+def files() -> dict[str, Path]:
+    """By name: a page's has no `.md`, and an example's has its suffix."""
+    # A wheel has them inside the package, and a checkout beside it.
+    root = _PACKAGE / "manual" if (_PACKAGE / "manual").is_dir() else _PACKAGE.parent
+    pages = {path.stem: path for path in (root / "docs").rglob("*.md")}
+    examples = (path for path in (root / "examples").rglob("*") if path.is_file())
+    to_copy = _PACKAGE / "handler.py", *examples
+    return pages | {path.name: path for path in to_copy if path.suffix != ".pyc"}
+
+
+def name_in(link: str) -> str:
+    """The name under which `files` has the target of a link."""
+    return Path(link.partition("#")[0]).name.removesuffix(".md")
+
+
+def find(name: str) -> Path:
+    """It also takes the path in a link, so that one can be pasted."""
+    known, wanted = files(), name_in(name)
+    if wanted not in known:
+        advice = suggestion(wanted, list(known)) or "For the list of pages, run: sacctl docs"
+        raise BadUsage(f"the manual has no page or example '{name}'", advice)
+    return known[wanted]

@@ -18,7 +18,7 @@ from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import console, run, say, show, show_json, text
 from sacctl.cli.verify import EXIT_CODES
 from sacctl.drill.plan import FAULTS, MODES, Setup
-from sacctl.host.platform import require_linux
+from sacctl.host.programs import require_linux
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import MOST_PARTITIONS
 

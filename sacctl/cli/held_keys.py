@@ -10,7 +10,6 @@ from sacctl.broker.locks import only_one
 from sacctl.cli.message_view import message_lines
 from sacctl.cli.terminal import confirm, say
 from sacctl.cli.visiting import consent_to_close, say_who_steps_aside
-from sacctl.messages.held_contents import First
 from sacctl.messages.held_key import (
     HeldVisit,
     doubt_about_key,
@@ -24,9 +23,9 @@ from sacctl.messages.held_key import (
     plan_held_visit,
     require_expected_first,
 )
-from sacctl.messages.held_reader import Reader
+from sacctl.messages.held_reader import First, Reader
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.queues import parked_name
 from sacctl.status.survey import Survey, surveying
 

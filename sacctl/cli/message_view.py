@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from sacctl.base.text import counted
-from sacctl.rabbit.bodies import Unreadable, unpacked
+from sacctl.rabbit.fields import Unreadable, unpacked
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.origins import FAILED, origin_of
 from sacctl.rabbit.returns import times_returned

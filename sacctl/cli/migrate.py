@@ -1,3 +1,5 @@
+import json
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -5,18 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden
+from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import Arguments, Partitions, parse_arguments
-from sacctl.cli.given import warn_unused
 from sacctl.cli.options import DryRun, Json, Yes, at_most_one, complete_queues
-from sacctl.cli.parsing import duration
-from sacctl.cli.progress import progress
-from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
+from sacctl.cli.parsing import duration, warn_unused
+from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
+from sacctl.lifecycle.migrate.abort import Aborted
+from sacctl.lifecycle.migrate.plan import Plan
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.queues import TYPE, Queue, check_name
 
 if TYPE_CHECKING:
     from sacctl.lifecycle.declare import Declaration
+
 
 WATCH = 15.0
 
@@ -126,7 +131,6 @@ async def _go_on(
     from sacctl.broker.gateway import reaching
     from sacctl.broker.locks import lock_for_migration
     from sacctl.broker.migrations import tidy
-    from sacctl.cli.migration_view import opened_lines, plan_document, plan_lines
     from sacctl.lifecycle.migrate.checks import require_safe
     from sacctl.lifecycle.migrate.planning import make_plan
     from sacctl.lifecycle.migrate.run import migrate as carry_out
@@ -176,7 +180,6 @@ async def _go_back(job: _Job) -> None:
     from sacctl.broker.gateway import reaching
     from sacctl.broker.locks import lock_for_migration
     from sacctl.broker.migrations import tidy
-    from sacctl.cli.migration_view import aborted_lines
     from sacctl.lifecycle.migrate.abort import Abort, find_abortable
 
     broker, old, new = job.broker, job.old.name, job.new.name
@@ -201,3 +204,83 @@ async def _go_back(job: _Job) -> None:
         cause = f"the binding to '{lost[0]}' is gone, so '{old}' gets nothing from it"
         raise AnswerIsNo(cause, "Bind the queue to that exchange again.")
     return None
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    note, old, new = plan.note, plan.old.name, plan.new.name
+    size = len(plan.new.queues)
+    kind = f"group of {size} {note.type} queues" if plan.new.is_group else f"{note.type} queue"
+    verb = "go on moving" if plan.is_resumed else "move"
+    yield f"Plan: {verb} '{old}' to the {kind} '{new}'."
+    arguments = plan.all_arguments.items()
+    for heading, items in [
+        ("Bindings that move", list(map(str, plan.routes.moving))),
+        (
+            "Arguments, all of which an application that declares it has to give",
+            [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in arguments],
+        ),
+        ("Arguments left behind", [f"{key}, as {why}" for key, why in plan.left_behind.items()]),
+        ("Policies that stop applying", plan.policies_that_stop),
+        ("Policies that start applying", plan.policies_that_start),
+        ("Permissions that are missing", plan.missing_permissions),
+        (f"What sends to '{old}' by name, and does not move", [lead.what for lead in plan.leads]),
+        ("What could not be checked for that", plan.unchecked),
+        ("Warnings", plan.warnings),
+    ]:
+        yield from [f"{heading}:", *(f"  {item}" for item in items)] * bool(items)
+    if plan.parked:
+        count = counted(plan.parked, "parked message")
+        yield f"The {count} of '{old}' will follow: afterwards, replay '{new}'."
+    if plan.with_held_keys:
+        yield f"Keys of '{old}' are held, and it is not drained until they have resumed."
+    yield f"Consumers pause: '{new}' opens only when '{old}' is drained, and at least 11 s later."
+    yield f"Start no other library's consumer on '{new}' until this says that it is open."
+
+
+def plan_document(plan: Plan) -> dict[str, object]:
+    routes = plan.routes.moving
+    return {
+        "type": plan.note.type,
+        "queues": plan.new.queues,
+        "bindings": [
+            {"exchange": r.source, "key": r.key, "arguments": r.arguments} for r in routes
+        ],
+        "arguments": plan.all_arguments,
+        "left_behind": list(plan.left_behind),
+        "policies_that_stop": plan.policies_that_stop,
+        "policies_that_start": plan.policies_that_start,
+        "by_name": [lead.what for lead in plan.leads],
+        "unchecked": plan.unchecked,
+        "parked": plan.parked,
+        "late": plan.late,
+        "warnings": plan.warnings,
+    }
+
+
+def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
+    already = " already" * was_open
+    yield f"'{new.name}' is open{already}. Start other libraries' consumers on it."
+    yield (
+        f"Stop the consumers of '{old.name}', but keep that queue for a while: "
+        "a publisher that names it"
+    )
+    yield "may have been silent. This reports whatever still reaches it, or binds it again:"
+    yield f"  {command('check', new)}"
+    yield "Once even your rarest publisher has run, and that command has reported nothing, run:"
+    yield f"  {command('delete', old)}"
+
+
+def aborted_lines(old: Queue, new: Queue, result: Aborted) -> Iterator[str]:
+    moved = counted(result.moved, "message")
+    yield f"Aborted: traffic goes to '{old.name}', which got {moved} back."
+    if result.late:
+        yield f"{result.late:,} of them came late, so later messages may have overtaken them."
+    if result.has_copies:
+        yield "Both queues were bound for a while, so it now has some messages twice, out of order."
+    if result.was_interrupted:
+        yield "An earlier run had begun this. If it was killed, some messages have come twice."
+    if result.left:
+        yield f"'{new.name}' has {result.left:,} more, as something sends to it by name."
+    else:
+        yield f"Stop the workers of '{new.name}'. If it is there, this removes it:"
+        yield f"  {command('delete', new)}"

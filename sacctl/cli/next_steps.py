@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from sacctl.messages.park import doubt_about
 from sacctl.messages.safety import knows_returns
 from sacctl.messages.visit import Visit
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.origins import origin_of
 from sacctl.rabbit.queues import HELD_SUFFIX, PARKED_SUFFIX
-from sacctl.status.logic.stalls import ADD_HOLD, could_hold
+from sacctl.status.logic.progress import ADD_HOLD, could_hold
 
 
 def next_steps(visit: Visit, messages: list[Delivery]) -> Iterator[str]:

@@ -5,7 +5,7 @@ import typer
 from sacctl.base.errors import BadUsage
 from sacctl.base.text import counted
 from sacctl.cli.terminal import run
-from sacctl.host.platform import require_linux
+from sacctl.host.programs import require_linux
 
 
 def node(

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from sacctl.base.errors import BadUsage
-from sacctl.cli.completion import PATIENCE, offer
-from sacctl.cli.connection import CONNECTION_OPTIONS, broker_from
+from sacctl.cli.connection import CONNECTION_OPTIONS, PATIENCE, broker_from, offer
 from sacctl.cli.parsing import duration
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection, check_name

@@ -9,8 +9,7 @@ import typer
 
 from sacctl.base.durations import format_duration
 from sacctl.base.errors import BadUsage, SacctlError
-from sacctl.base.text import counted
-from sacctl.broker.confirms import as_ranges
+from sacctl.base.text import as_ranges, counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.parsing import duration

@@ -9,7 +9,7 @@ from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import ASIDE, REGULAR
-from sacctl.roles.balance import takers
+from sacctl.roles.moves import takers
 
 if TYPE_CHECKING:
     from sacctl.roles.moves import Move

@@ -8,9 +8,8 @@ from sacctl.base.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DryRun, Json, QueueArgument, Yes, at_most_one, queue_name
-from sacctl.cli.progress import progress
-from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.messages.replays import Request
+from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
+from sacctl.messages.replay import Request
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.hazards import delivery_limit
 from sacctl.rabbit.origins import FAILED

@@ -7,7 +7,7 @@ import typer
 from sacctl.base.errors import BadUsage
 from sacctl.cli.terminal import run, say
 from sacctl.host.config import read_text
-from sacctl.host.platform import require_linux
+from sacctl.host.programs import require_linux
 
 
 def sandbox(

@@ -1,22 +1,23 @@
 """Statuses, drawn for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from sacctl.base.durations import format_duration
-from sacctl.base.text import counted, shorten
-from sacctl.broker.confirms import as_ranges
-from sacctl.cli.columns import Cell, columns
+from sacctl.base.text import as_ranges, counted, shorten
 from sacctl.cli.terminal import number, text
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.held_records import most_telling
 from sacctl.rabbit.queues import PARKED_SUFFIX
 from sacctl.status.logic.groups import Share, by_group, group_status, total
 from sacctl.status.logic.held import state_of
 from sacctl.status.logic.progress import drain_forecast
-from sacctl.status.logic.status import Consumer, Finding, Held, Status, worst_first
+from sacctl.status.logic.status import Consumer, Held, Status, worst_first
 
+Cell = str | Text
+_GAP = 2
 _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold red")
 UNKNOWN = "UNKNOWN", "bold magenta"
 PENDING = "NOT YET CONFIRMED", "bold cyan"
@@ -29,6 +30,30 @@ _SOURCES = {
     "arguments": "the queue's arguments",
 }
 _FEWEST_ROWS = 6
+
+
+def columns(
+    headings: Sequence[str], rows: Sequence[Sequence[Cell]], width: int, droppable: Sequence[str]
+) -> list[Text]:
+    """Lay out the headings and rows as lines. `droppable` columns go, in order, until they fit."""
+    cells = [[text((heading, "dim")) for heading in headings]]
+    cells += [[text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    widths = {
+        index: max(row[index].cell_len for row in cells)
+        for index in range(len(headings))
+        if any(row[index] for row in cells[1:])
+    }
+    for index in (headings.index(heading) for heading in droppable):
+        if sum(widths.values()) + _GAP * (len(widths) - 1) > width:
+            widths.pop(index, None)
+    lines = []
+    for row in cells:
+        line = Text(no_wrap=True, overflow="ignore")
+        for index, cell_width in widths.items():
+            line.append_text(row[index]).append(" " * (cell_width - row[index].cell_len + _GAP))
+        line.rstrip()
+        lines.append(line)
+    return lines
 
 
 class StatusView:

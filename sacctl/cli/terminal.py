@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
+
 
 T = TypeVar("T")
 _UNLIMITED_WIDTH = 100_000
@@ -99,3 +101,24 @@ def table(headings: Sequence[str], rows: Iterable[Sequence["str | Text"]]) -> "T
 
 def number(value: int | None) -> str:
     return "?" if value is None else f"{value:,}"
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[int | None], None]]:
+    """Yield a function that takes how many are left. The highest count so far is the total."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
+        task, most = bar.add_task("", total=None, visible=False), 0
+
+        def update(left: int | None) -> None:
+            nonlocal most
+            if left is not None:
+                most = max(most, left)
+                bar.update(task, total=most, completed=most - left, visible=True)
+
+        yield update

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -14,16 +15,42 @@ from sacctl.cli.terminal import number, table, text
 from sacctl.rabbit.queues import TYPE
 from sacctl.verify.checker import Judgement
 from sacctl.verify.history import History
-from sacctl.verify.timeline import timeline_of
 
 if TYPE_CHECKING:
     from sacctl.drill.conduct import Declared
     from sacctl.drill.report import DrillReport, Outcome
 
+
 SLICES = 64
 MOST_ROWS = 20
 _STYLES = {"ok": "bold green", "broken": "bold red", "unknown": "bold magenta"}
 _MARKS = {"broker-restart": "R", "node-freeze": "Z"}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    start: float
+    end: float
+    slices: int
+    busy: dict[str, set[int]]
+
+    def slice_of(self, moment: float) -> int:
+        share = (moment - self.start) / max(self.end - self.start, 1e-9)
+        return max(0, min(self.slices - 1, int(share * self.slices)))
+
+
+def timeline_of(history: History, slices: int) -> Timeline | None:
+    lanes = sorted(history.lanes, key=lambda lane: lane.started[0])
+    if not lanes:
+        return None
+    start = min(min(lane.started) for lane in lanes)
+    end = max(max(lane.finished) for lane in lanes)
+    timeline = Timeline(start, end, slices, {})
+    for lane in lanes:
+        busy = timeline.busy.setdefault(lane.consumer, set())
+        for started, finished in zip(lane.started, lane.finished, strict=True):
+            busy.update(range(timeline.slice_of(started), timeline.slice_of(finished) + 1))
+    return timeline
 
 
 def verification_view(judgement: Judgement, history: History, has_seq: bool) -> RenderableType:

@@ -9,9 +9,8 @@ import typer
 
 from sacctl.base.errors import BadUsage
 from sacctl.cli.terminal import confirm, say
-from sacctl.rabbit.deaths import first_death
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.messages import Delivery, first_death
 from sacctl.rabbit.queues import HELD_SUFFIX, Queue
 from sacctl.rabbit.records import Recorder
 from sacctl.rabbit.returns import LARGEST_PREFETCH
@@ -71,7 +70,7 @@ async def planned(
 
 
 async def _pointer_to_held(survey: "Survey", name: str, queues: list[str]) -> list[str]:
-    from sacctl.base.unknown import Unknown
+    from sacctl.base.errors import Unknown
     from sacctl.broker.gateway import reaching
     from sacctl.status.held_keys import ways_to_held, with_held_keys
 

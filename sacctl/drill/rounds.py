@@ -11,16 +11,14 @@ from math import inf
 from sacctl.base.errors import BrokerError, CannotTell
 from sacctl.broker.gateway import reaching
 from sacctl.broker.markers import has_marker
-from sacctl.drill.bad_events import BadEvents, Cast
+from sacctl.drill.bad_events import BadEvents, Cast, Purge
 from sacctl.drill.conduct import Declared
 from sacctl.drill.crew import Crew
-from sacctl.drill.faults import INJECTORS, Strike
+from sacctl.drill.faults import INJECTORS, Peek, Strike
 from sacctl.drill.feeder import Feeder
-from sacctl.drill.limit import DeliveryLimit
 from sacctl.drill.member import Attempt, Member, Testbed
-from sacctl.drill.peek import Peek
 from sacctl.drill.plan import ISOLATING_FAULTS, Step
-from sacctl.drill.purge import Purge
+from sacctl.drill.queues import DeliveryLimit
 from sacctl.drill.report import Progress, Purged, Round
 from sacctl.drill.sandbox.run import order_nodes
 from sacctl.drill.turns import LOSS

@@ -17,10 +17,9 @@ from sacctl.drill.causes import causes_of
 from sacctl.drill.conduct import Declared
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
-from sacctl.drill.limit import DeliveryLimit
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, Setup, Step, plan
-from sacctl.drill.queues import declare_for_drill, setup_for
+from sacctl.drill.queues import DeliveryLimit, declare_for_drill, setup_for
 from sacctl.drill.report import DrillReport, Outcome, Progress
 from sacctl.drill.rounds import DeclaresItsQueue, Rounds
 from sacctl.drill.sandbox.run import order_nodes

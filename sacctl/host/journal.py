@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Full, Queue
 
 from sacctl.base.text import printable
-from sacctl.host.sinks import Sink, open_log, sink_of
+from sacctl.host.output import Sink, open_log, sink_of
 from sacctl.rabbit.records import VERSION
 
 _Event = dict[str, object]

@@ -1,6 +1,7 @@
 """Child processes that cannot outlive this one."""
 
 import asyncio
+import ctypes
 import os
 import secrets
 import signal
@@ -15,12 +16,29 @@ from sacctl.base.durations import backoff, format_duration
 from sacctl.base.text import Say
 from sacctl.host import guardian
 from sacctl.host.loop import on_signal
-from sacctl.host.memory_files import memory_file
 
+_CLOSE_ON_EXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 Environment = Mapping[Any, Any]
 """Names and values, as text or as bytes."""
 GUARDIAN_SETTLED = 10.0
 _RESTORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT
+
+
+def memory_file(content: bytes = b"") -> int:
+    """Create a file with this content, and return its descriptor, positioned at the start."""
+    # Not os.memfd_create, which conda's Python lacks.
+    descriptor: int = _libc.memfd_create(b"sacctl", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(content)
+            file.seek(0)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 class Child:

@@ -1,7 +1,8 @@
-"""Whether a command can be started, found out without starting it."""
+"""Whether this machine can run a feature or a command, found out without trying."""
 
 import os
 import shutil
+from sys import platform
 
 from sacctl.base.errors import BadUsage
 
@@ -36,3 +37,11 @@ def find_program(name: str) -> str:
         if not shutil.which(interpreter):
             raise unusable(f"its interpreter '{interpreter}' is missing", "Check its first line.")
     return path
+
+
+def require_linux(what: str) -> None:
+    if platform != "linux":
+        raise BadUsage(
+            f"{what} needs Linux",
+            "Run it on Linux, or in a container. What only talks to the broker works here.",
+        )

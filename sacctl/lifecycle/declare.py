@@ -1,17 +1,27 @@
 """Make a SAC queue or a partitioned group, or say how the existing one differs."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sacctl.base.errors import BadUsage, BrokerError, CannotTell, Conflict, Refused, WrongKind
-from sacctl.base.unknown import Unknown
-from sacctl.broker.gateway import Gateway, reaching
+from sacctl.base.errors import (
+    BadUsage,
+    BrokerError,
+    CannotTell,
+    Conflict,
+    Missing,
+    Refused,
+    Unknown,
+    WrongKind,
+)
+from sacctl.base.text import shell_line
+from sacctl.broker.gateway import Gateway, declare_durable, declare_with, reaching
 from sacctl.broker.locate import count_partitions
-from sacctl.lifecycle.bindings import Binding, only_reading, readings
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.hazards import hazards, meant_by
 from sacctl.rabbit.queues import (
     DELIVERY_LIMIT,
@@ -26,12 +36,51 @@ from sacctl.rabbit.queues import (
     Target,
     as_option,
     check_name,
+    full_arguments,
     migration_advice,
     not_sac_error,
     refuse_stream,
     target_of,
 )
-from sacctl.status.logic.status import Finding
+
+Binding = tuple[str, str]
+"""An exchange and a routing key."""
+_SEPARATOR = re.compile(r"(?<!\\):")
+
+
+def readings(text: str) -> list[Binding]:
+    """The ways to read `text`: split at any unescaped colon, or all of it as the exchange."""
+    found = []
+    for end in [*(colon.start() for colon in _SEPARATOR.finditer(text)), len(text)]:
+        exchange, key = text[:end].replace("\\:", ":"), text[end + 1 :]
+        if exchange and max(len(exchange.encode()), len(key.encode())) <= 255:
+            found.append((exchange, key.removeprefix("\\")))
+        if key.startswith("\\") or "\\:" in text[:end]:
+            break  # The user has said where the name ends.
+    if not found:
+        raise BadUsage(f"--bind '{text}' is not EXCHANGE[:KEY]", "Write it like shop:order.*")
+    return found
+
+
+def only_reading(text: str, exchanges: set[str]) -> Binding:
+    possible = [binding for binding in readings(text) if binding[0] in exchanges]
+    if not possible:
+        names = " or ".join(f"'{exchange}'" for exchange, _ in readings(text))
+        cause = f"there is no exchange {names} to bind to"
+        raise Missing(cause, "Declare the exchange first, or check --bind.")
+    if len(possible) > 1:
+        raise BadUsage(
+            f"--bind '{text}' fits {len(possible)} exchanges, and nothing was changed",
+            *(f"For '{each[0]}', write: --bind {shell_line(_spelt(*each))}" for each in possible),
+        )
+    return possible[0]
+
+
+def _spelt(exchange: str, key: str) -> str:
+    escaped = exchange.replace(":", "\\:")
+    if ":" in exchange:
+        return f"{escaped}:{key}" if key else escaped
+    return f"{exchange}:\\{key}"
 
 
 @dataclass(frozen=True)
@@ -96,7 +145,7 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
             arguments = await _compare(gateway, wanted, queue, actual, asked_type, extra)
         if not existing:
             _refuse_misspellings(wanted.arguments)
-            arguments = _arguments(asked_type, asked_type, extra)
+            arguments = full_arguments(asked_type, extra)
         if not wanted.dry_run:
             if target.is_group:
                 await _declare_hash_exchange(gateway, target.name, wanted.temporary)
@@ -127,32 +176,6 @@ def _refuse_misspellings(arguments: dict[str, Any]) -> None:
                 f"RabbitMQ would ignore '{argument}', and a queue's arguments cannot be changed",
                 f"Nothing was made. Did you mean '{meant}'?",
             )
-
-
-async def declare_durable(
-    gateway: Gateway, queue: str, kind: str | None, extra: dict[str, Any]
-) -> dict[str, Any]:
-    """Make a queue that never drops a returned message, and return the arguments it took."""
-    if kind is None:
-        # A new classic queue refuses a delivery limit, which shows the vhost's default type.
-        with suppress(Conflict):
-            return await _declare(gateway, queue, QUORUM_ARGUMENTS | extra)
-    return await _declare(gateway, queue, _arguments(kind, kind, extra))
-
-
-def full_arguments(kind: str, extra: dict[str, Any]) -> dict[str, Any]:
-    """All the arguments that a new queue of that type gets, including sacctl's defaults."""
-    return _arguments(kind, kind, extra)
-
-
-def _arguments(asked: str | None, kind: str | None, extra: dict[str, Any]) -> dict[str, Any]:
-    return ({TYPE: asked} if asked else {}) | (QUORUM_ARGUMENTS if kind == "quorum" else {}) | extra
-
-
-async def _declare(gateway: Gateway, queue: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    async with gateway.channel() as channel:
-        await channel.declare_queue(queue, arguments, durable=True)
-    return arguments
 
 
 async def _create(
@@ -190,9 +213,9 @@ async def _compare(
         extra = {key: value for key, value in own.items() if key != TYPE} | extra
         arguments = own | extra
     else:
-        arguments = _arguments(kind, kind, extra)
+        arguments = full_arguments(kind, extra)
     try:
-        await _declare(gateway, queue, arguments)
+        await declare_with(gateway, queue, arguments)
     except Conflict as conflict:
         differences = (actual and _differences(actual, kind, extra)) or [conflict.cause]
     else:

@@ -4,22 +4,21 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from sacctl.base.errors import AnswerIsNo, Conflict, Forbidden, WrongKind
+from sacctl.base.errors import AnswerIsNo, Conflict, Forbidden, Unknown, WrongKind, known
 from sacctl.base.text import Say, counted
-from sacctl.base.unknown import Unknown, known
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.markers import markers_of, remove_marker
 from sacctl.broker.migrations import read_records
 from sacctl.lifecycle.direct_senders import find_leads
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import Retirement
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue, Target, held_name
+from sacctl.status.api_source import read_predecessors
 from sacctl.status.held_keys import ways_to_held
 from sacctl.status.logic.emptiness import Emptiness, Empty, NotEmpty
 from sacctl.status.logic.observation import Observation
-from sacctl.status.predecessors import read_predecessors
 from sacctl.status.survey import PATIENCE, Survey, surveying
 
 _OR_FORCE = "Nothing was deleted. --force deletes it all the same."

@@ -8,15 +8,13 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from sacctl.base.errors import AnswerIsNo, SacctlError
+from sacctl.base.errors import AnswerIsNo, SacctlError, Unknown, known
 from sacctl.base.text import Say, printable, shorten
-from sacctl.base.unknown import Unknown, known
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.parked_queue import Parking
 from sacctl.host.clock import monotonic
-from sacctl.messages.held_contents import First
-from sacctl.messages.held_reader import Reader, reading
-from sacctl.messages.park_notice import tell_of_parking
+from sacctl.messages.held_reader import First, Reader, reading
+from sacctl.messages.park import tell_of_parking
 from sacctl.messages.safety import require_harmless, require_no_alarm
 from sacctl.messages.visit import (
     PATIENCE,
@@ -29,7 +27,7 @@ from sacctl.messages.visit import (
     plan_visit,
 )
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.held_records import losing_settings
 from sacctl.rabbit.protocol import HeldKey
 from sacctl.rabbit.queues import Queue, held_name

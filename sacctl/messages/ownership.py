@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import Unknown
 from sacctl.broker import held_format, properties
 from sacctl.broker.gateway import LONG_PATIENCE, Gateway
-from sacctl.lifecycle.leads import DLK, DLX
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.deaths import all_deaths, short_text
-from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.messages import Delivery, all_deaths, short_text
 from sacctl.rabbit.origins import Origin, origin_of, records_of
 from sacctl.rabbit.queues import HELD_SUFFIX, PARKED_SUFFIX, Target
-from sacctl.rabbit.routing import Topology
+from sacctl.rabbit.routing import DLK, DLX, Topology
 
 PARKED = "parked"
 UNKNOWN_ORIGIN = Origin(None, None, None)

@@ -5,12 +5,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from hashlib import sha256
 
-from sacctl.base.errors import SacctlError
-from sacctl.base.unknown import known
-from sacctl.broker.arrivals import Arrivals
+from sacctl.base.errors import SacctlError, known
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.link import Link
 from sacctl.broker.locks import only_one
+from sacctl.broker.taking import Arrivals
 from sacctl.messages.safety import require_alone
 from sacctl.messages.visit import Visit
 from sacctl.rabbit.behaviour import Behaviour

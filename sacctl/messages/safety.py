@@ -1,11 +1,10 @@
 """When the head of a queue may be taken and given back, and with what prefetch."""
 
-from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Refused, WrongKind
+from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Refused, Unknown, WrongKind
 from sacctl.base.text import counted
-from sacctl.base.unknown import Unknown
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import SET_POLICY
-from sacctl.rabbit.hazards import delivery_limit, hazards
+from sacctl.rabbit.findings import SET_POLICY
+from sacctl.rabbit.hazards import delivery_limit, refuse_hazards
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED
 from sacctl.status.logic.observation import Observation
 
@@ -80,34 +79,11 @@ def require_survives_return(observation: Observation) -> None:
         raise AnswerIsNo(cause, f"{_UNTOUCHED} Its worker can park it: --on-failure park.")
     count = None if status.ready is None else status.ready + (status.unacked or 1)
     is_full = evidence.behaviour.is_nearly_full(count, evidence.statistics.size_at(count))
-    _refuse(
+    refuse_hazards(
         evidence.behaviour,
         ["message-ttl", *["length-limit"] * is_full],
         "the first message could be lost when it is given back",
     )
-
-
-def require_keeps(
-    behaviour: Behaviour, ready: int | None, size: int | None, for_long: bool
-) -> None:
-    """Refuse if this queue could lose a message that is about to be put on it."""
-    codes = ["length-limit"] * behaviour.is_nearly_full(ready, size)
-    _refuse(
-        behaviour, codes + ["message-ttl", "queue-expires"] * for_long, "a message could be lost"
-    )
-
-
-def _refuse(behaviour: Behaviour, codes: list[str], danger: str) -> None:
-    for finding in hazards(behaviour):
-        if finding.code in codes:
-            cause = f"{danger}: on '{behaviour.queue.name}', {finding.message}"
-            raise AnswerIsNo(cause, "To lift that:", finding.fix)
-
-
-def needs_holder(observation: Observation) -> bool:
-    """Whether only a `--hold` worker may get the role. In doubt, yes if such a worker answers."""
-    held, answers = observation.status.held, observation.evidence.answers or []
-    return held is not None and (not held.doubt or any(each.report.holds for each in answers))
 
 
 def knows_returns(observation: Observation) -> bool:

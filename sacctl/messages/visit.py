@@ -5,14 +5,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
+from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Unknown, WrongKind
 from sacctl.base.text import Say
-from sacctl.base.unknown import Unknown
-from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.gateway import reaching
-from sacctl.broker.go_round import go_round
 from sacctl.broker.link import Channel
 from sacctl.broker.locks import counts_after_kill
+from sacctl.broker.taking import Arrivals, go_round
 from sacctl.host.clock import monotonic
 from sacctl.messages.safety import (
     knows_returns,
@@ -27,9 +25,8 @@ from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Answer, Ask
 from sacctl.rabbit.returns import plan_circuit, times_returned
-from sacctl.roles.balance import owner_of
-from sacctl.roles.moves import send_to_back
-from sacctl.status.held_keys import require_held_survive
+from sacctl.roles.handover import require_held_survive
+from sacctl.roles.moves import owner_of, send_to_back
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import BLOCKED, Consumer
 from sacctl.status.survey import Survey

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Final
 
-from sacctl.base.errors import CannotTell
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import CannotTell, Unknown
 from sacctl.rabbit.queues import (
     DISCONNECTED_TIMEOUT,
     NEVER_REACHED,

@@ -1,14 +1,153 @@
-"""A message's field by its name, as `--key` and `--seq` read it."""
+"""What a message says: its unpacked body, and a field by its name for `--key` and `--seq`."""
 
 import json
+import zlib
 from base64 import b64decode
+from codecs import BOM_UTF8
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Protocol
+from functools import cache
+from typing import Any, Protocol, TypedDict
 
-from sacctl.rabbit.bodies import Unreadable, document_in, is_index
+import msgspec
 
+# Bodies are read on a worker's event loop. These keep any one of them to a fraction of a second.
+LARGEST_PLAIN, LARGEST_PACKED, LARGEST_UNPACKED = 32 << 20, 4 << 20, 16 << 20
+LARGEST_BUILT = 1 << 20
+"""Building values costs up to a hundred times what it costs to skip them."""
+_MOST_PARTS, _MOST_ITEMS = 256, 16
+_SMALL, _START = 2048, 65536
+GZIP_START = b"\x1f\x8b"
+_WINDOWS = 32 + zlib.MAX_WBITS, -zlib.MAX_WBITS
+"""The first takes gzip's header or zlib's. Publishers differ in whether "deflate" has one."""
+_NOT_JSON = msgspec.DecodeError, UnicodeError, RecursionError
 _UNREAD = object()
+
+
+class Unreadable(ValueError):
+    """The error's text completes the sentence "the body ..."."""
+
+
+def _is_packed(body: bytes, content_encoding: str | None) -> bool:
+    """Not every publisher declares gzip in `content_encoding`, so the first bytes decide."""
+    return body.startswith(GZIP_START) or "deflate" in (content_encoding or "").lower()
+
+
+def unpacked(body: bytes, content_encoding: str | None) -> bytes:
+    if not _is_packed(body, content_encoding):
+        return body
+    for window in _WINDOWS:
+        plain, rest = bytearray(), body
+        with suppress(zlib.error):
+            for _ in range(_MOST_PARTS):  # gzip may have several.
+                unpacker = zlib.decompressobj(window)
+                plain += unpacker.decompress(rest, LARGEST_UNPACKED + 1 - len(plain))
+                if len(plain) > LARGEST_UNPACKED:
+                    raise Unreadable(f"unpacks to more than {LARGEST_UNPACKED >> 20} MB")
+                if not unpacker.eof:
+                    break
+                if not (rest := unpacker.unused_data.lstrip(b"\0")):
+                    return bytes(plain)
+    raise Unreadable("is compressed, and cannot be unpacked")
+
+
+def looks_like_json(body: bytes, content_encoding: str | None) -> bool:
+    """A long body is judged by its start, as this is asked for every request."""
+    start, is_whole = body[:_START], len(body) <= _START
+    for window in _WINDOWS if _is_packed(body, content_encoding) else ():
+        with suppress(zlib.error):
+            unpacker = zlib.decompressobj(window)
+            start = unpacker.decompress(start, _START)
+            is_whole = unpacker.eof and not unpacker.unused_data
+            break
+    # Python's publishers write NaN. A service had better refuse that than ignore the body.
+    start = start.removeprefix(BOM_UTF8).replace(b"NaN", b"0").replace(b"Infinity", b"0")
+    try:
+        msgspec.json.decode(start if is_whole else start.rstrip(b"+-.eE"), type=msgspec.Raw)
+    except _NOT_JSON as error:
+        return not is_whole and "truncated" in str(error) and bool(start.strip())
+    return True
+
+
+def document_in(body: bytes | str, content_encoding: str | None, *names: str) -> Any:
+    """The body's JSON. Of a large one, all but the fields with these names may be left out."""
+    plain = body if isinstance(body, bytes) else body.encode()
+    try:
+        return _fields_in(plain, names)
+    except _NOT_JSON:
+        pass
+    if _is_packed(plain, content_encoding):
+        if len(plain) > LARGEST_PACKED:
+            raise Unreadable(f"is compressed, and has more than {LARGEST_PACKED >> 20} MB")
+        plain = unpacked(plain, content_encoding)
+        with suppress(*_NOT_JSON):
+            return _fields_in(plain, names)
+    cause = "is not JSON"
+    if len(plain) > LARGEST_BUILT:
+        cause += f", or has over {LARGEST_BUILT >> 20} MB and is not strict JSON"
+    else:
+        with suppress(ValueError, RecursionError):
+            return json.loads(plain)  # Unlike msgspec, it takes NaN and half a character.
+    coding = f" (its content_encoding is {content_encoding})" if content_encoding else ""
+    raise Unreadable(cause + coding)
+
+
+def _fields_in(plain: bytes, names: tuple[str, ...]) -> Any:
+    if len(plain) <= _SMALL:
+        return msgspec.json.decode(plain)
+    if len(plain) > LARGEST_PLAIN:
+        raise Unreadable(f"has more than {LARGEST_PLAIN >> 20} MB")
+    charset = json.detect_encoding(plain)
+    text = plain if charset == "utf-8" else plain.decode(charset)
+    return _built(_decoder(names).decode(text))
+
+
+@cache
+def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(_shape(frozenset(names)))
+
+
+@cache
+def _shape(names: frozenset[str | None]) -> Any:
+    """A type that has msgspec skip whatever these dotted paths do not lead to.
+
+    None is a path that has reached its end. As in `field_of`, any dot may be part of a name.
+    """
+    rests: dict[str, set[str | None]] = defaultdict(set)
+    for name in names:
+        if name is None:
+            return msgspec.Raw
+        parts = name.split(".")
+        for end in range(1, len(parts) + 1):
+            rests[".".join(parts[:end])].add(".".join(parts[end:]) if parts[end:] else None)
+    items: dict[int, set[str | None]] = defaultdict(set)
+    for part in filter(is_index, rests):
+        items[int(part)] |= rests[part]
+    if (length := max(items, default=-1) + 1) > _MOST_ITEMS:
+        return msgspec.Raw
+    slots = [(f"_{index}", _shape(frozenset(items[index])), None) for index in range(length)]
+    fields = {part: _shape(frozenset(rest)) for part, rest in rests.items()}
+    msgspec.json.encode(list(fields))  # It matches a non-ASCII name only once it has encoded it.
+    an_array: Any = msgspec.defstruct("Array", slots, array_like=True)
+    an_object: Any = TypedDict("Object", fields, total=False)  # type: ignore[misc]
+    return an_object | an_array | str | float | bool | None
+
+
+def is_index(part: str) -> bool:
+    return part.isascii() and part.isdigit() and len(part) < 20
+
+
+def _built(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _built(each) for name, each in value.items()}
+    if isinstance(value, msgspec.Struct):
+        return [_built(each) for each in msgspec.structs.astuple(value)]
+    if not isinstance(value, msgspec.Raw):
+        return None
+    if len(value) > LARGEST_BUILT:
+        raise Unreadable(f"has more than {LARGEST_BUILT >> 20} MB in a field of the key")
+    return msgspec.json.decode(value)
 
 
 class Message(Protocol):

@@ -6,11 +6,10 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import AnswerIsNo, Unknown
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import advice, command, replacement, set_policy
+from sacctl.rabbit.findings import Finding, advice, command, replacement, set_policy
 from sacctl.rabbit.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, Policy, Queue
-from sacctl.status.logic.status import Finding
 
 PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
 _KNOWN_ARGUMENTS = [
@@ -163,3 +162,20 @@ def _ask_operator(queue: Queue) -> str:
     assert queue.operator_policy is not None
     name = queue.operator_policy.name
     return advice(f"the operator policy '{name}' sets this, and only its owner can lift it")
+
+
+def require_keeps(
+    behaviour: Behaviour, ready: int | None, size: int | None, for_long: bool
+) -> None:
+    """Refuse if this queue could lose a message that is about to be put on it."""
+    codes = ["length-limit"] * behaviour.is_nearly_full(ready, size)
+    refuse_hazards(
+        behaviour, codes + ["message-ttl", "queue-expires"] * for_long, "a message could be lost"
+    )
+
+
+def refuse_hazards(behaviour: Behaviour, codes: list[str], danger: str) -> None:
+    for finding in hazards(behaviour):
+        if finding.code in codes:
+            cause = f"{danger}: on '{behaviour.queue.name}', {finding.message}"
+            raise AnswerIsNo(cause, "To lift that:", finding.fix)

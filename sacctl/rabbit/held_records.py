@@ -20,10 +20,10 @@ import msgspec
 
 from sacctl.base.text import shorten
 from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.hazards import hazards
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import HeldKey, Loss
-from sacctl.status.logic.status import Finding
 
 MOST_HELD = 60_000
 """A worker has to keep every held message unacked at once, and a prefetch ends at 65,535."""

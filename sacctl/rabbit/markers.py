@@ -4,6 +4,7 @@ A marker is an internal exchange with no bindings. It outlasts workers and nodes
 it, and an export of definitions leaves it out whole. Looking for one publishes nothing.
 """
 
+from dataclasses import dataclass
 from enum import Enum
 from hashlib import sha256
 
@@ -22,3 +23,13 @@ class Marker(Enum):
         if self is Marker.CLOSED:
             return queue  # The only name that a worker with the least permissions may ask about.
         return str(self.value).format(sha256(queue.encode()).hexdigest()[:16])
+
+
+@dataclass(frozen=True, slots=True)
+class LimitMark:
+    """Left on the broker by a worker whose messages had come close to the delivery limit."""
+
+    limit: int | None
+    """The delivery limit at that time. Only the management API can show either field."""
+    returns_left: int | None = None
+    """How many more returns the message survives, once that worker has returned it."""

@@ -8,8 +8,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from sacctl.rabbit.deaths import RoutedDeath, all_deaths, short_text
-from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.messages import Delivery, RoutedDeath, all_deaths, short_text
 
 FAILED = "failed"
 """The reason where a framework gave up on a message. All others are RabbitMQ's."""

@@ -229,3 +229,8 @@ def missing_error(name: str, vhost: str, known: Collection[str] = ()) -> Missing
 def as_option(key: str, value: Any) -> list[str]:
     """A queue argument, as `declare` takes it."""
     return ["--arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
+
+
+def full_arguments(kind: str | None, extra: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments that a new queue of that type gets, including sacctl's defaults."""
+    return ({TYPE: kind} if kind else {}) | (QUORUM_ARGUMENTS if kind == "quorum" else {}) | extra

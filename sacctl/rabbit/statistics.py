@@ -7,6 +7,14 @@ from typing import Literal
 
 from sacctl.rabbit.queues import Queue
 
+TAG_LAG = 10.5
+"""A quorum queue's counts and its word on who is active are listed after at most this long."""
+
+
+ROW_LAG = 5.5
+"""A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""
+
+
 SAMPLE_INTERVAL = 5
 TWO_REPORTS = 12.0
 """How long a change takes to show: the queue reports it, and then the API collects that report."""
@@ -176,3 +184,32 @@ class Counts:
     @property
     def is_blank(self) -> bool:
         return not self.ready and not self.consumers
+
+
+class Reports:
+    """Follows one queue's revisions. The moment is that of the first one noted.
+
+    The API does not say how old its figures are, but each report has a higher revision.
+    """
+
+    def __init__(self) -> None:
+        self._revision: int | None = None
+        self._rises = 0
+
+    def note(self, revision: int | None) -> None:
+        if revision is None:
+            return
+        if self._revision is not None and revision != self._revision:
+            # A fall is no report: the API has dropped the figures of a former leader.
+            self._rises = self._rises + 1 if revision > self._revision else 0
+        self._revision = revision
+
+    @property
+    def has_fresh_counts(self) -> bool:
+        """The first rise can be an earlier report that the API had not collected yet."""
+        return self._rises >= 2
+
+    @property
+    def has_all_figures(self) -> bool:
+        """The API collects the size and the counters apart, so they can be a collection behind."""
+        return self._rises >= 3

@@ -3,17 +3,18 @@
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
-from sacctl.base.errors import AnswerIsNo, CannotTell, Refused
+from sacctl.base.errors import AnswerIsNo, CannotTell, Refused, Unknown
 from sacctl.base.text import Say, counted
-from sacctl.messages.safety import needs_holder
-from sacctl.rabbit.fixes import restart_queue
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.findings import restart_queue
+from sacctl.rabbit.held_records import losing_settings
 from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.protocol import Answer
-from sacctl.rabbit.queues import not_sac_error
+from sacctl.rabbit.queues import held_name, not_sac_error
+from sacctl.rabbit.statistics import ROW_LAG
 from sacctl.roles.moves import send_to_back
 from sacctl.roles.preemption import can_pause, paused
-from sacctl.status.held_keys import require_held_survive
-from sacctl.status.logic.line import ROW_LAG
+from sacctl.status.logic.held import holders
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Consumer, Status
 from sacctl.status.survey import PATIENCE, Survey
@@ -251,3 +252,33 @@ async def _confirm(survey: Survey, plan: Plan) -> Status:
                 raise AnswerIsNo(cause, "The expected successor has gone. See `sacctl status`.")
             return seen.status
     raise CannotTell(f"{old.label} has left, but no successor is confirmed", "See `sacctl status`.")
+
+
+def needs_holder(observation: Observation) -> bool:
+    """Whether only a `--hold` worker may get the role. In doubt, yes if such a worker answers."""
+    held, answers = observation.status.held, observation.evidence.answers or []
+    return held is not None and (not held.doubt or any(each.report.holds for each in answers))
+
+
+async def require_held_survive(survey: Survey, seen: Observation, force: bool) -> None:
+    """Refuse to move a worker whose held messages could be dropped when it returns them."""
+    if seen.status.held is None or seen.evidence.aside.exists is False:
+        return
+    name, unchanged = held_name(seen.status.name), "Nothing was changed."
+    found = await survey.amqp().gateway.statistics((name,))
+    if isinstance(found, Unknown) or not found[0].queue.policy_is_known:
+        if force:
+            return
+        cause = f"cannot tell whether a policy would drop messages from '{name}'"
+        raise CannotTell(cause, f"{unchanged} Check --api, or give --force to risk that.")
+    held = Behaviour(found[0].queue, seen.evidence.broker.version)
+    told = [keys for _, keys in holders(seen.evidence) if keys.keys]
+    limit = held.visible_delivery_limit or 0
+    can_return = bool(told) and all(k.returns is not None and k.returns < limit for k in told)
+    for finding in losing_settings(held, seen.evidence.behaviour):
+        if finding.code != "delivery-limit" or not can_return:
+            cause = f"moving the role could lose held messages: on '{name}', {finding.message}"
+            raise AnswerIsNo(cause, f"{unchanged} To lift that:", finding.fix)
+    if any(keys.may_expire for keys in told):
+        cause = f"messages in '{name}' still have the TTL under which they were written"
+        raise AnswerIsNo(cause, f"{unchanged} The worker writes them again, so try in a moment.")

@@ -10,13 +10,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
-from sacctl.base.errors import AnswerIsNo
+from sacctl.base.errors import AnswerIsNo, Unknown
 from sacctl.base.text import Say
-from sacctl.base.unknown import Unknown
-from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.gateway import reaching
+from sacctl.broker.taking import Arrivals
 from sacctl.host.clock import monotonic
-from sacctl.rabbit.fixes import restart_queue
+from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.statistics import TWO_REPORTS
 from sacctl.status.logic.emptiness import Emptiness, Empty

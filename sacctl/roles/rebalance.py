@@ -7,11 +7,10 @@ import msgspec
 from sacctl.base.errors import AnswerIsNo, CannotTell, Refused, WrongKind
 from sacctl.broker.asker import Asker
 from sacctl.host.clock import monotonic
-from sacctl.messages.safety import needs_holder
 from sacctl.rabbit.protocol import ASIDE, Answer, StepAside
 from sacctl.rabbit.queues import Target
+from sacctl.roles.handover import needs_holder, require_held_survive
 from sacctl.roles.moves import Move, carry_out, is_steady, members_of, plan
-from sacctl.status.held_keys import require_held_survive
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Status
 from sacctl.status.survey import Survey

@@ -2,7 +2,7 @@
 
 from sacctl.base.errors import AnswerIsNo, CannotTell
 from sacctl.broker.markers import remove_marker
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.protocol import AcceptLoss, Loss
 from sacctl.rabbit.queues import held_name

@@ -6,15 +6,13 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from sacctl.base.errors import BrokerError, Forbidden, Missing, SacctlError, Unreachable
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import BrokerError, Forbidden, Missing, SacctlError, Unknown, Unreachable
 from sacctl.broker.asker import Asker
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.gateway import Gateway, settings_by_redeclaring, type_by_subscribing
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.locate import count_partitions_by_amqp
 from sacctl.broker.management import Management
 from sacctl.broker.migrations import convert
-from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.behaviour import breaks_on_late_bindings
 from sacctl.rabbit.markers import Marker

@@ -5,18 +5,17 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from sacctl.base.errors import BrokerError, CannotTell, Missing, Refused
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import BrokerError, CannotTell, Missing, Refused, Unknown
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Link
-from sacctl.broker.management import PATIENCE, MaybeOtherBroker, Overview
+from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Overview
 from sacctl.broker.migrations import Records, read_records
 from sacctl.broker.statistics import Positions
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.identity import parse_identity
 from sacctl.rabbit.markers import Marker
-from sacctl.rabbit.migration import Predecessor
+from sacctl.rabbit.migration import Predecessor, Retirement, is_ours
 from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.protocol import Addressee
 from sacctl.rabbit.queues import (
@@ -27,9 +26,10 @@ from sacctl.rabbit.queues import (
     missing_error,
     target_of,
 )
+from sacctl.rabbit.routing import End
 from sacctl.rabbit.statistics import Connection, Series, Statistics
 from sacctl.status.logic.evidence import BrokerFacts
-from sacctl.status.predecessors import read_predecessors
+from sacctl.status.logic.groups import total
 
 T = TypeVar("T")
 FEW_QUEUES = 100
@@ -42,6 +42,36 @@ LIST_PATIENCE = 20.0
 _UNREAD_RECORDS = Unknown(
     CannotTell("the management API does not show which queues are migrated", "Check --api.")
 )
+
+
+async def read_predecessors(
+    api: Management, vhost: str, retirements: Iterable[Retirement]
+) -> list[Predecessor]:
+    found, traffic = [], await api.traffic(vhost)
+    for each in retirements:
+        old = target_of(each.old, each.partitions)
+        routes = await api.routes_to(vhost, End(old.name, old.is_group))
+        queues = [traffic[name] for name in old.queues if name in traffic]
+        lots = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
+        # A counter is absent until it has counted.
+        published = _growth(each.published, sum(queue.published or 0 for queue in queues))
+        finished = _growth(each.finished, sum(queue.finished or 0 for queue in queues))
+        holds = total([count for queue in queues for count in (queue.ready, queue.unacked)])
+        found.append(
+            Predecessor(
+                each,
+                [route for route in routes if not is_ours(route)],
+                holds,
+                None if holds is None else max(published, finished),
+                total([lot.ready for lot in lots]),
+            )
+        )
+    return found
+
+
+def _growth(before: int, now: int) -> int:
+    """A counter starts again when its node does."""
+    return now - before if now >= before else now
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,12 @@
 
 from collections.abc import Iterable
 
-from sacctl.base.errors import AnswerIsNo, CannotTell, WrongKind
-from sacctl.base.unknown import Unknown, known
+from sacctl.base.errors import Unknown, WrongKind, known
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.markers import has_marker
-from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import command
-from sacctl.rabbit.held_records import losing_settings
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.markers import Marker
-from sacctl.rabbit.queues import HELD_SUFFIX, Queue, held_name
-from sacctl.status.logic.held import holders
-from sacctl.status.logic.observation import Observation
-from sacctl.status.survey import Survey
+from sacctl.rabbit.queues import HELD_SUFFIX, Queue
 
 
 async def with_held_keys(gateway: Gateway, queues: Iterable[str]) -> list[str] | Unknown:
@@ -41,30 +35,6 @@ async def refuse_held_queue(gateway: Gateway, name: str) -> None:
             f"Nothing was changed. Name '{queue}' instead. Its workers with --hold resume them.",
             *ways_to_held(Queue(queue, gateway.vhost)),
         )
-
-
-async def require_held_survive(survey: Survey, seen: Observation, force: bool) -> None:
-    """Refuse to move a worker whose held messages could be dropped when it returns them."""
-    if seen.status.held is None or seen.evidence.aside.exists is False:
-        return
-    name, unchanged = held_name(seen.status.name), "Nothing was changed."
-    found = await survey.amqp().gateway.statistics((name,))
-    if isinstance(found, Unknown) or not found[0].queue.policy_is_known:
-        if force:
-            return
-        cause = f"cannot tell whether a policy would drop messages from '{name}'"
-        raise CannotTell(cause, f"{unchanged} Check --api, or give --force to risk that.")
-    held = Behaviour(found[0].queue, seen.evidence.broker.version)
-    told = [keys for _, keys in holders(seen.evidence) if keys.keys]
-    limit = held.visible_delivery_limit or 0
-    can_return = bool(told) and all(k.returns is not None and k.returns < limit for k in told)
-    for finding in losing_settings(held, seen.evidence.behaviour):
-        if finding.code != "delivery-limit" or not can_return:
-            cause = f"moving the role could lose held messages: on '{name}', {finding.message}"
-            raise AnswerIsNo(cause, f"{unchanged} To lift that:", finding.fix)
-    if any(keys.may_expire for keys in told):
-        cause = f"messages in '{name}' still have the TTL under which they were written"
-        raise AnswerIsNo(cause, f"{unchanged} The worker writes them again, so try in a moment.")
 
 
 def ways_to_held(queue: Queue) -> list[str]:

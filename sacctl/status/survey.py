@@ -6,21 +6,19 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from math import inf
 
-from sacctl.base.errors import Missing
-from sacctl.base.unknown import known
+from sacctl.base.errors import Missing, known
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection, missing_error, stream_error
-from sacctl.rabbit.statistics import Statistics
+from sacctl.rabbit.statistics import ROW_LAG, Statistics
 from sacctl.status.amqp_source import AmqpSource
 from sacctl.status.api_source import ApiSource, Unread, where
 from sacctl.status.gathering import Gathering
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
 from sacctl.status.logic.findings import Limits
-from sacctl.status.logic.line import ROW_LAG
 from sacctl.status.logic.observation import Observation, Observer
-from sacctl.status.logic.streams import StreamGroups
+from sacctl.status.logic.role import StreamGroups
 
 PATIENCE = 15.0
 POLL = 0.15

@@ -18,18 +18,21 @@ from typing import Literal
 import msgspec
 
 from sacctl.base.text import counted
-from sacctl.verify.failovers import MOST_LISTED, Failover, Stretch, failovers_of
 from sacctl.verify.history import (
     HELD,
     INTERRUPTED,
+    MOST_LISTED,
     PARKED,
     REDELIVERED,
     SET_ASIDE,
     UNNUMBERED,
+    Failover,
     History,
     Lane,
     Place,
     Sequence,
+    Stretch,
+    failovers_of,
 )
 
 Verdict = Literal["ok", "broken", "unknown"]

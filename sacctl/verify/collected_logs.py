@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 
 from sacctl.base.errors import BadUsage
 from sacctl.base.text import shorten
+from sacctl.verify.history import History, Lane, OtherOrder
 from sacctl.verify.line_kinds import SUCCESS, words_of
 
 LARGEST = 64 * 2**20
@@ -349,3 +350,35 @@ def _undecoded(text: str, start: int, end: int, around: Layers) -> Iterator[tupl
             is_line = text[start - 1 : start] in ("", "\n") and text[stop : stop + 1] in ("", "\n")
             yield start, Item(None, piece, around, len(around), is_skipped=is_line and not around)
         start = stop + 1
+
+
+def settle_order(history: History, path: str, is_array: bool, names_consumers: bool) -> None:
+    """Reverse a file that is newest first, and note any other order that it may have."""
+    lanes = [lane for lane in history.lanes if lane.file == path]
+    rises = sum(a < b for lane in lanes for a, b in pairwise(lane.finished))
+    falls = sum(a > b for lane in lanes for a, b in pairwise(lane.finished))
+    # One step back alone may be a clock that was set, but downloads are often newest first.
+    if falls > rises and (falls > 1 or is_array):
+        for lane in lanes:
+            history.replace(_backwards(lane))
+    elif is_array and not rises:
+        cause = f"the times in {path} are all equal, so it may be newest first"
+        for lane in lanes:
+            history.other_orders.append(
+                OtherOrder(_backwards(lane), f"{cause}. Give --time a finer field")
+            )
+    for lane in [lane for lane in history.lanes if lane.file == path]:
+        steps = enumerate(pairwise(lane.finished), 1)
+        if row := next((row for row, (a, b) in steps if a > b), None):
+            advice = (
+                "Sort the file, or mend the clock"
+                if names_consumers
+                else "If it holds several consumers, use --consumer or `kubectl logs --prefix`"
+            )
+            cause = f"the time steps back at {path}:{lane.line[row]}, and the verdict depends on it"
+            by_time = lane.with_rows(sorted(range(len(lane.line)), key=lane.finished.__getitem__))
+            history.other_orders.append(OtherOrder(by_time, f"{cause}. {advice}", names_consumers))
+
+
+def _backwards(lane: Lane) -> Lane:
+    return lane.with_rows(range(len(lane.line))[::-1])

@@ -16,9 +16,8 @@ from sacctl.rabbit.fields import Message, key_of, look_up
 from sacctl.rabbit.messages import COUNT
 from sacctl.rabbit.queues import PARKED_SUFFIX
 from sacctl.rabbit.records import VERSION
-from sacctl.verify.collected_logs import CollectedLog
+from sacctl.verify.collected_logs import CollectedLog, settle_order
 from sacctl.verify.history import Entry, History, whole_number
-from sacctl.verify.log_order import settle_order
 
 _RECORD_START = b'{"v":'
 _NEXT_RECORD = re.compile(rb'(?=\{"v": ?\d+, ?"(?:queue|time)")')

@@ -1,4 +1,4 @@
-"""Workers spread a group's partitions among themselves.
+"""Moving roles to the workers that should have them: a group's partitions, or an unfit worker's.
 
 The worker with the lowest id does it, with the same questions and orders as `sacctl rebalance`.
 Two that do it at once only repeat each other, and SAC stays the only lock.
@@ -9,10 +9,14 @@ from collections.abc import Callable
 
 from sacctl.base.text import Say, counted
 from sacctl.broker.asker import Asker
-from sacctl.host.clock import monotonic
+from sacctl.host.clock import clock, monotonic
 from sacctl.rabbit.protocol import Ask
 from sacctl.rabbit.queues import Target
 from sacctl.roles.moves import carry_out, is_steady, keep_standbys_last, members_of, plan
+from sacctl.worker.dispatcher import Dispatcher
+from sacctl.worker.logic.events import AskedAside
+from sacctl.worker.logic.subscription import Subscription
+from sacctl.worker.logic.worker import Worker
 
 ROUND = 0.5
 ANSWER_TIMEOUT = 0.5
@@ -21,6 +25,7 @@ SUCCESSION = 2.5
 SILENCE_PATIENCES = 3
 MOVE_PATIENCES = 6
 """The wait for a move, in answer timeouts. A slower worker still steps aside when it is done."""
+FITNESS_ROUND = 1.0
 
 
 class Balancer:
@@ -61,3 +66,34 @@ class Balancer:
                 await carry_out(asker, target, members, moves, MOVE_PATIENCES * patience)
             else:
                 await keep_standbys_last(asker, target, members, MOVE_PATIENCES * patience)
+
+
+async def give_way_while_unfit(worker: Worker, dispatcher: Dispatcher, say: Say) -> None:
+    """Only for a single queue. In a group, the balancer moves an unfit worker's partitions.
+
+    Each rejoin returns the unacked messages, so when all workers are down, the active one stays.
+    """
+    has_tried_blindly = False
+    while True:
+        await asyncio.sleep(FITNESS_ROUND)
+        if (trouble := worker.lasting_trouble(clock())) is None:
+            has_tried_blindly = False
+            continue
+        for each in list(worker.subscriptions.values()):
+            if each.is_leaving or each.is_near_limit or not each.has_messages:
+                continue
+            is_one_fit = await _is_a_standby_fit(dispatcher, each)
+            # With no control channel nobody can be asked, so a standby gets one chance.
+            if is_one_fit or (is_one_fit is None and not has_tried_blindly):
+                has_tried_blindly = True
+                say(f"letting a standby try, as this worker cannot work: {trouble}")
+                dispatcher.report(AskedAside(frozenset([each.tag])))
+
+
+async def _is_a_standby_fit(dispatcher: Dispatcher, ours: Subscription) -> bool | None:
+    asker = dispatcher.control.asker
+    if not (asker and asker.usable):
+        return None
+    answers = await asker.ask(ours.topics, Ask(), None, asker.patience(0.3))
+    seats = (answer.seat(ours.queue) for answer in answers if answer.report.trouble is None)
+    return any(seat and seat.tag != ours.tag and not seat.leaving for seat in seats)

@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from sacctl.base.errors import SacctlError, Unreachable
-from sacctl.base.unknown import Unknown, known
-from sacctl.broker.go_round import go_round, let_standbys_move
+from sacctl.base.errors import SacctlError, Unknown, Unreachable, known
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.spare_link import SpareLink
+from sacctl.broker.taking import go_round, let_standbys_move
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
 from sacctl.rabbit.messages import Delivery

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from sacctl.base.errors import SacctlError, Silent
 from sacctl.broker.gateway import Gateway
-from sacctl.broker.limit_marks import remove_mark, set_mark
 from sacctl.broker.link import Channel, Link
+from sacctl.broker.markers import remove_mark, set_mark
 from sacctl.broker.parked_queue import Parking
 from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import clock
@@ -31,7 +31,7 @@ from sacctl.worker.consumer import Consumer
 from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.destinations.choice import open_destination
 from sacctl.worker.destinations.destination import Work
-from sacctl.worker.destinations.records import RecordWriter, write_failure
+from sacctl.worker.destinations.log import RecordWriter, write_failure
 from sacctl.worker.holding import Holding
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.logic import actions, events

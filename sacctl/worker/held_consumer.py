@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from sacctl.base.errors import Missing, SacctlError, Unreachable
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import Missing, SacctlError, Unknown, Unreachable
 from sacctl.broker import held_format
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.held_writer import declare_held
@@ -14,7 +13,7 @@ from sacctl.broker.link import Channel, Link
 from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import polling
 from sacctl.host.loop import start
-from sacctl.rabbit.bodies import LARGEST_BUILT
+from sacctl.rabbit.fields import LARGEST_BUILT
 from sacctl.rabbit.held_records import Arrival, Copy, stored_key
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.queues import held_name

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from sacctl.base.errors import BadUsage, CannotTell, Forbidden, Missing, SacctlError
+from sacctl.base.errors import BadUsage, CannotTell, Forbidden, Missing, SacctlError, Unknown
 from sacctl.base.text import Say
-from sacctl.base.unknown import Unknown
 from sacctl.broker.asker import Asker
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.held_writer import HeldWriter

@@ -4,8 +4,7 @@ import asyncio
 import signal
 
 from sacctl.base.durations import reconnect_pause
-from sacctl.base.errors import Forbidden, Unreachable
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import Forbidden, Unknown, Unreachable
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Channel, Link, connect
 from sacctl.host.clock import clock, monotonic
@@ -18,10 +17,9 @@ from sacctl.rabbit.returns import covers
 from sacctl.rabbit.statistics import Counts
 from sacctl.worker import preflight
 from sacctl.worker.answers import Answers
-from sacctl.worker.balancer import Balancer
+from sacctl.worker.balancer import Balancer, give_way_while_unfit
 from sacctl.worker.destinations.choice import rules_for
 from sacctl.worker.dispatcher import Dispatcher
-from sacctl.worker.giving_way import give_way_while_unfit
 from sacctl.worker.health import keep_serving
 from sacctl.worker.logic.events import Connected, StopRequested
 from sacctl.worker.logic.rules import Quota

@@ -7,8 +7,8 @@ prefetch covers the returned messages that wait, and all that the other consumer
 import asyncio
 from collections.abc import Iterable
 
+from sacctl.base.errors import Unknown
 from sacctl.base.text import Say, counted
-from sacctl.base.unknown import Unknown
 from sacctl.broker.asker import Asker
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
@@ -16,8 +16,7 @@ from sacctl.rabbit.identity import parse_identity
 from sacctl.rabbit.protocol import Ask, Lower, Report
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED, covers
-from sacctl.rabbit.statistics import Counts
-from sacctl.status.logic.line import ROW_LAG
+from sacctl.rabbit.statistics import ROW_LAG, Counts
 from sacctl.worker.logic.rules import PREFETCH_PER_HANDLER, usual_prefetch
 from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues, listed_or_none

@@ -4,15 +4,12 @@ import asyncio
 import resource
 from dataclasses import dataclass, replace
 
-from sacctl.base.errors import BadUsage, CannotTell, Unreachable, WrongKind
+from sacctl.base.errors import BadUsage, CannotTell, Unknown, Unreachable, WrongKind
 from sacctl.base.text import Say, counted
-from sacctl.base.unknown import Unknown
-from sacctl.broker.closed import is_closed, may_be_closed
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.gateway import Gateway, settings_by_redeclaring, type_by_subscribing
 from sacctl.broker.held_writer import not_ours_error
-from sacctl.broker.limit_marks import read_mark
 from sacctl.broker.locate import find_target
-from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
+from sacctl.broker.markers import is_closed, may_be_closed, read_mark
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import together
 from sacctl.rabbit.behaviour import Behaviour

@@ -8,10 +8,9 @@ import pytest
 from sacctl.base.errors import BrokerError
 from sacctl.broker import link
 from sacctl.broker.management import Management
-from sacctl.broker.sender import Sender
 from sacctl.cli.main import VERBS
-from sacctl.rabbit.reports import Reports
-from sacctl.rabbit.statistics import Counts
+from sacctl.messages.transfer import Sender
+from sacctl.rabbit.statistics import Counts, Reports
 from tests.simulation.rabbit.line import V3, V40, V43
 from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.sweep import sweep

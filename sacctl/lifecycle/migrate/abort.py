@@ -9,22 +9,27 @@ from dataclasses import dataclass
 
 import msgspec
 
-from sacctl.base.errors import AnswerIsNo, Missing, SacctlError
+from sacctl.base.errors import AnswerIsNo, Missing, SacctlError, known
 from sacctl.base.text import Say, counted
-from sacctl.base.unknown import known
 from sacctl.broker import migrations, properties
 from sacctl.broker.gateway import LONG_PATIENCE, Gateway
 from sacctl.broker.locate import find_target
 from sacctl.broker.locks import counts_after_kill
-from sacctl.broker.sender import Copy
 from sacctl.lifecycle.migrate.checks import require_all_nodes
 from sacctl.lifecycle.migrate.plan import Plan, read_routes
 from sacctl.lifecycle.migrate.planning import find_unfinished
 from sacctl.lifecycle.migrate.switch import Switch
-from sacctl.messages.one_return import allowing_one_return, require_may_take
-from sacctl.messages.transfer import Tally, Transfer, carry_out, find_backlog
+from sacctl.messages.transfer import (
+    Copy,
+    Tally,
+    Transfer,
+    allowing_one_return,
+    carry_out,
+    find_backlog,
+    require_may_take,
+)
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.migration import ABORTING, COPIES, Routes
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue

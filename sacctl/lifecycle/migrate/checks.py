@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from sacctl.base.errors import AnswerIsNo, BrokerError, WrongKind
 from sacctl.broker.gateway import Gateway
-from sacctl.lifecycle.leads import DLK, DLX, by_new_queue
+from sacctl.lifecycle.direct_senders import by_new_queue
 from sacctl.lifecycle.migrate.losses_while_closed import Sample, losses
 from sacctl.lifecycle.migrate.plan import Plan
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.hazards import hazards
 from sacctl.rabbit.migration import SWITCHABLE, is_ours
 from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Queue, Target
-from sacctl.rabbit.routing import End
+from sacctl.rabbit.routing import DLK, DLX, End
 
 UNCHANGED = "Nothing was changed."
 _WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead. See: sacctl docs migrate-a-queue"

@@ -12,10 +12,10 @@ from sacctl.lifecycle.migrate.checks import require_unconsumed, way_to_release
 from sacctl.lifecycle.migrate.plan import Plan, read_routes
 from sacctl.lifecycle.migrate.tap import Tap
 from sacctl.rabbit.migration import COPIES, Routes
+from sacctl.rabbit.statistics import TAG_LAG
 from sacctl.status.logic.emptiness import Emptiness, Empty
 from sacctl.status.logic.groups import total
 from sacctl.status.logic.observation import Observation
-from sacctl.status.logic.role import TAG_LAG
 from sacctl.status.survey import surveying
 
 POLL = 0.3

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from sacctl.broker.gateway import Gateway
-from sacctl.lifecycle.declare import Declaration, full_arguments
-from sacctl.lifecycle.leads import Lead
+from sacctl.lifecycle.declare import Declaration
+from sacctl.lifecycle.direct_senders import Lead
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.migration import Routes, helper_name, is_ours
-from sacctl.rabbit.queues import PARTITIONS, SAC, Queue, Target
+from sacctl.rabbit.queues import PARTITIONS, SAC, Queue, Target, full_arguments
 from sacctl.rabbit.routing import End
 
 

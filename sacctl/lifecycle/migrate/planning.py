@@ -1,32 +1,80 @@
 """Find out what a migration would do, or has done."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
-from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden, Missing, WrongKind
-from sacctl.base.unknown import known
+from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden, Missing, Refused, WrongKind, known
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.link import Channel
 from sacctl.broker.locate import check_bindings, find_target
 from sacctl.broker.management import Management
 from sacctl.broker.migrations import convert, read_note, read_records
 from sacctl.lifecycle.declare import Declaration, declare
-from sacctl.lifecycle.direct_senders import find_leads
-from sacctl.lifecycle.leads import DLX, by_federation
+from sacctl.lifecycle.direct_senders import by_federation, find_leads
 from sacctl.lifecycle.migrate.checks import (
     UNCHANGED,
     check_settings,
     require_switchable,
     way_to_release,
 )
-from sacctl.lifecycle.migrate.permissions import missing_permissions
 from sacctl.lifecycle.migrate.plan import Note, Plan, read_routes
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.migration import carried_over
+from sacctl.rabbit.migration import MIGRATED, REGISTRY, REGISTRY_LOCK, carried_over, helper_name
 from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Queue, Target, not_sac_error, parked_name, refuse_stream, target_of
+from sacctl.rabbit.routing import DLX, Route
 from sacctl.status.held_keys import refuse_held_queue, with_held_keys
+
+_INVALID = {"x-message-ttl": -1}
+
+
+async def missing_permissions(
+    gateway: Gateway,
+    old: Target,
+    new: Target,
+    routes: list[Route],
+    dead_letter_exchange: str | None,
+) -> list[str]:
+    helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
+    helpers += helper_name(new.name, "lock"), REGISTRY, REGISTRY_LOCK, MIGRATED
+    nothing = helper_name(old.name, "nothing")
+    ends = sorted({new.name, new.queues[0], new.queues[-1]})
+    written = [*ends, old.name, *helpers]
+    written += [] if dead_letter_exchange is None else [dead_letter_exchange or "amq.default"]
+    read = [Route(name, "") for name in (*helpers, *[new.name] * new.is_group)] + routes
+
+    async def refusal(request: Callable[[Channel], Awaitable[None]]) -> str | None:
+        try:
+            async with gateway.channel() as channel:
+                await request(channel)
+        except Forbidden as error:
+            return error.cause
+        except (Refused, Missing):
+            pass
+        return None
+
+    def unbinding(end: str, route: Route) -> Callable[[Channel], Awaitable[None]]:
+        return partial(Channel.unbind, queue=end, exchange=route.source, key=route.key)
+
+    missing = []
+    for name in *ends, *helpers:
+        declare = partial(Channel.declare_queue, queue=name, arguments=_INVALID, durable=True)
+        missing += [f"configure on '{name}'"] * bool(await refusal(declare))
+    # One end of each binding does not exist, so none is removed. The broker checks write first.
+    for name in written:
+        cause = await refusal(unbinding(name, Route(nothing, "")))
+        missing += [f"write on '{name}'"] * ("to queue '" in (cause or ""))
+    for route in read:
+        cause = await refusal(unbinding(nothing, route)) or ""
+        if "to topic '" in cause:
+            missing.append(f"read on the topic '{route.key}' of '{route.source}'")
+        elif "to exchange '" in cause:
+            missing.append(f"read on '{route.source}'")
+    return list(dict.fromkeys(missing))
 
 
 async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> Plan | None:

@@ -4,12 +4,11 @@ from math import inf
 
 import msgspec
 
-from sacctl.base.errors import AnswerIsNo, Missing, SacctlError
+from sacctl.base.errors import AnswerIsNo, Missing, SacctlError, known
 from sacctl.base.text import Say
-from sacctl.base.unknown import known
 from sacctl.broker import migrations
 from sacctl.broker.gateway import Gateway
-from sacctl.broker.limit_marks import allow_one_more_try
+from sacctl.broker.markers import allow_one_more_try
 from sacctl.host.clock import monotonic
 from sacctl.lifecycle.declare import declare
 from sacctl.lifecycle.migrate.checks import require_all_nodes, require_unconsumed
@@ -17,7 +16,7 @@ from sacctl.lifecycle.migrate.drain import Draining, OnProgress, require_new_bou
 from sacctl.lifecycle.migrate.plan import Plan
 from sacctl.lifecycle.migrate.switch import Switch
 from sacctl.lifecycle.migrate.tap import Tap
-from sacctl.rabbit.fixes import command
+from sacctl.rabbit.findings import command
 from sacctl.rabbit.migration import ABORTING, Retirement
 from sacctl.rabbit.queues import Queue, Target, held_name
 from sacctl.status.held_keys import with_held_keys

@@ -1,10 +1,11 @@
 """Statuses as the one line and exit code of a monitoring plugin."""
 
 from sacctl.base.text import counted
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.queues import Queue
 from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.groups import total
-from sacctl.status.logic.status import Finding, Status, worst_first
+from sacctl.status.logic.status import Status, worst_first
 
 _WORDS = "OK", "WARNING", "CRITICAL", "UNKNOWN"
 UNKNOWN = 3

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from sacctl.rabbit.findings import Severity
 from sacctl.status.logic.observation import Observation
-from sacctl.status.logic.status import UNSERVED, Consumer, Severity, State, Status
+from sacctl.status.logic.status import UNSERVED, Consumer, State, Status
 
 LONGEST_DOUBT = 30.0
 """If no consumer was confirmed for longer than this, the time of the next takeover is unknown."""

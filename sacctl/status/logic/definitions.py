@@ -8,11 +8,11 @@ from typing import Any, Literal
 import msgspec
 
 from sacctl.rabbit.behaviour import NEWEST, Behaviour
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.hazards import hazards, meant_by
 from sacctl.rabbit.policies import Listed, with_policies
 from sacctl.rabbit.queues import SAC, TYPE, Queue, Selection, Version, parse_version
 from sacctl.status.logic.findings import Limits, ranked
-from sacctl.status.logic.status import Finding
 
 _IMPORTS_DEFAULT, _IMPORTS_UNDEFINED = (3, 11), (3, 13, 4)
 _FAILS_ON_BINDING = (3, 13, 6)

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from sacctl.base.errors import CannotTell
-from sacctl.base.unknown import Unknown
-from sacctl.rabbit.reports import Reports
+from sacctl.base.errors import CannotTell, Unknown
+from sacctl.rabbit.statistics import TAG_LAG, Reports
 from sacctl.status.logic.observation import Observation
-from sacctl.status.logic.role import TAG_LAG
 
 REPORT_TRAVELS = 1.0
 """A report can be on its way for a moment, and the API can answer with only a part of it."""

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sacctl.base.errors import BrokerError, CannotTell, SilentLeader
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import BrokerError, CannotTell, SilentLeader, Unknown
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.migration import Migrations

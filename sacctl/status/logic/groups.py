@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import msgspec
 
 from sacctl.base.text import counted
-from sacctl.rabbit.fixes import advice, command, type_flag
+from sacctl.rabbit.findings import Finding, advice, command, type_flag
 from sacctl.rabbit.queues import PARTITIONS, target_of
 from sacctl.status.logic.evidence import Evidence
-from sacctl.status.logic.status import Consumer, Finding, Status, by_number
+from sacctl.status.logic.status import Consumer, Status, by_number
 
 
 class Share(msgspec.Struct):

@@ -1,7 +1,7 @@
 """A queue's held messages, according to the worker that has read `QUEUE.held`, or the broker."""
 
+from sacctl.base.errors import Unknown
 from sacctl.base.text import shorten
-from sacctl.base.unknown import Unknown
 from sacctl.rabbit.protocol import HeldKey, HeldKeys, Loss, Report
 from sacctl.rabbit.queues import held_name
 from sacctl.rabbit.statistics import Counts

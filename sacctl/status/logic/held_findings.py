@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from sacctl.base.durations import format_duration
 from sacctl.base.text import counted, shell_line, shorten
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import advice, command
+from sacctl.rabbit.findings import Finding, Severity, advice, command
 from sacctl.rabbit.held_records import losing_settings
 from sacctl.rabbit.protocol import Loss
 from sacctl.rabbit.queues import held_name
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.held import holders, is_marked, is_named, state_of
-from sacctl.status.logic.stalls import ADD_HOLD, could_hold, cut_off
-from sacctl.status.logic.status import Finding, Held, Severity, Status
+from sacctl.status.logic.progress import ADD_HOLD, could_hold, cut_off
+from sacctl.status.logic.status import Held, Status
 
 HELD_CODES = (
     *("held", "held-queue", "held-obstacle", "held-unsafe", "held-lost"),

@@ -7,12 +7,10 @@ from msgspec.structs import replace
 
 from sacctl.rabbit.identity import parse_identity
 from sacctl.rabbit.protocol import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in_line
-from sacctl.rabbit.statistics import Position, Row
+from sacctl.rabbit.statistics import ROW_LAG, Position, Row
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.status import Consumer
 
-ROW_LAG = 5.5
-"""A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""
 _STANDINGS: Final = {REGULAR: "regular", STANDBY: "standby", ASIDE: "aside"}
 
 

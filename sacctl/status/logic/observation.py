@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from sacctl.base.durations import format_duration
+from sacctl.rabbit.statistics import ROW_LAG, TAG_LAG
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.findings import Limits, diagnose, ranked
 from sacctl.status.logic.groups import by_group, group_findings
 from sacctl.status.logic.held import held_of, may_be_told_soon, unknown_of
-from sacctl.status.logic.line import (
-    ROW_LAG,
-    Candidate,
-    line_of,
-    may_have_gone,
-    surely_first,
-    survivor,
-)
+from sacctl.status.logic.line import Candidate, line_of, may_have_gone, surely_first, survivor
 from sacctl.status.logic.progress import oldest_age, standstill
-from sacctl.status.logic.role import TAG_LAG, Role, role_if_down, role_of, unlisted
+from sacctl.status.logic.role import (
+    Role,
+    StreamGroups,
+    role_if_down,
+    role_of,
+    stream_role,
+    unlisted,
+)
 from sacctl.status.logic.status import Status
-from sacctl.status.logic.streams import StreamGroups, stream_role
 from sacctl.status.logic.turnover import Turnover, is_hidden
 
 

@@ -6,12 +6,11 @@ from typing import Literal
 import msgspec
 
 from sacctl.base.text import counted
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.protocol import HeldKey, InHand, Loss
 from sacctl.rabbit.statistics import Channelless
 
 State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
-Severity = Literal["note", "warning", "critical"]
-SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
 
 UNSERVED = "no-consumers", "no-active"
 """The states in which it is known that no consumer is active."""
@@ -76,18 +75,6 @@ class Consumer(msgspec.Struct, frozen=True):
     def is_called(self, name: str) -> bool:
         others = () if self.worker_id else (self.connection_name, self.process_label, self.label)
         return name == self.name or name in others
-
-
-class Finding(msgspec.Struct, frozen=True):
-    code: str
-    severity: Severity
-    message: str
-    fix: str
-    """A command that clears the finding or, where there is none, advice as a shell comment."""
-
-    @property
-    def gravity(self) -> int:
-        return SEVERITIES.index(self.severity)
 
 
 class Held(msgspec.Struct, frozen=True):

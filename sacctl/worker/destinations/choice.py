@@ -5,8 +5,7 @@ from sacctl.host.output import Output
 from sacctl.worker.destinations.command import CommandHandler
 from sacctl.worker.destinations.destination import Destination, Report
 from sacctl.worker.destinations.handlers import Handlers
-from sacctl.worker.destinations.log import Log
-from sacctl.worker.destinations.records import RecordWriter
+from sacctl.worker.destinations.log import Log, RecordWriter
 from sacctl.worker.destinations.stream import StreamHandler
 from sacctl.worker.logic.rules import Rules, usual_prefetch
 from sacctl.worker.options import Options

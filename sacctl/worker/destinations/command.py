@@ -5,8 +5,7 @@ import select
 from collections.abc import Callable
 
 from sacctl.base.text import json_line
-from sacctl.host.memory_files import memory_file
-from sacctl.host.processes import describe_exit
+from sacctl.host.processes import describe_exit, memory_file
 from sacctl.rabbit.messages import SEQ, Delivery
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.destinations.handler import PROPERTY_VARIABLES, Handler

@@ -1,9 +1,59 @@
-"""With no handler, a message is taken once its record is written."""
+"""The way from a worker to its log and stdout. With no handler, that is the destination."""
 
-from sacctl.base.errors import Unreachable
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from sacctl.base.errors import BadUsage, SacctlError, Unreachable
+from sacctl.host.output import Output
+from sacctl.rabbit.records import Record
 from sacctl.worker.destinations.destination import Destination, Work
-from sacctl.worker.destinations.records import RecordWriter
-from sacctl.worker.logic.events import DestinationStopped, Event, Lost, Outcome
+from sacctl.worker.logic.events import (
+    DestinationStopped,
+    Event,
+    Lost,
+    OfSubscription,
+    Outcome,
+    OutputFailed,
+)
+
+
+class RecordWriter:
+    def __init__(self, output: Output, report: Callable[[Event], None]) -> None:
+        self._output, self._report = output, report
+
+    def write(
+        self, records: list[Record], done: OfSubscription, only_copy: bool, may_block: bool
+    ) -> Event | None:
+        """Write records, then report `done` or OutputFailed, or return it if known at once.
+
+        With `may_block`, a slow disk can hold up nothing else, so a thread is not worth its cost.
+        """
+        output = self._output
+        try:
+            if may_block and output.write_now(records):
+                return done
+            return done if output.write(records, only_copy, partial(self._written, done)) else None
+        except OSError as error:
+            return OutputFailed(done.tag, write_failure(error))
+
+    async def note(self, record: Record) -> None:
+        """Write a record on which no ack waits. Raises OSError."""
+        written: asyncio.Future[OSError | None] = asyncio.get_running_loop().create_future()
+        is_done = self._output.write([record], False, written.set_result)
+        if not is_done and (error := await asyncio.shield(written)):
+            raise error
+
+    def _written(self, done: OfSubscription, error: OSError | None) -> None:
+        self._report(OutputFailed(done.tag, write_failure(error)) if error else done)
+
+
+def write_failure(error: OSError) -> SacctlError | None:
+    """Return the error to exit with, or None if the reader has merely closed the pipe."""
+    if isinstance(error, BrokenPipeError):
+        return None
+    cause = f"cannot write to {error.filename or 'the log'}: {error.strerror}"
+    return BadUsage(cause, "The message is still queued.")
 
 
 class Log(Destination):

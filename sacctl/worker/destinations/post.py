@@ -9,7 +9,9 @@ from math import inf
 from sacctl.base.durations import format_duration
 from sacctl.base.text import Say
 from sacctl.host.clock import clock
-from sacctl.host.http_client import (
+from sacctl.host.loop import start
+from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.http_client import (
     Answer,
     Connection,
     NoAnswer,
@@ -17,8 +19,6 @@ from sacctl.host.http_client import (
     connect,
     system_trust,
 )
-from sacctl.host.loop import start
-from sacctl.worker.destinations.destination import Destination, Report, Work
 from sacctl.worker.destinations.posting import headers_for, meaning_of, receipts_of
 from sacctl.worker.destinations.service import Service
 from sacctl.worker.logic.events import (

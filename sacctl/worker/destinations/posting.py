@@ -10,7 +10,7 @@ from string import punctuation
 from typing import Any
 from urllib.parse import quote
 
-from sacctl.rabbit.bodies import GZIP_START, looks_like_json
+from sacctl.rabbit.fields import GZIP_START, looks_like_json
 from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
 from sacctl.worker.destinations.service import Headers
 from sacctl.worker.logic.actions import Attempt

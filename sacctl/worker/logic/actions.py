@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from sacctl.base.errors import SacctlError
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.held_records import Commit, Copy, Probe
+from sacctl.rabbit.markers import LimitMark
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Notice
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import Circuit
-from sacctl.worker.logic.events import LimitMark
 
 
 @dataclass(frozen=True, slots=True)

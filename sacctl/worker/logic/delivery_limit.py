@@ -8,14 +8,13 @@ They hear of that from the holder, or read the mark that it leaves on the broker
 from sacctl.base.text import counted
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.hazards import way_past_limit
-from sacctl.rabbit.headroom import LARGEST_RESERVE
-from sacctl.rabbit.markers import Marker
+from sacctl.rabbit.markers import LimitMark, Marker
 from sacctl.rabbit.protocol import AtLimit
-from sacctl.rabbit.returns import counted_returns
+from sacctl.rabbit.returns import LARGEST_RESERVE, counted_returns
 from sacctl.rabbit.statistics import TWO_REPORTS
 from sacctl.worker.logic.actions import MarkLimit, Send
 from sacctl.worker.logic.context import Context
-from sacctl.worker.logic.events import Inspection, LimitMark
+from sacctl.worker.logic.events import Inspection
 from sacctl.worker.logic.subscription import Subscription
 
 POLL = 2.0

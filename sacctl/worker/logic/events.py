@@ -7,6 +7,7 @@ from math import inf
 from sacctl.base.errors import SacctlError
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.held_records import Arrival
+from sacctl.rabbit.markers import LimitMark
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Notice, Takeover
 
@@ -24,16 +25,6 @@ class Outcome(Enum):
     """A stream handler failed before it had read any message."""
     BUSY = auto()
     """The destination asks for a pause: for the message's key, or with none for all messages."""
-
-
-@dataclass(frozen=True, slots=True)
-class LimitMark:
-    """Left on the broker by a worker whose messages had come close to the delivery limit."""
-
-    limit: int | None
-    """The delivery limit at that time. Only the management API can show either field."""
-    returns_left: int | None = None
-    """How many more returns the message survives, once that worker has returned it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,17 @@ from math import inf
 
 from sacctl.base.errors import SacctlError
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.headroom import FEW_RETURNS, is_near_limit, returns_left
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Seat
-from sacctl.rabbit.returns import Circuit, counted_returns, plan_circuit, times_returned
+from sacctl.rabbit.returns import (
+    FEW_RETURNS,
+    Circuit,
+    counted_returns,
+    is_near_limit,
+    plan_circuit,
+    returns_left,
+    times_returned,
+)
 from sacctl.worker.logic import actions
 from sacctl.worker.logic.actions import Origin, Tell
 from sacctl.worker.logic.context import Context

@@ -15,9 +15,8 @@ from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.events import AttemptEnded, Outcome
 from sacctl.worker.logic.hold.fairness import Share, overrun
 from sacctl.worker.logic.job import Job, Step
-from sacctl.worker.logic.lane import Lane
 from sacctl.worker.logic.narrator import Narrator
-from sacctl.worker.logic.window import Window
+from sacctl.worker.logic.window import Lane, Window
 
 KEY_BUSY = 0.01
 """How soon to look again whether another partition has finished with a key."""

@@ -11,15 +11,13 @@ from functools import wraps
 import pytest
 from pika import spec
 
-from sacctl.base.errors import Conflict, Forbidden, Missing, Refused
-from sacctl.base.unknown import Unknown
+from sacctl.base.errors import Conflict, Forbidden, Missing, Refused, Unknown
 from sacctl.broker import properties
-from sacctl.broker.arrivals import Arrivals
 from sacctl.broker.control_exchange import open_temporary_queue
-from sacctl.broker.gateway import Gateway, reaching
+from sacctl.broker.gateway import Gateway, reaching, settings_by_redeclaring, type_by_subscribing
 from sacctl.broker.locks import acquire
 from sacctl.broker.outbox import Outbox
-from sacctl.broker.redeclare import settings_by_redeclaring, type_by_subscribing
+from sacctl.broker.taking import Arrivals
 from sacctl.host.clock import polling
 from sacctl.rabbit.queues import NEVER_REACHED, Policy, target_of
 from sacctl.rabbit.routing import NOT_FEDERATED, End

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sacctl.broker import products
+from sacctl.broker import failures
 from tests.simulation.rabbit.node import Exchange
 
 ON_A_GROUP = "status h", "wait h", "publish h --count 1 --yes", "delete h", "replay h", "peek h"
@@ -35,7 +35,7 @@ def test_another_broker_is_named_and_its_queues_are_unknown(new_lab, caplog):
     """C22."""
     lab = new_lab((2, 9, 0))
     lab.node.product, lab.node.platform = "LavinMQ", "Crystal 1.18"
-    products._warn_once.cache_clear()
+    failures._warn_once.cache_clear()
     lab.queue("q")
     lab.send("q")
     (status,) = lab.run("status q --json", code=None).json["queues"]
@@ -47,4 +47,4 @@ def test_another_broker_is_named_and_its_queues_are_unknown(new_lab, caplog):
 
 
 def test_a_rabbitmq_under_another_name_is_rabbitmq():
-    assert products.other_product({"product": "Our Bus", "platform": "Erlang/OTP 27"}) is None
+    assert failures.other_product({"product": "Our Bus", "platform": "Erlang/OTP 27"}) is None

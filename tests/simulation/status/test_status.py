@@ -2,8 +2,8 @@
 
 import pytest
 
+from sacctl.rabbit.statistics import TAG_LAG
 from sacctl.status.api_source import FEW_QUEUES
-from sacctl.status.logic.role import TAG_LAG
 from tests.simulation.rabbit.line import V43
 
 

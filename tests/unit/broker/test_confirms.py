@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.broker.confirms import Ledger, as_ranges
+from sacctl.base.text import as_ranges
+from sacctl.broker.outbox import Ledger
 
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.booleans(), st.booleans())))

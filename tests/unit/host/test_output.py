@@ -6,8 +6,7 @@ import threading
 import pytest
 
 from sacctl.host import loop
-from sacctl.host.output import Output
-from sacctl.host.sinks import File
+from sacctl.host.output import File, Output
 
 
 def output_to(path, write):

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from sacctl.lifecycle.leads import by_alternates, by_policies, by_shovels
-from sacctl.lifecycle.migrate.inflow import Inflow, Reading
+from sacctl.lifecycle.direct_senders import by_alternates, by_policies, by_shovels
+from sacctl.lifecycle.migrate.tap import Inflow, Reading
 from sacctl.rabbit.queues import target_of
 from sacctl.rabbit.routing import Exchange
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from sacctl.base.text import shorten
-from sacctl.messages.held_contents import Contents
+from sacctl.messages.held_reader import Contents
 from sacctl.rabbit.held_records import Arrival, Commit, Copy, sort_out
 from sacctl.rabbit.messages import Delivery
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sacctl.host import manual
+from sacctl.cli import docs
 from sacctl.status.logic.findings import CODES
 from scripts import command_pages
 from tests.integration.harness import run
@@ -63,11 +63,11 @@ def test_the_command_pages_are_not_stale():
 def test_the_contents_list_every_page_and_each_has_its_own_name():
     pages, contents = PAGES[2:], ROOT / "docs/README.md"
     assert {*pages} - {path for path, _ in links_of(contents)} == {contents}
-    assert sorted(manual.find(page.stem) for page in pages) == pages
+    assert sorted(docs.find(page.stem) for page in pages) == pages
 
 
 def test_every_finding_is_explained():
-    page = manual.find("findings").read_text()
+    page = docs.find("findings").read_text()
     rows = re.findall(r"^\| (`.*?) \| (?:critical|warning|note) ", page, re.MULTILINE)
     assert {code for row in rows for code in re.findall("`(.*?)`", row)} == {*CODES}
 
@@ -77,7 +77,7 @@ def test_messages_and_pages_name_pages_that_exist():
     # A long message is split over several strings.
     texts = [re.sub(r'"\s+f?"', "", path.read_text()) for path in paths]
     named = {name for text in texts for name in re.findall(r"sacctl docs ([a-z][\w@.-]*\w)", text)}
-    assert named - manual.files().keys() == set() and "permissions" in named
+    assert named - docs.files().keys() == set() and "permissions" in named
 
 
 def test_docs_prints_links_as_commands_and_examples_as_they_are():

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.base.errors import BadUsage
-from sacctl.broker.clusters import is_member
-from sacctl.host.profiles import parse_profile
+from sacctl.broker.management import is_member
+from sacctl.host.config import parse_profile
 from sacctl.rabbit.endpoints import Choices, Login, resolve
 
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.broker import properties
-from sacctl.rabbit.deaths import Death, first_death
-from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.messages import Death, Delivery, first_death
 from sacctl.worker.logic.job import Job
 
 

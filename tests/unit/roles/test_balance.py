@@ -4,7 +4,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.roles.balance import plan_moves
+from sacctl.roles.moves import plan_moves
 
 
 def spread(owners, workers):

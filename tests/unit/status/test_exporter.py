@@ -12,18 +12,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from sacctl.base.errors import Unreachable
 from sacctl.broker.gateway import Gateway
 from sacctl.rabbit.endpoints import Choices, resolve
+from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.queues import SAC, Queue, Selection
 from sacctl.rabbit.statistics import Series, Statistics, Trends
 from sacctl.status import exporter as watcher
 from sacctl.status.api_source import ApiSource
+from sacctl.status.exporter import Page, counters_text, view_text
 from sacctl.status.logic.chronicle import GONE_KEPT, LONGEST_DOUBT, Chronicle
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
 from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.metrics import exposition
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.role import Role
-from sacctl.status.logic.status import Consumer, Finding, Status
-from sacctl.status.page import Page, counters_text, view_text
+from sacctl.status.logic.status import Consumer, Status
 
 KEY = "/", "q", None
 

@@ -12,13 +12,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sacctl.base.text import printable
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.fixes import advice, command
+from sacctl.rabbit.findings import advice, command
 from sacctl.rabbit.hazards import delivery_limit, hazards
 from sacctl.rabbit.protocol import InHand
 from sacctl.rabbit.queues import SAC, Policy, Queue, migration_advice
 from sacctl.status.logic import metrics
+from sacctl.worker.health_server import exposition
 from sacctl.worker.logic.tally import BUCKETS, QueueVitals, Vitals
-from sacctl.worker.metrics import exposition
 from tests.unit.status.test_held_status import findings, keys, look, worker
 from tests.unit.status.test_observing import A, B
 

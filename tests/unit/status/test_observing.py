@@ -11,17 +11,24 @@ from sacctl.cli.status_view import StatusView
 from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.protocol import Answer, Report, Seat
 from sacctl.rabbit.queues import SAC, Policy, Queue
-from sacctl.rabbit.statistics import Counts, Position, Row, Series, Statistics, Trends
+from sacctl.rabbit.statistics import (
+    ROW_LAG,
+    TAG_LAG,
+    Counts,
+    Position,
+    Row,
+    Series,
+    Statistics,
+    Trends,
+)
 from sacctl.status.logic.emptiness import Emptiness, Empty
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
 from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.groups import group_status
-from sacctl.status.logic.line import ROW_LAG
 from sacctl.status.logic.observation import Observer
 from sacctl.status.logic.progress import drain_forecast, stalled_for
-from sacctl.status.logic.role import TAG_LAG
+from sacctl.status.logic.role import StreamGroups
 from sacctl.status.logic.status import Consumer, Status
-from sacctl.status.logic.streams import StreamGroups
 
 A, B = Identity("a", "h", 1, "0000000a"), Identity("b", "h", 2, "0000000b")
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sacctl.worker.destinations.answers import read_answer
+from sacctl.worker.destinations.stream import read_answer
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Outcome
 from sacctl.worker.logic.rules import BATCH_BYTES

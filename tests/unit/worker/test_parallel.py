@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.drill.sacctl_worker import SacctlWorker
-from sacctl.rabbit.bodies import LARGEST_UNPACKED
-from sacctl.rabbit.fields import key_of, why_no_key
+from sacctl.rabbit.fields import LARGEST_UNPACKED, key_of, why_no_key
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Outcome

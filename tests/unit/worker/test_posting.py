@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sacctl.base.errors import BadUsage
-from sacctl.rabbit import bodies
+from sacctl.rabbit import fields as bodies
 from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
 from sacctl.worker.destinations.posting import headers_for, meaning_of
 from sacctl.worker.destinations.service import service_at

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from sacctl import handler
 from sacctl.base.text import json_line
 from sacctl.handler import Message
-from sacctl.rabbit.bodies import document_in
+from sacctl.rabbit.fields import document_in
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.records import Recorder
-from sacctl.worker.destinations.answers import read_answer
+from sacctl.worker.destinations.stream import read_answer
 
 STREAM = {"SACCTL_QUEUE": "q"}
 BY_BODY = """

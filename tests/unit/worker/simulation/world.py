@@ -156,7 +156,7 @@ class World:
             sender.process.down(sender, sender.process.tell, events.Vanished(notice))
 
     def go_round(self, queue, consumer, circuit, round_trip, on_longer=lambda _: None, again=None):
-        """As `sacctl.broker.go_round` does it. With a list for `again`, the consumer may stay."""
+        """As `sacctl.broker.taking` does it. With a list for `again`, the consumer may stay."""
         lap, arrived, hand = Lap(circuit.held), [], [each.tag for each in circuit.held]
         on_delivery, consumer.on_delivery = consumer.on_delivery, arrived.append
         while lap.wanted and consumer in queue.line:

@@ -3,11 +3,31 @@
 import json
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from sacctl.base.text import printable, shell_line
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
+
+Severity = Literal["note", "warning", "critical"]
+
+
+SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
+
+
+class Finding(msgspec.Struct, frozen=True):
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    """A command that clears the finding or, where there is none, advice as a shell comment."""
+
+    @property
+    def gravity(self) -> int:
+        return SEVERITIES.index(self.severity)
+
 
 LEAST_PRIORITY = 1000
 SET_POLICY = "rabbitmqctl set_policy"

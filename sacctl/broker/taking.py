@@ -1,0 +1,256 @@
+"""Taking a queue's messages, so that those which are not acked go back in their order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sacctl.base.errors import AnswerIsNo, CannotTell, Unknown
+from sacctl.broker.link import Channel, Link
+from sacctl.host.clock import clock
+from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.identity import VISITOR_TAG
+from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.queues import Queue
+from sacctl.rabbit.returns import LARGEST_PREFETCH, Circuit, Lap
+
+MOST_BYTES = 4 * 2**20
+OVERHEAD = 2000
+"""Roughly what a message's decoded properties take, so that tiny ones count too."""
+PATIENCE_IN_LINE, PATIENCE_WITH_ROLE = 0.5, 2.0
+"""A new subscription may be behind a standby, and then gets nothing."""
+STANDBYS_MOVE = 0.2
+WIDE_WINDOW = 10_000
+"""How many messages can be skipped. It also covers whatever an earlier run has returned."""
+NARROW_WINDOW = 500
+PATIENCE, MOST_SILENCES = 3.0, 6
+ACKS_PASS_ON = 0.25
+
+
+class Arrivals:
+    def __init__(self, link: Link) -> None:
+        self.deliveries: list[Delivery] = []
+        self._link = link
+        self._grown = asyncio.Event()
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        self.deliveries += deliveries
+        self._grown.set()
+
+    async def reaches(self, size: int, patience: float) -> bool:
+        """Wait for `size` deliveries. False once nothing has arrived for `patience` seconds."""
+        while len(self.deliveries) < size:
+            before = len(self.deliveries), self._link.wire.partial_reads
+            self._grown.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._grown.wait()
+            if before == (len(self.deliveries), self._link.wire.partial_reads):
+                return False
+        return True
+
+
+class Intake(Arrivals):
+    """Pauses reading while too much is buffered, so it needs a connection of its own."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel.link)
+        self._channel, self._transport = channel, channel.link.wire.transport
+        self._bytes = 0
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        super().add(deliveries)
+        self._bytes += sum(map(_weight, deliveries))
+        if self._bytes > MOST_BYTES:
+            self._transport.pause_reading()
+
+    async def next(self, patience: float) -> Delivery | None:
+        """The next delivery, or None once nothing at all has arrived for `patience` seconds."""
+        has_come = await self.reaches(1, patience)
+        # The queue has taken our deliveries back, so copying one now would duplicate it.
+        if self._channel.failure:
+            raise self._channel.failure
+        if not has_come:
+            return None
+        delivery = self.deliveries.pop(0)
+        self._bytes -= _weight(delivery)
+        if self._bytes <= MOST_BYTES:
+            self._transport.resume_reading()
+        return delivery
+
+    def discard_rest(self) -> None:
+        self._channel.receive(lambda _: None)
+        self.deliveries.clear()
+        self._transport.resume_reading()
+
+
+def _weight(delivery: Delivery) -> int:
+    return len(delivery.body) + 2 * len(delivery.wire_properties) + OVERHEAD
+
+
+async def go_round(
+    channel: Channel,
+    queue: str,
+    tag: str,
+    circuit: Circuit,
+    on_step: Callable[[float], None] = lambda _: None,
+    on_longer: Callable[[int], None] | None = None,
+    may_stay: bool = False,
+) -> list[Delivery] | None:
+    """Return and retake messages until the list's end is held, and then close `channel`.
+
+    `channel` must hold the circuit's messages at the start. If nacks show that those are the whole
+    list, and it `may_stay`, it stays open, and their new deliveries are returned.
+
+    `on_step` gets the start time of each step that the queue has committed. `on_longer` gets the
+    list's length if that is more than was held, and standbys then have a moment to act on it.
+
+    New subscriptions get `tag`, and no `x-priority`: on 4.3, a consumer that closes
+    while it is being pre-empted stays in line as a ghost, and wedges the queue.
+    """
+    link, lap, hand = channel.link, Lap(circuit.held), deque(circuit.held)
+    patience = PATIENCE_WITH_ROLE if circuit.by_nack else PATIENCE_IN_LINE
+    stays = False
+    try:
+        while lap.wanted:
+            asked, arrivals = clock(), Arrivals(link)
+            if circuit.by_nack:
+                channel.receive(arrivals.add)
+                channel.give_back([hand.popleft() for _ in range(lap.wanted)][-1].tag)
+            else:
+                leaving, channel = channel, await link.channel()
+                channel.receive(arrivals.add)
+                try:  # The new subscription is in line before the old one leaves.
+                    await channel.commit_subscription(queue, tag, lap.wanted)
+                finally:
+                    await leaving.close()
+                on_step(asked)
+            if not await arrivals.reaches(lap.wanted, patience + 2 * link.round_trip):
+                break
+            on_step(asked)
+            hand += arrivals.deliveries if circuit.by_nack else ()
+            lap.take(arrivals.deliveries)
+        if on_longer and lap.length and lap.length > len(circuit.held):
+            on_longer(lap.length)
+            await let_standbys_move(link)
+        if may_stay and circuit.by_nack and lap.length == len(circuit.held):
+            stays = [each.fingerprint for each in hand] == [e.fingerprint for e in circuit.held]
+    finally:
+        if not stays:
+            await channel.close()
+    return list(hand) if stays else None
+
+
+async def let_standbys_move(link: Link) -> None:
+    """Keep the role while the standbys act on a notice, by leaving the line or rejoining it."""
+    await asyncio.sleep(STANDBYS_MOVE + 8 * link.round_trip)
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The messages that wait in a queue with no consumer."""
+
+    behaviour: Behaviour
+    waiting: int
+    returned: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.behaviour.queue.name
+
+    @property
+    def counts_returns(self) -> bool:
+        return self.behaviour.delivery_limit is not None
+
+    def window(self, most_taken: int | None) -> int:
+        """The prefetch to use. `most_taken` is None if some messages may be skipped."""
+        if not self.behaviour.may_be_quorum:
+            return WIDE_WINDOW if most_taken is None else min(most_taken, NARROW_WINDOW)
+        usual = min(self.waiting, NARROW_WINDOW) if self.counts_returns else WIDE_WINDOW
+        return min(max(usual, self.returned or 0), LARGEST_PREFETCH)
+
+
+class Source:
+    def __init__(self, channel: Channel, backlog: Backlog, window: int) -> None:
+        self.window, self.seen, self.acked = window, 0, 0
+        self._channel, self._backlog = channel, backlog
+        self._intake = Intake(channel)
+        self._owed: list[int] = []
+        self._is_subscribed = False
+
+    @property
+    def has_next(self) -> bool:
+        return bool(self._intake.deliveries)
+
+    async def subscribe(self) -> None:
+        await self._channel.consume(
+            self._backlog.name,
+            self._intake.add,
+            prefetch=self.window,
+            consumer_tag=VISITOR_TAG,
+            arguments=self._backlog.behaviour.without_timeout,
+        )
+        self._is_subscribed = True
+
+    async def next(self) -> Delivery | None:
+        """Stop after as many as were there at the start, as moved ones may come straight back."""
+        if self.seen == self._backlog.waiting:
+            return None
+        name, was_empty = self._backlog.name, False
+        for _ in range(MOST_SILENCES):
+            if message := await self._intake.next(PATIENCE):
+                self.seen += 1
+                return message
+            if was_empty:
+                return None  # The rest has expired, or was purged.
+            # The queue counts at least our consumer, unless its leader is slow or missing.
+            counts = await self._channel.counts(name)
+            was_empty = (
+                not isinstance(counts, Unknown) and not counts.ready and counts.consumers > 0
+            )
+        if not self.seen and self._backlog.behaviour.queue.is_sac:
+            raise taken(name)
+        raise CannotTell(f"'{name}' has stopped delivering", "See `sacctl status`, and try again.")
+
+    def ack(self, tags: list[int]) -> None:
+        """Under a delivery limit, hold the last acks back: each would fetch a newer message."""
+        self._owed += tags
+        count = len(self._owed)
+        if self._backlog.counts_returns and self._is_subscribed:
+            count = max(0, min(count, self._backlog.waiting - self.window - self.acked))
+        self._channel.ack_many((tag, False) for tag in self._owed[:count])
+        self.acked += count
+        del self._owed[:count]
+
+    async def leave(self) -> None:
+        channel, queue = self._channel, self._backlog.behaviour.queue
+        channel.link.request_timeout = None  # Each answer queues behind the deliveries in flight.
+        self._intake.discard_rest()
+        has_all = self.acked + len(self._owed) == self._backlog.waiting
+        # A cancel lets a SAC queue's standby overtake what we hold.
+        may_cancel = has_all or not queue.is_sac
+        if may_cancel:
+            channel.cancel(VISITOR_TAG)
+            await channel.counts(queue.name)
+        self._is_subscribed = False
+        self.ack([])
+        if may_cancel:  # A second subscription would be given messages.
+            await channel.counts(queue.name)
+            await asyncio.sleep(ACKS_PASS_ON * self._backlog.behaviour.may_be_quorum)
+            await channel.counts(queue.name)
+        else:
+            await confirm_acks(channel, queue, self.window)
+        await channel.close()
+
+
+async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:
+    """A quorum queue's channel drops the acks that it has not passed on when it closes."""
+    await channel.counts(queue.name)
+    if queue.type != "classic":
+        async with channel.link.borrowed() as behind:
+            await behind.commit_subscription(queue.name, VISITOR_TAG, prefetch)
+
+
+def taken(queue: str) -> AnswerIsNo:
+    return AnswerIsNo(f"another consumer is on '{queue}'", "Stop it, or let it finish.")
