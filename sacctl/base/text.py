@@ -15,6 +15,8 @@ _ACTIVE = "\u061c\u200e\u200f" + "".join(
 )
 _UNSAFE_IN_JSON = re.compile(f"[{_ACTIVE}]")
 _UNSAFE = re.compile(f"[\x00-\x1f{_ACTIVE}\ud800-\udfff]")
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
+"""The hook writes a subclass of `str`, such as a finding's fix, as plain text."""
 
 
 def printable(text: str) -> str:
@@ -35,7 +37,7 @@ def _spelt_for_shell(found: re.Match[str]) -> str:
 
 def json_line(value: object) -> bytes:
     """One line of JSON that is also safe to `cat`."""
-    line = msgspec.json.encode(value) + b"\n"
+    line = _encode(value) + b"\n"
     if line.isascii():
         return line
     text = line.decode()

@@ -3,11 +3,12 @@
 No read here stands in for an answer that did not come: it raises, or it returns `Unknown`.
 """
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from sacctl.base.errors import (
     BrokerError,
@@ -276,6 +277,39 @@ class Gateway:
                 "at most.",
             )
         )
+
+
+class SideConnection:
+    """A second connection, which is opened when it is needed, and again if it has failed."""
+
+    def __init__(self, broker: Broker, purpose: str, heartbeat: int = HEARTBEAT) -> None:
+        self.gateway = Gateway(broker)
+        self._purpose, self._heartbeat, self._opening = purpose, heartbeat, asyncio.Lock()
+        self._link: Link | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def blocked(self) -> str | None:
+        return self._link.blocked if self._link and not self._link.failure else None
+
+    async def connected(self, node: int) -> Link:
+        """Waits out an alarm: a request would time out, and fail the unconfirmed copies too."""
+        async with self._opening:
+            while self.blocked:
+                await asyncio.sleep(0.1)
+            if self._link is None or self._link.failure:
+                self._link = await self.gateway.connect(self._purpose, self._heartbeat, node)
+            return self._link
+
+    async def close(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            await link.close()
 
 
 async def declare_durable(

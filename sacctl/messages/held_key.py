@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from sacctl.base.errors import AnswerIsNo, SacctlError, Unknown, known
 from sacctl.base.text import Say, printable, shorten
+from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import Gateway, reaching
-from sacctl.broker.parked_queue import Parking
 from sacctl.host.clock import monotonic
 from sacctl.messages.held_reader import First, Reader, reading
 from sacctl.messages.park import tell_of_parking
@@ -193,11 +193,8 @@ async def park_first(
     survey: Survey, visit: HeldVisit, reader: Reader, first: First, by: str, reason: str, say: Say
 ) -> None:
     await reader.require_subscribed()
-    parking = Parking(survey.broker, by)
-    try:
-        await parking.copy(visit.queue, first.message, shorten(reason, 1000), None)
-    finally:
-        await parking.close()
+    async with Copier(survey.broker, f"sacctl parking for {by}") as copier:
+        await copier.park(visit.queue, first.message, by, shorten(reason, 1000), None, 0)
     await tell_of_parking(survey.amqp().asker, visit.observation, first.message, by, reason, say)
     try:
         await reader.remove(first.tag)

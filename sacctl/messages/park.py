@@ -5,7 +5,7 @@ import secrets
 from sacctl.base.errors import AnswerIsNo, SacctlError
 from sacctl.base.text import Say, printable, shorten
 from sacctl.broker.asker import BETWEEN_CHECKS, Asker
-from sacctl.broker.parked_queue import Parking
+from sacctl.broker.copier import Copier
 from sacctl.broker.taking import confirm_acks
 from sacctl.host.clock import monotonic, unix_time
 from sacctl.messages.visit import Head, Visit
@@ -136,11 +136,8 @@ async def park_head(
             raise AnswerIsNo("the broker has taken it back")
     except SacctlError as error:
         raise AnswerIsNo(f"the head may have moved on: {error.cause}", _NOTHING) from None
-    parking = Parking(survey.broker, by)
-    try:
-        await parking.copy(queue, message, shorten(reason, 1000), times_returned(message))
-    finally:
-        await parking.close()
+    async with Copier(survey.broker, f"sacctl parking for {by}") as copier:
+        await copier.park(queue, message, by, shorten(reason, 1000), times_returned(message), 0)
     await tell_of_parking(survey.amqp().asker, visit.observation, message, by, reason, say)
     try:
         channel.ack(message.tag)

@@ -3,8 +3,8 @@
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Refused, Unknown, WrongKind
 from sacctl.base.text import counted
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.findings import SET_POLICY
-from sacctl.rabbit.hazards import delivery_limit, refuse_hazards
+from sacctl.rabbit.findings import NewQueueFix
+from sacctl.rabbit.hazards import at_limit, lift_delivery_limit, refuse_hazards
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED
 from sacctl.status.logic.observation import Observation
 
@@ -22,13 +22,14 @@ def require_harmless(behaviour: Behaviour) -> None:
             f"and that of '{queue.name}' cannot be read",
             f"{_UNTOUCHED} Check --api, and that the user has the management tag.",
         )
-    if finding := delivery_limit(behaviour):
+    if isinstance(limit := behaviour.delivery_limit, int):
         cause = (
             "this takes messages and gives them back, which RabbitMQ counts as a return, "
-            f"and on '{queue.name}' {finding.message.partition(';')[0]}"
+            f"and on '{queue.name}' {at_limit(behaviour, limit)}"
         )
-        if queue.is_sac or finding.fix.startswith((SET_POLICY, "#")):
-            raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", finding.fix)
+        fix = lift_delivery_limit(behaviour)
+        if queue.is_sac or not isinstance(fix, NewQueueFix):
+            raise AnswerIsNo(cause, f"{_UNTOUCHED} To lift the limit:", fix)
         # That fix is a new SAC queue, which is no way out for a dead-letter queue.
         raise AnswerIsNo(cause, f"{_UNTOUCHED} No policy can lift its own x-delivery-limit.")
     if behaviour.delays_returns and behaviour.setting("delayed-retry-type") != "returned":

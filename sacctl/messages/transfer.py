@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from sacctl.base.errors import AnswerIsNo, CannotTell, SacctlError, Unknown, known
 from sacctl.base.text import Say
 from sacctl.broker import properties
+from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import LONG_PATIENCE, Gateway, reaching
 from sacctl.broker.link import Link
 from sacctl.broker.locate import check_bindings
 from sacctl.broker.locks import RELEASE_PATIENCE, counts_after_kill, only_one
 from sacctl.broker.markers import has_marker, remove_marker, set_marker
-from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
+from sacctl.broker.outbox import Outbox
 from sacctl.broker.properties import expires
-from sacctl.broker.room import Room
 from sacctl.broker.taking import Backlog, Source, taken
 from sacctl.messages.safety import require_harmless
 from sacctl.rabbit.behaviour import Behaviour
@@ -40,12 +40,11 @@ class Copy:
 
 
 class Sender:
-    def __init__(self, gateway: Gateway, goal: Target, one_by_one: bool, is_forced: bool) -> None:
+    def __init__(self, copier: Copier, outbox: Outbox, one_by_one: bool, is_forced: bool) -> None:
         """With `is_forced`, copies may expire, and a policy that cannot be read limits nothing."""
-        self._gateway, self._one_by_one, self._is_forced = gateway, one_by_one, is_forced
+        self._copier, self._gateway, self._outbox = copier, copier.gateway, outbox
+        self._one_by_one, self._is_forced = one_by_one, is_forced
         self._consumed: set[str] = set()
-        self._outbox = Outbox(goal, "", COPY_TIMEOUT)
-        self._rooms: dict[str, Room] = {}
         self._exchanges: dict[str, str] = {}
         self._unconfirmed_bytes = 0
 
@@ -54,14 +53,10 @@ class Sender:
         """How many copies the broker has confirmed, up to the first gap."""
         return self._outbox.ledger.confirmed
 
-    async def open(self) -> None:
-        await self._outbox.open(self._gateway.link)
-
     async def send(self, copy: Copy, body: bytes) -> None:
         exchange = self._exchanges.get(copy.goal.name) or await self._open_way(copy.goal)
         for queue in copy.goal.queues:
-            room = self._rooms.get(queue) or Room(self._gateway, queue)
-            self._rooms[queue] = room
+            room = self._copier.room(queue)
             if not (self._is_forced or queue in self._consumed) and expires(copy.wire_properties):
                 await self._require_consumed(queue)
             # A full queue could refuse one copy and take the next, or be counted too early.
@@ -154,17 +149,16 @@ async def find_backlog(gateway: Gateway, queue: str, say: Say) -> Backlog:
 async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
     """`tally` is accurate even after a failure."""
     backlog = transfer.backlog
-    # Publishing has its own connection, as an alarm that blocks it must not hold up acks.
     async with (
         only_one(broker, backlog.name, RELEASE_PATIENCE),
-        reaching(broker, "sacctl transfer") as out,
+        Copier(broker, "sacctl transfer") as copier,
         reaching(broker, "sacctl transfer", SLOW_HEARTBEAT) as gateway,
     ):
         window = backlog.window(None if transfer.may_pass else transfer.most)
         source = Source(await gateway.link.channel(), backlog, window)
-        sender = Sender(out, transfer.goal, transfer.one_by_one, transfer.is_forced)
-        await sender.open()
-        await _Pass(transfer, source, sender, out.link, tally).run()
+        outbox = await copier.outbox(transfer.goal)
+        sender = Sender(copier, outbox, transfer.one_by_one, transfer.is_forced)
+        await _Pass(transfer, source, sender, copier.gateway.link, tally).run()
 
 
 class _Pass:

@@ -1,9 +1,9 @@
-"""What a finding prints as its fix: a command that can be pasted into a shell, or advice."""
+"""The catalogue of findings, and their fixes: a command to paste into a shell, or advice."""
 
 import json
 import re
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -11,6 +11,25 @@ from sacctl.base.text import printable, shell_line
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
 
+_OfBroker = Literal["majority-lost", "node-down", "broker-alarm"]
+_OfRole = Literal["no-consumer", "no-active", "no-standby", "one-host", "preemption-pending"]
+_OfConsumers = Literal["auto-ack", "mixed-prefetch", "crash-loop", "flapping", "long-unacked"]
+_OfWorkers = Literal["worker-silent", "worker-unfit", "no-control-channel", "mixed-key"]
+_OfProgress = Literal["stuck", "retrying", "backlog-growing", "backlog-limit", "parked"]
+_OfOrder = Literal["not-sac", "message-priority", "delayed-retry", "mirrored", "misspelt-argument"]
+_OfDrops = Literal["delivery-limit", "at-delivery-limit", "message-ttl", "length-limit"]
+_OfDeletion = Literal["not-durable", "auto-delete", "queue-expires"]
+_OfGroups = Literal["partitions-changed", "unstable-hash", "unbalanced", "worker-aside"]
+_OfKeys = Literal["split-key", "passes-held", "mixed-hold", "log-pinned"]
+_OfHeldKeys = Literal["held", "held-queue", "held-obstacle", "held-unsafe", "held-lost"]
+_OfMigrations = Literal["migrating", "old-queue"]
+_OfExports = Literal["dangling-binding", "missing-vhost"]
+Code = Literal[
+    _OfBroker, _OfRole, _OfConsumers, _OfWorkers, _OfProgress, _OfOrder, _OfDrops, _OfDeletion,
+    _OfGroups, _OfKeys, _OfHeldKeys, _OfMigrations, _OfExports,
+]  # fmt: skip
+"""Scripts and alerts rely on these codes. mypy refuses a finding with any other."""
+CODES: tuple[Code, ...] = get_args(Code)
 Severity = Literal["note", "warning", "critical"]
 
 
@@ -18,7 +37,7 @@ SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
 
 
 class Finding(msgspec.Struct, frozen=True):
-    code: str
+    code: Code
     severity: Severity
     message: str
     fix: str
@@ -30,7 +49,14 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 LEAST_PRIORITY = 1000
-SET_POLICY = "rabbitmqctl set_policy"
+
+
+class PolicyFix(str):
+    """A fix that sets the queue's policy. A queue has one policy, so two such fixes conflict."""
+
+
+class NewQueueFix(str):
+    """A fix that declares a new queue, since a queue's arguments cannot be changed."""
 
 
 def advice(text: str) -> str:
@@ -65,7 +91,7 @@ def replacement(queue: Queue, without: Collection[str]) -> str:
         f"see what of the policy {queue.policy.name!r} it should have, " if queue.policy else ""
     )
     then = f"then {policy}{'and ' * bool(policy)}run `sacctl migrate` to it"
-    return f"{declare}  {advice(then)}"
+    return NewQueueFix(f"{declare}  {advice(then)}")
 
 
 def restart_queue(queue: Queue) -> str:
@@ -97,4 +123,5 @@ def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
         priority = max(priority, present.priority + (present.name != name))
     pattern = "^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", queue.name) + "$"
     options = ["-p", queue.vhost, "--apply-to", "queues", "--priority", str(priority)]
-    return f"{SET_POLICY} {shell_line(*options, name, pattern, json.dumps(definition))}"
+    words = *options, name, pattern, json.dumps(definition)
+    return PolicyFix(shell_line("rabbitmqctl", "set_policy", *words))

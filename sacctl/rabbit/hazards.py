@@ -8,7 +8,15 @@ from typing import Any
 
 from sacctl.base.errors import AnswerIsNo, Unknown
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.findings import Finding, advice, command, replacement, set_policy
+from sacctl.rabbit.findings import (
+    Code,
+    Finding,
+    NewQueueFix,
+    advice,
+    command,
+    replacement,
+    set_policy,
+)
 from sacctl.rabbit.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, Policy, Queue
 
 PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
@@ -33,7 +41,7 @@ _KNOWN_ARGUMENTS = [
 def hazards(behaviour: Behaviour) -> Iterator[Finding]:
     queue = behaviour.queue
 
-    def warning(code: str, message: str, fix: str | None = None) -> Finding:
+    def warning(code: Code, message: str, fix: str | None = None) -> Finding:
         return Finding(code, "warning", message, fix or _new_queue(behaviour))
 
     for argument in queue.arguments:
@@ -79,21 +87,24 @@ def delivery_limit(behaviour: Behaviour) -> Finding | None:
         limit = behaviour.visible_delivery_limit if has_own else None
     if limit is None:
         return None
-    message = f"a message that is returned more than {limit} times {_fate(behaviour)}"
-    message += "; every failover or restart of a consumer can return it"
-    return Finding("delivery-limit", "warning", message, _lift_delivery_limit(behaviour))
+    message = f"{at_limit(behaviour, limit)}; every failover or restart of a consumer can return it"
+    return Finding("delivery-limit", "warning", message, lift_delivery_limit(behaviour))
+
+
+def at_limit(behaviour: Behaviour, limit: int) -> str:
+    return f"a message that is returned more than {limit} times {_fate(behaviour)}"
 
 
 def way_past_limit(behaviour: Behaviour) -> str:
     """The fix for a queue that workers keep off. A migration drains it on the returns left."""
-    queue, fix = behaviour.queue, _lift_delivery_limit(behaviour)
-    if queue.group or fix != safe_replacement(queue):
+    queue, fix = behaviour.queue, lift_delivery_limit(behaviour)
+    if queue.group or not isinstance(fix, NewQueueFix):
         return fix
     first = f"first mend the handler, or restart the workers with {PARKING_OPTIONS}"
     return f"{command('migrate', queue, f'{queue.name}-v2')}  # {first}"
 
 
-def _lift_delivery_limit(behaviour: Behaviour) -> str:
+def lift_delivery_limit(behaviour: Behaviour) -> str:
     """The fix for a delivery limit: a policy, or a new queue if an argument sets the limit."""
     for source in "operator_policy", "arguments":
         lifted = Policy("", 0, {"delivery-limit": NEVER_REACHED})

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from sacctl.base.errors import SacctlError, Unknown, Unreachable, known
+from sacctl.broker.gateway import SideConnection
 from sacctl.broker.link import Channel, Link
-from sacctl.broker.spare_link import SpareLink
 from sacctl.broker.taking import go_round, let_standbys_move
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
@@ -34,7 +34,7 @@ class Consumer:
         wanted: Subscribe,
         options: Options,
         keys: KeyReader,
-        spare: SpareLink,
+        spare: SideConnection,
         report: Callable[[Event], None],
     ) -> None:
         self._link, self._wanted, self._options, self._report = link, wanted, options, report

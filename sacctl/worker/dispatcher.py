@@ -13,11 +13,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from sacctl.base.errors import SacctlError, Silent
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.copier import Copier
+from sacctl.broker.gateway import Gateway, SideConnection
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.markers import remove_mark, set_mark
-from sacctl.broker.parked_queue import Parking
-from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import clock
 from sacctl.host.journal import Journal
 from sacctl.host.loop import start, unless
@@ -52,7 +51,7 @@ class Dispatcher:
     def __init__(
         self, worker: Worker, broker: Broker, options: Options, output: Output, journal: Journal
     ) -> None:
-        say = journal.say
+        say, name = journal.say, options.identity.name
         self.failure: SacctlError | None = None
         self.stopping = asyncio.Event()
         self.control = ControlChannel(broker, options, self.report, say)
@@ -61,11 +60,14 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._writer = RecordWriter(output, self.report)
         self._destination = open_destination(options, self._writer, self.report, say)
-        self._parking = Parking(
-            broker, options.identity.name, lambda why: say(f"warning: cannot park yet: {why}")
+        self._parking = Copier(
+            broker,
+            f"sacctl parking for {name}",
+            lambda why: say(f"warning: cannot park yet: {why}"),
         )
         self._holding = Holding(broker, options, self.report, say)
-        self._keys, self._spare = KeyReader(options.key), SpareLink(options)
+        self._keys = KeyReader(options.key)
+        self._spare = SideConnection(broker, f"sacctl checking for {name}", options.heartbeat)
         self._consumers: dict[str, Consumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
         """Each subscription's background tasks, which are cancelled when it leaves."""
@@ -293,9 +295,10 @@ class Dispatcher:
 
     def _park(self, action: actions.Park) -> None:
         async def park() -> None:
+            by, node = self._options.identity.name, self._link.index
             try:
-                await self._parking.copy(
-                    action.queue, action.delivery, action.reason, action.attempts, self._link.index
+                await self._parking.park(
+                    action.queue, action.delivery, by, action.reason, action.attempts, node
                 )
             except SacctlError as error:
                 self.report(events.ParkingFailed(action.tag, action.job, error.cause))

@@ -7,10 +7,9 @@ from contextlib import suppress
 
 from sacctl.base.errors import Missing, SacctlError, Unknown, Unreachable
 from sacctl.broker import held_format
-from sacctl.broker.gateway import Gateway
-from sacctl.broker.held_writer import declare_held
+from sacctl.broker.copier import declare_held
+from sacctl.broker.gateway import Gateway, SideConnection
 from sacctl.broker.link import Channel, Link
-from sacctl.broker.spare_link import SpareLink
 from sacctl.host.clock import polling
 from sacctl.host.loop import start
 from sacctl.rabbit.fields import LARGEST_BUILT
@@ -38,7 +37,7 @@ class HeldConsumer:
         wanted: Subscribe,
         options: Options,
         keys: KeyReader,
-        spare: SpareLink,
+        spare: SideConnection,
         report: Callable[[Event], None],
         on_lost: Callable[[SacctlError], None],
     ) -> None:
@@ -91,8 +90,12 @@ class HeldConsumer:
         return self._on_lost(Unreachable(failure.cause))
 
     async def _commit_subscription(self) -> None:
-        """Returns once a majority of a quorum queue has applied all that was sent to it before."""
-        async with (await self._spare.beside(self._link)).borrowed() as channel:
+        """Returns once a majority of a quorum queue has applied all that was sent to it before.
+
+        This uses a spare connection, since RabbitMQ closes the connection if the queue is being
+        deleted or declared. Losing ours would lose the only copies of the held messages.
+        """
+        async with (await self._spare.connected(self._link.index)).borrowed() as channel:
             tag = self._options.identity.proof_tag
             await channel.commit_subscription(self._queue, tag, LARGEST_PREFETCH)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from sacctl.base.errors import BadUsage, CannotTell, Forbidden, Missing, SacctlError, Unknown
 from sacctl.base.text import Say
 from sacctl.broker.asker import Asker
+from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import Gateway
-from sacctl.broker.held_writer import HeldWriter
 from sacctl.broker.link import Link
 from sacctl.broker.markers import has_marker, remove_marker, set_marker
 from sacctl.host.loop import together
@@ -28,8 +28,9 @@ class Holding:
         self, broker: Broker, options: Options, report: Callable[[Event], None], say: Say
     ) -> None:
         self._options, self._report, self._say = options, report, say
-        self._writer = HeldWriter(
-            broker, options.identity.name, lambda why: say(f"warning: cannot hold keys yet: {why}")
+        purpose = f"sacctl holding for {options.identity.name}"
+        self._writer = Copier(
+            broker, purpose, lambda why: say(f"warning: cannot hold keys yet: {why}")
         )
         self._in_order: dict[str, asyncio.Lock] = {}
         self._gateway: Gateway | None = None
@@ -60,7 +61,7 @@ class Holding:
     async def write(self, link: Link, queue: Queue, action: actions.WriteHeld) -> bool:
         """True if the contents are in the queue, and should be delivered to this worker."""
         try:
-            await self._writer.write(queue.name, action.contents, link.index, not action.is_active)
+            await self._writer.hold(queue.name, action.contents, link.index, not action.is_active)
         except SacctlError as failure:
             self._report(events.HeldWritten(action.tag, failure.cause))
             return False

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from sacctl.base.errors import BadUsage, CannotTell, Unknown, Unreachable, WrongKind
 from sacctl.base.text import Say, counted
+from sacctl.broker.copier import not_ours_error
 from sacctl.broker.gateway import Gateway, settings_by_redeclaring, type_by_subscribing
-from sacctl.broker.held_writer import not_ours_error
 from sacctl.broker.locate import find_target
 from sacctl.broker.markers import is_closed, may_be_closed, read_mark
 from sacctl.host.clock import monotonic

@@ -7,13 +7,21 @@ from msgspec.structs import replace
 
 from sacctl.base.errors import BadUsage
 from sacctl.base.text import counted, suggestion
-from sacctl.rabbit.findings import SET_POLICY, Finding, Severity, advice, command, restart_queue
+from sacctl.rabbit.findings import (
+    CODES,
+    Finding,
+    PolicyFix,
+    Severity,
+    advice,
+    command,
+    restart_queue,
+)
 from sacctl.rabbit.hazards import hazards, way_past_limit
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import ABORTING, COPIES, Predecessor, Unfinished
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue
 from sacctl.status.logic.evidence import Evidence
-from sacctl.status.logic.held_findings import HELD_CODES, held_findings, holding_options
+from sacctl.status.logic.held_findings import held_findings, holding_options
 from sacctl.status.logic.progress import (
     cut_off,
     drain_forecast,
@@ -25,18 +33,6 @@ from sacctl.status.logic.role import Role
 from sacctl.status.logic.status import BLOCKED, Consumer, Status
 
 _AGAIN = "  # one at a time: run status again for the next"
-CODES = (
-    *("no-consumer", "no-active", "no-standby", "one-host", "worker-silent", "stuck", "retrying"),
-    *("backlog-growing", "backlog-limit", "not-sac", "misspelt-argument", "delivery-limit"),
-    *("auto-ack", "mixed-prefetch", "message-priority", "message-ttl", "length-limit"),
-    *("not-durable", "auto-delete", "queue-expires", "majority-lost", "node-down", "broker-alarm"),
-    *("preemption-pending", "partitions-changed", "unstable-hash", "unbalanced", "worker-aside"),
-    *("crash-loop", "parked", "delayed-retry", "migrating", "mirrored"),
-    *("at-delivery-limit", "mixed-key", "no-control-channel", "old-queue", "flapping"),
-    *("long-unacked", "worker-unfit", "split-key"),
-    *HELD_CODES,
-    *("dangling-binding", "missing-vhost"),
-)
 
 
 def migration_findings(evidence: Evidence) -> Iterator[Finding]:
@@ -135,9 +131,7 @@ def diagnose(
 def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
     """The findings, worst first, without those that the user ignores."""
     wanted = [finding for finding in findings if finding.code not in limits.ignored]
-    by_policy = [
-        each for each in wanted if each.fix.startswith(SET_POLICY) and _AGAIN not in each.fix
-    ]
+    by_policy = [each for each in wanted if isinstance(each.fix, PolicyFix)]
     if len({each.fix for each in by_policy}) > 1:  # Each would undo the others.
         wanted = [replace(f, fix=f.fix + _AGAIN) if f in by_policy else f for f in wanted]
     return sorted(wanted, key=lambda finding: -finding.gravity)

@@ -14,10 +14,6 @@ from sacctl.status.logic.held import holders, is_marked, is_named, state_of
 from sacctl.status.logic.progress import ADD_HOLD, could_hold, cut_off
 from sacctl.status.logic.status import Held, Status
 
-HELD_CODES = (
-    *("held", "held-queue", "held-obstacle", "held-unsafe", "held-lost"),
-    *("passes-held", "mixed-hold", "log-pinned"),
-)
 _DEPLOY = "deploy the fix"
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sacctl.broker.held_writer import COPIES_AT_ONCE
+from sacctl.broker.copier import COPIES_AT_ONCE
 from sacctl.rabbit.endpoints import API_PORT_OFFSET
 from sacctl.rabbit.markers import Marker
 from tests.integration.harness import Accounts, Relay, eventually, no_api

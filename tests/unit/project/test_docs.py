@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sacctl.cli import docs
-from sacctl.status.logic.findings import CODES
+from sacctl.rabbit.findings import CODES
 from scripts import command_pages
 from tests.integration.harness import run
 
