@@ -169,8 +169,9 @@ MUTANTS = [
         in_both=(
             # With a slow disk, a copy is on its way at nearly any moment.
             (
-                "broker/copier.py", "        async with self._preparing:\n",
-                "        await asyncio.sleep(0.2)\n        async with self._preparing:\n",
+                "broker/copier.py", "        async with self._in_order:\n            # A",
+                "        await asyncio.sleep(0.2)\n"
+                "        async with self._in_order:\n            # A",
             ),
             ("worker/logic/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
         ),

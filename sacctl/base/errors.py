@@ -1,5 +1,7 @@
 """Every expected failure with its exit code, and `Unknown` for an answer that did not come."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -37,6 +39,10 @@ class Silent(Unreachable):
     """The node stopped answering, so what was sent to it may still arrive at any time."""
 
 
+class Cancelled(Unreachable):
+    """The broker has ended a subscription, and left its channel open."""
+
+
 class Refused(BrokerError):
     """The broker said no, and would say it again."""
 
@@ -55,6 +61,12 @@ class Conflict(Refused):
 
 class Missing(SacctlError):
     exit_code = 4
+
+
+class NoSuchQueue(Missing):
+    def __init__(self, name: str, vhost: str, *advice: str) -> None:
+        super().__init__(f"there is no queue '{name}' in the vhost '{vhost}'", *advice)
+        self.where = vhost, name
 
 
 class WrongKind(SacctlError):
@@ -92,3 +104,13 @@ def known(answer: T | Unknown) -> T:
     if isinstance(answer, Unknown):
         raise answer.error
     return answer
+
+
+@contextmanager
+def advising(state: str) -> Iterator[None]:
+    """If the block fails, tell the user first what state that leaves things in."""
+    try:
+        yield
+    except SacctlError as error:
+        error.advice = (state, *error.advice)
+        raise

@@ -19,6 +19,14 @@ _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 """The hook writes a subclass of `str`, such as a finding's fix, as plain text."""
 
 
+class WarningText(str):
+    """A line that `--events` logs as a warning, and not as a note."""
+
+
+def warning(text: str) -> WarningText:
+    return WarningText(f"warning: {text}")
+
+
 def printable(text: str) -> str:
     """Spell out every character that a terminal would not simply show."""
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from itertools import pairwise
 
 import msgspec
@@ -12,6 +11,7 @@ from sacctl.broker.control_exchange import Binder, decode, open_temporary_queue,
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED
 from sacctl.host.clock import monotonic
+from sacctl.host.loop import within
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import REPLY_PREFIX, Answer, Ask, Report, Request, StepAside, address_of
 
@@ -77,9 +77,7 @@ class Asker:
             self._recent[question] = [asked, 0.0]
         publish(self.channel, topics, request, reply_to=self._queue, correlation_id=question)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await complete.wait()
+            await within(timeout, complete.wait())
         finally:
             del self._open[question]
         return list(answers.values())

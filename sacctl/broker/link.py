@@ -13,6 +13,7 @@ from pika import exceptions, spec
 from pika.credentials import ExternalCredentials, PlainCredentials
 
 from sacctl.base.errors import (
+    Cancelled,
     Missing,
     Refused,
     SacctlError,
@@ -25,6 +26,7 @@ from sacctl.broker.failures import channel_failure, connect_failure, link_failur
 from sacctl.broker.tls import tls_context
 from sacctl.broker.wire import Receiver, Wire, ack_frame, method_frames
 from sacctl.host.clock import monotonic
+from sacctl.host.loop import within
 from sacctl.rabbit.behaviour import NEWEST, crashes_on_missing
 from sacctl.rabbit.endpoints import Broker, Login, Node, join_address
 from sacctl.rabbit.queues import Version, parse_version
@@ -203,9 +205,7 @@ class Link:
     async def close(self) -> None:
         if not self.failure and not self.blocked and self.wire.connection.is_open:
             self.wire.connection.close()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT + 4 * self.round_trip):
-                    await self.ended.wait()
+            await within(CLOSE_TIMEOUT + 4 * self.round_trip, self.ended.wait())
         self.abort(Unreachable(f"the connection to {self.node} is closed"))
 
     def abort(self, failure: SacctlError) -> None:
@@ -395,7 +395,7 @@ class Channel:
         self.is_cancelled = True
         self.link.wire.receivers.pop(self._number, None)
         if self.on_lost:
-            self.on_lost(Unreachable("the broker cancelled the subscription"))
+            self.on_lost(Cancelled("the broker cancelled the subscription"))
 
     async def close(self) -> None:
         """Close without a cancel, so that the broker returns what we hold before it moves on."""

@@ -3,12 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, CannotTell, Unknown
 from sacctl.broker.link import Channel, Link
+from sacctl.broker.wire import Receiver
 from sacctl.host.clock import clock
+from sacctl.host.loop import within
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.messages import Delivery
@@ -43,9 +44,7 @@ class Arrivals:
         while len(self.deliveries) < size:
             before = len(self.deliveries), self._link.wire.partial_reads
             self._grown.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await self._grown.wait()
+            await within(patience, self._grown.wait())
             if before == (len(self.deliveries), self._link.wire.partial_reads):
                 return False
         return True
@@ -184,13 +183,8 @@ class Source:
         return bool(self._intake.deliveries)
 
     async def subscribe(self) -> None:
-        await self._channel.consume(
-            self._backlog.name,
-            self._intake.add,
-            prefetch=self.window,
-            consumer_tag=VISITOR_TAG,
-            arguments=self._backlog.behaviour.without_timeout,
-        )
+        behaviour = self._backlog.behaviour
+        await subscribe_as_visitor(self._channel, behaviour, self._intake.add, self.window)
         self._is_subscribed = True
 
     async def next(self) -> Delivery | None:
@@ -242,6 +236,15 @@ class Source:
         else:
             await confirm_acks(channel, queue, self.window)
         await channel.close()
+
+
+async def subscribe_as_visitor(
+    channel: Channel, behaviour: Behaviour, receiver: Receiver, prefetch: int, priority: int = 0
+) -> None:
+    """Subscribe for a command. Its tag tells `status` that this is no consumer of the user's."""
+    arguments = behaviour.without_timeout | ({"x-priority": priority} if priority else {})
+    queue = behaviour.queue.name
+    await channel.consume(queue, receiver, prefetch, consumer_tag=VISITOR_TAG, arguments=arguments)
 
 
 async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:

@@ -83,6 +83,5 @@ def _check_file(path: str, selection: Selection, limits: Limits) -> int:
     if unknown := set(selection.names) - {name for each in checked for name in each.queue.topics}:
         raise BadUsage(f"{path} has no SAC queue '{min(unknown)}'")
     code, lines = definitions_result([(each.queue, each.findings) for each in checked], faults)
-    for line in lines:
-        show(line)
+    show(*lines)
     return code

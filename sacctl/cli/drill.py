@@ -175,8 +175,7 @@ def drill(
         show_json(outcome.report)
     else:
         console().print(drill_view(outcome), crop=False)
-        for line in _conditions(outcome.report):
-            show(line)
+        show(*_conditions(outcome.report))
     if outcome.report.logs:
         say(f"The logs are kept in {outcome.report.logs}")
         say(f"To repeat this drill: {_command_line(setup)}")

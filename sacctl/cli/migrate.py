@@ -45,8 +45,7 @@ class _Job:
         elif state == "planned":
             show("This is a dry run, so nothing was changed.")
         else:
-            for line in lines:
-                show(line)
+            show(*lines)
 
 
 @with_broker

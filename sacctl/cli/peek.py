@@ -1,19 +1,32 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
-from sacctl.cli.message_view import message_lines
 from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
-from sacctl.cli.visiting import Force, Held, Prefetch, planned, record_of, visiting
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.findings import command
+from sacctl.rabbit.returns import LARGEST_PREFETCH
 
-if TYPE_CHECKING:
-    from sacctl.messages.visit import Visit
-    from sacctl.status.survey import Survey
+Prefetch = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=LARGEST_PREFETCH,
+        help="The prefetch of the queue's consumers. Give it if sacctl asks for it.",
+    ),
+]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Close the connections of consumers that will not step aside."),
+]
+Held = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY", help="Take this key's first held message, in place of the queue's first."
+    ),
+]
 
 
 @with_broker
@@ -36,56 +49,40 @@ def peek(
       sacctl peek orders --held account-17
       sacctl peek orders.dead --count 20
     """
-    from sacctl.cli.next_steps import next_steps
+    from sacctl.cli.message_view import message_lines, next_steps, record_of
+    from sacctl.messages.peek import peek_at_head
+    from sacctl.messages.visit import VisitRequest, planned
 
     at_most_one(held=held is not None, count=count > 1)
     require_terminal(yes)
+    request = VisitRequest(
+        broker, queue_name(queue), prefetch, force, say, None if yes else confirm
+    )
 
-    async def look_at_key(key: str) -> None:
-        from sacctl.cli.held_keys import HeldKeyRequest, first_lines, way_to_park
+    async def at_key(key: str) -> None:
+        from sacctl.messages.held_key import peek_at_key
 
-        request = HeldKeyRequest(broker, queue_name(queue), key, prefetch, force, yes)
-        visit, first = await request.peek()
+        visit, first = await peek_at_key(request, key)
         if as_json:
-            show_json({"messages": [record_of(visit.observation, first.message, "peek")]})
-        else:
-            for line in *first_lines(first), "", *way_to_park(visit, first):
-                show(line)
+            return show_json({"messages": [record_of(visit.observation, first.message, "peek")]})
+        park = command("park", visit.queue, f"--held={key}", f"--id={first.message.identity}")
+        way = "", f"To skip {first.message.label}, and no other:", f"  {park}"
+        return show(*message_lines(first.message, first.count), *way)
 
-    async def go() -> None:
-        name = queue_name(queue)
-        async with planned(broker, name, count, prefetch, force, to_park=False) as plan:
-            survey, visit, pointer = plan
-            messages = await _look(survey, visit, yes)
+    async def at_head() -> None:
+        async with planned(request, count, to_park=False) as (survey, visit, hint):
+            messages = await peek_at_head(survey, visit)
         # Print only after the visit, so that a slow reader of stdout cannot make us keep the role.
         if 0 < len(messages) == visit.prefetch < count:
             say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
         if as_json:
-            show_json(
-                {"messages": [record_of(visit.observation, each, "peek") for each in messages]}
-            )
+            records = [record_of(visit.observation, each, "peek") for each in messages]
+            show_json({"messages": records})
+            say(*hint)
         elif messages:
             lines = [line for each in messages for line in (*message_lines(each), "")]
-            for line in *lines, *next_steps(visit, messages):
-                show(line)
+            show(*lines, *next_steps(visit, messages), *hint)
         else:
-            show(f"'{visit.queue}' is empty.")
-        for line in pointer:
-            (say if as_json else show)(line)
+            show(f"'{visit.queue}' is empty.", *hint)
 
-    run(go() if held is None else look_at_key(held))
-
-
-async def _look(survey: "Survey", visit: "Visit", yes: bool) -> list[Delivery]:
-    from sacctl.messages.plain_queue import read_head
-
-    if not visit.is_plain:
-        async with visiting(survey, visit, True, yes) as head:
-            return head.messages if head else []
-    if visit.is_empty and visit.observation.evidence.live:
-        return []
-    most = counted(visit.prefetch, "message") if visit.prefetch else "all messages"
-    say(f"Plan: take up to {most} from '{visit.queue}', and give them back in their order.")
-    if not yes:
-        await confirm("Go on?")
-    return await read_head(survey.broker, visit)
+    run(at_head() if held is None else at_key(held))

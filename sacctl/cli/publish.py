@@ -103,8 +103,7 @@ def publish(
             error.advice = (*_account(publisher.tally, unit), *error.advice)
         raise
     except typer.Exit:
-        for line in _account(publisher.tally, unit):
-            say(line)
+        say(*_account(publisher.tally, unit))
         raise
     finally:
         if as_json and publisher.began:

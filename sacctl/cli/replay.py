@@ -106,15 +106,13 @@ def replay(
 
     async def go() -> "Plan":
         plan = await operation.make_plan(broker, request, say)
-        for line in _plan_lines(plan):
-            say(line)
+        say(*_plan_lines(plan))
         if not plan.waiting or (dry_run and source is None):
             return plan
         if not (yes or dry_run):
             if source and not plan.backlogs[0][0].counts_returns:  # Else a look would use one up.
                 await operation.replay(broker, plan, Tally(), only_look=True)
-                for line in _origin_lines(plan):
-                    say(line)
+                say(*_origin_lines(plan))
             await confirm("Go on?")
             await operation.check_again(broker, plan, say)
         with progress("looked at" if dry_run else "replayed") as show_left:
@@ -135,8 +133,7 @@ def replay(
     if as_json:
         show_json(_document(plan, tally))
     else:
-        for line in _result_lines(plan, tally):
-            show(line)
+        show(*_result_lines(plan, tally))
 
 
 def _plan_lines(plan: "Plan") -> Iterator[str]:

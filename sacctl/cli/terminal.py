@@ -30,8 +30,9 @@ def run(operation: Coroutine[Any, Any, T]) -> T:
         raise typer.Exit(signal.exit_code) from None
 
 
-def say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 async def confirm(question: str) -> None:
@@ -57,8 +58,9 @@ def can_ask() -> bool:
         return sys.stdin.isatty()
 
 
-def show(line: str) -> None:
-    print(printable(line), flush=True)
+def show(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 def show_json(value: object) -> None:

@@ -73,8 +73,7 @@ async def _print_changes(survey: Survey, as_json: bool) -> None:
         elif as_json:
             show_json({"time": time.time()} | document_of(statuses))
         else:
-            for line in roles.changes(statuses):
-                show(line)
+            show(*roles.changes(statuses))
 
 
 def _gist(status: Status) -> object:

@@ -5,7 +5,6 @@ import os
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from sacctl.broker.tls import tls_context
 from sacctl.drill.conduct import Declared, Sighting
 from sacctl.drill.plan import Setup, Step
 from sacctl.drill.sandbox.relay import Relay
+from sacctl.host.loop import within
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import Broker, Node
 from sacctl.rabbit.messages import SEQ
@@ -189,9 +189,7 @@ class Member(ABC):
     async def wait_for_move(self, at_commit: bool, patience: float) -> bool:
         """Wait until it is sent a copy from `QUEUE.held` or, if `at_commit`, the move's commit."""
         self._awaited = (_COMMIT if at_commit else _COPY), (seen := asyncio.Event())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                await seen.wait()
+        await within(patience, seen.wait())
         self._awaited = None
         return seen.is_set()
 
@@ -222,9 +220,7 @@ class Member(ABC):
     async def end(self, number: int) -> None:
         assert self.child is not None
         self.signal(number)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(STOP_PATIENCE):
-                await self.child.wait()
+        await within(STOP_PATIENCE, self.child.wait())
         self.signal(signal.SIGKILL)
         await self.child.wait()
         self.may_end = True

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from queue import Full, Queue
 
-from sacctl.base.text import printable
+from sacctl.base.text import WarningText, printable
 from sacctl.host.output import Sink, open_log, sink_of
 from sacctl.rabbit.records import VERSION
 
@@ -35,7 +35,7 @@ class Journal:
         self._writer.start()
 
     def say(self, text: str) -> None:
-        self.tell("warning" if text.startswith("warning:") else "note", text)
+        self.tell("warning" if isinstance(text, WarningText) else "note", text)
 
     def tell(self, event: str, text: str = "", /, **details: object) -> None:
         """Log an event. One with no text goes only to `--events`."""

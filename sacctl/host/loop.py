@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -104,6 +105,13 @@ async def unless(event: asyncio.Event, work: Awaitable[T]) -> T | None:
         if task.cancel():
             await asyncio.wait([task])
     return None if task.cancelled() else task.result()
+
+
+async def within(seconds: float, work: Awaitable[object]) -> None:
+    """Wait for `work`, but cancel it and go on after that many seconds."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await work
 
 
 async def together(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:

@@ -13,11 +13,11 @@ from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
 from sacctl.broker.markers import remove_marker
 from sacctl.broker.outbox import Outbox
-from sacctl.broker.taking import confirm_acks
+from sacctl.broker.taking import confirm_acks, subscribe_as_visitor
+from sacctl.host.loop import within
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.held_records import Arrival, Copy, Probe, Sorted, sort_out, stored_key
-from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.queues import target_of
@@ -109,13 +109,7 @@ async def reading(broker: Broker, held: Behaviour, key: str) -> AsyncIterator["R
         outbox = Outbox(target_of(name, None), "", CONFIRM_PATIENCE)
         await outbox.open(out.link)
         reader = Reader(channel := await gateway.link.channel(), outbox, held, key)
-        await channel.consume(
-            name,
-            reader.take,
-            prefetch=LARGEST_PREFETCH,
-            consumer_tag=VISITOR_TAG,
-            arguments=held.without_timeout,
-        )
+        await subscribe_as_visitor(channel, held, reader.take, LARGEST_PREFETCH)
         await channel.counts(name)  # Answered once the subscription is committed.
         try:
             yield reader
@@ -162,9 +156,7 @@ class Reader:
         while not (self._end_serial or self._failure or self._returned_serial == self._serial):
             self._changed.clear()
             reads = wire.partial_reads
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SILENCE + 2 * self._channel.link.round_trip):
-                    await self._changed.wait()
+            await within(SILENCE + 2 * self._channel.link.round_trip, self._changed.wait())
             if not self._changed.is_set() and reads == wire.partial_reads:
                 break
         await self.require_subscribed()

@@ -1,71 +1,83 @@
-"""Park the head that a visit holds."""
+"""`park`: move a queue's first message to `QUEUE.parked`."""
 
+import asyncio
 import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from sacctl.base.errors import AnswerIsNo, SacctlError
-from sacctl.base.text import Say, printable, shorten
+from sacctl.base.errors import AnswerIsNo, SacctlError, advising
+from sacctl.base.text import printable, shorten, warning
 from sacctl.broker.asker import BETWEEN_CHECKS, Asker
 from sacctl.broker.copier import Copier
 from sacctl.broker.taking import confirm_acks
 from sacctl.host.clock import monotonic, unix_time
-from sacctl.messages.visit import Head, Visit
+from sacctl.messages.visit import Head, Visit, VisitRequest, planned, taking_head
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import InHand, NoteParked, Report, address_of, digest_of
+from sacctl.rabbit.protocol import NoteParked, Report, address_of, digest_of
+from sacctl.rabbit.queues import parked_name
 from sacctl.rabbit.records import Recorder
 from sacctl.rabbit.returns import times_returned
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import BLOCKED
 from sacctl.status.survey import Survey
 
+NOTHING_PARKED = "Nothing was parked."
+ANSWER_PATIENCE = 120.0
+"""Nobody else gets a message while the question is open."""
 PATIENCE = 5.0
-"""A worker whose connection `--force` has closed has to reconnect first."""
-_NOTHING = "Nothing was parked."
-_UNNAMED = "a message"
-"""The label for any message without an id, from a worker that reports no identity."""
+"""For a worker to log the parking. If `--force` has closed its connection, it reconnects first."""
 
 
-async def tell_of_parking(
-    asker: Asker | None, seen: Observation, message: Delivery, by: str, reason: str, say: Say
-) -> None:
-    """Call this once the copy is confirmed, and before the original is acked.
+@dataclass(frozen=True)
+class ParkRequest(VisitRequest):
+    identity: str | None
+    reason: str
+    by: str
+    describe: Callable[[Delivery, int | None], Iterable[str]]
+    """Draws a message. For a held one, it also gets the number of its key's held messages."""
 
-    A kill then leaves no message missing from both the queue and the logs, and no later message
-    is logged first.
-    """
-    status, scribe = seen.status, _scribe(seen)
-    if asker and scribe:
-        recorder = Recorder(status.name, status.group, printable(by), None)
-        record = recorder.record(message, unix_time(), None, "parked")
-        record.reason, record.body, record.body_base64 = (
-            shorten(printable(reason), 1000),
-            None,
-            None,
-        )
-        label, digest = shorten(message.label), digest_of(message.body)
-        note = NoteParked(
-            scribe.worker.id, secrets.token_hex(8), label, record, digest, message.key
-        )
-        if await _is_noted(asker, note):
+    def show(self, message: Delivery, held: int | None = None) -> None:
+        for line in self.describe(message, held):
+            self.say(line)
+
+    async def ask_to_park(self, queue: str, doubt: str | None) -> None:
+        if not self.confirm:
             return
-    if scribe or any(each.worker_id for each in status.consumers):
-        say("warning: no worker has confirmed that it logged this, so `verify` may report it lost")
+        if doubt:
+            self.say(warning(doubt))
+        try:
+            async with asyncio.timeout(ANSWER_PATIENCE):
+                await self.confirm(f"Move it to '{parked_name(queue)}'?")
+        except TimeoutError:
+            raise AnswerIsNo("there was no answer", NOTHING_PARKED) from None
 
 
-def _scribe(seen: Observation) -> Report | None:
-    """One worker, as two records would be a repeat. The active one has the message's body."""
-    active = seen.status.active.worker_id if seen.status.active else None
-    reports = (answer.report for answer in seen.evidence.answers or [])
-    able = [report for report in reports if report.logs_parked is not None]
-    return max(able, key=lambda each: (each.logs_parked, each.worker.id == active), default=None)
-
-
-async def _is_noted(asker: Asker, note: NoteParked) -> bool:
-    deadline, address = monotonic() + asker.patience(PATIENCE), [address_of(note.worker)]
-    while asker.usable and monotonic() < deadline:
-        if await asker.ask(address, note, [note.worker], asker.patience(BETWEEN_CHECKS)):
-            return True
-    return False
+async def park_head(request: ParkRequest) -> tuple[Observation, Delivery]:
+    identity = request.identity
+    async with planned(request, 1, to_park=True) as (survey, visit, hint):
+        doubt = doubt_about(visit) if identity is None else None
+        if hint and identity is None and not _is_held_up(visit):
+            way = f"{NOTHING_PARKED} To park the head all the same, give its --id."
+            raise AnswerIsNo(f"nothing shows that the head of '{visit.queue}' fails", way, *hint)
+        if doubt and not (request.confirm or visit.is_empty):
+            peek = command("peek", visit.observation.evidence.queue, *["--force"] * visit.force)
+            way = f"See the head with `{peek}`. If it is the bad one, give its --id."
+            raise AnswerIsNo(doubt, f"{NOTHING_PARKED} {way}")
+        async with taking_head(survey, visit, ask=False) as head:
+            if head is None:
+                raise AnswerIsNo(f"'{visit.queue}' is empty", NOTHING_PARKED, *hint)
+            (message,), seen = head.messages, visit.observation
+            request.show(message)
+            require_expected(visit, head, identity)
+            await request.ask_to_park(visit.queue, doubt)
+            await _require_still_ours(head, visit.queue)
+            await park_copy(survey, seen, request, message, times_returned(message))
+            with advising("Its copy is parked, and it may also be at the head still."):
+                head.channel.ack(message.tag)
+                head.is_acked = True
+                await confirm_acks(head.channel, seen.evidence.queue, head.prefetch)
+    return seen, message
 
 
 def doubt_about(visit: Visit) -> str | None:
@@ -88,7 +100,7 @@ def doubt_about(visit: Visit) -> str | None:
     )
 
 
-def is_held_up(visit: Visit) -> bool:
+def _is_held_up(visit: Visit) -> bool:
     """Whether anything shows that a message of the queue itself is in trouble."""
     status = visit.observation.status
     in_hand = status.active.in_hand if status.active else None
@@ -96,53 +108,71 @@ def is_held_up(visit: Visit) -> bool:
     return has_failed or any(each.code in BLOCKED for each in status.findings)
 
 
-def require_known(visit: Visit) -> None:
-    """Refuse an unattended `park` without --id if the head may be the wrong message."""
-    if doubt := doubt_about(visit):
-        peek = command("peek", visit.observation.evidence.queue, *["--force"] * visit.force)
-        way = f"See the head with `{peek}`. If it is the bad one, give its --id."
-        raise AnswerIsNo(doubt, f"{_NOTHING} {way}")
-
-
 def require_expected(visit: Visit, head: Head, identity: str | None) -> None:
     message, status = head.messages[0], visit.observation.status
     if identity is not None:
         if message.is_called(identity):
             return
-        raise AnswerIsNo(f"the head is {message.label}, and its id is not '{identity}'", _NOTHING)
+        raise AnswerIsNo(
+            f"the head is {message.label}, and its id is not '{identity}'", NOTHING_PARKED
+        )
     held = status.active.in_hand if status.active else None
     was_out = status.active is not None and status.unacked != 0
     held = held and (held.failing or held)
-    is_another = held is not None and not (held.is_head and _describes(held, message))
+    is_another = held is not None and not (held.is_head and held.identity == message.identity)
     if head.has_moved_on or is_another or (was_out and not message.redelivered):
         cause = "the head has moved on: this is not the message that the consumer was on"
-        raise AnswerIsNo(cause, f"{_NOTHING} To park this one all the same, give its --id.")
+        raise AnswerIsNo(cause, f"{NOTHING_PARKED} To park this one all the same, give its --id.")
 
 
-def _describes(held: InHand, message: Delivery) -> bool:
-    if held.identity is not None:
-        return held.identity == message.identity
-    is_named = message.is_test or message.properties.get("message_id")
-    return held.message == (shorten(message.label) if is_named else _UNNAMED)
-
-
-async def park_head(
-    survey: Survey, visit: Visit, head: Head, by: str, reason: str, say: Say
-) -> None:
-    queue, message, channel = visit.observation.evidence.queue, head.messages[0], head.channel
+async def _require_still_ours(head: Head, queue: str) -> None:
     try:
-        await channel.counts(queue.name)
-        if channel.is_cancelled:
+        await head.channel.counts(queue)
+        if head.channel.is_cancelled:
             raise AnswerIsNo("the broker has taken it back")
     except SacctlError as error:
-        raise AnswerIsNo(f"the head may have moved on: {error.cause}", _NOTHING) from None
+        raise AnswerIsNo(f"the head may have moved on: {error.cause}", NOTHING_PARKED) from None
+
+
+async def park_copy(
+    survey: Survey, seen: Observation, request: ParkRequest, message: Delivery, attempts: int | None
+) -> None:
+    """Park a copy, and have a worker log that, so that `verify` does not miss the message.
+
+    Ack the original only afterwards. A kill then leaves no message missing from both the queue and
+    the logs, and no later message is logged first.
+    """
+    by, reason, status = request.by, request.reason, seen.status
     async with Copier(survey.broker, f"sacctl parking for {by}") as copier:
-        await copier.park(queue, message, by, shorten(reason, 1000), times_returned(message), 0)
-    await tell_of_parking(survey.amqp().asker, visit.observation, message, by, reason, say)
-    try:
-        channel.ack(message.tag)
-        head.is_acked = True
-        await confirm_acks(channel, queue, head.prefetch)
-    except SacctlError as error:
-        error.advice = ("Its copy is parked, and it may also be at the head still.", *error.advice)
-        raise
+        await copier.park(seen.evidence.queue, message, by, shorten(reason, 1000), attempts, 0)
+    asker, scribe = survey.amqp().asker, _scribe(seen)
+    if asker and scribe:
+        recorder = Recorder(status.name, status.group, printable(by), None)
+        record = recorder.record(message, unix_time(), None, "parked")
+        record.reason = shorten(printable(reason), 1000)
+        record.body = record.body_base64 = None
+        label, digest = shorten(message.label), digest_of(message.body)
+        note = NoteParked(
+            scribe.worker.id, secrets.token_hex(8), label, record, digest, message.key
+        )
+        if await _is_noted(asker, note):
+            return
+    if scribe or any(each.worker_id for each in status.consumers):
+        doubt = "no worker has confirmed that it logged this, so `verify` may report it lost"
+        request.say(warning(doubt))
+
+
+def _scribe(seen: Observation) -> Report | None:
+    """One worker, as two records would be a repeat. The active one has the message's body."""
+    active = seen.status.active.worker_id if seen.status.active else None
+    reports = (answer.report for answer in seen.evidence.answers or [])
+    able = [report for report in reports if report.logs_parked is not None]
+    return max(able, key=lambda each: (each.logs_parked, each.worker.id == active), default=None)
+
+
+async def _is_noted(asker: Asker, note: NoteParked) -> bool:
+    deadline, address = monotonic() + asker.patience(PATIENCE), [address_of(note.worker)]
+    while asker.usable and monotonic() < deadline:
+        if await asker.ask(address, note, [note.worker], asker.patience(BETWEEN_CHECKS)):
+            return True
+    return False

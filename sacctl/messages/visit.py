@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Unknown, WrongKind
 from sacctl.base.text import Say
 from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
-from sacctl.broker.locks import counts_after_kill
-from sacctl.broker.taking import Arrivals, go_round
+from sacctl.broker.locks import counts_after_kill, only_one
+from sacctl.broker.taking import Arrivals, go_round, subscribe_as_visitor
 from sacctl.host.clock import monotonic
 from sacctl.messages.safety import (
     knows_returns,
@@ -21,15 +21,18 @@ from sacctl.messages.safety import (
     require_survives_return,
     safe_prefetch,
 )
+from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Answer, Ask
+from sacctl.rabbit.queues import HELD_SUFFIX
 from sacctl.rabbit.returns import plan_circuit, times_returned
-from sacctl.roles.handover import require_held_survive
+from sacctl.roles.handover import casualties, require_held_survive
 from sacctl.roles.moves import owner_of, send_to_back
+from sacctl.status.held_keys import hint_at_held_keys, refuse_held_queue
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import BLOCKED, Consumer
-from sacctl.status.survey import Survey
+from sacctl.status.survey import Survey, surveying
 
 PATIENCE = 10.0
 """How long to wait for a worker to finish its attempt, or for a crashing consumer to crash."""
@@ -38,16 +41,34 @@ _UNTOUCHED = "The queue is as it was."
 _FRESH_COUNT = "waiting for a fresh count of the returned messages"
 _NOBODY_MOVES = "no consumer can be asked to step aside"
 
-Consent = Callable[[list[Consumer]], Awaitable[None]]
-"""Called with the consumers whose connections are about to be closed. It raises to refuse."""
+
+@dataclass(frozen=True)
+class VisitRequest:
+    """What the user asks of `peek` or `park`, and how to talk to them."""
+
+    broker: Broker
+    name: str
+    prefetch: int | None
+    force: bool
+    say: Say
+    confirm: Callable[[str], Awaitable[None]] | None
+    """Asks a question, and raises unless the user agrees. None with --yes."""
+
+    async def ask_to_go_on(self) -> None:
+        if self.confirm:
+            await self.confirm("Go on?")
 
 
 @dataclass(frozen=True)
 class Visit:
+    request: VisitRequest
     observation: Observation
     prefetch: int
     count: int
-    force: bool
+
+    @property
+    def force(self) -> bool:
+        return self.request.force
 
     @property
     def queue(self) -> str:
@@ -91,6 +112,10 @@ class Visit:
         is_unused = self.is_plain or status.state == "no-consumers"
         return status.ready == 0 and (status.unacked == 0 or is_unused)
 
+    def say_who_steps_aside(self) -> None:
+        if aside := ", ".join(sorted(each.report.worker.name for each in self.workers)):
+            self.request.say(f"These workers step aside, and then get their roles back: {aside}")
+
 
 @dataclass
 class Head:
@@ -102,7 +127,30 @@ class Head:
     is_acked: bool = False
 
 
-async def blocked_partition(survey: Survey, name: str) -> str:
+@asynccontextmanager
+async def planned(
+    request: VisitRequest, count: int, to_park: bool
+) -> AsyncIterator[tuple[Survey, Visit, list[str]]]:
+    """Plan a visit. Yield the survey, the visit, and a hint about `--held` if keys are held."""
+    broker, name = request.broker, request.name
+    if name.endswith(HELD_SUFFIX):
+        async with reaching(broker, "sacctl look") as gateway:
+            await refuse_held_queue(gateway, name)
+    async with surveying(broker, name, for_drain=True) as survey:
+        try:
+            queue = await _blocked_partition(survey, name)
+        except BadUsage as error:
+            partitions = [each.status.name for each in await survey.look(thorough=False)]
+            error.advice += tuple(await hint_at_held_keys(broker, name, partitions))
+            raise
+        survey.select(queue)
+        hint = await hint_at_held_keys(broker, queue, [queue])
+        # Lock before looking, as nothing else tells the head from an equal message behind it.
+        async with only_one(broker, queue) if to_park else nullcontext():
+            yield survey, await plan_visit(survey, request, count, to_park), hint
+
+
+async def _blocked_partition(survey: Survey, name: str) -> str:
     """The queue of that name, or the one partition of that group that is blocked."""
     observations = await survey.look(thorough=False)
     if observations[0].status.name == name:
@@ -116,10 +164,8 @@ async def blocked_partition(survey: Survey, name: str) -> str:
     return blocked[0]
 
 
-async def plan_visit(
-    survey: Survey, count: int, given: int | None, force: bool, say: Say, to_park: bool
-) -> Visit:
-    (observation,) = await survey.look(thorough=False)
+async def plan_visit(survey: Survey, request: VisitRequest, count: int, to_park: bool) -> Visit:
+    (observation,), force, say = await survey.look(thorough=False), request.force, request.say
     evidence, status = observation.evidence, observation.status
     if to_park:
         require_no_alarm(alarms(survey, observation), "nothing can be parked")
@@ -128,7 +174,7 @@ async def plan_visit(
     if evidence.statistics.is_down or not evidence.kind_is_known:
         raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
     if not evidence.queue.is_sac:
-        return await _plan_plain_visit(survey, observation, count, given, say, to_park)
+        return await _plan_plain_visit(survey, observation, request, count, to_park)
     require_harmless(evidence.behaviour)
     if evidence.is_known_closed:  # If that is unknown, a visit still puts no message at risk.
         raise AnswerIsNo(
@@ -146,7 +192,7 @@ async def plan_visit(
     require_survives_return(observation)
     if _has_consumers(observation):
         await require_held_survive(survey, observation, force)
-    visit = Visit(observation, safe_prefetch(observation, count, given), count, force)
+    visit = Visit(request, observation, safe_prefetch(observation, count, request.prefetch), count)
     active = observation.status.active
     if not force and active and active.worker_id and (others := visit.in_the_way):
         raise AnswerIsNo(
@@ -157,9 +203,9 @@ async def plan_visit(
 
 
 async def _plan_plain_visit(
-    survey: Survey, observation: Observation, count: int, given: int | None, say: Say, to_park: bool
+    survey: Survey, observation: Observation, request: VisitRequest, count: int, to_park: bool
 ) -> Visit:
-    evidence, name = observation.evidence, observation.status.name
+    evidence, name, say = observation.evidence, observation.status.name, request.say
     if to_park:
         raise WrongKind(
             f"`park` needs a single-active-consumer queue, and '{name}' is not one",
@@ -175,7 +221,7 @@ async def _plan_plain_visit(
     if evidence.statistics.returned is not None and observation.status.ready != 0:
         say(_FRESH_COUNT)
         observation = await survey.after_next_report(name)
-    return Visit(observation, safe_prefetch(observation, count, given), count, force=False)
+    return Visit(request, observation, safe_prefetch(observation, count, request.prefetch), count)
 
 
 def _has_consumers(observation: Observation) -> bool:
@@ -194,17 +240,37 @@ def alarms(survey: Survey, observation: Observation) -> list[str]:
 
 
 @asynccontextmanager
-async def holding_head(survey: Survey, visit: Visit, consent: Consent) -> AsyncIterator[Head]:
-    """The head has no messages if the queue is empty. What is not acked goes back in order."""
+async def taking_head(survey: Survey, visit: Visit, ask: bool) -> AsyncIterator[Head | None]:
+    """Yield None if the queue is empty. What is not acked goes back in order.
+
+    With `ask`, the user is asked even if the visit closes no connection.
+    """
+    if visit.is_empty:
+        yield None
+        return
+    prefetch = f"a prefetch of {visit.prefetch}" if visit.prefetch else "an unlimited prefetch"
+    plan = f"Plan: become the active consumer of '{visit.queue}' for a moment, with {prefetch}."
+    visit.request.say(plan)
+    visit.say_who_steps_aside()
     if visit.force and visit.in_the_way:
-        await consent(visit.in_the_way)
+        await ask_to_close(survey, visit, visit.in_the_way)
+    elif ask:
+        await visit.request.ask_to_go_on()
     async with in_line(survey, visit) as (head, arrivals):
-        if await _take_role(survey, visit, head.channel, arrivals, consent):
+        if await _take_role(survey, visit, head.channel, arrivals):
             wanted = min(visit.count, visit.prefetch or visit.count)
             await arrivals.reaches(wanted, 0.2 + 2 * head.channel.link.round_trip)
             head.messages = arrivals.deliveries[: visit.count]
             head.has_moved_on = await _has_finished_more(survey, visit)
-        yield head
+        yield head if head.messages else None
+
+
+async def ask_to_close(survey: Survey, visit: Visit, consumers: list[Consumer]) -> None:
+    visit.request.say("This closes:")
+    for consumer in consumers:
+        for line in await casualties(survey, visit.observation, consumer):
+            visit.request.say(f"  {line}")
+    await visit.request.ask_to_go_on()
 
 
 @asynccontextmanager
@@ -213,14 +279,10 @@ async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arr
     status = visit.observation.status
     async with reaching(survey.broker, "sacctl look") as gateway:
         channel, arrivals = await gateway.link.channel(), Arrivals(gateway.link)
-        await channel.set_prefetch(visit.prefetch)
         # Match the active consumer's priority: lower would never be next, and higher pre-empts.
         priority = status.active.priority if status.active else 0
-        arguments = visit.observation.evidence.behaviour.without_timeout
-        arguments |= {"x-priority": priority} if priority else {}
-        await channel.consume(
-            visit.queue, arrivals.add, consumer_tag=VISITOR_TAG, arguments=arguments
-        )
+        behaviour = visit.observation.evidence.behaviour
+        await subscribe_as_visitor(channel, behaviour, arrivals.add, visit.prefetch, priority)
         await channel.counts(visit.queue)  # Answered once the subscription is committed.
         head = Head([], channel, visit.prefetch)
         try:
@@ -279,7 +341,7 @@ async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
     return False
 
 
-async def displace_workers(survey: Survey, visit: Visit, consent: Consent) -> Consumer | None:
+async def displace_workers(survey: Survey, visit: Visit) -> Consumer | None:
     """Clear the way without waiting for a delivery, since the queue may be idle.
 
     Returns a worker whose connection was closed and that has not said that it stopped, if any.
@@ -287,7 +349,7 @@ async def displace_workers(survey: Survey, visit: Visit, consent: Consent) -> Co
     consumers = visit.observation.status.consumers
     if not await _clear_the_way(survey, visit):
         active = [each for each in consumers if each.worker_id == visit.owner]
-        await consent(active)
+        await ask_to_close(survey, visit, active)
         await _close(survey, active)
         if not await _to_back(survey, visit, visit.active_workers, PATIENCE):
             return next(iter(active), None)
@@ -304,9 +366,7 @@ async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
         await _to_back(survey, visit, ahead, visit.patience)
 
 
-async def _take_role(
-    survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals, consent: Consent
-) -> bool:
+async def _take_role(survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals) -> bool:
     """False if there turns out to be no message."""
     await _clear_the_way(survey, visit)
     deadline, chances = monotonic() + PATIENCE, 2 * len(visit.workers)
@@ -317,25 +377,22 @@ async def _take_role(
         ahead = now.role.active and now.role.active.consumer
         if ahead and ahead.tag == VISITOR_TAG:
             ahead = None
-        if (
-            now.status.ready == 0
-            and now.status.unacked == 0
-            and not arrivals.deliveries
-            and not ahead
-        ):
+        if arrivals.deliveries:
+            break
+        if now.status.ready == 0 and now.status.unacked == 0 and not ahead:
             return False
-        if not arrivals.deliveries and (ahead or monotonic() > deadline):
+        if ahead or monotonic() > deadline:
             require_no_alarm(alarms(survey, now), _NOBODY_MOVES)
-        if monotonic() > deadline and not arrivals.deliveries:
+        if monotonic() > deadline:
             who = ahead.label if ahead else "another consumer"
             way = "See `sacctl status`." if visit.force else "--force closes its connection."
             raise AnswerIsNo(
                 f"{who} is still the active consumer of '{visit.queue}'", f"{_UNTOUCHED} {way}"
             )
-        if visit.force and ahead and ahead.connection and not arrivals.deliveries:
-            await consent([ahead])
+        if visit.force and ahead and ahead.connection:
+            await ask_to_close(survey, visit, [ahead])
             await _close(survey, [ahead])
-        elif ahead and ahead.answers and chances and not arrivals.deliveries:
+        elif ahead and ahead.answers and chances:
             # Another command has moved that worker in front of us meanwhile.
             again = [a for a in now.evidence.answers or [] if a.report.worker.id == ahead.worker_id]
             chances -= 1

@@ -241,6 +241,8 @@ class HeldKeys(msgspec.Struct):
     """The most returns that any held message has had."""
     may_expire: bool = False
     """Whether some of them may have been written under a TTL, and expire once they are returned."""
+    obstacle_is_setting: bool = False
+    """Whether the obstacle is only a setting of `QUEUE.held`, which `status` can see for itself."""
 
 
 class Seat(msgspec.Struct):

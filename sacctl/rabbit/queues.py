@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sacctl.base.errors import BadUsage, Missing, WrongKind
+from sacctl.base.errors import BadUsage, NoSuchQueue, WrongKind
 from sacctl.base.text import counted, shell_line, suggestion
 
 DEFAULT_QUEUE = "ordered-tasks"
@@ -211,19 +211,15 @@ def parse_version(text: str) -> Version:
     return tuple(int(part) for part in re.findall(r"[0-9]+", text)[:3])
 
 
-def missing_error(name: str, vhost: str, known: Collection[str] = ()) -> Missing:
-    cause = f"there is no queue '{name}' in the vhost '{vhost}'"
+def missing_error(name: str, vhost: str, known: Collection[str] = ()) -> NoSuchQueue:
     if numbered := sorted(each for each in known if re.fullmatch(rf"{re.escape(name)}\.\d+", each)):
-        return Missing(
-            cause,
+        advice = (
             f"'{numbered[0]}' and its like are no group, as `sacctl declare --partitions` has not "
-            "made them. Name each of those queues by itself.",
+            "made them. Name each of those queues by itself."
         )
-    return Missing(
-        cause,
-        suggestion(name, known)
-        or "Check the name and the vhost, or make the queue with `sacctl declare`.",
-    )
+        return NoSuchQueue(name, vhost, advice)
+    advice = "Check the name and the vhost, or make the queue with `sacctl declare`."
+    return NoSuchQueue(name, vhost, suggestion(name, known) or advice)
 
 
 def as_option(key: str, value: Any) -> list[str]:

@@ -68,7 +68,9 @@ class Lap:
     was held whole keeps its length and order, whichever consumers get the role in between.
     """
 
-    def __init__(self, held: Sequence[Delivery]) -> None:
+    def __init__(self, held: Sequence[Delivery], is_alone: bool = False) -> None:
+        """With no other consumer, steps grow to the list's known length, so that few are needed."""
+        self._is_alone = is_alone
         self.wanted = self._size = len(held)
         """How many messages to return and take next. 0 when there is no more to do."""
         self.length: int | None = None
@@ -94,6 +96,9 @@ class Lap:
         if self.length is not None:
             is_whole = self.length <= self._size
             self.wanted = 0 if is_whole else min(self._size, -self._passed % self.length)
+        if self._is_alone and self.wanted:
+            rest = self._passed if self.length is None else -self._passed % self.length
+            self.wanted = min(rest, LARGEST_PREFETCH)
 
 
 def reserve(limit: int) -> int:

@@ -13,7 +13,7 @@ from itertools import pairwise
 from sacctl.base.errors import AnswerIsNo, Unknown
 from sacctl.base.text import Say
 from sacctl.broker.gateway import reaching
-from sacctl.broker.taking import Arrivals
+from sacctl.broker.taking import Arrivals, subscribe_as_visitor
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.identity import VISITOR_TAG
@@ -52,10 +52,9 @@ async def paused(
     say(f"letting {active.label} finish what it holds")
     async with reaching(survey.broker, "sacctl handover") as gateway:
         channel, batch = await gateway.link.channel(), Arrivals(gateway.link)
-        await channel.set_prefetch(max(1, evidence.statistics.returned or 0))
-        above = {"x-priority": max(each.priority for each in status.consumers) + 1}
-        arguments = evidence.behaviour.without_timeout | above
-        await channel.consume(status.name, batch.add, consumer_tag=VISITOR_TAG, arguments=arguments)
+        prefetch = max(1, evidence.statistics.returned or 0)
+        above = max(each.priority for each in status.consumers) + 1
+        await subscribe_as_visitor(channel, evidence.behaviour, batch.add, prefetch, above)
         if evidence.behaviour.leaves_ghosts:
             deadline = monotonic() + max(timeout, TWO_REPORTS)
         if await _has_role(survey, batch, deadline):

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import NoReturn
 
-from sacctl.base.errors import Missing, SacctlError, Silent, Unreachable
-from sacctl.base.text import counted
+from sacctl.base.errors import Missing, NoSuchQueue, SacctlError, Silent, Unreachable
+from sacctl.base.text import counted, warning
 from sacctl.host.clock import clock
 from sacctl.host.journal import Journal
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.queues import Selection, missing_error
+from sacctl.rabbit.queues import Selection
 from sacctl.rabbit.statistics import SAMPLE_INTERVAL
 from sacctl.status.logic.chronicle import Chronicle, Key, Story
 from sacctl.status.logic.findings import Limits
@@ -177,7 +177,8 @@ class Watcher:
             text = text.format_map(details) if details.get("failover") else ""
             self._journal.tell(event, text, **details)
         stories, statuses = self._chronicle.stories, [each.status for each in seen]
-        view = view_text(statuses, stories, self._absent(missing), _sources(seen))
+        absent = [each.where for each in missing if isinstance(each, NoSuchQueue)]
+        view = view_text(statuses, stories, absent, _sources(seen))
         pause = self._interval or (SHORT_PAUSE if len(seen) <= SHORT_LIST else SAMPLE_INTERVAL)
         self._page = Page(clock() + pause + self._patience, view, counters_text(stories), look)
         return pause
@@ -216,13 +217,9 @@ class Watcher:
                     warnings.add(f"going on without {source}: {failure.cause}")
         if not (seen or missing):
             warnings.add("no SAC queue is selected; check --vhost and --match")
-        for warning in sorted(warnings - self._warnings):
-            self._journal.say(f"warning: {warning}")
+        for each in sorted(warnings - self._warnings):
+            self._journal.say(warning(each))
         self._warnings = warnings
-
-    def _absent(self, missing: list[Missing]) -> list[tuple[str, str]]:
-        vhost, names, causes = self._broker.vhost, self._selection.names, {m.cause for m in missing}
-        return [(vhost, name) for name in names if missing_error(name, vhost).cause in causes]
 
 
 def _sources(seen: list[Observation]) -> dict[str, bool]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from sacctl.base.errors import Unknown, WrongKind, known
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.markers import has_marker
+from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.queues import HELD_SUFFIX, Queue
@@ -35,6 +36,15 @@ async def refuse_held_queue(gateway: Gateway, name: str) -> None:
             f"Nothing was changed. Name '{queue}' instead. Its workers with --hold resume them.",
             *ways_to_held(Queue(queue, gateway.vhost)),
         )
+
+
+async def hint_at_held_keys(broker: Broker, name: str, queues: list[str]) -> list[str]:
+    async with reaching(broker, "sacctl look") as gateway:
+        marked = await with_held_keys(gateway, queues)
+    if isinstance(marked, Unknown) or not marked:  # It is only a hint.
+        return []
+    ways = ways_to_held(Queue(name, gateway.vhost))
+    return [f"'{name}' also has held keys. To see those, give --held KEY.", *ways]
 
 
 def ways_to_held(queue: Queue) -> list[str]:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import count
 from typing import NoReturn
 
@@ -11,7 +10,7 @@ from sacctl.base.errors import Missing, SacctlError, Unreachable
 from sacctl.base.text import Say
 from sacctl.broker.asker import Asker
 from sacctl.broker.link import Link, connect
-from sacctl.host.loop import start, together
+from sacctl.host.loop import start, together, within
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import Hello, Notice, Request
 from sacctl.worker.logic.events import ControlChanged, Event, Vanished
@@ -54,9 +53,7 @@ class ControlChannel:
     async def open(self, queues: Queues, round_trip: float) -> None:
         """Start listening and answering. If that is slow, the worker goes on without waiting."""
         self._queues.set_result(queues)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip):
-                await self._tried.wait()
+        await within(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip, self._tried.wait())
 
     def send(self, notice: Notice, topics: list[str]) -> None:
         if self._mailbox:

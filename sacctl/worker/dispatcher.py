@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sacctl.base.errors import SacctlError, Silent
+from sacctl.base.text import warning
 from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import Gateway, SideConnection
 from sacctl.broker.link import Channel, Link
@@ -63,7 +64,7 @@ class Dispatcher:
         self._parking = Copier(
             broker,
             f"sacctl parking for {name}",
-            lambda why: say(f"warning: cannot park yet: {why}"),
+            lambda why: say(warning(f"cannot park yet: {why}")),
         )
         self._holding = Holding(broker, options, self.report, say)
         self._keys = KeyReader(options.key)

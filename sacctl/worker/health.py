@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sacctl.base.errors import BadUsage
-from sacctl.base.text import Say, json_line
+from sacctl.base.text import Say, json_line, warning
 from sacctl.worker.logic.tally import Vitals
 
 BETWEEN_ANSWERS = 0.1
@@ -39,9 +39,9 @@ async def keep_serving(
         try:
             await _answer_server(server, name, vitals)
         except OSError as error:
-            say(f"warning: --listen is not served: {error.strerror}; trying again")
+            say(warning(f"--listen is not served: {error.strerror}; trying again"))
         else:
-            say("warning: the server of --listen has ended; starting another")
+            say(warning("the server of --listen has ended; starting another"))
         await asyncio.sleep(1)
 
 

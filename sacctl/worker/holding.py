@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from sacctl.base.errors import BadUsage, CannotTell, Forbidden, Missing, SacctlError, Unknown
-from sacctl.base.text import Say
+from sacctl.base.text import Say, warning
 from sacctl.broker.asker import Asker
 from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import Gateway
@@ -30,7 +30,7 @@ class Holding:
         self._options, self._report, self._say = options, report, say
         purpose = f"sacctl holding for {options.identity.name}"
         self._writer = Copier(
-            broker, purpose, lambda why: say(f"warning: cannot hold keys yet: {why}")
+            broker, purpose, lambda why: say(warning(f"cannot hold keys yet: {why}"))
         )
         self._in_order: dict[str, asyncio.Lock] = {}
         self._gateway: Gateway | None = None
@@ -138,5 +138,5 @@ class Holding:
             raise is_marked.error
         if not self._has_warned:
             self._has_warned = True
-            self._say(f"warning: this worker would not notice held keys: {is_marked.cause}")
+            self._say(warning(f"this worker would not notice held keys: {is_marked.cause}"))
         return False

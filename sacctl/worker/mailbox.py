@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -12,6 +11,7 @@ from sacctl.base.errors import Missing, SacctlError, Unreachable
 from sacctl.broker.control_exchange import Binder, decode, open_temporary_queue, publish, unbind
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED
+from sacctl.host.loop import within
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import (
     REPLY_PREFIX,
@@ -81,9 +81,7 @@ class Mailbox:
         link, renewals = self._channel.link, 0
         while True:
             renewals += 1
-            with suppress(TimeoutError):
-                async with asyncio.timeout(backoff(renewals, 1, 30)):
-                    await link.ended.wait()
+            await within(backoff(renewals, 1, 30), link.ended.wait())
             if link.failure or not link.blocked:
                 await self._binder.bind(self._bindings)
 

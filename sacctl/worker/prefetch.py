@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Iterable
 
 from sacctl.base.errors import Unknown
-from sacctl.base.text import Say, counted
+from sacctl.base.text import Say, counted, warning
 from sacctl.broker.asker import Asker
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
@@ -42,10 +42,9 @@ async def choose_prefetch(
         is_shared = chosen != options.prefetch
         whose = ", which this quorum queue's consumers share," * is_shared
         mend = "Give each of them" if is_shared else "Give"
-        say(
-            f"warning: a prefetch of {chosen}{whose} is too small for {wanted}. "
-            f"{mend} --prefetch {usual_prefetch(options.parallel, options.batch, options.hold)}."
-        )
+        enough = usual_prefetch(options.parallel, options.batch, options.hold)
+        cause = f"a prefetch of {chosen}{whose} is too small for {wanted}"
+        say(warning(f"{cause}. {mend} --prefetch {enough}."))
     return chosen
 
 
@@ -66,7 +65,7 @@ async def _safe_prefetch(
         if theirs is not None:
             chosen = _beside(theirs, own, say)
         elif own is None:
-            say(f"warning: cannot learn the other consumers' prefetch; using {chosen}")
+            say(warning(f"cannot learn the other consumers' prefetch; using {chosen}"))
     returned = await _most_returned(gateway, queues)
     if chosen != UNLIMITED and returned > chosen:
         say(f"{counted(returned, 'returned message')} wait; prefetching them all keeps their order")
@@ -82,8 +81,9 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
         say(f"{differs}; taking theirs, as a smaller one can reorder what they return")
         return theirs
     say(
-        f"warning: {differs}; on a quorum queue that can reorder messages if two failovers "
-        "come in a row"
+        warning(
+            f"{differs}; on a quorum queue that can reorder messages if two failovers come in a row"
+        )
     )
     return own
 

@@ -5,7 +5,7 @@ import resource
 from dataclasses import dataclass, replace
 
 from sacctl.base.errors import BadUsage, CannotTell, Unknown, Unreachable, WrongKind
-from sacctl.base.text import Say, counted
+from sacctl.base.text import Say, counted, warning
 from sacctl.broker.copier import not_ours_error
 from sacctl.broker.gateway import Gateway, settings_by_redeclaring, type_by_subscribing
 from sacctl.broker.locate import find_target
@@ -187,10 +187,10 @@ def check_safety(queues: Queues, options: Options, say: Say) -> None:
         _make_room_for_files(FILES_PER_REQUEST * at_once, counted(at_once, "request"))
     for finding in hazards(queues.behaviours[0]):
         if finding.code == "mirrored":
-            say(f"warning: {finding.message}. To mend it: {finding.fix}")
+            say(warning(f"{finding.message}. To mend it: {finding.fix}"))
     _check_delivery_limits(queues, options, say)
     if options.hold and not queues.behaviours[0].queue.policy_is_known:
-        say("warning: no key is moved aside while the management API cannot show the policies")
+        say(warning("no key is moved aside while the management API cannot show the policies"))
 
 
 def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
@@ -208,13 +208,13 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
                     cause, advice, "Or check --api, and give the user the management tag."
                 )
             if behaviour.visible_delivery_limit is not None:
-                say(f"warning: '{name}' may drop a message that failovers return too often")
+                say(warning(f"'{name}' may drop a message that failovers return too often"))
                 return
         elif finding := delivery_limit(behaviour):
             cause, fix = f"on '{name}', {finding.message}", f"To mend it: {finding.fix}"
             if stops_at_failure:
                 raise BadUsage(f"{refusal}: {cause}", advice, fix)
-            say(f"warning: {cause}. {fix}")
+            say(warning(f"{cause}. {fix}"))
             return
 
 
@@ -233,7 +233,7 @@ async def wait_until_open(gateway: Gateway, target: Target, is_trusted: bool, sa
     if isinstance(closed := await is_closed(gateway, queue), Unknown):
         if not is_trusted:
             raise closed.error
-        say(f"warning: {closed.cause}")
+        say(warning(f"{closed.cause}"))
     if closed is not True:
         return
     say(f"'{target.name}' is closed until its migration has drained the old queue")

@@ -159,7 +159,7 @@ def _obstacles(
         if not keys.obstacle:
             continue
         all_wait = is_blocked or not keys.is_known
-        is_setting = losing is not None and keys.obstacle.startswith(losing.message)
+        is_setting = losing is not None and keys.obstacle_is_setting
         if all_wait or not is_setting:
             effect = "all messages wait" if all_wait else "failing keys can block the others"
             fix = f"remove that cause, or {_DEPLOY} so that the keys resume"

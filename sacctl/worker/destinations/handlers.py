@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from sacctl.base.durations import backoff, format_duration
-from sacctl.base.text import Say
+from sacctl.base.text import Say, warning
 from sacctl.host.clock import clock
 from sacctl.host.output import reader_is_gone
 from sacctl.host.processes import Processes, ProcessGroup
@@ -113,7 +113,7 @@ class Spares:
             is_again = self._loop.time() - self._last_failure < STEADY_AFTER + self._pause
             self._failures, self._last_failure = self._failures * is_again + 1, self._loop.time()
             again = f"starting another in {format_duration(self._pause)}"
-            self._say(f"warning: a warm handler has failed while it waited: {reason}; {again}")
+            self._say(warning(f"a warm handler has failed while it waited: {reason}; {again}"))
             self._refill_after(self._pause)
         if outcome in (Outcome.NOT_STARTED, Outcome.TROUBLE):
             self._report(DestinationChecked(f"its handler does not start: {reason}"))

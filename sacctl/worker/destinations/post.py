@@ -7,7 +7,7 @@ from functools import partial
 from math import inf
 
 from sacctl.base.durations import format_duration
-from sacctl.base.text import Say
+from sacctl.base.text import Say, warning
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
 from sacctl.worker.destinations.destination import Destination, Report, Work
@@ -256,7 +256,7 @@ class Post(Destination):
 
     def _tell_of(self, trouble: str | None) -> None:
         if bool(self._down) != bool(trouble):
-            self._say(f"warning: {trouble}" if trouble else f"{self._service.name} is back")
+            self._say(warning(trouble) if trouble else f"{self._service.name} is back")
         self._down = trouble
 
     def _review_silence(self) -> None:

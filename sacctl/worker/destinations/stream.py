@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sacctl.base.durations import format_duration
-from sacctl.base.text import counted, shorten
+from sacctl.base.text import counted, shorten, warning
 from sacctl.host.output import unread_bytes
 from sacctl.host.processes import Child, describe_exit
 from sacctl.worker.destinations.destination import Work
@@ -167,7 +167,7 @@ class StreamHandler(Handler):
             self.hooks.ended(Outcome.NOT_STARTED, problem, True)
             return
         if seconds > SLOW and not has_warned:
-            self.hooks.say(f"warning: {problem}")
+            self.hooks.say(warning(problem))
         self._after(START_POLL, self._watch_start, began, seconds > SLOW)
 
     def _note_started(self) -> None:
@@ -179,9 +179,11 @@ class StreamHandler(Handler):
         if self._length and not (self._has_answered or self._has_hinted):
             self._has_hinted = True
             self.hooks.say(
-                f"warning: the handler has not answered its first message after {SLOW:g} s. If it "
-                "is done, its answer is stuck in its own buffer: flush stdout after each answer, "
-                "and end the answer with a line break."
+                warning(
+                    f"the handler has not answered its first message after {SLOW:g} s. If it "
+                    "is done, its answer is stuck in its own buffer: flush stdout after each "
+                    "answer, and end the answer with a line break."
+                )
             )
 
     def _after(self, seconds: float, callback: Callable[..., None], *args: object) -> None:

@@ -14,7 +14,7 @@ broker is left to judge an attempt that has not had to wait, and the worker lear
 import re
 
 from sacctl.base.durations import format_duration
-from sacctl.base.errors import SacctlError
+from sacctl.base.errors import Cancelled, SacctlError
 from sacctl.rabbit.behaviour import DEFAULT_CONSUMER_TIMEOUT, Behaviour
 from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.failures import will_be_decided
@@ -43,7 +43,7 @@ class Timeouts:
         elif subscription.behaviour.queue_keeps_timeout and window.held and not self._learnt:
             # Such a queue only cancels, as it does for other reasons, so err on the long side.
             age = self._context.now - window.oldest.received
-            if not subscription.lifts_timeout and "cancelled" in failure.cause:
+            if not subscription.lifts_timeout and isinstance(failure, Cancelled):
                 self._learnt = max(age, DEFAULT_CONSUMER_TIMEOUT)
 
     def watch(self, subscription: Subscription, turn: Turn) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from sacctl.messages.visit import displace_workers, in_line, plan_visit
+from sacctl.messages.visit import VisitRequest, displace_workers, in_line, plan_visit
 from sacctl.rabbit.endpoints import Choices, resolve
 from sacctl.status.survey import surveying
 from tests.integration.harness import eventually
@@ -31,9 +31,10 @@ def test_a_slow_answer_does_not_move_a_worker_up_the_line(lab):
 
     async def visit_the_queue():
         async with surveying(broker, "q") as survey:
-            visit = with_a_slow_answer(await plan_visit(survey, 1, None, False, print, False), "c")
+            request = VisitRequest(broker, "q", None, False, print, None)
+            visit = with_a_slow_answer(await plan_visit(survey, request, 1, False), "c")
             async with in_line(survey, visit):
-                await displace_workers(survey, visit, consent=None)
+                await displace_workers(survey, visit)
 
     asyncio.run(visit_the_queue())
     lab.workers[0].stop()

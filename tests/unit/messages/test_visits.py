@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from sacctl.base.errors import AnswerIsNo
 from sacctl.messages.park import require_expected
-from sacctl.messages.plain_queue import GrowingLap
 from sacctl.messages.safety import safe_prefetch
 from sacctl.messages.visit import Head, Visit
 from sacctl.rabbit.protocol import InHand
+from sacctl.rabbit.returns import Lap
 from sacctl.rabbit.statistics import Counts, Row
 from tests.unit.rabbit.test_identity import message
 from tests.unit.rabbit.test_returns import Returns
@@ -29,7 +29,7 @@ def expect(held, head, identity=None):
     worker = answer(A, 5, delivered_ago=1)
     (seat,) = worker.report.seats
     seat.held, seat.in_hand = 2, held
-    visit = Visit(observe(evidence(None, answers=[worker])), 1, 1, False)
+    visit = Visit(None, observe(evidence(None, answers=[worker])), 1, 1)
     require_expected(visit, Head([replace(head, redelivered=True)], None, 1), identity)
 
 
@@ -41,18 +41,6 @@ def test_the_head_has_to_be_the_message_that_the_worker_was_on():
         expect(held, message(b"good"))
 
 
-def test_a_worker_that_tells_no_identity_is_understood():
-    nameless, named = (
-        InHand("a message", 1, 1, "failed"),
-        InHand("message 'm'", 1, 1, "failed", "m"),
-    )
-    expect(nameless, message())
-    expect(named, message(message_id="m"))
-    for held, head in (nameless, message(message_id="m")), (named, message()):
-        with pytest.raises(AnswerIsNo, match="moved on"):
-            expect(held, head)
-
-
 def test_an_id_is_taken_as_a_terminal_was_shown_it():
     for typed in "a\0b", r"a\x00b":
         expect(None, message(message_id="a\0b"), typed)
@@ -61,7 +49,7 @@ def test_an_id_is_taken_as_a_terminal_was_shown_it():
 @given(st.integers(1, 3000), st.integers(1, 1000), st.booleans())
 def test_a_growing_lap_restores_any_list_in_a_few_steps(length, size, same_bodies):
     returns = Returns(length, same_bodies)
-    lap, steps = GrowingLap(returns.take_and_return(min(size, length))), 0
+    lap, steps = Lap(returns.take_and_return(min(size, length)), is_alone=True), 0
     while lap.wanted:
         lap.take(returns.take_and_return(lap.wanted))
         steps += 1

@@ -140,6 +140,7 @@ def test_a_policy_that_would_drop_is_one_finding_and_only_while_the_queue_is_in_
     aside = Aside(True, False, Statistics(queue, consumers=0))
     assert "held-unsafe" not in findings(worker(A), aside=aside)
     told = keys(obstacle="a message that waits for 5 ms is dropped. To lift that: ...")
+    told.obstacle_is_setting = True
     found = findings(worker(A, told), aside=aside)
     assert r"^q\.held$" in found["held-unsafe"].fix and "held-obstacle" not in found
 

@@ -48,13 +48,15 @@ class HeldReport:
         causes = Counter[str](
             key.cause for name, key in hold.keys.items() if hold.window.of_key(name)
         )
+        obstacle = self._obstacle(turn, now) if turn or queue.ledger.strays else None
         return HeldKeys(
             is_known=queue.is_read or queue.is_surely_empty or bool(hold.keys),
             keys=causes.total(),
             messages=len(hold.window.held),
             size=hold.size,
             oldest=self.oldest(now, most),
-            obstacle=self._obstacle(turn, now) if turn or queue.ledger.strays else None,
+            obstacle=obstacle,
+            obstacle_is_setting=obstacle is not None and obstacle is queue.settings.risk,
             keyless=shorten(keyless.identity) if keyless else None,
             running_for=round(now - min(starts, default=now), 3),
             causes=dict(causes),

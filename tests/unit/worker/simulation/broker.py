@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sacctl.base.errors import Conflict, Unreachable
+from sacctl.base.errors import Cancelled, Conflict
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
 from sacctl.rabbit.queues import Policy, Queue
@@ -58,7 +58,7 @@ class ModelQueue(Line):
             for tag in expired:
                 self._return(consumer, tag, counts=False)
             consumer.is_suspected, self.active = True, None
-            consumer.on_lost(Unreachable("the broker cancelled the subscription"))
+            consumer.on_lost(Cancelled("the broker cancelled the subscription"))
             self.deliver()
 
     def _as_delivery(self, message, tag):

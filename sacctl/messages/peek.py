@@ -1,38 +1,25 @@
-"""Read the first messages of a plain queue that nobody consumes, and leave it in its order."""
+"""`peek`: read the first messages of a SAC queue, or of a plain one that nobody consumes."""
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from hashlib import sha256
 
-from sacctl.base.errors import SacctlError, known
+from sacctl.base.errors import advising, known
+from sacctl.base.text import counted
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.link import Link
 from sacctl.broker.locks import only_one
-from sacctl.broker.taking import Arrivals
+from sacctl.broker.taking import Arrivals, subscribe_as_visitor
 from sacctl.messages.safety import require_alone
-from sacctl.messages.visit import Visit
+from sacctl.messages.visit import Visit, taking_head
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.returns import LARGEST_PREFETCH, Lap, times_returned
+from sacctl.rabbit.returns import Lap, times_returned
+from sacctl.status.survey import Survey
 
 PATIENCE = 10.0
 _OUT_OF_ORDER = "Nothing is lost, but its returned messages may be out of order now."
-
-
-class GrowingLap(Lap):
-    """A lap whose steps grow to the list's known length, as there is no other consumer.
-
-    A small `peek` thus goes round a long list of returns in a few steps, without lengthening it.
-    """
-
-    def take(self, deliveries: Iterable[Delivery]) -> None:
-        super().take(deliveries)
-        if self.wanted:
-            rest = self._passed if self.length is None else -self._passed % self.length
-            self.wanted = min(rest, LARGEST_PREFETCH)
 
 
 class _Taken(Arrivals):
@@ -48,7 +35,20 @@ class _Taken(Arrivals):
         super().add([replace(each, body=sha256(each.body).digest()) for each in deliveries])
 
 
-async def read_head(broker: Broker, visit: Visit) -> list[Delivery]:
+async def peek_at_head(survey: Survey, visit: Visit) -> list[Delivery]:
+    if not visit.is_plain:
+        async with taking_head(survey, visit, ask=True) as head:
+            return head.messages if head else []
+    if visit.is_empty and visit.observation.evidence.live:
+        return []
+    most = counted(visit.prefetch, "message") if visit.prefetch else "all messages"
+    plan = f"Plan: take up to {most} from '{visit.queue}', and give them back in their order."
+    visit.request.say(plan)
+    await visit.request.ask_to_go_on()
+    return await _read_plain_queue(survey.broker, visit)
+
+
+async def _read_plain_queue(broker: Broker, visit: Visit) -> list[Delivery]:
     behaviour = visit.observation.evidence.behaviour
     # A classic queue puts each message back in its place, whoever else has taken some.
     lock = only_one(broker, visit.queue) if behaviour.may_be_quorum else nullcontext()
@@ -69,20 +69,15 @@ async def read_head(broker: Broker, visit: Visit) -> list[Delivery]:
 
 async def _go_round(gateway: Gateway, behaviour: Behaviour, held: list[Delivery]) -> None:
     """Each step closes before the next subscribes, or a plain queue would serve both at once."""
-    lap, queue = GrowingLap(held), behaviour.queue.name
-    try:
+    lap, queue = Lap(held, is_alone=True), behaviour.queue.name
+    with advising(_OUT_OF_ORDER):
         while lap.wanted:
             counts = await gateway.sure_counts(queue, lambda counts: not counts.consumers)
             require_alone(queue, counts.consumers)
-            taken = (
-                await _take_and_return(gateway, behaviour, lap.wanted, counts.ready)
-            ).deliveries
-            if len(taken) < lap.wanted:  # The rest has expired.
+            taken = await _take_and_return(gateway, behaviour, lap.wanted, counts.ready)
+            if len(taken.deliveries) < lap.wanted:  # The rest has expired.
                 return
-            lap.take(taken)
-    except SacctlError as error:
-        error.advice = (_OUT_OF_ORDER, *error.advice)
-        raise
+            lap.take(taken.deliveries)
 
 
 async def _take_and_return(
@@ -90,10 +85,7 @@ async def _take_and_return(
 ) -> _Taken:
     queue, arrivals = behaviour.queue.name, _Taken(gateway.link, shown)
     async with gateway.channel() as channel:
-        arguments = behaviour.without_timeout
-        await channel.consume(
-            queue, arrivals.add, prefetch, consumer_tag=VISITOR_TAG, arguments=arguments
-        )
+        await subscribe_as_visitor(channel, behaviour, arrivals.add, prefetch)
         require_alone(queue, known(await channel.counts(queue)).consumers - 1)
         # Fewer come only if some have expired since they were counted.
         await arrivals.reaches(min(prefetch or ready, ready), PATIENCE)
