@@ -27,7 +27,7 @@ async def _time_to_first_record(command, round_trip):
 
     for variable in "SACCTL_URL", "SACCTL_API":
         port = urlsplit(environment[variable]).port
-        relays.append(relay := Relay("127.0.0.1", port, tap=note))
+        relays.append(relay := Relay("127.0.0.1", port, taps=lambda: (bytes, note)))
         relay.latency = round_trip / 2
         await relay.open()
         environment[variable] = environment[variable].replace(f":{port}", f":{relay.port}")

@@ -14,7 +14,7 @@ import typer
 
 from sacctl.base.errors import BadUsage, SacctlError
 from sacctl.base.text import printable
-from sacctl.cli.parsing import CONNECTING, duration
+from sacctl.cli.parsing import CONNECTING, duration, with_parameters
 from sacctl.host.config import SecretFile, load_profile, read_profiles, usual_config
 from sacctl.rabbit.endpoints import Broker, Choices, Secret, resolve
 
@@ -179,7 +179,4 @@ def with_broker(verb: Callable[..., int | None]) -> Callable[..., int | None]:
         return verb(broker=broker, **values)
 
     own = [p for p in inspect.signature(verb).parameters.values() if p.name != "broker"]
-    parameters = [*own, *CONNECTION_OPTIONS.values()]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+    return with_parameters(command, [*own, *CONNECTION_OPTIONS.values()])

@@ -1,288 +1,37 @@
-from typing import Annotated, Literal
+import os
+import secrets
+import socket
+import sys
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from sacctl.base.errors import SacctlError
-from sacctl.base.text import counted
+from sacctl.base.errors import BadUsage
+from sacctl.base.text import counted, printable
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import QueueArgument, queue_name
-from sacctl.cli.parsing import duration
+from sacctl.cli.parsing import warn_unused, with_options
 from sacctl.cli.terminal import run
+from sacctl.host.programs import find_program, require_linux
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.returns import LARGEST_PREFETCH
-from sacctl.worker.logic.rules import LARGEST_BATCH, LONGEST_RETRY, MOST_PARALLEL
+from sacctl.rabbit.identity import LONGEST_HOST, LONGEST_NAME, Identity
+from sacctl.rabbit.records import Record
+from sacctl.worker.destinations.service import service_at
+from sacctl.worker.logic.options import LONGEST_RETRY, Options
+
+if TYPE_CHECKING:
+    from sacctl.host.output import Output
+
 
 TAKEOVER_DELAY = 0.1
-_JOINING = "Joining the queue"
-_HANDLING = "Handling messages"
-_SPEED = "Going faster"
-_FAILING = "When a message fails"
-_STOPPING = "Stopping and failing over"
-_WATCHING = "Logs and metrics"
 
 
 @with_broker
+@with_options(Options)
 def consume(
-    broker: Broker,
-    ctx: typer.Context,
-    queue: QueueArgument = None,
-    name: Annotated[
-        str | None,
-        typer.Option(
-            "--name",
-            metavar="NAME",
-            help="The worker's name, which status shows.  [default: HOST-PID]",
-            rich_help_panel=_JOINING,
-        ),
-    ] = None,
-    standby: Annotated[
-        bool,
-        typer.Option(
-            "--standby",
-            help="If the queue has no consumer, wait 3 s so that a primary can join first.",
-            rich_help_panel=_JOINING,
-        ),
-    ] = False,
-    retry_connect: Annotated[
-        bool,
-        typer.Option(
-            "--retry-connect",
-            help="Keep trying if the broker is not up yet.",
-            rich_help_panel=_JOINING,
-        ),
-    ] = False,
-    assume_sac: Annotated[
-        bool,
-        typer.Option(
-            "--assume-sac",
-            help="Start even if this user cannot check that it is a SAC queue.",
-            rich_help_panel=_JOINING,
-        ),
-    ] = False,
-    host_name: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            envvar="SACCTL_HOST_NAME",
-            help="The host name that status shows.",
-            rich_help_panel=_JOINING,
-        ),
-    ] = None,
-    stream: Annotated[
-        bool,
-        typer.Option(
-            "--stream",
-            help="Keep COMMAND running. It reads a JSON record on each line, and answers ok, "
-            "retry or park.",
-            rich_help_panel=_HANDLING,
-        ),
-    ] = False,
-    warm: Annotated[
-        bool,
-        typer.Option(
-            "--warm",
-            help="With --stream, start COMMAND while the worker is still a standby.",
-            rich_help_panel=_HANDLING,
-        ),
-    ] = False,
-    post: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL",
-            envvar="SACCTL_POST",
-            help="Post each message to this address, and ack it after a 2xx answer.",
-            rich_help_panel=_HANDLING,
-        ),
-    ] = None,
-    post_header: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="'NAME: VALUE'",
-            help="Add this header to each request. Repeat it for several.  [env var: "
-            "SACCTL_POST_HEADER, one on each line]",
-            rich_help_panel=_HANDLING,
-        ),
-    ] = None,
-    drain: Annotated[
-        bool,
-        typer.Option(
-            "--drain",
-            help="With no handler, ack real messages once they are written to a "
-            "terminal or a pipe.",
-            rich_help_panel=_HANDLING,
-        ),
-    ] = False,
-    key: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIELD",
-            help="Keep order only among messages with the same value of this header, "
-            "JSON field or property, or of routing_key. Repeat it for several.",
-            rich_help_panel=_SPEED,
-        ),
-    ] = None,
-    parallel: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=MOST_PARALLEL,
-            help="Handle up to this many keys at once.",
-            rich_help_panel=_SPEED,
-        ),
-    ] = None,
-    batch: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=LARGEST_BATCH,
-            help="Give the handler up to this many messages at once, as a JSON array.",
-            rich_help_panel=_SPEED,
-        ),
-    ] = None,
-    batch_wait: Annotated[
-        float,
-        duration("Let a message wait this long for its batch to fill.", rich_help_panel=_SPEED),
-    ] = 0,
-    prefetch: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=LARGEST_PREFETCH,
-            help="Take up to this many unacked messages. On a quorum queue, "
-            "a worker may take more to keep order.  [default: 1, or as other options need]",
-            rich_help_panel=_SPEED,
-        ),
-    ] = None,
-    hold: Annotated[
-        bool,
-        typer.Option(
-            "--hold",
-            help="Move the messages of a key that fails, is throttled or is slow to QUEUE.held, "
-            "so that the other keys go on.",
-            rich_help_panel=_FAILING,
-        ),
-    ] = False,
-    timeout: Annotated[
-        float | None,
-        duration(
-            "Fail an attempt after this long.  [default: the consumer timeout]",
-            True,
-            rich_help_panel=_FAILING,
-        ),
-    ] = None,
-    retry_max: Annotated[
-        float, duration("The longest pause between two attempts.", True, rich_help_panel=_FAILING)
-    ] = LONGEST_RETRY,
-    max_attempts: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            help="Give up on a message after this many attempts.  [default: never]",
-            rich_help_panel=_FAILING,
-        ),
-    ] = None,
-    on_failure: Annotated[
-        Literal["stop", "park"],
-        typer.Option(
-            help="After --max-attempts, stop the worker, or move the message to QUEUE.parked.",
-            rich_help_panel=_FAILING,
-        ),
-    ] = "stop",
-    park_on_exit: Annotated[
-        list[int] | None,
-        typer.Option(
-            metavar="CODE",
-            min=1,
-            max=255,
-            help="Park a message at once if COMMAND exits with this code. Repeat it for several.",
-            rich_help_panel=_FAILING,
-        ),
-    ] = None,
-    park_on_status: Annotated[
-        list[int] | None,
-        typer.Option(
-            metavar="CODE",
-            min=300,
-            max=599,
-            help="Park a message at once if the service answers with this status. "
-            "Repeat it for several.",
-            rich_help_panel=_FAILING,
-        ),
-    ] = None,
-    max_parked: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            help="After parking this many messages in a row, "
-            "retry the next in place of parking it.",
-            rich_help_panel=_FAILING,
-        ),
-    ] = None,
-    count: Annotated[
-        int | None,
-        typer.Option(min=1, help="Stop after this many messages.", rich_help_panel=_STOPPING),
-    ] = None,
-    idle_timeout: Annotated[
-        float | None,
-        duration("Stop when no message has come for this long.", True, rich_help_panel=_STOPPING),
-    ] = None,
-    stop_timeout: Annotated[
-        float,
-        duration("After SIGTERM, give the handler this long to finish.", rich_help_panel=_STOPPING),
-    ] = 25,
-    heartbeat: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=3600,
-            metavar="SECONDS",
-            help="The AMQP heartbeat, which sets how soon a silent worker is replaced. "
-            " [default: 5]",
-            rich_help_panel=_STOPPING,
-        ),
-    ] = None,
-    takeover_delay: Annotated[
-        float | None,
-        duration(
-            "After a predecessor has crashed, wait this long before starting.  [default: "
-            "100ms with a handler, else 0]",
-            rich_help_panel=_STOPPING,
-        ),
-    ] = None,
-    log: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Append a JSON record of each handled message to this file. - is stdout.",
-            rich_help_panel=_WATCHING,
-        ),
-    ] = None,
-    no_body: Annotated[
-        bool,
-        typer.Option(
-            "--no-body",
-            help="Leave the bodies out of that log. This needs a handler.",
-            rich_help_panel=_WATCHING,
-        ),
-    ] = False,
-    events: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|-",
-            help="Append failures and changes of role to this file, as JSON. "
-            "- writes them to stderr, in place of the text.",
-            rich_help_panel=_WATCHING,
-        ),
-    ] = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(
-            metavar="[HOST:]PORT",
-            help="Serve /live, /ready and /metrics at this address.",
-            rich_help_panel=_WATCHING,
-        ),
-    ] = None,
-    drill_mode: Annotated[str, typer.Option(hidden=True)] = "sac",
+    broker: Broker, ctx: typer.Context, queue: QueueArgument = None, *, chosen: dict[str, Any]
 ) -> None:
     """Handle messages in order, as active or standby.
 
@@ -298,57 +47,133 @@ def consume(
       sacctl consume orders --parallel 32 --key order.id --stream -- ./handle-orders
       sacctl consume orders --post http://localhost:8080/events --park-on-status 422
     """
-    from sacctl.cli import consume_setup as setup
     from sacctl.host.journal import Journal
     from sacctl.worker import main as worker
-    from sacctl.worker.health import listen_on
-    from sacctl.worker.options import Options
 
-    command = tuple(ctx.meta.get("command", ()))
-    service = setup.service_from(post, post_header)
-    if takeover_delay is None:
-        takeover_delay = TAKEOVER_DELAY if command or service else 0.0
-    options = Options(
-        name=queue_name(queue),
-        identity=setup.identity(name, host_name),
+    command, has_dashes = tuple(ctx.meta.get("command", ())), "command" in ctx.meta
+    chosen.setdefault("heartbeat", broker.heartbeat or 5)
+    chosen.setdefault("takeover_delay", TAKEOVER_DELAY if command or "post" in chosen else 0.0)
+    if "post" in chosen:  # Not through typer, which would split the variable at spaces.
+        lines = os.environ.get("SACCTL_POST_HEADER", "").splitlines()
+        chosen.setdefault("post_header", tuple(line for line in lines if line.strip()))
+    identity = _identity(chosen.get("name"), chosen.get("host_name"))
+    options = Options(queue_name(queue), identity, command, **chosen)
+    _check(options, has_dashes)
+    if command:  # Resolve the handler's path once, so that PATH is not searched for every message.
+        require_linux("running a handler")
+        command = find_program(command[0]), *command[1:]
+    output = _output(options)
+    options = replace(
+        options,
         command=command,
-        stream=stream,
-        post=service,
-        standby=standby,
-        count=count,
-        idle_timeout=idle_timeout,
-        prefetch=prefetch,
-        parallel=parallel,
-        key=tuple(key or ()),
-        hold=hold,
-        batch=batch,
-        batch_wait=batch_wait,
-        warm=warm,
-        retry_max=retry_max,
-        drain=drain,
-        heartbeat=heartbeat or broker.heartbeat or 5,
-        max_attempts=max_attempts,
-        park=on_failure == "park",
-        park_on_exit=tuple(park_on_exit or ()),
-        park_on_status=tuple(park_on_status or ()),
-        max_parked=max_parked,
-        no_body=no_body,
-        timeout=timeout,
-        stop_timeout=stop_timeout,
-        takeover_delay=takeover_delay,
-        retry_connect=retry_connect,
-        assume_sac=assume_sac,
-        listener=None if listen is None else listen_on(listen),
-        drill_mode=drill_mode,
+        output_keeps_messages=output.keeps_messages,
+        output_has_pipe=output.has_pipe,
     )
-    setup.check(options, has_dashes="command" in ctx.meta, has_log=log is not None)
-    options, output = setup.with_program(options), setup.output(options, log)
-    journal = Journal(options.identity.name, options.name, events)
-    try:
+    with Journal(identity.name, options.queue, options.events) as journal:
         finished = run(worker.consume(broker, options, output, journal))
         journal.tell("ended", f"left after {counted(finished, 'message')}", handled=finished)
-    except SacctlError as error:
-        journal.tell("ended", cause=error.cause)
-        raise
-    finally:
-        journal.close()
+
+
+def _check(options: Options, has_dashes: bool) -> None:
+    _check_post(options, has_dashes)
+    if options.no_body and not options.has_handler:
+        cause = "with no handler the record is a message's only copy, so --no-body would lose it"
+        raise BadUsage(cause, "Leave it out, or name a handler at the end: -- COMMAND")
+    if options.no_body and options.log is None:
+        warn_unused("--no-body", "without --log")
+    if options.drain and options.has_handler:
+        warn_unused("--drain", "with a handler, whose answer decides what is acked")
+    if options.retry_max != LONGEST_RETRY and not options.has_handler:
+        warn_unused("--retry-max", "without a handler")
+    if options.stream and options.park_on_exit:
+        cause = "--park-on-exit is for a command that runs once for each message"
+        raise BadUsage(cause, "A stream handler answers `park` and a reason.")
+    if options.max_parked and not (
+        options.park_on_exit or options.park_on_status or options.stream or options.park
+    ):
+        way = "--park-on-status" if options.post else "--park-on-exit"
+        raise BadUsage("--max-parked needs a way to park", f"Give {way} CODE.")
+    if (options.parallel or options.hold) and not (options.key and all(options.key)):
+        option = "--parallel" if options.parallel else "--hold"
+        cause = f"{option} needs --key, to know which messages have to stay in order"
+        raise BadUsage(cause, "Name the field that holds the entity's id: --key order.id")
+    if options.key and not (options.parallel or options.hold):
+        ways = "--parallel 8 handles several keys at once.", "--hold moves a failing key aside."
+        raise BadUsage("--key needs --parallel or --hold", *ways)
+    if options.batch_wait and not options.batch:
+        raise BadUsage("--batch-wait needs --batch", "Say how many to take at once: --batch 100")
+    if options.warm and not options.stream:
+        raise BadUsage(
+            "--warm needs --stream",
+            "Add --stream, or leave --warm out: "
+            "only a handler that keeps running can be started early.",
+        )
+    wants_handler = (
+        options.stream
+        or options.max_attempts
+        or options.timeout
+        or options.park_on_exit
+        or options.parallel
+        or options.hold
+        or options.batch
+    )
+    if (wants_handler and not options.has_handler) or (has_dashes and not options.command):
+        advice = "Name it at the end: -- COMMAND [ARGUMENT]...", "Or give --post URL."
+        raise BadUsage("a handler is missing", *advice)
+    if options.park and options.max_attempts is None:
+        raise BadUsage(
+            "--on-failure park needs --max-attempts", "Say when to give up on a message."
+        )
+
+
+def _check_post(options: Options, has_dashes: bool) -> None:
+    if options.post is None:
+        if options.post_header:
+            raise BadUsage("--post-header needs --post", "Name the service: --post URL")
+        if not options.command and os.environ.get("SACCTL_POST") == "":
+            # A secret that is missing must not send the service's messages to the log.
+            raise BadUsage("SACCTL_POST is empty", "Set it to the service's URL, or unset it.")
+        if options.park_on_status:
+            raise BadUsage("--park-on-status needs --post", "A command has --park-on-exit CODE.")
+        return
+    require_linux("posting messages")
+    service_at(options.post, options.post_header)
+    if has_dashes or options.stream or options.warm:
+        other = "a COMMAND" if has_dashes else "--stream" if options.stream else "--warm"
+        cause = f"--post (or SACCTL_POST) runs no program, so it does not go with {other}"
+        raise BadUsage(cause, "Leave one of them out.")
+    if options.park_on_exit:
+        raise BadUsage("--park-on-exit is for a command", "--post has --park-on-status CODE.")
+
+
+def _identity(name: str | None, host_name: str | None) -> Identity:
+    host = host_name or socket.gethostname()
+    name = f"{host.partition('.')[0]}-{os.getpid()}" if name is None else name
+    for flag, value, longest in ("--name", name, LONGEST_NAME), ("--host-name", host, LONGEST_HOST):
+        if not 0 < len(value.encode()) <= longest or "\n" in value or "\r" in value:
+            raise BadUsage(f"{flag} has to be one line of 1 to {longest} bytes", "Choose another.")
+    return Identity(
+        name, host.replace("@", "-").replace(":", "-"), os.getpid(), secrets.token_hex(4)
+    )
+
+
+def _output(options: Options) -> "Output":
+    from sacctl.host.output import Output, open_log, sink_of
+
+    log = options.log
+    if log or not sys.stdout.isatty():  # Only Linux shows that a record has arrived.
+        require_linux("writing records to a file or a pipe")
+    to_stdout = not options.has_handler or log == "-"
+    sinks = [open_log(log)] if log and log != "-" else []
+    is_the_log = bool(sinks) and os.path.sameopenfile(sinks[0].descriptor, 1)
+    if to_stdout and not is_the_log:
+        sinks.append(sink_of("stdout", 1, _for_people))
+    return Output(sinks)
+
+
+def _for_people(record: Record) -> bytes:
+    clock = time.strftime("%H:%M:%S", time.localtime(record.started))
+    body = record.body if record.body is not None else f"base64:{record.body_base64}"
+    body = "(parked)" if record.outcome == "parked" else body
+    again = "  (redelivered)" if record.redelivered else ""
+    return f"{clock}  {printable(body.rstrip())}{again}\n".encode()

@@ -1,129 +1,37 @@
 import secrets
-import shlex
 import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from sacctl.base.errors import BadUsage
 from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json
-from sacctl.cli.parsing import duration
+from sacctl.cli.parsing import with_options
 from sacctl.cli.terminal import console, run, say, show, show_json, text
 from sacctl.cli.verify import EXIT_CODES
-from sacctl.drill.plan import FAULTS, MODES, Setup
+from sacctl.drill.plan import Mode, Setup
 from sacctl.host.programs import require_linux
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.queues import MOST_PARTITIONS
 
 if TYPE_CHECKING:
     from sacctl.drill.report import DrillReport, Outcome, Progress
 
 
 @with_broker
+@with_options(Setup)
 def drill(
     broker: Broker,
-    fault: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            autocompletion=lambda: list(FAULTS),
-            help=f"Inject this fault. Repeat it for several of: {', '.join(FAULTS)}.  [default: "
-            "all that apply, but the last three]",
-        ),
-    ] = None,
-    rounds: Annotated[
-        int | None,
-        typer.Option(
-            min=0, max=100_000, help="Inject this many faults in all.  [default: each fault twice]"
-        ),
-    ] = None,
-    type: Annotated[
-        Literal["classic", "quorum"], typer.Option(help="The queue's type.")
-    ] = "classic",
-    mode: Annotated[
-        Literal["sac", "competing", "exclusive"],
-        typer.Option(
-            help="How the workers subscribe. The last two run without faults, for comparison."
-        ),
-    ] = "sac",
+    chosen: dict[str, Any],
     compare: Annotated[
         bool,
         typer.Option("--compare", help="Run the same load in all three modes, and compare them."),
     ] = False,
-    worker: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COMMAND",
-            help="Drill the consumer that this command starts, in place of sacctl's worker.",
-        ),
-    ] = None,
-    workers: Annotated[int, typer.Option(min=2, max=32, help="How many consumers to run.")] = 3,
-    partitions: Annotated[
-        int | None,
-        typer.Option(min=1, max=MOST_PARTITIONS, help="Drill a group of this many partitions."),
-    ] = None,
-    prefetch: Annotated[
-        int | None,
-        typer.Option(min=1, max=10_000, help="Give the workers this --prefetch."),
-    ] = None,
-    parallel: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Give the workers this --parallel.")
-    ] = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="Give the workers this --batch.")
-    ] = None,
-    warm: Annotated[bool, typer.Option("--warm", help="Give the workers --warm.")] = False,
-    post: Annotated[
-        bool,
-        typer.Option(
-            "--post", help="Have the workers post to an HTTP service that the drill runs."
-        ),
-    ] = False,
-    hold: Annotated[
-        bool,
-        typer.Option(
-            "--hold",
-            help="Give the workers --hold, and make keys fail and recover during the faults. "
-            "With --post some are throttled, and with --parallel one is slow.",
-        ),
-    ] = False,
-    heartbeat: Annotated[
-        int, typer.Option(min=1, max=60, help="The workers' heartbeat, in seconds.")
-    ] = 2,
-    work: Annotated[float, duration("How long the workers' handlers take for a message.")] = 0.002,
-    messages: Annotated[
-        int, typer.Option(min=0, help="Go on until at least this many messages are handled.")
-    ] = 0,
-    max_gap: Annotated[
-        float | None, duration("Fail the drill if a failover takes longer than this.")
-    ] = None,
-    latency: Annotated[
-        float, duration("Delay the workers' traffic by this long in each direction.")
-    ] = 0,
-    app_defaults: Annotated[
-        bool,
-        typer.Option(
-            "--app-defaults",
-            help="Declare the queue as applications do, without sacctl's extra arguments.",
-        ),
-    ] = False,
-    consumer_timeout: Annotated[
-        float | None, duration("Give the queue this consumer timeout.", True)
-    ] = None,
-    fail_for: Annotated[
-        float | None,
-        duration("Make a message fail before each fault, and for this long after it.", True),
-    ] = None,
-    seed: Annotated[
-        int | None, typer.Option(help="Repeat the faults of the drill that had this seed.")
-    ] = None,
     as_json: Json = False,
 ) -> int:
     """Prove that order survives failure. It breaks real workers on a temporary queue.
@@ -141,33 +49,8 @@ def drill(
     require_linux("a drill")
     from sacctl.cli.verdict_view import drill_view
 
-    for name in fault or []:
-        if name not in FAULTS:
-            raise BadUsage(f"there is no fault '{name}'", f"The faults are: {', '.join(FAULTS)}")
-    setup = Setup(
-        seed=secrets.randbelow(1_000_000) if seed is None else seed,
-        faults=tuple(fault or ()),
-        rounds=rounds,
-        type=type,
-        mode=mode,
-        worker=_words(worker),
-        workers=workers,
-        partitions=partitions,
-        prefetch=prefetch,
-        parallel=parallel,
-        heartbeat=heartbeat,
-        work=work,
-        messages=messages,
-        max_gap=max_gap,
-        latency=latency,
-        app_defaults=app_defaults,
-        consumer_timeout=consumer_timeout,
-        fail_for=fail_for,
-        batch=batch,
-        warm=warm,
-        post=post,
-        hold=hold,
-    )
+    chosen.setdefault("seed", secrets.randbelow(1_000_000))
+    setup = Setup(**chosen)
     if compare:
         return _compare(broker, setup, as_json)
     outcome = _run(broker, setup)
@@ -228,18 +111,6 @@ def _conditions(report: "DrillReport") -> Iterator[str]:
         yield "The workers stopped short of the delivery limit, and the drill lifted it."
 
 
-def _words(command: str | None) -> tuple[str, ...]:
-    try:
-        words = () if command is None else tuple(shlex.split(command))
-    except ValueError as error:
-        raise BadUsage(
-            f"--worker cannot be split into words: {error}", "Check its quotes."
-        ) from None
-    if command is not None and not words:
-        raise BadUsage("--worker is empty", "Give the command that starts your consumer.")
-    return words
-
-
 def _run(broker: Broker, setup: Setup) -> "Outcome":
     from sacctl.drill import run as operation
 
@@ -253,7 +124,7 @@ def _compare(broker: Broker, setup: Setup, as_json: bool) -> int:
     # The strictest mode goes first, so that a wrong option is found before any work.
     reports = [
         _run(broker, replace(setup, mode=mode, rounds=setup.rounds or 0)).report
-        for mode in MODES[::-1]
+        for mode in get_args(Mode)[::-1]
     ]
     exclusive, competing, sac = reports
     if competing.logs and competing.verdict == "broken":
@@ -269,14 +140,14 @@ def _compare(broker: Broker, setup: Setup, as_json: bool) -> int:
 
 def _command_line(setup: Setup) -> str:
     """Rebuild the drill's command from the setup, because argv may hold a password."""
-    words, defaults = ["sacctl", "drill", "--seed", str(setup.seed)], vars(Setup(setup.seed))
+    words, defaults = ["sacctl", "drill", "--seed", str(setup.seed)], vars(Setup(seed=setup.seed))
     for name, value in vars(setup).items():
         if name == "faults":
             words += [word for fault in value for word in ("--fault", fault)]
         elif value != defaults[name]:
             words.append(f"--{name.replace('_', '-')}")
             if value is not True:
-                words.append(shlex.join(value) if name == "worker" else str(value))
+                words.append(str(value))
     return shell_line(*words)
 
 

@@ -2,7 +2,6 @@ from typing import Annotated
 
 import typer
 
-from sacctl.base.errors import SacctlError
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
     AllVhosts,
@@ -65,11 +64,10 @@ def exporter(
     """
     import asyncio
 
-    from sacctl.host.http_server import serve_in_background
+    from sacctl.host.http_server import listen_on, serve_in_background
     from sacctl.host.journal import Journal
     from sacctl.host.loop import on_stop_signal, unless
     from sacctl.status.exporter import Watcher
-    from sacctl.worker.health import listen_on
 
     selection = selection_of(queues, match, all_vhosts)
     limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
@@ -83,11 +81,6 @@ def exporter(
         journal.tell("started", f"serving /metrics on {listen}")
         await unless(stop, watcher.run())
 
-    try:
+    with journal:
         run(watch())
         journal.tell("ended", "stopped")
-    except SacctlError as error:
-        journal.tell("ended", cause=error.cause)
-        raise
-    finally:
-        journal.close()

@@ -1,10 +1,13 @@
 """Where sacctl's command lines differ from typer's own parsing."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import Field, fields
+from functools import partial, wraps
+from inspect import Parameter, Signature, signature
 from itertools import pairwise
-from typing import Any
+from types import GenericAlias
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -26,6 +29,7 @@ _UNUSED_WITH = {
     ("drill", "--compare"): ("--mode", "--max-gap"),
 }
 """The options, or whole headings of them, that a verb does not read in one of its modes."""
+VerbFunction = Callable[..., int | None]
 _PLAIN_TEXT = str, str | None, list[str], list[str] | None
 
 
@@ -60,7 +64,7 @@ def warn_unused(option: str, when: str) -> None:
     say(f"warning: {option} has no effect {when}")
 
 
-def duration(help: str, positive: bool = False, **more: Any) -> Any:
+def duration(help: str, positive: bool = False, *flags: str, **more: Any) -> Any:
     def parse(text: str | float) -> float:
         try:
             seconds = parse_duration(str(text))
@@ -70,7 +74,49 @@ def duration(help: str, positive: bool = False, **more: Any) -> Any:
             raise typer.BadParameter("it has to be longer than 0")
         return seconds
 
-    return typer.Option(parser=parse, metavar="DURATION", help=help, **more)
+    return typer.Option(*flags, parser=parse, metavar="DURATION", help=help, **more)
+
+
+def with_parameters(verb: VerbFunction, parameters: Iterable[Parameter]) -> VerbFunction:
+    """Tell typer, which reads a function's signature, that the verb takes these parameters."""
+    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters]
+    verb.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    verb.__annotations__ = {each.name: each.annotation for each in parameters}
+    return verb
+
+
+def with_options(declared: type) -> Callable[[VerbFunction], VerbFunction]:
+    """Add the options that a dataclass declares. The verb gets their values as `chosen`."""
+    options = [_parameter_for(each) for each in fields(declared) if each.metadata]
+
+    def decorate(verb: VerbFunction) -> VerbFunction:
+        @wraps(verb)
+        def command(**values: Any) -> int | None:
+            given = {each.name: v for each in options if (v := values.pop(each.name)) is not None}
+            chosen = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+            return verb(chosen=chosen, **values)
+
+        own = list(signature(verb).parameters.values())
+        place = [each.name for each in own].index("chosen")
+        return with_parameters(command, [*own[:place], *options, *own[place + 1 :]])
+
+    return decorate
+
+
+def _parameter_for(option: "Field[Any]") -> Parameter:
+    settings, default = dict(option.metadata), option.default
+    kind: Any = option.type
+    flag = settings.pop("flag", "--" + option.name.replace("_", "-"))
+    if get_origin(kind) is tuple:
+        kind, default = GenericAlias(list, get_args(kind)[0]) | None, None
+    if settings.pop("computed", False):
+        kind, default = kind | None, None
+    if settings.pop("seconds", False):
+        about = duration(settings.pop("help"), settings.pop("positive", False), flag, **settings)
+    else:
+        about = typer.Option(flag, **settings)
+    annotation = Annotated[kind, about]
+    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _validating_only_where_needed(parameters: list[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from sacctl.base.errors import CannotTell
 from sacctl.drill.conduct import Declared
 from sacctl.drill.member import Attempt, Member, Testbed
+from sacctl.drill.plain_consumer import PlainConsumer
 from sacctl.drill.sacctl_worker import SacctlWorker
 from sacctl.drill.user_consumer import UserConsumer
 
@@ -17,7 +18,8 @@ BUSY_WITHIN = 0.25
 
 class Crew:
     def __init__(self, testbed: Testbed) -> None:
-        self.kind: type[Member] = UserConsumer if testbed.setup.worker else SacctlWorker
+        ours = SacctlWorker if testbed.setup.mode == "sac" else PlainConsumer
+        self.kind: type[Member] = UserConsumer if testbed.setup.worker else ours
         self.members = self.kind.make_all(testbed)
         self.latest: dict[str, Attempt] = {}
         """The newest attempt on each queue."""

@@ -110,7 +110,7 @@ def _is_marked(request: str, mark: str) -> bool:
     return True
 
 
-def _answer(script: Script, trace: int, line: bytes) -> bytes:
+def answer(script: Script, trace: int, line: bytes) -> bytes:
     given = json.loads(line)
     handling = Handling(script, trace, given if isinstance(given, list) else [given], True)
     while (pause := handling.next_pause()) is not None:
@@ -129,4 +129,4 @@ if __name__ == "__main__":
     if "ready" in sys.argv[2:]:
         os.write(1, b"ready\n")
     for line in sys.stdin.buffer:
-        os.write(1, _answer(script, trace, line))
+        os.write(1, answer(script, trace, line))

@@ -15,7 +15,7 @@ from sacctl.base.text import json_line
 from sacctl.broker.tls import tls_context
 from sacctl.drill.conduct import Declared, Sighting
 from sacctl.drill.plan import Setup, Step
-from sacctl.drill.sandbox.relay import Relay
+from sacctl.drill.sandbox.relay import Relay, Tap
 from sacctl.host.loop import within
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import Broker, Node
@@ -198,8 +198,8 @@ class Member(ABC):
         tls = tls_context(broker) if broker.nodes[0].tls else None
         # A relay terminates TLS, so it cannot pass on a login by certificate.
         for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
-            tap = partial(self._note_traffic, number)
-            self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, tap))
+            taps = partial(self._taps, number)
+            self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, taps))
             await self.relays[-1].open()
 
     def close_ports(self) -> None:
@@ -277,6 +277,9 @@ class Member(ABC):
             run=self._testbed.run,
             **fields,
         )
+
+    def _taps(self, number: int) -> tuple[Tap, Tap]:
+        return bytes, partial(self._note_traffic, number)
 
     def _note_traffic(self, number: int, data: bytes) -> bytes:
         if SEQ.encode() in data:

@@ -1,12 +1,16 @@
 """What a drill will do, decided by its seed."""
 
 import random
+import shlex
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 from sacctl.base.durations import format_duration
 from sacctl.base.errors import BadUsage
-from sacctl.worker.logic.rules import usual_prefetch
+from sacctl.base.options import option
+from sacctl.rabbit.queues import MOST_PARTITIONS
+from sacctl.worker.logic.options import usual_prefetch
 
 PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"
@@ -15,7 +19,7 @@ ISOLATING_FAULTS = "split", "node-freeze"
 PEEK = "peek"
 """This runs only on request. A peek has no round of its own, but overlaps another fault."""
 FAULTS = *PROCESS_FAULTS, *NODE_FAULTS, *ISOLATING_FAULTS, PEEK
-MODES = "sac", "competing", "exclusive"
+Mode = Literal["sac", "competing", "exclusive"]
 _FOR_ANY_WORKER = "kill", "term", "disconnect"
 _POLITE_FAULTS = "handover", "term"
 MOST_PROCESSES = 128
@@ -24,31 +28,82 @@ _PEEKS_LEAD = -0.4, 0.1
 """The range of `Step.peeks_lead`. With a nearby broker, a peek has the role 0.1 s after it acts."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
-    seed: int
-    faults: tuple[str, ...] = ()
-    rounds: int | None = None
-    type: str = "classic"
-    mode: str = "sac"
-    worker: tuple[str, ...] = ()
-    """The user's own consumer. Without one, sacctl's is drilled."""
-    workers: int = 3
-    partitions: int | None = None
-    prefetch: int | None = None
-    parallel: int | None = None
-    heartbeat: int = 2
-    work: float = 0.002
-    messages: int = 0
-    max_gap: float | None = None
-    latency: float = 0.0
-    app_defaults: bool = False
-    consumer_timeout: float | None = None
-    fail_for: float | None = None
-    batch: int | None = None
-    warm: bool = False
-    post: bool = False
-    hold: bool = False
+    """The options of `drill`."""
+
+    faults: tuple[str, ...] = option(
+        (),
+        f"Inject this fault. Repeat it for several of: {', '.join(FAULTS)}.  [default: "
+        "all that apply, but the last three]",
+        flag="--fault",
+        metavar="NAME",
+        autocompletion=lambda: list(FAULTS),
+    )
+    rounds: int | None = option(
+        None, "Inject this many faults in all.  [default: each fault twice]", min=0, max=100_000
+    )
+    type: Literal["classic", "quorum"] = option("classic", "The queue's type.")
+    mode: Mode = option(
+        "sac", "How the workers subscribe. The last two run without faults, for comparison."
+    )
+    worker: str | None = option(
+        None,
+        "Drill the consumer that this command starts, in place of sacctl's worker.",
+        metavar="COMMAND",
+    )
+    workers: int = option(3, "How many consumers to run.", min=2, max=32)
+    partitions: int | None = option(
+        None, "Drill a group of this many partitions.", min=1, max=MOST_PARTITIONS
+    )
+    prefetch: int | None = option(None, "Give the workers this --prefetch.", min=1, max=10_000)
+    parallel: int | None = option(None, "Give the workers this --parallel.", min=1, max=64)
+    batch: int | None = option(None, "Give the workers this --batch.", min=1, max=1000)
+    warm: bool = option(False, "Give the workers --warm.")
+    post: bool = option(False, "Have the workers post to an HTTP service that the drill runs.")
+    hold: bool = option(
+        False,
+        "Give the workers --hold, and make keys fail and recover during the faults. "
+        "With --post some are throttled, and with --parallel one is slow.",
+    )
+    heartbeat: int = option(2, "The workers' heartbeat, in seconds.", min=1, max=60)
+    work: float = option(0.002, "How long the workers' handlers take for a message.", seconds=True)
+    messages: int = option(0, "Go on until at least this many messages are handled.", min=0)
+    max_gap: float | None = option(
+        None, "Fail the drill if a failover takes longer than this.", seconds=True
+    )
+    latency: float = option(
+        0, "Delay the workers' traffic by this long in each direction.", seconds=True
+    )
+    app_defaults: bool = option(
+        False, "Declare the queue as applications do, without sacctl's extra arguments."
+    )
+    consumer_timeout: float | None = option(
+        None, "Give the queue this consumer timeout.", seconds=True, positive=True
+    )
+    fail_for: float | None = option(
+        None,
+        "Make a message fail before each fault, and for this long after it.",
+        seconds=True,
+        positive=True,
+    )
+    seed: int = option(0, "Repeat the faults of the drill that had this seed.", computed=True)
+
+    def __post_init__(self) -> None:
+        for name in self.faults:
+            if name not in FAULTS:
+                known = f"The faults are: {', '.join(FAULTS)}"
+                raise BadUsage(f"there is no fault '{name}'", known)
+        if self.worker is not None and not self.worker_command:
+            raise BadUsage("--worker is empty", "Give the command that starts your consumer.")
+
+    @property
+    def worker_command(self) -> list[str]:
+        try:
+            return shlex.split(self.worker or "")
+        except ValueError as error:
+            cause = f"--worker cannot be split into words: {error}"
+            raise BadUsage(cause, "Check its quotes.") from None
 
     @property
     def window(self) -> int:
@@ -140,9 +195,9 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
 
 
 def _check_handling(setup: Setup) -> None:
-    for option in "parallel", "batch", "warm", "post", "hold":
-        if getattr(setup, option) and (setup.worker or setup.mode != "sac"):
-            cause = f"--{option} is for sacctl's own workers on a SAC queue"
+    for name in "parallel", "batch", "warm", "post", "hold":
+        if getattr(setup, name) and (setup.worker or setup.mode != "sac"):
+            cause = f"--{name} is for sacctl's own workers on a SAC queue"
             raise BadUsage(cause, "Leave out --worker, --mode and --compare.")
     if setup.hold and setup.rounds == 0:
         raise BadUsage("--hold makes keys fail in each round", "Leave out --rounds 0.")

@@ -39,7 +39,7 @@ from sacctl.verify.worker_logs import read_history
 
 async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], None]) -> Outcome:
     if setup.worker:
-        find_program(setup.worker[0])
+        find_program(setup.worker_command[0])
     try:
         return await _drill(broker, setup, None, on_progress)
     except DeclaresItsQueue as heard:

@@ -66,7 +66,7 @@ class SacctlWorker(Member):
         testbed, setup = self._testbed, self._testbed.setup
         command = [
             *(sys.executable, "-P", "-m", "sacctl", "consume", testbed.target.name),
-            *("--name", self.name, "--drill-mode", setup.mode, "--retry-connect"),
+            *("--name", self.name, "--retry-connect"),
             *("--prefetch", str(setup.window), "--heartbeat", str(setup.heartbeat)),
             *(("--parallel", str(setup.parallel)) if setup.parallel else ()),
             *(("--key", KEY) if setup.parallel or setup.hold else ()),

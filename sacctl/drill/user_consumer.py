@@ -22,7 +22,7 @@ from sacctl.drill.conduct import (
 from sacctl.drill.member import Attempt, Member, Skipped, Testbed
 from sacctl.drill.overhearing import Overhearing
 from sacctl.drill.plan import Setup, Step
-from sacctl.drill.wiretap import Wiretap
+from sacctl.drill.sandbox.relay import Relay, Tap
 from sacctl.status.logic.observation import Observation
 
 _subscription_numbers = count(1)
@@ -47,7 +47,8 @@ class UserConsumer(Member):
         self._was_hit = False
         self._last: Attempt | None = None
         self._highest: dict[str | None, int] = {}
-        self._wiretaps: list[Wiretap] = []
+        self._wiretaps: list[Relay] = []
+        """These come before the other relays, so latency and a cut do not delay what they hear."""
         self._unobserved: list[bytes] = []
         self.process = Process(name, queue, 0)
         self.on_same_queue: list[UserConsumer] = []
@@ -78,7 +79,7 @@ class UserConsumer(Member):
     async def open_ports(self) -> None:
         await super().open_ports()
         for relay in self.relays:
-            self._wiretaps.append(Wiretap(relay.port, self._overhear))
+            self._wiretaps.append(Relay("127.0.0.1", relay.port, taps=self._overhear))
             await self._wiretaps[-1].open()
 
     def close_ports(self) -> None:
@@ -99,7 +100,7 @@ class UserConsumer(Member):
         self._new_turn()
         # A file never fills up. On a full pipe, some runtimes keep the line in memory and go on.
         with self._trace.open("ab") as stdout:
-            self._spawn(setup.worker, variables, stdout.fileno())
+            self._spawn(setup.worker_command, variables, stdout.fileno())
 
     def note_lines(self) -> None:
         """Add all that the consumer has printed by now to the sightings."""
@@ -163,8 +164,9 @@ class UserConsumer(Member):
     def _ports(self) -> list[int]:
         return [wiretap.port for wiretap in self._wiretaps]
 
-    def _overhear(self) -> Overhearing:
-        return Overhearing(self._queue, _Witness(self, self.process, self._testbed))
+    def _overhear(self) -> tuple[Tap, Tap]:
+        overhearing = Overhearing(self._queue, _Witness(self, self.process, self._testbed))
+        return overhearing.from_client, overhearing.from_broker
 
     def _new_turn(self) -> None:
         self._turn += 1

@@ -1,5 +1,6 @@
 """The HTTP server behind `--listen`: three paths, and a bounded number of clients."""
 
+import os
 import socket
 import sys
 import threading
@@ -8,6 +9,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+
+from sacctl.base.errors import BadUsage
+
+
+def listen_on(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
+        raise BadUsage(f"--listen has no port in '{address}'", "Write 9419, or 0.0.0.0:9419.")
+    try:
+        where = host.strip("[]") or "127.0.0.1", int(port)
+        family, *_, found = socket.getaddrinfo(*where, type=socket.SOCK_STREAM)[0]
+        both = family == socket.AF_INET6
+        return socket.create_server(found, family=family, backlog=1024, dualstack_ipv6=both)
+    except (socket.gaierror, ValueError):
+        reason = "no such host"
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+    advice = "Give --listen a free port, and an address of this machine."
+    raise BadUsage(f"cannot listen on {address}: {reason}", advice)
+
 
 CLIENT_PATIENCE = 10.0
 MOST_CLIENTS = 32

@@ -6,7 +6,9 @@ import threading
 import time
 from contextlib import suppress
 from queue import Full, Queue
+from typing import Self
 
+from sacctl.base.errors import SacctlError
 from sacctl.base.text import WarningText, printable
 from sacctl.host.output import Sink, open_log, sink_of
 from sacctl.rabbit.records import VERSION
@@ -46,7 +48,12 @@ class Journal:
             with suppress(Full):
                 self._waiting.put_nowait(about | details)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: object, __: object) -> None:
+        if isinstance(error, SacctlError):
+            self.tell("ended", cause=error.cause)
         with suppress(Full):
             self._waiting.put_nowait(None)
         self._writer.join(1)

@@ -21,9 +21,9 @@ from sacctl.rabbit.protocol import (
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.dispatcher import Dispatcher
 from sacctl.worker.logic.events import AskedAside, LossAccepted
+from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
 from sacctl.worker.mailbox import Reply
-from sacctl.worker.options import Options
 
 MOST_OPEN_REQUESTS = 200
 
@@ -104,11 +104,11 @@ class Answers:
             seats=self._worker.seats(clock()),
             finished=dict(+self._worker.tally.heads),
             assumes_sac=self._assumes_sac,
-            own_prefetch=self._worker.rules.prefetch,
-            key=",".join(self._worker.rules.key),
+            own_prefetch=self._worker.options.own_prefetch,
+            key=",".join(self._worker.options.key),
             at_limit=self._worker.at_limit,
             trouble=self._worker.trouble,
-            holds=self._worker.rules.hold,
+            holds=self._worker.options.hold,
             kept_out=self._worker.kept_out,
             priorities=self._worker.tally.priorities(clock()),
             split_keys=self._worker.split_keys(clock()),

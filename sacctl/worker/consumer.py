@@ -19,7 +19,7 @@ from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.logic import events
 from sacctl.worker.logic.actions import Leave, Subscribe
 from sacctl.worker.logic.events import Event
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 MOST_OPEN_PROOFS = 32
 PROOF_PATIENCE = 2.0
@@ -73,7 +73,6 @@ class Consumer:
             prefetch=wanted.prefetch,
             consumer_tag=self._tag,
             arguments=wanted.behaviour.without_timeout if wanted.lifts_timeout else {},
-            exclusive=self._options.drill_mode == "exclusive",
         )
         if wanted.behaviour.may_be_quorum:
             await channel.counts(self._queue)  # Answered once the subscription is committed.

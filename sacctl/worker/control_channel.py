@@ -14,8 +14,8 @@ from sacctl.host.loop import start, together, within
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import Hello, Notice, Request
 from sacctl.worker.logic.events import ControlChanged, Event, Vanished
+from sacctl.worker.logic.options import Options
 from sacctl.worker.mailbox import Mailbox, Reply, start_again_if_lost
-from sacctl.worker.options import Options
 from sacctl.worker.preflight import Queues
 
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
@@ -85,7 +85,7 @@ class ControlChannel:
         mailbox = Mailbox(
             identity.tag(next(_connections)),
             identity.id,
-            options.name,
+            options.queue,
             self.on_request,
             self._report,
             lambda question: self._report(Vanished(question)),

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sacctl.base.errors import SacctlError, Silent
-from sacctl.base.text import warning
+from sacctl.base.text import Say, warning
 from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import Gateway, SideConnection
 from sacctl.broker.link import Channel, Link
@@ -29,16 +29,19 @@ from sacctl.rabbit.records import Recorder
 from sacctl.worker import prefetch, preflight
 from sacctl.worker.consumer import Consumer
 from sacctl.worker.control_channel import ControlChannel
-from sacctl.worker.destinations.choice import open_destination
-from sacctl.worker.destinations.destination import Work
-from sacctl.worker.destinations.log import RecordWriter, write_failure
+from sacctl.worker.destinations.command import CommandHandler
+from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.handlers import Handlers
+from sacctl.worker.destinations.log import Log, RecordWriter, write_failure
+from sacctl.worker.destinations.service import service_at
+from sacctl.worker.destinations.stream import StreamHandler
 from sacctl.worker.holding import Holding
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Event
 from sacctl.worker.logic.lease import PROOFS_PER_TERM
+from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
-from sacctl.worker.options import Options
 
 TICK = 0.1
 JOINS_AT_ONCE = 32
@@ -129,11 +132,11 @@ class Dispatcher:
     def logs_parked(self) -> bool:
         """With no handler, a program that reads the records would take one for a message."""
         output = self._output
-        return self._worker.rules.logs_attempts or (output.keeps_messages and not output.has_pipe)
+        return self._worker.options.logs_attempts or (output.keeps_messages and not output.has_pipe)
 
     async def note_parked(self, note: NoteParked) -> bool:
         """False if the log has failed."""
-        told, rules, now = note.record, self._worker.rules, time.time()
+        told, options, now = note.record, self._worker.options, time.time()
         turn, own = self._worker.own_copy(note) or (None, None)
         text = f"{told.consumer} has parked {note.label} in '{parked_name(told.queue)}'"
         about = {"queue": told.queue, "turn": turn, "message": note.label, "cause": told.reason}
@@ -143,8 +146,8 @@ class Dispatcher:
         # Our own clock puts it after our last record, and `park` keeps the queue until we answer.
         record = replace(told, consumer=self._options.identity.name, turn=turn)
         record.started = record.finished = now
-        record.group = rules.name if rules.name != told.queue else told.group
-        if own and rules.has_handler and not self._options.no_body:
+        record.group = options.queue if options.queue != told.queue else told.group
+        if own and options.has_handler and not self._options.no_body:
             whole = Recorder(told.queue, None, "", None).record(own, now, now, None)
             record.body, record.body_base64 = whole.body, whole.body_base64
         try:
@@ -262,7 +265,7 @@ class Dispatcher:
 
     def _attempt(self, action: actions.Attempt) -> Event | None:
         work = Work(action, self._options.identity.name, self._wall_time)
-        if self._worker.rules.logs_attempts:
+        if self._worker.options.logs_attempts:
             self._unrecorded.setdefault(action.origin.tag, {})[action.job] = work
         return self._destination.take(work)
 
@@ -398,3 +401,15 @@ _ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
     actions.Tell: Dispatcher._tell,
     actions.ShutDown: Dispatcher._shut_down,
 }
+
+
+def open_destination(
+    options: Options, writer: RecordWriter, report: Report, say: Say
+) -> Destination:
+    if options.post:
+        from sacctl.worker.destinations.post import Post  # No other worker need load h11.
+
+        return Post(service_at(options.post, options.post_header), options, report, say)
+    if not options.command:
+        return Log(writer)
+    return Handlers(StreamHandler if options.stream else CommandHandler, options, report, say)

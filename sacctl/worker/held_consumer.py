@@ -22,7 +22,7 @@ from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.logic import events
 from sacctl.worker.logic.actions import Ack, Subscribe
 from sacctl.worker.logic.events import Event
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 PATIENCE = 10.0
 """For a queue that is being deleted, or has no leader. We may have its only copies."""

@@ -20,7 +20,7 @@ from sacctl.rabbit.queues import Queue, check_name, held_name
 from sacctl.rabbit.statistics import Statistics
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Event
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 
 class Holding:

@@ -18,13 +18,11 @@ from sacctl.rabbit.statistics import Counts
 from sacctl.worker import preflight
 from sacctl.worker.answers import Answers
 from sacctl.worker.balancer import Balancer, give_way_while_unfit
-from sacctl.worker.destinations.choice import rules_for
 from sacctl.worker.dispatcher import Dispatcher
 from sacctl.worker.health import keep_serving
 from sacctl.worker.logic.events import Connected, StopRequested
-from sacctl.worker.logic.rules import Quota
+from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
-from sacctl.worker.options import Options
 from sacctl.worker.prefetch import choose_prefetch, plan_lowering
 
 LOWERING_ROUND = 5.0
@@ -33,10 +31,9 @@ STEADY_AFTER = 5.0
 
 async def consume(broker: Broker, options: Options, output: Output, journal: Journal) -> int:
     """Work until told to stop, and return how many messages were finished."""
-    rules = rules_for(options, output)
-    quota = Quota(options.count, options.parallel)
-    await _Life(Worker(options.identity, rules, quota), broker, options, output, journal).run()
-    return quota.finished
+    worker = Worker(options)
+    await _Life(worker, broker, options, output, journal).run()
+    return worker.quota.finished
 
 
 class _Life:
@@ -58,11 +55,14 @@ class _Life:
         on_stop_signal(self._on_signal)
         # Not an asyncio handler: after a freeze, this has to run before the next message starts.
         signal.signal(signal.SIGCONT, lambda *_: self._dispatcher.note_resumed())
-        self._chores.append(start(self._enforce_stop_timeout()))
-        if server := self._options.listener:
-            name, worker = self._options.name, self._worker
+        if self._options.listen is not None:
+            from sacctl.host.http_server import listen_on  # It takes a while to load.
+
+            server = listen_on(self._options.listen)
+            name, worker = self._options.queue, self._worker
             serving = keep_serving(server, name, lambda: worker.vitals(clock()), self._say)
             self._chores.append(start(serving))
+        self._chores.append(start(self._enforce_stop_timeout()))
         try:
             await self._stay_connected()
         finally:
@@ -141,7 +141,7 @@ class _Life:
         if queues.target.is_group:
             self._answers.group = queues.target.name
             self._chores.append(start(self._balancer.run(queues.target)))
-        elif self._worker.rules.has_handler:
+        elif self._worker.options.has_handler:
             self._chores.append(
                 start(give_way_while_unfit(self._worker, self._dispatcher, self._say))
             )
@@ -156,7 +156,7 @@ class _Life:
                 link
                 and queues
                 and prefetch is not None
-                and not covers(worker.rules.prefetch, prefetch)
+                and not covers(worker.options.own_prefetch, prefetch)
             ):
                 me = self._answers.report()
                 if notice := await plan_lowering(Gateway.over(link), queues, me, control.asker):

@@ -17,8 +17,7 @@ from sacctl.rabbit.protocol import Ask, Lower, Report
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED, covers
 from sacctl.rabbit.statistics import ROW_LAG, Counts
-from sacctl.worker.logic.rules import PREFETCH_PER_HANDLER, usual_prefetch
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import PREFETCH_PER_HANDLER, Options, usual_prefetch
 from sacctl.worker.preflight import Queues, listed_or_none
 
 

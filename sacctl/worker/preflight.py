@@ -15,7 +15,6 @@ from sacctl.host.loop import together
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.hazards import delivery_limit, hazards
 from sacctl.rabbit.queues import (
-    DRILL_PREFIX,
     Queue,
     Target,
     check_name,
@@ -27,7 +26,7 @@ from sacctl.rabbit.queues import (
 from sacctl.rabbit.statistics import Statistics
 from sacctl.worker.logic.events import Inspection
 from sacctl.worker.logic.lease import SHORTEST_TERM
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 PRIMARY_GRACE = 3.0
 SPARE_FILES, FILES_PER_HANDLER = 64, 3
@@ -85,11 +84,11 @@ async def inspect(gateway: Gateway, options: Options, known: Queues | None) -> Q
     """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
 
     async def locate() -> tuple[Target, bool]:
-        target = known.target if known else await find_target(gateway, options.name)
+        target = known.target if known else await find_target(gateway, options.queue)
         return target, await may_be_closed(gateway, target.queues[0])
 
     # Most names are a single queue's, so ask the API without waiting for `locate`.
-    guess = known.target.queues if known else (options.name,)
+    guess = known.target.queues if known else (options.queue,)
     (target, has_namesake), statistics = await together(locate(), listed_or_none(gateway, guess))
     if target.queues != guess:
         statistics = await listed_or_none(gateway, target.queues)
@@ -139,7 +138,7 @@ async def _behaviour(
     gateway: Gateway, options: Options, name: str, listed: Queue | None, before: Queue | None
 ) -> Behaviour:
     queue = listed or await settings_by_redeclaring(gateway.link, name)
-    await _require_sac(gateway, queue, options)
+    await _require_sac(gateway, queue)
     if not (queue or before or options.assume_sac):
         raise CannotTell(
             f"cannot tell whether '{name}' is a single-active-consumer queue",
@@ -153,7 +152,7 @@ async def _behaviour(
     return Behaviour(queue, gateway.version)
 
 
-async def _require_sac(gateway: Gateway, queue: Queue | None, options: Options) -> None:
+async def _require_sac(gateway: Gateway, queue: Queue | None) -> None:
     if queue:
         refuse_stream(queue)
     if queue and queue.holds_for:
@@ -161,8 +160,7 @@ async def _require_sac(gateway: Gateway, queue: Queue | None, options: Options) 
             f"'{queue.name}' has the held keys of '{queue.holds_for}', whose workers resume them",
             "Run those with --hold. `sacctl peek --held` shows a key's first message.",
         )
-    on_trial = options.drill_mode != "sac" and options.name.startswith(DRILL_PREFIX)
-    if queue and not queue.is_sac and not on_trial:
+    if queue and not queue.is_sac:
         raise not_sac_error(queue.name, (await gateway.sure_counts(queue.name)).consumers)
 
 

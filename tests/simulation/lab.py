@@ -12,7 +12,7 @@ from sacctl.worker import dispatcher
 from sacctl.worker import main as worker
 from sacctl.worker.destinations.destination import Destination
 from sacctl.worker.logic.events import DestinationStopped, Outcome
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 from tests.simulation.rabbit.amqp import Peer
 from tests.simulation.rabbit.line import Consumer
 from tests.simulation.rabbit.node import Binding, Exchange, User

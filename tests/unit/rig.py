@@ -9,12 +9,12 @@ from sacctl.host import loop
 from sacctl.host.output import Output, open_log
 from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
-from sacctl.worker.destinations.choice import open_destination
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.destinations.log import RecordWriter
+from sacctl.worker.dispatcher import open_destination
 from sacctl.worker.logic.actions import Attempt, Origin
 from sacctl.worker.logic.events import AttemptEnded, DestinationStopped, Starting
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 TAG = "ours"
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from time import monotonic
 
 Tap = Callable[[bytes], bytes]
-"""Sees what the server sends, and returns what the client gets."""
+"""Sees what one side sends, and returns what the other gets."""
 
 _CHUNKS_IN_FLIGHT = 256
 
@@ -21,13 +21,14 @@ class Relay:
         port: int,
         tls: ssl.SSLContext | None = None,
         server_name: str | None = None,
-        tap: Tap = bytes,
+        taps: Callable[[], tuple[Tap, Tap]] = lambda: (bytes, bytes),
     ) -> None:
+        """`taps` is called for each connection, and returns those of the client and the server."""
         self.latency = 0.0
         """The added delay in seconds, in each direction."""
         self._upstream = host, port
         self._tls, self._server_name = tls, server_name if tls else None
-        self._tap = tap
+        self._taps = taps
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._writers: set[asyncio.StreamWriter] = set()
@@ -50,7 +51,7 @@ class Relay:
             writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        ends = [writer]
+        ends, (from_client, from_server) = [writer], self._taps()
         with suppress(OSError, asyncio.CancelledError):
             await self._flowing.wait()
             far_reader, far = await asyncio.open_connection(
@@ -59,7 +60,7 @@ class Relay:
             ends.append(far)
             self._writers.update(ends)
             await asyncio.gather(
-                self._pump(reader, far, bytes), self._pump(far_reader, writer, self._tap)
+                self._pump(reader, far, from_client), self._pump(far_reader, writer, from_server)
             )
         for end in ends:
             self._writers.discard(end)

@@ -11,7 +11,7 @@ from sacctl.host.guardian import MARK
 from sacctl.host.processes import Child, ProcessGroup
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.logic.events import Outcome
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 PROPERTY_VARIABLES = {
     name: b"SACCTL_" + name.upper().encode()

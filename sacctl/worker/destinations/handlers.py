@@ -25,7 +25,7 @@ from sacctl.worker.logic.events import (
     Outcome,
     Starting,
 )
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 AFTER_HANDOVER = 0.1
 """The delay before a refill. Starting a handler takes CPU that the successor may need just then."""
@@ -152,7 +152,7 @@ class Handlers(Destination):
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         options = self._options
-        wanted = Counter({options.name: options.parallel} if options.parallel else queues)
+        wanted = Counter({options.queue: options.parallel} if options.parallel else queues)
         return options.warm and await self._spares.fill(wanted)
 
     def take(self, work: Work) -> Event | None:
@@ -214,7 +214,7 @@ class Handlers(Destination):
             self._slots[slot.tag].remove(slot)
             slot.tag = tag
         else:
-            queue = self._options.name if self._options.parallel else origin.queue
+            queue = self._options.queue if self._options.parallel else origin.queue
             slot = _Slot(tag, queue, self._spares.lend(queue) or self._make(self._kind, queue))
             ended, started = partial(self._on_end, slot), partial(self._on_started, slot)
             slot.handler.hooks = Hooks(ended, started, self._say)

@@ -29,7 +29,7 @@ from sacctl.worker.logic.events import (
     Outcome,
     Unanswered,
 )
-from sacctl.worker.options import Options
+from sacctl.worker.logic.options import Options
 
 CHECK_ROUND = 2.0
 """The pause between checks. A connection idle for so long is closed, before a firewall drops it."""

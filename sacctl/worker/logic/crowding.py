@@ -15,13 +15,13 @@ class Crowding:
 
     def note_keyless(self, subscription: Subscription) -> None:
         if self._context.now >= self._quiet_until.get("keyless", 0):  # Finding out why takes time.
-            why = why_no_key(subscription.window.oldest, *self._context.rules.key)
+            why = why_no_key(subscription.window.oldest, *self._context.options.key)
             text = f"a message on '{subscription.queue}' {why}, so it runs alone"
             self._warn(subscription, "keyless", text)
 
     def watch(self, subscription: Subscription) -> None:
         context, window, prefetch = self._context, subscription.window, subscription.prefetch
-        if not context.rules.key or subscription.is_leaving or not (window.held and prefetch):
+        if not context.options.key or subscription.is_leaving or not (window.held and prefetch):
             return
         if context.now - window.oldest.received > CROWDED_FOR and not context.quota.is_full:
             key, count = window.busiest_key

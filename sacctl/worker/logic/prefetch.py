@@ -51,7 +51,7 @@ class SharedPrefetch:
             subscription.stop("it needed a larger prefetch")
 
     def lower(self, subscriptions: Collection[Subscription], notice: Lower) -> None:
-        context, own = self._context, self._context.rules.prefetch
+        context, own = self._context, self._context.options.own_prefetch
         lower = notice.prefetch if covers(notice.prefetch, own) else own
         if self.current is None or covers(lower, self.current):
             return
@@ -64,7 +64,7 @@ class SharedPrefetch:
         for subscription in subscriptions:
             subscription.stop("it could do with a smaller prefetch")
         # A worker that has just had a message keeps its prefetch, and announces that in reply.
-        context.do(Send(Hello(), [context.rules.name]))
+        context.do(Send(Hello(), [context.options.queue]))
 
     def _raise_to(self, prefetch: int) -> bool:
         if self.current is None or covers(self.current, prefetch):

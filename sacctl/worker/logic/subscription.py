@@ -82,9 +82,9 @@ class Subscription:
         before_return: Callable[["Subscription"], None],
     ) -> None:
         """`before_return` is called when the unacked messages are about to go back."""
-        rules, queue = context.rules, behaviour.queue
+        options, queue = context.options, behaviour.queue
         self.tag, self.queue, self.behaviour = context.identity.tag(number), queue.name, behaviour
-        self.group = rules.name if rules.name != queue.name else queue.group
+        self.group = options.queue if options.queue != queue.name else queue.group
         self.state = State.CHECKING
         self.prefetch = 0
         self.window = Window()
@@ -112,7 +112,7 @@ class Subscription:
         """Whether it is known to have the options that any held keys need."""
         self.hold: Hold | None = None
         self.held_report: HeldReport | None = None
-        if rules.hold:
+        if options.hold:
             held = HeldQueue(context, self.tag, self._name, behaviour.queue.type == "quorum")
             self.hold = Hold(context, self.tag, self.queue, held, self.window)
             self.held_report = HeldReport(context, self.queue, self.hold)

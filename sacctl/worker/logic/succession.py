@@ -47,7 +47,7 @@ class Succession:
         if change.is_open:
             self._up_to_date.clear()
             self._stopped_at.clear()
-            now, is_careful = self._context.now, self._context.rules.takeover_delay > 0
+            now, is_careful = self._context.now, self._context.options.takeover_delay > 0
             self._greeted_at = now if change.has_company and is_careful else None
         else:  # An answer can come before the channel counts as open.
             self._is_answered = False
@@ -72,7 +72,7 @@ class Succession:
     def note_listed(self, queue: str, tag: str, term: float) -> None:
         """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
         worker, me = parse_identity(tag), self._context.identity
-        may_ask = self.can_speak and self._context.rules.has_handler
+        may_ask = self.can_speak and self._context.options.has_handler
         if worker and worker.id != me.id and may_ask and queue not in self._up_to_date:
             self._forget(queue)
             self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
@@ -106,7 +106,7 @@ class Succession:
             case Takeover() if ours and ours.tag == word.tag and not ours.has_stopped:
                 return True
             case Takeover():
-                topics = ours.topics if ours else sorted({word.queue, self._context.rules.name})
+                topics = ours.topics if ours else sorted({word.queue, self._context.options.queue})
                 other = None if word.queue in self._vanished_at else self._holders.get(word.queue)
                 self._context.do(Send(Stopped(word.queue, word.tag, other), topics))
             case Promoted() if turn and turn.origin.tag != word.successor:
@@ -167,7 +167,7 @@ class Succession:
 
     def _free_at(self, queue: str, promoted: float) -> float:
         """When the predecessor can be taken to have stopped, unless more is heard before."""
-        delay = self._context.rules.takeover_delay
+        delay = self._context.options.takeover_delay
         if holder := self._holders.get(queue):
             if queue not in self._vanished_at:
                 return promoted + holder.term
@@ -189,7 +189,7 @@ class Succession:
     ) -> bool:
         """Send `Working`. False if there is no control channel, or no need to send it."""
         context, queue = self._context, subscription.queue
-        if not (self.can_speak and (context.rules.has_handler or proofs.round_trip > NEAR)):
+        if not (self.can_speak and (context.options.has_handler or proofs.round_trip > NEAR)):
             return False
         patience = max(patience, proofs.lease.term, _of_turn(self._announced, turn))
         self._announced[queue] = turn.origin, patience

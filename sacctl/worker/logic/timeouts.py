@@ -33,7 +33,7 @@ class Timeouts:
 
     def lifts(self, behaviour: Behaviour, prefetch: int) -> bool:
         """Whether to subscribe with the broker's timeout turned off, where that can be asked."""
-        is_ours = prefetch != 1 or self._context.rules.timeout or self._known(behaviour)
+        is_ours = prefetch != 1 or self._context.options.timeout or self._known(behaviour)
         return behaviour.queue_keeps_timeout and bool(is_ours)
 
     def note_loss(self, subscription: Subscription, failure: SacctlError) -> None:
@@ -47,17 +47,17 @@ class Timeouts:
                 self._learnt = max(age, DEFAULT_CONSUMER_TIMEOUT)
 
     def watch(self, subscription: Subscription, turn: Turn) -> None:
-        behaviour, rules, now = subscription.behaviour, self._context.rules, self._context.now
+        behaviour, options, now = subscription.behaviour, self._context.options, self._context.now
         known = self._known(behaviour)
         period = known or DEFAULT_CONSUMER_TIMEOUT
-        longest = rules.timeout or known or (period if subscription.lifts_timeout else None)
+        longest = options.timeout or known or (period if subscription.lifts_timeout else None)
         for job in turn.running.values():
             if job.is_starting:
                 job.attempted = now
             # The broker's clock is always kept off a held message.
             limit = longest or (period if job.is_held and behaviour.consumer_timeout else None)
             if limit and now - job.attempted >= limit and not job.is_interrupted:
-                what = "timed out after" if rules.timeout else "passed the consumer timeout of"
+                what = "timed out after" if options.timeout else "passed the consumer timeout of"
                 turn.interrupt(job, f"{what} {format_duration(limit)}")
         if behaviour.consumer_timeout is None:
             return
@@ -71,7 +71,7 @@ class Timeouts:
                 f"a message is unfinished after the consumer timeout of {format_duration(period)}"
             )
             subscription.tell("note", f"rejoining '{subscription.queue}': {cause}")
-            is_cut_off = not rules.timeout and any(j.is_interrupted for j in turn.jobs.values())
+            is_cut_off = not options.timeout and any(j.is_interrupted for j in turn.jobs.values())
             subscription.stop(cause, "lost" if is_cut_off else "left")
 
     def _known(self, behaviour: Behaviour) -> float | None:
@@ -82,14 +82,14 @@ class Timeouts:
     def _is_hopeless(self, job: Job, period: float) -> bool:
         has_failed = job.last_error is not None or job.is_interrupted
         is_old = self._context.now - job.taken >= period
-        return has_failed and is_old and not will_be_decided(job, self._context.rules)
+        return has_failed and is_old and not will_be_decided(job, self._context.options)
 
     def _must_pause(self, subscription: Subscription, turn: Turn, known: float | None) -> bool:
         window, now = subscription.window, self._context.now
         if not window.held or now - window.oldest.received < min(NO_WAIT, (known or 2) / 2):
             return False
         job = turn.jobs.get(window.oldest.tag)
-        if known or self._context.rules.timeout or subscription.is_near_limit:
+        if known or self._context.options.timeout or subscription.is_near_limit:
             return True
         if job is None or job.step is not Step.RUNNING:
             return True

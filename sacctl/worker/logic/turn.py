@@ -71,7 +71,7 @@ class Turn:
         self._prefetch, self._batch_due = prefetch, 0.0
         self.live, self.held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self.held])]
-        self._shares_keys = bool(origin.group and context.rules.key)
+        self._shares_keys = bool(origin.group and context.options.key)
         self._lagging_share, self._retries_share = Share(), Share()
         """Lagging jobs share the handlers with new live ones, and held retries with held others."""
 
@@ -101,7 +101,7 @@ class Turn:
         is_paused = context.now < self._paused_until or context.now < context.outage.paused_until
         if is_paused or self.stage is Stage.RESETTING:
             return False
-        if context.rules.key and context.quota.parallel is None and self.is_busy:
+        if context.options.key and context.quota.parallel is None and self.is_busy:
             return False  # With a key, the windows would let several jobs start.
         return self._has_new_work or self._lagging_lane is not None
 
@@ -136,12 +136,12 @@ class Turn:
     @property
     def _batch_ripens(self) -> float:
         """When the next batch has waited long enough for more messages."""
-        rules, held = self._context.rules, len(self._window.held)
-        if not rules.batch_wait or held == self._prefetch:
+        options, held = self._context.options, len(self._window.held)
+        if not options.batch_wait or held == self._prefetch:
             return 0.0
         waiting = held - sum(job.size for job in self.live_jobs)
-        is_full = waiting >= self._context.quota.room(rules.batch)
-        return 0.0 if is_full else self._window.next_to_start.received + rules.batch_wait
+        is_full = waiting >= self._context.quota.room(options.largest_job)
+        return 0.0 if is_full else self._window.next_to_start.received + options.batch_wait
 
     def job_at(self, step: Step, job_id: int) -> Job | None:
         """The job, if it is still at this step. None means that an event has come too late."""
@@ -246,9 +246,9 @@ class Turn:
 
     def _take(self, window: Window) -> Job | None:
         context, count = self._context, 1
-        if context.rules.batch > 1:
-            count = context.quota.room(min(context.rules.batch, len(window.held)))
-        if not context.rules.takes_any_message:
+        if context.options.largest_job > 1:
+            count = context.quota.room(min(context.options.largest_job, len(window.held)))
+        if not context.options.takes_any_message:
             upcoming = islice(window.upcoming(), count)
             count = len(list(takewhile(lambda delivery: delivery.is_test, upcoming)))
             if not count:
@@ -299,7 +299,7 @@ class Turn:
             self._throttle(job, reason, ended.pause)
         elif outcome is Outcome.BUSY:
             self._pause_all(job, reason, ended.pause)
-        elif not failures.counts(outcome, context.rules):
+        elif not failures.counts(outcome, context.options):
             job.attempt, job.last_error = job.attempt - 1, reason
             self._set_back(
                 job, f"no attempt is counted for {self._narrator.subject(job)}: {reason}"
@@ -364,9 +364,9 @@ class Turn:
         self._put_off(job, seconds)
 
     def _apply_policy(self, job: Job, is_rejected: bool) -> None:
-        rules, quota = self._context.rules, self._context.quota
+        options, quota = self._context.options, self._context.quota
         pause, text = 0.0, ""
-        match failures.after_failure(job, self._narrator.problem(job), is_rejected, rules, quota):
+        match failures.after_failure(job, self._narrator.problem(job), is_rejected, options, quota):
             case failures.Retry() as retry:
                 pause, text = retry.after, retry.text
             case failures.ParkIt():
@@ -445,7 +445,7 @@ class Turn:
             outage.forget(job)
             if job.step in (Step.RUNNING, Step.PARKING):
                 self._free_handler(job)
-            if job.step is Step.RUNNING and self._context.rules.has_handler:
+            if job.step is Step.RUNNING and self._context.options.has_handler:
                 self._narrator.tell(job, "interrupted", "", cause)
         self.jobs = {}
         for lane in self._lanes:
@@ -456,7 +456,7 @@ class Turn:
         self.stage = stage
 
     def _record(self, job: Job) -> bool:
-        if not self._context.rules.logs_attempts:
+        if not self._context.options.logs_attempts:
             return True
         job.step = Step.RECORDING
         parked_for = job.last_error if job.must_park else None
@@ -473,7 +473,7 @@ class Turn:
 
     def _set_back(self, job: Job, problem: str) -> None:
         job.setbacks += 1
-        retry = failures.retry(job.setbacks, problem, self._context.rules)
+        retry = failures.retry(job.setbacks, problem, self._context.options)
         self._narrator.warn(self._narrator.line_for(job, retry.text))
         self._put_off(job, retry.after)
 

@@ -12,7 +12,7 @@ from itertools import count, islice
 
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.logic.job import Job
-from sacctl.worker.logic.rules import BATCH_BYTES
+from sacctl.worker.logic.options import BATCH_BYTES
 
 _PAST_ALL_TAGS = 2**63
 

@@ -9,11 +9,10 @@ from sacctl.base.durations import format_duration, reconnect_pause
 from sacctl.base.errors import Conflict, Forbidden, Missing, SacctlError, Unreachable
 from sacctl.rabbit import protocol
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.logic import actions, events, recovery
 from sacctl.worker.logic.actions import Action, Tell, Wake
-from sacctl.worker.logic.context import Context
+from sacctl.worker.logic.context import Context, Quota
 from sacctl.worker.logic.crowding import Crowding
 from sacctl.worker.logic.delivery_limit import POLL, DeliveryLimit
 from sacctl.worker.logic.events import Event
@@ -21,10 +20,10 @@ from sacctl.worker.logic.given_back import GivenBack
 from sacctl.worker.logic.hold.elsewhere import POLL as HELD_POLL
 from sacctl.worker.logic.hold.elsewhere import HeldElsewhere
 from sacctl.worker.logic.job import Job, Step
+from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.outage import LASTING
 from sacctl.worker.logic.prefetch import SharedPrefetch
 from sacctl.worker.logic.proofs import Proofs
-from sacctl.worker.logic.rules import Quota, Rules
 from sacctl.worker.logic.subscription import COUNTED, State, Subscription
 from sacctl.worker.logic.succession import Succession, Word
 from sacctl.worker.logic.tally import Tally, Vitals
@@ -36,12 +35,13 @@ MOST_KEYS_TOLD = 500
 
 
 class Worker:
-    def __init__(self, identity: Identity, rules: Rules, quota: Quota) -> None:
-        self._context = context = Context(identity, rules, quota)
+    def __init__(self, options: Options) -> None:
+        self.quota = Quota(options.count, options.parallel)
+        self._context = context = Context(options.identity, options, self.quota)
         self.subscriptions: dict[str, Subscription] = {}
         """By queue. While the worker is connected and not stopping, every queue has one."""
-        self.rules, self.stopping = rules, False
-        self.tally = Tally(rules.name)
+        self.options, self.stopping = options, False
+        self.tally = Tally(options.queue)
         self.prefetch = SharedPrefetch(context)
         self._by_tag: dict[str, Subscription] = {}
         self._succession, self._timeouts = Succession(context), Timeouts(context)
@@ -171,7 +171,7 @@ class Worker:
         patiences = [
             self._succession.ask_for_patience(each, each.turn, proofs)
             for each in subscriptions
-            if context.rules.has_handler and each.turn and each.turn.is_running
+            if context.options.has_handler and each.turn and each.turn.is_running
         ]
         lease.excuse(context.now, min(patiences, default=None))
         context.do(actions.SetDeadline(lease.expires))
@@ -189,7 +189,7 @@ class Worker:
 
     def _stop_if_idle(self, subscriptions: list[Subscription]) -> None:
         """Time out of line is not idleness: messages may be waiting."""
-        timeout, now = self._context.rules.idle_timeout, self._context.now
+        timeout, now = self._context.options.idle_timeout, self._context.now
         if timeout is None or self.stopping:
             return
         is_out = all(each.confirmed is None for each in subscriptions) or self.at_limit
@@ -269,7 +269,7 @@ class Worker:
         is_last = self._yet_to_join == {subscription.queue}
         self._yet_to_join.discard(subscription.queue)
         if is_last and not any(each.turn for each in self.subscriptions.values()):
-            name, prefetch = self.rules.name, subscription.prefetch or "unlimited"
+            name, prefetch = self.options.queue, subscription.prefetch or "unlimited"
             self._context.do(Tell(f"waiting on '{name}' (prefetch {prefetch})"))
 
     # Leaving
@@ -439,7 +439,7 @@ class Worker:
         if turn and (job := turn.job_at(Step.RUNNING, event.job)):
             if subscription.hold and subscription.hold.postpones(job, event):
                 return
-            if context.rules.has_handler:
+            if context.options.has_handler:
                 self.tally.attempted(subscription.queue, event.outcome, context.now - job.attempted)
             recovery.note_outcome(context, job, event, self.subscriptions.values())
             is_done = turn.attempt_ended(job, event, subscription.is_leaving)
@@ -513,7 +513,7 @@ class Worker:
         """Start one job if lease and succession allow it. Every attempt passes through here."""
         proofs, turn = self._proofs, subscription.turn
         if not (proofs and turn and subscription.has_work):
-            if turn and self._context.rules.batch_wait:
+            if turn and self._context.options.batch_wait:
                 turn.wait_for_batch()
             return False
         if not proofs.lease.may_start(self._context.now) or proofs.is_overdue(subscription.tag):
@@ -529,7 +529,7 @@ class Worker:
         turn.start()
         if turn.failure:
             self._stop(turn.failure)
-        elif self._context.rules.key and subscription.window.is_alone:
+        elif self._context.options.key and subscription.window.is_alone:
             self._crowding.note_keyless(subscription)
         return True
 

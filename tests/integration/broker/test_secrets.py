@@ -10,7 +10,7 @@ pytestmark = pytest.mark.any_version
 
 @pytest.mark.parametrize(
     ("verb", "children"),
-    [("consume", ["guardian.py", "health_server"]), ("drill", ["guardian.py", "--drill-mode"])],
+    [("consume", ["guardian.py", "health_server"]), ("drill", ["guardian.py", "--retry-connect"])],
 )
 def test_ps_shows_no_password_of_a_command_or_its_children(lab, monkeypatch, verb, children):
     """C19."""

@@ -10,7 +10,7 @@ from sacctl.rabbit.queues import SAC, TYPE
 
 
 def steps_of(seed=1, **options):
-    return plan(Setup(seed, **options), sandbox_nodes=3, can_relay=True)
+    return plan(Setup(seed=seed, **options), sandbox_nodes=3, can_relay=True)
 
 
 @given(st.integers(), st.lists(st.sampled_from(PROCESS_FAULTS + NODE_FAULTS), unique=True))
@@ -31,14 +31,14 @@ def test_peeks_come_only_on_request():
     [
         ({"app_defaults": True, "partitions": 2}, "--app-defaults"),
         ({"app_defaults": True, "mode": "competing"}, "--app-defaults"),
-        ({"fail_for": 1, "worker": ("true",)}, "--fail-for"),
+        ({"fail_for": 1, "worker": "true"}, "--fail-for"),
         ({"fail_for": 1, "rounds": 0}, "--fail-for"),
-        ({"faults": ("peek",), "worker": ("true",)}, "peek"),
-        ({"batch": 5, "worker": ("true",)}, "--batch"),
+        ({"faults": ("peek",), "worker": "true"}, "peek"),
+        ({"batch": 5, "worker": "true"}, "--batch"),
         ({"warm": True, "mode": "competing"}, "--warm"),
-        ({"post": True, "worker": ("true",)}, "--post"),
+        ({"post": True, "worker": "true"}, "--post"),
         ({"post": True, "warm": True}, "--warm"),
-        ({"hold": True, "worker": ("true",)}, "--hold"),
+        ({"hold": True, "worker": "true"}, "--hold"),
         ({"hold": True, "rounds": 0}, "--hold"),
     ],
 )
@@ -48,10 +48,10 @@ def test_what_could_not_happen_is_refused(options, named):
 
 
 def test_the_type_that_a_consumer_declares_is_drilled():
-    assert setup_for(Declared({SAC: True, TYPE: "quorum"}), Setup(1)).type == "quorum"
-    assert setup_for(Declared({SAC: True}), Setup(1)).type == "classic"
+    assert setup_for(Declared({SAC: True, TYPE: "quorum"}), Setup(seed=1)).type == "quorum"
+    assert setup_for(Declared({SAC: True}), Setup(seed=1)).type == "classic"
     with pytest.raises(BadUsage, match="declares a classic queue"):
-        setup_for(Declared({SAC: True, TYPE: "classic"}), Setup(1, type="quorum"))
+        setup_for(Declared({SAC: True, TYPE: "classic"}), Setup(seed=1, type="quorum"))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_the_type_that_a_consumer_declares_is_drilled():
 )
 def test_a_declared_queue_with_no_standbys_is_refused(declared, words):
     with pytest.raises(WrongKind, match=words):
-        setup_for(declared, Setup(1))
+        setup_for(declared, Setup(seed=1))
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_a_declared_queue_with_no_standbys_is_refused(declared, words):
     ],
 )
 def test_a_key_is_made_slow_only_where_a_worker_would_hold_it(options, is_slow):
-    assert Setup(1, hold=True, **options).slows_a_key == is_slow
+    assert Setup(seed=1, hold=True, **options).slows_a_key == is_slow

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sacctl.worker.destinations.stream import read_answer
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Outcome
-from sacctl.worker.logic.rules import BATCH_BYTES
+from sacctl.worker.logic.options import BATCH_BYTES
 from sacctl.worker.logic.window import Window
 from tests.unit.worker.test_parallel import keyed, parallel
 from tests.unit.worker.test_worker import Steps

@@ -7,7 +7,6 @@ import tempfile
 import pytest
 
 from sacctl.worker.destinations import stream as stream_module
-from sacctl.worker.destinations.service import service_at
 from sacctl.worker.logic.events import AttemptEnded, Outcome
 from tests.integration.harness import is_gone, lines_of
 from tests.service import Service, http_answer
@@ -45,7 +44,7 @@ def keeper(request, tmp_path):
         return http_answer(200)
 
     with Service(keep) as service:
-        yield KEEPERS.get(request.param, {"post": service_at(service.url)})
+        yield KEEPERS.get(request.param, {"post": service.url})
 
 
 def test_what_is_reported_done_has_been_taken(play, tmp_path, keeper):

@@ -10,9 +10,9 @@ from sacctl.rabbit.held_records import Arrival, Commit, Copy, Probe, sort_out
 from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.logic import actions, events
-from sacctl.worker.logic.context import Context
+from sacctl.worker.logic.context import Context, Quota
 from sacctl.worker.logic.hold.queue import AFTER_FAILURE, PATIENCE, HeldQueue
-from sacctl.worker.logic.rules import Quota, Rules
+from tests.unit.worker.options import options_for
 
 
 def message(body=b"", wire=b"\0\0"):
@@ -23,7 +23,7 @@ class Reader:
     """It has begun to read, and its first probe is confirmed."""
 
     def __init__(self, is_quorum=True):
-        self.context = Context(Identity("me", "host", 1, "0" * 8), Rules(), Quota())
+        self.context = Context(Identity("me", "host", 1, "0" * 8), options_for(), Quota())
         self.queue = HeldQueue(self.context, "tag", "me", is_quorum)
         self.stored, self._tags = [], count(1)
         self.queue.read()

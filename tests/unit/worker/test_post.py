@@ -16,7 +16,6 @@ from sacctl.cli.main import build_app
 from sacctl.host.clock import clock
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.destinations import post
-from sacctl.worker.destinations.service import service_at
 from sacctl.worker.logic.events import (
     AttemptEnded,
     DeadlineMissed,
@@ -33,7 +32,7 @@ LARGE = bytes(range(256)) * 50_000
 
 
 def play(service, scene, path="", headers=(), **settings):
-    return run_scene({"post": service_at(service.url + path, headers), **settings}, scene)
+    return run_scene({"post": service.url + path, "post_header": headers, **settings}, scene)
 
 
 @pytest.fixture
@@ -212,7 +211,7 @@ def test_a_timeout_while_connecting_is_not_the_messages_fault():
         assert (await rig.next_event()).outcome is Outcome.TROUBLE
 
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        run_scene({"post": service_at(f"https://127.0.0.1:{mute.getsockname()[1]}")}, scene)
+        run_scene({"post": f"https://127.0.0.1:{mute.getsockname()[1]}"}, scene)
 
 
 def test_it_finds_out_by_itself_when_the_service_is_down_and_back(monkeypatch):
@@ -395,7 +394,7 @@ def test_an_early_answer_is_a_success_only_once_the_body_is_sent(status, outcome
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
-        run_scene({"post": service_at(f"http://127.0.0.1:{server.getsockname()[1]}")}, scene)
+        run_scene({"post": f"http://127.0.0.1:{server.getsockname()[1]}"}, scene)
 
 
 def test_by_default_a_request_has_as_long_as_a_command(monkeypatch):

@@ -10,8 +10,8 @@ from sacctl.rabbit.protocol import Holding, Lower, Present, Promoted, Stopped, T
 from sacctl.rabbit.queues import QUORUM_ARGUMENTS, Queue
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Inspection, Outcome
-from sacctl.worker.logic.rules import Quota, Rules
 from sacctl.worker.logic.worker import Worker
+from tests.unit.worker.options import options_for
 
 ME = Identity("me", "host", 1, "0" * 8)
 
@@ -30,7 +30,7 @@ class Steps:
         **rules,
     ):
         self.now, self._delivery_tags = 100.0, iter(range(1, 10**6))
-        self.worker = Worker(ME, Rules("q", **rules), Quota(limit, parallel))
+        self.worker = Worker(options_for("q", ME, count=limit, parallel=parallel, **rules))
         found = [Inspection(Behaviour(Queue(q, "/", "quorum", arguments), (4, 3))) for q in queues]
         joins = self.tell(events.Connected(found, shared, term), actions.Subscribe)
         self.tags = [join.tag for join in joins]
@@ -65,7 +65,7 @@ class Steps:
             for _ in range(count)
         ]
         for each in deliveries:
-            each.key = key if self.worker.rules.key else None
+            each.key = key if self.worker.options.key else None
         return self.tell(events.Delivered(tag or self.tag, deliveries), kind)
 
     def wait(self, seconds, kind=object, proving=(), receiving=False):
@@ -290,7 +290,7 @@ def test_word_of_a_promotion_ends_any_turn_at_work_but_the_promoted_one():
 
 
 def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():
-    worker = Worker(ME, Rules("q", True), Quota())
+    worker = Worker(options_for("q", ME, True))
     listed = {"q": Identity("other", "host", 2, "1" * 8).tag(1)}
     found = Inspection(Behaviour(Queue("q", "/"), (4, 3)))
     (join,) = worker.handle(events.Connected([found], 1, 3.0, listed), 0)

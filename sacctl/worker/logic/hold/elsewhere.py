@@ -26,7 +26,7 @@ class HeldElsewhere:
 
     def hear(self, subscription: Subscription, seen: HeldKeysSeen) -> None:
         queue, turn, hold = subscription.queue, subscription.turn, subscription.hold
-        is_ours = seen.key in (None, ",".join(self._context.rules.key))
+        is_ours = seen.key in (None, ",".join(self._context.options.key))
         if hold and is_ours and queue not in self.queues:
             subscription.may_take_over = True
             if seen.is_held and seen.key is None and turn is None:

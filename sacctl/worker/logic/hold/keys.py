@@ -257,7 +257,7 @@ class Hold:
             if held + len(self._moving) >= MOST_HELD or self.size + size > MOST_HELD_BYTES:
                 self.is_full = True
                 return count
-            if header_size(each, context.rules.key) > context.room_for_headers:
+            if header_size(each, context.options.key) > context.room_for_headers:
                 self.uncopyable = each
                 return count
             self._moving_size = size

@@ -233,7 +233,7 @@ class HeldQueue:
             self._context.do(actions.AckHeld(self._tag, tags))
 
     def _send_copies(self, messages: Iterable[Delivery]) -> None:
-        series, fields = f"{self._author}-{self._series}", self._context.rules.key
+        series, fields = f"{self._author}-{self._series}", self._context.options.key
         numbered = enumerate(messages, self.ledger.position + 1)
         copies = [Copy(series, position, each, fields) for position, each in numbered]
         self.ledger.position += len(copies)
@@ -338,7 +338,7 @@ class HeldQueue:
 
     def _finish_reading(self, news: News) -> None:
         arrived, is_marked = self._arrived, self._mark.is_surely(True)
-        found, fields = sort_out(arrived, is_marked and not self.is_gone), self._context.rules.key
+        found, fields = sort_out(arrived, is_marked and not self.is_gone), self._context.options.key
         self._arrived, self.is_reading_copies, self._failure = [], False, None
         if self.is_gone and found.counted:  # It was not deleted, and may have had another reader.
             news.is_outdated = True

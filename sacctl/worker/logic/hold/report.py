@@ -69,7 +69,7 @@ class HeldReport:
         """Say once what keeps messages waiting."""
         hold, name, place = self._hold, self._name, held_name(self._name)
         if (keyless := self._keyless) and self._is_news("keyless", keyless.tag):
-            why = why_no_key(keyless, *self._context.rules.key)
+            why = why_no_key(keyless, *self._context.options.key)
             text = f"{keyless.label} on '{name}' {why}, so it waits for all held keys"
             hold.tell("warning", f"warning: {text}, and all later messages wait behind it", turn)
         if self._is_news("loss", hold.queue.loss) and (loss := hold.queue.loss):

@@ -36,7 +36,7 @@ def _peek(world, queue):
     active, arrived = queue.active, []
     workers = [each.connection.process for each in queue.line if each.connection]
     owner = active.connection.process if active and active.connection else None
-    prefetch = active.prefetch if active else world.rules.prefetch
+    prefetch = active.prefetch if active else world.options.prefetch
     yield world.chance.uniform(0.05, 0.3)
     visitor = Consumer("peek", prefetch, arrived.append)
     queue.subscribe(visitor)
@@ -61,7 +61,7 @@ def preempt(process):
 
 def _preempt(world, queue):
     arrived = []
-    theirs = Consumer("theirs", world.rules.prefetch, arrived.append, priority=5)
+    theirs = Consumer("theirs", world.options.prefetch, arrived.append, priority=5)
     queue.subscribe(theirs)
     for _ in range(world.chance.randint(1, 3)):
         if not (yield from world.until(lambda: arrived, 60)):

@@ -186,7 +186,7 @@ class Holding:
                 and subscription.hold
                 and subscription.hold.keys
             ):
-                seen.key = ",".join(other.rules.key)
+                seen.key = ",".join(other.options.key)
         return seen
 
     def _write(self):

@@ -9,7 +9,6 @@ from sacctl.rabbit.protocol import Hello
 from sacctl.verify.history import Entry
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Inspection, Outcome
-from sacctl.worker.logic.rules import Quota
 from sacctl.worker.logic.worker import Worker
 from tests.simulation.rabbit.line import Consumer
 from tests.unit.worker.simulation.holding import Holding
@@ -31,8 +30,10 @@ class Process:
     def __init__(self, world, number, latency, may_mark=True, prefetch=None, holds=True, key=None):
         self.world, self.latency, self.may_mark = world, latency, may_mark
         self.identity = Identity(f"w{number}", "host", number, f"{number:08x}")
-        self.rules = replace(world.rules, prefetch=prefetch or world.rules.prefetch)
-        self.rules = replace(self.rules, hold=self.rules.hold and holds, key=key or self.rules.key)
+        self.options = replace(world.options, prefetch=prefetch or world.options.prefetch)
+        self.options = replace(
+            self.options, hold=self.options.hold and holds, key=key or self.options.key
+        )
         self.holding = Holding(self)
         self.worker = self._make_worker()
         self.is_alive, self.inbox, self.said = True, None, []
@@ -47,7 +48,7 @@ class Process:
         self._tick()
 
     def _make_worker(self):
-        return Worker(self.identity, self.rules, Quota(parallel=self.world.setup.parallel))
+        return Worker(replace(self.options, identity=self.identity))
 
     @property
     def is_ready(self):
@@ -110,14 +111,18 @@ class Process:
             self.control = Connection(self)
             world.mailboxes.append(self.control)
             self.up(
-                self.control, world.send, self.control, Hello(self.identity.id), [world.rules.name]
+                self.control,
+                world.send,
+                self.control,
+                Hello(self.identity.id),
+                [world.options.queue],
             )
             self.tell(events.ControlChanged(True, has_company=len(world.mailboxes) > 1))
         if must_connect:
             self.connection, queues = Connection(self), world.queues.values()
             listed = {each.name: each.active.tag for each in queues if each.active}
             found, term = list(map(self._inspection, queues)), 1.5 * world.setup.heartbeat
-            self.tell(events.Connected(found, self.rules.prefetch, term, listed, FRAME))
+            self.tell(events.Connected(found, self.options.prefetch, term, listed, FRAME))
         self.tell(events.Tick(world.now < self.receiving_until))
         if worker.stopping and not worker.subscriptions:
             self.kill()
@@ -149,7 +154,7 @@ class Process:
                 self._cut_off([(tag, job)])
                 self.local(0, self.tell, events.AttemptEnded(tag, job, Outcome.FAILED, reason))
             case actions.Park(tag, job):
-                assert action.attempts == world.rules.max_attempts
+                assert action.attempts == world.options.max_attempts
                 (failed_alone,) = self._last_attempts[tag, job]
                 world.parked.append(self._take(*failed_alone))
                 self.local(0.05, self.tell, events.Parked(tag, job))
@@ -202,7 +207,7 @@ class Process:
         def receive(delivery):
             if consumer.on_delivery is on_delivery:
                 delivery = replace(delivery, received=self.world.now)
-                if self.rules.key:
+                if self.options.key:
                     self._read_key(tag, delivery)
                 self.tell(events.Delivered(tag, [delivery]))
 
@@ -218,7 +223,7 @@ class Process:
             consumer.lifts_timeout = action.lifts_timeout
             self.consumers[tag] = queue, consumer
             self.tell(events.Subscribing(tag))
-            if self.rules.hold:
+            if self.options.hold:
                 self.holding.subscribe(connection, tag, queue, on_lost)
             self.up(connection, queue.subscribe, consumer)
             proved = events.Proved(tag, self.world.now, 2 * self.latency)
@@ -227,7 +232,7 @@ class Process:
 
     def _read_key(self, tag, delivery):
         def read():
-            delivery.key, delivery.key_is_unread = key_of(delivery, *self.rules.key), False
+            delivery.key, delivery.key_is_unread = key_of(delivery, *self.options.key), False
 
         if not self.world.setup.parsing:
             return read()
@@ -287,7 +292,7 @@ class Process:
     def _begin(self, action):
         world, origin, job = self.world, action.origin, (action.origin.tag, action.job)
         assert len(self.running) < (world.setup.parallel or len(world.queues))
-        assert len(action.deliveries) <= self.rules.batch
+        assert len(action.deliveries) <= self.options.largest_job
         work = [
             (self._entry(origin, each), world.messages[int(each.body)])
             for each in action.deliveries

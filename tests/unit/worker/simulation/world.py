@@ -13,8 +13,8 @@ from sacctl.verify.checker import judge
 from sacctl.verify.history import History
 from sacctl.worker.logic import events
 from sacctl.worker.logic.events import Outcome
-from sacctl.worker.logic.rules import Rules
 from tests.simulation.rabbit.line import V40, Consumer
+from tests.unit.worker.options import options_for
 from tests.unit.worker.simulation.broker import Message, ModelQueue
 from tests.unit.worker.simulation.holding import ModelHeldQueue
 from tests.unit.worker.simulation.process import Process
@@ -57,7 +57,8 @@ class World:
 
     def __init__(self, seed, setup):
         self.chance, self.setup = random.Random(seed), setup
-        self.rules = Rules("g", True, takeover_delay=0.1, **{"logs_attempts": True} | setup.rules)
+        chosen = {"logs_attempts": True, "parallel": setup.parallel} | setup.rules
+        self.options = options_for("g", has_handler=True, takeover_delay=0.1, **chosen)
         self.now, self.attempts, self.processes, self.mailboxes = 0.0, [], [], []
         self.queues = {name: ModelQueue(self, name, setup) for name in setup.queues}
         for queue in self.queues.values():
@@ -145,7 +146,7 @@ class World:
         hearers = [
             each
             for each in self.mailboxes
-            if {self.rules.name, address_of(each.process.identity.id)} & set(topics)
+            if {self.options.queue, address_of(each.process.identity.id)} & set(topics)
         ]
         for each in hearers:
             each.process.down(each, each.process.tell, notice)

@@ -1,0 +1,17 @@
+"""Declaring a command's option as a field of a dataclass. `cli` builds the parser from those."""
+
+from dataclasses import field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def option(default: T, help: str, heading: str | None = None, **settings: Any) -> T:
+    """`settings` are those of `typer.Option`, and these of our own:
+
+    `flag` is the option's name, if that is not the field's. `seconds` makes it a duration, which
+    `positive` keeps above 0. With `computed`, the command sets the field if the user has not.
+    """
+    # No option shows in a repr, as one may hold a secret.
+    settings |= {"help": help, "rich_help_panel": heading}
+    return field(default=default, repr=False, metadata=settings)
