@@ -143,8 +143,8 @@ MUTANTS = [
         # One worker stands for another library's consumer, whose larger prefetch nobody follows.
         in_both=(
             (
-                "worker/logic/worker.py", "        assert prefetch is not None\n",
-                "        prefetch *= 4 if self._context.identity.name.endswith('1') else 1\n",
+                "worker/logic/line.py", "    assert prefetch is not None\n",
+                "    prefetch *= 4 if worker.context.identity.name.endswith('1') else 1\n",
             ),
             ("worker/logic/prefetch.py", "and subscription.prefetch != 1:", "and False:"),
             ("worker/logic/prefetch.py", "if is_listed and self._raise_to(enough):", "if False:"),

@@ -206,7 +206,7 @@ class Dispatcher:
     def _prove(self, action: actions.Prove) -> None:
         self._consumers[action.tag].ask_for_proof(action.urgent)
 
-    def _ping(self, _: actions.Ping) -> None:
+    def _ping(self, action: actions.Ping) -> None:
         start(self.ping())
 
     def _ack(self, action: actions.Ack) -> None:
@@ -369,38 +369,7 @@ class Dispatcher:
         self.stopping.set()
 
 
-_ACTIONS: dict[type, Callable[[Dispatcher, Any], Event | None]] = {
-    actions.Inspect: Dispatcher._inspect,
-    actions.Subscribe: Dispatcher._subscribe,
-    actions.Prove: Dispatcher._prove,
-    actions.Ping: Dispatcher._ping,
-    actions.Ack: Dispatcher._ack,
-    actions.PauseTimeout: Dispatcher._pause_timeout,
-    actions.Settle: Dispatcher._settle,
-    actions.Count: Dispatcher._count,
-    actions.GoRound: Dispatcher._go_round,
-    actions.Leave: Dispatcher._leave,
-    actions.MarkLimit: Dispatcher._mark_limit,
-    actions.Disconnect: Dispatcher._disconnect,
-    actions.Attempt: Dispatcher._attempt,
-    actions.Interrupt: Dispatcher._interrupt,
-    actions.StopDestination: Dispatcher._stop_destination,
-    actions.SetDeadline: Dispatcher._set_deadline,
-    actions.Record: Dispatcher._record,
-    actions.Park: Dispatcher._park,
-    actions.LookForHeldKeys: Dispatcher._look_for_held_keys,
-    actions.InspectHeld: Dispatcher._inspect_held,
-    actions.RejoinHeld: Dispatcher._rejoin_held,
-    actions.ReadHeldMark: Dispatcher._read_held_mark,
-    actions.SetHeldMark: Dispatcher._set_held_mark,
-    actions.WriteHeld: Dispatcher._write_held,
-    actions.AckHeld: Dispatcher._ack_held,
-    actions.SettleHeld: Dispatcher._settle_held,
-    actions.Wake: Dispatcher._wake,
-    actions.Send: Dispatcher._send,
-    actions.Tell: Dispatcher._tell,
-    actions.ShutDown: Dispatcher._shut_down,
-}
+_ACTIONS = events.reactions("action", Dispatcher)
 
 
 def open_destination(

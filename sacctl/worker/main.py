@@ -33,7 +33,7 @@ async def consume(broker: Broker, options: Options, output: Output, journal: Jou
     """Work until told to stop, and return how many messages were finished."""
     worker = Worker(options)
     await _Life(worker, broker, options, output, journal).run()
-    return worker.quota.finished
+    return worker.context.quota.finished
 
 
 class _Life:

@@ -1,7 +1,9 @@
 """What a worker decides to do. An action that takes time ends in an event that reports back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sacctl.base.errors import SacctlError
 from sacctl.rabbit.behaviour import Behaviour
@@ -23,8 +25,7 @@ class Origin:
     turn: str
 
 
-@dataclass(slots=True)
-class Inspect:
+class Inspect(Struct):
     """Ends in `Inspected`. It replaces an earlier inspection that has not ended."""
 
     tag: str
@@ -32,8 +33,7 @@ class Inspect:
     after: float = 0.0
 
 
-@dataclass(slots=True)
-class Subscribe:
+class Subscribe(Struct):
     """Ends in `Subscribing` and then `Subscribed`, or in `Lost`."""
 
     tag: str
@@ -42,20 +42,18 @@ class Subscribe:
     lifts_timeout: bool
 
 
-@dataclass(slots=True)
-class Prove:
+class Prove(Struct):
     """Ends in `Proved`, if the queue still takes commands from our node."""
 
     tag: str
     urgent: bool = False
 
 
-class Ping:
+class Ping(Struct):
     """Ends in `Pinged`, which shows a live connection and nothing about any queue."""
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct):
     """Ends in `AttemptEnded` or `OutputFailed`."""
 
     origin: Origin
@@ -64,8 +62,7 @@ class Attempt:
     number: int
 
 
-@dataclass(slots=True)
-class Interrupt:
+class Interrupt(Struct):
     """Ends in `AttemptEnded`, which is a failure unless the attempt had ended already."""
 
     tag: str
@@ -73,8 +70,7 @@ class Interrupt:
     reason: str
 
 
-@dataclass(slots=True)
-class Park:
+class Park(Struct):
     """Ends in `Parked` or `ParkingFailed`."""
 
     tag: str
@@ -85,8 +81,7 @@ class Park:
     attempts: int
 
 
-@dataclass(slots=True)
-class Record:
+class Record(Struct):
     """Put the job's last attempt into the log. Ends in `Recorded` or `OutputFailed`."""
 
     tag: str
@@ -96,8 +91,7 @@ class Record:
     parked_for: str | None
 
 
-@dataclass(slots=True)
-class Ack:
+class Ack(Struct):
     """Ack `count` messages: `delivery_tag`, perhaps with all before it, and the `others`."""
 
     tag: str
@@ -108,40 +102,35 @@ class Ack:
     others: Sequence[int] = ()
 
 
-@dataclass(slots=True)
-class PauseTimeout:
+class PauseTimeout(Struct):
     """Hide the unacked messages from the broker's consumer timeout, or stop doing so."""
 
     tag: str
     is_paused: bool
 
 
-@dataclass(slots=True)
-class Wake:
+class Wake(Struct):
     """Ends in `Woken`."""
 
     tag: str
     after: float
 
 
-@dataclass(slots=True)
-class StopDestination:
+class StopDestination(Struct):
     """Ends in `DestinationStopped`. Unless `at_once`, an idle handler gets time to exit."""
 
     tag: str
     at_once: bool
 
 
-@dataclass(slots=True)
-class Settle:
+class Settle(Struct):
     """Ends in `Settled` or `Lost`. With `by_commit`, a majority must have applied our acks."""
 
     tag: str
     by_commit: bool
 
 
-@dataclass(slots=True)
-class Leave:
+class Leave(Struct):
     """Close the channel with no cancel, so that unacked messages go back first. Ends in `Left`."""
 
     tag: str
@@ -153,23 +142,20 @@ class Leave:
     """Whether to give the standbys a moment to leave first, so that they spend no return."""
 
 
-@dataclass(slots=True)
-class Count:
+class Count(Struct):
     """Ends in `Counted`, which says whether the queue has more than it has delivered."""
 
     tag: str
 
 
-@dataclass(slots=True)
-class GoRound:
+class GoRound(Struct):
     """Go round the returned messages before any of them starts. Ends in `WentRound`."""
 
     tag: str
     circuit: Circuit
 
 
-@dataclass(slots=True)
-class MarkLimit:
+class MarkLimit(Struct):
     """Tell later workers that this queue is close to its delivery limit. None removes the mark.
 
     Ends in `LimitMarked`, whether or not that worked.
@@ -179,8 +165,7 @@ class MarkLimit:
     mark: LimitMark | None
 
 
-@dataclass(slots=True)
-class LookForHeldKeys:
+class LookForHeldKeys(Struct):
     """Ends in `HeldKeysSeen`, which repeats `asked`."""
 
     tag: str
@@ -188,37 +173,32 @@ class LookForHeldKeys:
     after: float = 0.0
 
 
-@dataclass(slots=True)
-class InspectHeld:
+class InspectHeld(Struct):
     """Ends in `HeldInspected`."""
 
     tag: str
 
 
-@dataclass(slots=True)
-class RejoinHeld:
+class RejoinHeld(Struct):
     """Declare `QUEUE.held` again, and subscribe to it. Ends in `HeldRejoined` or `Lost`."""
 
     tag: str
 
 
-@dataclass(slots=True)
-class ReadHeldMark:
+class ReadHeldMark(Struct):
     """Ends in `HeldMark`. Reads and sets of the mark are answered in the order of the requests."""
 
     tag: str
 
 
-@dataclass(slots=True)
-class SetHeldMark:
+class SetHeldMark(Struct):
     """Ends in `HeldMark`."""
 
     tag: str
     is_marked: bool
 
 
-@dataclass(slots=True)
-class WriteHeld:
+class WriteHeld(Struct):
     """Ends in `HeldWritten`, once `QUEUE.held` has confirmed all the contents."""
 
     tag: str
@@ -228,50 +208,43 @@ class WriteHeld:
     `HeldCancelled` follows. If we are not, the write waits out an alarm."""
 
 
-@dataclass(slots=True)
-class AckHeld:
+class AckHeld(Struct):
     tag: str
     delivery_tags: list[int]
 
 
-@dataclass(slots=True)
-class SettleHeld:
+class SettleHeld(Struct):
     """Ends in `HeldSettled`, once `QUEUE.held` has applied all acks so far."""
 
     tag: str
 
 
-@dataclass(slots=True)
-class SetDeadline:
+class SetDeadline(Struct):
     """When the guardian is to kill all handlers."""
 
     at: float
 
 
-@dataclass(slots=True)
-class Send:
+class Send(Struct):
     notice: Notice
     topics: list[str]
 
 
-@dataclass(slots=True)
-class Tell:
+class Tell(Struct):
     """A line for the user, or with no text only an event for `--events`."""
 
     text: str
     event: str = "note"
-    details: dict[str, object] = field(default_factory=dict)
+    details: dict[str, object] = {}
 
 
-@dataclass(slots=True)
-class Disconnect:
+class Disconnect(Struct):
     """Drop the connection, because the lease has lapsed."""
 
     term: float
 
 
-@dataclass(slots=True)
-class ShutDown:
+class ShutDown(Struct):
     failure: SacctlError | None
 
 

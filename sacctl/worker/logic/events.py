@@ -1,8 +1,13 @@
 """What can happen to a worker. A subscription is named by its consumer tag."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
+from inspect import isfunction
 from math import inf
+from typing import Any, get_args
+
+from msgspec import Struct
 
 from sacctl.base.errors import SacctlError
 from sacctl.rabbit.behaviour import Behaviour
@@ -39,120 +44,102 @@ class Inspection:
     """Whether the policies could not be read this time, and come from an earlier inspection."""
 
 
-@dataclass(slots=True)
-class Connected:
+class Connected(Struct):
     queues: list[Inspection]
     prefetch: int
     term: float
-    listed_active: dict[str, str] = field(default_factory=dict)
+    listed_active: dict[str, str] = {}
     """Each queue's active consumer tag, by the statistics."""
     room_for_headers: float = inf
 
 
-@dataclass(slots=True)
-class Disconnected:
+class Disconnected(Struct):
     cause: str = "the connection was lost"
 
 
-@dataclass(slots=True)
-class Tick:
+class Tick(Struct):
     receiving: bool = False
     """Whether more of an unfinished message has arrived since the last tick."""
 
 
-class Resumed:
+class Resumed(Struct):
     """The process was stopped, for a time that may be too short for the ticks to show."""
 
 
-class DeadlineMissed:
+class DeadlineMissed(Struct):
     """A renewal may have reached the guardian after it struck."""
 
 
-@dataclass(slots=True)
-class Pinged:
+class Pinged(Struct):
     asked: float
     round_trip: float
 
 
-@dataclass(slots=True)
-class ControlChanged:
+class ControlChanged(Struct):
     is_open: bool
     has_company: bool = False
     """Whether other workers of these queues had a mailbox before this one."""
 
 
-@dataclass(slots=True)
-class Vanished:
+class Vanished(Struct):
     """A `Takeover` came back undelivered, as the predecessor's control channel has gone."""
 
     question: Takeover
 
 
-@dataclass(slots=True)
-class DestinationChecked:
+class DestinationChecked(Struct):
     """The destination has found out, outside any attempt, whether it can take messages."""
 
     trouble: str | None
     """Why the destination cannot take messages, or None if it can."""
 
 
-@dataclass(slots=True)
-class Unanswered:
+class Unanswered(Struct):
     """The destination takes messages and answers none. Unlike trouble, that moves no role."""
 
     cause: str | None
     """None once that is over."""
 
 
-@dataclass(slots=True)
-class LimitMarked:
+class LimitMarked(Struct):
     queue: str
 
 
-@dataclass(slots=True)
-class AskedAside:
+class AskedAside(Struct):
     tags: frozenset[str]
 
 
-@dataclass(slots=True)
-class StopRequested:
+class StopRequested(Struct):
     at_once: bool = False
 
 
-@dataclass(slots=True)
-class OfSubscription:
+class OfSubscription(Struct):
     """An event about one subscription. The worker ignores it once that subscription is gone."""
 
     tag: str
 
 
-@dataclass(slots=True)
 class Inspected(OfSubscription):
     found: Inspection | SacctlError
 
 
-@dataclass(slots=True)
 class Subscribing(OfSubscription):
     """The request is on its way to the broker."""
 
 
-@dataclass(slots=True)
 class Subscribed(OfSubscription):
     pass
 
 
-@dataclass(slots=True)
 class Proved(OfSubscription):
     asked: float
     round_trip: float
 
 
-@dataclass(slots=True)
 class Delivered(OfSubscription):
     deliveries: list[Delivery]
 
 
-@dataclass(slots=True)
 class AttemptEnded(OfSubscription):
     job: int
     outcome: Outcome
@@ -163,7 +150,6 @@ class AttemptEnded(OfSubscription):
     """How many seconds of pause a BUSY destination asks for."""
 
 
-@dataclass(slots=True)
 class Starting(OfSubscription):
     """An attempt is waiting for its handler to start. With `is_over`, that wait has ended."""
 
@@ -171,79 +157,65 @@ class Starting(OfSubscription):
     is_over: bool = False
 
 
-@dataclass(slots=True)
 class Parked(OfSubscription):
     job: int
 
 
-@dataclass(slots=True)
 class ParkingFailed(OfSubscription):
     job: int
     cause: str
 
 
-@dataclass(slots=True)
 class Recorded(OfSubscription):
     job: int
 
 
-@dataclass(slots=True)
 class OutputFailed(OfSubscription):
     failure: SacctlError | None
     """None if the program that reads the output has merely stopped reading."""
 
 
-@dataclass(slots=True)
 class Woken(OfSubscription):
     pass
 
 
-@dataclass(slots=True)
 class Lost(OfSubscription):
     failure: SacctlError
 
 
-@dataclass(slots=True)
 class DestinationStopped(OfSubscription):
     pass
 
 
-@dataclass(slots=True)
 class Settled(OfSubscription):
     """The queue has our acks, and we have the messages that they made room for."""
 
     more_may_wait: bool
 
 
-@dataclass(slots=True)
 class MoreWereReturned(OfSubscription):
     """Going round the queue's returned messages has shown more than this worker prefetches."""
 
     count: int
 
 
-@dataclass(slots=True)
 class Counted(OfSubscription):
     more_may_wait: bool
 
 
-@dataclass(slots=True)
 class WentRound(OfSubscription):
     deliveries: list[Delivery] | None
     """The same messages, with the tags that they have now. None if the channel has had to close."""
 
 
-@dataclass(slots=True)
 class Left(OfSubscription):
     pass
 
 
-@dataclass(slots=True)
 class KeysRead(OfSubscription):
     """More of the delivered messages have their keys now."""
 
 
-@dataclass(slots=True)
 class HeldKeysSeen(OfSubscription):
     asked: float
     is_held: bool | None
@@ -253,42 +225,34 @@ class HeldKeysSeen(OfSubscription):
     """Why `is_held` is not known."""
 
 
-@dataclass(slots=True)
 class LossAccepted(OfSubscription):
     pass
 
 
-@dataclass(slots=True)
 class OfHeldQueue(OfSubscription):
     pass
 
 
-@dataclass(slots=True)
 class HeldArrived(OfHeldQueue):
     arrivals: list[Arrival]
 
 
-@dataclass(slots=True)
 class HeldWritten(OfHeldQueue):
     failure: str | None = None
 
 
-@dataclass(slots=True)
 class HeldSettled(OfHeldQueue):
     pass
 
 
-@dataclass(slots=True)
 class HeldCancelled(OfHeldQueue):
     """The broker has ended the subscription to `QUEUE.held`, as when that is deleted."""
 
 
-@dataclass(slots=True)
 class HeldRejoined(OfHeldQueue):
     pass
 
 
-@dataclass(slots=True)
 class HeldInspected(OfHeldQueue):
     risk: str | None = None
     """How `QUEUE.held` could lose a message, or why that is not known."""
@@ -299,7 +263,6 @@ class HeldInspected(OfHeldQueue):
     is_known: bool = True
 
 
-@dataclass(slots=True)
 class HeldMark(OfHeldQueue):
     is_marked: bool | None
     cause: str | None = None
@@ -311,3 +274,14 @@ Event = (
     | ControlChanged | Notice | Vanished | AskedAside | StopRequested | OfSubscription
     | DestinationChecked | Unanswered | LimitMarked
 )  # fmt: skip
+
+
+def reactions(parameter: str, *namespaces: object) -> dict[type, Callable[..., Any]]:
+    """For each type of event or action, the function whose `parameter` is annotated with it."""
+    table: dict[type, Callable[..., Any]] = {}
+    for function in (each for space in namespaces for each in vars(space).values()):
+        if isfunction(function) and (kind := function.__annotations__.get(parameter)):
+            for each in get_args(kind) or kind.__subclasses__() or [kind]:
+                assert table.get(each, function) is function, f"two functions react to {each}"
+                table[each] = function
+    return table

@@ -1,5 +1,7 @@
 """The worker's state machine in single steps."""
 
+from typing import get_args
+
 import pytest
 
 from sacctl.base.errors import Forbidden
@@ -8,9 +10,10 @@ from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Holding, Lower, Present, Promoted, Stopped, Takeover, Working
 from sacctl.rabbit.queues import QUORUM_ARGUMENTS, Queue
+from sacctl.worker.dispatcher import _ACTIONS
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Inspection, Outcome
-from sacctl.worker.logic.worker import Worker
+from sacctl.worker.logic.worker import _REACTIONS, Worker
 from tests.unit.worker.options import options_for
 
 ME = Identity("me", "host", 1, "0" * 8)
@@ -321,3 +324,16 @@ def test_a_priority_is_reported_for_an_hour():
     steps.deliver()
     assert steps.worker.tally.priorities(steps.now) == {"q": [9, None]}
     assert steps.worker.tally.priorities(steps.now + 3599.5) == {"q": [None]}
+
+
+def kinds_of(union):
+    for kind in get_args(union) or [union]:
+        if subclasses := kind.__subclasses__():
+            yield from (each for subclass in subclasses for each in kinds_of(subclass))
+        else:
+            yield kind
+
+
+def test_each_event_has_a_reaction_and_each_action_is_carried_out():
+    assert set(kinds_of(events.Event)) == set(_REACTIONS)
+    assert set(kinds_of(actions.Action)) == set(_ACTIONS)
