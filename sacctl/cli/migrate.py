@@ -1,5 +1,5 @@
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -164,7 +164,8 @@ async def _go_on(
                 if tap and not tap.covers(plan):
                     tap = None
                     await taps.aclose()
-                with progress("drained") as show_left:
+                with progress("drained") as show_done:
+                    show_left = _counting_down(show_done)
                     await carry_out(gateway, plan, tap, timeout, job.force, say, show_left)
         elif not job.dry_run:
             await tidy(gateway, old, wanted.name)
@@ -173,6 +174,19 @@ async def _go_on(
         plan_document(plan) if plan else {},
         list(opened_lines(job.old, job.new, was_open=not plan)),
     )
+
+
+def _counting_down(show_done: Callable[[int, int], None]) -> Callable[[int | None], None]:
+    """The highest count so far is the total."""
+    most = 0
+
+    def show_left(left: int | None) -> None:
+        nonlocal most
+        if left is not None:
+            most = max(most, left)
+            show_done(most - left, most)
+
+    return show_left
 
 
 async def _go_back(job: _Job) -> None:

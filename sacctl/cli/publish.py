@@ -1,8 +1,7 @@
 import math
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,7 +12,7 @@ from sacctl.base.text import as_ranges, counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
 from sacctl.cli.parsing import duration
-from sacctl.cli.terminal import can_ask, confirm, console, run, say, show, show_json
+from sacctl.cli.terminal import can_ask, confirm, progress, run, say, show, show_json
 from sacctl.host.textfiles import stdin_may_bring_input
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import LARGEST_BODY, new_run, numbered
@@ -96,7 +95,8 @@ def publish(
     publisher = operation.Publisher(broker, name, run_id, timeout, say)
     unit = "message" if lines is None else "line"
     try:
-        with _progress(total) as on_progress:
+        with progress("confirmed") as show_done:
+            on_progress = partial(show_done, total=total)
             run(publisher.publish(batches, rate, on_progress, keyed_by_user=bool(key)))
     except SacctlError as error:
         if publisher.began:
@@ -128,16 +128,3 @@ def _account(tally: "Tally", unit: str) -> Iterator[str]:
     ):
         if positions:
             yield f"{label}: {as_ranges(positions)}."
-
-
-@contextmanager
-def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = "confirmed", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda confirmed: bar.update(task, completed=confirmed)

@@ -115,9 +115,9 @@ def replay(
                 say(*_origin_lines(plan))
             await confirm("Go on?")
             await operation.check_again(broker, plan, say)
-        with progress("looked at" if dry_run else "replayed") as show_left:
-            show_left(whole := plan.waiting if source else request.most(plan.waiting))
-            tally.on_change = lambda now: show_left(whole - now.moved - now.passed * bool(source))
+        with progress("looked at" if dry_run else "replayed") as show_done:
+            show_done(0, whole := plan.waiting if source else request.most(plan.waiting))
+            tally.on_change = lambda now: show_done(now.moved + now.passed * bool(source), whole)
             await operation.replay(broker, plan, tally, only_look=dry_run)
         return plan
 

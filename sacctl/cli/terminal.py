@@ -106,21 +106,14 @@ def number(value: int | None) -> str:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[int | None], None]]:
-    """Yield a function that takes how many are left. The highest count so far is the total."""
+def progress(title: str) -> Iterator[Callable[..., None]]:
+    """Yield a function that takes how many are done, and the `total` if that is known."""
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield lambda done, total: None
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
     columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console(stderr=True), transient=True) as bar:
-        task, most = bar.add_task("", total=None, visible=False), 0
-
-        def update(left: int | None) -> None:
-            nonlocal most
-            if left is not None:
-                most = max(most, left)
-                bar.update(task, total=most, completed=most - left, visible=True)
-
-        yield update
+        task = bar.add_task("", total=None, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)

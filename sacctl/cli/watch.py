@@ -33,19 +33,8 @@ async def keep_watching(survey: Survey, name: str | None, as_json: bool) -> NoRe
 
 async def _looks(survey: Survey) -> AsyncIterator[list[Status] | str]:
     """Yield the statuses, or why there are none just now. Only the first look's failure raises."""
-    has_seen = False
-    while True:
-        try:
-            async for seen in survey.looks(pause=INTERVAL):
-                has_seen = True
-                yield [each.status for each in seen]
-                survey.try_again()
-        except SacctlError as failure:
-            if not has_seen:
-                raise
-            survey.start_over()
-            yield failure.cause
-            await asyncio.sleep(INTERVAL)
+    async for seen in survey.watch(pause=INTERVAL):
+        yield seen.cause if isinstance(seen, SacctlError) else [each.status for each in seen]
 
 
 class _Roles:

@@ -171,7 +171,7 @@ class InHand(msgspec.Struct):
     failing: "InHand | None" = None
     """The first message in queue order that has failed, unless that is this one."""
     identity: str | None = None
-    """What `park --id` takes. A worker of an earlier release does not tell it."""
+    """What `park --id` takes."""
     batch: int | None = None
     """The size of the batch, if this message is the first of several."""
     failures: int | None = None
@@ -217,7 +217,7 @@ class HeldKey(msgspec.Struct):
     """None unless the key's first message has failed alone in this turn."""
     identity: str
     cause: str | None = None
-    """A `Cause`. An earlier release does not tell it."""
+    """A `Cause`. 0.3.0 does not tell it."""
 
 
 class HeldKeys(msgspec.Struct):
@@ -263,7 +263,7 @@ class Seat(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
-    """A worker's answer to `Ask`. An earlier release omits the last fields, which stay unknown."""
+    """A worker's answer to `Ask`. A worker of 0.3.0 omits the fields that have a default."""
 
     worker: Identity
     rank: int
@@ -271,24 +271,24 @@ class Report(msgspec.Struct):
     prefetch: int | None
     peer: str | None
     seats: list[Seat]
-    assumes_sac: bool = False
-    finished: dict[str, int] = {}
+    assumes_sac: bool
+    finished: dict[str, int]
     """How often the worker has finished the head of each queue."""
-    own_prefetch: int | None = None
+    own_prefetch: int
     """The prefetch that the worker would use if no other consumer called for more."""
-    key: str | None = None
+    key: str
     """The worker's `--key` fields, joined by commas. Empty if it has no `--key`."""
-    at_limit: list[str] = []
+    at_limit: list[str]
     """The queues that the worker keeps out of, because their delivery limit is near."""
-    connected_ago: float | None = None
-    trouble: str | None = None
+    connected_ago: float | None
+    trouble: str | None
     """Why the worker's own handler or service cannot take messages."""
-    holds: bool | None = None
-    """Whether the worker has `--hold`. One too old to tell would pass held messages."""
-    kept_out: list[str] = []
+    holds: bool
+    """Whether the worker has `--hold`."""
+    kept_out: list[str]
     """The queues that the worker keeps out of, since it cannot resume their held keys."""
     logs_parked: bool | None = None
-    """Whether `NoteParked` gives a record, and not only an event. An earlier release ignores it."""
+    """Whether `NoteParked` gives a record, and not only an event. 0.3.0 ignores that request."""
     priorities: dict[str, list[int | None]] = {}
     """By queue, the `priority` properties of recent messages. None stands for one that has none."""
     split_keys: dict[str, str] = {}

@@ -1,7 +1,6 @@
 """`exporter`: looks at the broker again and again, and turns each look into metrics and events."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, count
@@ -9,7 +8,7 @@ from typing import NoReturn
 
 from sacctl.base.errors import Missing, NoSuchQueue, SacctlError, Silent, Unreachable
 from sacctl.base.text import counted, warning
-from sacctl.host.clock import clock
+from sacctl.host.clock import clock, unix_time
 from sacctl.host.journal import Journal
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection
@@ -57,7 +56,7 @@ class Look:
     number: int
     timestamp: float
     began: float
-    """A `core.clock` time, as is `Page.expires`."""
+    """A `clock` time, as is `Page.expires`."""
     seconds: float
 
 
@@ -163,7 +162,7 @@ class Watcher:
 
     async def _look(self, survey: Survey) -> float:
         """Look once, replace the page, and return the pause before the next look."""
-        timestamp, began, link = time.time(), clock(), survey.amqp().link
+        timestamp, began, link = unix_time(), clock(), survey.amqp().link
         if was_cut_off := bool(link and link.failure):
             survey.start_over()  # The broker may be back with another version.
         seen, missing = await self._observe(survey)
@@ -172,7 +171,7 @@ class Watcher:
             self._failure = None
             self._journal.tell("watching", f"watching {counted(len(seen), 'queue')}")
         self._warn(seen, missing)
-        for event, details in self._chronicle.record(seen, time.time(), was_cut_off):
+        for event, details in self._chronicle.record(seen, unix_time(), was_cut_off):
             text = "{queue}: {consumer} has taken over from {previous}"
             text = text.format_map(details) if details.get("failover") else ""
             self._journal.tell(event, text, **details)

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from math import inf
 
-from sacctl.base.errors import Missing, known
+from sacctl.base.errors import Missing, SacctlError, known
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
@@ -101,6 +101,24 @@ class Survey:
             if monotonic() >= deadline:
                 return
             await asyncio.sleep(min(due, deadline) - monotonic())
+
+    async def watch(
+        self, patience: float = inf, pause: float = POLL
+    ) -> AsyncIterator[list[Observation] | SacctlError]:
+        """Like `looks`, but once a look has worked, yield each failure and start over."""
+        deadline, has_seen = monotonic() + patience, False
+        while not has_seen or monotonic() < deadline:
+            try:
+                async for observations in self.looks(deadline - monotonic(), pause=pause):
+                    has_seen = True
+                    yield observations
+                    self.try_again()
+            except SacctlError as failure:
+                if not has_seen:
+                    raise
+                self.start_over()
+                yield failure
+                await asyncio.sleep(pause)
 
     async def settle(
         self,

@@ -1,18 +1,16 @@
 """Block until conditions hold, all at once."""
 
-import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sacctl.base.errors import AnswerIsNo, OtherBroker, Unreachable, WrongKind
+from sacctl.base.errors import AnswerIsNo, OtherBroker, SacctlError, Unreachable, WrongKind
 from sacctl.base.text import counted
 from sacctl.broker.management import MaybeOtherBroker
-from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection, not_sac_error
 from sacctl.status.logic.emptiness import Emptiness, Empty
 from sacctl.status.logic.observation import Observation
-from sacctl.status.survey import POLL, surveying
+from sacctl.status.survey import surveying
 
 
 @dataclass(frozen=True)
@@ -24,34 +22,30 @@ class Conditions:
 
 
 async def wait(broker: Broker, name: str, conditions: Conditions, timeout: float) -> None:
-    deadline, emptiness = monotonic() + timeout, defaultdict[str, Emptiness](Emptiness)
-    unmet: list[str] | None = None
+    emptiness, unmet = defaultdict[str, Emptiness](Emptiness), list[str]()
+    doubt: SacctlError | None = None
     async with surveying(broker, Selection((name,)), for_drain=conditions.drained) as survey:
-        while unmet is None or monotonic() < deadline:
-            try:
-                async for observations in survey.looks(deadline - monotonic()):
-                    other = observations[0].evidence.no_amqp
-                    if isinstance(other, MaybeOtherBroker) and monotonic() < deadline:
-                        emptiness.clear()
-                        continue
-                    _require_sources(observations, needs_api=conditions.drained and unmet is None)
-                    unknown = [f"Not known: {what}" for what in observations[0].status.unknown]
-                    unmet = [
-                        reason
-                        for each in _concerned(observations, conditions)
-                        for reason in _unmet(each, conditions, emptiness[each.status.name])
-                    ]
-                    if not unmet:
-                        return
-                    survey.try_again()
-            except Unreachable as failure:
-                if unmet is None:
-                    raise
-                unmet, unknown = [failure.cause], []
+        async for seen in survey.watch(timeout):
+            if isinstance(seen, Unreachable):
+                unmet, doubt = [seen.cause], None
                 emptiness.clear()
-                survey.start_over()
-                await asyncio.sleep(POLL)
-    raise AnswerIsNo(f"timed out after {timeout:g} s", *unmet[:5], *unknown)
+            elif isinstance(seen, SacctlError):
+                raise seen
+            elif isinstance(other := seen[0].evidence.no_amqp, MaybeOtherBroker):
+                doubt = other
+                emptiness.clear()
+            else:
+                _require_sources(seen, needs_api=conditions.drained and not unmet)
+                reasons = [
+                    reason
+                    for each in _concerned(seen, conditions)
+                    for reason in _unmet(each, conditions, emptiness[each.status.name])
+                ]
+                if not reasons:
+                    return
+                unknown = [f"Not known: {what}" for what in seen[0].status.unknown]
+                unmet, doubt = [*reasons[:5], *unknown], None
+    raise doubt or AnswerIsNo(f"timed out after {timeout:g} s", *unmet)
 
 
 def _require_sources(observations: list[Observation], needs_api: bool) -> None:

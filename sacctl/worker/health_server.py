@@ -9,102 +9,65 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from time import monotonic
 from typing import get_args
 
 import msgspec
-from msgspec.structs import replace
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
-from sacctl.base.text import printable
 from sacctl.host.http_server import serve_in_background
+from sacctl.status.logic.metrics import Sample, labels_of, render
 from sacctl.worker.logic.tally import BUCKETS, Role, Vitals
 
-_BY_QUEUE = [
-    ("failed_attempts", CounterMetricFamily, "sacctl_failed_attempts", "Attempts that failed."),
-    ("takeovers", CounterMetricFamily, "sacctl_takeovers", "Times that it has become active."),
-    (
-        "in_hand",
-        GaugeMetricFamily,
-        "sacctl_messages_in_hand",
-        "Messages that the worker has begun, and not yet finished.",
-    ),
-    (
-        "oldest",
-        GaugeMetricFamily,
-        "sacctl_oldest_in_hand_seconds",
-        "For how long it has been on the oldest of those messages.",
-    ),
-    (
-        "is_at_limit",
-        GaugeMetricFamily,
-        "sacctl_at_delivery_limit",
-        "1 while a message is close to the delivery limit.",
-    ),
-    ("held_keys", GaugeMetricFamily, "sacctl_keys_on_hold", "Keys that it has moved aside."),
-    ("held", GaugeMetricFamily, "sacctl_messages_on_hold", "The messages of those keys."),
-]
+_HELP = {
+    "sacctl_messages_total": "Messages that it has finished.",
+    "sacctl_role": "1 for the role that the worker has.",
+    "sacctl_key_messages_on_hold": "Messages of a few held keys: the largest and the oldest.",
+    "sacctl_failed_attempts_total": "Attempts that failed.",
+    "sacctl_takeovers_total": "Times that it has become active.",
+    "sacctl_messages_in_hand": "Messages that the worker has begun, and not yet finished.",
+    "sacctl_oldest_in_hand_seconds": "For how long it has been on the oldest of those messages.",
+    "sacctl_at_delivery_limit": "1 while a message is close to the delivery limit.",
+    "sacctl_keys_on_hold": "Keys that it has moved aside.",
+    "sacctl_messages_on_hold": "The messages of those keys.",
+    "sacctl_handler_seconds": "How long an attempt took.",
+    "sacctl_reconnects_total": "Connections after its first.",
+    "sacctl_control_channel": "1 while it can answer status, and hear from the other workers.",
+}
 WORKER_PATIENCE = 3.0
 
 
-@dataclass
-class _Families(Collector):
-    vitals: Vitals
-    name: str
-
-    def collect(self) -> Iterator[Metric]:
-        vitals = self.vitals
-        messages = CounterMetricFamily(
-            "sacctl_messages", "Messages that it has finished.", labels=["queue", "outcome"]
-        )
-        roles = GaugeMetricFamily(
-            "sacctl_role", "1 for the role that the worker has.", labels=["queue", "role"]
-        )
-        keys = GaugeMetricFamily(
-            "sacctl_key_messages_on_hold",
-            "Messages of each of the keys that have been held longest.",
-            labels=["queue", "key", "cause"],
-        )
-        for queue, each in vitals.queues.items():
-            for labels, held in {(printable(k.key), k.cause): k for k in each.oldest_held}.items():
-                keys.add_metric([queue, *map(str, labels)], held.messages)
-            messages.add_metric([queue, "done"], each.done)
-            messages.add_metric([queue, "parked"], each.parked)
-            for role in get_args(Role):
-                roles.add_metric([queue, role], each.role == role)
-        yield from (messages, roles, keys)
-        for field, kind, name, text in _BY_QUEUE:
-            family = kind(name, text, labels=["queue"])
-            for queue, each in vitals.queues.items():
-                family.add_metric([queue], getattr(each, field))
-            yield family
-        times = HistogramMetricFamily("sacctl_handler_seconds", "Of an attempt.", labels=["queue"])
-        bounds = [*map(floatToGoString, BUCKETS), "+Inf"]
-        buckets = list(zip(bounds, accumulate(vitals.attempts), strict=True))
-        times.add_metric([self.name], buckets, vitals.handler_seconds)
-        reconnects = CounterMetricFamily(
-            "sacctl_reconnects", "Connections after its first.", labels=["queue"]
-        )
-        reconnects.add_metric([self.name], vitals.reconnects)
-        control = GaugeMetricFamily(
-            "sacctl_control_channel",
-            "1 while the worker can answer status, and hear from the other workers.",
-            labels=["queue"],
-        )
-        control.add_metric([self.name], vitals.has_control_channel)
-        yield from (times, reconnects, control)
-
-
 def exposition(vitals: Vitals, name: str) -> bytes:
-    """`name` is the queue or group."""
-    queues = {printable(queue): each for queue, each in vitals.queues.items()}
-    return generate_latest(_Families(replace(vitals, queues=queues), printable(name)))
+    """`name` is the queue or group. A worker's values always have a decimal point."""
+    samples = ((metric, labels, float(value)) for metric, labels, value in _samples(vitals, name))
+    return render(_HELP, samples).encode()
+
+
+def _samples(vitals: Vitals, name: str) -> Iterator[Sample]:
+    for queue, each in vitals.queues.items():
+        labels = labels_of(queue=queue)
+        yield "sacctl_messages_total", labels_of(outcome="done", queue=queue), each.done
+        yield "sacctl_messages_total", labels_of(outcome="parked", queue=queue), each.parked
+        for role in get_args(Role):
+            yield "sacctl_role", labels_of(queue=queue, role=role), each.role == role
+        for held in each.oldest_held:
+            of_key = labels_of(cause=str(held.cause), key=held.key, queue=queue)
+            yield "sacctl_key_messages_on_hold", of_key, held.messages
+        yield "sacctl_failed_attempts_total", labels, each.failed_attempts
+        yield "sacctl_takeovers_total", labels, each.takeovers
+        yield "sacctl_messages_in_hand", labels, each.in_hand
+        yield "sacctl_oldest_in_hand_seconds", labels, each.oldest
+        yield "sacctl_at_delivery_limit", labels, each.is_at_limit
+        yield "sacctl_keys_on_hold", labels, each.held_keys
+        yield "sacctl_messages_on_hold", labels, each.held
+    labels, bounds = labels_of(queue=name), [*(str(float(each)) for each in BUCKETS), "+Inf"]
+    for bound, count in zip(bounds, accumulate(vitals.attempts), strict=True):
+        yield "sacctl_handler_seconds_bucket", labels_of(le=bound, queue=name), count
+    yield "sacctl_handler_seconds_count", labels, sum(vitals.attempts)
+    yield "sacctl_handler_seconds_sum", labels, vitals.handler_seconds
+    yield "sacctl_reconnects_total", labels, vitals.reconnects
+    yield "sacctl_control_channel", labels, vitals.has_control_channel
 
 
 class _Worker:

@@ -149,8 +149,7 @@ async def plan_lowering(
     queue = queues.behaviours[0].queue.name
     answers = await asker.ask(queues.topics, Ask(), None, asker.patience(0.3)) if asker else []
     reports = [me, *(answer.report for answer in answers if answer.seat(queue))]
-    # A worker of an earlier release does not say what it needs, and would keep what it has.
-    needed = _largest(each.own_prefetch or each.prefetch for each in reports)
+    needed = _largest(each.own_prefetch for each in reports)
     takes_more = [r.worker.id for r in reports if not covers(needed, r.prefetch or UNLIMITED)]
     is_busy = any(seat.held or seat.leaving for each in reports for seat in each.seats)
     if is_busy or me.worker.id != min(takes_more, default=None):

@@ -328,7 +328,7 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
 
 def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
     seated = (answer.report for answer in evidence.answers or [] if answer.seat(status.name))
-    keys = {report.key: report.worker.name for report in seated if report.key is not None}
+    keys = {report.key: report.worker.name for report in seated}
     if len(keys) > 1:
         listed = ", ".join(
             f"{name} has {key!r}" if key else f"{name} has none"

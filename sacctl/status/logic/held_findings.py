@@ -172,19 +172,18 @@ def _obstacles(
 
 def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
     """Findings about consumers that cannot hold. A silent worker has a finding of its own."""
-    passing = [c for c in status.consumers if not c.worker_id or (c.answers and c.holds is None)]
+    passing = [c for c in status.consumers if not c.worker_id]
     if passing:
         is_passing = status.is_holding and status.active is passing[0]
         who = _some([consumer.label for consumer in passing])
         effect = "is passing them now" if is_passing else "would pass them if it were active"
         message = f"{who} knows nothing of held messages, and {effect}"
-        fix = advice("stop it, or replace it with a worker of this release that has --hold")
+        fix = advice("stop it, or replace it with a worker that has --hold")
         yield Finding("passes-held", "critical" if is_passing else "warning", message, fix)
     without = [
         each.report.worker.name
         for each in evidence.answers or []
-        if each.report.holds is False
-        and (each.seat(status.name) or status.name in each.report.kept_out)
+        if not each.report.holds and (each.seat(status.name) or status.name in each.report.kept_out)
     ]
     if without:
         message = f"{_some(sorted(without))} has no --hold, so it cannot work while keys are held"

@@ -1,4 +1,4 @@
-"""Prometheus exposition text. It is written by hand, as scripts rely on its exact form."""
+"""Prometheus text, for `status`, `exporter` and a worker. Scripts rely on its exact form."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -27,7 +27,7 @@ STATUS_HELP = {
     "sacctl_held_bytes": "The size of those messages.",
     "sacctl_held_keys": "Keys that are held.",
     "sacctl_held_oldest_age_seconds": "For how long the oldest held message has waited.",
-    "sacctl_held_key_messages": "Messages of each of the keys that have been held longest.",
+    "sacctl_held_key_messages": "Messages of a few held keys: the largest and the oldest.",
     "sacctl_held_key_age_seconds": "For how long the first message of such a key has waited.",
     "sacctl_held_key_cause": "1 for the reason why such a key is held.",
 }
@@ -43,13 +43,18 @@ def exposition(statuses: list[Status], now: float) -> str:
 def render(helps: Mapping[str, str], samples: Iterable[Sample]) -> str:
     """Prometheus refuses a series that comes twice, so the last one stands."""
     series: dict[str, dict[str, float]] = {name: {} for name in helps}
+    histograms = set()
     for name, labels, value in samples:
-        series[name][labels and f"{{{labels}}}"] = value
+        family = name
+        if name not in helps:  # It is a histogram's `_bucket`, `_count` or `_sum`.
+            histograms.add(family := name.rpartition("_")[0])
+        series[family][f"{name}{{{labels}}}" if labels else name] = value
     lines = []
     for name, values in series.items():
         kind = "counter" if name.endswith("_total") else "gauge"
-        lines += [f"# HELP {name} {helps[name]}", f"# TYPE {name} {kind}"]
-        lines += [f"{name}{labels} {value}" for labels, value in values.items()]
+        lines += [f"# HELP {name} {helps[name]}"]
+        lines += [f"# TYPE {name} {'histogram' if name in histograms else kind}"]
+        lines += [f"{sample} {value}" for sample, value in values.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -186,8 +186,7 @@ def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> It
 def _way_past_failure(evidence: Evidence, active: Consumer, held: InHand, failing: InHand) -> str:
     """Parking skips a message, so it is the fix only if other messages succeed meanwhile."""
     may_hold = could_hold(evidence, active)
-    identity = failing.identity or failing.message_id
-    park = command("park", evidence.queue, *([f"--id={identity}"] if identity else []))
+    park = command("park", evidence.queue, f"--id={failing.identity}")
     if not failing.fails_alone and (held.failures or 0) > 1:
         return advice(f"{held.failures:,} messages fail, so look at what they share: {_MEND}")
     if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.

@@ -41,7 +41,7 @@ class Consumer(msgspec.Struct, frozen=True):
     trouble: str | None = None
     """Why a worker's own handler or service cannot take messages."""
     holds: bool | None = None
-    """Whether a worker has `--hold`, if it tells."""
+    """Whether a worker has `--hold`. None unless it is a worker that answers."""
 
     @property
     def has_no_channel(self) -> bool:

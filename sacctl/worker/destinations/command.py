@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from sacctl.base.text import json_line
 from sacctl.host.processes import describe_exit, memory_file
-from sacctl.rabbit.messages import SEQ, Delivery
-from sacctl.worker.destinations.destination import Work
-from sacctl.worker.destinations.handler import PROPERTY_VARIABLES, Handler
+from sacctl.rabbit.messages import Delivery
+from sacctl.worker.destinations.destination import VARIABLES, Work
+from sacctl.worker.destinations.handler import Handler
 from sacctl.worker.logic.events import Outcome
 
 LONGEST_VARIABLE = 100_000
@@ -47,16 +47,8 @@ class CommandHandler(Handler):
         return super().let_go()
 
     def _variables(self, delivery: Delivery) -> dict[bytes, bytes]:
-        variables = {
-            b"SACCTL_REDELIVERED": b"%d" % delivery.redelivered,
-            b"SACCTL_MESSAGE_ID": _variable(delivery.properties.get("message_id", "")),
-            b"SACCTL_ROUTING_KEY": _variable(delivery.routing_key),
-        }
-        for name, value in delivery.properties.items():
-            if name in PROPERTY_VARIABLES:
-                variables[PROPERTY_VARIABLES[name]] = _variable(str(value))
-        if delivery.is_test:
-            variables[b"SACCTL_SEQ"] = b"%d" % delivery.headers[SEQ]
+        values = ((name, read(delivery)) for name, read in VARIABLES.items())
+        variables = {name: _variable(str(value)) for name, value in values if value is not None}
         headers = json_line(delivery.headers)[:-1]
         if len(headers) <= LONGEST_VARIABLE:
             return variables | {b"SACCTL_HEADERS": headers}

@@ -3,13 +3,46 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sacctl.base.text import json_line
+from sacctl.rabbit.messages import SEQ, Delivery
 from sacctl.rabbit.records import Record, Recorder
 from sacctl.worker.logic.actions import Attempt
 from sacctl.worker.logic.events import AttemptEnded, Event, Outcome
 
 Report = Callable[[Event], None]
+
+
+class Field(NamedTuple):
+    """What a handler is told of a message beside its body, unless it is given a whole record."""
+
+    name: str
+    read: Callable[[Delivery], object]
+    """Returns None to leave the field out."""
+    is_variable: bool = True
+    """Whether a command gets it, as `SACCTL_NAME`."""
+    is_header: bool = False
+    """Whether a service gets it, as `Sacctl-Name`."""
+
+
+def _property(name: str, default: str | None = None) -> Field:
+    return Field(name, lambda message: message.properties.get(name, default))
+
+
+FIELDS = (
+    Field("routing_key", lambda message: message.routing_key, is_header=True),
+    Field("redelivered", lambda message: int(message.redelivered), is_header=True),
+    Field("held", lambda message: int(message.is_held) or None, is_variable=False, is_header=True),
+    Field("seq", lambda message: message.headers[SEQ] if message.is_test else None),
+    _property("message_id", ""),
+    *map(_property, ("content_type", "content_encoding", "correlation_id", "reply_to", "type")),
+    *map(_property, ("app_id", "user_id", "timestamp", "expiration", "priority", "delivery_mode")),
+)
+VARIABLES = {b"SACCTL_" + f.name.upper().encode(): f.read for f in FIELDS if f.is_variable}
+HEADERS = {
+    b"Sacctl-" + f.name.title().replace("_", "-").encode(): f.read for f in FIELDS if f.is_header
+}
 
 
 @dataclass(eq=False, slots=True)

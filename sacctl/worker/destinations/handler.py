@@ -9,22 +9,13 @@ from typing import Protocol
 from sacctl.base.text import Say
 from sacctl.host.guardian import MARK
 from sacctl.host.processes import Child, ProcessGroup
-from sacctl.worker.destinations.destination import Work
+from sacctl.worker.destinations.destination import VARIABLES, Work
 from sacctl.worker.logic.events import Outcome
 from sacctl.worker.logic.options import Options
 
-PROPERTY_VARIABLES = {
-    name: b"SACCTL_" + name.upper().encode()
-    for name in (
-        *("content_type", "content_encoding", "correlation_id", "reply_to", "type", "app_id"),
-        *("user_id", "timestamp", "expiration", "priority", "delivery_mode"),
-    )
-}
 _NEVER_INHERITED = {
-    *(b"SACCTL_SEQ", b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", MARK.encode()),
-    *(b"SACCTL_BATCH", b"SACCTL_WARM", b"SACCTL_MESSAGE_ID", b"SACCTL_ROUTING_KEY"),
-    *(b"SACCTL_REDELIVERED", b"SACCTL_ATTEMPT", b"SACCTL_PIPES_TAKEN"),
-    *PROPERTY_VARIABLES.values(),
+    *(b"SACCTL_HEADERS", b"SACCTL_HEADERS_FILE", b"SACCTL_ATTEMPT", *VARIABLES),
+    *(b"SACCTL_BATCH", b"SACCTL_WARM", b"SACCTL_PIPES_TAKEN", MARK.encode()),
 }
 
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from sacctl.rabbit.fields import GZIP_START, looks_like_json
 from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
+from sacctl.worker.destinations.destination import HEADERS
 from sacctl.worker.destinations.service import Headers
 from sacctl.worker.logic.actions import Attempt
 from sacctl.worker.logic.events import Outcome
@@ -44,10 +45,8 @@ def headers_for(attempt: Attempt, batch: bytes | None, has_type: bool = False) -
         headers.append((b"Content-Type", b"application/json"))
         return headers
     headers.append((b"Idempotency-Key", _idempotency_key(attempt)))
-    headers.append((b"Sacctl-Routing-Key", _encoded(first.routing_key)))
-    headers.append((b"Sacctl-Redelivered", b"%d" % first.redelivered))
-    if first.is_held:
-        headers.append((b"Sacctl-Held", b"1"))
+    values = ((name, read(first)) for name, read in HEADERS.items())
+    headers += [(name, _encoded(str(value))) for name, value in values if value is not None]
     if first.key is not None:
         headers.append((b"Sacctl-Key", _bounded(first.key)))
     return headers + _content_headers(first, has_type) + _own_headers(first.headers)

@@ -13,12 +13,13 @@ from rich.console import Console
 from sacctl.base.text import shorten
 from sacctl.cli.status_view import StatusView
 from sacctl.rabbit.held_records import MOST_KEYS_SHOWN
-from sacctl.rabbit.protocol import Answer, HeldKey, HeldKeys, InHand, Report, Seat
+from sacctl.rabbit.protocol import Answer, HeldKey, HeldKeys, InHand, Seat
 from sacctl.rabbit.queues import HOLDS_KEYS, SAC, Policy, Queue
 from sacctl.rabbit.statistics import Counts, Row, Statistics
 from sacctl.status.logic.evidence import Aside, BrokerFacts
 from sacctl.status.logic.held import TIME_TO_READ
 from sacctl.status.logic.metrics import exposition
+from tests.unit.reports import report_of
 from tests.unit.status.test_observing import A, B, evidence, observe
 
 HELD_QUEUE = Queue("q.held", "/", "classic", {SAC: True, HOLDS_KEYS: True})
@@ -36,7 +37,7 @@ def worker(who, told=None, delivered_ago=None, window=0, in_hand=None, **report)
     joined = 900 if who is A else 800
     seat = Seat("q", who.tag(1), joined, joined, delivered_ago, window, False, in_hand, None, told)
     report = {"holds": told is not None, "key": "account"} | report
-    return Answer(Report(who, 0, None, 8, None, [seat], **report), 100.0, 100.01)
+    return Answer(report_of(who, [seat], prefetch=8, **report), 100.0, 100.01)
 
 
 def look(*answers, aside=MARKED, others=(), ready=0, looked=60, **more):

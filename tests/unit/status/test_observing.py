@@ -9,7 +9,7 @@ from rich.console import Console
 from sacctl.broker.link import silent_leader
 from sacctl.cli.status_view import StatusView
 from sacctl.rabbit.identity import Identity
-from sacctl.rabbit.protocol import Answer, Report, Seat
+from sacctl.rabbit.protocol import Answer, Seat
 from sacctl.rabbit.queues import SAC, Policy, Queue
 from sacctl.rabbit.statistics import (
     ROW_LAG,
@@ -29,6 +29,7 @@ from sacctl.status.logic.observation import Observer
 from sacctl.status.logic.progress import drain_forecast, stalled_for
 from sacctl.status.logic.role import StreamGroups
 from sacctl.status.logic.status import Consumer, Status
+from tests.unit.reports import report_of
 
 A, B = Identity("a", "h", 1, "0000000a"), Identity("b", "h", 2, "0000000b")
 
@@ -55,7 +56,7 @@ def confirmed_after(seen):
 
 def answer(worker, joined_ago, delivered_ago=None, turn=1):
     seat = Seat("q", worker.tag(turn), joined_ago, joined_ago, delivered_ago, 0, False, None)
-    return Answer(Report(worker, 0, None, 1, None, [seat]), 100.0, 100.01)
+    return Answer(report_of(worker, [seat]), 100.0, 100.01)
 
 
 @pytest.mark.parametrize(

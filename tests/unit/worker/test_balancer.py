@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from sacctl.rabbit.identity import Identity
-from sacctl.rabbit.protocol import Answer, Report, Seat
+from sacctl.rabbit.protocol import Answer, Seat
 from sacctl.rabbit.queues import target_of
 from sacctl.worker import balancer
+from tests.unit.reports import report_of
 
 GROUP = target_of("g", 6)
 IDS = "a", "b", "c"
@@ -40,7 +41,7 @@ class Workers:
         for index, queue in enumerate(GROUP.queues):
             age = 100 if IDS[index % 3] == worker else 10 + IDS.index(worker)
             seats.append(Seat(queue, f"{worker}.{index}", age, age, None, 0, False, None))
-        return Answer(Report(Identity(worker, "host", 1, worker), 0, "g", 1, None, seats), 0, 0)
+        return Answer(report_of(Identity(worker, "host", 1, worker), seats, "g"), 0, 0)
 
 
 @pytest.mark.parametrize(("delay", "moves"), [(1.2, False), (60, True)])
