@@ -1,18 +1,16 @@
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
-    AllVhosts,
-    Ignore,
-    Match,
-    MaxBacklog,
-    MinStandbys,
+    ALL_VHOSTS,
+    IGNORE,
+    MATCH,
+    MAX_BACKLOG,
+    MIN_STANDBYS,
+    STUCK_AFTER,
     QueueArguments,
-    StuckAfter,
     selection_of,
 )
 from sacctl.cli.terminal import run, show
@@ -27,19 +25,17 @@ from sacctl.status.logic.findings import Limits
 def check(
     broker: Broker,
     queues: QueueArguments = None,
-    min_standbys: MinStandbys = 1,
-    max_backlog: MaxBacklog = None,
-    stuck_after: StuckAfter = 60,
-    match: Match = None,
-    all_vhosts: AllVhosts = False,
-    ignore: Ignore = None,
-    definitions: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Check the queues in a definitions export, without connecting to a broker.",
-        ),
-    ] = None,
+    min_standbys: int = MIN_STANDBYS,
+    max_backlog: int | None = MAX_BACKLOG,
+    stuck_after: float = STUCK_AFTER,
+    match: tuple[str, ...] = MATCH,
+    all_vhosts: bool = ALL_VHOSTS,
+    ignore: tuple[str, ...] = IGNORE,
+    definitions: str | None = option(
+        None,
+        "Check the queues in a definitions export, without connecting to a broker.",
+        metavar="FILE",
+    ),
 ) -> int:
     """Check queues, as a monitoring plugin.
 
@@ -52,7 +48,7 @@ def check(
       sacctl check --definitions definitions.json
     """
     selection = selection_of(queues, match, all_vhosts)
-    limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
+    limits = Limits(min_standbys, max_backlog, stuck_after, ignore)
 
     if definitions is not None:
         return _check_file(definitions, selection, limits)

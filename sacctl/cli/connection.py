@@ -6,15 +6,15 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from sacctl.base.errors import BadUsage, SacctlError
+from sacctl.base.options import option
 from sacctl.base.text import printable
-from sacctl.cli.parsing import CONNECTING, duration, with_parameters
+from sacctl.cli.parsing import CONNECTING, with_group
 from sacctl.host.config import SecretFile, load_profile, read_profiles, usual_config
 from sacctl.rabbit.endpoints import Broker, Choices, Secret, resolve
 
@@ -46,95 +46,67 @@ def offer(find: Callable[[], Iterable[str]]) -> list[str]:
     return safe
 
 
-def _setting(name: str, metavar: str, help: str, **more: Any) -> Any:
+def _setting(name: str, metavar: str, help: str, **more: Any) -> str | None:
     variable = "SACCTL_" + name.upper().replace("-", "_")
-    return typer.Option(
-        f"--{name}", envvar=variable, metavar=metavar, help=help, rich_help_panel=CONNECTING, **more
-    )
+    return option(None, help, CONNECTING, envvar=variable, metavar=metavar, **more)
 
 
 def broker_from(
-    url: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="URL",
-            help="amqp[s]://user:password@host:port/vhost. Repeat it, or use commas, for a "
-            "cluster. The default is guest on localhost.  [env var: SACCTL_URL]",
-            rich_help_panel=CONNECTING,
-        ),
-    ] = None,
-    api: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="URL",
-            help="The management API. The default is the URL's host, at its port plus 10000.  "
-            "[env var: SACCTL_API]",
-            rich_help_panel=CONNECTING,
-        ),
-    ] = None,
-    vhost: Annotated[
-        str | None, _setting("vhost", "NAME", "Use this vhost, in place of the URL's.")
-    ] = None,
-    profile: Annotated[
-        str | None,
-        _setting(
-            "profile",
-            "NAME",
-            "Use this profile of the config file.",
-            autocompletion=profiles,
-        ),
-    ] = None,
-    config: Annotated[
-        str | None,
-        _setting(
-            "config", "FILE", "Read this config file, which may be sacctl's or rabbitmqadmin v2's."
-        ),
-    ] = None,
-    password_file: Annotated[
-        str | None, _setting("password-file", "FILE", "Read the password from this file.")
-    ] = None,
-    token_file: Annotated[
-        str | None, _setting("token-file", "FILE", "Read an OAuth 2 token from this file.")
-    ] = None,
-    ca_file: Annotated[
-        str | None, _setting("ca-file", "FILE", "Trust this CA, and no other.")
-    ] = None,
-    cert_file: Annotated[
-        str | None, _setting("cert-file", "FILE", "Present this client certificate.")
-    ] = None,
-    key_file: Annotated[
-        str | None, _setting("key-file", "FILE", "The private key of the client certificate.")
-    ] = None,
-    tls_server_name: Annotated[
-        str | None,
-        _setting(
-            "tls-server-name",
-            "NAME",
-            "Expect this name in the broker's certificate, in place of the host's.",
-        ),
-    ] = None,
-    external: Annotated[
-        bool,
-        typer.Option(
-            "--external",
-            envvar="SACCTL_EXTERNAL",
-            help="Log in with the client certificate.",
-            rich_help_panel=CONNECTING,
-        ),
-    ] = False,
-    api_timeout: Annotated[
-        float | None,
-        duration(
-            "How long one request to the management API may take.",
-            True,
-            envvar="SACCTL_API_TIMEOUT",
-            rich_help_panel=CONNECTING,
-        ),
-    ] = None,
+    url: tuple[str, ...] = option(
+        (),
+        "amqp[s]://user:password@host:port/vhost. Repeat it, or use commas, for a "
+        "cluster. The default is guest on localhost.  [env var: SACCTL_URL]",
+        CONNECTING,
+        metavar="URL",
+    ),
+    api: tuple[str, ...] = option(
+        (),
+        "The management API. The default is the URL's host, at its port plus 10000.  "
+        "[env var: SACCTL_API]",
+        CONNECTING,
+        metavar="URL",
+    ),
+    vhost: str | None = _setting("vhost", "NAME", "Use this vhost, in place of the URL's."),
+    profile: str | None = _setting(
+        "profile",
+        "NAME",
+        "Use this profile of the config file.",
+        autocompletion=profiles,
+    ),
+    config: str | None = _setting(
+        "config", "FILE", "Read this config file, which may be sacctl's or rabbitmqadmin v2's."
+    ),
+    password_file: str | None = _setting(
+        "password-file", "FILE", "Read the password from this file."
+    ),
+    token_file: str | None = _setting(
+        "token-file", "FILE", "Read an OAuth 2 token from this file."
+    ),
+    ca_file: str | None = _setting("ca-file", "FILE", "Trust this CA, and no other."),
+    cert_file: str | None = _setting("cert-file", "FILE", "Present this client certificate."),
+    key_file: str | None = _setting(
+        "key-file", "FILE", "The private key of the client certificate."
+    ),
+    tls_server_name: str | None = _setting(
+        "tls-server-name",
+        "NAME",
+        "Expect this name in the broker's certificate, in place of the host's.",
+    ),
+    external: bool = option(
+        False, "Log in with the client certificate.", CONNECTING, envvar="SACCTL_EXTERNAL"
+    ),
+    api_timeout: float | None = option(
+        None,
+        "How long one request to the management API may take.",
+        CONNECTING,
+        seconds=True,
+        positive=True,
+        envvar="SACCTL_API_TIMEOUT",
+    ),
 ) -> Broker:
-    def urls(flags: list[str] | None, variable: str) -> tuple[str, ...] | None:
+    def urls(flags: tuple[str, ...], variable: str) -> tuple[str, ...] | None:
         # Not through typer, which would split the variable at a password's spaces.
-        return tuple(flags or filter(None, [os.environ.get(variable)])) or None
+        return flags or tuple(filter(None, [os.environ.get(variable)])) or None
 
     def secret(file: str | None, what: str) -> Secret | None:
         return SecretFile(file, what) if file else os.environ.get(f"SACCTL_{what.upper()}") or None
@@ -170,13 +142,5 @@ def _refuse_tls_options(given: Choices) -> None:
 CONNECTION_OPTIONS = inspect.signature(broker_from).parameters
 
 
-def with_broker(verb: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Replace the verb's `broker` parameter by the options that describe one."""
-
-    @wraps(verb)
-    def command(**values: Any) -> int | None:
-        broker = broker_from(**{name: values.pop(name) for name in CONNECTION_OPTIONS})
-        return verb(broker=broker, **values)
-
-    own = [p for p in inspect.signature(verb).parameters.values() if p.name != "broker"]
-    return with_parameters(command, [*own, *CONNECTION_OPTIONS.values()])
+with_broker = with_group("broker", CONNECTION_OPTIONS.values(), broker_from)
+"""Replaces a verb's `broker` parameter by the options that describe one."""

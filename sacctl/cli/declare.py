@@ -1,54 +1,41 @@
 import json
-from typing import Annotated, Any, Literal
-
-import typer
+from typing import Any, Literal
 
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json, QueueArgument, queue_name
+from sacctl.cli.options import JSON, QueueArgument, queue_name
 from sacctl.cli.terminal import run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import MOST_PARTITIONS
 
-Arguments = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="KEY=VALUE", help="Give the new queue this argument. Repeat it for several."
-    ),
-]
-Partitions = Annotated[
-    int | None,
-    typer.Option(min=1, max=MOST_PARTITIONS, help="Make a partitioned group of this many queues."),
-]
+ARGUMENTS: tuple[str, ...] = option(
+    (), "Give the new queue this argument. Repeat it for several.", metavar="KEY=VALUE"
+)
+PARTITIONS: int | None = option(
+    None, "Make a partitioned group of this many queues.", min=1, max=MOST_PARTITIONS
+)
 
 
 @with_broker
 def declare(
     broker: Broker,
     queue: QueueArgument = None,
-    type: Annotated[
-        Literal["classic", "quorum"] | None,
-        typer.Option(help="The queue's type.  [default: the vhost's]"),
-    ] = None,
-    arg: Arguments = None,
-    bind: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="EXCHANGE[:KEY]",
-            help="Bind the queue to an existing exchange. Repeat it for several.",
-        ),
-    ] = None,
-    partitions: Partitions = None,
-    key: Annotated[
-        Literal["routing-key"] | None,
-        typer.Option(
-            help="With --partitions and --bind, confirm that each routing key names one entity."
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
-    ] = False,
-    as_json: Json = False,
+    type: Literal["classic", "quorum"] | None = option(
+        None, "The queue's type.  [default: the vhost's]"
+    ),
+    arg: tuple[str, ...] = ARGUMENTS,
+    bind: tuple[str, ...] = option(
+        (),
+        "Bind the queue to an existing exchange. Repeat it for several.",
+        metavar="EXCHANGE[:KEY]",
+    ),
+    partitions: int | None = PARTITIONS,
+    key: Literal["routing-key"] | None = option(
+        None, "With --partitions and --bind, confirm that each routing key names one entity."
+    ),
+    dry_run: bool = option(False, "Show what would change, and change nothing."),
+    as_json: bool = JSON,
 ) -> None:
     """Make a durable single-active-consumer queue. It is safe to run again.
 
@@ -69,9 +56,9 @@ def declare(
             "With keys like order.paid, one order's events would be spread out, and reordered.",
             "If each key names one entity, like order.17, and nothing else: add --key routing-key.",
         )
-    arguments = parse_arguments(arg or [])
+    arguments = parse_arguments(arg)
     wanted = operation.Declaration(
-        queue_name(queue), type, arguments, bind or [], partitions, dry_run=dry_run
+        queue_name(queue), type, arguments, list(bind), partitions, dry_run=dry_run
     )
     result = run(operation.declare(broker, wanted))
     target = result.target
@@ -101,7 +88,7 @@ def declare(
     show(f"  {json.dumps(result.arguments, ensure_ascii=False)}")
 
 
-def parse_arguments(pairs: list[str]) -> dict[str, Any]:
+def parse_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for key, value in map(parse_argument, pairs):
         if repr(arguments.setdefault(key, value)) != repr(value):  # To Python, 1 equals true.

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Yes, complete_queues
+from sacctl.cli.options import YES, complete_queues
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import check_name
@@ -18,15 +19,10 @@ def delete(
             metavar="QUEUE", autocompletion=complete_queues, help="The queue or group to delete."
         ),
     ],
-    force: Annotated[
-        bool,
-        typer.Option(
-            "--force",
-            help="Delete it even if it has messages or consumers, "
-            "or something sends to it by name.",
-        ),
-    ] = False,
-    yes: Yes = False,
+    force: bool = option(
+        False, "Delete it even if it has messages or consumers, or something sends to it by name."
+    ),
+    yes: bool = YES,
 ) -> None:
     """Delete a queue or a whole group. Its .held queues and its empty .parked queues go too.
 

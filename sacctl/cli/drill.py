@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-import typer
-
+from sacctl.base.options import option
 from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json
+from sacctl.cli.options import JSON
 from sacctl.cli.parsing import with_options
 from sacctl.cli.terminal import console, run, say, show, show_json, text
 from sacctl.cli.verify import EXIT_CODES
@@ -28,11 +27,8 @@ if TYPE_CHECKING:
 def drill(
     broker: Broker,
     chosen: dict[str, Any],
-    compare: Annotated[
-        bool,
-        typer.Option("--compare", help="Run the same load in all three modes, and compare them."),
-    ] = False,
-    as_json: Json = False,
+    compare: bool = option(False, "Run the same load in all three modes, and compare them."),
+    as_json: bool = JSON,
 ) -> int:
     """Prove that order survives failure. It breaks real workers on a temporary queue.
 

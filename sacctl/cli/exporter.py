@@ -2,18 +2,18 @@ from typing import Annotated
 
 import typer
 
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
-    AllVhosts,
-    Ignore,
-    Match,
-    MaxBacklog,
-    MinStandbys,
+    ALL_VHOSTS,
+    IGNORE,
+    MATCH,
+    MAX_BACKLOG,
+    MIN_STANDBYS,
+    STUCK_AFTER,
     QueueArguments,
-    StuckAfter,
     selection_of,
 )
-from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.rabbit.endpoints import Broker
 from sacctl.status.logic.findings import Limits
@@ -32,27 +32,23 @@ def exporter(
         ),
     ],
     queues: QueueArguments = None,
-    events: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|-",
-            help="Append each change to this file, as JSON. - writes them to stderr, "
-            "in place of the text.",
-        ),
-    ] = None,
-    match: Match = None,
-    all_vhosts: AllVhosts = False,
-    ignore: Ignore = None,
-    min_standbys: MinStandbys = 1,
-    max_backlog: MaxBacklog = None,
-    stuck_after: StuckAfter = 60,
-    interval: Annotated[
-        float | None,
-        duration(
-            "The pause between two polls of the broker.  [default: 2s, or 5s for over 20 queues]",
-            True,
-        ),
-    ] = None,
+    events: str | None = option(
+        None,
+        "Append each change to this file, as JSON. - writes them to stderr, in place of the text.",
+        metavar="FILE|-",
+    ),
+    match: tuple[str, ...] = MATCH,
+    all_vhosts: bool = ALL_VHOSTS,
+    ignore: tuple[str, ...] = IGNORE,
+    min_standbys: int = MIN_STANDBYS,
+    max_backlog: int | None = MAX_BACKLOG,
+    stuck_after: float = STUCK_AFTER,
+    interval: float | None = option(
+        None,
+        "The pause between two polls of the broker.  [default: 2s, or 5s for over 20 queues]",
+        seconds=True,
+        positive=True,
+    ),
 ) -> None:
     """Watch queues, and serve Prometheus metrics. With no QUEUE, watch every SAC queue.
 
@@ -70,7 +66,7 @@ def exporter(
     from sacctl.status.exporter import Watcher
 
     selection = selection_of(queues, match, all_vhosts)
-    limits = Limits(min_standbys, max_backlog, stuck_after, tuple(ignore or ()))
+    limits = Limits(min_standbys, max_backlog, stuck_after, ignore)
     listening, journal = listen_on(listen), Journal(None, None, events, MOST_WAITING_EVENTS)
     watcher = Watcher(broker, selection, limits, interval, journal)
 

@@ -1,13 +1,18 @@
 import sys
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from sacctl.base.errors import AnswerIsNo, BadUsage
+from sacctl.base.options import option
 from sacctl.base.text import shell_line
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import DryRun, QueueArgument, Yes, at_most_one, complete_workers, queue_name
-from sacctl.cli.parsing import duration
+from sacctl.cli.options import (
+    DRY_RUN,
+    YES,
+    QueueArgument,
+    at_most_one,
+    complete_workers,
+    queue_name,
+)
 from sacctl.cli.terminal import confirm, console, run, say, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.status.logic.status import Status
@@ -20,38 +25,29 @@ if TYPE_CHECKING:
 def handover(
     broker: Broker,
     queue: QueueArgument = None,
-    to: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", autocompletion=complete_workers, help="Give the role to this standby."
-        ),
-    ] = None,
-    leaver: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="NAME",
-            autocompletion=complete_workers,
-            help="On a queue, refuse unless this consumer is active. On a group, "
-            "move all partitions away from this worker.",
-        ),
-    ] = None,
-    force: Annotated[
-        bool,
-        typer.Option(
-            "--force", help="Close the active consumer's connection if it will not step aside."
-        ),
-    ] = False,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    timeout: Annotated[
-        float | None,
-        duration(
-            "How long the active consumer gets to finish its message.  [default: "
-            "60s for a worker, else 10s]",
-            True,
-        ),
-    ] = None,
+    to: str | None = option(
+        None, "Give the role to this standby.", metavar="NAME", autocompletion=complete_workers
+    ),
+    leaver: str | None = option(
+        None,
+        "On a queue, refuse unless this consumer is active. On a group, "
+        "move all partitions away from this worker.",
+        flag="--from",
+        metavar="NAME",
+        autocompletion=complete_workers,
+    ),
+    force: bool = option(
+        False, "Close the active consumer's connection if it will not step aside."
+    ),
+    yes: bool = YES,
+    dry_run: bool = DRY_RUN,
+    timeout: float | None = option(
+        None,
+        "How long the active consumer gets to finish its message.  [default: "
+        "60s for a worker, else 10s]",
+        seconds=True,
+        positive=True,
+    ),
 ) -> None:
     """Move the active role to a standby. It keeps order, and confirms who took over.
 

@@ -12,7 +12,7 @@ import typer
 
 from sacctl.base.errors import BadUsage, Bug, SacctlError
 from sacctl.base.text import printable
-from sacctl.cli.parsing import Root, Verb, VerbWithCommand
+from sacctl.cli.parsing import Root, Verb, VerbWithCommand, for_typer
 from sacctl.host.command_line import blank_secrets
 
 VERBS = (
@@ -59,7 +59,9 @@ def build_app(verbs: tuple[str, ...]) -> typer.Typer:
     app.callback()(_root)
     for verb in verbs:
         function = getattr(import_module(f"sacctl.cli.{verb}"), verb)
-        app.command(cls=VerbWithCommand if verb in ("consume", "sandbox") else Verb)(function)
+        app.command(cls=VerbWithCommand if verb in ("consume", "sandbox") else Verb)(
+            for_typer(function)
+        )
     return app
 
 

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden
+from sacctl.base.options import option
 from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
-from sacctl.cli.declare import Arguments, Partitions, parse_arguments
-from sacctl.cli.options import DryRun, Json, Yes, at_most_one, complete_queues
-from sacctl.cli.parsing import duration, warn_unused
+from sacctl.cli.declare import ARGUMENTS, PARTITIONS, parse_arguments
+from sacctl.cli.options import DRY_RUN, JSON, YES, at_most_one, complete_queues
+from sacctl.cli.parsing import warn_unused
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
 from sacctl.lifecycle.migrate.abort import Aborted
 from sacctl.lifecycle.migrate.plan import Plan
@@ -65,41 +66,32 @@ def migrate(
             metavar="NEW", help="The name of the queue or group that is to take its place."
         ),
     ],
-    type: Annotated[
-        Literal["classic", "quorum"] | None,
-        typer.Option(help="The type of NEW.  [default: that of OLD]"),
-    ] = None,
-    arg: Arguments = None,
-    partitions: Partitions = None,
-    key: Annotated[
-        Literal["routing-key"] | None,
-        typer.Option(help="If NEW is a group, confirm that each routing key names one entity."),
-    ] = None,
-    watch_for: Annotated[
-        float,
-        duration(
-            "First watch for this long for publishers that send to OLD by name. 0 skips that."
-        ),
-    ] = WATCH,
-    timeout: Annotated[
-        float | None,
-        duration("Exit 1 after this long. The same command then goes on from there.", True),
-    ] = None,
-    abort: Annotated[
-        bool,
-        typer.Option(
-            "--abort", help="Undo an unfinished migration, and give OLD its traffic back."
-        ),
-    ] = False,
-    force: Annotated[
-        bool,
-        typer.Option(
-            "--force", help="Go on even where messages may be lost or, with --abort, reordered."
-        ),
-    ] = False,
-    dry_run: DryRun = False,
-    yes: Yes = False,
-    as_json: Json = False,
+    type: Literal["classic", "quorum"] | None = option(
+        None, "The type of NEW.  [default: that of OLD]"
+    ),
+    arg: tuple[str, ...] = ARGUMENTS,
+    partitions: int | None = PARTITIONS,
+    key: Literal["routing-key"] | None = option(
+        None, "If NEW is a group, confirm that each routing key names one entity."
+    ),
+    watch_for: float = option(
+        WATCH,
+        "First watch for this long for publishers that send to OLD by name. 0 skips that.",
+        seconds=True,
+    ),
+    timeout: float | None = option(
+        None,
+        "Exit 1 after this long. The same command then goes on from there.",
+        seconds=True,
+        positive=True,
+    ),
+    abort: bool = option(False, "Undo an unfinished migration, and give OLD its traffic back."),
+    force: bool = option(
+        False, "Go on even where messages may be lost or, with --abort, reordered."
+    ),
+    dry_run: bool = DRY_RUN,
+    yes: bool = YES,
+    as_json: bool = JSON,
 ) -> None:
     """Move a queue's traffic to a new SAC queue or group. Publishers go on, and order is kept.
 
@@ -117,7 +109,7 @@ def migrate(
     if force and watch_for not in (0, WATCH):
         warn_unused("--watch-for", "with --force")
     require_terminal(yes or dry_run)
-    arguments = parse_arguments(arg or [])
+    arguments = parse_arguments(arg)
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
     ends = Queue(old, broker.vhost), Queue(new, broker.vhost)
     job = _Job(broker, *ends, force, dry_run, yes, as_json)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import option
 from sacctl.cli.connection import CONNECTION_OPTIONS, PATIENCE, broker_from, offer
-from sacctl.cli.parsing import duration
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection, check_name
 
@@ -48,9 +48,7 @@ def _ask(broker: Broker, question: "Callable[[Management], Coroutine[Any, Any, T
 
 
 def _broker(ctx: typer.Context) -> Broker:
-    return broker_from(
-        **{name: ctx.params[name] for name in CONNECTION_OPTIONS if name in ctx.params}
-    )
+    return broker_from(**{name: ctx.params.get(name) for name in CONNECTION_OPTIONS})  # type: ignore[arg-type]
 
 
 QueueArgument = Annotated[
@@ -72,44 +70,31 @@ QueueArguments = Annotated[
         show_default=False,
     ),
 ]
-Match = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="GLOB",
-        help="Select the SAC queues and groups whose names match. Repeat it for several.",
-    ),
-]
-Ignore = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="CODE", help="Leave out the finding with this code. Repeat it for several."
-    ),
-]
-MinStandbys = Annotated[
-    int, typer.Option(min=0, help="Warn if there are fewer standbys than this.")
-]
-MaxBacklog = Annotated[
-    int | None, typer.Option(min=0, help="Warn if more messages than this are ready.")
-]
-StuckAfter = Annotated[
-    float, duration("Call a consumer stuck when it has not acked for this long.", True)
-]
-AllVhosts = Annotated[
-    bool, typer.Option("--all-vhosts", help="With no QUEUE, look in every vhost.")
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MATCH: tuple[str, ...] = option(
+    (), "Select the SAC queues and groups whose names match. Repeat it for several.", metavar="GLOB"
+)
+IGNORE: tuple[str, ...] = option(
+    (), "Leave out the finding with this code. Repeat it for several.", metavar="CODE"
+)
+MIN_STANDBYS = option(1, "Warn if there are fewer standbys than this.", min=0)
+MAX_BACKLOG: int | None = option(None, "Warn if more messages than this are ready.", min=0)
+STUCK_AFTER: float = option(
+    60, "Call a consumer stuck when it has not acked for this long.", seconds=True, positive=True
+)
+ALL_VHOSTS = option(False, "With no QUEUE, look in every vhost.")
+DRY_RUN = option(False, "Show the plan, and change nothing.")
+YES = option(False, "Do not ask for confirmation.", flag="--yes -y")
+JSON = option(False, "Print the result as JSON.", flag="--json")
 
 
 def queue_name(queue: str | None) -> str:
     return DEFAULT_QUEUE if queue is None else check_name(queue)
 
 
-def selection_of(queues: list[str] | None, match: list[str] | None, all_vhosts: bool) -> Selection:
+def selection_of(queues: list[str] | None, match: tuple[str, ...], all_vhosts: bool) -> Selection:
     # Not through typer, which would split the variable at a name's spaces.
     names = queues or ([] if match else list(filter(None, [os.environ.get("SACCTL_QUEUE")])))
-    return Selection(tuple(dict.fromkeys(map(check_name, names))), tuple(match or ()), all_vhosts)
+    return Selection(tuple(dict.fromkeys(map(check_name, names))), match, all_vhosts)
 
 
 def at_most_one(**flags: object) -> None:

@@ -1,12 +1,10 @@
 import getpass
 import socket
-from typing import Annotated
 
-import typer
-
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json, QueueArgument, Yes, queue_name
-from sacctl.cli.peek import Force, Held, Prefetch
+from sacctl.cli.options import JSON, YES, QueueArgument, queue_name
+from sacctl.cli.peek import FORCE, HELD, PREFETCH
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import parked_name
@@ -16,20 +14,18 @@ from sacctl.rabbit.queues import parked_name
 def park(
     broker: Broker,
     queue: QueueArgument = None,
-    identity: Annotated[
-        str | None,
-        typer.Option(
-            "--id", metavar="ID", help="Park the message only if it has this id, as peek shows it."
-        ),
-    ] = None,
-    held: Held = None,
-    reason: Annotated[
-        str, typer.Option(help="Why it is parked. This is kept with the message.")
-    ] = "parked by hand",
-    prefetch: Prefetch = None,
-    force: Force = False,
-    yes: Yes = False,
-    as_json: Json = False,
+    identity: str | None = option(
+        None,
+        "Park the message only if it has this id, as peek shows it.",
+        flag="--id",
+        metavar="ID",
+    ),
+    held: str | None = HELD,
+    reason: str = option("parked by hand", "Why it is parked. This is kept with the message."),
+    prefetch: int | None = PREFETCH,
+    force: bool = FORCE,
+    yes: bool = YES,
+    as_json: bool = JSON,
 ) -> None:
     """Move a queue's first message to QUEUE.parked. The others can then go on.
 

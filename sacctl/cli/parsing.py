@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, fields
-from functools import partial, wraps
+from functools import partial, update_wrapper
 from inspect import Parameter, Signature, signature
 from itertools import pairwise
 from types import GenericAlias
@@ -64,59 +64,85 @@ def warn_unused(option: str, when: str) -> None:
     say(f"warning: {option} has no effect {when}")
 
 
-def duration(help: str, positive: bool = False, *flags: str, **more: Any) -> Any:
-    def parse(text: str | float) -> float:
-        try:
-            seconds = parse_duration(str(text))
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-        if positive and not seconds:
-            raise typer.BadParameter("it has to be longer than 0")
-        return seconds
+def for_typer(verb: VerbFunction) -> VerbFunction:
+    """Turn each parameter whose default is an `option` into what typer expects."""
+    parameters = signature(verb).parameters.values()
+    repeatable = {each.name for each in parameters if get_origin(each.annotation) is tuple}
 
-    return typer.Option(*flags, parser=parse, metavar="DURATION", help=help, **more)
+    def call(**values: Any) -> int | None:
+        return verb(**values | {name: tuple(values[name] or ()) for name in repeatable})
+
+    return _wrapping(verb, call, map(_typer_parameter, parameters))
 
 
-def with_parameters(verb: VerbFunction, parameters: Iterable[Parameter]) -> VerbFunction:
-    """Tell typer, which reads a function's signature, that the verb takes these parameters."""
-    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters]
-    verb.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    verb.__annotations__ = {each.name: each.annotation for each in parameters}
-    return verb
-
-
-def with_options(declared: type) -> Callable[[VerbFunction], VerbFunction]:
-    """Add the options that a dataclass declares. The verb gets their values as `chosen`."""
-    options = [_parameter_for(each) for each in fields(declared) if each.metadata]
+def with_group(
+    name: str, options: Iterable[Parameter], make: Callable[..., object]
+) -> Callable[[VerbFunction], VerbFunction]:
+    """Replace a verb's parameter by several options, from whose values `make` makes it."""
+    group = list(options)
 
     def decorate(verb: VerbFunction) -> VerbFunction:
-        @wraps(verb)
-        def command(**values: Any) -> int | None:
-            given = {each.name: v for each in options if (v := values.pop(each.name)) is not None}
-            chosen = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
-            return verb(chosen=chosen, **values)
+        def call(**values: Any) -> int | None:
+            made = make(**{each.name: values.pop(each.name) for each in group})
+            return verb(**values, **{name: made})
 
-        own = list(signature(verb).parameters.values())
-        place = [each.name for each in own].index("chosen")
-        return with_parameters(command, [*own[:place], *options, *own[place + 1 :]])
+        own = dict(signature(verb).parameters)
+        place = list(own).index(name) or len(own)  # The first parameter's options are shown last.
+        del own[name]
+        rest = list(own.values())
+        return _wrapping(verb, call, [*rest[:place], *group, *rest[place:]])
 
     return decorate
 
 
-def _parameter_for(option: "Field[Any]") -> Parameter:
-    settings, default = dict(option.metadata), option.default
-    kind: Any = option.type
-    flag = settings.pop("flag", "--" + option.name.replace("_", "-"))
+def with_options(declared: type) -> Callable[[VerbFunction], VerbFunction]:
+    """Add a dataclass's options. The verb gets those that have a value, as `chosen`."""
+    options = (
+        Parameter(each.name, Parameter.KEYWORD_ONLY, default=each, annotation=each.type)
+        for each in fields(declared)
+        if each.metadata
+    )
+    return with_group(
+        "chosen", options, lambda **values: {k: v for k, v in values.items() if v not in (None, ())}
+    )
+
+
+def _wrapping(
+    verb: VerbFunction, call: VerbFunction, parameters: Iterable[Parameter]
+) -> VerbFunction:
+    named = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters]
+    update_wrapper(call, verb)
+    call.__signature__ = Signature(named)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in named}
+    return call
+
+
+def _typer_parameter(parameter: Parameter) -> Parameter:
+    if not isinstance(option := parameter.default, Field):
+        return parameter
+    settings, kind, default = dict(option.metadata), parameter.annotation, option.default
+    flags = settings.pop("flag", "--" + parameter.name.replace("_", "-")).split()
     if get_origin(kind) is tuple:
         kind, default = GenericAlias(list, get_args(kind)[0]) | None, None
     if settings.pop("computed", False):
         kind, default = kind | None, None
     if settings.pop("seconds", False):
-        about = duration(settings.pop("help"), settings.pop("positive", False), flag, **settings)
-    else:
-        about = typer.Option(flag, **settings)
-    annotation = Annotated[kind, about]
-    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        settings |= {
+            "metavar": "DURATION",
+            "parser": partial(_seconds, settings.pop("positive", False)),
+        }
+    about = typer.Option(*flags, **settings)
+    return parameter.replace(default=default, annotation=Annotated[kind, about])
+
+
+def _seconds(must_be_positive: bool, text: str | float) -> float:
+    try:
+        seconds = parse_duration(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if must_be_positive and not seconds:
+        raise typer.BadParameter("it has to be longer than 0")
+    return seconds
 
 
 def _validating_only_where_needed(parameters: list[Any]) -> list[Any]:

@@ -1,44 +1,33 @@
-from typing import Annotated
-
-import typer
-
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
+from sacctl.cli.options import JSON, YES, QueueArgument, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.returns import LARGEST_PREFETCH
 
-Prefetch = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        max=LARGEST_PREFETCH,
-        help="The prefetch of the queue's consumers. Give it if sacctl asks for it.",
-    ),
-]
-Force = Annotated[
-    bool,
-    typer.Option("--force", help="Close the connections of consumers that will not step aside."),
-]
-Held = Annotated[
-    str | None,
-    typer.Option(
-        metavar="KEY", help="Take this key's first held message, in place of the queue's first."
-    ),
-]
+PREFETCH: int | None = option(
+    None,
+    "The prefetch of the queue's consumers. Give it if sacctl asks for it.",
+    min=1,
+    max=LARGEST_PREFETCH,
+)
+FORCE = option(False, "Close the connections of consumers that will not step aside.")
+HELD: str | None = option(
+    None, "Take this key's first held message, in place of the queue's first.", metavar="KEY"
+)
 
 
 @with_broker
 def peek(
     broker: Broker,
     queue: QueueArgument = None,
-    count: Annotated[int, typer.Option(min=1, max=1000, help="Show up to this many messages.")] = 1,
-    held: Held = None,
-    prefetch: Prefetch = None,
-    force: Force = False,
-    yes: Yes = False,
-    as_json: Json = False,
+    count: int = option(1, "Show up to this many messages.", min=1, max=1000),
+    held: str | None = HELD,
+    prefetch: int | None = PREFETCH,
+    force: bool = FORCE,
+    yes: bool = YES,
+    as_json: bool = JSON,
 ) -> None:
     """Show the first messages of a queue. The queue keeps them, in their order.
 

@@ -2,16 +2,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from sacctl.base.durations import format_duration
 from sacctl.base.errors import BadUsage, SacctlError
+from sacctl.base.options import option
 from sacctl.base.text import as_ranges, counted
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json, QueueArgument, Yes, at_most_one, queue_name
-from sacctl.cli.parsing import duration
+from sacctl.cli.options import JSON, YES, QueueArgument, at_most_one, queue_name
 from sacctl.cli.terminal import can_ask, confirm, progress, run, say, show, show_json
 from sacctl.host.textfiles import stdin_may_bring_input
 from sacctl.rabbit.endpoints import Broker
@@ -25,42 +25,27 @@ if TYPE_CHECKING:
 def publish(
     broker: Broker,
     queue: QueueArgument = None,
-    count: Annotated[
-        int | None,
-        typer.Option(min=1, max=2**31 - 1, help="Send this many test messages.  [default: 100]"),
-    ] = None,
-    rate: Annotated[
-        float | None,
-        typer.Option(
-            min=0.001, metavar="PER_SECOND", help="Send at most this many messages a second."
-        ),
-    ] = None,
-    size: Annotated[
-        int,
-        typer.Option(
-            min=0, max=LARGEST_BODY, metavar="BYTES", help="Pad the test messages to this size."
-        ),
-    ] = 0,
-    keys: Annotated[
-        int | None, typer.Option(min=1, help="Spread the test messages over this many keys.")
-    ] = None,
-    lines: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|-", help="Send each line of this file as a message. - is stdin."
-        ),
-    ] = None,
-    key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FIELD", help="With --lines to a group, use this JSON field as the routing key."
-        ),
-    ] = None,
-    timeout: Annotated[
-        float, duration("Give up if the broker confirms nothing for this long.", True)
-    ] = 8,
-    yes: Yes = False,
-    as_json: Json = False,
+    count: int | None = option(
+        None, "Send this many test messages.  [default: 100]", min=1, max=2**31 - 1
+    ),
+    rate: float | None = option(
+        None, "Send at most this many messages a second.", min=0.001, metavar="PER_SECOND"
+    ),
+    size: int = option(
+        0, "Pad the test messages to this size.", min=0, max=LARGEST_BODY, metavar="BYTES"
+    ),
+    keys: int | None = option(None, "Spread the test messages over this many keys.", min=1),
+    lines: str | None = option(
+        None, "Send each line of this file as a message. - is stdin.", metavar="FILE|-"
+    ),
+    key: str | None = option(
+        None, "With --lines to a group, use this JSON field as the routing key.", metavar="FIELD"
+    ),
+    timeout: float = option(
+        8, "Give up if the broker confirms nothing for this long.", seconds=True, positive=True
+    ),
+    yes: bool = YES,
+    as_json: bool = JSON,
 ) -> None:
     """Send test messages or lines, in order and confirmed.
 

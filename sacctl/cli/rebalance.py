@@ -1,11 +1,9 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
+from sacctl.base.options import option
 from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import DryRun, QueueArgument, complete_workers, queue_name
-from sacctl.cli.parsing import duration
+from sacctl.cli.options import DRY_RUN, QueueArgument, complete_workers, queue_name
 from sacctl.cli.terminal import run, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import ASIDE, REGULAR
@@ -19,16 +17,14 @@ if TYPE_CHECKING:
 def rebalance(
     broker: Broker,
     queue: QueueArgument = None,
-    include: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            autocompletion=complete_workers,
-            help="Bring back a worker that `handover --from` has emptied.",
-        ),
-    ] = None,
-    dry_run: DryRun = False,
-    timeout: Annotated[float, duration("Exit 1 after this long.", True)] = 60,
+    include: str | None = option(
+        None,
+        "Bring back a worker that `handover --from` has emptied.",
+        metavar="NAME",
+        autocompletion=complete_workers,
+    ),
+    dry_run: bool = DRY_RUN,
+    timeout: float = option(60, "Exit 1 after this long.", seconds=True, positive=True),
 ) -> None:
     """Spread a group's partitions evenly over its workers.
 

@@ -1,13 +1,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, SacctlError
+from sacctl.base.options import option
 from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import DryRun, Json, QueueArgument, Yes, at_most_one, queue_name
+from sacctl.cli.options import DRY_RUN, JSON, YES, QueueArgument, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
 from sacctl.messages.replay import Request
 from sacctl.rabbit.endpoints import Broker
@@ -27,49 +26,31 @@ MOST_ORIGINS = 20
 def replay(
     broker: Broker,
     queue: QueueArgument = None,
-    source: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="QUEUE",
-            help="Send back the dead letters in this queue, in place of parked messages.",
-        ),
-    ] = None,
-    died_on: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="QUEUE",
-            help="With --from, also send the messages that died on this other queue.",
-        ),
-    ] = None,
-    count: Annotated[
-        int | None, typer.Option(min=1, help="Send only the first N messages.")
-    ] = None,
-    unknown_origin: Annotated[
-        bool,
-        typer.Option(
-            "--unknown-origin",
-            help="With --from, also send the messages that do not show which queue they came from.",
-        ),
-    ] = False,
-    identities: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--id",
-            metavar="ID",
-            help="Send only the message with this id, as peek shows it. Repeat it for several.",
-        ),
-    ] = None,
-    force: Annotated[
-        bool,
-        typer.Option(
-            "--force",
-            help="Send them even if the queue is blocked, their key is held, or they may expire.",
-        ),
-    ] = False,
-    dry_run: DryRun = False,
-    yes: Yes = False,
-    as_json: Json = False,
+    source: str | None = option(
+        None,
+        "Send back the dead letters in this queue, in place of parked messages.",
+        flag="--from",
+        metavar="QUEUE",
+    ),
+    died_on: tuple[str, ...] = option(
+        (), "With --from, also send the messages that died on this other queue.", metavar="QUEUE"
+    ),
+    count: int | None = option(None, "Send only the first N messages.", min=1),
+    unknown_origin: bool = option(
+        False, "With --from, also send the messages that do not show which queue they came from."
+    ),
+    identities: tuple[str, ...] = option(
+        (),
+        "Send only the message with this id, as peek shows it. Repeat it for several.",
+        flag="--id",
+        metavar="ID",
+    ),
+    force: bool = option(
+        False, "Send them even if the queue is blocked, their key is held, or they may expire."
+    ),
+    dry_run: bool = DRY_RUN,
+    yes: bool = YES,
+    as_json: bool = JSON,
 ) -> None:
     """Send parked messages or dead letters back. They go to the tail of their queue.
 
@@ -95,9 +76,9 @@ def replay(
     request = Request(
         name,
         source,
-        tuple(died_on or ()),
+        died_on,
         count,
-        tuple(dict.fromkeys(identities or ())),
+        tuple(dict.fromkeys(identities)),
         dry_run,
         force,
         unknown_origin,

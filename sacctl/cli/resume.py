@@ -1,9 +1,6 @@
-from typing import Annotated
-
-import typer
-
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import Json, QueueArguments, selection_of
+from sacctl.cli.options import JSON, QueueArguments, selection_of
 from sacctl.cli.terminal import run, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection
@@ -14,11 +11,8 @@ from sacctl.status.logic.observation import Observation
 def resume(
     broker: Broker,
     queues: QueueArguments = None,
-    accept_loss: Annotated[
-        bool,
-        typer.Option("--accept-loss", help="Go on although held messages are missing."),
-    ] = False,
-    as_json: Json = False,
+    accept_loss: bool = option(False, "Go on although held messages are missing."),
+    as_json: bool = JSON,
 ) -> None:
     """Let a queue that has lost held messages go on.
 
@@ -29,7 +23,7 @@ def resume(
     from sacctl.roles import resume as operation
     from sacctl.status.survey import surveying
 
-    names = selection_of(queues, None, False).names or (DEFAULT_QUEUE,)
+    names = selection_of(queues, (), False).names or (DEFAULT_QUEUE,)
 
     async def go() -> list[Observation]:
         async with surveying(broker, Selection(names)) as survey:

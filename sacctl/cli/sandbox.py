@@ -1,10 +1,10 @@
 import os
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import option
 from sacctl.cli.terminal import run, say
 from sacctl.host.config import read_text
 from sacctl.host.programs import require_linux
@@ -12,13 +12,10 @@ from sacctl.host.programs import require_linux
 
 def sandbox(
     ctx: typer.Context,
-    nodes: Annotated[
-        int, typer.Option(metavar="1|3", help="Start one node, or a cluster of three.")
-    ] = 1,
-    broker_config: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Add this file's lines to each node's rabbitmq.conf."),
-    ] = None,
+    nodes: int = option(1, "Start one node, or a cluster of three.", metavar="1|3"),
+    broker_config: str | None = option(
+        None, "Add this file's lines to each node's rabbitmq.conf.", metavar="FILE"
+    ),
 ) -> int:
     """Start a private, throwaway RabbitMQ. It lasts as long as `-- COMMAND`, or your shell.
 

@@ -1,19 +1,17 @@
 import sys
 import time
 from contextlib import nullcontext
-from typing import Annotated
-
-import typer
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import (
-    AllVhosts,
-    Ignore,
-    Json,
-    Match,
+    ALL_VHOSTS,
+    IGNORE,
+    JSON,
+    MATCH,
+    STUCK_AFTER,
     QueueArguments,
-    StuckAfter,
     at_most_one,
     selection_of,
 )
@@ -29,26 +27,17 @@ from sacctl.status.logic.status import Status, worst_first
 def status(
     broker: Broker,
     queues: QueueArguments = None,
-    as_json: Json = False,
-    active: Annotated[
-        bool, typer.Option("--active", help="Print only the active consumer's name.")
-    ] = False,
-    prometheus: Annotated[
-        bool, typer.Option("--prometheus", help="Print Prometheus metrics.")
-    ] = False,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Keep the view up to date, until Ctrl-C.")
-    ] = False,
-    no_wait: Annotated[
-        bool,
-        typer.Option(
-            "--no-wait", help="Answer at once, even if the active consumer is not confirmed yet."
-        ),
-    ] = False,
-    match: Match = None,
-    all_vhosts: AllVhosts = False,
-    ignore: Ignore = None,
-    stuck_after: StuckAfter = 60,
+    as_json: bool = JSON,
+    active: bool = option(False, "Print only the active consumer's name."),
+    prometheus: bool = option(False, "Print Prometheus metrics."),
+    watch: bool = option(False, "Keep the view up to date, until Ctrl-C."),
+    no_wait: bool = option(
+        False, "Answer at once, even if the active consumer is not confirmed yet."
+    ),
+    match: tuple[str, ...] = MATCH,
+    all_vhosts: bool = ALL_VHOSTS,
+    ignore: tuple[str, ...] = IGNORE,
+    stuck_after: float = STUCK_AFTER,
 ) -> int | None:
     """Show who is active, who waits, and what is wrong. With no QUEUE, list every SAC queue.
 
@@ -65,7 +54,7 @@ def status(
     at_most_one(json=as_json, active=active, prometheus=prometheus)
     at_most_one(watch=watch, active=active, prometheus=prometheus)
     selection = selection_of(queues, match, all_vhosts)
-    name, limits = selection.only_name, Limits(stuck_after=stuck_after, ignored=tuple(ignore or ()))
+    name, limits = selection.only_name, Limits(stuck_after=stuck_after, ignored=ignore)
     if name is None and active:
         raise BadUsage("--active needs one QUEUE", "Name one, or set SACCTL_QUEUE.")
     for_people = not (as_json or active or prometheus)

@@ -3,7 +3,8 @@ from typing import Annotated
 import typer
 
 from sacctl.base.errors import BadUsage
-from sacctl.cli.options import Json
+from sacctl.base.options import option
+from sacctl.cli.options import JSON
 from sacctl.cli.terminal import console, show_json
 
 EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
@@ -16,45 +17,32 @@ def verify(
             metavar="LOG", help="The logs of every consumer, and any --events files. - is stdin."
         ),
     ],
-    strict: Annotated[
-        bool, typer.Option("--strict", help="Also fail if a message was handled twice.")
-    ] = False,
-    seq: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FIELD", help="The header or JSON field that numbers an application's messages."
-        ),
-    ] = None,
-    key: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIELD",
-            help="The field within which those numbers count up, such as an account's id. "
-            "Repeat it for several.",
-        ),
-    ] = None,
-    time: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FIELD",
-            help="Read an application's own JSON logs, which have their time in this field.",
-        ),
-    ] = None,
-    consumer: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FIELD",
-            help="With --time, the field that names the consumer.  [default: the pod or file]",
-        ),
-    ] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIELD=VALUE",
-            help="With --time, count only the lines that have this value. Repeat it for several.",
-        ),
-    ] = None,
-    as_json: Json = False,
+    strict: bool = option(False, "Also fail if a message was handled twice."),
+    seq: str | None = option(
+        None, "The header or JSON field that numbers an application's messages.", metavar="FIELD"
+    ),
+    key: tuple[str, ...] = option(
+        (),
+        "The field within which those numbers count up, such as an account's id. "
+        "Repeat it for several.",
+        metavar="FIELD",
+    ),
+    time: str | None = option(
+        None,
+        "Read an application's own JSON logs, which have their time in this field.",
+        metavar="FIELD",
+    ),
+    consumer: str | None = option(
+        None,
+        "With --time, the field that names the consumer.  [default: the pod or file]",
+        metavar="FIELD",
+    ),
+    where: tuple[str, ...] = option(
+        (),
+        "With --time, count only the lines that have this value. Repeat it for several.",
+        metavar="FIELD=VALUE",
+    ),
+    as_json: bool = JSON,
 ) -> int:
     """Check consumers' logs for lost and reordered messages.
 
@@ -74,7 +62,7 @@ def verify(
     if time is None and consumer is None and not where:
         history = read_history(logs, seq, key)
     elif seq and time:
-        fields = Fields(seq, time, key, consumer, _patterns(where or []))
+        fields = Fields(seq, time, key, consumer, _patterns(where))
         history = read_application_history(logs, fields)
     else:
         raise BadUsage(
@@ -91,7 +79,7 @@ def verify(
     return EXIT_CODES[judgement.verdict]
 
 
-def _patterns(conditions: list[str]) -> dict[str, list[str]]:
+def _patterns(conditions: tuple[str, ...]) -> dict[str, list[str]]:
     patterns: dict[str, list[str]] = {}
     for condition in conditions:
         name, equals, pattern = condition.partition("=")

@@ -1,10 +1,6 @@
-from typing import Annotated
-
-import typer
-
+from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import QueueArgument, at_most_one, complete_workers, queue_name
-from sacctl.cli.parsing import duration
 from sacctl.cli.terminal import run
 from sacctl.rabbit.endpoints import Broker
 
@@ -13,24 +9,13 @@ from sacctl.rabbit.endpoints import Broker
 def wait(
     broker: Broker,
     queue: QueueArgument = None,
-    active: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            autocompletion=complete_workers,
-            help="Wait until this consumer is active.",
-        ),
-    ] = None,
-    any_active: Annotated[
-        bool, typer.Option("--any-active", help="Wait until any consumer is active.")
-    ] = False,
-    standbys: Annotated[
-        int | None, typer.Option(min=0, help="Wait until there are at least this many standbys.")
-    ] = None,
-    drained: Annotated[
-        bool, typer.Option("--drained", help="Wait until no message is ready, unacked or held.")
-    ] = False,
-    timeout: Annotated[float, duration("Exit 1 after this long.")] = 60,
+    active: str | None = option(
+        None, "Wait until this consumer is active.", metavar="NAME", autocompletion=complete_workers
+    ),
+    any_active: bool = option(False, "Wait until any consumer is active."),
+    standbys: int | None = option(None, "Wait until there are at least this many standbys.", min=0),
+    drained: bool = option(False, "Wait until no message is ready, unacked or held."),
+    timeout: float = option(60, "Exit 1 after this long.", seconds=True),
 ) -> None:
     """Wait for an active consumer, standbys or an empty queue.
 
