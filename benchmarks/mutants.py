@@ -98,7 +98,9 @@ MUTANTS = [
         "        return self._destination.take(work)\n",
         "--fault kill --rounds 1", "lost",
         # It would see more deliveries than its prefetch, and leave before it had handled one.
-        in_both=(("worker/logic/subscription.py", " and not 0 < self.prefetch < len(held)", ""),),
+        in_both=(
+            ("worker/logic/subscription.py", " and not 0 < self.prefetch < len(unacked)", ""),
+        ),
     ),
     Mutant(
         "one-of-a-key", "worker/key_reader.py",
@@ -173,7 +175,7 @@ MUTANTS = [
                 "        await asyncio.sleep(0.2)\n"
                 "        async with self._in_order:\n            # A",
             ),
-            ("worker/logic/subscription.py", " and not 0 < self.prefetch < len(held)", ""),
+            ("worker/logic/subscription.py", " and not 0 < self.prefetch < len(unacked)", ""),
         ),
     ),
     Mutant(

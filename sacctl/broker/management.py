@@ -24,8 +24,8 @@ from sacctl.broker.statistics import (
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import together
 from sacctl.rabbit import protocol
+from sacctl.rabbit.behaviour import Listed
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.policies import Listed
 from sacctl.rabbit.queues import PARTITIONS, Policy, Version, parse_version
 from sacctl.rabbit.routing import End, Exchange, Route, Topology
 from sacctl.rabbit.statistics import (

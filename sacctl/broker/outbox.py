@@ -16,7 +16,7 @@ COPY_TIMEOUT = 30.0
 """How long to wait for a copy's confirm, while its original stays unacked."""
 
 
-class Ledger:
+class Confirms:
     """Messages are numbered from 1 as sent. A position is the user's own number for one."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Outbox:
     ) -> None:
         """With `on_alarm`, a broker alarm is reported to it and waited out, however long."""
         self._on_alarm = on_alarm
-        self.ledger = Ledger()
+        self.ledger = Confirms()
         self.failure: SacctlError | None = None
         self.failed = asyncio.Event()
         self._target = target

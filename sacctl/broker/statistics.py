@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from sacctl.rabbit.endpoints import join_address
-from sacctl.rabbit.identity import is_proof_tag
+from sacctl.rabbit.protocol import is_proof_tag
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.statistics import (
     Channelless,

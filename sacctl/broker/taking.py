@@ -11,8 +11,8 @@ from sacctl.broker.wire import Receiver
 from sacctl.host.clock import clock
 from sacctl.host.loop import within
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import VISITOR_TAG
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import LARGEST_PREFETCH, Circuit, Lap
 
@@ -108,7 +108,7 @@ async def go_round(
     New subscriptions get `tag`, and no `x-priority`: on 4.3, a consumer that closes
     while it is being pre-empted stays in line as a ghost, and wedges the queue.
     """
-    link, lap, hand = channel.link, Lap(circuit.held), deque(circuit.held)
+    link, lap, hand = channel.link, Lap(circuit.unacked), deque(circuit.unacked)
     patience = PATIENCE_WITH_ROLE if circuit.by_nack else PATIENCE_IN_LINE
     stays = False
     try:
@@ -130,11 +130,11 @@ async def go_round(
             on_step(asked)
             hand += arrivals.deliveries if circuit.by_nack else ()
             lap.take(arrivals.deliveries)
-        if on_longer and lap.length and lap.length > len(circuit.held):
+        if on_longer and lap.length and lap.length > len(circuit.unacked):
             on_longer(lap.length)
             await let_standbys_move(link)
-        if may_stay and circuit.by_nack and lap.length == len(circuit.held):
-            stays = [each.fingerprint for each in hand] == [e.fingerprint for e in circuit.held]
+        if may_stay and circuit.by_nack and lap.length == len(circuit.unacked):
+            stays = [each.fingerprint for each in hand] == [e.fingerprint for e in circuit.unacked]
     finally:
         if not stays:
             await channel.close()

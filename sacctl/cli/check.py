@@ -69,7 +69,7 @@ def check(
 
 
 def _check_file(path: str, selection: Selection, limits: Limits) -> int:
-    from sacctl.status.logic.definitions import check_definitions, import_faults
+    from sacctl.status.logic.check import check_definitions, import_faults
 
     text = read_text(Path(path), "definitions file")
     try:

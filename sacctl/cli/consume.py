@@ -16,9 +16,9 @@ from sacctl.cli.parsing import warn_unused, with_options
 from sacctl.cli.terminal import run
 from sacctl.host.programs import find_program, require_linux
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.identity import LONGEST_HOST, LONGEST_NAME, Identity
+from sacctl.rabbit.protocol import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.rabbit.records import Record
-from sacctl.worker.destinations.service import service_at
+from sacctl.worker.destinations.posting import service_at
 from sacctl.worker.logic.options import LONGEST_RETRY, Options
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from sacctl.host.programs import require_linux
 from sacctl.rabbit.endpoints import Broker
 
 if TYPE_CHECKING:
-    from sacctl.drill.report import DrillReport, Outcome, Progress
+    from sacctl.drill.report import DrillReport, DrillResult, Progress
 
 
 @with_broker
@@ -107,7 +107,7 @@ def _conditions(report: "DrillReport") -> Iterator[str]:
         yield "The workers stopped short of the delivery limit, and the drill lifted it."
 
 
-def _run(broker: Broker, setup: Setup) -> "Outcome":
+def _run(broker: Broker, setup: Setup) -> "DrillResult":
     from sacctl.drill import run as operation
 
     with _progress(setup) as on_progress:

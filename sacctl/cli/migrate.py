@@ -15,7 +15,7 @@ from sacctl.cli.options import DRY_RUN, JSON, YES, at_most_one, complete_queues
 from sacctl.cli.parsing import warn_unused
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
 from sacctl.lifecycle.migrate.abort import Aborted
-from sacctl.lifecycle.migrate.plan import Plan
+from sacctl.lifecycle.migrate.plan import MigrationPlan
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.queues import TYPE, Queue, check_name
@@ -211,7 +211,7 @@ async def _go_back(job: _Job) -> None:
     return None
 
 
-def plan_lines(plan: Plan) -> Iterator[str]:
+def plan_lines(plan: MigrationPlan) -> Iterator[str]:
     note, old, new = plan.note, plan.old.name, plan.new.name
     size = len(plan.new.queues)
     kind = f"group of {size} {note.type} queues" if plan.new.is_group else f"{note.type} queue"
@@ -228,7 +228,10 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         ("Policies that stop applying", plan.policies_that_stop),
         ("Policies that start applying", plan.policies_that_start),
         ("Permissions that are missing", plan.missing_permissions),
-        (f"What sends to '{old}' by name, and does not move", [lead.what for lead in plan.leads]),
+        (
+            f"What sends to '{old}' by name, and does not move",
+            [sender.what for sender in plan.direct_senders],
+        ),
         ("What could not be checked for that", plan.unchecked),
         ("Warnings", plan.warnings),
     ]:
@@ -242,7 +245,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield f"Start no other library's consumer on '{new}' until this says that it is open."
 
 
-def plan_document(plan: Plan) -> dict[str, object]:
+def plan_document(plan: MigrationPlan) -> dict[str, object]:
     routes = plan.routes.moving
     return {
         "type": plan.note.type,
@@ -254,7 +257,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         "left_behind": list(plan.left_behind),
         "policies_that_stop": plan.policies_that_stop,
         "policies_that_start": plan.policies_that_start,
-        "by_name": [lead.what for lead in plan.leads],
+        "by_name": [sender.what for sender in plan.direct_senders],
         "unchecked": plan.unchecked,
         "parked": plan.parked,
         "late": plan.late,

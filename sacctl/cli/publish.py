@@ -18,7 +18,7 @@ from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import LARGEST_BODY, new_run, numbered
 
 if TYPE_CHECKING:
-    from sacctl.messages.publish import Tally
+    from sacctl.messages.publish import PublishResult
 
 
 @with_broker
@@ -101,7 +101,7 @@ def publish(
         show(f"Published {sent} to '{name}' in {format_duration(tally.seconds)}, all confirmed.")
 
 
-def _account(tally: "Tally", unit: str) -> Iterator[str]:
+def _account(tally: "PublishResult", unit: str) -> Iterator[str]:
     if tally.confirmed:
         yield f"Confirmed in order: up to {unit} {tally.confirmed_through}."
     else:

@@ -8,15 +8,15 @@ from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DRY_RUN, JSON, YES, QueueArgument, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
-from sacctl.messages.replay import Request
+from sacctl.messages.replay import ReplayRequest
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.hazards import delivery_limit
 from sacctl.rabbit.origins import FAILED
 from sacctl.rabbit.queues import PARKED_SUFFIX, check_name
 
 if TYPE_CHECKING:
-    from sacctl.messages.replay import Plan
-    from sacctl.messages.transfer import Tally
+    from sacctl.messages.replay import ReplayPlan
+    from sacctl.messages.transfer import TransferCounts
 
 _LATE = "behind the messages that were published later."
 MOST_ORIGINS = 20
@@ -61,7 +61,7 @@ def replay(
       sacctl replay orders --from orders.dlq --dry-run
     """
     from sacctl.messages import replay as operation
-    from sacctl.messages.transfer import Tally
+    from sacctl.messages.transfer import TransferCounts
 
     name = queue_name(queue)
     at_most_one(count=count, id=identities)
@@ -73,7 +73,7 @@ def replay(
         raise BadUsage(f"{option} is only for dead letters", "Name their queue with --from.")
     require_terminal(yes or dry_run)
     source = None if source is None else check_name(source)
-    request = Request(
+    request = ReplayRequest(
         name,
         source,
         died_on,
@@ -83,16 +83,16 @@ def replay(
         force,
         unknown_origin,
     )
-    tally = Tally()
+    tally = TransferCounts()
 
-    async def go() -> "Plan":
+    async def go() -> "ReplayPlan":
         plan = await operation.make_plan(broker, request, say)
         say(*_plan_lines(plan))
         if not plan.waiting or (dry_run and source is None):
             return plan
         if not (yes or dry_run):
             if source and not plan.backlogs[0][0].counts_returns:  # Else a look would use one up.
-                await operation.replay(broker, plan, Tally(), only_look=True)
+                await operation.replay(broker, plan, TransferCounts(), only_look=True)
                 say(*_origin_lines(plan))
             await confirm("Go on?")
             await operation.check_again(broker, plan, say)
@@ -117,7 +117,7 @@ def replay(
         show(*_result_lines(plan, tally))
 
 
-def _plan_lines(plan: "Plan") -> Iterator[str]:
+def _plan_lines(plan: "ReplayPlan") -> Iterator[str]:
     request = plan.request
     for backlog, _ in plan.backlogs:
         yield f"'{backlog.name}' holds {counted(backlog.waiting, 'message')}"
@@ -144,7 +144,7 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
             yield "Other queues' dead letters stay, and so do those of unknown origin."
 
 
-def _require_complete(plan: "Plan", tally: "Tally") -> None:
+def _require_complete(plan: "ReplayPlan", tally: "TransferCounts") -> None:
     request = plan.request
     if request.dry_run:
         return
@@ -170,7 +170,7 @@ def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f"'{name}'" for name in names)
 
 
-def _about_unknown(plan: "Plan") -> list[str]:
+def _about_unknown(plan: "ReplayPlan") -> list[str]:
     stays = any(not (each.queue or each.goes or each.is_wrapped) for each in plan.origins)
     way = "If those of unknown origin belong there, name them with --id, or give --unknown-origin."
     if plan.request.unknown_origin:
@@ -178,7 +178,7 @@ def _about_unknown(plan: "Plan") -> list[str]:
     return [way] if stays and not plan.request.identities else []
 
 
-def _about_wrappers(plan: "Plan") -> list[str]:
+def _about_wrappers(plan: "ReplayPlan") -> list[str]:
     own = {None, *plan.own_names}
     way = "EasyNetQ wraps a failed message in a report. Its Hosepipe tool sends the original back."
     is_theirs = (
@@ -187,7 +187,7 @@ def _about_wrappers(plan: "Plan") -> list[str]:
     return [way] if any(is_theirs) else []
 
 
-def _about_limit(plan: "Plan", tally: "Tally") -> list[str]:
+def _about_limit(plan: "ReplayPlan", tally: "TransferCounts") -> list[str]:
     finding = delivery_limit(plan.backlogs[0][0].behaviour) if tally.passed else None
     text = (
         f"It passed {counted(tally.passed, 'other dead letter')}, which counts towards the "
@@ -196,7 +196,7 @@ def _about_limit(plan: "Plan", tally: "Tally") -> list[str]:
     return [text, finding.fix] if finding else []
 
 
-def _document(plan: "Plan", tally: "Tally") -> dict[str, object]:
+def _document(plan: "ReplayPlan", tally: "TransferCounts") -> dict[str, object]:
     request, left = plan.request, plan.waiting - tally.moved
     document: dict[str, object] = {"queue": request.queue, "replayed": tally.moved}
     if request.source is None:
@@ -208,7 +208,7 @@ def _document(plan: "Plan", tally: "Tally") -> dict[str, object]:
     return document | {"from": request.source, "left": left, "origins": origins}
 
 
-def _result_lines(plan: "Plan", tally: "Tally") -> Iterator[str]:
+def _result_lines(plan: "ReplayPlan", tally: "TransferCounts") -> Iterator[str]:
     request = plan.request
     if not plan.waiting:
         source = request.source
@@ -226,7 +226,7 @@ def _result_lines(plan: "Plan", tally: "Tally") -> Iterator[str]:
     yield from (*_about_unknown(plan), *_about_wrappers(plan), *_about_limit(plan, tally))
 
 
-def _origin_lines(plan: "Plan") -> Iterator[str]:
+def _origin_lines(plan: "ReplayPlan") -> Iterator[str]:
     seen = plan.origins.total()
     yield f"Of the {'first ' * (seen < plan.waiting)}{seen:,}:"
     for fate, count in plan.origins.most_common(MOST_ORIGINS):

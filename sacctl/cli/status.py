@@ -1,6 +1,11 @@
+import asyncio
 import sys
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
 from sacctl.base.options import option
@@ -20,7 +25,17 @@ from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import not_sac_error
 from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.groups import document_of
+from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Status, worst_first
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+    from sacctl.status.survey import OnLook, Survey
+
+
+GLIMPSE_AFTER = 0.1
+"""The delay before a preview. A look that ends sooner is not worth drawing twice."""
 
 
 @with_broker
@@ -48,7 +63,7 @@ def status(
       sacctl status orders --active
       sacctl status --match 'billing.*' --ignore one-host
     """
-    from sacctl.cli.preview import previewing, telling
+
     from sacctl.status.survey import PATIENCE, surveying
 
     at_most_one(json=as_json, active=active, prometheus=prometheus)
@@ -115,3 +130,66 @@ def _active_name(statuses: list[Status], name: str | None) -> str:
         raise WrongKind(f"the {parts} of '{name}' have several active consumers: {names}", hint)
     has_many_tags = len({each.name for each in actives}) > 1
     return (has_many_tags and actives[0].connection_name) or actives[0].name
+
+
+def telling() -> "OnLook":
+    """Return a callback that prints each reason for waiting once, on stderr."""
+    told: set[str] = set()
+
+    def tell(observations: list[Observation]) -> None:
+        pending = next(each for each in observations if not each.settled or each.may_flap)
+        why = pending.waiting_for or "its consumers to stay connected, as all of them are new"
+        if why not in told:
+            told.add(why)
+            say(f"'{pending.status.title}': waiting for {why}")
+
+    return tell
+
+
+@contextmanager
+def previewing(survey: "Survey", name: str | None) -> Iterator["OnLook"]:
+    """Draws the likely answer in place, and takes it away again."""
+    if not sys.stdout.isatty():
+        yield telling()
+        return
+    live: Live | None = None
+    known: list[Observation] | None = None
+
+    def draw(observations: list[Observation] | None, trusted: bool) -> None:
+        from rich.live import Live
+
+        from sacctl.cli.status_view import PENDING, StatusView
+        from sacctl.cli.terminal import text
+
+        nonlocal live
+        live = live or Live(console=console(), auto_refresh=False, transient=True)
+        live.start()
+        if not observations:
+            return live.update(text(PENDING, "  waiting for the broker"), refresh=True)
+        pending = [
+            each.status
+            for each in observations
+            if not (trusted and each.settled and not each.may_flap)
+        ]
+        likely = [replace(o.likely, findings=o.status.findings * trusted) for o in observations]
+        marked = frozenset(each.key for each in pending)
+        return live.update(StatusView(likely, name, live.console.height - 1, marked), refresh=True)
+
+    def on_statistics(observations: list[Observation]) -> None:
+        nonlocal known
+        survey.on_statistics, known = None, observations
+        if live:
+            draw(known, trusted=False)
+
+    def on_wait(observations: list[Observation]) -> None:
+        glimpse.cancel()
+        draw(observations, trusted=True)
+
+    survey.on_statistics = on_statistics
+    glimpse = asyncio.get_running_loop().call_later(GLIMPSE_AFTER, lambda: draw(known, False))
+    try:
+        yield on_wait
+    finally:
+        glimpse.cancel()
+        if live:
+            live.stop()

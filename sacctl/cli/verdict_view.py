@@ -17,8 +17,8 @@ from sacctl.verify.checker import Judgement
 from sacctl.verify.history import History
 
 if TYPE_CHECKING:
-    from sacctl.drill.conduct import Declared
-    from sacctl.drill.report import DrillReport, Outcome
+    from sacctl.drill.conduct import TheirDeclaration
+    from sacctl.drill.report import DrillReport, DrillResult
 
 
 SLICES = 64
@@ -85,7 +85,7 @@ def verification_view(judgement: Judgement, history: History, has_seq: bool) -> 
     return Group(*parts)
 
 
-def drill_view(outcome: "Outcome") -> RenderableType:
+def drill_view(outcome: "DrillResult") -> RenderableType:
     report = outcome.report
     marks = [(each.at, _MARKS.get(each.fault, each.fault[0].upper())) for each in report.rounds]
     parts = list(_timeline(outcome.history, marks, "faults"))
@@ -123,7 +123,7 @@ def drill_view(outcome: "Outcome") -> RenderableType:
     return Group(*parts)
 
 
-def _listed(declared: "Declared") -> str:
+def _listed(declared: "TheirDeclaration") -> str:
     arguments = {name: value for name, value in declared.arguments.items() if name != TYPE}
     return json_line(arguments).decode().strip()
 

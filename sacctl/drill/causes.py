@@ -15,12 +15,12 @@ import msgspec
 from sacctl.base.text import counted
 from sacctl.drill.conduct import (
     Act,
-    Cancelled,
-    Delivered,
-    Message,
+    MessageName,
     Printed,
     Process,
-    Settled,
+    SawCancel,
+    SawDelivery,
+    SawSettle,
     Sighting,
     Struck,
 )
@@ -89,7 +89,7 @@ class _Subscription:
 @dataclass(slots=True)
 class _Delivery:
     subscription: _Subscription
-    message: Message
+    message: MessageName
     at: int
     printed: float = inf
     settled: float = inf
@@ -119,11 +119,13 @@ class _Harm:
 
 @dataclass
 class _Account:
-    deliveries: dict[Message, list[_Delivery]] = field(default_factory=lambda: defaultdict(list))
-    first_prints: dict[Message, tuple[int, _Delivery | None]] = field(default_factory=dict)
+    deliveries: dict[MessageName, list[_Delivery]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    first_prints: dict[MessageName, tuple[int, _Delivery | None]] = field(default_factory=dict)
     printed: list[_Delivery] = field(default_factory=list)
 
-    def last_before(self, message: Message, other: _Delivery) -> _Delivery | None:
+    def last_before(self, message: MessageName, other: _Delivery) -> _Delivery | None:
         deliveries = reversed(self.deliveries.get(message, []))
         return next((each for each in deliveries if each.at < other.at), None)
 
@@ -173,17 +175,17 @@ def _account_of(sightings: Iterable[Sighting]) -> _Account:
     newest: dict[Process, _Subscription] = {}
     for at, seen in enumerate(sightings):
         match seen:
-            case Delivered(process, number, message):
+            case SawDelivery(process, number, message):
                 if number not in subscriptions:
                     subscriptions[number] = newest[process] = _Subscription(process, at)
                 account.deliveries[message].append(_Delivery(subscriptions[number], message, at))
-            case Settled(number, message, act):
+            case SawSettle(number, message, act):
                 own = subscriptions[number]
                 for delivery in reversed(account.deliveries[message]):
                     if delivery.subscription is own and delivery.act is None:
                         delivery.settled, delivery.act = at, act
                         break
-            case Cancelled(number) if number in subscriptions:
+            case SawCancel(number) if number in subscriptions:
                 subscriptions[number].cancelled = at
             case Struck(process) if process in newest:
                 newest[process].strikes.append((at, seen))
@@ -236,7 +238,9 @@ def _overtakings(account: _Account) -> Iterator[_Harm]:
                 yield from _cancel_on_the_way(previous.subscription, message, passing)
 
 
-def _cancel_on_the_way(own: _Subscription, message: Message, passing: _Delivery) -> Iterator[_Harm]:
+def _cancel_on_the_way(
+    own: _Subscription, message: MessageName, passing: _Delivery
+) -> Iterator[_Harm]:
     """A message that crosses a cancel inside the broker never arrives, and is returned late."""
     if own is not passing.subscription and own.cancelled < passing.at:
         instead = f"{passing.subscription.process.name} got {_name(passing.message)} first"
@@ -295,6 +299,6 @@ def _acked(delivery: _Delivery) -> str:
     return f"acked {name} before it had finished it"
 
 
-def _name(message: Message) -> str:
+def _name(message: MessageName) -> str:
     key, seq = message
     return f"message {seq}" + f" of key '{key}'" * bool(key)

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 import msgspec
 
-Message = tuple[str, int]
+MessageName = tuple[str, int]
 """A message's key, which is empty if it has none, and its number within that key."""
 Act = Literal["ack", "auto-ack", "requeue", "reject"]
 
 
-class Declared(msgspec.Struct, frozen=True):
+class TheirDeclaration(msgspec.Struct, frozen=True):
     """How the user's consumer declares its queue."""
 
     arguments: dict[str, Any]
@@ -26,25 +26,25 @@ class Process(msgspec.Struct, frozen=True, gc=False):
     start: int
 
 
-class Delivered(msgspec.Struct, frozen=True, gc=False):
+class SawDelivery(msgspec.Struct, frozen=True, gc=False):
     process: Process
     subscription: int
-    message: Message
+    message: MessageName
 
 
-class Settled(msgspec.Struct, frozen=True, gc=False):
+class SawSettle(msgspec.Struct, frozen=True, gc=False):
     subscription: int
-    message: Message
+    message: MessageName
     act: Act
 
 
-class Cancelled(msgspec.Struct, frozen=True, gc=False):
+class SawCancel(msgspec.Struct, frozen=True, gc=False):
     subscription: int
 
 
 class Printed(msgspec.Struct, frozen=True, gc=False):
     process: Process
-    message: Message
+    message: MessageName
 
 
 class Struck(msgspec.Struct, frozen=True, gc=False):
@@ -53,6 +53,6 @@ class Struck(msgspec.Struct, frozen=True, gc=False):
     fault: str
 
 
-Sighting = Delivered | Settled | Cancelled | Printed | Struck
+Sighting = SawDelivery | SawSettle | SawCancel | Printed | Struck
 """Sightings are listed in the order in which the drill saw them. A line that was printed before
 an ack was sent is always listed before it, so an ack that is listed first was sent first."""

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 
 from sacctl.base.errors import CannotTell
-from sacctl.drill.conduct import Declared
-from sacctl.drill.member import Attempt, Member, Testbed
+from sacctl.drill.conduct import TheirDeclaration
+from sacctl.drill.member import Member, SeenAttempt, Testbed
 from sacctl.drill.plain_consumer import PlainConsumer
 from sacctl.drill.sacctl_worker import SacctlWorker
 from sacctl.drill.user_consumer import UserConsumer
@@ -21,13 +21,13 @@ class Crew:
         ours = SacctlWorker if testbed.setup.mode == "sac" else PlainConsumer
         self.kind: type[Member] = UserConsumer if testbed.setup.worker else ours
         self.members = self.kind.make_all(testbed)
-        self.latest: dict[str, Attempt] = {}
+        self.latest: dict[str, SeenAttempt] = {}
         """The newest attempt on each queue."""
-        self.latest_of_key: dict[str, Attempt] = {}
+        self.latest_of_key: dict[str, SeenAttempt] = {}
         self.keys_by_queue: dict[str, set[str]] = defaultdict(set)
-        self.changes: list[tuple[Attempt, Attempt]] = []
+        self.changes: list[tuple[SeenAttempt, SeenAttempt]] = []
         """The last attempt before each change of turn, and the first after it."""
-        self.failed: Attempt | None = None
+        self.failed: SeenAttempt | None = None
         """The newest attempt that the drill has made fail, for `--fail-for`."""
         self.handled = self.repeats = self.failed_batches = 0
         self.partial_batches: set[tuple[str, float]] = set()
@@ -52,13 +52,13 @@ class Crew:
                 member.start()
 
     @property
-    def declares(self) -> Declared | None:
+    def declares(self) -> TheirDeclaration | None:
         return next((member.declares for member in self.members if member.declares), None)
 
     def named(self, name: str) -> Member:
         return next(member for member in self.members if member.name == name)
 
-    def at_work(self, member: Member) -> list[Attempt]:
+    def at_work(self, member: Member) -> list[SeenAttempt]:
         """The member's newest attempt on each queue that it is busy on."""
         since = time.time() - self._busy_within
         return [a for a in self.latest.values() if a.consumer == member.name and a.finished > since]
@@ -73,7 +73,7 @@ class Crew:
         current = {attempt.consumer for attempt in self.latest.values()}
         order = sorted(self.members, key=lambda member: member.name in current)
         read = [(member, member.read_lines()) for member in order]
-        seen: list[Attempt] = []
+        seen: list[SeenAttempt] = []
         for member, lines in reversed(read):
             seen += member.observe(lines, member.name in current, self.skipped)
         for attempt in sorted(seen, key=lambda attempt: attempt.started):
@@ -110,7 +110,7 @@ class Crew:
     def times_told(self, event: str) -> int:
         return sum(member.times_told(event) for member in self.members)
 
-    def has_handled(self, attempt: Attempt) -> bool:
+    def has_handled(self, attempt: SeenAttempt) -> bool:
         """Whether that attempt's message is done by now, or has been passed."""
         return self._highest[attempt.key] >= attempt.seq
 
@@ -124,7 +124,7 @@ class Crew:
         queues = self.keys_by_queue.values()
         return sum(len(keys) * max(self._highest.get(key, 0) for key in keys) for keys in queues)
 
-    def _note_key(self, key: str, attempt: Attempt) -> None:
+    def _note_key(self, key: str, attempt: SeenAttempt) -> None:
         self.keys_by_queue[attempt.queue].add(key)
         if attempt.started >= self.latest_of_key.get(key, attempt).started:
             self.latest_of_key[key] = attempt

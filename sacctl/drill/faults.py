@@ -14,7 +14,7 @@ from sacctl.base.errors import Bug, CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed, last_words
-from sacctl.drill.sandbox.run import Action, order_nodes
+from sacctl.drill.sandbox.run import NodeAction, order_nodes
 from sacctl.host.processes import ProcessGroup, describe_exit
 from sacctl.status.survey import PATIENCE
 
@@ -125,7 +125,7 @@ async def _node_kill(strike: Strike) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def _isolate(harm: Action, heal: Action, strike: Strike) -> AsyncIterator[None]:
+async def _isolate(harm: NodeAction, heal: NodeAction, strike: Strike) -> AsyncIterator[None]:
     node = strike.node
     async with strike.feeder.paused():
         await order_nodes(harm, node)

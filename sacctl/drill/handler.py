@@ -21,7 +21,7 @@ FAILED_BATCHES = PARTIAL_BATCHES = 0.2
 SLOWER = 0.4
 """How much longer each message of a slow key takes, which is well behind a worker's pace."""
 
-Records = list[dict[str, Any]]
+Batch = list[dict[str, Any]]
 
 
 class Script(NamedTuple):
@@ -44,7 +44,7 @@ class Script(NamedTuple):
 class Handling:
     """One attempt. Its trace has only the messages that it will handle, or the one that fails."""
 
-    def __init__(self, script: Script, trace: int, records: Records, may_do_part: bool) -> None:
+    def __init__(self, script: Script, trace: int, records: Batch, may_do_part: bool) -> None:
         self.started, self._script, self._trace = time.time(), script, trace
         is_slow = any((each.get("key") or "").endswith("-1") for each in records)
         self._due = self.started + script.work * (script.first_keys_slowness if is_slow else 1)

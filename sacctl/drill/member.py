@@ -13,9 +13,9 @@ import msgspec
 
 from sacctl.base.text import json_line
 from sacctl.broker.tls import tls_context
-from sacctl.drill.conduct import Declared, Sighting
-from sacctl.drill.plan import Setup, Step
-from sacctl.drill.sandbox.relay import Relay, Tap
+from sacctl.drill.conduct import Sighting, TheirDeclaration
+from sacctl.drill.plan import PlannedFault, Setup
+from sacctl.drill.sandbox.relay import Listener, Relay
 from sacctl.host.loop import within
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import Broker, Node
@@ -32,7 +32,7 @@ Skipped = Container[tuple[str | None, int]]
 """The keys and numbers of messages that later ones have passed, and that nobody has handled."""
 
 
-class Attempt(msgspec.Struct, array_like=True, gc=False):
+class SeenAttempt(msgspec.Struct, array_like=True, gc=False):
     queue: str
     turn: str
     key: str | None
@@ -68,7 +68,7 @@ class Testbed:
     folder: Path
     processes: Processes
     survey: Survey
-    declared: Declared | None = None
+    declared: TheirDeclaration | None = None
     """The user's consumer's own declaration, once the drill has made its queue to match."""
     sightings: list[Sighting] = field(default_factory=list)
 
@@ -121,7 +121,7 @@ class Member(ABC):
         self.child: Child | None = None
         self.may_end = True
         """Whether the process may be gone without that being an error."""
-        self.declares: Declared | None = None
+        self.declares: TheirDeclaration | None = None
         """The queue declaration that the drill has overheard from this member."""
         self._testbed = testbed
         self._home = (number - 1) % len(testbed.broker.nodes)
@@ -149,7 +149,7 @@ class Member(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
+    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[SeenAttempt]:
         """The attempts that began or ended in these lines of its output."""
 
     @abstractmethod
@@ -157,7 +157,7 @@ class Member(ABC):
         """The name of its connection, if the API shows that on this queue."""
 
     @abstractmethod
-    def expect_fault(self, step: Step, round: int) -> None: ...
+    def expect_fault(self, step: PlannedFault, round: int) -> None: ...
 
     @abstractmethod
     def finish_long_message(self) -> None: ...
@@ -256,12 +256,12 @@ class Member(ABC):
         ] or list(broker.nodes)
         return [node.amqp_url(broker.vhost) for node in nodes[self._home :] + nodes[: self._home]]
 
-    def _log(self, attempts: list[Attempt], suffix: str = "jsonl") -> None:
+    def _log(self, attempts: list[SeenAttempt], suffix: str = "jsonl") -> None:
         if attempts:
             with (self._testbed.folder / f"{self.name}.{suffix}").open("ab") as log:
                 log.writelines(json_line(self._record(attempt)) for attempt in attempts)
 
-    def _record(self, attempt: Attempt) -> Record:
+    def _record(self, attempt: SeenAttempt) -> Record:
         target, fields = self._testbed.target, msgspec.structs.asdict(attempt)
         for name in "done", "fails", "returns", "fails_by_chance", "is_partial", "trouble":
             del fields[name]
@@ -278,7 +278,7 @@ class Member(ABC):
             **fields,
         )
 
-    def _taps(self, number: int) -> tuple[Tap, Tap]:
+    def _taps(self, number: int) -> tuple[Listener, Listener]:
         return bytes, partial(self._note_traffic, number)
 
     def _note_traffic(self, number: int, data: bytes) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from pika import exceptions, spec
 
-from sacctl.drill.conduct import Act, Declared
+from sacctl.drill.conduct import Act, TheirDeclaration
 
 _GREETING = b"AMQP\0\0\x09\x01"
 _FRAME = struct.Struct(">BHI")
@@ -28,7 +28,7 @@ _OF_INTEREST = {
 
 
 class Listener(Protocol):
-    def declared(self, declared: Declared) -> None: ...
+    def declared(self, declared: TheirDeclaration) -> None: ...
 
     def subscribed(self) -> int:
         """Gives the new subscription's number."""
@@ -100,7 +100,7 @@ class Overhearing:
             name_at = _FRAME.size + _METHOD_ID + 2
             frame[name_at + 1 + frame[name_at]] |= _PASSIVE
             flags = method.durable, method.exclusive, method.auto_delete
-            self._listener.declared(Declared(method.arguments or {}, *flags))
+            self._listener.declared(TheirDeclaration(method.arguments or {}, *flags))
 
     def _hear_delivery(self, channel: _Channel, body: bytes) -> None:
         method, channel.arriving = channel.arriving, None

@@ -120,7 +120,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedFault:
     fault: str
     delay: float
     """How long the worker is left to work before the fault."""
@@ -136,7 +136,7 @@ class Step:
     """With --hold: whether the fault waits for a move's commit, rather than for its copies."""
 
 
-def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
+def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[PlannedFault]:
     """Each fault comes once, in a shuffled order, before any comes again.
 
     A fault lands on a long message the first time, on short ones the second, and so on in turn.
@@ -176,7 +176,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
     faults = list(setup.faults) or [fault for fault in usual if not obstacles.get(fault)]
     enough = max(len(faults), 6) if setup.worker else max(2 * len(faults), 3)
     rounds = enough if setup.rounds is None else setup.rounds
-    chance, steps, times = random.Random(setup.seed), list[Step](), Counter[str]()
+    chance, steps, times = random.Random(setup.seed), list[PlannedFault](), Counter[str]()
     overlapped = [fault for fault in faults if fault in PROCESS_FAULTS] or _POLITE_FAULTS
     while len(steps) < rounds:
         for fault in chance.sample(faults, len(faults)):
@@ -190,7 +190,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[Step]:
             side = bool((setup.seed + (before + 1) // 2) % 2) if fault in ISOLATING_FAULTS else None
             delay, pick = chance.uniform(0.2, 0.6), chance.random()
             at_commit = setup.hold and chance.random() < 0.5
-            steps.append(Step(fault, delay, pick, long, side, lead, at_commit))
+            steps.append(PlannedFault(fault, delay, pick, long, side, lead, at_commit))
     return steps[:rounds]
 
 

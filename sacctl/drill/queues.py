@@ -11,7 +11,7 @@ from sacctl.base.durations import format_duration
 from sacctl.base.errors import BadUsage, BrokerError, CannotTell, Conflict, Unknown, WrongKind
 from sacctl.broker import properties
 from sacctl.broker.gateway import Gateway, declare_durable, reaching
-from sacctl.drill.conduct import Declared
+from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import Setup
@@ -42,7 +42,7 @@ _COUNTS, _BETWEEN_COUNTS = 6, 0.5
 """The line must be empty at this many counts in a row. A mere rejoin does not take so long."""
 
 
-def setup_for(declared: Declared, setup: Setup) -> Setup:
+def setup_for(declared: TheirDeclaration, setup: Setup) -> Setup:
     """Take the queue type from the consumer. If it gives none, --type stands for the vhost's."""
     kind = declared.arguments.get(TYPE, setup.type)
     if kind not in ("classic", "quorum"):
@@ -64,7 +64,7 @@ def setup_for(declared: Declared, setup: Setup) -> Setup:
 
 
 async def declare_for_drill(
-    broker: Broker, setup: Setup, name: str, declared: Declared | None
+    broker: Broker, setup: Setup, name: str, declared: TheirDeclaration | None
 ) -> None:
     expires = declared or not setup.app_defaults
     arguments: dict[str, Any] = {"x-expires": EXPIRES_MS} if expires else {}
@@ -86,7 +86,7 @@ async def declare_for_drill(
 
 
 async def _declare_as(
-    declared: Declared, gateway: Gateway, setup: Setup, name: str, ours: dict[str, Any]
+    declared: TheirDeclaration, gateway: Gateway, setup: Setup, name: str, ours: dict[str, Any]
 ) -> None:
     """Declare as the consumer does, but without dead-lettering into the user's real queues."""
     theirs = {k: v for k, v in declared.arguments.items() if not str(k).startswith(_DEAD_LETTERS)}
@@ -155,7 +155,7 @@ class NotLifted(CannotTell):
     """
 
 
-class DeliveryLimit:
+class LimitLifter:
     def __init__(self, testbed: Testbed, crew: Crew, evidence: Evidence) -> None:
         limit = evidence.behaviour.delivery_limit if testbed.setup.app_defaults else None
         if testbed.declared:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 from sacctl.drill.causes import Cause
-from sacctl.drill.conduct import Declared
+from sacctl.drill.conduct import TheirDeclaration
 from sacctl.verify.checker import Judgement
 from sacctl.verify.history import History
 
@@ -74,14 +74,14 @@ class DrillReport(Judgement, kw_only=True):
     """Whether the workers stopped short of the delivery limit, and the drill lifted it."""
     causes: list[Cause] = msgspec.field(default_factory=list)
     """Why the verdict is `broken`."""
-    declared: Declared | None = None
+    declared: TheirDeclaration | None = None
     """How the user's consumer declares its queue, if it does."""
     logs: str | None = None
     """The folder that a drill leaves behind unless it passes."""
 
 
 @dataclass
-class Outcome:
+class DrillResult:
     report: DrillReport
     history: History
 

@@ -12,16 +12,16 @@ from sacctl.base.errors import BrokerError, CannotTell
 from sacctl.broker.gateway import reaching
 from sacctl.broker.markers import has_marker
 from sacctl.drill.bad_events import BadEvents, Cast, Purge
-from sacctl.drill.conduct import Declared
+from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.crew import Crew
 from sacctl.drill.faults import INJECTORS, Peek, Strike
 from sacctl.drill.feeder import Feeder
-from sacctl.drill.member import Attempt, Member, Testbed
-from sacctl.drill.plan import ISOLATING_FAULTS, Step
-from sacctl.drill.queues import DeliveryLimit
+from sacctl.drill.member import Member, SeenAttempt, Testbed
+from sacctl.drill.plan import ISOLATING_FAULTS, PlannedFault
+from sacctl.drill.queues import LimitLifter
 from sacctl.drill.report import Progress, Purged, Round
 from sacctl.drill.sandbox.run import order_nodes
-from sacctl.drill.turns import LOSS
+from sacctl.drill.service import LOSS
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
@@ -46,7 +46,7 @@ class _Stalled(CannotTell):
 class DeclaresItsQueue(Exception):
     """The drill has to begin again, on a queue that is made as the consumer wants it."""
 
-    def __init__(self, declared: Declared) -> None:
+    def __init__(self, declared: TheirDeclaration) -> None:
         self.declared = declared
 
 
@@ -56,7 +56,7 @@ class Rounds:
         testbed: Testbed,
         crew: Crew,
         feeder: Feeder,
-        limit: DeliveryLimit,
+        limit: LimitLifter,
         on_progress: Callable[[Progress], None],
     ) -> None:
         self.played: list[Round] = []
@@ -69,7 +69,7 @@ class Rounds:
         """Whether a message was handled while an earlier one still failed."""
         self._bad = BadEvents(testbed, crew) if testbed.setup.hold else None
 
-    async def play(self, steps: list[Step]) -> None:
+    async def play(self, steps: list[PlannedFault]) -> None:
         self._progress.rounds = len(steps)
         await self._line_up(first=True)
         self._crew.set_latency(self._setup.latency)
@@ -82,7 +82,7 @@ class Rounds:
         if self._bad:
             await self._until_nothing_is_held()
 
-    async def _play_under_load(self, steps: list[Step]) -> None:
+    async def _play_under_load(self, steps: list[PlannedFault]) -> None:
         feeding = start(self._feeder.keep_ahead())
         try:
             for number, step in enumerate(steps, 1):
@@ -101,7 +101,7 @@ class Rounds:
             async with self._feeder.lock:
                 feeding.cancel()
 
-    async def _play(self, step: Step) -> None:
+    async def _play(self, step: PlannedFault) -> None:
         crew, setup = self._crew, self._setup
         cast = await self._have_keys_held(self._bad) if self._bad else Cast()
         victim, leader_hit = await self._choose_victim(step)
@@ -254,7 +254,7 @@ class Rounds:
                     await asyncio.sleep(POLL)
         await self._until_quiet()
 
-    async def _block(self, and_return: bool) -> Attempt:
+    async def _block(self, and_return: bool) -> SeenAttempt:
         """Make the next message fail, and get its first attempt. `and_return` adds a handover."""
         crew = self._crew
         crew.failed = None
@@ -267,7 +267,7 @@ class Rounds:
             await self._until("working", lambda: crew.latest[first.queue].turn != first.turn)
         return first
 
-    async def _unblock(self, failing: Attempt) -> None:
+    async def _unblock(self, failing: SeenAttempt) -> None:
         """Let the message go on failing for `--fail-for`, and then succeed."""
         crew, seconds = self._crew, self._setup.fail_for or 0
         crew.start_missing()
@@ -279,7 +279,7 @@ class Rounds:
             mark.unlink()
         await self._until("recovering", lambda: crew.has_handled(failing))
 
-    async def _start_peek(self, step: Step, queues: set[str]) -> Peek | None:
+    async def _start_peek(self, step: PlannedFault, queues: set[str]) -> Peek | None:
         if step.peeks_lead is None:
             return None
         queue = min(queues or self._testbed.target.queues)
@@ -298,7 +298,7 @@ class Rounds:
             await self._until_handled("recovering", crew.handled + 1)
         crew.recent_returns = 0
 
-    async def _choose_victim(self, step: Step) -> tuple[Member, bool | None]:
+    async def _choose_victim(self, step: PlannedFault) -> tuple[Member, bool | None]:
         """Pick a busy worker. For a node fault, try for one on or off the leader's, as planned."""
         crew, tries = self._crew, self._setup.workers
         while True:

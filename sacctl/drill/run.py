@@ -14,13 +14,13 @@ from sacctl.base.errors import BadUsage, BrokerError, CannotTell, Conflict, Miss
 from sacctl.base.text import counted
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.drill.causes import causes_of
-from sacctl.drill.conduct import Declared
+from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Testbed
-from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, Setup, Step, plan
-from sacctl.drill.queues import DeliveryLimit, declare_for_drill, setup_for
-from sacctl.drill.report import DrillReport, Outcome, Progress
+from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PlannedFault, Setup, plan
+from sacctl.drill.queues import LimitLifter, declare_for_drill, setup_for
+from sacctl.drill.report import DrillReport, DrillResult, Progress
 from sacctl.drill.rounds import DeclaresItsQueue, Rounds
 from sacctl.drill.sandbox.run import order_nodes
 from sacctl.host.loop import start
@@ -37,7 +37,9 @@ from sacctl.verify.history import History
 from sacctl.verify.worker_logs import read_history
 
 
-async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], None]) -> Outcome:
+async def drill(
+    broker: Broker, setup: Setup, on_progress: Callable[[Progress], None]
+) -> DrillResult:
     if setup.worker:
         find_program(setup.worker_command[0])
     try:
@@ -48,8 +50,11 @@ async def drill(broker: Broker, setup: Setup, on_progress: Callable[[Progress], 
 
 
 async def _drill(
-    broker: Broker, setup: Setup, declared: Declared | None, on_progress: Callable[[Progress], None]
-) -> Outcome:
+    broker: Broker,
+    setup: Setup,
+    declared: TheirDeclaration | None,
+    on_progress: Callable[[Progress], None],
+) -> DrillResult:
     steps = plan(setup, await _sandbox_nodes(broker), can_relay=broker.nodes[0].login is not None)
     run = new_run()
     target = target_of(DRILL_PREFIX + run, setup.partitions)
@@ -98,11 +103,11 @@ async def _sandbox_nodes(broker: Broker) -> int:
 
 
 async def _play_and_judge(
-    testbed: Testbed, steps: list[Step], on_progress: Callable[[Progress], None]
-) -> Outcome:
+    testbed: Testbed, steps: list[PlannedFault], on_progress: Callable[[Progress], None]
+) -> DrillResult:
     seen, *_ = await testbed.survey.look(thorough=False)
     crew = Crew(testbed)
-    feeder, limit = Feeder(testbed, crew), DeliveryLimit(testbed, crew, seen.evidence)
+    feeder, limit = Feeder(testbed, crew), LimitLifter(testbed, crew, seen.evidence)
     rounds = Rounds(testbed, crew, feeder, limit, on_progress)
     watching, doubt = [start(crew.watch()), start(limit.lift_when_workers_stop())], None
     try:
@@ -169,9 +174,9 @@ def _judge(
     crew: Crew,
     rounds: Rounds,
     feeder: Feeder,
-    limit: DeliveryLimit,
+    limit: LimitLifter,
     doubt: str | None,
-) -> Outcome:
+) -> DrillResult:
     setup, published = testbed.setup, feeder.confirmed
     history = read_history(sorted(map(str, testbed.folder.glob("*.jsonl"))), None, None)
     if doubt is None and history.sequences:
@@ -215,7 +220,7 @@ def _judge(
         report.first_violation = Violation("slow", f"{slowest.fault} left a gap of {gap}")
     elif doubt and report.verdict != "broken":
         report.verdict, report.reason = "unknown", doubt
-    return Outcome(report, history)
+    return DrillResult(report, history)
 
 
 def _expect(history: History, published: int, keys: int) -> None:

@@ -9,19 +9,18 @@ import msgspec
 
 from sacctl.base.durations import backoff
 from sacctl.base.errors import CannotTell
-from sacctl.broker.asker import Asker
+from sacctl.broker.control_exchange import Asker
 from sacctl.broker.gateway import reaching
 from sacctl.drill import handler
-from sacctl.drill.member import Attempt, Member, Skipped, Testbed
-from sacctl.drill.plan import Setup, Step
-from sacctl.drill.service import Service
-from sacctl.drill.turns import Turns
+from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
+from sacctl.drill.plan import PlannedFault, Setup
+from sacctl.drill.service import DrillService, Turns
 from sacctl.rabbit.messages import KEY
 from sacctl.rabbit.protocol import Answer, Ask, StepAside
 from sacctl.status.logic.observation import Observation
 from sacctl.status.survey import PATIENCE
 
-_ATTEMPTS = msgspec.json.Decoder(list[Attempt])
+_ATTEMPTS = msgspec.json.Decoder(list[SeenAttempt])
 _MOST_QUESTIONS = 6
 SLOW_KEY = 4
 """With --parallel, one key takes this many times as long, so that the others overtake it."""
@@ -37,7 +36,7 @@ class SacctlWorker(Member):
     def __init__(self, testbed: Testbed, name: str, number: int) -> None:
         super().__init__(testbed, name, number)
         self._hold = testbed.folder / f"{name}.hold"
-        self._unfinished: dict[tuple[str, str | None, int, float, int], Attempt] = {}
+        self._unfinished: dict[tuple[str, str | None, int, float, int], SeenAttempt] = {}
         setup = testbed.setup
         files = str(self._trace), str(self._hold), str(testbed.fail_file)
         bad_folder = str(testbed.bad_folder) if setup.hold else None
@@ -45,7 +44,7 @@ class SacctlWorker(Member):
         self._script = handler.Script(setup.seed, setup.work, slowness, *files, bad_folder)
         self._turns = Turns(testbed.folder / f"{name}.events")
         self._service = (
-            Service(self._script, bool(setup.batch), self._turns) if setup.post else None
+            DrillService(self._script, bool(setup.batch), self._turns) if setup.post else None
         )
 
     @classmethod
@@ -113,7 +112,7 @@ class SacctlWorker(Member):
         elif self._service:
             self._service.frozen_at = None
 
-    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
+    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[SeenAttempt]:
         news = {}
         for line in lines:
             with suppress(msgspec.DecodeError):  # A line that a kill cut off.
@@ -133,7 +132,7 @@ class SacctlWorker(Member):
         ours = (each for each in seen.status.consumers if self.child and each.pid == self.child.pid)
         return next((each.connection for each in ours if each.connection), None)
 
-    def expect_fault(self, step: Step, round: int) -> None:
+    def expect_fault(self, step: PlannedFault, round: int) -> None:
         if step.long:
             self._hold.touch()
 

@@ -10,19 +10,19 @@ import msgspec
 
 from sacctl.drill.conduct import (
     Act,
-    Cancelled,
-    Declared,
-    Delivered,
-    Message,
+    MessageName,
     Printed,
     Process,
-    Settled,
+    SawCancel,
+    SawDelivery,
+    SawSettle,
     Struck,
+    TheirDeclaration,
 )
-from sacctl.drill.member import Attempt, Member, Skipped, Testbed
+from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
 from sacctl.drill.overhearing import Overhearing
-from sacctl.drill.plan import Setup, Step
-from sacctl.drill.sandbox.relay import Relay, Tap
+from sacctl.drill.plan import PlannedFault, Setup
+from sacctl.drill.sandbox.relay import Listener, Relay
 from sacctl.status.logic.observation import Observation
 
 _subscription_numbers = count(1)
@@ -45,7 +45,7 @@ class UserConsumer(Member):
         self._queue = queue
         self._turn = 0
         self._was_hit = False
-        self._last: Attempt | None = None
+        self._last: SeenAttempt | None = None
         self._highest: dict[str | None, int] = {}
         self._wiretaps: list[Relay] = []
         """These come before the other relays, so latency and a cut do not delay what they hear."""
@@ -114,7 +114,7 @@ class UserConsumer(Member):
         lines, self._unobserved = self._unobserved, []
         return lines
 
-    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[Attempt]:
+    def observe(self, lines: list[bytes], is_current: bool, skipped: Skipped) -> list[SeenAttempt]:
         seen, logged = [], []
         for body in filter(None, map(self.parse, lines)):
             now, last, late = time.time(), self._last, False
@@ -128,7 +128,7 @@ class UserConsumer(Member):
                 else:
                     self._new_turn()
             turn = f"{self.name}.{self._turn}"
-            attempt = Attempt(
+            attempt = SeenAttempt(
                 self._queue, turn, body.key, body.seq, False, now, now, True, consumer=self.name
             )
             self._last, self._highest[body.key] = None if late else attempt, body.seq
@@ -145,7 +145,7 @@ class UserConsumer(Member):
         active = seen.status.active
         return active.connection if active and seen.status.name == self._queue else None
 
-    def expect_fault(self, step: Step, round: int) -> None:
+    def expect_fault(self, step: PlannedFault, round: int) -> None:
         self._testbed.sightings.append(Struck(self.process, round, step.fault))
         self._was_hit = True
 
@@ -164,7 +164,7 @@ class UserConsumer(Member):
     def _ports(self) -> list[int]:
         return [wiretap.port for wiretap in self._wiretaps]
 
-    def _overhear(self) -> tuple[Tap, Tap]:
+    def _overhear(self) -> tuple[Listener, Listener]:
         overhearing = Overhearing(self._queue, _Witness(self, self.process, self._testbed))
         return overhearing.from_client, overhearing.from_broker
 
@@ -190,7 +190,7 @@ class _Witness:
     testbed: Testbed
     _active: int | None = None
 
-    def declared(self, declared: Declared) -> None:
+    def declared(self, declared: TheirDeclaration) -> None:
         self.consumer.declares = declared
 
     def subscribed(self) -> int:
@@ -205,13 +205,13 @@ class _Witness:
             for each in self.consumer.on_same_queue:
                 each.note_lines()
         message = parsed.key or "", parsed.seq
-        self.testbed.sightings.append(Delivered(self.process, subscription, message))
+        self.testbed.sightings.append(SawDelivery(self.process, subscription, message))
         return partial(self._settled, subscription, message)
 
     def cancelled(self, subscription: int) -> None:
         self.consumer.note_lines()
-        self.testbed.sightings.append(Cancelled(subscription))
+        self.testbed.sightings.append(SawCancel(subscription))
 
-    def _settled(self, subscription: int, message: Message, act: Act) -> None:
+    def _settled(self, subscription: int, message: MessageName, act: Act) -> None:
         self.consumer.note_lines()
-        self.testbed.sightings.append(Settled(subscription, message, act))
+        self.testbed.sightings.append(SawSettle(subscription, message, act))

@@ -9,7 +9,7 @@ from sacctl.base.text import Say, counted
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.markers import markers_of, remove_marker
 from sacctl.broker.migrations import read_records
-from sacctl.lifecycle.direct_senders import find_leads
+from sacctl.lifecycle.direct_senders import find_direct_senders
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.markers import Marker
@@ -49,9 +49,9 @@ async def delete(
         await agree()
         staying = await _prove_empty(survey, plan, force)
         plan = await _make_plan(gateway, survey, name, force, proved=plan)
-        for lot, reason in staying.items():
-            _require_not_stranded(plan, lot, force)
-            say(f"'{lot}' stays: {reason}")
+        for parked, reason in staying.items():
+            _require_not_stranded(plan, parked, force)
+            say(f"'{parked}' stays: {reason}")
         await _remove(
             gateway, plan, [q for q in plan.parked_queues if q not in staying], force, say
         )
@@ -95,8 +95,8 @@ async def _make_plan(
 async def _check_senders(
     gateway: Gateway, target: Target, retired: list[Retirement], force: bool
 ) -> list[str]:
-    leads = await find_leads(gateway, target, with_bindings=True)
-    signs = [lead.sentence for lead in leads.found]
+    leads = await find_direct_senders(gateway, target, with_bindings=True)
+    signs = [sender.sentence for sender in leads.found]
     for each in (
         await read_predecessors(await gateway.api(), gateway.vhost, retired) if retired else ()
     ):
@@ -152,18 +152,20 @@ async def _prove_empty(survey: Survey, plan: _Plan, force: bool) -> dict[str, st
     return {queue: each.cause for queue, each in verdicts.items() if not isinstance(each, Empty)}
 
 
-def _require_not_stranded(plan: _Plan, lot: str, force: bool) -> None:
+def _require_not_stranded(plan: _Plan, parked: str, force: bool) -> None:
     """`replay` finds a migrated queue's parked messages only through that queue."""
     if plan.successor and not force:
         replay = command("replay", plan.seen[0].evidence.queue, name=plan.successor)
-        cause = f"'{lot}' is not empty, and its messages belong to '{plan.successor}'"
+        cause = f"'{parked}' is not empty, and its messages belong to '{plan.successor}'"
         raise AnswerIsNo(cause, f"Send them there first: {replay}", _OR_FORCE)
 
 
-async def _remove(gateway: Gateway, plan: _Plan, lots: list[str], force: bool, say: Say) -> None:
+async def _remove(
+    gateway: Gateway, plan: _Plan, parked_queues: list[str], force: bool, say: Say
+) -> None:
     target, owners = plan.target, [each.status.holds_for for each in plan.seen]
     markers = [(Marker.HELD, owner) for owner in owners if owner]
-    for queue in *target.queues, *lots:
+    for queue in *target.queues, *parked_queues:
         markers += [(marker, queue) for marker in known(await markers_of(gateway, queue))]
     for queue in () if force else target.queues:
         if not (await gateway.sure_counts(queue)).is_blank:
@@ -180,7 +182,7 @@ async def _remove(gateway: Gateway, plan: _Plan, lots: list[str], force: bool, s
                 cause = f"'{queue}' is in use again, and stays"
                 raise AnswerIsNo(cause, "See `sacctl status`.") from None
     # After those, or their workers would declare these again.
-    for queue in *plan.held_queues, *lots:
+    for queue in *plan.held_queues, *parked_queues:
         try:
             if queue in plan.held_queues or (await gateway.sure_counts(queue)).is_blank:
                 async with gateway.channel() as channel:

@@ -8,9 +8,8 @@ from urllib.parse import unquote, urlsplit
 from sacctl.base.errors import Forbidden
 from sacctl.base.text import shell_line
 from sacctl.broker.gateway import Gateway
-from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.behaviour import Behaviour, Listed, with_policies
 from sacctl.rabbit.migration import is_ours
-from sacctl.rabbit.policies import Listed, with_policies
 from sacctl.rabbit.queues import Target
 from sacctl.rabbit.routing import DLK, DLX, End, Exchange, Route, Topology
 
@@ -19,7 +18,7 @@ _EXCHANGE_ADDRESSES = "/exchanges/", "/exchange/"
 
 
 @dataclass(frozen=True)
-class Lead:
+class DirectSender:
     what: str
     change: str
     """What the user has to change so that nothing is sent this way any more."""
@@ -39,21 +38,21 @@ def keeps_its_key(queue: Behaviour) -> bool:
     return queue.setting(DLX) == "" and queue.setting(DLK) is None
 
 
-def by_policies(target: Target, policies: Listed) -> Iterator[Lead]:
+def by_policies(target: Target, policies: Listed) -> Iterator[DirectSender]:
     """Policies that match no queue now count too, as some retry queues exist only when needed."""
     for policy in policies:
         definition, name = policy["definition"], policy["name"]
         if is_named(target, definition.get(DLX), definition.get(DLK)):
             what = f"the policy '{name}' sends dead letters to it"
-            yield Lead(what, f"Give that policy a {DLX} to which '{target.name}' is bound.")
+            yield DirectSender(what, f"Give that policy a {DLX} to which '{target.name}' is bound.")
         elif target.is_group and definition.get("alternate-exchange") == target.name:
             what = f"the policy '{name}' makes it an alternate exchange"
-            yield Lead(what, f"Name a fanout there, and bind '{target.name}' to that.")
+            yield DirectSender(what, f"Name a fanout there, and bind '{target.name}' to that.")
 
 
 def by_dead_letters(
     target: Target, queue: Behaviour, routes: list[Route], targets_own_exchange: str | None
-) -> Iterator[Lead]:
+) -> Iterator[DirectSender]:
     """`routes` are the bindings of `queue`."""
     name, exchange, key = queue.queue.name, queue.setting(DLX), queue.setting(DLK)
     is_by_key = keeps_its_key(queue) and any(
@@ -61,7 +60,7 @@ def by_dead_letters(
     )
     has_argument = bool({f"x-{DLX}", f"x-{DLK}"} & queue.queue.arguments.keys())
     if is_by_key or (has_argument and is_named(target, exchange, key)):
-        yield Lead(
+        yield DirectSender(
             f"the queue '{name}' sends its dead letters to it",
             f"Replace '{name}' by a queue whose x-{DLX} is one to which '{target.name}' is bound.",
         )
@@ -69,7 +68,7 @@ def by_dead_letters(
 
 def by_dead_letter_exchange(
     target: Target, queue: Behaviour, policies: Listed, topology: Topology
-) -> Iterator[Lead]:
+) -> Iterator[DirectSender]:
     """Dead letters of `queue` that a binding takes to the target, and none surely anywhere else."""
     name, ways = queue.queue.name, {(queue.setting(DLX), queue.setting(DLK))}
     if not queue.queue.policy_is_known:
@@ -79,7 +78,7 @@ def by_dead_letter_exchange(
         reaches = (topology.reach(exchange, each) for each in keys)
         own = set(target.queues)
         if any(each.possible & own and not each.certain - own for each in reaches):
-            yield Lead(
+            yield DirectSender(
                 f"the queue '{name}' sends its dead letters to it, through '{exchange}'",
                 f"Bind another queue to '{exchange}' first.",
             )
@@ -94,28 +93,34 @@ def _keys_of(queue: str, dead_letter_exchange: str, topology: Topology) -> set[s
     return {queue, *(route.key for route in routes), *others}
 
 
-def by_new_queue(target: Target, new: Behaviour) -> Iterator[Lead]:
+def by_new_queue(target: Target, new: Behaviour) -> Iterator[DirectSender]:
     if is_named(target, new.setting(DLX), new.setting(DLK)):
         option = shell_line(f"x-{DLK}={new.queue.name}")
         what = f"the new queue '{new.queue.name}' would send its dead letters to it"
-        yield Lead(what, f"Give migrate other dead-letter arguments, such as --arg {option}.")
+        yield DirectSender(
+            what, f"Give migrate other dead-letter arguments, such as --arg {option}."
+        )
 
 
-def by_alternates(target: Target, exchanges: Mapping[str, Exchange]) -> Iterator[Lead]:
+def by_alternates(target: Target, exchanges: Mapping[str, Exchange]) -> Iterator[DirectSender]:
     for name, exchange in exchanges.items():
         if target.is_group and exchange.arguments.get("alternate-exchange") == target.name:
             what = f"it is the alternate of the exchange '{name}'"
-            yield Lead(what, f"Make a fanout its alternate, and bind '{target.name}' to that.")
+            yield DirectSender(
+                what, f"Make a fanout its alternate, and bind '{target.name}' to that."
+            )
 
 
-def by_federation(queue: Behaviour) -> Iterator[Lead]:
+def by_federation(queue: Behaviour) -> Iterator[DirectSender]:
     policy = queue.queue.policy
     if policy and policy.definition.keys() & {"federation-upstream", "federation-upstream-set"}:
         what = f"the policy '{policy.name}' federates it, so it takes an upstream queue's messages"
-        yield Lead(what, "Federate an exchange in its place, or take it out of that policy.")
+        yield DirectSender(
+            what, "Federate an exchange in its place, or take it out of that policy."
+        )
 
 
-def by_shovels(target: Target, vhost: str, shovels: Listed) -> Iterator[Lead]:
+def by_shovels(target: Target, vhost: str, shovels: Listed) -> Iterator[DirectSender]:
     """No address is shown, as it may hold a password. Any host may be a name of this cluster."""
     for shovel in shovels:
         settings = shovel["value"] if isinstance(shovel["value"], dict) else {}
@@ -125,7 +130,7 @@ def by_shovels(target: Target, vhost: str, shovels: Listed) -> Iterator[Lead]:
             _may_be_in(str(uri), vhost, shovel["vhost"]) for uri in uris
         ):
             where = f" of the vhost '{shovel['vhost']}'" * (shovel["vhost"] != vhost)
-            yield Lead(
+            yield DirectSender(
                 f"the shovel '{shovel['name']}'{where} sends to that name",
                 f"Give it a dest-exchange to which '{target.name}' is bound.",
             )
@@ -161,16 +166,18 @@ def _may_be_in(uri: str, vhost: str, shovels_vhost: str) -> bool:
 
 
 @dataclass
-class Leads:
-    found: list[Lead] = field(default_factory=list)
+class DirectSenders:
+    found: list[DirectSender] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """What could not be searched, and why."""
 
 
-async def find_leads(gateway: Gateway, target: Target, with_bindings: bool = False) -> Leads:
+async def find_direct_senders(
+    gateway: Gateway, target: Target, with_bindings: bool = False
+) -> DirectSenders:
     """What names the target. `with_bindings` adds dead letters that its bindings alone catch."""
     api, vhost, version = await gateway.api(), gateway.vhost, gateway.version
-    search, lists, topology = Leads(), await api.policies(vhost), await api.topology(vhost)
+    search, lists, topology = DirectSenders(), await api.policies(vhost), await api.topology(vhost)
     queues = {
         each.queue.name: Behaviour(with_policies(each.queue, version, lists, None), version)
         for each in await api.queues(vhost, with_statistics=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, SacctlError, advising
 from sacctl.base.text import printable, shorten, warning
-from sacctl.broker.asker import BETWEEN_CHECKS, Asker
+from sacctl.broker.control_exchange import BETWEEN_CHECKS, Asker
 from sacctl.broker.copier import Copier
 from sacctl.broker.taking import confirm_acks
 from sacctl.host.clock import monotonic, unix_time
@@ -87,7 +87,7 @@ def doubt_about(visit: Visit) -> str | None:
     on it, and the head is then a healthy one. That consumer may also have been closed already.
     """
     active = visit.observation.status.active
-    if active and (held := active.in_hand) and (held.failing or held).batch:
+    if active and (in_hand := active.in_hand) and (in_hand.failing or in_hand).batch:
         return f"{active.label} is on a batch, and no message of it has failed alone yet"
     if (active and active.in_hand) or not (visit.has_consumers or visit.force):
         return None
@@ -116,10 +116,12 @@ def require_expected(visit: Visit, head: Head, identity: str | None) -> None:
         raise AnswerIsNo(
             f"the head is {message.label}, and its id is not '{identity}'", NOTHING_PARKED
         )
-    held = status.active.in_hand if status.active else None
+    in_hand = status.active.in_hand if status.active else None
     was_out = status.active is not None and status.unacked != 0
-    held = held and (held.failing or held)
-    is_another = held is not None and not (held.is_head and held.identity == message.identity)
+    in_hand = in_hand and (in_hand.failing or in_hand)
+    is_another = in_hand is not None and not (
+        in_hand.is_head and in_hand.identity == message.identity
+    )
     if head.has_moved_on or is_another or (was_out and not message.redelivered):
         cause = "the head has moved on: this is not the message that the consumer was on"
         raise AnswerIsNo(cause, f"{NOTHING_PARKED} To park this one all the same, give its --id.")

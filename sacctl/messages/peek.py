@@ -60,16 +60,16 @@ async def _read_plain_queue(broker: Broker, visit: Visit) -> list[Delivery]:
         taken = await _take_and_return(
             gateway, behaviour, visit.prefetch, before.ready, visit.count
         )
-        held = taken.deliveries
-        is_partial = 0 < visit.prefetch <= len(held) < before.ready
-        if behaviour.may_be_quorum and is_partial and times_returned(held[-1]) is not None:
-            await _go_round(gateway, behaviour, held)
+        unacked = taken.deliveries
+        is_partial = 0 < visit.prefetch <= len(unacked) < before.ready
+        if behaviour.may_be_quorum and is_partial and times_returned(unacked[-1]) is not None:
+            await _go_round(gateway, behaviour, unacked)
         return taken.whole
 
 
-async def _go_round(gateway: Gateway, behaviour: Behaviour, held: list[Delivery]) -> None:
+async def _go_round(gateway: Gateway, behaviour: Behaviour, unacked: list[Delivery]) -> None:
     """Each step closes before the next subscribes, or a plain queue would serve both at once."""
-    lap, queue = Lap(held, is_alone=True), behaviour.queue.name
+    lap, queue = Lap(unacked, is_alone=True), behaviour.queue.name
     with advising(_OUT_OF_ORDER):
         while lap.wanted:
             counts = await gateway.sure_counts(queue, lambda counts: not counts.consumers)

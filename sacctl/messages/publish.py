@@ -35,7 +35,7 @@ Batches = AsyncIterator[list[Outgoing]]
 
 
 @dataclass
-class Tally:
+class PublishResult:
     """Positions are numbers in the test sequence, or lines of the file."""
 
     confirmed: int = 0
@@ -70,12 +70,12 @@ class Publisher:
     _target: Target
 
     def __init__(self, broker: Broker, name: str, run: str, patience: float, say: Say) -> None:
-        self.tally = Tally()
+        self.tally = PublishResult()
         self.began = False
         self._broker, self._name, self._run = broker, name, run
         self._patience = patience
         self._say = say
-        self._before = Tally()
+        self._before = PublishResult()
         self._last_sent: deque[Outgoing] = deque(maxlen=1)
 
     async def publish(
@@ -192,7 +192,7 @@ class Publisher:
 
     def _settle_up(self) -> None:
         ledger, before = self._outbox.ledger, self._before
-        self.tally = Tally(
+        self.tally = PublishResult(
             confirmed=before.confirmed + ledger.confirmed,
             confirmed_through=ledger.reach or before.confirmed_through,
             confirmed_past_gap=ledger.positions(True),

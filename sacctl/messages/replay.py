@@ -12,9 +12,9 @@ from sacctl.broker.locate import find_target
 from sacctl.broker.taking import Backlog
 from sacctl.messages.ownership import PARKED, Ownership
 from sacctl.messages.transfer import (
-    Copy,
-    Tally,
+    Resend,
     Transfer,
+    TransferCounts,
     allowing_one_return,
     carry_out,
     find_backlog,
@@ -38,7 +38,7 @@ _OR_FORCE = "--force sends them all the same."
 
 
 @dataclass(frozen=True)
-class Request:
+class ReplayRequest:
     queue: str
     source: str | None = None
     """A dead-letter or error queue. Without one, the queue's parked messages are meant."""
@@ -58,7 +58,7 @@ class Request:
         return min(waiting, len(self.identities) or self.count or waiting)
 
 
-def require_in_use(evidence: Evidence, request: Request) -> None:
+def require_in_use(evidence: Evidence, request: ReplayRequest) -> None:
     if isinstance(evidence.migrations, Unknown):
         if not request.force:
             raise CannotTell(
@@ -78,7 +78,7 @@ def blockage(seen: Observation) -> Finding | None:
     return next((each for each in seen.status.findings if each.code in _HALTED), None)
 
 
-def require_ready(seen: Observation, request: Request) -> None:
+def require_ready(seen: Observation, request: ReplayRequest) -> None:
     status, evidence = seen.status, seen.evidence
     if finding := blockage(seen):
         way = ["Mend that first: see `sacctl status`."]
@@ -118,7 +118,7 @@ def why_behind_held(seen: Observation, message: Delivery) -> str | None:
 
 
 def behind_held_error(
-    queue: Queue, request: Request, source: str, count: int, why: str
+    queue: Queue, request: ReplayRequest, source: str, count: int, why: str
 ) -> AnswerIsNo:
     way = [
         "If the held messages wait for a parked one, handle that where it is. They then follow:",
@@ -152,8 +152,8 @@ class Fate(NamedTuple):
 
 
 @dataclass
-class Plan:
-    request: Request
+class ReplayPlan:
+    request: ReplayRequest
     target: Target
     observations: dict[str, Observation]
     """One for each of the target's queues, by name."""
@@ -182,7 +182,7 @@ class Plan:
         return [name for old in evidence.known_migrations.predecessors for name in old.queues]
 
 
-async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
+async def make_plan(broker: Broker, request: ReplayRequest, say: Say) -> ReplayPlan:
     async with reaching(broker, "sacctl replay") as gateway:
         for name in filter(None, (request.queue, request.source)):
             await refuse_held_queue(gateway, name)
@@ -197,7 +197,7 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
             raise BadUsage("--from names the queue itself", "Give its dead-letter or error queue.")
         async with surveying(broker, target.name) as survey:
             observations = {each.status.name: each for each in await survey.look(thorough=False)}
-        plan = Plan(request, target, observations)
+        plan = ReplayPlan(request, target, observations)
         first = observations[target.queues[0]]
         require_in_use(first.evidence, request)
         for name, goal in _sources(plan):
@@ -217,12 +217,12 @@ async def make_plan(broker: Broker, request: Request, say: Say) -> Plan:
     return plan
 
 
-async def check_again(broker: Broker, plan: Plan, say: Say) -> None:
+async def check_again(broker: Broker, plan: ReplayPlan, say: Say) -> None:
     """Repeat the plan's checks, since the user may have taken long to confirm."""
     plan.observations = (await make_plan(broker, plan.request, say)).observations
 
 
-async def _require_goals_ready(broker: Broker, plan: Plan, say: Say) -> None:
+async def _require_goals_ready(broker: Broker, plan: ReplayPlan, say: Say) -> None:
     """A finding can outlast its cause, as when the bad head has only just been parked."""
     goals = {queue for _, goal in plan.backlogs for queue in goal.queues}
     if any(blockage(plan.observations[queue]) for queue in goals):
@@ -236,7 +236,7 @@ async def _require_goals_ready(broker: Broker, plan: Plan, say: Say) -> None:
         require_ready(plan.observations[queue], plan.request)
 
 
-def _sources(plan: Plan) -> list[tuple[str, Target]]:
+def _sources(plan: ReplayPlan) -> list[tuple[str, Target]]:
     """What was parked before a migration is older, and so goes first."""
     target = plan.target
     if plan.request.source:
@@ -255,7 +255,9 @@ def _require_no_dead_letters(seen: Observation) -> None:
         )
 
 
-async def replay(broker: Broker, plan: Plan, tally: Tally, only_look: bool = False) -> None:
+async def replay(
+    broker: Broker, plan: ReplayPlan, tally: TransferCounts, only_look: bool = False
+) -> None:
     """With `only_look` it moves nothing, and only fills in the plan's origins."""
     request = plan.request
     plan.origins.clear()
@@ -277,7 +279,7 @@ async def replay(broker: Broker, plan: Plan, tally: Tally, only_look: bool = Fal
                 await carry_out(broker, transfer, tally)
 
 
-def require_none_kept_back(plan: Plan) -> None:
+def require_none_kept_back(plan: ReplayPlan) -> None:
     for source, why in plan.kept_back:
         count = sum(n for (name, _), n in plan.kept_back.items() if name == source)
         queue = plan.observations[plan.target.queues[0]].evidence.queue
@@ -286,13 +288,13 @@ def require_none_kept_back(plan: Plan) -> None:
 
 class _Choice:
     def __init__(
-        self, gateway: Gateway, plan: Plan, usual_goal: Target, source: str, only_look: bool
+        self, gateway: Gateway, plan: ReplayPlan, usual_goal: Target, source: str, only_look: bool
     ) -> None:
         self._plan, self._usual_goal = plan, usual_goal
         self._source, self._only_look, self._own_names = source, only_look, plan.own_names
         self._ownership = Ownership(gateway, source, plan.target)
 
-    async def __call__(self, delivery: Delivery, user: str | None) -> Copy | None:
+    async def __call__(self, delivery: Delivery, user: str | None) -> Resend | None:
         plan, request = self._plan, self._plan.request
         origin, message = await self._trace(delivery)
         asked = (each for each in request.identities if each not in plan.found)
@@ -323,7 +325,7 @@ class _Choice:
             return Origin(self._source, "sent by name", None), delivery
         return await self._ownership.trace(delivery)
 
-    def _copy(self, origin: Origin, message: Delivery, user: str | None) -> Copy:
+    def _copy(self, origin: Origin, message: Delivery, user: str | None) -> Resend:
         goal, wire = self._usual_goal, message.wire_properties
         if origin.queue in self._plan.observations:
             goal = target_of(origin.queue, None)
@@ -332,9 +334,9 @@ class _Choice:
         if origin.reason != PARKED or not self._source.endswith(PARKED_SUFFIX):
             wire = properties.as_before_dying(wire, user, stale_headers(message))
         key = message.routing_key if origin.routing_key is None else origin.routing_key
-        return Copy(goal, key, wire)
+        return Resend(goal, key, wire)
 
-    def _why_it_stays(self, message: Delivery, copy: Copy) -> str | None:
+    def _why_it_stays(self, message: Delivery, copy: Resend) -> str | None:
         """Look for the copy's key among the held keys of every queue that it may reach."""
         goals = (self._plan.observations[queue] for queue in copy.goal.queues)
         if not (with_held := [each for each in goals if each.status.held]):

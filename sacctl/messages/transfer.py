@@ -30,7 +30,7 @@ MOST_UNCONFIRMED, MOST_UNCONFIRMED_BYTES = 500, 4 * 2**20
 
 
 @dataclass(frozen=True)
-class Copy:
+class Resend:
     """How a message is to be published again."""
 
     goal: Target
@@ -53,7 +53,7 @@ class Sender:
         """How many copies the broker has confirmed, up to the first gap."""
         return self._outbox.ledger.confirmed
 
-    async def send(self, copy: Copy, body: bytes) -> None:
+    async def send(self, copy: Resend, body: bytes) -> None:
         exchange = self._exchanges.get(copy.goal.name) or await self._open_way(copy.goal)
         for queue in copy.goal.queues:
             room = self._copier.room(queue)
@@ -108,17 +108,17 @@ SLOW_HEARTBEAT = 60
 """Long, because the source's connection is not read while the goal is slow to confirm."""
 ACKS_AT_ONCE = 100
 
-Choose = Callable[[Delivery, str | None], Awaitable[Copy | None]]
+Choose = Callable[[Delivery, str | None], Awaitable[Resend | None]]
 """Given a message and the user who would publish it, returns its copy, or None to skip it."""
 
 
 @dataclass
-class Tally:
+class TransferCounts:
     moved: int = 0
     passed: int = 0
     is_cut_short: bool = False
     """Whether skipped messages filled the prefetch while others were still unseen."""
-    on_change: Callable[["Tally"], None] = field(default=lambda _: None, repr=False)
+    on_change: Callable[["TransferCounts"], None] = field(default=lambda _: None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ async def find_backlog(gateway: Gateway, queue: str, say: Say) -> Backlog:
     return Backlog(Behaviour(settings, gateway.version), counts.ready, returned)
 
 
-async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
+async def carry_out(broker: Broker, transfer: Transfer, tally: TransferCounts) -> None:
     """`tally` is accurate even after a failure."""
     backlog = transfer.backlog
     async with (
@@ -163,7 +163,7 @@ async def carry_out(broker: Broker, transfer: Transfer, tally: Tally) -> None:
 
 class _Pass:
     def __init__(
-        self, transfer: Transfer, source: Source, sender: Sender, out: Link, tally: Tally
+        self, transfer: Transfer, source: Source, sender: Sender, out: Link, tally: TransferCounts
     ) -> None:
         self._transfer, self._source, self._sender, self._out = transfer, source, sender, out
         self._tally = tally
@@ -201,13 +201,13 @@ class _Pass:
                 self._ack_confirmed()
         self._tally.is_cut_short = chosen < transfer.most and source.seen < transfer.backlog.waiting
 
-    def _rescue(self, message: Delivery) -> Copy | None:
+    def _rescue(self, message: Delivery) -> Resend | None:
         """If requeueing a skipped message would drop it, copy it to its own queue's tail."""
         backlog = self._transfer.backlog
         if (returns_left(message, backlog.behaviour, 1) or 0) >= 0:
             return None
         wire = properties.for_resending(message.wire_properties, self._out.user)
-        return Copy(target_of(backlog.name, None), message.routing_key, wire)
+        return Resend(target_of(backlog.name, None), message.routing_key, wire)
 
     def _ack_confirmed(self) -> None:
         done = [self._unacked.popleft() for _ in range(self._sender.confirmed - self._settled)]
@@ -249,7 +249,7 @@ async def _require_one_return(gateway: Gateway, behaviour: Behaviour) -> None:
 
 @asynccontextmanager
 async def allowing_one_return(
-    gateway: Gateway, backlog: Backlog, tally: Tally
+    gateway: Gateway, backlog: Backlog, tally: TransferCounts
 ) -> AsyncIterator[None]:
     """Guards the delivery limit of a queue when a run is to send back all of its messages.
 

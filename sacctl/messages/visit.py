@@ -22,9 +22,8 @@ from sacctl.messages.safety import (
     safe_prefetch,
 )
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.identity import VISITOR_TAG
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import Answer, Ask
+from sacctl.rabbit.protocol import VISITOR_TAG, Answer, Ask
 from sacctl.rabbit.queues import HELD_SUFFIX
 from sacctl.rabbit.returns import plan_circuit, times_returned
 from sacctl.roles.handover import casualties, require_held_survive
@@ -316,9 +315,9 @@ async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -
     is_full = await arrivals.reaches(
         visit.prefetch + head.is_acked, 0.3 + 2 * channel.link.round_trip
     )
-    held = arrivals.deliveries[head.is_acked :]
-    may_be_more = is_full and times_returned(held[-1]) is not None
-    circuit = plan_circuit(held, behaviour) if may_be_more else None
+    unacked = arrivals.deliveries[head.is_acked :]
+    may_be_more = is_full and times_returned(unacked[-1]) is not None
+    circuit = plan_circuit(unacked, behaviour) if may_be_more else None
     if circuit and (isinstance(live := await channel.counts(visit.queue), Unknown) or live.ready):
         await go_round(channel, visit.queue, VISITOR_TAG, circuit)
 

@@ -150,7 +150,7 @@ def _built(value: Any) -> Any:
     return msgspec.json.decode(value)
 
 
-class Message(Protocol):
+class HasFields(Protocol):
     @property
     def headers(self) -> dict[str, Any]: ...
     @property
@@ -179,11 +179,11 @@ def field_of(document: Any, name: str) -> Any:
     return None
 
 
-def look_up(message: Message, name: str) -> Any:
+def look_up(message: HasFields, name: str) -> Any:
     return next(_values(message, (name,)))
 
 
-def key_of(message: Message, *names: str) -> str | None:
+def key_of(message: HasFields, *names: str) -> str | None:
     """The message's key, made of the named fields. None if any of them is missing."""
     parts = [_as_text(value) for value in _values(message, names)]
     if len(parts) == 1:
@@ -191,7 +191,7 @@ def key_of(message: Message, *names: str) -> str | None:
     return None if None in parts else _compact(parts)
 
 
-def why_no_key(message: Message, *names: str) -> str:
+def why_no_key(message: HasFields, *names: str) -> str:
     """Why the message has no key, as the end of the sentence "the message ..."."""
     try:
         document, cause = _document(message, names), ""
@@ -202,7 +202,7 @@ def why_no_key(message: Message, *names: str) -> str:
     return f"has no '{name}'{cause}"
 
 
-def _values(message: Message, names: tuple[str, ...], document: Any = _UNREAD) -> Iterator[Any]:
+def _values(message: HasFields, names: tuple[str, ...], document: Any = _UNREAD) -> Iterator[Any]:
     """Look each name up in the headers, then the JSON body, then routing key and properties."""
     for name in names:
         if (value := field_of(message.headers, name)) is None:
@@ -218,7 +218,7 @@ def _values(message: Message, names: tuple[str, ...], document: Any = _UNREAD) -
         yield value
 
 
-def _document(message: Message, names: tuple[str, ...]) -> Any:
+def _document(message: HasFields, names: tuple[str, ...]) -> Any:
     encoding = message.properties.get("content_encoding")
     return document_in(message.body or b"", encoding if isinstance(encoding, str) else None, *names)
 

@@ -1,5 +1,6 @@
-"""What workers are asked over their control channel, and what they answer and tell each other."""
+"""How workers are named, what they are asked, and what they answer and tell each other."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -9,9 +10,13 @@ import msgspec
 
 from sacctl.base.text import counted, shorten
 from sacctl.rabbit.behaviour import SPLIT_HORIZON
-from sacctl.rabbit.identity import Identity, parse_identity
 from sacctl.rabbit.records import Record
 
+_LABEL = re.compile(r"sacctl:(.+)@([^@:]*):([0-9]{1,10}):([0-9a-f]{8})(?:\.[0-9]+)?", re.DOTALL)
+VISITOR_TAG = "sacctl-look"
+"""The consumer tag of the brief subscriptions of `peek`, `park`, `replay` and `handover`."""
+LONGEST_NAME = 120
+LONGEST_HOST = 64
 EXCHANGE = "sacctl.control"
 WORKER_PREFIX = "sacctl.worker."
 REPLY_PREFIX = "sacctl.reply."
@@ -19,6 +24,36 @@ LARGEST_MESSAGE = 1024 * 1024
 
 REGULAR, STANDBY, ASIDE, UNFIT = range(4)
 """A worker's rank. Partitions go to the workers of the lowest rank that is present."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    name: str
+    host: str
+    pid: int
+    id: str
+    """Eight random hex digits. Names may repeat, and so may pids in containers."""
+
+    @property
+    def label(self) -> str:
+        return f"sacctl:{self.name}@{self.host}:{self.pid}:{self.id}"
+
+    def tag(self, turn: int) -> str:
+        """A new tag for each subscription, so that a stale row cannot pass for a live one."""
+        return f"{self.label}.{turn}"
+
+    @property
+    def proof_tag(self) -> str:
+        """The tag of the brief subscriptions that renew a lease. Real ones count from 1."""
+        return self.tag(0)
+
+
+def is_proof_tag(tag: str) -> bool:
+    return tag.endswith(".0") and parse_identity(tag) is not None
+
+
+def parse_identity(label_or_tag: str) -> Identity | None:
+    found = _LABEL.fullmatch(label_or_tag)
+    return Identity(found[1], found[2], int(found[3]), found[4]) if found else None
 
 
 class Ask(msgspec.Struct, tag="ask"):
@@ -112,7 +147,7 @@ class Promoted(msgspec.Struct, tag="promoted"):
 _Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
-class Holding(msgspec.Struct, tag="holding"):
+class PrefetchInUse(msgspec.Struct, tag="holding"):
     """Up to `prefetch` messages may be returned at once, so standbys need that prefetch too."""
 
     queue: str
@@ -134,8 +169,8 @@ class AtLimit(msgspec.Struct, tag="at-limit"):
     limit: int
 
 
-Request = Ask | StepAside | NoteParked | AcceptLoss
-Notice = Hello | Present | Working | Stopped | Takeover | Promoted | Holding | Lower | AtLimit
+WorkerRequest = Ask | StepAside | NoteParked | AcceptLoss
+Notice = Hello | Present | Working | Stopped | Takeover | Promoted | PrefetchInUse | Lower | AtLimit
 
 
 def address_of(worker_id: str) -> str:
@@ -188,7 +223,7 @@ class InHand(msgspec.Struct):
         return self.message if is_named else f"{self.message} of the key '{self.key}'"
 
 
-Cause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
+HoldCause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
 
 
 class Loss(msgspec.Struct):
@@ -253,7 +288,8 @@ class Seat(msgspec.Struct):
     requested_ago: float
     confirmed_ago: float
     delivered_ago: float | None
-    held: int
+    unacked: int = msgspec.field(name="held")
+    """0.3.0 calls it `held`."""
     leaving: bool
     in_hand: InHand | None
     oldest_timestamp: int | None = None

@@ -42,23 +42,23 @@ def covers(prefetch: int, other: int) -> bool:
 class Circuit:
     """How a consumer that may hold only the front of the list is to go round it."""
 
-    held: tuple[Delivery, ...]
+    unacked: tuple[Delivery, ...]
     by_nack: bool
     """Nacks keep the role, so nobody gets in between. Without them, each step subscribes anew."""
     is_counted: bool
     """Whether its steps count towards the delivery limit."""
 
 
-def plan_circuit(held: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
+def plan_circuit(unacked: Sequence[Delivery], behaviour: Behaviour) -> Circuit | None:
     """How to go round the list. None if that could drop a message, a worse harm than reordering."""
-    limit, by_nack = behaviour.delivery_limit, behaviour.nacks_keep_order(len(held))
+    limit, by_nack = behaviour.delivery_limit, behaviour.nacks_keep_order(len(unacked))
     if isinstance(limit, Unknown):
         return None
     is_counted = behaviour.counts_nacks or not by_nack
-    most = max(map(counted_returns, held))
+    most = max(map(counted_returns, unacked))
     if is_counted and limit is not None and most + RETURNS_OF_A_CIRCUIT > limit:
         return None
-    return Circuit(tuple(held), by_nack, is_counted)
+    return Circuit(tuple(unacked), by_nack, is_counted)
 
 
 class Lap:
@@ -68,16 +68,16 @@ class Lap:
     was held whole keeps its length and order, whichever consumers get the role in between.
     """
 
-    def __init__(self, held: Sequence[Delivery], is_alone: bool = False) -> None:
+    def __init__(self, unacked: Sequence[Delivery], is_alone: bool = False) -> None:
         """With no other consumer, steps grow to the list's known length, so that few are needed."""
         self._is_alone = is_alone
-        self.wanted = self._size = len(held)
+        self.wanted = self._size = len(unacked)
         """How many messages to return and take next. 0 when there is no more to do."""
         self.length: int | None = None
         self._first_seen: dict[int, tuple[int, int]] = {}
         """The position and the count of returns, by fingerprint."""
         self._passed = 0
-        self.take(held)
+        self.take(unacked)
 
     def take(self, deliveries: Iterable[Delivery]) -> None:
         for delivery in deliveries:

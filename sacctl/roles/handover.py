@@ -8,8 +8,7 @@ from sacctl.base.text import Say, counted
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.held_records import losing_settings
-from sacctl.rabbit.identity import VISITOR_TAG
-from sacctl.rabbit.protocol import Answer
+from sacctl.rabbit.protocol import VISITOR_TAG, Answer
 from sacctl.rabbit.queues import held_name, not_sac_error
 from sacctl.rabbit.statistics import ROW_LAG
 from sacctl.roles.moves import send_to_back
@@ -25,7 +24,7 @@ _UNCHANGED = "Nothing was changed."
 
 
 @dataclass
-class Plan:
+class HandoverPlan:
     seen: Observation
     active: Consumer
     successor: Consumer | None
@@ -48,7 +47,7 @@ class Plan:
 
 async def plan_handover(
     survey: Survey, seen: Observation, to: str | None, force: bool
-) -> Plan | None:
+) -> HandoverPlan | None:
     """Check that a handover is safe. None if `to` is active already."""
     if _may_have_unlisted(seen, to, force):
         async for (seen,) in survey.looks(ROW_LAG + 1):
@@ -79,7 +78,7 @@ async def plan_handover(
         cause = f"the standby {silent[0]} does not answer, and may be the next to become active"
         raise AnswerIsNo(cause, f"{_UNCHANGED} Restart it, or give --force to risk that.")
     successor = _successor(status, standbys, to) if to is not None else None
-    plan = Plan(seen, active, successor, not active.answers or bool(seen.role.holder))
+    plan = HandoverPlan(seen, active, successor, not active.answers or bool(seen.role.holder))
     if needs_holder(seen):
         plan.passed_over = _without_hold(plan, standbys)
     await require_held_survive(survey, seen, force)
@@ -96,7 +95,7 @@ async def plan_handover(
     return plan
 
 
-def _without_hold(plan: Plan, standbys: list[Consumer]) -> list[Consumer]:
+def _without_hold(plan: HandoverPlan, standbys: list[Consumer]) -> list[Consumer]:
     """The standbys that must move back, so that the successor is a worker with --hold."""
     answers, name = plan.seen.evidence.answers or [], plan.seen.status.name
     holds = {each.report.worker.id: each.report.holds for each in answers}
@@ -113,7 +112,9 @@ def _without_hold(plan: Plan, standbys: list[Consumer]) -> list[Consumer]:
     return [each for each in others if each.answers]
 
 
-async def still_valid(survey: Survey, plan: Plan, to: str | None, force: bool) -> Plan:
+async def still_valid(
+    survey: Survey, plan: HandoverPlan, to: str | None, force: bool
+) -> HandoverPlan:
     """Plan again, after a wait for the user. What they agreed to must not have changed."""
     survey.start_over()
     (seen,) = await survey.settle()
@@ -193,7 +194,7 @@ async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> l
     return lines + [f"its consumer '{tag}' on the queue '{queue}'" for queue, tag in sorted(others)]
 
 
-async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say) -> Status:
+async def hand_over(survey: Survey, plan: HandoverPlan, patience: float | None, say: Say) -> Status:
     """Carry the plan out, and return the status that confirms the successor."""
     status, active, asker = plan.seen.status, plan.active, survey.amqp().asker
 
@@ -236,7 +237,7 @@ async def hand_over(survey: Survey, plan: Plan, patience: float | None, say: Say
     return await _confirm(survey, plan)
 
 
-async def _confirm(survey: Survey, plan: Plan) -> Status:
+async def _confirm(survey: Survey, plan: HandoverPlan) -> Status:
     old, wanted = plan.active, plan.successor
     survey.start_over()
     async for (seen,) in survey.looks(2 * PATIENCE):
@@ -262,7 +263,7 @@ def needs_holder(observation: Observation) -> bool:
 
 async def require_held_survive(survey: Survey, seen: Observation, force: bool) -> None:
     """Refuse to move a worker whose held messages could be dropped when it returns them."""
-    if seen.status.held is None or seen.evidence.aside.exists is False:
+    if seen.status.held is None or seen.evidence.held_queue.exists is False:
         return
     name, unchanged = held_name(seen.status.name), "Nothing was changed."
     found = await survey.amqp().gateway.statistics((name,))

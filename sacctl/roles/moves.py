@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sacctl.broker.asker import Asker
+from sacctl.broker.control_exchange import Asker
 from sacctl.rabbit.protocol import Answer, StepAside, first_in_line
 from sacctl.rabbit.queues import Target
 

@@ -16,7 +16,7 @@ from sacctl.broker.gateway import reaching
 from sacctl.broker.taking import Arrivals, subscribe_as_visitor
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.findings import restart_queue
-from sacctl.rabbit.identity import VISITOR_TAG
+from sacctl.rabbit.protocol import VISITOR_TAG
 from sacctl.rabbit.statistics import TWO_REPORTS
 from sacctl.status.logic.emptiness import Emptiness, Empty
 from sacctl.status.logic.observation import Observation

@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from sacctl.base.errors import AnswerIsNo, CannotTell, Refused, WrongKind
-from sacctl.broker.asker import Asker
+from sacctl.broker.control_exchange import Asker
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.protocol import ASIDE, Answer, StepAside
 from sacctl.rabbit.queues import Target

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sacctl.base.errors import BrokerError, Forbidden, Missing, SacctlError, Unknown, Unreachable
-from sacctl.broker.asker import Asker
+from sacctl.broker.control_exchange import Asker
 from sacctl.broker.gateway import Gateway, settings_by_redeclaring, type_by_subscribing
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.locate import count_partitions_by_amqp

@@ -12,12 +12,10 @@ from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Ove
 from sacctl.broker.migrations import Records, read_records
 from sacctl.broker.statistics import Positions
 from sacctl.host.clock import monotonic
-from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.identity import parse_identity
+from sacctl.rabbit.behaviour import Behaviour, with_policies
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import Predecessor, Retirement, is_ours
-from sacctl.rabbit.policies import with_policies
-from sacctl.rabbit.protocol import Addressee
+from sacctl.rabbit.protocol import Addressee, parse_identity
 from sacctl.rabbit.queues import (
     PARKED_SUFFIX,
     Queue,
@@ -52,7 +50,7 @@ async def read_predecessors(
         old = target_of(each.old, each.partitions)
         routes = await api.routes_to(vhost, End(old.name, old.is_group))
         queues = [traffic[name] for name in old.queues if name in traffic]
-        lots = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
+        parked_queues = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
         # A counter is absent until it has counted.
         published = _growth(each.published, sum(queue.published or 0 for queue in queues))
         finished = _growth(each.finished, sum(queue.finished or 0 for queue in queues))
@@ -63,7 +61,7 @@ async def read_predecessors(
                 [route for route in routes if not is_ours(route)],
                 holds,
                 None if holds is None else max(published, finished),
-                total([lot.ready for lot in lots]),
+                total([parked.ready for parked in parked_queues]),
             )
         )
     return found

@@ -13,7 +13,7 @@ from sacctl.host.journal import Journal
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection
 from sacctl.rabbit.statistics import SAMPLE_INTERVAL
-from sacctl.status.logic.chronicle import Chronicle, Key, Story
+from sacctl.status.logic.chronicle import Chronicle, QueueKey, Story
 from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.metrics import (
     STAMP,
@@ -91,7 +91,7 @@ class Page:
             yield "sacctl_looks_total", "", look.number
 
 
-def counters_text(stories: dict[Key, Story]) -> bytes:
+def counters_text(stories: dict[QueueKey, Story]) -> bytes:
     (name,) = _COUNTER_HELP
     samples = ((name, queue_labels(*key), story.failovers) for key, story in stories.items())
     return render(_COUNTER_HELP, samples).encode()
@@ -99,7 +99,7 @@ def counters_text(stories: dict[Key, Story]) -> bytes:
 
 def view_text(
     statuses: list[Status],
-    stories: dict[Key, Story],
+    stories: dict[QueueKey, Story],
     missing: list[tuple[str, str]],
     sources: dict[str, bool],
 ) -> bytes:

@@ -9,14 +9,19 @@ from sacctl.base.errors import BrokerError, Missing, OtherBroker, SacctlError, U
 from sacctl.broker.control_exchange import unbind
 from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.host.clock import monotonic, unix_time
-from sacctl.rabbit.identity import parse_identity
 from sacctl.rabbit.migration import Migrations
-from sacctl.rabbit.protocol import Addressee, Answer
+from sacctl.rabbit.protocol import Addressee, Answer, parse_identity
 from sacctl.rabbit.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queue, held_name
 from sacctl.rabbit.statistics import Counts, Statistics
 from sacctl.status.amqp_source import REQUEST_PATIENCE, AmqpSource
 from sacctl.status.api_source import ApiSource, Unread, VhostFacts
-from sacctl.status.logic.evidence import NOT_COUNTED, NOTHING_ASIDE, Aside, BrokerFacts, Evidence
+from sacctl.status.logic.evidence import (
+    NO_HELD_QUEUE,
+    NOT_COUNTED,
+    BrokerFacts,
+    Evidence,
+    HeldQueueFacts,
+)
 from sacctl.status.logic.line import line_of
 from sacctl.status.logic.turnover import needs_closings
 
@@ -131,7 +136,7 @@ class Gathering:
     async def _read_marks(self) -> None:
         wanted, api = set[str](), self._api
         for name, queue in ((name, each.queue) for name, each in self._queues.items()):
-            if queue.holds_for or self._aside(queue, {}).exists is not False:
+            if queue.holds_for or self._held_queue(queue, {}).exists is not False:
                 wanted.add(queue.holds_for or name)
             elif api.needs_live_counts and queue.is_sac:  # `QUEUE.held` may be newer than our list.
                 wanted.add(name)
@@ -224,7 +229,7 @@ class Gathering:
             bound=facts.bound.get(queue.group or ""),
             migrations=self._migrations(queue),
             parked=self._parked(queue.name + PARKED_SUFFIX, counts),
-            aside=self._aside(queue, counts),
+            held_queue=self._held_queue(queue, counts),
             connections=self._api.connections,
             is_named=queue.name in self._api.named,
             time=unix_time(),
@@ -241,22 +246,24 @@ class Gathering:
             next((each.new for each in records.retirements if each.old in topics), None),
         )
 
-    def _aside(self, queue: Queue, counts: dict[str, Counts | Unknown]) -> Aside:
+    def _held_queue(self, queue: Queue, counts: dict[str, Counts | Unknown]) -> HeldQueueFacts:
         companions, name = self._facts.companions, held_name(queue.name)
         if queue.holds_for:
             itself = self._queues[queue.name]
-            return Aside(
+            return HeldQueueFacts(
                 True, self._marks.get(queue.holds_for), itself, counts.get(queue.name, NOT_COUNTED)
             )
         is_known = queue.name not in self._no_api
         if queue.is_stream or (is_known and not queue.is_sac):
-            return NOTHING_ASIDE
+            return NO_HELD_QUEUE
         exists = name in companions if companions is not None and is_known else None
         statistics = (companions or {}).get(name)
-        return Aside(exists, self._marks.get(queue.name), statistics, counts.get(name, NOT_COUNTED))
+        return HeldQueueFacts(
+            exists, self._marks.get(queue.name), statistics, counts.get(name, NOT_COUNTED)
+        )
 
-    def _parked(self, lot: str, counts: dict[str, Counts | Unknown]) -> int | None:
-        lots, live = self._facts.companions, counts.get(lot)
-        if lots is None or lot not in lots:
-            return None if lots is None else 0
-        return live.ready if isinstance(live, Counts) else lots[lot].ready
+    def _parked(self, parked: str, counts: dict[str, Counts | Unknown]) -> int | None:
+        parked_queues, live = self._facts.companions, counts.get(parked)
+        if parked_queues is None or parked not in parked_queues:
+            return None if parked_queues is None else 0
+        return live.ready if isinstance(live, Counts) else parked_queues[parked].ready

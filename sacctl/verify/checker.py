@@ -28,10 +28,10 @@ from sacctl.verify.history import (
     UNNUMBERED,
     Failover,
     History,
-    Lane,
     Place,
     Sequence,
     Stretch,
+    Track,
     failovers_of,
 )
 
@@ -109,11 +109,11 @@ class _Progress:
 class _Role:
     """Who worked on one queue."""
 
-    lane: Lane
+    lane: Track
     stretch: Stretch
     past_turns: set[int] = field(default_factory=set)
     came_back: bool = False
-    before: tuple[Lane, float] | None = None
+    before: tuple[Track, float] | None = None
     """The lane and the end time of the previous stretch."""
 
 
@@ -172,7 +172,7 @@ class _Checker:
             result.verdict = "ok"
         return result
 
-    def _follow_role(self, lane: Lane, row: int) -> None:
+    def _follow_role(self, lane: Track, row: int) -> None:
         turn, started, finished = lane.turn[row], lane.started[row], lane.finished[row]
         role = self._roles.get(lane.queue)
         if role is None:
@@ -199,7 +199,7 @@ class _Checker:
                 before.overlaps = True
         role.lane, role.stretch.finished = lane, max(role.stretch.finished, finished)
 
-    def _begin_stretch(self, lane: Lane, row: int) -> Stretch:
+    def _begin_stretch(self, lane: Track, row: int) -> Stretch:
         seq = None if lane.sequence[row] == UNNUMBERED else lane.seq[row]
         times = lane.started[row], lane.finished[row]
         stretch = Stretch(lane.queue, lane.consumer, lane.turn[row], *times, seq)
@@ -207,7 +207,7 @@ class _Checker:
             self._stretches.append(stretch)
         return stretch
 
-    def _overlap(self, other: Lane, place: Place) -> None:
+    def _overlap(self, other: Track, place: Place) -> None:
         self._result.overlaps += 1
         both = f"{other.consumer} and {place[0].consumer}"
         self._flag("overlap", f"{both} were at work on '{other.queue}' at once", place)
@@ -410,7 +410,7 @@ class _Checker:
 _PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
 _BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"
 _ONLY_IF_HELD = "That is in order only if its key was held, which the workers' own logs would show"
-_LATE: Place = (Lane("", "", ""), 0)
+_LATE: Place = (Track("", "", ""), 0)
 """Replaces a record that was counted as reordered, so that the next one is not counted too."""
 
 

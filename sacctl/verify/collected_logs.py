@@ -19,7 +19,7 @@ import msgspec
 
 from sacctl.base.errors import BadUsage
 from sacctl.base.text import shorten
-from sacctl.verify.history import History, Lane, OtherOrder
+from sacctl.verify.history import History, OtherOrder, Track
 from sacctl.verify.line_kinds import SUCCESS, words_of
 
 LARGEST = 64 * 2**20
@@ -380,5 +380,5 @@ def settle_order(history: History, path: str, is_array: bool, names_consumers: b
             history.other_orders.append(OtherOrder(by_time, f"{cause}. {advice}", names_consumers))
 
 
-def _backwards(lane: Lane) -> Lane:
+def _backwards(lane: Track) -> Track:
     return lane.with_rows(range(len(lane.line))[::-1])

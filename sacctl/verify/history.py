@@ -87,7 +87,7 @@ def _failover(old: Stretch, new: Stretch, told: dict[int, Told]) -> Failover:
 
 
 @dataclass(slots=True)
-class Lane:
+class Track:
     """One consumer's records for one queue in one file. The file's order is their order."""
 
     file: str
@@ -106,8 +106,8 @@ class Lane:
         """What the records of one batch have in common."""
         return self.consumer, self.queue, self.turn[row], self.started[row], self.finished[row]
 
-    def with_rows(self, rows: Collection[int]) -> "Lane":
-        lane = Lane(self.file, self.consumer, self.queue)
+    def with_rows(self, rows: Collection[int]) -> "Track":
+        lane = Track(self.file, self.consumer, self.queue)
         for name in "started", "finished", "line", "sequence", "seq", "turn", "flags":
             getattr(lane, name).extend(map(getattr(self, name).__getitem__, rows))
         return lane
@@ -117,13 +117,13 @@ class Lane:
 class OtherOrder:
     """An order that a lane's records may really have had."""
 
-    lane: Lane
+    lane: Track
     cause: str
     is_one_consumer: bool = False
     """If true, a file that is faultless in its own order shows that only the clock was wrong."""
 
 
-Place = tuple[Lane, int]
+Place = tuple[Track, int]
 
 
 @dataclass(slots=True)
@@ -165,14 +165,14 @@ class History:
         """Whether the records mark messages from `QUEUE.held`. An application's logs do not."""
         self.told: dict[int, Told] = {}
         self._has_rewritten = False
-        self._lanes: dict[tuple[str, str, str], Lane] = {}
+        self._lanes: dict[tuple[str, str, str], Track] = {}
         self._turns: dict[str | None, int] = {None: 0}
 
     @property
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[Track]:
         return [self._lanes[where] for where in sorted(self._lanes)]
 
-    def replace(self, lane: Lane) -> None:
+    def replace(self, lane: Track) -> None:
         self._lanes[lane.file, lane.consumer, lane.queue] = lane
 
     def in_other_order(self) -> "History":
@@ -184,7 +184,7 @@ class History:
 
     def add(self, file: str, line: int, entry: Entry) -> None:
         where = file, entry.consumer, entry.queue
-        lane = self._lanes.get(where) or self._lanes.setdefault(where, Lane(*where))
+        lane = self._lanes.get(where) or self._lanes.setdefault(where, Track(*where))
         index = UNNUMBERED
         if entry.sequence is not None:
             index = self.sequences.setdefault(entry.sequence, len(self.sequences))
@@ -228,7 +228,7 @@ class History:
         lanes = self.lanes
         endings = Counter(lane.batch_of(-1) for lane in lanes if lane.turn[-1])
 
-        def keyed(rank: int, lane: Lane) -> Iterator[tuple[float, int, int, int]]:
+        def keyed(rank: int, lane: Track) -> Iterator[tuple[float, int, int, int]]:
             # Where rotation has cut a batch in two, the file that ends with it goes first.
             first = lane.batch_of(0)
             is_sequel = endings[first] > (first == lane.batch_of(-1))
@@ -243,7 +243,7 @@ class History:
     def _once_each(self, places: Iterator[Place]) -> Iterator[Place]:
         """A rewritten record counts only if no other record of that attempt does."""
 
-        def attempt(lane: Lane, row: int) -> tuple[float, int, int, int]:
+        def attempt(lane: Track, row: int) -> tuple[float, int, int, int]:
             return lane.started[row], lane.turn[row], lane.sequence[row], lane.seq[row]
 
         rewritten = {

@@ -12,7 +12,7 @@ import msgspec
 
 from sacctl.base.errors import BadUsage
 from sacctl.host.textfiles import each_once, read_lines
-from sacctl.rabbit.fields import Message, key_of, look_up
+from sacctl.rabbit.fields import HasFields, key_of, look_up
 from sacctl.rabbit.messages import COUNT
 from sacctl.rabbit.queues import PARKED_SUFFIX
 from sacctl.rabbit.records import VERSION
@@ -192,7 +192,7 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def _message_in(record: _Logged) -> Message:
+def _message_in(record: _Logged) -> HasFields:
     """The message as the worker saw it, with a base64 body decoded."""
     if record.body_base64 is not None:
         with suppress(ValueError):  # A damaged body has no fields, so the verdict is unknown.

@@ -15,15 +15,15 @@ from sacctl.rabbit.protocol import (
     Ask,
     NoteParked,
     Report,
-    Request,
     StepAside,
+    WorkerRequest,
 )
 from sacctl.worker.balancer import Balancer
+from sacctl.worker.control_channel import Reply
 from sacctl.worker.dispatcher import Dispatcher
 from sacctl.worker.logic.events import AskedAside, LossAccepted
 from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
-from sacctl.worker.mailbox import Reply
 
 MOST_OPEN_REQUESTS = 200
 
@@ -45,7 +45,7 @@ class Answers:
     def note_connection(self, peer: str | None) -> None:
         self._peer, self._connected = peer, clock()
 
-    def on_request(self, request: Request, reply: Reply) -> None:
+    def on_request(self, request: WorkerRequest, reply: Reply) -> None:
         if isinstance(request, Ask):
             self._balancer.heard(request)
             task = start(self._describe(reply))

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 
 from sacctl.base.text import Say, counted
-from sacctl.broker.asker import Asker
+from sacctl.broker.control_exchange import Asker
 from sacctl.host.clock import clock, monotonic
 from sacctl.rabbit.protocol import Ask
 from sacctl.rabbit.queues import Target

@@ -25,7 +25,7 @@ MOST_OPEN_PROOFS = 32
 PROOF_PATIENCE = 2.0
 
 
-class Consumer:
+class QueueConsumer:
     acks: Acks
 
     def __init__(
@@ -127,7 +127,7 @@ class Consumer:
         async with self._in_order:
             if not (circuit.by_nack or await is_alone()):
                 # A standby would get the role halfway round, and start in the wrong place.
-                self._report(events.WentRound(self._tag, list(circuit.held)))
+                self._report(events.WentRound(self._tag, list(circuit.unacked)))
                 return
             self._is_going_round = True
             again, tag = None, self._options.identity.proof_tag

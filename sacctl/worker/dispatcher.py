@@ -27,15 +27,15 @@ from sacctl.rabbit.protocol import NoteParked
 from sacctl.rabbit.queues import Queue, parked_name
 from sacctl.rabbit.records import Recorder
 from sacctl.worker import prefetch, preflight
-from sacctl.worker.consumer import Consumer
+from sacctl.worker.consumer import QueueConsumer
 from sacctl.worker.control_channel import ControlChannel
 from sacctl.worker.destinations.command import CommandHandler
-from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.destination import Destination, OnEvent, Work
 from sacctl.worker.destinations.handlers import Handlers
 from sacctl.worker.destinations.log import Log, RecordWriter, write_failure
-from sacctl.worker.destinations.service import service_at
+from sacctl.worker.destinations.posting import service_at
 from sacctl.worker.destinations.stream import StreamHandler
-from sacctl.worker.holding import Holding
+from sacctl.worker.held_consumer import HeldQueues
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Event
@@ -69,10 +69,10 @@ class Dispatcher:
             f"sacctl parking for {name}",
             lambda why: say(warning(f"cannot park yet: {why}")),
         )
-        self._holding = Holding(broker, options, self.report, say)
+        self._holding = HeldQueues(broker, options, self.report, say)
         self._keys = KeyReader(options.key)
         self._spare = SideConnection(broker, f"sacctl checking for {name}", options.heartbeat)
-        self._consumers: dict[str, Consumer] = {}
+        self._consumers: dict[str, QueueConsumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
         """Each subscription's background tasks, which are cancelled when it leaves."""
         self._unrecorded: dict[str, dict[int, Work]] = {}
@@ -199,7 +199,9 @@ class Dispatcher:
             await consumer.subscribe(self._admission)
             self._note_line_changed()
 
-        consumer = Consumer(self._link, action, self._options, self._keys, self._spare, self.report)
+        consumer = QueueConsumer(
+            self._link, action, self._options, self._keys, self._spare, self.report
+        )
         self._consumers[action.tag] = consumer
         start(subscribe())
 
@@ -278,7 +280,7 @@ class Dispatcher:
     def _set_deadline(self, action: actions.SetDeadline) -> Event | None:
         return self._destination.set_deadline(action.at)
 
-    def _record(self, action: actions.Record) -> Event | None:
+    def _record(self, action: actions.WriteRecord) -> Event | None:
         work, now = self._unrecorded[action.tag].pop(action.job), self._wall_time
         records = work.records(now, "done" if action.parked_for is None else "parked")[
             : action.count
@@ -297,7 +299,7 @@ class Dispatcher:
         self.failure = self.failure or write_failure(error)
         self.report(events.StopRequested())
 
-    def _park(self, action: actions.Park) -> None:
+    def _park(self, action: actions.ParkMessage) -> None:
         async def park() -> None:
             by, node = self._options.identity.name, self._link.index
             try:
@@ -373,7 +375,7 @@ _ACTIONS = events.reactions("action", Dispatcher)
 
 
 def open_destination(
-    options: Options, writer: RecordWriter, report: Report, say: Say
+    options: Options, writer: RecordWriter, report: OnEvent, say: Say
 ) -> Destination:
     if options.post:
         from sacctl.worker.destinations.post import Post  # No other worker need load h11.

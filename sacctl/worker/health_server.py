@@ -18,7 +18,7 @@ import msgspec
 
 from sacctl.host.http_server import serve_in_background
 from sacctl.status.logic.metrics import Sample, labels_of, render
-from sacctl.worker.logic.tally import BUCKETS, Role, Vitals
+from sacctl.worker.logic.tally import BUCKETS, Vitals, WorkerRole
 
 _HELP = {
     "sacctl_messages_total": "Messages that it has finished.",
@@ -49,7 +49,7 @@ def _samples(vitals: Vitals, name: str) -> Iterator[Sample]:
         labels = labels_of(queue=queue)
         yield "sacctl_messages_total", labels_of(outcome="done", queue=queue), each.done
         yield "sacctl_messages_total", labels_of(outcome="parked", queue=queue), each.parked
-        for role in get_args(Role):
+        for role in get_args(WorkerRole):
             yield "sacctl_role", labels_of(queue=queue, role=role), each.role == role
         for held in each.oldest_held:
             of_key = labels_of(cause=str(held.cause), key=held.key, queue=queue)

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 
 from sacctl.base.errors import Unknown
 from sacctl.base.text import Say, counted, warning
-from sacctl.broker.asker import Asker
+from sacctl.broker.control_exchange import Asker
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
-from sacctl.rabbit.identity import parse_identity
-from sacctl.rabbit.protocol import Ask, Lower, Report
+from sacctl.rabbit.protocol import Ask, Lower, Report, parse_identity
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED, covers
 from sacctl.rabbit.statistics import ROW_LAG, Counts
@@ -151,7 +150,7 @@ async def plan_lowering(
     reports = [me, *(answer.report for answer in answers if answer.seat(queue))]
     needed = _largest(each.own_prefetch for each in reports)
     takes_more = [r.worker.id for r in reports if not covers(needed, r.prefetch or UNLIMITED)]
-    is_busy = any(seat.held or seat.leaving for each in reports for seat in each.seats)
+    is_busy = any(seat.unacked or seat.leaving for each in reports for seat in each.seats)
     if is_busy or me.worker.id != min(takes_more, default=None):
         return None
     listed = await listed_or_none(gateway, (queue,))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from pika.spec import BasicProperties
 
 from sacctl.host.output import Output
-from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.protocol import Identity
 from sacctl.worker import dispatcher
 from sacctl.worker import main as worker
 from sacctl.worker.destinations.destination import Destination

@@ -7,12 +7,12 @@ import pytest
 
 from sacctl.host import loop
 from sacctl.host.output import Output, open_log
-from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import Identity
 from sacctl.worker.destinations.destination import Work
 from sacctl.worker.destinations.log import RecordWriter
 from sacctl.worker.dispatcher import open_destination
-from sacctl.worker.logic.actions import Attempt, Origin
+from sacctl.worker.logic.actions import Attempt, TurnId
 from sacctl.worker.logic.events import AttemptEnded, DestinationStopped, Starting
 from sacctl.worker.logic.options import Options
 
@@ -48,7 +48,7 @@ class Rig:
         return job
 
     def give_all(self, deliveries, job, attempt=1):
-        origin = Origin(TAG, "q", None, "t")
+        origin = TurnId(TAG, "q", None, "t")
         self.call("take", Work(Attempt(origin, job, deliveries, attempt), "w", float(attempt)))
 
     async def next_event(self):

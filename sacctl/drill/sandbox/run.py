@@ -34,11 +34,11 @@ FRESH_STARTS = 2
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_VARIABLES = "SACCTL_QUEUE", "SACCTL_HOST_NAME"
 
-Action = Literal["describe", "stop", "kill", "start", "cut", "mend", "freeze", "thaw"]
+NodeAction = Literal["describe", "stop", "kill", "start", "cut", "mend", "freeze", "thaw"]
 
 
 class _Order(msgspec.Struct):
-    action: Action
+    action: NodeAction
     nodes: list[int]
 
 
@@ -208,7 +208,7 @@ async def _take_order(
     writer.close()
 
 
-async def _act(cluster: Cluster, action: Action, nodes: list[SandboxNode]) -> None:
+async def _act(cluster: Cluster, action: NodeAction, nodes: list[SandboxNode]) -> None:
     match action:
         case "start":
             await _start(cluster, nodes)
@@ -228,7 +228,7 @@ async def _act(cluster: Cluster, action: Action, nodes: list[SandboxNode]) -> No
                 node.thaw()
 
 
-async def order_nodes(action: Action, *numbers: int) -> Description:
+async def order_nodes(action: NodeAction, *numbers: int) -> Description:
     """From inside a sandbox: act on the numbered nodes, or on all, and wait until it is done."""
     try:
         with _order_socket(os.environ[FOLDER_VARIABLE]) as path:

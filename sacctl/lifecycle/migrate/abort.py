@@ -16,13 +16,13 @@ from sacctl.broker.gateway import LONG_PATIENCE, Gateway
 from sacctl.broker.locate import find_target
 from sacctl.broker.locks import counts_after_kill
 from sacctl.lifecycle.migrate.checks import require_all_nodes
-from sacctl.lifecycle.migrate.plan import Plan, read_routes
+from sacctl.lifecycle.migrate.plan import MigrationPlan, read_routes
 from sacctl.lifecycle.migrate.planning import find_unfinished
 from sacctl.lifecycle.migrate.switch import Switch
 from sacctl.messages.transfer import (
-    Copy,
-    Tally,
+    Resend,
     Transfer,
+    TransferCounts,
     allowing_one_return,
     carry_out,
     find_backlog,
@@ -54,7 +54,7 @@ class Aborted:
     """The exchanges that once led to OLD, and now lead to neither."""
 
 
-async def find_abortable(gateway: Gateway, old: str, new: str) -> Plan | None:
+async def find_abortable(gateway: Gateway, old: str, new: str) -> MigrationPlan | None:
     """None if traffic goes to OLD, with no migration under way."""
     if plan := await find_unfinished(gateway, old, new):
         return plan
@@ -69,10 +69,10 @@ async def find_abortable(gateway: Gateway, old: str, new: str) -> Plan | None:
 
 
 class Abort:
-    def __init__(self, gateway: Gateway, plan: Plan, force: bool, say: Say) -> None:
+    def __init__(self, gateway: Gateway, plan: MigrationPlan, force: bool, say: Say) -> None:
         self._gateway, self._plan = gateway, plan
         self._force, self._say = force, say
-        self._has_begun, self._tally = ABORTING in plan.flags, Tally()
+        self._has_begun, self._tally = ABORTING in plan.flags, TransferCounts()
         self._result = Aborted(has_copies=COPIES in plan.flags, was_interrupted=self._has_begun)
         self._queues: list[str] = []
         """NEW's queues that exist."""
@@ -191,9 +191,9 @@ class Abort:
         broker, old, tally = self._gateway.broker, self._plan.old, self._tally
         before = tally.moved
 
-        async def as_it_is(message: Delivery, user: str | None) -> Copy:
+        async def as_it_is(message: Delivery, user: str | None) -> Resend:
             wire = properties.for_resending(message.wire_properties, user)
-            return Copy(old, message.routing_key, wire)
+            return Resend(old, message.routing_key, wire)
 
         for queue in self._queues:
             backlog = await find_backlog(self._gateway, queue, self._say)

@@ -1,22 +1,25 @@
 """What keeps a migration from going on, and what its plan warns of."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from sacctl.base.durations import format_duration
 from sacctl.base.errors import AnswerIsNo, BrokerError, WrongKind
 from sacctl.broker.gateway import Gateway
 from sacctl.lifecycle.direct_senders import by_new_queue
-from sacctl.lifecycle.migrate.losses_while_closed import Sample, losses
-from sacctl.lifecycle.migrate.plan import Plan
-from sacctl.rabbit.behaviour import Behaviour
+from sacctl.lifecycle.migrate.plan import MigrationPlan
+from sacctl.rabbit.behaviour import Behaviour, with_policies
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.hazards import hazards
+from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.migration import SWITCHABLE, is_ours
-from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Queue, Target
 from sacctl.rabbit.routing import DLK, DLX, End
 
+LONGEST_PAUSE = 300.0
+"""The time allowed for OLD to fall quiet, and then for somebody to start NEW's consumers."""
 UNCHANGED = "Nothing was changed."
 _WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead. See: sacctl docs migrate-a-queue"
 OR_WITH_A_PAUSE = (
@@ -24,12 +27,45 @@ OR_WITH_A_PAUSE = (
 )
 
 
-def require_safe(plan: Plan) -> None:
+@dataclass
+class TrafficSample:
+    """A sample of the traffic that the migration will move to NEW."""
+
+    seconds: float = 0.0
+    count: int = 0
+    size: int = 0
+    shortest_expiration: float | None = None
+    priorities: set[int | None] = field(default_factory=set)
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        self.count += len(deliveries)
+        for each in deliveries:
+            self.size += len(each.body)
+            self.priorities.add(each.properties.get("priority"))
+            if (expiration := each.properties.get("expiration", "")).isdecimal():
+                seconds, shortest = int(expiration) / 1000, self.shortest_expiration
+                self.shortest_expiration = seconds if shortest is None else min(shortest, seconds)
+
+
+def losses(new: Behaviour, sample: TrafficSample) -> Iterator[str]:
+    ttl = new.setting("message-ttl")
+    if ttl is not None and 0 <= ttl / 1000 < LONGEST_PAUSE:
+        yield f"Its message-ttl is {format_duration(ttl / 1000)}."
+    if sample.shortest_expiration is not None and sample.shortest_expiration < LONGEST_PAUSE:
+        yield f"Messages come with an expiration of {format_duration(sample.shortest_expiration)}."
+    for setting, amount in ("max-length", sample.count), ("max-length-bytes", sample.size):
+        limit = new.setting(setting)
+        if limit is not None and amount * LONGEST_PAUSE > limit * sample.seconds:
+            lasts = format_duration(limit * sample.seconds / amount)
+            yield f"Its {setting} of {limit:,} is reached after {lasts}."
+
+
+def require_safe(plan: MigrationPlan) -> None:
     """The checks that `--force` overrides, as far as they need no look at the traffic."""
-    if plan.leads:
+    if plan.direct_senders:
         raise AnswerIsNo(
             f"messages reach '{plan.old.name}' by its name, and those would not move",
-            *(f"{lead.sentence} {lead.change}" for lead in plan.leads),
+            *(f"{sender.sentence} {sender.change}" for sender in plan.direct_senders),
             f"{UNCHANGED} {OR_WITH_A_PAUSE}",
         )
     if held := plan.with_held_keys:
@@ -38,7 +74,7 @@ def require_safe(plan: Plan) -> None:
             way_to_release(plan.vhost, held[0]),
             f"{UNCHANGED} --force begins all the same, and waits for them.",
         )
-    require_survives_pause(plan, Sample())
+    require_survives_pause(plan, TrafficSample())
 
 
 def way_to_release(vhost: str, queue: str) -> str:
@@ -46,7 +82,7 @@ def way_to_release(vhost: str, queue: str) -> str:
     return f"Run a worker with --hold and a mended handler on it, or skip each with `{park}`."
 
 
-def require_survives_pause(plan: Plan, sample: Sample) -> None:
+def require_survives_pause(plan: MigrationPlan, sample: TrafficSample) -> None:
     if found := plan.new_behaviour and list(losses(plan.new_behaviour, sample)):
         raise AnswerIsNo(
             f"'{plan.new.name}' would lose messages while it is closed, which can take minutes",
@@ -81,7 +117,7 @@ async def require_unconsumed(gateway: Gateway, new: Target, must_be_empty: bool)
             raise AnswerIsNo(f"'{queue}' is not empty", f"{UNCHANGED} Empty it first.")
 
 
-async def require_switchable(gateway: Gateway, plan: Plan, settings: Queue) -> None:
+async def require_switchable(gateway: Gateway, plan: MigrationPlan, settings: Queue) -> None:
     api, vhost = await gateway.api(), gateway.vhost
     old, new, routes = plan.old, plan.new, plan.routes
     if settings.group and not old.is_group:
@@ -119,14 +155,14 @@ async def require_all_nodes(gateway: Gateway) -> None:
         raise AnswerIsNo(cause, "Traffic is not affected. Run this again when it is back.")
 
 
-async def check_settings(gateway: Gateway, plan: Plan, old: Queue) -> None:
+async def check_settings(gateway: Gateway, plan: MigrationPlan, old: Queue) -> None:
     api, note, name = await gateway.api(), plan.note, plan.new.queues[0]
     blank = Queue(name, gateway.vhost, note.type, plan.all_arguments)
     new = with_policies(blank, gateway.version, await api.policies(gateway.vhost), None)
     _carry_dead_lettering(plan, Behaviour(old, gateway.version), Behaviour(new, gateway.version))
     new = replace(new, arguments=plan.all_arguments)
     plan.new_behaviour = Behaviour(new, gateway.version)
-    plan.leads += by_new_queue(plan.old, plan.new_behaviour)
+    plan.direct_senders += by_new_queue(plan.old, plan.new_behaviour)
     before, after = (
         [f"'{p.name}' {p.definition}" for p in (queue.policy, queue.operator_policy) if p]
         for queue in (old, new)
@@ -146,7 +182,7 @@ async def check_settings(gateway: Gateway, plan: Plan, old: Queue) -> None:
                 plan.warnings.append(f"user '{user}' may read '{old.name}', and not '{name}'")
 
 
-def _carry_dead_lettering(plan: Plan, old: Behaviour, new: Behaviour) -> None:
+def _carry_dead_lettering(plan: MigrationPlan, old: Behaviour, new: Behaviour) -> None:
     """Give NEW the dead-lettering that a policy gives only OLD, or it would drop retries."""
     if old.setting(DLX) is not None and new.setting(DLX) is None:
         if not plan.note.declares:

@@ -9,7 +9,7 @@ from sacctl.broker import migrations
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
 from sacctl.lifecycle.migrate.checks import require_unconsumed, way_to_release
-from sacctl.lifecycle.migrate.plan import Plan, read_routes
+from sacctl.lifecycle.migrate.plan import MigrationPlan, read_routes
 from sacctl.lifecycle.migrate.tap import Tap
 from sacctl.rabbit.migration import COPIES, Routes
 from sacctl.rabbit.statistics import TAG_LAG
@@ -29,7 +29,7 @@ class Draining:
     """A fast consumer keeps OLD empty, so its counters have to stand still as well."""
 
     def __init__(
-        self, gateway: Gateway, plan: Plan, tap: Tap | None, force: bool, say: Say
+        self, gateway: Gateway, plan: MigrationPlan, tap: Tap | None, force: bool, say: Say
     ) -> None:
         self._gateway, self._plan, self._tap = gateway, plan, tap
         self._force, self._say = force, say
@@ -126,7 +126,7 @@ class Draining:
         require_new_bound(plan, routes, self._force)
 
 
-def require_new_bound(plan: Plan, routes: Routes, force: bool) -> None:
+def require_new_bound(plan: MigrationPlan, routes: Routes, force: bool) -> None:
     """An exchange that is not durable goes in a restart, and takes its bindings along."""
     lost = sorted(set(plan.note.sources) - {route.source for route in routes.new})
     if not routes.new or (lost and not force):

@@ -7,7 +7,7 @@ import msgspec
 
 from sacctl.broker.gateway import Gateway
 from sacctl.lifecycle.declare import Declaration
-from sacctl.lifecycle.direct_senders import Lead
+from sacctl.lifecycle.direct_senders import DirectSender
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.migration import Routes, helper_name, is_ours
@@ -28,7 +28,7 @@ class Note(msgspec.Struct):
 
 
 @dataclass
-class Plan:
+class MigrationPlan:
     vhost: str
     old: Target
     new: Target
@@ -37,7 +37,7 @@ class Plan:
     is_resumed: bool
     flags: frozenset[str] = frozenset()
     new_behaviour: Behaviour | None = None
-    leads: list[Lead] = field(default_factory=list)
+    direct_senders: list[DirectSender] = field(default_factory=list)
     """What sends to OLD by its name."""
     unchecked: list[str] = field(default_factory=list)
     parked: int = 0

@@ -14,17 +14,16 @@ from sacctl.broker.locate import check_bindings, find_target
 from sacctl.broker.management import Management
 from sacctl.broker.migrations import convert, read_note, read_records
 from sacctl.lifecycle.declare import Declaration, declare
-from sacctl.lifecycle.direct_senders import by_federation, find_leads
+from sacctl.lifecycle.direct_senders import by_federation, find_direct_senders
 from sacctl.lifecycle.migrate.checks import (
     UNCHANGED,
     check_settings,
     require_switchable,
     way_to_release,
 )
-from sacctl.lifecycle.migrate.plan import Note, Plan, read_routes
-from sacctl.rabbit.behaviour import Behaviour
+from sacctl.lifecycle.migrate.plan import MigrationPlan, Note, read_routes
+from sacctl.rabbit.behaviour import Behaviour, with_policies
 from sacctl.rabbit.migration import MIGRATED, REGISTRY, REGISTRY_LOCK, carried_over, helper_name
-from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Queue, Target, not_sac_error, parked_name, refuse_stream, target_of
 from sacctl.rabbit.routing import DLX, Route
 from sacctl.status.held_keys import refuse_held_queue, with_held_keys
@@ -77,7 +76,7 @@ async def missing_permissions(
     return list(dict.fromkeys(missing))
 
 
-async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> Plan | None:
+async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> MigrationPlan | None:
     api, vhost = await gateway.api(), gateway.vhost
     listed = await read_records(api, vhost)
     await convert(gateway, api, listed.outdated)
@@ -88,12 +87,12 @@ async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> Pla
     flags = next(
         (each.flags for each in listed.unfinished if each.new == new_name), frozenset[str]()
     )
-    return Plan(vhost, old, new, note, await read_routes(gateway, old, new), True, flags)
+    return MigrationPlan(vhost, old, new, note, await read_routes(gateway, old, new), True, flags)
 
 
 async def make_plan(
     gateway: Gateway, old_name: str, wanted: Declaration, keyed: bool
-) -> Plan | None:
+) -> MigrationPlan | None:
     """None if the migration is done already."""
     api, vhost = await gateway.api(), gateway.vhost
     if unfinished := await find_unfinished(gateway, old_name, wanted.name):
@@ -121,7 +120,7 @@ async def make_plan(
             known(await check_bindings(gateway, existing))
         left |= {key: "it is declared already" for key in carried if key not in note.arguments}
     new = target_of(wanted.name, note.partitions)
-    plan = Plan(vhost, old, new, note, await read_routes(gateway, old, new), False)
+    plan = MigrationPlan(vhost, old, new, note, await read_routes(gateway, old, new), False)
     plan.left_behind, note.sources = left, sorted({route.source for route in plan.routes.old})
     if new.is_group and not (keyed or old.is_group):
         raise BadUsage(
@@ -131,8 +130,8 @@ async def make_plan(
         )
     await require_switchable(gateway, plan, settings)
     await check_settings(gateway, plan, settings)
-    search = await find_leads(gateway, old)
-    plan.leads += *search.found, *by_federation(Behaviour(settings, gateway.version))
+    search = await find_direct_senders(gateway, old)
+    plan.direct_senders += *search.found, *by_federation(Behaviour(settings, gateway.version))
     plan.unchecked += search.unchecked
     plan.with_held_keys = held
     plan.parked = await _count_parked(gateway, old)

@@ -13,7 +13,7 @@ from sacctl.host.clock import monotonic
 from sacctl.lifecycle.declare import declare
 from sacctl.lifecycle.migrate.checks import require_all_nodes, require_unconsumed
 from sacctl.lifecycle.migrate.drain import Draining, OnProgress, require_new_bound
-from sacctl.lifecycle.migrate.plan import Plan
+from sacctl.lifecycle.migrate.plan import MigrationPlan
 from sacctl.lifecycle.migrate.switch import Switch
 from sacctl.lifecycle.migrate.tap import Tap
 from sacctl.rabbit.findings import command
@@ -24,7 +24,7 @@ from sacctl.status.held_keys import with_held_keys
 
 async def migrate(
     gateway: Gateway,
-    plan: Plan,
+    plan: MigrationPlan,
     tap: Tap | None,
     timeout: float | None,
     force: bool,
@@ -62,7 +62,7 @@ async def migrate(
     await migrations.open_up(gateway, plan.new)
 
 
-async def _require_none_left_held(gateway: Gateway, plan: Plan) -> None:
+async def _require_none_left_held(gateway: Gateway, plan: MigrationPlan) -> None:
     """Another program has deleted OLD, which leaves its held messages behind."""
     for queue in known(await with_held_keys(gateway, plan.old.queues)):
         if await gateway.exists(name := held_name(queue)):
@@ -74,7 +74,7 @@ async def _require_none_left_held(gateway: Gateway, plan: Plan) -> None:
             )
 
 
-async def _declare_closed(gateway: Gateway, plan: Plan) -> None:
+async def _declare_closed(gateway: Gateway, plan: MigrationPlan) -> None:
     if not plan.is_resumed:
         await migrations.clear_entries(gateway, plan.new.name)  # Or old flags would count.
     await migrations.close(
@@ -90,7 +90,9 @@ async def _declare_closed(gateway: Gateway, plan: Plan) -> None:
             raise
 
 
-async def _require_resumable(gateway: Gateway, switch: Switch, plan: Plan, say: Say) -> None:
+async def _require_resumable(
+    gateway: Gateway, switch: Switch, plan: MigrationPlan, say: Say
+) -> None:
     """Somebody may have changed both ends since the last run."""
     old, new, routes = plan.old, plan.new, plan.routes
     gone = [each.name for each in (old, new) if not await gateway.exists(each.queues[0])]
@@ -128,7 +130,7 @@ async def _holds_any(gateway: Gateway, target: Target) -> bool:
     return False
 
 
-async def _retire(gateway: Gateway, plan: Plan, routed: int | None) -> None:
+async def _retire(gateway: Gateway, plan: MigrationPlan, routed: int | None) -> None:
     """`routed` is OLD's count of publishes, less those that are known to have named it."""
     old, traffic = plan.old, await (await gateway.api()).traffic(gateway.vhost)
     queues = [traffic[name] for name in old.queues if name in traffic]

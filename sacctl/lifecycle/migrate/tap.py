@@ -13,9 +13,13 @@ from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, open_temporary_queue
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.link import Channel
 from sacctl.host.clock import monotonic, polling
-from sacctl.lifecycle.migrate.checks import OR_WITH_A_PAUSE, UNCHANGED, require_survives_pause
-from sacctl.lifecycle.migrate.losses_while_closed import Sample
-from sacctl.lifecycle.migrate.plan import Plan
+from sacctl.lifecycle.migrate.checks import (
+    OR_WITH_A_PAUSE,
+    UNCHANGED,
+    TrafficSample,
+    require_survives_pause,
+)
+from sacctl.lifecycle.migrate.plan import MigrationPlan
 from sacctl.messages.safety import require_no_alarm
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.migration import helper_name
@@ -78,7 +82,7 @@ class Inflow:
 
 
 @asynccontextmanager
-async def tapping(broker: Broker, plan: Plan) -> AsyncIterator["Tap"]:
+async def tapping(broker: Broker, plan: MigrationPlan) -> AsyncIterator["Tap"]:
     """On a connection of its own, so that a flood of copies holds up no step of the migration."""
     async with reaching(broker, "sacctl tap") as gateway:
         tap = Tap(gateway, plan)
@@ -94,10 +98,10 @@ class Tap:
 
     _channel: Channel
 
-    def __init__(self, gateway: Gateway, plan: Plan) -> None:
+    def __init__(self, gateway: Gateway, plan: MigrationPlan) -> None:
         self._gateway, self._routes = gateway, plan.routes.old
         self._name = helper_name(plan.old.name, f"tap.{secrets.token_hex(4)}")
-        self._sample, self._inflow, self._reports = Sample(), Inflow(), Reports()
+        self._sample, self._inflow, self._reports = TrafficSample(), Inflow(), Reports()
         self._has_ended = False
         self._routed: int | None = None
 
@@ -119,7 +123,7 @@ class Tap:
             await self._channel.delete_queue(self._name)
         await self._channel.close()
 
-    async def watch(self, plan: Plan, seconds: float, say: Say) -> None:
+    async def watch(self, plan: MigrationPlan, seconds: float, say: Say) -> None:
         """Before the switch, refuse traffic that would not move, or that NEW would not keep."""
         old, inflow, api = plan.old.name, self._inflow, await self._gateway.api()
         say(f"watching the traffic of '{old}' for {format_duration(TAG_LAG + seconds)}")
@@ -148,18 +152,18 @@ class Tap:
             return
         say(f"warning: could not check for {plan.unchecked[-1]}")
 
-    def covers(self, plan: Plan) -> bool:
+    def covers(self, plan: MigrationPlan) -> bool:
         """Whether it can tell what this plan's OLD gets by name from now on."""
         return self._inflow.baseline is not None and plan.routes.old == self._routes
 
-    async def end_once_reported(self, plan: Plan, say: Say) -> None:
+    async def end_once_reported(self, plan: MigrationPlan, say: Say) -> None:
         """After the switch, the tap is needed until OLD's counter has all that was routed to it."""
         if not self._has_ended:
             self._reports.note((await self._read(plan))[0].tap_revision)
             if self._reports.has_all_figures:
                 await self.end(plan, say)
 
-    async def end(self, plan: Plan, say: Say) -> int | None:
+    async def end(self, plan: MigrationPlan, say: Say) -> int | None:
         """Report what has named OLD. Returns how many messages its bindings have brought it."""
         if not self._has_ended and (base := self._inflow.baseline):
             readings = [await self._read(plan) for _ in range(READINGS_THAT_AGREE)]
@@ -174,7 +178,7 @@ class Tap:
                 )
         return self._routed
 
-    async def _read(self, plan: Plan) -> tuple[Reading, int]:
+    async def _read(self, plan: MigrationPlan) -> tuple[Reading, int]:
         """The reading, and OLD's count of publishes. A counter is absent until it has counted."""
         gateway, at = self._gateway, monotonic() - self._began
         listed = await (await gateway.api()).traffic(plan.vhost)

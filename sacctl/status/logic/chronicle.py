@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from sacctl.rabbit.findings import Severity
 from sacctl.status.logic.observation import Observation
-from sacctl.status.logic.status import UNSERVED, Consumer, State, Status
+from sacctl.status.logic.status import UNSERVED, Consumer, QueueState, Status
 
 LONGEST_DOUBT = 30.0
 """If no consumer was confirmed for longer than this, the time of the next takeover is unknown."""
 GONE_KEPT = 600.0
 """A queue that reappears within this time keeps its count of failovers."""
 
-Key = tuple[str, str, str | None]
-Event = tuple[str, dict[str, object]]
+QueueKey = tuple[str, str, str | None]
+Change = tuple[str, dict[str, object]]
 _Subscription = tuple[str | None, str]
 
 
@@ -52,14 +52,14 @@ class _Queue:
     revision: int | None = None
     has_reported: bool = False
     is_in_doubt: bool = False
-    state: State | None = None
+    state: QueueState | None = None
     announced: _Subscription | None = None
     findings: dict[str, Severity] = field(default_factory=dict)
 
     def lose_sight(self) -> None:
         self.sure_at, self.may_count = None, False
 
-    def follow(self, seen: Observation, now: float, was_cut_off: bool) -> Iterator[Event]:
+    def follow(self, seen: Observation, now: float, was_cut_off: bool) -> Iterator[Change]:
         status, evidence, previous = seen.status, seen.evidence, self.tenure
         is_hidden = status.state == "unconfirmed" and (
             evidence.no_api is not None or evidence.statistics.is_down
@@ -114,7 +114,7 @@ class _Queue:
         story.since = tenure.first_seen if tenure.saw_start else None
         return is_failover
 
-    def _follow_findings(self, status: Status) -> Iterator[Event]:
+    def _follow_findings(self, status: Status) -> Iterator[Change]:
         worst = {finding.code: finding for finding in reversed(status.findings)}
         if (status.doubt is not None) != self.is_in_doubt:
             self.is_in_doubt = not self.is_in_doubt
@@ -130,10 +130,10 @@ class _Queue:
 
 class Chronicle:
     def __init__(self) -> None:
-        self._queues: dict[Key, _Queue] = {}
+        self._queues: dict[QueueKey, _Queue] = {}
 
     @property
-    def stories(self) -> dict[Key, Story]:
+    def stories(self) -> dict[QueueKey, Story]:
         return {key: q.story for key, q in self._queues.items() if q.story.gone_at is None}
 
     def lose_sight(self) -> None:
@@ -142,7 +142,9 @@ class Chronicle:
             queue.lose_sight()
             queue.state = queue.announced = queue.story.since = queue.story.first_seen = None
 
-    def record(self, look: list[Observation], now: float, was_cut_off: bool = False) -> list[Event]:
+    def record(
+        self, look: list[Observation], now: float, was_cut_off: bool = False
+    ) -> list[Change]:
         """Return what has changed. `was_cut_off`: our connection broke since the last look."""
         events = []
         for seen in look:
@@ -167,7 +169,7 @@ def _subscription(consumer: Consumer) -> _Subscription:
     return consumer.identity, consumer.tag
 
 
-def _about(key: Key) -> dict[str, object]:
+def _about(key: QueueKey) -> dict[str, object]:
     vhost, queue, group = key
     return {"queue": queue, "vhost": vhost, **({} if group is None else {"consumer_group": group})}
 

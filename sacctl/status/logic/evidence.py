@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from sacctl.base.errors import BrokerError, CannotTell, SilentLeader, Unknown
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.migration import Migrations
-from sacctl.rabbit.protocol import Answer
+from sacctl.rabbit.protocol import Answer, Identity
 from sacctl.rabbit.queues import Queue, Version
 from sacctl.rabbit.statistics import Connection, Counts, Series, Statistics
 
@@ -25,7 +24,7 @@ class BrokerFacts:
 
 
 @dataclass(frozen=True)
-class Aside:
+class HeldQueueFacts:
     """What the broker shows of a queue's `QUEUE.held`. None is "not known"."""
 
     exists: bool | None = None
@@ -34,7 +33,7 @@ class Aside:
     counts: Counts | Unknown = NOT_COUNTED
 
 
-NOTHING_ASIDE = Aside(exists=False)
+NO_HELD_QUEUE = HeldQueueFacts(exists=False)
 NO_MIGRATIONS = Migrations()
 
 
@@ -57,7 +56,7 @@ class Evidence:
     """The queues that the group's exchange hashes over, if this queue is a partition."""
     migrations: Migrations | Unknown = NO_MIGRATIONS
     parked: int | None = None
-    aside: Aside = NOTHING_ASIDE
+    held_queue: HeldQueueFacts = NO_HELD_QUEUE
     connections: Mapping[str, Connection] = field(default_factory=dict)
     closings: Series | None = None
     """The broker's count of closed connections, read only where consumers may keep dying."""

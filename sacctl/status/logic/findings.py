@@ -21,7 +21,7 @@ from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import ABORTING, COPIES, Predecessor, Unfinished
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue
 from sacctl.status.logic.evidence import Evidence
-from sacctl.status.logic.held_findings import held_findings, holding_options
+from sacctl.status.logic.held import held_findings, holding_options
 from sacctl.status.logic.progress import (
     cut_off,
     drain_forecast,

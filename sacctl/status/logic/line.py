@@ -5,8 +5,15 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from sacctl.rabbit.identity import parse_identity
-from sacctl.rabbit.protocol import ASIDE, REGULAR, STANDBY, Answer, Seat, first_in_line
+from sacctl.rabbit.protocol import (
+    ASIDE,
+    REGULAR,
+    STANDBY,
+    Answer,
+    Seat,
+    first_in_line,
+    parse_identity,
+)
 from sacctl.rabbit.statistics import ROW_LAG, Position, Row
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.status import Consumer
@@ -35,7 +42,7 @@ class Candidate:
         seat = self.seat
         if seat is None or seat.delivered_ago is None:
             return False
-        return seat.held > 0 or seat.delivered_ago < min(seconds, ROW_LAG)
+        return seat.unacked > 0 or seat.delivered_ago < min(seconds, ROW_LAG)
 
 
 def line_of(evidence: Evidence) -> list[Candidate]:

@@ -223,15 +223,15 @@ def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
     if evidence.queue.is_stream:  # A stream keeps its messages, so their number is no backlog.
         return None, None
     if statistics.is_down or evidence.leader_is_silent:
-        return None, seat.held if seat else None
+        return None, seat.unacked if seat else None
     ready = evidence.live.ready if evidence.live else statistics.ready
     unacked = statistics.unacked
     if statistics.counts_are_live:
         return ready, unacked
     # Once the statistics have caught up with an idle worker, they also count what a cancelled
     # consumer still holds.
-    if seat and (seat.held or (seat.delivered_ago or 0) < TAG_LAG or not unacked):
-        return ready, seat.held
+    if seat and (seat.unacked or (seat.delivered_ago or 0) < TAG_LAG or not unacked):
+        return ready, seat.unacked
     return ready, None if role.state == "no-consumers" and unacked else unacked
 
 

@@ -6,7 +6,7 @@ from sacctl.rabbit.statistics import ROW_LAG, TAG_LAG
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.line import Candidate, surely_first
 from sacctl.status.logic.progress import standstill
-from sacctl.status.logic.status import State
+from sacctl.status.logic.status import QueueState
 
 _AN_ACTIVE_ONE = "the API to show an active consumer"
 _JUST_NOW = 0.04
@@ -19,7 +19,7 @@ REMEMBERED_FOR = 3600.0
 class Role:
     """Who is active, and how long to keep looking before that answer can be trusted."""
 
-    state: State = "unconfirmed"
+    state: QueueState = "unconfirmed"
     source: str | None = None
     active: Candidate | None = None
     waiting_for: str | None = None

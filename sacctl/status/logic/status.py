@@ -10,7 +10,7 @@ from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.protocol import HeldKey, InHand, Loss
 from sacctl.rabbit.statistics import Channelless
 
-State = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
+QueueState = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
 
 UNSERVED = "no-consumers", "no-active"
 """The states in which it is known that no consumer is active."""
@@ -108,7 +108,7 @@ class Status(msgspec.Struct, frozen=True):
     name: str
     vhost: str
     type: str | None
-    state: State
+    state: QueueState
     ready: int | None = None
     unacked: int | None = None
     active: Consumer | None = None

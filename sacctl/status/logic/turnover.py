@@ -7,7 +7,7 @@ redelivered and when any connection closed, and it knows since when each consume
 from itertools import pairwise
 
 from sacctl.base.durations import format_duration
-from sacctl.rabbit.identity import VISITOR_TAG
+from sacctl.rabbit.protocol import VISITOR_TAG
 from sacctl.rabbit.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.line import Candidate

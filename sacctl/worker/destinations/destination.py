@@ -11,10 +11,10 @@ from sacctl.rabbit.records import Record, Recorder
 from sacctl.worker.logic.actions import Attempt
 from sacctl.worker.logic.events import AttemptEnded, Event, Outcome
 
-Report = Callable[[Event], None]
+OnEvent = Callable[[Event], None]
 
 
-class Field(NamedTuple):
+class MessageField(NamedTuple):
     """What a handler is told of a message beside its body, unless it is given a whole record."""
 
     name: str
@@ -26,15 +26,17 @@ class Field(NamedTuple):
     """Whether a service gets it, as `Sacctl-Name`."""
 
 
-def _property(name: str, default: str | None = None) -> Field:
-    return Field(name, lambda message: message.properties.get(name, default))
+def _property(name: str, default: str | None = None) -> MessageField:
+    return MessageField(name, lambda message: message.properties.get(name, default))
 
 
 FIELDS = (
-    Field("routing_key", lambda message: message.routing_key, is_header=True),
-    Field("redelivered", lambda message: int(message.redelivered), is_header=True),
-    Field("held", lambda message: int(message.is_held) or None, is_variable=False, is_header=True),
-    Field("seq", lambda message: message.headers[SEQ] if message.is_test else None),
+    MessageField("routing_key", lambda message: message.routing_key, is_header=True),
+    MessageField("redelivered", lambda message: int(message.redelivered), is_header=True),
+    MessageField(
+        "held", lambda message: int(message.is_held) or None, is_variable=False, is_header=True
+    ),
+    MessageField("seq", lambda message: message.headers[SEQ] if message.is_test else None),
     _property("message_id", ""),
     *map(_property, ("content_type", "content_encoding", "correlation_id", "reply_to", "type")),
     *map(_property, ("app_id", "user_id", "timestamp", "expiration", "priority", "delivery_mode")),

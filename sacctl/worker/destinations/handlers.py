@@ -13,10 +13,10 @@ from sacctl.base.text import Say, warning
 from sacctl.host.clock import clock
 from sacctl.host.output import reader_is_gone
 from sacctl.host.processes import Processes, ProcessGroup
-from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.destination import Destination, OnEvent, Work
 from sacctl.worker.destinations.handler import Handler, Hooks
 from sacctl.worker.destinations.stream import StreamHandler
-from sacctl.worker.logic.actions import Origin
+from sacctl.worker.logic.actions import TurnId
 from sacctl.worker.logic.events import (
     DeadlineMissed,
     DestinationChecked,
@@ -44,7 +44,7 @@ class Spares:
         self,
         make: Callable[[str], StreamHandler],
         kill: Callable[[Handler], None],
-        report: Report,
+        report: OnEvent,
         say: Say,
     ) -> None:
         self._make, self._kill, self._report, self._say = make, kill, report, say
@@ -137,7 +137,7 @@ class _Slot:
 class Handlers(Destination):
     """Each subscription has a handler of its own. With `--parallel`, they share them."""
 
-    def __init__(self, kind: type[Handler], options: Options, report: Report, say: Say) -> None:
+    def __init__(self, kind: type[Handler], options: Options, report: OnEvent, say: Say) -> None:
         self._kind, self._options, self._report, self._say = kind, options, report, say
         self._loop = asyncio.get_running_loop()
         self._processes = Processes(say=say)
@@ -204,7 +204,7 @@ class Handlers(Destination):
     def _pool(self, tag: str) -> str | None:
         return None if self._options.parallel else tag
 
-    def _slot_for(self, origin: Origin) -> _Slot:
+    def _slot_for(self, origin: TurnId) -> _Slot:
         """Reuse the idle slot that worked last, so that no more processes run than needed."""
         tag = origin.tag
         if idle := self._idle.setdefault(self._pool(tag), {}):

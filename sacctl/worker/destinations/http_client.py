@@ -14,7 +14,7 @@ import h11
 
 from sacctl.host.clock import clock
 from sacctl.host.loop import in_thread
-from sacctl.worker.destinations.service import Headers, Service
+from sacctl.worker.destinations.posting import Headers, Service
 
 CONNECT_PATIENCE = 5.0
 ONE_WRITE = 8192
@@ -26,13 +26,13 @@ _RESET_ON_CLOSE, _FLUSH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0,
 
 
 @dataclass(slots=True)
-class Answer:
+class Response:
     status: int
     headers: Headers
 
 
 @dataclass(slots=True)
-class NoAnswer:
+class NoResponse:
     cause: str
     """Completes the sentence "the service ...". It never quotes what the service has sent."""
     was_stale: bool = False
@@ -43,7 +43,7 @@ class NotConnected(Exception):
     """No connection could be made. The exception's text says why."""
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     _tcp: asyncio.Transport
     _transport: asyncio.Transport
     """What requests are written to: `_tcp` itself, or TLS on top of it."""
@@ -51,8 +51,8 @@ class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.is_open, self.idle_since = True, 0.0
         self._http = h11.Connection(h11.CLIENT)
-        self._on_end: Callable[[Answer | NoAnswer], None] | None = None
-        self._answer: Answer | None = None
+        self._on_end: Callable[[Response | NoResponse], None] | None = None
+        self._answer: Response | None = None
         self._has_heard = self._is_sent = False
 
     def post(
@@ -61,7 +61,7 @@ class Connection(asyncio.Protocol):
         headers: Headers,
         body: bytes,
         may_send: Callable[[], bool],
-        on_end: Callable[[Answer | NoAnswer], None],
+        on_end: Callable[[Response | NoResponse], None],
     ) -> None:
         """Send a request if `may_send()`. A large one is completed only if that still holds."""
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
@@ -162,7 +162,7 @@ class Connection(asyncio.Protocol):
                 if event is h11.NEED_DATA:
                     return
                 if type(event) is h11.Response:
-                    self._answer = Answer(event.status_code, list(event.headers))
+                    self._answer = Response(event.status_code, list(event.headers))
         except h11.RemoteProtocolError:
             self._fail("broke off its answer" if self._answer else "did not answer in HTTP/1.1")
         else:
@@ -188,7 +188,7 @@ class Connection(asyncio.Protocol):
         on_end = self._on_end
         self.abort()
         if on_end:
-            on_end(NoAnswer(cause, was_stale))
+            on_end(NoResponse(cause, was_stale))
 
     def _set_linger(self, linger: bytes) -> None:
         self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, linger)
@@ -206,7 +206,7 @@ def system_trust() -> ssl.SSLContext:
     return context
 
 
-async def connect(service: Service, tls: ssl.SSLContext | None) -> Connection:
+async def connect(service: Service, tls: ssl.SSLContext | None) -> HttpConnection:
     """Connect to the first of the service's addresses that works. Raises NotConnected."""
     try:
         async with asyncio.timeout(2 * CONNECT_PATIENCE):
@@ -227,8 +227,8 @@ async def connect(service: Service, tls: ssl.SSLContext | None) -> Connection:
 
 async def _connect_to(
     family: int, address: tuple[object, ...], host: str, tls: ssl.SSLContext | None
-) -> Connection:
-    loop, connection = asyncio.get_running_loop(), Connection()
+) -> HttpConnection:
+    loop, connection = asyncio.get_running_loop(), HttpConnection()
     ours = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         ours.setblocking(False)

@@ -10,17 +10,16 @@ from sacctl.base.durations import format_duration
 from sacctl.base.text import Say, warning
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
-from sacctl.worker.destinations.destination import Destination, Report, Work
+from sacctl.worker.destinations.destination import Destination, OnEvent, Work
 from sacctl.worker.destinations.http_client import (
-    Answer,
-    Connection,
-    NoAnswer,
+    HttpConnection,
+    NoResponse,
     NotConnected,
+    Response,
     connect,
     system_trust,
 )
-from sacctl.worker.destinations.posting import headers_for, meaning_of, receipts_of
-from sacctl.worker.destinations.service import Service
+from sacctl.worker.destinations.posting import Service, headers_for, meaning_of, receipts_of
 from sacctl.worker.logic.events import (
     DeadlineMissed,
     DestinationChecked,
@@ -40,7 +39,7 @@ LONGEST_SILENCE = 60.0
 class _Request:
     work: Work
     connecting: asyncio.Task[None] | None = None
-    connection: Connection | None = None
+    connection: HttpConnection | None = None
     """Set once the service may have seen any part of the request."""
 
     @property
@@ -55,7 +54,7 @@ class _Request:
 
 
 class Post(Destination):
-    def __init__(self, service: Service, options: Options, report: Report, say: Say) -> None:
+    def __init__(self, service: Service, options: Options, report: OnEvent, say: Say) -> None:
         self._service, self._options, self._report, self._say = service, options, report, say
         self._loop = asyncio.get_running_loop()
         self._tls = system_trust() if service.is_tls else None
@@ -67,7 +66,7 @@ class Post(Destination):
         """The jobs whose requests have ended with no answer, since the last answer for any."""
         self._batches: dict[tuple[str, int], tuple[str, bytes]] = {}
         """Each unfinished batch's receipts and body. A retry has to send the same bytes."""
-        self._kept: list[Connection] = []
+        self._kept: list[HttpConnection] = []
         self._deadline, self._last_answer = 0.0, -inf
         self._checking: asyncio.Task[None] | None = None
         self._waiting_since = inf
@@ -139,7 +138,7 @@ class Post(Destination):
 
     # A request
 
-    def _kept_connection(self) -> Connection | None:
+    def _kept_connection(self) -> HttpConnection | None:
         while self._kept:
             if (connection := self._kept.pop()).is_open:
                 return connection
@@ -155,7 +154,7 @@ class Post(Destination):
         else:
             self._send(request, connection)
 
-    def _send(self, request: _Request, connection: Connection) -> None:
+    def _send(self, request: _Request, connection: HttpConnection) -> None:
         attempt, service = request.work.attempt, self._service
         batch = self._batch_for(request) if self._options.batch else None
         headers = service.headers + [
@@ -183,9 +182,11 @@ class Post(Destination):
         self._loop.call_soon(self._report, DeadlineMissed())
         return False
 
-    def _on_end(self, request: _Request, connection: Connection, end: Answer | NoAnswer) -> None:
+    def _on_end(
+        self, request: _Request, connection: HttpConnection, end: Response | NoResponse
+    ) -> None:
         name = self._service.name
-        if isinstance(end, NoAnswer):
+        if isinstance(end, NoResponse):
             outcome = Outcome.UNREAD if end.was_stale else Outcome.FAILED
             # Deferred, as the next attempt must not start before this one's socket has closed.
             self._loop.call_soon(self._end, request, outcome, f"{name} {end.cause}")

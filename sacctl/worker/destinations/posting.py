@@ -1,22 +1,32 @@
-"""The headers with which a message is posted, and what the service's answer means."""
+"""What `--post` sends: its service, the headers of a message, and what an answer means."""
 
 import json
 import re
-from collections.abc import Collection
+from base64 import b64encode
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from hashlib import sha256
 from string import punctuation
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urlsplit
 
+from sacctl.base.errors import BadUsage
 from sacctl.rabbit.fields import GZIP_START, looks_like_json
 from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
 from sacctl.worker.destinations.destination import HEADERS
-from sacctl.worker.destinations.service import Headers
 from sacctl.worker.logic.actions import Attempt
 from sacctl.worker.logic.events import Outcome
 
+Headers = list[tuple[bytes, bytes]]
+
+_PORTS = {"http": 80, "https": 443}
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):([^\x00-\x08\x0a-\x1f\x7f]*)", re.ASCII)
+_RESERVED = re.compile(
+    "host|content-length|transfer-encoding|connection|proxy-connection|keep-alive|upgrade|expect"
+    "|te|trailer|idempotency-key|sacctl-.*"
+)
 HEADER_BYTES, MOST_HEADERS = 4096, 50
 """The limits on a message's own headers. Common servers refuse over 8 KiB or 100 in all."""
 LONGEST_KEY = 512
@@ -31,6 +41,75 @@ _is_traceparent = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{1,200})?"
 ).fullmatch
 _CODINGS = {"gzip", "x-gzip", "deflate", "br", "zstd", "compress"}
+
+
+@dataclass(frozen=True)
+class Service:
+    """The HTTP service of `--post`, as the options describe it.
+
+    No error here quotes the URL or a header's value, as any part of them may be a secret.
+    """
+
+    host: str
+    port: int
+    is_tls: bool
+    name: str
+    """The scheme, host and port: the only parts of the URL that may be shown."""
+    target: bytes = field(repr=False)
+    headers: Headers = field(repr=False)
+    """The headers sent with every request. They replace a message's own of the same name."""
+
+
+def service_at(url: str, header_lines: Sequence[str] = ()) -> Service:
+    parts, host = _split(url)
+    port = parts.port or _PORTS[parts.scheme]
+    bracketed = f"[{host}]" if ":" in host else host
+    authority = f"{bracketed}:{port}" if parts.port else bracketed
+    headers = [(b"Host", authority.encode()), *map(_header, header_lines)]
+    names = {name.lower() for name, _ in headers}
+    if parts.username or parts.password:
+        if b"authorization" in names:
+            cause = "--post has a login, and --post-header has an Authorization too"
+            raise BadUsage(cause, "Leave one of them out.")
+        login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        headers.append((b"Authorization", b"Basic " + b64encode(login)))
+    if b"user-agent" not in names:
+        headers.append((b"User-Agent", b"sacctl"))
+    target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), punctuation)
+    name = f"{parts.scheme}://{bracketed}:{port}"
+    return Service(host, port, parts.scheme == "https", name, target.encode(), headers)
+
+
+def _split(url: str) -> tuple[SplitResult, str]:
+    """Validate the URL, and return its parts and its host in ASCII."""
+    example = "Write it like http://localhost:8080/events"
+    if not url.lower().startswith(("http://", "https://")):
+        raise BadUsage("--post must start with http:// or https://", example)
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna").decode()
+        is_valid = re.fullmatch(r"[\w.:-]+", host) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    # An @ after the host shows a password with a / or ? in it, whose start would pass for the host.
+    if not is_valid or re.search(r"[\x00-\x20\x7f#]", url) or "@" in parts.path + parts.query:
+        advice = "Percent-encode a space, # or @ in its path, and also / ? [ ] % in a password."
+        raise BadUsage("--post is not a valid URL", example, advice)
+    return parts, host
+
+
+def _header(line: str) -> tuple[bytes, bytes]:
+    found = _HEADER.fullmatch(line)
+    if not found:
+        cause = "a --post-header is not one line with a name, a colon and a value"
+        raise BadUsage(cause, "Write it like --post-header 'Authorization: Bearer TOKEN'")
+    name, value = found[1], found[2].strip(" \t")
+    if _RESERVED.fullmatch(name.lower()):
+        raise BadUsage(f"--post-header cannot set {name}, which is up to sacctl", "Leave it out.")
+    if not value:
+        cause = f"the --post-header {name} has no value"
+        raise BadUsage(cause, "If the value is in a shell variable, check that it is set.")
+    return name.encode(), value.encode()
 
 
 def headers_for(attempt: Attempt, batch: bytes | None, has_type: bool = False) -> Headers:

@@ -29,7 +29,7 @@ SLOW = 5.0
 START_POLL = 0.02
 
 
-class Answer(NamedTuple):
+class HandlerAnswer(NamedTuple):
     outcome: Outcome
     reason: str = ""
     is_garbled: bool = False
@@ -38,10 +38,10 @@ class Answer(NamedTuple):
     """How many messages of a batch are done, if not all."""
 
 
-_OK = Answer(Outcome.DONE)
+_OK = HandlerAnswer(Outcome.DONE)
 
 
-def read_answer(line: bytes, batch_size: int | None, is_early: bool) -> Answer:
+def read_answer(line: bytes, batch_size: int | None, is_early: bool) -> HandlerAnswer:
     """`is_early` means that the handler answered before it had read the whole message."""
     some = _SOME.fullmatch(line) if batch_size else None
     is_ok, refusal = line in (b"ok\n", b"ok\r\n"), _REFUSAL.fullmatch(line)
@@ -57,12 +57,18 @@ def read_answer(line: bytes, batch_size: int | None, is_early: bool) -> Answer:
         return _garbled("the handler answered before it had read the message")
     if refusal:
         outcome, default = _REFUSALS[refusal[1]]
-        return Answer(outcome, shorten(refusal[2].decode(errors="replace").strip()) or default)
+        return HandlerAnswer(
+            outcome, shorten(refusal[2].decode(errors="replace").strip()) or default
+        )
     if not some or (done := int(some[1])) == batch_size:
         return _OK
     if done > (batch_size or 0):
         return _garbled(f"the handler answered `ok {done}` to a batch of {batch_size}")
-    return Answer(Outcome.DONE, done=done) if done else Answer(Outcome.FAILED, "answered `ok 0`")
+    return (
+        HandlerAnswer(Outcome.DONE, done=done)
+        if done
+        else HandlerAnswer(Outcome.FAILED, "answered `ok 0`")
+    )
 
 
 def not_ready(line: bytes) -> str:
@@ -70,8 +76,8 @@ def not_ready(line: bytes) -> str:
     return f"with --warm, the handler has to print only `ready` first, and not {size}; {_TO_STDERR}"
 
 
-def _garbled(reason: str) -> Answer:
-    return Answer(Outcome.FAILED, reason, is_garbled=True)
+def _garbled(reason: str) -> HandlerAnswer:
+    return HandlerAnswer(Outcome.FAILED, reason, is_garbled=True)
 
 
 class StreamHandler(Handler):

@@ -16,7 +16,7 @@ from sacctl.rabbit.returns import Circuit
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class TurnId:
     """Where a message has come from."""
 
     tag: str
@@ -56,7 +56,7 @@ class Ping(Struct):
 class Attempt(Struct):
     """Ends in `AttemptEnded` or `OutputFailed`."""
 
-    origin: Origin
+    origin: TurnId
     job: int
     deliveries: list[Delivery]
     number: int
@@ -70,7 +70,7 @@ class Interrupt(Struct):
     reason: str
 
 
-class Park(Struct):
+class ParkMessage(Struct):
     """Ends in `Parked` or `ParkingFailed`."""
 
     tag: str
@@ -81,7 +81,7 @@ class Park(Struct):
     attempts: int
 
 
-class Record(Struct):
+class WriteRecord(Struct):
     """Put the job's last attempt into the log. Ends in `Recorded` or `OutputFailed`."""
 
     tag: str
@@ -249,8 +249,8 @@ class ShutDown(Struct):
 
 
 Action = (
-    Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | Park | Record | Ack | PauseTimeout
-    | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
+    Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | ParkMessage | WriteRecord | Ack
+    | PauseTimeout | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
     | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
     | LookForHeldKeys | InspectHeld | RejoinHeld | Count | GoRound
 )  # fmt: skip

@@ -3,7 +3,7 @@
 from sacctl.base.durations import format_duration
 from sacctl.worker.logic import actions, events, line
 from sacctl.worker.logic.actions import Tell, Wake
-from sacctl.worker.logic.proofs import Proofs
+from sacctl.worker.logic.lease import Proofs
 from sacctl.worker.logic.state import WorkerState
 from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.turn import Turn
@@ -66,7 +66,7 @@ def _excuse_late_proofs(
         for each in subscriptions
         if context.options.has_handler and each.turn and each.turn.is_running
     ]
-    lease.excuse(context.now, min(patiences, default=None))
+    lease.extend_while_receiving(context.now, min(patiences, default=None))
     context.do(actions.SetDeadline(lease.expires))
 
 

@@ -1,13 +1,98 @@
-"""What all parts of one worker share."""
+"""What all parts of one worker share: its quota, what its failures have in common, and its keys."""
 
 from dataclasses import dataclass, field
 from math import inf
 
-from sacctl.rabbit.identity import Identity
+from sacctl.base.text import shorten
+from sacctl.rabbit.protocol import Identity
 from sacctl.worker.logic.actions import Action
+from sacctl.worker.logic.job import Job
 from sacctl.worker.logic.options import Options
-from sacctl.worker.logic.outage import Outage
-from sacctl.worker.logic.spread import Spread
+
+MOST_REMEMBERED = 10_000
+REPORTED_FOR = 3600.0
+TOLD_IN_FULL = 3
+"""While more messages than this fail and none succeeds, only some failures get a line."""
+BETWEEN_LINES = 10.0
+LASTING = 2.0
+"""How long trouble has to last, as a service that is back sooner is not worth a failover."""
+
+
+class Spread:
+    def __init__(self) -> None:
+        self._at_work: set[str | None] = set()
+        self._claims: dict[Job, set[str | None]] = {}
+        self._places: dict[int, str] = {}
+        """By the hash of a recent key, the partition on which it was last seen."""
+        self._found: dict[str, tuple[str, float]] = {}
+
+    def note(self, job: Job, queue: str, now: float) -> str | None:
+        """Returns a key of the job that another partition has had, if that is news for this one."""
+        if len(self._places) > MOST_REMEMBERED:
+            self._places = {}
+        is_news = queue not in self._found
+        for key in filter(None, job.keys):
+            if self._places.get(hash(key), queue) != queue:
+                self._found[queue] = shorten(key, 80), now
+            self._places[hash(key)] = queue
+        return self._found[queue][0] if is_news and queue in self._found else None
+
+    def split_keys(self, now: float) -> dict[str, str]:
+        return {queue: key for queue, (key, at) in self._found.items() if now - at < REPORTED_FOR}
+
+    def claim(self, job: Job) -> bool:
+        """False while one of the job's keys is being handled on another partition."""
+        keys = job.keys - {None}
+        if is_free := self._at_work.isdisjoint(keys):
+            self._at_work |= keys
+            self._claims[job] = keys
+        return is_free
+
+    def release(self, job: Job) -> None:
+        self._at_work -= self._claims.pop(job)
+
+
+class Outage:
+    def __init__(self) -> None:
+        self.last_success_began = -inf
+        self.paused_until = 0.0
+        """The time before which the destination has asked to be sent nothing."""
+        self.trouble: str | None = None
+        """Why this worker's own destination cannot take messages, though another's may."""
+        self.trouble_since = inf
+        self.given_up: dict[str, dict[str, tuple[int, int]]] = {}
+        """The failed attempts and size of each job that the worker left while unfit, by queue and
+        first message. The message may have brought the service down, and so must not start anew."""
+        self._failing: set[Job] = set()
+        """The jobs that have failed since the last success."""
+        self._quiet_until = 0.0
+
+    def note_trouble(self, trouble: str | None, now: float) -> None:
+        self.trouble = trouble
+        self.trouble_since = inf if trouble is None else min(self.trouble_since, now)
+
+    def line_for(self, job: Job, text: str, now: float) -> str:
+        """What to tell people of this failure, if anything."""
+        self._failing.add(job)
+        if len(self._failing) <= TOLD_IN_FULL or not text:
+            return text
+        if now < self._quiet_until:
+            return ""
+        self._quiet_until = now + BETWEEN_LINES
+        count = len(self._failing)
+        return (
+            f"{text}. {count:,} messages fail and none succeeds, so most failures are not printed"
+        )
+
+    def forget(self, job: Job) -> None:
+        self._failing.discard(job)
+
+    def note_success(self, began: float) -> int:
+        """Returns how many jobs had failed since the previous success, and might be victims."""
+        self.last_success_began = max(self.last_success_began, began)
+        count = sum(job.may_be_victim for job in self._failing) if self._failing else 0
+        self._failing.clear()
+        return count
 
 
 class Quota:

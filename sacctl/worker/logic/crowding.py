@@ -21,7 +21,7 @@ class Crowding:
 
     def watch(self, subscription: Subscription) -> None:
         context, window, prefetch = self._context, subscription.window, subscription.prefetch
-        if not context.options.key or subscription.is_leaving or not (window.held and prefetch):
+        if not context.options.key or subscription.is_leaving or not (window.unacked and prefetch):
             return
         if context.now - window.oldest.received > CROWDED_FOR and not context.quota.is_full:
             key, count = window.busiest_key

@@ -36,7 +36,7 @@ class DeliveryLimit:
         self._own_mark: LimitMark | None = None
         self._is_marked = False
         """Whether the mark has been on the broker, so that its absence means its removal."""
-        self._unfounded_since: float | None = None
+        self._no_returns_seen_since: float | None = None
 
     def watch(self, subscription: Subscription) -> None:
         turn = subscription.turn
@@ -97,13 +97,16 @@ class DeliveryLimit:
         if mark is None and self.reached is None:
             return
         before = mark.limit if mark and mark.limit is not None else self.reached
-        if not found.has_no_returns or subscription.window.held:
-            self._unfounded_since = None
-        elif self._unfounded_since is None:
-            self._unfounded_since = now
+        if not found.has_no_returns or subscription.window.unacked:
+            self._no_returns_seen_since = None
+        elif self._no_returns_seen_since is None:
+            self._no_returns_seen_since = now
         if limit is None or (before is not None and limit > before):
             self._lift(subscription, "its delivery limit has been lifted")
-        elif self._unfounded_since is not None and now - self._unfounded_since >= TWO_REPORTS:
+        elif (
+            self._no_returns_seen_since is not None
+            and now - self._no_returns_seen_since >= TWO_REPORTS
+        ):
             self._lift(subscription, "the messages that were near its delivery limit have gone")
         elif mark:
             self.hear(subscription, limit)
@@ -124,7 +127,7 @@ class DeliveryLimit:
             self._lift(subscription, "no message is near its delivery limit any more")
 
     def _reach(self, subscription: Subscription, limit: int, cause: str) -> None:
-        self.reached, self._is_marked, self._unfounded_since = limit, False, None
+        self.reached, self._is_marked, self._no_returns_seen_since = limit, False, None
         self._own_mark = None
         self._reached_at, behaviour = self._context.now, subscription.behaviour
         subscription.tell(
@@ -137,7 +140,7 @@ class DeliveryLimit:
     def _lift(self, subscription: Subscription, cause: str, has_mark: bool = True) -> None:
         if self.reached is not None:
             subscription.tell("note", f"'{subscription.queue}' is open to workers again: {cause}")
-        self.reached, self._is_marked, self._unfounded_since = None, False, None
+        self.reached, self._is_marked, self._no_returns_seen_since = None, False, None
         if has_mark:
             self._mark(subscription, None)
 

@@ -2,8 +2,8 @@
 
 from sacctl.worker.logic import events
 from sacctl.worker.logic.actions import Tell, Wake
+from sacctl.worker.logic.context import TOLD_IN_FULL
 from sacctl.worker.logic.job import Job, Step
-from sacctl.worker.logic.outage import TOLD_IN_FULL
 from sacctl.worker.logic.state import WorkerState
 from sacctl.worker.logic.subscription import COUNTED, State, Subscription
 from sacctl.worker.logic.turn import Turn

@@ -99,7 +99,7 @@ def on_settled(worker: WorkerState, subscription: Subscription, event: events.Se
 
 def _before_return(worker: WorkerState, subscription: Subscription) -> None:
     worker.limits[subscription.queue].note_return(subscription)
-    worker.prefetch.note_returned(subscription, len(subscription.window.held))
+    worker.prefetch.note_returned(subscription, len(subscription.window.unacked))
 
 
 def on_limit_marked(worker: WorkerState, event: events.LimitMarked) -> None:
@@ -184,7 +184,7 @@ def on_word_of_role(worker: WorkerState, event: Word) -> None:
         worker.proofs.note_work(worker.subscriptions.values())  # It may be our turn next.
 
 
-def on_prefetch_in_use(worker: WorkerState, event: protocol.Holding) -> None:
+def on_prefetch_in_use(worker: WorkerState, event: protocol.PrefetchInUse) -> None:
     if subscription := worker.subscriptions.get(event.queue):
         worker.prefetch.follow(subscription, event.prefetch)
 
@@ -197,5 +197,5 @@ def on_at_limit(worker: WorkerState, event: protocol.AtLimit) -> None:
     subscription = worker.subscriptions.get(event.queue)
     if subscription and event.worker != worker.context.identity.id:
         worker.limits[event.queue].hear(subscription, event.limit)
-        if subscription.state is State.IN_LINE and not subscription.window.held:
+        if subscription.state is State.IN_LINE and not subscription.window.unacked:
             subscription.stop("a message was near the delivery limit")

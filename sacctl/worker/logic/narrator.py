@@ -2,13 +2,13 @@
 
 from sacctl.base.text import shorten
 from sacctl.rabbit.messages import KEY
-from sacctl.worker.logic.actions import Origin, Tell
+from sacctl.worker.logic.actions import Tell, TurnId
 from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.job import Job
 
 
 class Narrator:
-    def __init__(self, context: Context, origin: Origin) -> None:
+    def __init__(self, context: Context, origin: TurnId) -> None:
         self._context, self._origin = context, origin
         self._about: dict[str, object] = {"queue": origin.queue, "turn": origin.turn}
 

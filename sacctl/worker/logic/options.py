@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from sacctl.base.options import option
-from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.protocol import Identity
 from sacctl.rabbit.returns import LARGEST_PREFETCH
 
 PREFETCH_PER_HANDLER = 8

@@ -6,7 +6,7 @@ them. So it follows a larger prefetch at once, and all lower theirs together onc
 
 from collections.abc import Collection
 
-from sacctl.rabbit.protocol import Hello, Holding, Lower
+from sacctl.rabbit.protocol import Hello, Lower, PrefetchInUse
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED, covers
 from sacctl.worker.logic.actions import Send, Tell
 from sacctl.worker.logic.context import Context
@@ -32,7 +32,7 @@ class SharedPrefetch:
 
     def announce(self, subscription: Subscription) -> None:
         if subscription.behaviour.may_be_quorum and subscription.prefetch != 1:
-            notice = Holding(subscription.queue, subscription.prefetch)
+            notice = PrefetchInUse(subscription.queue, subscription.prefetch)
             self._context.do(Send(notice, subscription.topics))
 
     def note_returned(self, subscription: Subscription, count: int) -> None:
@@ -40,13 +40,13 @@ class SharedPrefetch:
         enough = count if count <= LARGEST_PREFETCH else UNLIMITED
         is_listed = subscription.behaviour.may_be_quorum and count and not subscription.loss
         if is_listed and self._raise_to(enough):
-            self._context.do(Send(Holding(subscription.queue, enough), subscription.topics))
+            self._context.do(Send(PrefetchInUse(subscription.queue, enough), subscription.topics))
 
     def follow(self, subscription: Subscription, prefetch: int) -> None:
         if not subscription.behaviour.may_be_quorum:
             return
         self._raise_to(prefetch)
-        is_standby = subscription.state is State.IN_LINE and not subscription.window.held
+        is_standby = subscription.state is State.IN_LINE and not subscription.window.unacked
         if is_standby and not covers(subscription.prefetch, prefetch):
             subscription.stop("it needed a larger prefetch")
 
@@ -55,7 +55,7 @@ class SharedPrefetch:
         lower = notice.prefetch if covers(notice.prefetch, own) else own
         if self.current is None or covers(lower, self.current):
             return
-        if any(each.window.held or each.state is not State.IN_LINE for each in subscriptions):
+        if any(each.window.unacked or each.state is not State.IN_LINE for each in subscriptions):
             return
         context.do(Tell(f"no consumer needs more any longer, so the prefetch is {lower} again"))
         self.current, me = lower, context.identity.id

@@ -9,14 +9,13 @@ from sacctl.worker.logic.actions import Tell, Wake
 from sacctl.worker.logic.context import Context, Quota
 from sacctl.worker.logic.crowding import Crowding
 from sacctl.worker.logic.delivery_limit import DeliveryLimit
-from sacctl.worker.logic.given_back import GivenBack
 from sacctl.worker.logic.hold.elsewhere import HeldElsewhere
+from sacctl.worker.logic.lease import Proofs
 from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.prefetch import SharedPrefetch
-from sacctl.worker.logic.proofs import Proofs
 from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.succession import Succession
-from sacctl.worker.logic.tally import Tally
+from sacctl.worker.logic.tally import GivenBack, Tally
 from sacctl.worker.logic.timeouts import Timeouts
 from sacctl.worker.logic.turn import Stage
 

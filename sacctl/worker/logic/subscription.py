@@ -22,7 +22,7 @@ from sacctl.rabbit.returns import (
     times_returned,
 )
 from sacctl.worker.logic import actions
-from sacctl.worker.logic.actions import Origin, Tell
+from sacctl.worker.logic.actions import Tell, TurnId
 from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.events import Inspection, OfHeldQueue
 from sacctl.worker.logic.hold.keys import Hold
@@ -154,7 +154,7 @@ class Subscription:
 
     @property
     def has_messages(self) -> bool:
-        return bool(self.window.held or (self.hold and self.hold.keys))
+        return bool(self.window.unacked or (self.hold and self.hold.keys))
 
     @property
     def has_inherited(self) -> bool:
@@ -164,16 +164,16 @@ class Subscription:
     @property
     def waits_for_held_queue(self) -> bool:
         turn, hold = self.turn, self.hold
-        return bool(hold and turn and self.window.held and not (turn.live.is_open or hold.keys))
+        return bool(hold and turn and self.window.unacked and not (turn.live.is_open or hold.keys))
 
     @property
     def returns_left(self) -> int | None:
         """The returns that the oldest, most returned message will have left after leaving."""
-        held, circuit = self.window.held, self._circuit
-        if not held:
+        unacked, circuit = self.window.unacked, self._circuit
+        if not unacked:
             return None
         if self.state is not State.CLOSING and self._may_hold_part_of_returns:
-            circuit = plan_circuit(list(held.values()), self.behaviour)
+            circuit = plan_circuit(list(unacked.values()), self.behaviour)
         cost = 2 if circuit and circuit.is_counted else 1
         return returns_left(self.window.oldest, self.behaviour, cost)
 
@@ -192,7 +192,7 @@ class Subscription:
             requested_ago=now - self.requested,
             confirmed_ago=now - self.confirmed,
             delivered_ago=None if self._last_delivery is None else now - self._last_delivery,
-            held=len(self.window.held),
+            unacked=len(self.window.unacked),
             leaving=self.is_leaving,
             in_hand=self.turn.in_hand(now) if self.turn else None,
             oldest_timestamp=self.window.oldest_timestamp,
@@ -236,13 +236,13 @@ class Subscription:
 
     def delivered(self, deliveries: list[Delivery], round_trip: float) -> bool:
         """Add deliveries. False if they show that the queue has taken back messages we hold."""
-        held, unbroken, is_new_turn = self.window.held, True, self.turn is None
+        unacked, unbroken, is_new_turn = self.window.unacked, True, self.turn is None
         for delivery in deliveries:
             if not delivery.redelivered or times_returned(delivery) is None:
                 self._among_returns = False
             elif self.behaviour.may_be_quorum and not self._continues_returns(round_trip):
                 # Another consumer has had the queue in between, as after a pre-emption.
-                unbroken = unbroken and not held and delivery is deliveries[0]
+                unbroken = unbroken and not unacked and delivery is deliveries[0]
                 self._among_returns = is_new_turn = unbroken
                 self.last_finish = self._context.now
         self.window.add(deliveries)
@@ -251,7 +251,7 @@ class Subscription:
                 is_new_turn = not self.hold.keys
             unbroken = unbroken and not (is_new_turn and self.hold.keys)
         self._last_delivery = self._context.now
-        unbroken = unbroken and not 0 < self.prefetch < len(held)
+        unbroken = unbroken and not 0 < self.prefetch < len(unacked)
         if unbroken and is_new_turn and self.state is State.IN_LINE:
             self._begin_turn()
         return unbroken
@@ -265,7 +265,7 @@ class Subscription:
     def counted(self, more_may_wait: bool) -> None:
         if not (more_may_wait and self._among_returns and self.state in _STARTING):
             self._doubts_returns = False
-        elif len(self.window.held) < self.prefetch:  # More are on their way to us.
+        elif len(self.window.unacked) < self.prefetch:  # More are on their way to us.
             self._context.do(actions.Count(self.tag))
         else:
             self._plans_round, self._inspection_due = True, inf
@@ -274,7 +274,9 @@ class Subscription:
     def _go_round(self, is_fresh: bool) -> None:
         # Going round can end in leaving, and near the limit the worker would not get back in.
         may_go = is_fresh and self.state in _STARTING and not self.is_near_limit
-        circuit = plan_circuit(list(self.window.held.values()), self.behaviour) if may_go else None
+        circuit = (
+            plan_circuit(list(self.window.unacked.values()), self.behaviour) if may_go else None
+        )
         self._plans_round, self._doubts_returns = False, circuit is not None
         if circuit:
             self._context.do(actions.GoRound(self.tag, circuit))
@@ -289,7 +291,7 @@ class Subscription:
             self.abandon("left", "it had to go round the returned messages")
 
     def _continues_returns(self, round_trip: float) -> bool:
-        if self.turn is None or self.window.held:
+        if self.turn is None or self.window.unacked:
             return self._among_returns
         gap = self._context.now - self.last_finish
         return self._among_returns and gap < GAP_IN_RETURNS + 2 * round_trip
@@ -301,7 +303,7 @@ class Subscription:
             self._context.do(actions.StopDestination(self.tag, at_once=False))
             name, stage = f"{name}.{self._turns}", Stage.RESETTING
         self._turns += 1
-        origin = Origin(self.tag, self.queue, self.group, name)
+        origin = TurnId(self.tag, self.queue, self.group, name)
         queue, held = self.behaviour.queue, self.hold.window if self.hold else None
         self.turn = Turn(self._context, origin, queue, self.window, stage, self.prefetch, held)
         self.tell("active", f"active on '{self.queue}'")
@@ -315,11 +317,11 @@ class Subscription:
 
     def hear_of_held(self, hold: Hold, event: OfHeldQueue) -> bool:
         """False if the event shows that what it knows of `QUEUE.held` is out of date."""
-        before = len(self.window.held)
+        before = len(self.window.unacked)
         news = hold.hear(event, self.turn)
-        if len(self.window.held) < before:
+        if len(self.window.unacked) < before:
             self._has_acked, self.last_finish = True, self._context.now
-        if news.is_wanted_elsewhere and not (self.window.held or hold.has_only_copies):
+        if news.is_wanted_elsewhere and not (self.window.unacked or hold.has_only_copies):
             self.stop("another worker has the queue, and needs its held keys too")
         elif hold.keys and self.turn is None and self.state is State.IN_LINE:
             self._begin_turn()  # The main queue may be idle, and never show that we have it.
@@ -344,7 +346,7 @@ class Subscription:
             self._last_ack = last
             self._end(at_once=False)
             return
-        more_at_once = bool(self.window.held) and context.now - job.taken < QUICK and not is_last
+        more_at_once = bool(self.window.unacked) and context.now - job.taken < QUICK and not is_last
         self._has_acked = True
         if job.delivery.key is None or len(job.deliveries) == 1:
             and_earlier = job.delivery.key is None
@@ -352,7 +354,7 @@ class Subscription:
             return
         # A multiple ack has to stop short of the oldest unfinished message, which has another key.
         tags = [each.tag for each in job.deliveries]
-        covered = bisect_left(tags, self.window.oldest.tag) if self.window.held else len(tags)
+        covered = bisect_left(tags, self.window.oldest.tag) if self.window.unacked else len(tags)
         first, *others = tags[max(0, covered - 1) :]
         context.do(actions.Ack(self.tag, first, len(tags), covered > 0, False, others))
 
@@ -452,12 +454,12 @@ class Subscription:
 
     @property
     def _may_hold_part_of_returns(self) -> bool:
-        is_full = 0 < self.prefetch <= len(self.window.held)
+        is_full = 0 < self.prefetch <= len(self.window.unacked)
         return self.behaviour.may_be_quorum and self._among_returns and is_full
 
     def _close_with_circuit(self, is_fresh: bool) -> None:
-        held = list(self.window.held.values())
-        circuit = plan_circuit(held, self.behaviour) if is_fresh else None
+        unacked = list(self.window.unacked.values())
+        circuit = plan_circuit(unacked, self.behaviour) if is_fresh else None
         if circuit is None:
             self.tell(
                 "warning",

@@ -7,12 +7,11 @@ starts on a queue and when it has stopped, and its successor waits for that word
 from math import inf
 
 from sacctl.rabbit.behaviour import SPLIT_HORIZON
-from sacctl.rabbit.identity import parse_identity
-from sacctl.rabbit.protocol import Promoted, Stopped, Takeover, Working, address_of
-from sacctl.worker.logic.actions import Origin, Send
+from sacctl.rabbit.protocol import Promoted, Stopped, Takeover, Working, address_of, parse_identity
+from sacctl.worker.logic.actions import Send, TurnId
 from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.events import ControlChanged, Vanished
-from sacctl.worker.logic.proofs import Proofs
+from sacctl.worker.logic.lease import Proofs
 from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.turn import Stage, Turn
 
@@ -38,9 +37,9 @@ class Succession:
         self._up_to_date: set[str] = set()
         self._greeted_at: float | None = None
         self._is_answered = False
-        self._announced: dict[str, tuple[Origin, float]] = {}
+        self._announced: dict[str, tuple[TurnId, float]] = {}
         """Our last `Working` on each queue: its turn, and how long a successor should wait."""
-        self._echoed: dict[str, tuple[Origin, float]] = {}
+        self._echoed: dict[str, tuple[TurnId, float]] = {}
 
     def control_changed(self, change: ControlChanged) -> None:
         self.can_speak = change.is_open
@@ -220,7 +219,7 @@ def _reconsider(turn: Turn | None, *stages: Stage) -> None:
         turn.wait_for_predecessor()
 
 
-def _of_turn(words: dict[str, tuple[Origin, float]], turn: Turn) -> float:
+def _of_turn(words: dict[str, tuple[TurnId, float]], turn: Turn) -> float:
     """The patience that was asked for this very turn, or 0."""
     origin, patience = words.get(turn.origin.queue, (None, 0.0))
     return patience if origin is turn.origin else 0.0

@@ -3,23 +3,25 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from itertools import islice
 from typing import Literal
 
 import msgspec
 
 from sacctl.rabbit.held_records import most_telling
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import HeldKey
+from sacctl.rabbit.protocol import HeldKey, NoteParked, digest_of
 from sacctl.worker.logic.events import Outcome
 from sacctl.worker.logic.job import Job
 from sacctl.worker.logic.subscription import Subscription
+from sacctl.worker.logic.window import Window
 
 BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800
 """Upper bounds of a handler's time, in seconds."""
 PRIORITIES_KEPT = 3600.0
 """How long a priority is reported, so that its finding ends once publishers are mended."""
 MOST_KEYS_COMPARED = 500
-Role = Literal["active", "waiting", "out"]
+WorkerRole = Literal["active", "waiting", "out"]
 
 
 class QueueVitals(msgspec.Struct):
@@ -27,7 +29,7 @@ class QueueVitals(msgspec.Struct):
     parked: int = 0
     failed_attempts: int = 0
     takeovers: int = 0
-    role: Role = "out"
+    role: WorkerRole = "out"
     in_hand: int = 0
     oldest: float = 0.0
     is_at_limit: bool = False
@@ -106,7 +108,10 @@ class Tally:
                 vitals.oldest = round(now - min((job.taken for job in jobs), default=now), 3)
                 may_be_ready &= each.may_take_over and (not each.hold or each.hold.can_work)
                 if each.hold and each.held_report:
-                    vitals.held_keys, vitals.held = len(each.hold.keys), len(each.hold.window.held)
+                    vitals.held_keys, vitals.held = (
+                        len(each.hold.keys),
+                        len(each.hold.window.unacked),
+                    )
                     vitals.oldest_held = most_telling(
                         each.held_report.oldest(now, MOST_KEYS_COMPARED)
                     )
@@ -119,3 +124,33 @@ class Tally:
             attempts=self._attempts,
             handler_seconds=self._seconds,
         )
+
+
+class GivenBack:
+    """By queue, the head and the held keys that the worker last had, each with its turn."""
+
+    def __init__(self) -> None:
+        self._heads: dict[str, tuple[str, Delivery]] = {}
+        self._held: dict[str, tuple[str, Window]] = {}
+
+    def keep(self, subscription: Subscription) -> None:
+        if subscription.turn is None:
+            return
+        queue, turn, hold = subscription.queue, subscription.turn.origin.turn, subscription.hold
+        if subscription.window.unacked:
+            self._heads[queue] = turn, subscription.window.oldest
+        if hold and hold.window.unacked:
+            self._held[queue] = turn, hold.window
+
+    def forget(self, queue: str) -> None:
+        self._heads.pop(queue, None)
+        self._held.pop(queue, None)
+
+    def find(self, note: NoteParked) -> tuple[str, Delivery] | None:
+        queue = note.record.queue
+        candidates = [self._heads[queue]] if queue in self._heads else []
+        if queue in self._held:
+            turn, window = self._held[queue]
+            candidates += [(turn, first) for first in islice(window.of_key(note.held_key), 1)]
+        same = (each for each in candidates if digest_of(each[1].body) == note.body_digest)
+        return next(same, None)

@@ -40,7 +40,7 @@ class Timeouts:
         window = subscription.window
         if found := re.search(r"Timeout value used: (\d+) ms", failure.cause):
             self._learnt = int(found[1]) / 1000
-        elif subscription.behaviour.queue_keeps_timeout and window.held and not self._learnt:
+        elif subscription.behaviour.queue_keeps_timeout and window.unacked and not self._learnt:
             # Such a queue only cancels, as it does for other reasons, so err on the long side.
             age = self._context.now - window.oldest.received
             if not subscription.lifts_timeout and isinstance(failure, Cancelled):
@@ -86,7 +86,7 @@ class Timeouts:
 
     def _must_pause(self, subscription: Subscription, turn: Turn, known: float | None) -> bool:
         window, now = subscription.window, self._context.now
-        if not window.held or now - window.oldest.received < min(NO_WAIT, (known or 2) / 2):
+        if not window.unacked or now - window.oldest.received < min(NO_WAIT, (known or 2) / 2):
             return False
         job = turn.jobs.get(window.oldest.tag)
         if known or self._context.options.timeout or subscription.is_near_limit:

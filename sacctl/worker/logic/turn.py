@@ -10,10 +10,10 @@ from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import InHand
 from sacctl.rabbit.queues import Queue, parked_name
 from sacctl.worker.logic import failures
-from sacctl.worker.logic.actions import Attempt, Interrupt, Origin, Park, Record, Wake
+from sacctl.worker.logic.actions import Attempt, Interrupt, ParkMessage, TurnId, Wake, WriteRecord
 from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.events import AttemptEnded, Outcome
-from sacctl.worker.logic.hold.fairness import Share, overrun
+from sacctl.worker.logic.hold.fairness import TimeShare, overrun
 from sacctl.worker.logic.job import Job, Step
 from sacctl.worker.logic.narrator import Narrator
 from sacctl.worker.logic.window import Lane, Window
@@ -48,7 +48,7 @@ class Turn:
     def __init__(
         self,
         context: Context,
-        origin: Origin,
+        origin: TurnId,
         queue: Queue,
         window: Window,
         stage: Stage,
@@ -72,13 +72,13 @@ class Turn:
         self.live, self.held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self.held])]
         self._shares_keys = bool(origin.group and context.options.key)
-        self._lagging_share, self._retries_share = Share(), Share()
+        self._lagging_share, self._retries_share = TimeShare(), TimeShare()
         """Lagging jobs share the handlers with new live ones, and held retries with held others."""
 
     @property
     def live_jobs(self) -> list[Job]:
         if self.held:  # There may be thousands of held ones.
-            return [job for tag in self._window.held if (job := self.jobs.get(tag))]
+            return [job for tag in self._window.unacked if (job := self.jobs.get(tag))]
         return list(self.jobs.values())
 
     @property
@@ -109,7 +109,7 @@ class Turn:
     def is_jammed(self) -> bool:
         """Whether a handler is idle, and the keys in hand keep all others out of the prefetch."""
         window, quota = self._window, self._context.quota
-        if not 0 < self._prefetch <= len(window.held) or window.can_start or window.of_key(None):
+        if not 0 < self._prefetch <= len(window.unacked) or window.can_start or window.of_key(None):
             return False
         return not (self.is_busy if quota.parallel is None else quota.is_full)
 
@@ -136,7 +136,7 @@ class Turn:
     @property
     def _batch_ripens(self) -> float:
         """When the next batch has waited long enough for more messages."""
-        options, held = self._context.options, len(self._window.held)
+        options, held = self._context.options, len(self._window.unacked)
         if not options.batch_wait or held == self._prefetch:
             return 0.0
         waiting = held - sum(job.size for job in self.live_jobs)
@@ -155,7 +155,7 @@ class Turn:
         in_hand = oldest.describe(now, oldest.delivery is head)
         in_hand.count = sum(job.size for job in jobs)
         in_hand.failures = sum(bool(job.last_error) for job in jobs)
-        in_hand.expires = any("expiration" in d.properties for d in self._window.held.values())
+        in_hand.expires = any("expiration" in d.properties for d in self._window.unacked.values())
         first = min((job for job in jobs if job.last_error), key=lambda j: j.id, default=oldest)
         in_hand.failing = None if first is oldest else first.describe(now, first.delivery is head)
         return in_hand
@@ -227,7 +227,7 @@ class Turn:
         if job.must_park:
             job.step, reason = Step.PARKING, job.last_error or ""
             context.do(
-                Park(self.origin.tag, job.id, self._queue, job.delivery, reason, job.attempt)
+                ParkMessage(self.origin.tag, job.id, self._queue, job.delivery, reason, job.attempt)
             )
         else:
             job.step, job.attempted, job.is_interrupted = Step.RUNNING, context.now, False
@@ -247,7 +247,7 @@ class Turn:
     def _take(self, window: Window) -> Job | None:
         context, count = self._context, 1
         if context.options.largest_job > 1:
-            count = context.quota.room(min(context.options.largest_job, len(window.held)))
+            count = context.quota.room(min(context.options.largest_job, len(window.unacked)))
         if not context.options.takes_any_message:
             upcoming = islice(window.upcoming(), count)
             count = len(list(takewhile(lambda delivery: delivery.is_test, upcoming)))
@@ -460,7 +460,7 @@ class Turn:
             return True
         job.step = Step.RECORDING
         parked_for = job.last_error if job.must_park else None
-        self._context.do(Record(self.origin.tag, job.id, len(job.deliveries), parked_for))
+        self._context.do(WriteRecord(self.origin.tag, job.id, len(job.deliveries), parked_for))
         return False
 
     def _put_off(self, job: Job, seconds: float) -> None:

@@ -19,7 +19,7 @@ _PAST_ALL_TAGS = 2**63
 
 class Window:
     def __init__(self) -> None:
-        self.held: dict[int, Delivery] = {}
+        self.unacked: dict[int, Delivery] = {}
         """The unacked messages by delivery tag, in queue order."""
         self.watched: Container[str | None] = ()
         self.watched_waiting: set[str] = set()
@@ -35,11 +35,11 @@ class Window:
 
     @property
     def oldest(self) -> Delivery:
-        return next(iter(self.held.values()))
+        return next(iter(self.unacked.values()))
 
     @property
     def oldest_timestamp(self) -> int | None:
-        stated = self.oldest.properties.get("timestamp") if self.held else None
+        stated = self.oldest.properties.get("timestamp") if self.unacked else None
         return stated if stated and stated < 2**63 else None
 
     @property
@@ -65,16 +65,16 @@ class Window:
 
     def add(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            self.held[delivery.tag] = delivery
+            self.unacked[delivery.tag] = delivery
         self._behind.extend(deliveries)
         self.admit()
 
     def renumber(self, again: list[Delivery]) -> None:
         """The same messages have been delivered anew, before any of them has started."""
-        tags = dict(zip(self.held, (each.tag for each in again), strict=True))
-        for old, new in zip(self.held.values(), again, strict=True):
+        tags = dict(zip(self.unacked, (each.tag for each in again), strict=True))
+        for old, new in zip(self.unacked.values(), again, strict=True):
             old.tag, old.headers, old.wire_properties = new.tag, new.headers, new.wire_properties
-        self.held = {each.tag: each for each in self.held.values()}
+        self.unacked = {each.tag: each for each in self.unacked.values()}
         self._free_keys = [(tags[tag], key) for tag, key in self._free_keys]
 
     def of_key(self, key: str | None) -> Sequence[Delivery]:
@@ -108,7 +108,7 @@ class Window:
     def finish(self, deliveries: list[Delivery]) -> None:
         """Remove finished messages. Each has to be the oldest of its key."""
         for delivery in deliveries:
-            del self.held[delivery.tag]
+            del self.unacked[delivery.tag]
             (self._behind if delivery.key is None else self._by_key[delivery.key]).popleft()
 
     def release(self, keys: Iterable[str | None], to_back: bool = False) -> None:
@@ -130,7 +130,7 @@ class Window:
         while len(taken) < most and (free or further):
             heap = further if further and (not free or further[0] < free[0]) else free
             tag, key = heap[0]
-            delivery = self._by_key[key][0] if heap is free else self.held[tag]
+            delivery = self._by_key[key][0] if heap is free else self.unacked[tag]
             size += len(delivery.body) + len(delivery.wire_properties)
             if taken and size > BATCH_BYTES:
                 break

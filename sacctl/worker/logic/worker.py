@@ -4,8 +4,8 @@ from sacctl.rabbit import protocol
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.logic import connection, events, handling, line
 from sacctl.worker.logic.actions import Action
+from sacctl.worker.logic.context import LASTING
 from sacctl.worker.logic.events import Event
-from sacctl.worker.logic.outage import LASTING
 from sacctl.worker.logic.state import WorkerState
 from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.tally import Vitals

@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 from sacctl.rabbit.queues import SAC, TYPE, Selection
-from sacctl.status.logic.definitions import check_definitions
+from sacctl.status.logic.check import check_definitions
 from sacctl.status.logic.findings import Limits
 
 pytestmark = pytest.mark.each_version

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sacctl.base.durations import parse_duration
 from sacctl.base.text import json_line, printable
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.identity import Identity, parse_identity
+from sacctl.rabbit.protocol import Identity, parse_identity
 from sacctl.rabbit.queues import Policy, Queue
 
 HOSTILE = st.text(

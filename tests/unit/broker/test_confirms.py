@@ -2,12 +2,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.base.text import as_ranges
-from sacctl.broker.outbox import Ledger
+from sacctl.broker.outbox import Confirms
 
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.booleans(), st.booleans())))
 def test_the_reach_ends_at_the_first_message_that_is_not_confirmed(answers):
-    ledger, truth = Ledger(), {}
+    ledger, truth = Confirms(), {}
     for number in range(1, 13):
         ledger.add(number * 10)
     for number, and_earlier, taken in answers:
@@ -21,7 +21,7 @@ def test_the_reach_ends_at_the_first_message_that_is_not_confirmed(answers):
 
 
 def test_a_returned_message_stays_refused_when_its_ack_comes():
-    ledger = Ledger()
+    ledger = Confirms()
     for line in 4, 6, 9:
         ledger.add(line)
     ledger.returned(6)

@@ -7,7 +7,7 @@ from itertools import combinations, count
 import pytest
 
 from sacctl.drill.causes import causes_of
-from sacctl.drill.conduct import Cancelled, Delivered, Printed, Process, Settled, Struck
+from sacctl.drill.conduct import Printed, Process, SawCancel, SawDelivery, SawSettle, Struck
 from sacctl.verify.checker import Judgement
 
 FLAWS = "concurrent", "cancel", "early-ack", "requeue", "reject", "stale"
@@ -23,16 +23,16 @@ def story(text):
         who, verb, *rest = sentence.split()
         process, number = Process(who[0], "q", 1), numbers.setdefault(who, len(numbers))
         if verb == "cancels":
-            sightings.append(Cancelled(number))
+            sightings.append(SawCancel(number))
         elif verb == "meets":
             sightings.append(Struck(process, 1, rest.pop()))
         for message in (("", int(word)) for word in rest):
             if verb == "gets":
-                sightings.append(Delivered(process, number, message))
+                sightings.append(SawDelivery(process, number, message))
             if verb in ("prints", "handles"):
                 sightings.append(Printed(process, message))
             if verb in ("handles", *ACTS):
-                sightings.append(Settled(number, message, "ack" if verb == "handles" else verb))
+                sightings.append(SawSettle(number, message, "ack" if verb == "handles" else verb))
     return sightings
 
 
@@ -128,11 +128,11 @@ class Model:
 
     def get(self, amount):
         seqs = [self._returned.popleft() if self._returned else next(self._fresh) for _ in amount]
-        self.sightings += [Delivered(self.process, self.number, ("", seq)) for seq in seqs]
+        self.sightings += [SawDelivery(self.process, self.number, ("", seq)) for seq in seqs]
         return seqs
 
     def settle(self, seq, act):
-        self.sightings.append(Settled(self.number, ("", seq), act))
+        self.sightings.append(SawSettle(self.number, ("", seq), act))
 
     def handle(self, seqs):
         for seq in seqs:
@@ -153,13 +153,13 @@ class Model:
             self.settle(first, "reject" if flaw == "reject" else "ack")
             self.handle(rest)
         elif flaw == "cancel":
-            self.sightings.append(Cancelled(self.number))
+            self.sightings.append(SawCancel(self.number))
             self._next_turn()
             self.handle(self.get(range(self.chance.randint(1, 9))))
             self._returned.extendleft(reversed(held))
         else:
             if flaw is None and self.chance.random() < 0.5:
-                self.sightings.append(Cancelled(self.number))  # And it closes at once.
+                self.sightings.append(SawCancel(self.number))  # And it closes at once.
             self._returned.extendleft(reversed(held))
             self._next_turn()
             self.handle(self.get(range(1)))

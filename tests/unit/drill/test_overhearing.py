@@ -3,7 +3,7 @@ import random
 import pytest
 from pika import frame, spec
 
-from sacctl.drill.conduct import Declared
+from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.overhearing import Overhearing
 
 GREETING = frame.ProtocolHeader().marshal()
@@ -51,7 +51,7 @@ def test_only_a_declare_of_the_drills_queue_is_changed(seed):
     notes = Notes()
     assert in_pieces(Overhearing("q", notes).from_client, declares(False), seed) == declares(True)
     assert Overhearing("q", notes).from_client(declares(True)) == declares(True)
-    assert notes == [Declared({"x": 1})]
+    assert notes == [TheirDeclaration({"x": 1})]
 
 
 @pytest.mark.parametrize("seed", range(14))

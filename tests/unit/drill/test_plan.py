@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sacctl.base.errors import BadUsage, WrongKind
-from sacctl.drill.conduct import Declared
+from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.plan import NODE_FAULTS, PROCESS_FAULTS, Setup, plan
 from sacctl.drill.queues import setup_for
 from sacctl.rabbit.queues import SAC, TYPE
@@ -48,18 +48,18 @@ def test_what_could_not_happen_is_refused(options, named):
 
 
 def test_the_type_that_a_consumer_declares_is_drilled():
-    assert setup_for(Declared({SAC: True, TYPE: "quorum"}), Setup(seed=1)).type == "quorum"
-    assert setup_for(Declared({SAC: True}), Setup(seed=1)).type == "classic"
+    assert setup_for(TheirDeclaration({SAC: True, TYPE: "quorum"}), Setup(seed=1)).type == "quorum"
+    assert setup_for(TheirDeclaration({SAC: True}), Setup(seed=1)).type == "classic"
     with pytest.raises(BadUsage, match="declares a classic queue"):
-        setup_for(Declared({SAC: True, TYPE: "classic"}), Setup(seed=1, type="quorum"))
+        setup_for(TheirDeclaration({SAC: True, TYPE: "classic"}), Setup(seed=1, type="quorum"))
 
 
 @pytest.mark.parametrize(
     ("declared", "words"),
     [
-        (Declared({SAC: "true"}), f"without {SAC}"),
-        (Declared({SAC: True}, exclusive=True), "exclusive"),
-        (Declared({SAC: True, TYPE: "stream"}), "stream"),
+        (TheirDeclaration({SAC: "true"}), f"without {SAC}"),
+        (TheirDeclaration({SAC: True}, exclusive=True), "exclusive"),
+        (TheirDeclaration({SAC: True, TYPE: "stream"}), "stream"),
     ],
 )
 def test_a_declared_queue_with_no_standbys_is_refused(declared, words):

@@ -5,8 +5,7 @@ import h11
 import pytest
 
 from sacctl.drill.handler import Script
-from sacctl.drill.service import Service
-from sacctl.drill.turns import Turns
+from sacctl.drill.service import DrillService, Turns
 
 REQUEST = (
     b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\nSacctl-Queue: q\r\n"
@@ -26,7 +25,9 @@ def test_a_request_is_judged_until_its_worker_closes_it_or_is_frozen(tmp_path, i
     trace.touch()
     hold.touch()
     turns.events.write_text('{"event": "active", "queue": "q", "turn": "t1"}\n')
-    service = Service(Script(1, 0, 1, str(trace), str(hold), str(tmp_path / "fail")), False, turns)
+    service = DrillService(
+        Script(1, 0, 1, str(trace), str(hold), str(tmp_path / "fail")), False, turns
+    )
 
     async def post():
         await service.open()
@@ -58,7 +59,7 @@ def test_a_throttled_key_is_asked_to_wait(tmp_path):
         (tmp_path / name).touch()
     turns.events.write_text('{"event": "active", "queue": "q", "turn": "t1"}\n')
     files = (str(tmp_path / name) for name in ("trace", "hold", "fail", ""))
-    service = Service(Script(1, 0, 1, *files), False, turns)
+    service = DrillService(Script(1, 0, 1, *files), False, turns)
 
     async def post():
         await service.open()
@@ -81,7 +82,7 @@ def test_the_retry_of_a_batch_counts_as_held_once_its_worker_says_so(tmp_path):
     )
     (tmp_path / "a").touch()
     files = (str(tmp_path / name) for name in ("trace", "hold", "fail", ""))
-    service = Service(Script(1, 0, 1, *files), True, turns)
+    service = DrillService(Script(1, 0, 1, *files), True, turns)
     body = json.dumps([{"turn": "t1", "key": "a", "seq": 7, "held": False}]).encode()
 
     async def retry_after_each(*events):

@@ -28,7 +28,7 @@ def test_messages_that_two_reports_count_are_prefetched_once():
 def expect(held, head, identity=None):
     worker = answer(A, 5, delivered_ago=1)
     (seat,) = worker.report.seats
-    seat.held, seat.in_hand = 2, held
+    seat.unacked, seat.in_hand = 2, held
     visit = Visit(None, observe(evidence(None, answers=[worker])), 1, 1)
     require_expected(visit, Head([replace(head, redelivered=True)], None, 1), identity)
 

@@ -1,7 +1,6 @@
 import pytest
 
-from sacctl.rabbit.behaviour import UNKNOWN, Behaviour
-from sacctl.rabbit.policies import with_policies
+from sacctl.rabbit.behaviour import UNKNOWN, Behaviour, with_policies
 from sacctl.rabbit.queues import Queue
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sacctl.rabbit.queues import SAC, TYPE, Selection
-from sacctl.status.logic.definitions import check_definitions
+from sacctl.status.logic.check import check_definitions
 from sacctl.status.logic.findings import Limits
 
 

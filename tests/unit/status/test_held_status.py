@@ -16,14 +16,14 @@ from sacctl.rabbit.held_records import MOST_KEYS_SHOWN
 from sacctl.rabbit.protocol import Answer, HeldKey, HeldKeys, InHand, Seat
 from sacctl.rabbit.queues import HOLDS_KEYS, SAC, Policy, Queue
 from sacctl.rabbit.statistics import Counts, Row, Statistics
-from sacctl.status.logic.evidence import Aside, BrokerFacts
+from sacctl.status.logic.evidence import BrokerFacts, HeldQueueFacts
 from sacctl.status.logic.held import TIME_TO_READ
 from sacctl.status.logic.metrics import exposition
 from tests.unit.reports import report_of
 from tests.unit.status.test_observing import A, B, evidence, observe
 
 HELD_QUEUE = Queue("q.held", "/", "classic", {SAC: True, HOLDS_KEYS: True})
-MARKED = Aside(True, True, Statistics(HELD_QUEUE, consumers=1, ready=0, unacked=9))
+MARKED = HeldQueueFacts(True, True, Statistics(HELD_QUEUE, consumers=1, ready=0, unacked=9))
 UNMARKED = replace(MARKED, is_marked=False)
 
 
@@ -40,12 +40,12 @@ def worker(who, told=None, delivered_ago=None, window=0, in_hand=None, **report)
     return Answer(report_of(who, [seat], prefetch=8, **report), 100.0, 100.01)
 
 
-def look(*answers, aside=MARKED, others=(), ready=0, looked=60, **more):
+def look(*answers, held_queue=MARKED, others=(), ready=0, looked=60, **more):
     """The first in line is active. `others` are consumers of another library."""
     tags = [*(seat.tag for each in answers for seat in each.report.seats), *others]
     rows = [Row(tag, tag == tags[0], connection=tag) for tag in tags]
     askable, counts = [each.report.worker for each in answers], Counts(ready, len(tags))
-    seen = evidence(rows, next(iter(tags), None), counts=counts, aside=aside, **more)
+    seen = evidence(rows, next(iter(tags), None), counts=counts, held_queue=held_queue, **more)
     return observe(replace(seen, answers=list(answers), askable=askable, looked=looked))
 
 
@@ -79,8 +79,8 @@ def test_having_the_held_keys_does_not_make_a_worker_active():
     unacked=st.sampled_from([None, 0, 1, 8]),
 )
 def test_only_a_missing_mark_shows_that_nothing_is_held(told, is_marked, unacked):
-    aside = Aside(True, is_marked, replace(MARKED.statistics, unacked=unacked))
-    held = look(*map(worker, (A, B), told), aside=aside).status.held
+    held_queue = HeldQueueFacts(True, is_marked, replace(MARKED.statistics, unacked=unacked))
+    held = look(*map(worker, (A, B), told), held_queue=held_queue).status.held
     has_reader = keys("a") in told
     assert (held is None) == (is_marked is False and not has_reader)
     if held and not has_reader:
@@ -100,7 +100,7 @@ def test_a_mark_that_is_about_to_go_is_unknown_and_no_warning():
 
 @pytest.mark.parametrize(("left", "is_doubted"), [(1, False), (2, True)])
 def test_copies_that_have_lost_their_mark_are_not_nothing(left, is_doubted):
-    assert ("held" in findings(aside=replace(UNMARKED, counts=Counts(left, 0)))) == is_doubted
+    assert ("held" in findings(held_queue=replace(UNMARKED, counts=Counts(left, 0)))) == is_doubted
 
 
 @pytest.mark.parametrize("told", [keys("a", untold=1), keys(""), keys(shorten("k" * 300))])
@@ -138,38 +138,39 @@ def test_it_is_critical_too_while_the_few_live_messages_cannot_start(told, code)
 
 def test_a_policy_that_would_drop_is_one_finding_and_only_while_the_queue_is_in_use():
     queue = replace(HELD_QUEUE, policy=Policy("p", 0, {"message-ttl": 5}))
-    aside = Aside(True, False, Statistics(queue, consumers=0))
-    assert "held-unsafe" not in findings(worker(A), aside=aside)
+    held_queue = HeldQueueFacts(True, False, Statistics(queue, consumers=0))
+    assert "held-unsafe" not in findings(worker(A), held_queue=held_queue)
     told = keys(obstacle="a message that waits for 5 ms is dropped. To lift that: ...")
     told.obstacle_is_setting = True
-    found = findings(worker(A, told), aside=aside)
+    found = findings(worker(A, told), held_queue=held_queue)
     assert r"^q\.held$" in found["held-unsafe"].fix and "held-obstacle" not in found
 
 
 def test_under_an_alarm_no_worker_can_be_asked_and_the_mark_has_to_do():
     seen = replace(look(worker(A)).evidence, answers=None, broker=BrokerFacts((4, 0), ["memory"]))
-    for aside, wanted in (MARKED, {"held", "held-obstacle"}), (UNMARKED, set()):
-        found = observe(replace(seen, aside=aside)).likely.findings
+    for held_queue, wanted in (MARKED, {"held", "held-obstacle"}), (UNMARKED, set()):
+        found = observe(replace(seen, held_queue=held_queue)).likely.findings
         assert {each.code for each in found if "held" in each.code} == wanted
 
 
 def test_under_an_alarm_a_worker_that_has_just_started_is_not_told_to_get_permissions():
     facts = BrokerFacts((4, 0), ["memory"])
-    seen = replace(look(worker(A)).evidence, answers=[], askable=[], broker=facts, aside=MARKED)
+    seen = replace(
+        look(worker(A)).evidence, answers=[], askable=[], broker=facts, held_queue=MARKED
+    )
     found = {each.code: each for each in observe(seen).likely.findings}
     assert "held-obstacle" in found and "alarm" in found["no-control-channel"].fix
 
 
 def test_whoever_would_pass_held_messages_is_named():
-    holder, old = worker(A, keys()), worker(B, holds=None)
-    assert findings(holder, old, aside=UNMARKED)["passes-held"].message.startswith("b ")
-    assert findings(holder, aside=UNMARKED, others=["x"])["passes-held"].severity == "warning"
+    holder = worker(A, keys())
+    assert findings(holder, held_queue=UNMARKED, others=["x"])["passes-held"].severity == "warning"
     assert findings(others=["x"])["passes-held"].severity == "critical"
-    assert "passes-held" not in findings(worker(A), old, aside=UNMARKED, others=["x"])
+    assert "passes-held" not in findings(worker(A), held_queue=UNMARKED, others=["x"])
 
 
 def test_a_worker_without_hold_is_no_standby_while_keys_are_held():
-    assert findings(worker(A, keys()), worker(B), aside=UNMARKED).keys() == {"mixed-hold"}
+    assert findings(worker(A, keys()), worker(B), held_queue=UNMARKED).keys() == {"mixed-hold"}
     line = worker(A, keys("a")), worker(B)
     assert findings(*line).keys() == {"held", "mixed-hold", "no-standby"}
     assert look(*line).status.next is None
@@ -188,7 +189,7 @@ def test_a_worker_without_hold_is_no_standby_while_keys_are_held():
 def test_a_failing_key_that_is_not_held(kind, version, told, fails_alone, is_pinned):
     failing = InHand("message 1", 70, 9, "exit 1", fails_alone=fails_alone)
     active = worker(A, told, 0.1, 3, failing)
-    found = findings(active, aside=UNMARKED, kind=kind, version=version)
+    found = findings(active, held_queue=UNMARKED, kind=kind, version=version)
     assert ("log-pinned" in found) == is_pinned
     assert found["retrying"].fix.startswith("# restart the workers with --hold") == (not told)
 
@@ -204,8 +205,8 @@ def test_metrics_are_bounded_and_leave_out_what_is_not_known():
     assert many["held_keys", None] == 41 and many["held_key_age_seconds", '"\\'] == 90
     assert len({key for _, key in many if key}) == MOST_KEYS_SHOWN
     assert held_metrics(look().status) == {("held", None): 1, ("held_messages", None): 7}
-    assert held_metrics(look(aside=Aside()).status) == {}
-    assert held_metrics(look(aside=UNMARKED).status) == {("held", None): 0}
+    assert held_metrics(look(held_queue=HeldQueueFacts()).status) == {}
+    assert held_metrics(look(held_queue=UNMARKED).status) == {("held", None): 0}
 
 
 def test_a_slow_key_is_named_behind_many_older_ones_that_fail():

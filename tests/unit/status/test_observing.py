@@ -8,8 +8,7 @@ from rich.console import Console
 
 from sacctl.broker.link import silent_leader
 from sacctl.cli.status_view import StatusView
-from sacctl.rabbit.identity import Identity
-from sacctl.rabbit.protocol import Answer, Seat
+from sacctl.rabbit.protocol import Answer, Identity, Seat
 from sacctl.rabbit.queues import SAC, Policy, Queue
 from sacctl.rabbit.statistics import (
     ROW_LAG,

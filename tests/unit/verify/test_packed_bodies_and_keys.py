@@ -82,7 +82,8 @@ def test_every_key_counts(tmp_path, time, handled, keys, code):
         log.write_bytes(b"".join(map(json_line, documents(handled))))
     else:
         workers_log(log, handled, "gzip")
-    assert verify([str(log)], strict=True, seq="n", key=keys, time=time, as_json=True) == code
+    fields = {"seq": "n", "key": keys, "time": time, "consumer": None, "where": ()}
+    assert verify([str(log)], strict=True, as_json=True, **fields) == code
 
 
 @pytest.mark.parametrize("index", ["1", "0" * 20 + "5", "9" * 5000])

@@ -1,6 +1,6 @@
 """A worker's options, in the terms that its state machine goes by."""
 
-from sacctl.rabbit.identity import Identity
+from sacctl.rabbit.protocol import Identity
 from sacctl.worker.logic.options import Options
 
 ME = Identity("me", "host", 1, "0" * 8)

@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from sacctl.rabbit.identity import Identity
-from sacctl.rabbit.protocol import Answer, Seat
+from sacctl.rabbit.protocol import Answer, Identity, Seat
 from sacctl.rabbit.queues import target_of
 from sacctl.worker import balancer
 from tests.unit.reports import report_of

@@ -24,11 +24,11 @@ def test_a_batch_has_the_oldest_messages_of_keys_that_are_in_no_other(keys, seed
     chance = random.Random(seed)
     window, running, finished = Window(), [], []
     window.add([keyed(tag, key) for tag, key in enumerate(keys)])
-    while window.held:
+    while window.unacked:
         if window.can_start and (not running or chance.random() < 0.6):
             busy, most = {each.key for batch in running for each in batch}, chance.randint(1, 6)
             ahead, is_keyless = [], window.oldest.key is None
-            for each in window.held.values():
+            for each in window.unacked.values():
                 if (each.key is None) != is_keyless:
                     break
                 ahead += [each] * (each.key not in busy)
@@ -134,8 +134,8 @@ def test_a_handlers_start_does_not_count_towards_the_timeout():
 def test_a_handler_that_dies_at_its_start_can_end_the_worker_and_parks_nothing(park):
     steps = Steps(has_handler=True, max_attempts=1, park=park)
     (attempt,) = steps.deliver(kind=actions.Attempt)
-    given = steps.end(attempt, Outcome.NOT_STARTED, actions.Park)
-    assert not given and not steps.wait(1, actions.Park, steps.tags)
+    given = steps.end(attempt, Outcome.NOT_STARTED, actions.ParkMessage)
+    assert not given and not steps.wait(1, actions.ParkMessage, steps.tags)
     assert steps.worker.stopping != park and not steps.worker.vitals(steps.now).is_ready
 
 
@@ -207,8 +207,8 @@ def test_a_message_that_brings_the_service_down_is_still_found_and_parked():
     (attempt,) = steps.deliver(4, kind=actions.Attempt)
     tried = []
     while True:
-        given = steps.end(attempt, Outcome.FAILED, actions.Attempt | actions.Park)
-        if given and isinstance(given[0], actions.Park):
+        given = steps.end(attempt, Outcome.FAILED, actions.Attempt | actions.ParkMessage)
+        if given and isinstance(given[0], actions.ParkMessage):
             break
         for half in given:
             steps.end(half, Outcome.TROUBLE)

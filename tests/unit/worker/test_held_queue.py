@@ -7,8 +7,8 @@ import pytest
 from sacctl.base.errors import WrongKind
 from sacctl.broker import held_format, properties
 from sacctl.rabbit.held_records import Arrival, Commit, Copy, Probe, sort_out
-from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.protocol import Identity
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.context import Context, Quota
 from sacctl.worker.logic.hold.queue import AFTER_FAILURE, PATIENCE, HeldQueue

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from sacctl.worker.destinations.http_client import ONE_WRITE, connect
-from sacctl.worker.destinations.service import service_at
+from sacctl.worker.destinations.posting import service_at
 
 LAST_BYTE = b"!"
 

@@ -27,7 +27,10 @@ def test_it_runs_from_when_the_proof_was_asked_for():
 
 
 def test_neither_a_ping_nor_an_excuse_lets_anything_start():
-    for prolong in lambda lease: lease.keep_alive(0.5, 0.5), lambda lease: lease.excuse(0.55, None):
+    for prolong in (
+        lambda lease: lease.keep_alive(0.5, 0.5),
+        lambda lease: lease.extend_while_receiving(0.55, None),
+    ):
         lease = Lease(1.0, now=0)
         lease.renew(asked=0, now=0)
         prolong(lease)

@@ -36,7 +36,7 @@ def test_exactly_those_start_that_nothing_earlier_stands_before(keys, chance):
 
     while coming or unfinished:
         free = [tag for tag in unfinished if tag not in running and is_free(tag)]
-        assert window.can_start == bool(free) and list(window.held) == unfinished
+        assert window.can_start == bool(free) and list(window.unacked) == unfinished
         step = chance.choice(["add"] * bool(coming) + ["take"] * bool(free) + list(running))
         if step == "add":
             unfinished.append(coming[0].tag)
@@ -140,7 +140,7 @@ def test_giving_up_on_one_key_lets_the_others_finish():
     assert [type(action) for action in given] == [actions.Tell, actions.ShutDown]
     kinds = map(type, steps.end(good) + steps.tell(events.Recorded(steps.tag, good.job)))
     assert [kind for kind in kinds if kind is not actions.ShutDown] == [
-        actions.Record,
+        actions.WriteRecord,
         actions.Ack,
         actions.StopDestination,
     ]

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from sacctl.base.errors import BadUsage
 from sacctl.rabbit import fields as bodies
 from sacctl.rabbit.messages import KEY, RUN, SEQ, Delivery
-from sacctl.worker.destinations.posting import headers_for, meaning_of
-from sacctl.worker.destinations.service import service_at
-from sacctl.worker.logic.actions import Attempt, Origin
+from sacctl.worker.destinations.posting import headers_for, meaning_of, service_at
+from sacctl.worker.logic.actions import Attempt, TurnId
 from sacctl.worker.logic.events import Outcome
 
 TRACE = "00-" + "1" * 32 + "-" + "2" * 16 + "-01"
@@ -30,7 +29,7 @@ def message(headers=None, tag=1, key=None, routing_key="q", body=b"x", **propert
 
 
 def sent(*messages, turn="t", number=1, is_batch=False):
-    attempt = Attempt(Origin("tag", "q", None, turn), 1, list(messages), number)
+    attempt = Attempt(TurnId("tag", "q", None, turn), 1, list(messages), number)
     headers = headers_for(attempt, b"[]" if is_batch else None)
     assert len(dict(headers)) == len(headers)
     return {name.decode(): value.decode() for name, value in headers}

@@ -6,9 +6,17 @@ import pytest
 
 from sacctl.base.errors import Forbidden
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.identity import Identity
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import Holding, Lower, Present, Promoted, Stopped, Takeover, Working
+from sacctl.rabbit.protocol import (
+    Identity,
+    Lower,
+    PrefetchInUse,
+    Present,
+    Promoted,
+    Stopped,
+    Takeover,
+    Working,
+)
 from sacctl.rabbit.queues import QUORUM_ARGUMENTS, Queue
 from sacctl.worker.dispatcher import _ACTIONS
 from sacctl.worker.logic import actions, events
@@ -110,7 +118,7 @@ def test_the_workers_own_trouble_uses_up_no_attempt():
     (attempt,) = steps.deliver(kind=actions.Attempt)
     for _ in range(3):
         steps.end(attempt, Outcome.TROUBLE)
-        (again,) = steps.wait(1, actions.Attempt | actions.Park, proving=steps.tags)
+        (again,) = steps.wait(1, actions.Attempt | actions.ParkMessage, proving=steps.tags)
         assert isinstance(again, actions.Attempt) and again.number == 1
 
 
@@ -165,7 +173,7 @@ def test_a_handler_that_the_guardian_killed_has_not_failed():
             steps.tell(news)
         else:
             steps.now += 3.1
-        assert not steps.end(attempt, Outcome.FAILED, actions.Park)
+        assert not steps.end(attempt, Outcome.FAILED, actions.ParkMessage)
 
 
 def test_time_for_which_the_worker_stood_still_is_not_the_attempts():
@@ -213,7 +221,7 @@ def test_an_arriving_message_excuses_late_proofs_while_a_successor_would_wait(
     steps.tell(events.ControlChanged(is_open=True))
     if at_work:
         (word, _) = sorted(
-            steps.deliver(kind=actions.Send), key=lambda s: type(s.notice) is Holding
+            steps.deliver(kind=actions.Send), key=lambda s: type(s.notice) is PrefetchInUse
         )
         assert steps.tell(word.notice, actions.Attempt)
         (word,) = steps.wait(2, actions.Send, receiving=True)

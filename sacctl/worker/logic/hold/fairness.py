@@ -51,7 +51,7 @@ class Delays:
                     self._by_key[key] = min(delay, 2 * SLOW)  # So that a recovery shows soon.
 
 
-class Share:
+class TimeShare:
     """Gives one kind of job no more of the handlers' time than the rest, while both have work."""
 
     def __init__(self) -> None:

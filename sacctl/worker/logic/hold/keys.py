@@ -11,7 +11,7 @@ from itertools import islice
 from sacctl.base.text import counted, shorten
 from sacctl.rabbit.held_records import MOST_HELD, MOST_HELD_BYTES, header_size, size_of
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import Cause
+from sacctl.rabbit.protocol import HoldCause
 from sacctl.rabbit.queues import held_name
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.context import Context
@@ -29,7 +29,7 @@ MOST_NAMED = 20
 
 @dataclass(slots=True)
 class Key:
-    cause: Cause
+    cause: HoldCause
     last_error: str | None = None
     credit: float = 0.0
     """How many more live messages may be moved while it resumes."""
@@ -72,7 +72,7 @@ class Hold:
     @property
     def has_only_copies(self) -> bool:
         """Whether held messages are nowhere but in this worker's memory."""
-        return self.queue.is_gone and bool(self.window.held)
+        return self.queue.is_gone and bool(self.window.unacked)
 
     @property
     def can_work(self) -> bool:
@@ -161,7 +161,7 @@ class Hold:
             if self._settling:
                 queue.settle()
         queue.go_on(
-            self.window.held.values(), bool(self.keys or self._chosen), bool(self.live.held)
+            self.window.unacked.values(), bool(self.keys or self._chosen), bool(self.live.unacked)
         )
         if turn and turn.held:
             turn.held.is_open = not queue.is_stopped
@@ -253,7 +253,7 @@ class Hold:
         """Add the first of these messages to the move, as many as can go, and return how many."""
         context = self._context
         for count, each in enumerate(messages):
-            size, held = self._moving_size + size_of(each), len(self.window.held)
+            size, held = self._moving_size + size_of(each), len(self.window.unacked)
             if held + len(self._moving) >= MOST_HELD or self.size + size > MOST_HELD_BYTES:
                 self.is_full = True
                 return count
@@ -319,5 +319,5 @@ def _keys_of(job: Job) -> set[str]:
     return {each.key for each in job.deliveries + job.rest if each.key is not None}
 
 
-def _cause(job: Job) -> Cause:
+def _cause(job: Job) -> HoldCause:
     return "throttled" if job.is_throttled else "failing" if job.is_failing else "slow"

@@ -52,7 +52,7 @@ class HeldReport:
         return HeldKeys(
             is_known=queue.is_read or queue.is_surely_empty or bool(hold.keys),
             keys=causes.total(),
-            messages=len(hold.window.held),
+            messages=len(hold.window.unacked),
             size=hold.size,
             oldest=self.oldest(now, most),
             obstacle=obstacle,
@@ -101,7 +101,7 @@ class HeldReport:
             return "it has not been read yet: an alarm may block that, or another consumer has it"
         if hold.is_full:
             return _AT_LIMIT
-        if (message := hold.uncopyable) and message.tag in hold.live.held:
+        if (message := hold.uncopyable) and message.tag in hold.live.unacked:
             key = shorten(message.key or "", 80)
             return f"{shorten(message.label)} of the key '{key}' has headers too large for a copy"
         if strays := sum(not each.is_native for each in queue.ledger.strays):

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from sacctl.rabbit.fields import key_of
-from sacctl.rabbit.identity import Identity
-from sacctl.rabbit.protocol import Hello
+from sacctl.rabbit.protocol import Hello, Identity
 from sacctl.verify.history import Entry
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Inspection, Outcome
@@ -153,12 +152,12 @@ class Process:
             case actions.Interrupt(tag, job, reason) if (tag, job) in self.running:
                 self._cut_off([(tag, job)])
                 self.local(0, self.tell, events.AttemptEnded(tag, job, Outcome.FAILED, reason))
-            case actions.Park(tag, job):
+            case actions.ParkMessage(tag, job):
                 assert action.attempts == world.options.max_attempts
                 (failed_alone,) = self._last_attempts[tag, job]
                 world.parked.append(self._take(*failed_alone))
                 self.local(0.05, self.tell, events.Parked(tag, job))
-            case actions.Record(tag, job):
+            case actions.WriteRecord(tag, job):
                 self.local(world.chance.choice([0, 0.05]), self.tell, events.Recorded(tag, job))
             case actions.Ack():
                 self.up(self.connection, self._ack, queue, consumer, action)
@@ -265,7 +264,7 @@ class Process:
         again = []
         yield self.latency
         if not action.circuit.by_nack and len(queue.line) > 1:
-            again = list(action.circuit.held)
+            again = list(action.circuit.unacked)
         elif self.connection is consumer.connection:
             yield from self._circle(queue, consumer, action, again)
         self._rounds.remove(action.tag)

@@ -158,7 +158,7 @@ class World:
 
     def go_round(self, queue, consumer, circuit, round_trip, on_longer=lambda _: None, again=None):
         """As `sacctl.broker.taking` does it. With a list for `again`, the consumer may stay."""
-        lap, arrived, hand = Lap(circuit.held), [], [each.tag for each in circuit.held]
+        lap, arrived, hand = Lap(circuit.unacked), [], [each.tag for each in circuit.unacked]
         on_delivery, consumer.on_delivery = consumer.on_delivery, arrived.append
         while lap.wanted and consumer in queue.line:
             yield round_trip
@@ -175,10 +175,10 @@ class World:
                 break
             hand += [each.tag for each in arrived]
             lap.take(arrived)
-        if lap.length and lap.length > len(circuit.held):
+        if lap.length and lap.length > len(circuit.unacked):
             on_longer(lap.length)
             yield 0.2 + 8 * round_trip
-        if again is not None and circuit.by_nack and lap.length == len(circuit.held):
+        if again is not None and circuit.by_nack and lap.length == len(circuit.unacked):
             consumer.on_delivery, again[:] = on_delivery, arrived
         else:
             queue.close(consumer)
