@@ -14,14 +14,14 @@ from sacctl.cli.declare import ARGUMENTS, PARTITIONS, parse_arguments
 from sacctl.cli.options import DRY_RUN, JSON, YES, at_most_one, complete_queues
 from sacctl.cli.parsing import warn_unused
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
-from sacctl.lifecycle.migrate.abort import Aborted
-from sacctl.lifecycle.migrate.plan import MigrationPlan
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.queues import TYPE, Queue, check_name
 
 if TYPE_CHECKING:
     from sacctl.lifecycle.declare import Declaration
+    from sacctl.lifecycle.migrate.abort import Aborted
+    from sacctl.lifecycle.migrate.plan import MigrationPlan
 
 
 WATCH = 15.0
@@ -211,7 +211,7 @@ async def _go_back(job: _Job) -> None:
     return None
 
 
-def plan_lines(plan: MigrationPlan) -> Iterator[str]:
+def plan_lines(plan: "MigrationPlan") -> Iterator[str]:
     note, old, new = plan.note, plan.old.name, plan.new.name
     size = len(plan.new.queues)
     kind = f"group of {size} {note.type} queues" if plan.new.is_group else f"{note.type} queue"
@@ -245,7 +245,7 @@ def plan_lines(plan: MigrationPlan) -> Iterator[str]:
     yield f"Start no other library's consumer on '{new}' until this says that it is open."
 
 
-def plan_document(plan: MigrationPlan) -> dict[str, object]:
+def plan_document(plan: "MigrationPlan") -> dict[str, object]:
     routes = plan.routes.moving
     return {
         "type": plan.note.type,
@@ -278,7 +278,7 @@ def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
     yield f"  {command('delete', old)}"
 
 
-def aborted_lines(old: Queue, new: Queue, result: Aborted) -> Iterator[str]:
+def aborted_lines(old: Queue, new: Queue, result: "Aborted") -> Iterator[str]:
     moved = counted(result.moved, "message")
     yield f"Aborted: traffic goes to '{old.name}', which got {moved} back."
     if result.late:

@@ -7,7 +7,6 @@ from sacctl.cli.options import DRY_RUN, QueueArgument, complete_workers, queue_n
 from sacctl.cli.terminal import run, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import ASIDE, REGULAR
-from sacctl.roles.moves import takers
 
 if TYPE_CHECKING:
     from sacctl.roles.moves import Move
@@ -34,7 +33,7 @@ def rebalance(
       sacctl rebalance accounts --include worker-a
     """
     from sacctl.roles import rebalance as operation
-    from sacctl.roles.moves import plan
+    from sacctl.roles.moves import plan, takers
     from sacctl.status.survey import surveying
 
     name = queue_name(queue)

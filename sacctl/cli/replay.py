@@ -8,7 +8,6 @@ from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DRY_RUN, JSON, YES, QueueArgument, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
-from sacctl.messages.replay import ReplayRequest
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.hazards import delivery_limit
 from sacctl.rabbit.origins import FAILED
@@ -73,7 +72,7 @@ def replay(
         raise BadUsage(f"{option} is only for dead letters", "Name their queue with --from.")
     require_terminal(yes or dry_run)
     source = None if source is None else check_name(source)
-    request = ReplayRequest(
+    request = operation.ReplayRequest(
         name,
         source,
         died_on,
