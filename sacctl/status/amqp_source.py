@@ -209,9 +209,7 @@ class AmqpSource:
                 if queue := await settings_by_redeclaring(link, queue_name):
                     return Statistics(replace(queue, arguments=queue.arguments | marks))
                 with suppress(Forbidden):
-                    return Statistics(
-                        replace(unknown, type=await type_by_subscribing(link, queue_name))
-                    )
+                    unknown = replace(unknown, type=await type_by_subscribing(link, queue_name))
                 return Statistics(unknown)
 
         with suppress(Missing):

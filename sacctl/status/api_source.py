@@ -191,11 +191,9 @@ class ApiSource:
         if records := await reading:
             topics = {topic for each in queues for topic in each.queue.topics}
             ours = tuple(each for each in records.retirements if each.new in topics)
-            found = (
-                await optional("old queues", read_predecessors, api, vhost, ours) if ours else []
-            )
-            if found is not None:
-                facts.records, facts.predecessors = records, found
+            old = await optional("old queues", read_predecessors, api, vhost, ours) if ours else []
+            if old is not None:
+                facts.records, facts.predecessors = records, old
         facts.unread = sorted(set(unread))
         return facts
 
@@ -204,14 +202,12 @@ class ApiSource:
 
     async def held_marks(self, vhost: str, queues: Collection[str]) -> dict[str, bool]:
         """Whether each queue has the mark of held keys. Queues in doubt are left out."""
-        api = self.management
-        if len(queues) > FEW_NAMES:
+        api, marks = self.management, {queue: Marker.HELD.name_for(queue) for queue in queues}
+        if len(marks) > FEW_NAMES:
             listed = await self._try(api.exchanges, vhost)
-            return {} if listed is None else {q: Marker.HELD.name_for(q) in listed for q in queues}
-        asking = (
-            self._try(api.has_exchange, vhost, Marker.HELD.name_for(queue)) for queue in queues
-        )
-        found = zip(queues, await asyncio.gather(*asking), strict=True)
+            return {} if listed is None else {q: mark in listed for q, mark in marks.items()}
+        asking = (self._try(api.has_exchange, vhost, mark) for mark in marks.values())
+        found = zip(marks, await asyncio.gather(*asking), strict=True)
         return {queue: is_marked for queue, is_marked in found if is_marked is not None}
 
     async def askable_workers(self, vhost: str) -> dict[str, list[Addressee]] | None:

@@ -1,7 +1,6 @@
 """One look at some queues of a vhost: the API's facts, the workers' answers, and the counts."""
 
 import asyncio
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -25,45 +24,7 @@ from sacctl.status.logic.evidence import (
 from sacctl.status.logic.line import line_of
 from sacctl.status.logic.turnover import needs_closings
 
-Askable = dict[str, list[Addressee]]
-
-
-async def without_leftovers(
-    api: ApiSource, amqp: AmqpSource, vhost: str, queues: Collection[Statistics], askable: Askable
-) -> Askable:
-    """These queues' workers, once each. One that is listed with a connection is not doubted.
-
-    A consumer's row alone proves nothing, as it outlasts the consumer's node.
-    """
-    topics = {topic for each in queues for topic in each.queue.topics} & askable.keys()
-    rows = (row for each in queues for row in each.rows or [] if row.connection)
-    listed = {worker.id for row in rows if (worker := parse_identity(row.tag))}
-    doubted = {w.mailbox: topic for topic in topics for w in askable[topic] if w.id not in listed}
-    left = await _left_behind(api, amqp, vhost, doubted) if doubted else set()
-    return {
-        topic: [*{each.id: each for each in workers if each.mailbox not in left}.values()]
-        for topic, workers in askable.items()
-    }
-
-
-async def _left_behind(
-    api: ApiSource, amqp: AmqpSource, vhost: str, topics: dict[str, str]
-) -> set[str]:
-    """`topics` has each mailbox's topic. A mailbox of which nothing is known is not among them."""
-    # A count would wait a minute for a dead node.
-    down = {each.queue.name for each in await api.bare_queues(vhost) or [] if each.is_down}
-    counts = await amqp.counts(topics.keys() - down)
-    unused = {
-        mailbox
-        for mailbox, count in counts.items()
-        if isinstance(count, Counts) and not count.consumers
-    }
-    if link := amqp.link:
-        # No worker returns to a mailbox, and each further count would put off its expiry.
-        with suppress(TimeoutError, SacctlError):
-            async with asyncio.timeout(REQUEST_PATIENCE + 4 * link.round_trip):
-                await asyncio.gather(*(unbind(link, each, [topics[each]]) for each in unused))
-    return down | unused
+_Askable = dict[str, list[Addressee]]
 
 
 class Gathering:
@@ -75,6 +36,8 @@ class Gathering:
         self._queues: dict[str, Statistics] = {}
         self._no_api: dict[str, BrokerError] = {}
         self._marks: dict[str, bool] = {}
+        self._heard: dict[str, Answer] | None = None
+        self._counts: dict[str, Counts | Unknown] = {}
 
     async def run(
         self, found: list[Statistics | Unread], began: float, looked: float
@@ -83,14 +46,11 @@ class Gathering:
         await self._read(found)
         watched = monotonic() - began
         if self._api.needs_live_counts:
-            answers, counts = await self._ask_and_count()
+            await self._ask_and_count()
             await self._read_marks()  # Last, or both could miss messages that are being held.
         else:
-            (answers, counts), _ = await asyncio.gather(self._ask_and_count(), self._read_marks())
-        evidence = [
-            replace(self._evidence(each, answers, counts), looked=looked, watched=watched)
-            for each in self._queues.values()
-        ]
+            await asyncio.gather(self._ask_and_count(), self._read_marks())
+        evidence = [self._evidence(each, looked, watched) for each in self._queues.values()]
         with_history = (each for each in evidence if each.statistics.trends.lengths.samples)
         if not any(needs_closings(each, line_of(each)) for each in with_history):
             return evidence
@@ -129,14 +89,15 @@ class Gathering:
         except BrokerError as error:
             amqp.set_aside(MaybeOtherBroker(error.cause))
 
-    async def _ask_and_count(self) -> tuple[dict[str, Answer] | None, dict[str, Counts | Unknown]]:
+    async def _ask_and_count(self) -> None:
         """The count comes last, so that it vouches for the workers that answered."""
-        return await self._ask(), await self._count()
+        self._heard = await self._ask()
+        self._counts = await self._count()
 
     async def _read_marks(self) -> None:
         wanted, api = set[str](), self._api
         for name, queue in ((name, each.queue) for name, each in self._queues.items()):
-            if queue.holds_for or self._held_queue(queue, {}).exists is not False:
+            if queue.holds_for or self._held_queue(queue).exists is not False:
                 wanted.add(queue.holds_for or name)
             elif api.needs_live_counts and queue.is_sac:  # `QUEUE.held` may be newer than our list.
                 wanted.add(name)
@@ -157,9 +118,7 @@ class Gathering:
         topics |= {name.rpartition(".")[0] for name in self._no_api if "." in name}
         expected = None
         if askable is not None:
-            facts.askable = askable = await without_leftovers(
-                self._api, amqp, self._vhost, self._queues.values(), askable
-            )
+            facts.askable = askable = await self._without_leftovers(askable)
             topics &= askable.keys()
             if not (expected := {worker.id for topic in topics for worker in askable[topic]}):
                 return {}
@@ -180,6 +139,40 @@ class Gathering:
             facts.askable = {t: [w for w in ws if w.id in there] for t, ws in askable.items()}
         return heard
 
+    async def _without_leftovers(self, askable: _Askable) -> _Askable:
+        """Drop duplicates and dead workers. One that is listed with a connection counts as alive.
+
+        A consumer's row alone proves nothing, as it outlasts the consumer's node.
+        """
+        queues = self._queues.values()
+        topics = {topic for each in queues for topic in each.queue.topics} & askable.keys()
+        rows = (row for each in queues for row in each.rows or [] if row.connection)
+        listed = {worker.id for row in rows if (worker := parse_identity(row.tag))}
+        doubted = {w.mailbox: t for t in topics for w in askable[t] if w.id not in listed}
+        left = await self._left_behind(doubted) if doubted else set()
+        return {
+            topic: [*{each.id: each for each in workers if each.mailbox not in left}.values()]
+            for topic, workers in askable.items()
+        }
+
+    async def _left_behind(self, topics: dict[str, str]) -> set[str]:
+        """Return the mailboxes that are surely abandoned. `topics` maps each one to its topic."""
+        # Counting a queue on a dead node would block for a minute.
+        listed = await self._api.bare_queues(self._vhost)
+        down = {each.queue.name for each in listed or [] if each.is_down}
+        counts = await self._amqp.counts(topics.keys() - down)
+        unused = {
+            mailbox
+            for mailbox, count in counts.items()
+            if isinstance(count, Counts) and not count.consumers
+        }
+        if link := self._amqp.link:
+            # Unbind them: no worker reuses a mailbox, and counting it again would delay its expiry.
+            with suppress(TimeoutError, SacctlError):
+                async with asyncio.timeout(REQUEST_PATIENCE + 4 * link.round_trip):
+                    await asyncio.gather(*(unbind(link, each, [topics[each]]) for each in unused))
+        return down | unused
+
     async def _count(self) -> dict[str, Counts | Unknown]:
         # A stream counts neither its backlog nor the consumers of the stream protocol.
         wanted = [each for each in self._queues.values() if not each.queue.is_stream]
@@ -191,17 +184,9 @@ class Gathering:
                 wanted += filter(None, (companions.get(name + suffix) for name in self._queues))
         return await self._amqp.counts({each.queue.name for each in wanted if not each.is_down})
 
-    def _evidence(
-        self,
-        statistics: Statistics,
-        heard: dict[str, Answer] | None,
-        counts: dict[str, Counts | Unknown],
-    ) -> Evidence:
-        facts, queue, no_api = (
-            self._facts,
-            statistics.queue,
-            self._no_api.get(statistics.queue.name),
-        )
+    def _evidence(self, statistics: Statistics, looked: float, watched: float) -> Evidence:
+        facts, heard, queue = self._facts, self._heard, statistics.queue
+        no_api = self._no_api.get(queue.name)
         askable = [w for topic in queue.topics for w in (facts.askable or {}).get(topic, [])]
         if facts.askable is None or no_api:
             answers = [
@@ -219,7 +204,7 @@ class Gathering:
         return Evidence(
             statistics,
             facts.broker,
-            counts.get(queue.name, NOT_COUNTED),
+            self._counts.get(queue.name, NOT_COUNTED),
             [*askable],
             answers=None if heard is None else answers,
             not_asked=self._amqp.obstacle if heard is None and may_have_workers else None,
@@ -228,10 +213,12 @@ class Gathering:
             kind_is_known=kind_is_known,
             bound=facts.bound.get(queue.group or ""),
             migrations=self._migrations(queue),
-            parked=self._parked(queue.name + PARKED_SUFFIX, counts),
-            held_queue=self._held_queue(queue, counts),
+            parked=self._parked(queue.name + PARKED_SUFFIX),
+            held_queue=self._held_queue(queue),
             connections=self._api.connections,
             is_named=queue.name in self._api.named,
+            looked=looked,
+            watched=watched,
             time=unix_time(),
             unread=tuple(facts.unread),
         )
@@ -246,24 +233,21 @@ class Gathering:
             next((each.new for each in records.retirements if each.old in topics), None),
         )
 
-    def _held_queue(self, queue: Queue, counts: dict[str, Counts | Unknown]) -> HeldQueueFacts:
+    def _held_queue(self, queue: Queue) -> HeldQueueFacts:
         companions, name = self._facts.companions, held_name(queue.name)
         if queue.holds_for:
-            itself = self._queues[queue.name]
-            return HeldQueueFacts(
-                True, self._marks.get(queue.holds_for), itself, counts.get(queue.name, NOT_COUNTED)
-            )
+            itself, counts = self._queues[queue.name], self._counts.get(queue.name, NOT_COUNTED)
+            return HeldQueueFacts(True, self._marks.get(queue.holds_for), itself, counts)
         is_known = queue.name not in self._no_api
         if queue.is_stream or (is_known and not queue.is_sac):
             return NO_HELD_QUEUE
         exists = name in companions if companions is not None and is_known else None
         statistics = (companions or {}).get(name)
-        return HeldQueueFacts(
-            exists, self._marks.get(queue.name), statistics, counts.get(name, NOT_COUNTED)
-        )
+        counts = self._counts.get(name, NOT_COUNTED)
+        return HeldQueueFacts(exists, self._marks.get(queue.name), statistics, counts)
 
-    def _parked(self, parked: str, counts: dict[str, Counts | Unknown]) -> int | None:
-        parked_queues, live = self._facts.companions, counts.get(parked)
+    def _parked(self, parked: str) -> int | None:
+        parked_queues, live = self._facts.companions, self._counts.get(parked)
         if parked_queues is None or parked not in parked_queues:
             return None if parked_queues is None else 0
         return live.ready if isinstance(live, Counts) else parked_queues[parked].ready

@@ -193,10 +193,8 @@ def check_definitions(text: str, selection: Selection, limits: Limits) -> list[C
             listed.vhost or "/",
             _imported_type(export, listed, version),
             arguments,
-            None,
-            None,
-            listed.durable,
-            listed.auto_delete,
+            durable=listed.durable,
+            auto_delete=listed.auto_delete,
         )
         if selection.has_name_of(queue):
             lists = _in_vhost(export.policies, listed.vhost), _in_vhost(operators, listed.vhost)

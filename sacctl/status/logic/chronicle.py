@@ -1,5 +1,6 @@
 """What a series of looks shows that one cannot: failovers, and since when someone is active."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ LONGEST_DOUBT = 30.0
 """If no consumer was confirmed for longer than this, the time of the next takeover is unknown."""
 GONE_KEPT = 600.0
 """A queue that reappears within this time keeps its count of failovers."""
+_CONSUMER_FIELDS = "name", "identity", "host", "peer", "connection_name"
 
 QueueKey = tuple[str, str, str | None]
 Change = tuple[str, dict[str, object]]
@@ -73,7 +75,8 @@ class _Queue:
             yield "state", {"previous": self.state}
         active = status.active
         if active and _subscription(active) != self.announced:
-            details = _described(active) | {"previous": previous and previous.label}
+            details = {name: getattr(active, name) for name in _CONSUMER_FIELDS}
+            details["previous"] = previous and previous.label
             yield "active", details | {"failover": is_failover, "since": self.story.since}
         self.state, self.announced = status.state, _subscription(active) if active else None
         yield from self._follow_findings(status)
@@ -130,7 +133,7 @@ class _Queue:
 
 class Chronicle:
     def __init__(self) -> None:
-        self._queues: dict[QueueKey, _Queue] = {}
+        self._queues = defaultdict[QueueKey, _Queue](_Queue)
 
     @property
     def stories(self) -> dict[QueueKey, Story]:
@@ -149,7 +152,7 @@ class Chronicle:
         events = []
         for seen in look:
             status = seen.status
-            queue = self._queues.get(status.key) or self._queues.setdefault(status.key, _Queue())
+            queue = self._queues[status.key]
             queue.story.gone_at = None
             for event, details in queue.follow(seen, now, was_cut_off):
                 role = {"state": status.state, "consumer": status.active and status.active.label}
@@ -172,8 +175,3 @@ def _subscription(consumer: Consumer) -> _Subscription:
 def _about(key: QueueKey) -> dict[str, object]:
     vhost, queue, group = key
     return {"queue": queue, "vhost": vhost, **({} if group is None else {"consumer_group": group})}
-
-
-def _described(consumer: Consumer) -> dict[str, object]:
-    fields = "name", "identity", "host", "peer", "connection_name"
-    return {name: getattr(consumer, name) for name in fields}

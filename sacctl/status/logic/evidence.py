@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sacctl.base.errors import BrokerError, CannotTell, SilentLeader, Unknown
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.migration import Migrations
-from sacctl.rabbit.protocol import Answer, Identity
+from sacctl.rabbit.protocol import Answer, Identity, Report
 from sacctl.rabbit.queues import Queue, Version
 from sacctl.rabbit.statistics import Connection, Counts, Series, Statistics
 
@@ -80,6 +80,10 @@ class Evidence:
     @property
     def queue(self) -> Queue:
         return self.statistics.queue
+
+    @property
+    def reports(self) -> list[Report]:
+        return [answer.report for answer in self.answers or []]
 
     @property
     def behaviour(self) -> Behaviour:

@@ -79,9 +79,8 @@ def _old_queue(predecessor: Predecessor, queue: Queue) -> Finding:
     else:
         message = f"{subject} is still there, and empty. Its statistics, which a restart clears,"
         message += f" show no message since '{new}' opened"
-    fix = (
-        f"once even your rarest publisher has run, delete it: {command('delete', queue, name=old)}"
-    )
+    delete = command("delete", queue, name=old)
+    fix = f"once even your rarest publisher has run, delete it: {delete}"
     return Finding("old-queue", "note", message, advice(fix))
 
 
@@ -180,9 +179,8 @@ def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
 def _flapping(sign: str | None) -> Iterator[Finding]:
     if sign:
         fix = advice("see in their logs, or in the broker's, why their connections end")
-        yield Finding(
-            "flapping", "warning", f"consumers keep disconnecting and coming back: {sign}", fix
-        )
+        message = f"consumers keep disconnecting and coming back: {sign}"
+        yield Finding("flapping", "warning", message, fix)
 
 
 def _start_nodes(evidence: Evidence) -> str:
@@ -205,8 +203,7 @@ def _broker(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _kept_out(evidence: Evidence) -> Finding | None:
-    reports = (answer.report for answer in evidence.answers or [])
-    if not any(evidence.queue.name in report.at_limit for report in reports):
+    if not any(evidence.queue.name in report.at_limit for report in evidence.reports):
         return None
     message = (
         "no further worker joins, as a message is close to the delivery limit, "
@@ -255,9 +252,8 @@ def _why_nobody_is_active(evidence: Evidence, role: Role) -> tuple[str, str]:
     if evidence.statistics.down_nodes:
         return "", _start_nodes(evidence)
     if role.is_wedged:
-        return ": the queue still treats a consumer that has gone as the active one", restart_queue(
-            evidence.queue
-        )
+        cause = ": the queue still treats a consumer that has gone as the active one"
+        return cause, restart_queue(evidence.queue)
     if evidence.behaviour.queue_keeps_timeout:
         cause = ". RabbitMQ leaves out a consumer that has passed the consumer timeout"
         return cause, advice("start a new consumer, and restart any that hang")
@@ -305,14 +301,8 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
                 f"{consumer.label} uses automatic acks, "
                 "so the messages that it has are lost when it stops"
             )
-            yield Finding(
-                "auto-ack",
-                "warning",
-                message,
-                advice(
-                    "turn automatic acks off, and have it ack after it has handled each message"
-                ),
-            )
+            way = "turn automatic acks off, and have it ack after it has handled each message"
+            yield Finding("auto-ack", "warning", message, advice(way))
     acking = [consumer for consumer in status.consumers if not consumer.auto_ack]
     prefetches = sorted({consumer.prefetch for consumer in acking if consumer.prefetch is not None})
     if status.type == "quorum" and len(prefetches) > 1:
@@ -336,7 +326,7 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
         )
         message = f"workers differ in --key ({listed}), so a failover changes what is kept in order"
         yield Finding("mixed-key", "warning", message, advice("restart them with the same --key"))
-    split = (answer.report.split_keys.get(status.name) for answer in evidence.answers or [])
+    split = (report.split_keys.get(status.name) for report in evidence.reports)
     if example := next(filter(None, split), None):
         message = f"the key '{example}' is on several partitions, so its messages keep no order"
         fix = advice("give all messages of one key the same routing key, or partitioning header")
@@ -361,8 +351,8 @@ def _workers(evidence: Evidence, status: Status) -> Iterator[Finding]:
 
 def _mixed_priorities(evidence: Evidence) -> Iterator[Finding]:
     """A quorum queue needs no argument for priorities, so only its messages show them."""
-    name, reports = evidence.queue.name, (answer.report for answer in evidence.answers or [])
-    seen = {priority for report in reports for priority in report.priorities.get(name, [])}
+    name = evidence.queue.name
+    seen = {priority for report in evidence.reports for priority in report.priorities.get(name, [])}
     by_class = {evidence.behaviour.priority_class(priority): priority for priority in seen}
     if len(by_class) > 1:
         low, high = (by_class[end] for end in (min(by_class), max(by_class)))
@@ -400,7 +390,7 @@ def _way_to_catch_up(evidence: Evidence, status: Status) -> str:
         return advice(f"deal with the finding {cause} first")
     if evidence.queue.is_stream:
         return advice("make the consumer faster, or spread the load over a super stream")
-    keys = [answer.report.key for answer in evidence.answers or []]
+    keys = [report.key for report in evidence.reports]
     if status.group:
         more = "add consumers, unless a hot key is the cause"
     elif _has_workers(evidence, status) and keys and all(key == "" for key in keys):

@@ -117,9 +117,8 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
     if all(status.active for status in partitions) and not all(c.worker_id for c, _ in holders):
         holders = [(c, held) for c, held in holders if c.standing in (None, "regular")]
         busiest, most = max(holders, key=lambda pair: len(pair[1]))
-        if all(c.connection for c, _ in holders) and len(most) > 1 + min(
-            len(h) for _, h in holders
-        ):
+        fewest = min(len(queues) for _, queues in holders)
+        if all(c.connection for c, _ in holders) and len(most) > 1 + fewest:
             others = counted(len(holders) - 1, "other connection")
             message = (
                 f"{busiest.process_label} holds {len(most)} of {count} partitions, beside {others}"

@@ -19,6 +19,7 @@ TIME_TO_READ = 3.0
 """How long to wait for word from a worker that has just got `QUEUE.held`, or just emptied it."""
 SECOND_LOOK = 0.1
 _DEPLOY = "deploy the fix"
+_IS_MARKED = "the queue is marked as having held keys"
 
 
 def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
@@ -36,30 +37,20 @@ def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
     if not marked:
         # Copies outlast a mark that somebody has deleted, and the next reader goes by them.
         is_unread = copies and not holders(evidence) and not _has_reader(evidence)
-        return (
-            Held(doubt=f"'{name}' has messages, but the queue is not marked as having held keys")
-            if is_unread
-            else None
-        )
+        doubt = f"'{name}' has messages, but the queue is not marked as having held keys"
+        return Held(doubt=doubt) if is_unread else None
     if evidence.held_queue.exists is False:
-        doubt = f"the queue is marked as having held keys, but '{name}' is gone"
+        doubt = f"{_IS_MARKED}, but '{name}' is gone"
         return Held(doubt=doubt, loss=None if holders(evidence) else Loss(None, None))
     listed = evidence.held_queue.statistics
     has_answered = listed is not None and not (listed.is_down or listed.leader_is_down)
     if has_answered and evidence.held_queue.counts == Counts(0, 0) and not holders(evidence):
-        doubt = f"the queue is marked as having held keys, but '{name}' is empty"
-        return Held(doubt=doubt, loss=Loss(None, None))
-    if active and any(report.worker.id == active.worker_id for report, _ in told):
-        return Held(doubt=f"the queue is marked as having held keys, but {active.name} has none")
+        return Held(doubt=f"{_IS_MARKED}, but '{name}' is empty", loss=Loss(None, None))
+    if active and _has_read_held_queue(evidence, active):
+        return Held(doubt=f"{_IS_MARKED}, but {active.name} has none")
     if not copies:
-        return Held(
-            doubt=f"the queue is marked as having held keys, and '{name}' cannot be counted"
-        )
+        return Held(doubt=f"{_IS_MARKED}, and '{name}' cannot be counted")
     return Held(messages=copies)
-
-
-def unknown_of(held: Held | None) -> list[str]:
-    return [f"whether messages are held: {held.doubt}"] if held and held.doubt else []
 
 
 def holders(evidence: Evidence) -> list[tuple[Report, HeldKeys]]:
@@ -71,8 +62,7 @@ def holders(evidence: Evidence) -> list[tuple[Report, HeldKeys]]:
 def is_marked(evidence: Evidence) -> bool | None:
     if evidence.held_queue.is_marked is not None:
         return evidence.held_queue.is_marked
-    reports = (answer.report for answer in evidence.answers or [])
-    return any(evidence.queue.name in report.kept_out for report in reports) or None
+    return any(evidence.queue.name in report.kept_out for report in evidence.reports) or None
 
 
 def is_named(held: HeldKey) -> bool:
@@ -108,6 +98,11 @@ def _by_worker(told: HeldKeys, is_alone: bool) -> Held:
     )
 
 
+def _has_read_held_queue(evidence: Evidence, consumer: Consumer) -> bool:
+    readers = (report for report, keys in holders(evidence) if keys.is_known)
+    return any(report.worker.id == consumer.worker_id for report in readers)
+
+
 def _has_reader(evidence: Evidence) -> bool:
     live, statistics = evidence.held_queue.counts, evidence.held_queue.statistics
     return bool(
@@ -119,13 +114,11 @@ def _copies(evidence: Evidence) -> int | None:
     """Roughly how many copies `QUEUE.held` has: all of its messages but anchor and commit."""
     live, statistics = evidence.held_queue.counts, evidence.held_queue.statistics
     if not isinstance(live, Unknown) and not live.consumers:
-        return _less_records(live.ready)
-    if statistics is None or statistics.ready is None or statistics.unacked is None:
+        messages = live.ready
+    elif statistics is None or statistics.ready is None or statistics.unacked is None:
         return None
-    return _less_records(statistics.ready + statistics.unacked)
-
-
-def _less_records(messages: int) -> int:
+    else:
+        messages = statistics.ready + statistics.unacked
     return max(1, messages - 2) if messages > 1 else 0  # 0.3.0 writes no anchor.
 
 
@@ -171,7 +164,10 @@ def _held(evidence: Evidence, status: Status, held: Held) -> Iterator[Finding]:
         yield _lost(evidence, status, held.loss)
         return
     if held.doubt:
-        yield from _perhaps_held(evidence, status, held.doubt)
+        is_tidying = status.active and _has_read_held_queue(evidence, status.active)
+        if not is_tidying and is_marked(evidence) is not None:
+            way = "a worker with --hold finds out, at the latest with its next message"
+            yield Finding("held", "warning", f"messages may be held: {held.doubt}", advice(way))
         return
     message = f"'{held_name(status.name)}' has {held.amount}"
     if status.consumers and held.key_count is None:
@@ -196,17 +192,6 @@ def _lost(evidence: Evidence, status: Status, loss: Loss) -> Finding:
         f"behind their keys' later messages. Then run: {accept}"
     )
     return Finding("held-lost", "critical", loss.describe(held_name(status.name)), fix)
-
-
-def _perhaps_held(evidence: Evidence, status: Status, doubt: str) -> Iterator[Finding]:
-    is_tidying = status.active is not None and any(
-        keys.is_known and report.worker.id == status.active.worker_id
-        for report, keys in holders(evidence)
-    )
-    if is_tidying or is_marked(evidence) is None:
-        return
-    way = "a worker with --hold finds out, at the latest with its next message"
-    yield Finding("held", "warning", f"messages may be held: {doubt}", advice(way))
 
 
 def _way_to_resume(evidence: Evidence, status: Status, key: str | None) -> str:
@@ -301,8 +286,8 @@ def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
         message = f"{_some(sorted(without))} has no --hold, so it cannot work while keys are held"
         options = shell_line(*holding_options(evidence, status))
         yield Finding("mixed-hold", "warning", message, advice(f"restart it with {options}"))
-    reports = (each.report for each in evidence.answers or [])
-    if others := sorted(r.worker.name for r in reports if r.holds and status.name in r.kept_out):
+    kept_out = (report for report in evidence.reports if status.name in report.kept_out)
+    if others := sorted(report.worker.name for report in kept_out if report.holds):
         message = f"keys are held under another --key than that of {_some(others)}, which waits"
         fix = advice("run a worker with the earlier --key until they have resumed")
         yield Finding("mixed-key", "warning", message, fix)

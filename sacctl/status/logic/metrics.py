@@ -1,10 +1,11 @@
 """Prometheus text, for `status`, `exporter` and a worker. Scripts rely on its exact form."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import get_args
 
 from sacctl.base.text import printable
 from sacctl.rabbit.held_records import most_telling
-from sacctl.status.logic.status import Held, Status
+from sacctl.status.logic.status import Held, QueueState, Status
 
 Sample = tuple[str, str, float]
 """A metric's name, its labels as text, and its value."""
@@ -31,7 +32,7 @@ STATUS_HELP = {
     "sacctl_held_key_age_seconds": "For how long the first message of such a key has waited.",
     "sacctl_held_key_cause": "1 for the reason why such a key is held.",
 }
-_STATES = "active", "no-consumers", "no-active", "unconfirmed", "not-sac"
+_STATES = get_args(QueueState)
 
 
 def exposition(statuses: list[Status], now: float) -> str:

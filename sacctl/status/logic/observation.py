@@ -10,7 +10,7 @@ from sacctl.rabbit.statistics import ROW_LAG, TAG_LAG
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.findings import Limits, diagnose, ranked
 from sacctl.status.logic.groups import by_group, group_findings
-from sacctl.status.logic.held import held_of, may_be_told_soon, unknown_of
+from sacctl.status.logic.held import held_of, may_be_told_soon
 from sacctl.status.logic.line import Candidate, line_of, may_have_gone, surely_first, survivor
 from sacctl.status.logic.progress import oldest_age, standstill
 from sacctl.status.logic.role import (
@@ -68,7 +68,6 @@ class Observer:
         looks = self._streams.split(looks)
         self._memories = {each.key: self._memories.get(each.key) or _Memory() for each in looks}
         observations = [self._observe(each, self._memories[each.key], thorough) for each in looks]
-        observations = list(map(_awaiting_held_keys, observations))
         places = {each.status.key: n for n, each in enumerate(observations)}
         for partitions in by_group([each.status for each in observations if each.status.group]):
             place = places[partitions[0].key]
@@ -95,7 +94,7 @@ class Observer:
             likely = self._status(evidence, listed, role_of(evidence, listed), flapping)
         watch_for = role.watch_for if thorough or role.active is None else 0.0
         if now < (due := max(since + role.hold_for, watch_for)):
-            role, trusted_at = role.withheld(), due
+            role, trusted_at = Role(waiting_for=role.waiting_for), due
             status = self._status(evidence, line, role, flapping)
         if status.state == "unconfirmed":
             status = structs.replace(status, likely=likely.active)
@@ -114,6 +113,8 @@ class Observer:
             unknown = [*status.unknown, "whether the active consumer is stuck: it is too early"]
             likely = status = structs.replace(status, findings=others, unknown=unknown)
             trusted_at = since + TAG_LAG
+        if waiting_for is None and may_be_told_soon(evidence, status.held):
+            waiting_for = "a worker to report which keys are held"
         may_flap = not flapping and memory.turnover.is_worth_watching(evidence)
         may_flap = may_flap and "flapping" not in self._limits.ignored
         return Observation(evidence, role, status, likely, waiting_for, trusted_at, may_flap)
@@ -127,7 +128,10 @@ class Observer:
         others = 0 if is_plain else unlisted(evidence, line)
         successor = surely_first(waiting) if role.active and not others else None
         ready, unacked = _backlog(evidence, role)
-        held = held_of(evidence, role.active.consumer if role.active else None)
+        active = role.active.consumer if role.active else None
+        seat = role.active.seat if role.active else None
+        held = held_of(evidence, active)
+        held_doubts = [f"whether messages are held: {held.doubt}"] if held and held.doubt else []
         if held and not held.doubt and successor and successor.consumer.holds is False:
             successor = None  # It would leave again at once.
         status = Status(
@@ -137,20 +141,20 @@ class Observer:
             state=role.state,
             ready=ready,
             unacked=unacked,
-            active=role.active.consumer if role.active else None,
+            active=active,
             standbys=[each.consumer for each in waiting],
             next=successor.consumer.name if successor else None,
             unlisted=others if is_plain or evidence.counts_standbys else None,
             evidence=[role.source] if role.source else [],
             waiting_for=role.waiting_for if role.state == "unconfirmed" else None,
             not_asked=evidence.not_asked,
-            unknown=[*_unknown(evidence, role, line), *unknown_of(held)],
+            unknown=[*_unknown(evidence, role, line), *held_doubts],
             parked=evidence.parked,
             group=queue.group,
             publish_rate=statistics.publish_rate,
             ack_rate=statistics.ack_rate,
             doubt=_doubt(evidence, role, ready, unacked, self._limits),
-            oldest_age=0.0 if ready == unacked == 0 else _oldest_age(evidence, role),
+            oldest_age=0.0 if ready == unacked == 0 else oldest_age(evidence, seat),
             consumer_group=evidence.consumer_group,
             lag=role.active.position.lag if role.active and role.active.position else None,
             held=held,
@@ -158,12 +162,6 @@ class Observer:
         )
         findings = diagnose(evidence, role, status, flapping, self._limits)
         return structs.replace(status, findings=findings)
-
-
-def _awaiting_held_keys(seen: Observation) -> Observation:
-    if seen.settled and may_be_told_soon(seen.evidence, seen.status.held):
-        return replace(seen, waiting_for="a worker to report which keys are held")
-    return seen
 
 
 def _line_and_role(
@@ -210,12 +208,6 @@ def _doubt(
         f"no message was seen to leave the queue for {format_duration(seconds)}, "
         "and RabbitMQ does not count this kind of consumer's acks"
     )
-
-
-def _oldest_age(evidence: Evidence, role: Role) -> float | None:
-    if role.active and (seat := role.active.seat):
-        return oldest_age(evidence, seat.oldest_timestamp)
-    return oldest_age(evidence, evidence.statistics.head_timestamp)
 
 
 def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:

@@ -7,7 +7,7 @@ from sacctl.base.durations import format_duration
 from sacctl.base.text import counted
 from sacctl.rabbit.findings import Finding, advice, command
 from sacctl.rabbit.hazards import PARKING_OPTIONS
-from sacctl.rabbit.protocol import InHand
+from sacctl.rabbit.protocol import InHand, Seat
 from sacctl.rabbit.statistics import SAMPLE_INTERVAL, Series
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.status import BLOCKED, UNSERVED, Consumer, Status
@@ -52,9 +52,8 @@ def stalled_for(evidence: Evidence) -> float | None:
     if evidence.queue.type == "classic":  # A classic queue reports as often as a channel does.
         has_reported = statistics.is_idle or len(_changes_after(trends.revisions, since)) >= 2
         return end - since if has_reported else None
-    if any(
-        len(_changes_after(each, since)) >= 2 for each in (trends.publishes, trends.redeliveries)
-    ):
+    counters = trends.publishes, trends.redeliveries
+    if any(len(_changes_after(each, since)) >= 2 for each in counters):
         return end - since
     # A quorum queue reports its length by its own clock, and that stands still without acks.
     if _changes_after(trends.deliveries, out_since - _SLACK - 1):
@@ -82,8 +81,9 @@ def standstill(evidence: Evidence) -> float:
     return end - since
 
 
-def oldest_age(evidence: Evidence, timestamp: int | None) -> float | None:
-    """A message's age by its `timestamp` property, unless that cannot be a time in seconds."""
+def oldest_age(evidence: Evidence, seat: Seat | None) -> float | None:
+    """The oldest message's age by its `timestamp`, unless that cannot be a time in seconds."""
+    timestamp = seat.oldest_timestamp if seat else evidence.statistics.head_timestamp
     if not timestamp or evidence.time is None or timestamp > evidence.time + LONGEST_INTERVAL:
         return None
     return round(max(0.0, evidence.time - timestamp), 1)
@@ -158,8 +158,8 @@ def cut_off(evidence: Evidence, status: Status) -> str:
 
 def could_hold(evidence: Evidence, consumer: Consumer) -> bool:
     """Whether it is a worker with `--key` and without `--hold`."""
-    reports = (answer.report for answer in evidence.answers or [])
-    return any(r.worker.id == consumer.worker_id and r.key and not r.holds for r in reports)
+    own = (report for report in evidence.reports if report.worker.id == consumer.worker_id)
+    return any(report.key and not report.holds for report in own)
 
 
 def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> Iterator[Finding]:

@@ -35,9 +35,6 @@ class Role:
     is_wedged: bool = False
     """Whether messages are seen to wait for a consumer that has gone."""
 
-    def withheld(self) -> "Role":
-        return Role(waiting_for=self.waiting_for)
-
 
 def role_if_down(evidence: Evidence) -> Role | None:
     statistics = evidence.statistics

@@ -53,9 +53,9 @@ class Turnover:
         self._sizes[len(joined)] = now
         self._joined = joined
         if joined:
-            self._were_all_new = were_just_replaced(evidence, line) and _closes_often(
-                evidence, line
-            )
+            closings = len(evidence.closings.changes) if evidence.closings else 0
+            closes_often = closings >= _beyond_deploys(len(line))
+            self._were_all_new = closes_often and were_just_replaced(evidence, line)
 
     def sign(self, evidence: Evidence, line: list[Candidate]) -> str | None:
         """Describe the evidence that consumers keep dying, or return None if there is none."""
@@ -119,11 +119,6 @@ def _redeliveries(evidence: Evidence) -> list[float]:
     """When the queue redelivered, unless that has stopped."""
     times = [at for at, step in evidence.statistics.trends.redeliveries.changes if step > 0]
     return times if times and _goes_on(times, _broker_time(evidence)) else []
-
-
-def _closes_often(evidence: Evidence, line: list[Candidate]) -> bool:
-    closings = evidence.closings
-    return closings is not None and len(closings.changes) >= _beyond_deploys(len(line))
 
 
 def _beyond_deploys(consumers: int) -> int:
