@@ -21,10 +21,10 @@ from sacctl.rabbit.queues import PARTITIONS, Queue, missing_error, target_of
 from sacctl.rabbit.routing import End, Route
 from sacctl.rabbit.statistics import Counts, Statistics
 
-SILENT_AFTER = 2.5
-"""When a worker counts as silent. An answer takes three of its round trips, unknown to us."""
-UNEXPECTED_ANSWERS = 1.0
-"""How long to wait when no list says who should answer."""
+_SILENT_AFTER = 2.5
+"""How long a worker has to answer. It needs three round trips, and we do not know its latency."""
+_UNEXPECTED_ANSWERS = 1.0
+"""How long to collect answers when the API has not told us which workers exist."""
 REQUEST_PATIENCE = 1.5
 _PARALLEL_CHANNELS = 8
 _MARK_KEPT = 10.0
@@ -43,10 +43,13 @@ class AmqpSource:
         self.failure: BrokerError | None = None
         """Why there is no link."""
         self._doubted: Link | None = None
+        """A link that is not used for now, as it may lead to another broker than the API does."""
         self._may_connect = self._may_ask = True
-        self._is_clogged = self._has_converted = False
+        self._is_clogged = False
+        """Whether a request has timed out on the link, which then has to be replaced."""
+        self._has_converted = False
         self._left_alone: dict[str | None, float] = {}
-        """Until when each queue is not counted. The key None is for asking the workers."""
+        """When each queue may be counted again. Under None, when workers may be asked again."""
         self._answered: dict[str, bool] = {}
         self._described: dict[str, list[Statistics]] = {}
         self._marks: dict[str, tuple[bool | None, float]] = {}
@@ -92,14 +95,14 @@ class AmqpSource:
             await self.link.close()
 
     async def ask(self, topics: Iterable[str], expected: set[str] | None) -> list[Answer] | None:
-        """None if the workers cannot be asked."""
+        """Return the workers' answers, or None if they cannot be asked."""
         link = self.link
         if not link or not self._may_ask or monotonic() < self._left_alone.get(None, 0):
             return None
         try:
             if not self.asker or not self.asker.usable:
                 async with asyncio.timeout(2 * REQUEST_PATIENCE + 12 * link.round_trip):
-                    # On these versions the exchange is never removed, so only a worker may make it.
+                    # On these versions the exchange stays for good, so let only workers declare it.
                     stays = breaks_on_late_bindings(link.version)
                     if stays and not await self.gateway.has_exchange(EXCHANGE):
                         return []
@@ -171,7 +174,7 @@ class AmqpSource:
         return {q: is_marked for q, (is_marked, _) in marks.items() if is_marked is not None}
 
     async def convert(self, api: Management, outdated: list[tuple[Route, End]]) -> None:
-        """Only once, as the broker logs each refusal."""
+        """Convert outdated migration records. Try only once, as the broker logs each refusal."""
         if self.link and outdated and not self._has_converted:
             self._has_converted = True
             await convert(self.gateway, api, outdated)
@@ -221,10 +224,10 @@ class AmqpSource:
 
     def _answer_timeout(self, asker: Asker, expected: set[str] | None) -> float:
         if expected is None:
-            return asker.patience(UNEXPECTED_ANSWERS)
+            return asker.patience(_UNEXPECTED_ANSWERS)
         # A worker that was silent last time need not hold up every further look.
         known = expected <= self._answered.keys() and not all(map(self._answered.get, expected))
-        return asker.patience(0.6 if known else SILENT_AFTER) + len(expected) / 1000
+        return asker.patience(0.6 if known else _SILENT_AFTER) + len(expected) / 1000
 
     def _leave_alone(self, queue: str | None) -> None:
         self._left_alone[queue], self._is_clogged = monotonic() + 10, True

@@ -1,4 +1,4 @@
-"""Evidence from the management API. A request that fails costs only its own part."""
+"""Evidence from the management API. If one request fails, the other answers are still used."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable
@@ -35,41 +35,11 @@ FEW_QUEUES = 100
 the broker's statistics."""
 FEW_NAMES = 8
 """Asking about more than this many names takes longer than reading the whole list."""
-LIST_PATIENCE = 20.0
+_LIST_PATIENCE = 20.0
 """Only the API can list queues, so there is nothing better to do than wait."""
 _UNREAD_RECORDS = Unknown(
     CannotTell("the management API does not show which queues are migrated", "Check --api.")
 )
-
-
-async def read_predecessors(
-    api: Management, vhost: str, retirements: Iterable[Retirement]
-) -> list[Predecessor]:
-    found, traffic = [], await api.traffic(vhost)
-    for each in retirements:
-        old = target_of(each.old, each.partitions)
-        routes = await api.routes_to(vhost, End(old.name, old.is_group))
-        queues = [traffic[name] for name in old.queues if name in traffic]
-        parked_queues = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
-        # A counter is absent until it has counted.
-        published = _growth(each.published, sum(queue.published or 0 for queue in queues))
-        finished = _growth(each.finished, sum(queue.finished or 0 for queue in queues))
-        holds = total([count for queue in queues for count in (queue.ready, queue.unacked)])
-        found.append(
-            Predecessor(
-                each,
-                [route for route in routes if not is_ours(route)],
-                holds,
-                None if holds is None else max(published, finished),
-                total([parked.ready for parked in parked_queues]),
-            )
-        )
-    return found
-
-
-def _growth(before: int, now: int) -> int:
-    """A counter starts again when its node does."""
-    return now - before if now >= before else now
 
 
 @dataclass(frozen=True)
@@ -100,7 +70,7 @@ class VhostFacts:
 
 class ApiSource:
     def __init__(self, gateway: Gateway, selection: Selection, needs_live_counts: bool) -> None:
-        self.management = gateway.management(LIST_PATIENCE if selection.needs_list else PATIENCE)
+        self.management = gateway.management(_LIST_PATIENCE if selection.needs_list else PATIENCE)
         self.overview: Overview | None = None
         self.connections: dict[str, Connection] = {}
         self.named = set(selection.names)
@@ -114,6 +84,7 @@ class ApiSource:
         self._vhost, self.selection = gateway.vhost, selection
         self.needs_live_counts = needs_live_counts
         self._failures: dict[object, tuple[BrokerError, float]] = {}
+        """Each failed request's error, and when the request may be made again."""
         self._slots = asyncio.Semaphore(6)
 
     async def find(self) -> tuple[list[Statistics | Unread], list[Missing]]:
@@ -275,7 +246,7 @@ class ApiSource:
     async def _in_turn(
         self, suspects: dict[tuple[str, str], Statistics]
     ) -> list[Statistics | Unread]:
-        """Read only some suspects per look: an outage can stall all queues, and a look must end."""
+        """Read only some suspects per look, so that it stays short if all queues stall at once."""
         kept = {key: each for key, each in self._trends.items() if key in suspects}
         due = [*(key for key in suspects if key not in kept), *kept][:FEW_QUEUES]
         read = await self._each_in_full(due)
@@ -385,10 +356,40 @@ class ApiSource:
                 raise
 
 
+async def read_predecessors(
+    api: Management, vhost: str, retirements: Iterable[Retirement]
+) -> list[Predecessor]:
+    found, traffic = [], await api.traffic(vhost)
+    for each in retirements:
+        old = target_of(each.old, each.partitions)
+        routes = await api.routes_to(vhost, End(old.name, old.is_group))
+        queues = [traffic[name] for name in old.queues if name in traffic]
+        parked_queues = filter(None, (traffic.get(name + PARKED_SUFFIX) for name in old.queues))
+        # The API omits a counter that is still zero.
+        published = _growth(each.published, sum(queue.published or 0 for queue in queues))
+        finished = _growth(each.finished, sum(queue.finished or 0 for queue in queues))
+        remaining = total([count for queue in queues for count in (queue.ready, queue.unacked)])
+        found.append(
+            Predecessor(
+                each,
+                [route for route in routes if not is_ours(route)],
+                remaining,
+                None if remaining is None else max(published, finished),
+                total([parked.ready for parked in parked_queues]),
+            )
+        )
+    return found
+
+
+def _growth(before: int, now: int) -> int:
+    """How much a counter has grown. It is reset when its node restarts."""
+    return now - before if now >= before else now
+
+
 def _may_lag(statistics: Statistics) -> bool:
-    is_holding = bool(statistics.unacked) and not statistics.ack_rate
+    is_not_acking = bool(statistics.unacked) and not statistics.ack_rate
     is_uncounted = bool(statistics.ready) and statistics.has_consumer_without_counters
-    return is_holding or is_uncounted or (statistics.growth_rate or 0) > 0
+    return is_not_acking or is_uncounted or (statistics.growth_rate or 0) > 0
 
 
 def _with_positions(stream: Statistics, positions: Positions) -> Statistics:
@@ -400,7 +401,7 @@ def _with_positions(stream: Statistics, positions: Positions) -> Statistics:
 
 
 def _not_shown(vhost: str, name: str) -> Unread:
-    """For a listed queue that has no page. If it was just deleted, AMQP will show that."""
+    """For a queue that the API lists but then cannot find. AMQP will show if it was deleted."""
     cause = "the management API lists a queue, and then has no page for it"
     return Unread(vhost, name, Refused(cause, "Check what a proxy in front of it does to paths."))
 

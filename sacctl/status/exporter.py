@@ -1,4 +1,4 @@
-"""`exporter`: looks at the broker again and again, and turns each look into metrics and events."""
+"""`exporter`: polls the broker for ever, and turns each poll (a "look") into metrics and events."""
 
 import asyncio
 from collections.abc import Iterator
@@ -45,9 +45,10 @@ _OWN_HELP = {
     "sacctl_looks_total": "Polls of the broker that have succeeded.",
 }
 LOOK_PATIENCE = 20.0
-SHORT_PAUSE, SHORT_LIST = 2.0, 20
-"""More queues than SHORT_LIST are polled only as often as the broker's statistics change."""
-AMQP_PAUSE = 10.0
+SHORT_PAUSE = 2.0
+_SHORT_LIST = 20
+"""More queues than this are polled only as often as the broker's statistics change."""
+_AMQP_PAUSE = 10.0
 """The pause between attempts to connect over AMQP, while only the API answers."""
 
 
@@ -56,7 +57,7 @@ class Look:
     number: int
     timestamp: float
     began: float
-    """A `clock` time, as is `Page.expires`."""
+    """A time by `clock`, like `Page.expires`."""
     seconds: float
 
 
@@ -71,7 +72,7 @@ class Page:
     last_look: Look | None = None
 
     def respond(self, path: str, now: float, grace: float) -> tuple[int, bytes]:
-        """Answer a request. /live fails `grace` after expiry, as every look renews the page."""
+        """Answer a request. Even a failed look renews the page, so a stale one fails /live."""
         view = self.view if now <= self.expires else None
         if path == "/metrics":
             own = render(_OWN_HELP, self._own_samples(view is not None, now)).encode()
@@ -152,11 +153,12 @@ class Watcher:
             self._page = replace(self._page, expires=clock() + self._patience)
 
     async def _keep_looking(self, survey: Survey) -> NoReturn:
+        """Unlike `Survey.watch`, this gives each look a deadline and accepts missing queues."""
         survey.take_turns()
         tried_amqp = clock()
         while True:
             await asyncio.sleep(await self._look(survey))
-            if clock() > tried_amqp + AMQP_PAUSE:
+            if clock() > tried_amqp + _AMQP_PAUSE:
                 tried_amqp = clock()
                 survey.try_again()
 
@@ -178,7 +180,7 @@ class Watcher:
         stories, statuses = self._chronicle.stories, [each.status for each in seen]
         absent = [each.where for each in missing if isinstance(each, NoSuchQueue)]
         view = view_text(statuses, stories, absent, _sources(seen))
-        pause = self._interval or (SHORT_PAUSE if len(seen) <= SHORT_LIST else SAMPLE_INTERVAL)
+        pause = self._interval or (SHORT_PAUSE if len(seen) <= _SHORT_LIST else SAMPLE_INTERVAL)
         self._page = Page(clock() + pause + self._patience, view, counters_text(stories), look)
         return pause
 

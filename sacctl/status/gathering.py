@@ -47,7 +47,7 @@ class Gathering:
         watched = monotonic() - began
         if self._api.needs_live_counts:
             await self._ask_and_count()
-            await self._read_marks()  # Last, or both could miss messages that are being held.
+            await self._read_marks()  # Last, or a message that is being held could be missed.
         else:
             await asyncio.gather(self._ask_and_count(), self._read_marks())
         evidence = [self._evidence(each, looked, watched) for each in self._queues.values()]
@@ -61,7 +61,8 @@ class Gathering:
         amqp, read = self._amqp, [each for each in found if isinstance(each, Statistics)]
         await amqp.connect()
         if read:
-            self._facts, _ = await asyncio.gather(self._api.facts(self._vhost, read), self._match())
+            reading = self._api.facts(self._vhost, read)
+            self._facts, _ = await asyncio.gather(reading, self._check_same_broker())
             if not isinstance(records := self._facts.records, Unknown):
                 await amqp.convert(self._api.management, records.outdated)
         else:
@@ -78,7 +79,7 @@ class Gathering:
             for each in described or [unread.blank]:
                 self._queues[each.queue.name], self._no_api[each.queue.name] = each, unread.error
 
-    async def _match(self) -> None:
+    async def _check_same_broker(self) -> None:
         amqp = self._amqp
         try:
             if amqp.link and not await self._api.is_of(amqp.link):
@@ -90,7 +91,7 @@ class Gathering:
             amqp.set_aside(MaybeOtherBroker(error.cause))
 
     async def _ask_and_count(self) -> None:
-        """The count comes last, so that it vouches for the workers that answered."""
+        """Count last, so that the consumer count includes every worker that has answered."""
         self._heard = await self._ask()
         self._counts = await self._count()
 
@@ -104,7 +105,7 @@ class Gathering:
         marks = await api.held_marks(self._vhost, wanted - self._no_api.keys())
         wanted |= {name.removesuffix(HELD_SUFFIX) for name in self._no_api}
         self._marks = await self._amqp.held_marks(wanted - marks.keys()) | marks
-        for name in self._no_api:  # AMQP does not show the argument that makes such a queue ours.
+        for name in self._no_api:  # AMQP does not show the argument that marks a `QUEUE.held`.
             if name.endswith(HELD_SUFFIX) and self._marks.get(name.removesuffix(HELD_SUFFIX)):
                 queue = self._queues[name].queue
                 queue = replace(queue, arguments=queue.arguments | {HOLDS_KEYS: True})
@@ -114,7 +115,7 @@ class Gathering:
         """The workers' answers by their ids, or None if they cannot be asked."""
         amqp, facts, askable = self._amqp, self._facts, self._facts.askable
         topics = {topic for each in self._queues.values() for topic in each.queue.topics}
-        # Only the API shows that a queue is a partition.
+        # Without the API, any name with a dot may be a partition, so ask its group too.
         topics |= {name.rpartition(".")[0] for name in self._no_api if "." in name}
         expected = None
         if askable is not None:

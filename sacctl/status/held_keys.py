@@ -1,4 +1,4 @@
-"""What other commands have to know of held keys, and can learn without disturbing a worker."""
+"""Checks and hints about held keys for other commands. None of them disturbs a worker."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ async def with_held_keys(gateway: Gateway, queues: Iterable[str]) -> list[str] |
 
 
 async def refuse_held_queue(gateway: Gateway, name: str) -> None:
-    """Refuse a `QUEUE.held`. The API identifies one; without it, the mark shows one in use."""
+    """Refuse a `QUEUE.held`, going by its arguments or, without the API, by QUEUE's held mark."""
     if not name.endswith(HELD_SUFFIX):
         return
     queue = name.removesuffix(HELD_SUFFIX)

@@ -21,6 +21,7 @@ from sacctl.status.logic.observation import Observation, Observer
 from sacctl.status.logic.role import StreamGroups
 
 PATIENCE = 15.0
+"""How long `settle` waits by default for an answer that can be trusted."""
 POLL = 0.15
 _LONGEST_REST = 2.0
 
@@ -35,7 +36,7 @@ async def surveying(
     for_drain: bool = False,
     groups: StreamGroups | None = None,
 ) -> AsyncIterator["Survey"]:
-    """A string for `what` names a queue or group to act on, so a stream is then refused."""
+    """Pass a Selection to report on queues, or a name to act on one. A name refuses streams."""
     selection = Selection((what,)) if isinstance(what, str) else what
     gateway = Gateway(broker)
     api = ApiSource(gateway, selection, for_drain)
@@ -59,7 +60,7 @@ class Survey:
         self._api, self._limits = api, limits
         self._sources = {gateway.vhost: AmqpSource(gateway)}
         self._streams = streams
-        """None where streams are refused. It outlasts `start_over`: a restart can lose a group."""
+        """None if streams are refused. `start_over` keeps it, to report groups a restart lost."""
         self.start_over()
 
     def amqp(self, vhost: str | None = None) -> AmqpSource:
@@ -90,10 +91,10 @@ class Survey:
         while True:
             began = monotonic()
             observations = await self.look(thorough)
-            # Leave the broker as much time as we took from it.
+            # Pause for as long as the look took, to limit the load on the broker.
             took = monotonic() - began
             due = monotonic() + max(pause, min(took, _LONGEST_REST))
-            # A look that is under way when the answers fall due would only put them off.
+            # If the answers can be trusted soon, look right then. An earlier look would delay it.
             answers_due = self._began + max((each.due or 0 for each in observations), default=0)
             if began < answers_due < due + 2 * took:
                 due = answers_due + 0.01
@@ -154,7 +155,7 @@ class Survey:
         return observation
 
     def count_freshly(self) -> None:
-        """Spend more requests from now on, so that a look can show a queue to be empty."""
+        """Fetch fresh counts from now on. It costs requests, but can prove a queue empty."""
         self._api.needs_live_counts = True
 
     def take_turns(self) -> None:
@@ -165,7 +166,7 @@ class Survey:
         self._api.selection = Selection(names)
 
     async def look(self, thorough: bool = True) -> list[Observation]:
-        """Look once. Unless `thorough`, do not allow for consumers that are not listed yet."""
+        """Look once. Only a `thorough` look allows for consumers that the API has yet to list."""
         looked = monotonic() - self._began
         connecting = asyncio.ensure_future(self.amqp().connect())
         try:
@@ -196,7 +197,7 @@ class Survey:
         return self._observer.observe(evidence, thorough and not self._api.is_bulk)
 
     async def _keep_only(self, by_vhost: dict[str, list[Statistics | Unread]]) -> None:
-        """A survey may go on for days, while queues, connections and vhosts come and go."""
+        """Forget the queues, connections and vhosts that have gone, as a survey can last days."""
         found = [each for queues in by_vhost.values() for each in queues]
         self._api.keep_only([each for each in found if isinstance(each, Statistics)])
         for vhost in self._sources.keys() - by_vhost.keys() - {self.broker.vhost}:

@@ -1,4 +1,4 @@
-"""Block until conditions hold, all at once."""
+"""`wait`: block until a queue meets all the given conditions at the same time."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def _require_sources(observations: list[Observation], needs_api: bool) -> None:
         raise other
     no_api = next(filter(None, (each.evidence.no_api for each in observations)), None)
     if no_api and needs_api:
-        raise no_api  # Nothing else counts what is unacked.
+        raise no_api  # Only the API counts unacked messages.
 
 
 def _concerned(observations: list[Observation], conditions: Conditions) -> list[Observation]:

@@ -69,6 +69,20 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
     return code, f"SAC {_WORDS[code]} - {text.replace('|', '/')} | {figures}"
 
 
+def _doubt(status: Status, limits: Limits) -> str | None:
+    """Why the result has to be UNKNOWN: something that was asked for could not be checked."""
+    if status.state == "unconfirmed":
+        return f"unconfirmed, waiting for {status.waiting_for}"
+    if status.doubt:
+        return status.doubt
+    may_lack_standby = status.unlisted is None and status.live_standbys < limits.min_standbys
+    if status.active and may_lack_standby and "no-standby" not in limits.ignored:
+        return "its standbys cannot be counted"
+    if limits.max_backlog is not None and status.backlog is None:
+        return "its backlog cannot be counted"
+    return None
+
+
 def definitions_result(
     checked: list[tuple[Queue, list[Finding]]], faults: list[Finding]
 ) -> tuple[int, list[str]]:
@@ -83,20 +97,6 @@ def definitions_result(
     text = f"{counted(len(found), 'finding')} on {counted(len(checked), 'SAC queue')}"
     text += f", and {len(faults):,} on importing the file" if faults else ""
     return code, [f"SAC {_WORDS[code]} - {text}", *lines]
-
-
-def _doubt(status: Status, limits: Limits) -> str | None:
-    """What was asked for, and could not be checked."""
-    if status.state == "unconfirmed":
-        return f"unconfirmed, waiting for {status.waiting_for}"
-    if status.doubt:
-        return status.doubt
-    may_lack_standby = status.unlisted is None and status.live_standbys < limits.min_standbys
-    if status.active and may_lack_standby and "no-standby" not in limits.ignored:
-        return "its standbys cannot be counted"
-    if limits.max_backlog is not None and status.backlog is None:
-        return "its backlog cannot be counted"
-    return None
 
 
 class _Queue(msgspec.Struct):
@@ -204,7 +204,7 @@ def check_definitions(text: str, selection: Selection, limits: Limits) -> list[C
 
 
 def import_faults(text: str, limits: Limits) -> list[Finding]:
-    """What the file refers to and lacks. One such fault fails the import of all its queues."""
+    """Find references to objects that the file lacks. One can make the whole import fail."""
     export = msgspec.json.decode(text, type=_Export)
     return ranked([*_missing_vhosts(export), *_dangling_bindings(export)], limits)
 

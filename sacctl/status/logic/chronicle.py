@@ -1,4 +1,4 @@
-"""What a series of looks shows that one cannot: failovers, and since when someone is active."""
+"""The exporter's history of each queue: failovers, who is active since when, and change events."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class _Queue:
     is_interrupted: bool = False
     """Whether the role has since been vacant, or with a consumer that cannot be identified."""
     sure_at: float | None = None
-    """When the role was last known to be that consumer's, or vacant. None after a gap."""
+    """When we last knew that this consumer was active, or that none was. None after a gap."""
     may_count: bool = False
     """Whether a change of consumer counts as a failover. It does not after a gap in the looks."""
     line: frozenset[_Subscription] = frozenset()
@@ -107,7 +107,7 @@ class _Queue:
         was_watched = self.sure_at is not None and now - self.sure_at <= LONGEST_DOUBT
         is_same = before is not None and before.subscription == _subscription(active)
         tenure = before
-        # Where nothing pre-empts, a subscription keeps the role until it ends, watched or not.
+        # Without pre-emption a subscription stays active until it ends, even across a gap.
         if not (tenure and is_same) or self.is_interrupted or (can_lose_role and not was_watched):
             tenure = _Tenure(_subscription(active), active.label, now, was_watched)
         is_failover = before is not None and before.subscription[0] != active.identity
@@ -140,7 +140,7 @@ class Chronicle:
         return {key: q.story for key, q in self._queues.items() if q.story.gone_at is None}
 
     def lose_sight(self) -> None:
-        """Nothing is concluded across a gap, and after it every queue is announced again."""
+        """Note a gap in the looks. No failover is counted across it, and all is announced again."""
         for queue in self._queues.values():
             queue.lose_sight()
             queue.state = queue.announced = queue.story.since = queue.story.first_seen = None

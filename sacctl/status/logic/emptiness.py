@@ -1,4 +1,4 @@
-"""The one answer to whether a queue is empty: nothing ready, unacked, delayed or held."""
+"""Decides whether a queue is empty: nothing ready, unacked, delayed or held."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ from sacctl.base.errors import CannotTell, Unknown
 from sacctl.rabbit.statistics import TAG_LAG, Reports
 from sacctl.status.logic.observation import Observation
 
-REPORT_TRAVELS = 1.0
-"""A report can be on its way for a moment, and the API can answer with only a part of it."""
+_REPORT_DELAY = 1.0
+"""How long a queue's statistics take to reach the API, which meanwhile can show a part of them."""
 
 
 @dataclass(frozen=True)
@@ -51,25 +51,25 @@ class Emptiness:
         if statistics.counts_are_live:
             return True
         self._since = now if self._since is None else self._since
-        # Revisions alone can mislead: after a change of leader, two nodes hand in old reports.
-        has_outlasted_those = now - self._since > TAG_LAG
+        # Revisions alone can mislead: after a change of leader, two nodes send old statistics.
+        is_past_old_reports = now - self._since > TAG_LAG
         if statistics.rows is None:
             # With statistics off, a quorum queue whose leader answers still counts every 5 s.
             is_counting = seen.status.type == "quorum" and seen.evidence.live is not None
-            return is_counting and has_outlasted_those
-        if now - self._since >= REPORT_TRAVELS:
+            return is_counting and is_past_old_reports
+        if now - self._since >= _REPORT_DELAY:
             self._reports.note(statistics.revision)
         if statistics.revision is None or not self._reports.has_fresh_counts:
             self._fresh_since = None
             return False
         self._fresh_since = now if self._fresh_since is None else self._fresh_since
-        return has_outlasted_those and now - self._fresh_since >= REPORT_TRAVELS
+        return is_past_old_reports and now - self._fresh_since >= _REPORT_DELAY
 
 
 def _by_this_look(seen: Observation) -> Empty | NotEmpty | Unknown:
     """Only live counts prove that there are messages. The statistics may be of ones long gone."""
     status, statistics, live = seen.status, seen.evidence.statistics, seen.evidence.live
-    # A worker knows what it holds, but not what a consumer that has cancelled still does.
+    # A worker knows its own unacked messages, but not those of a consumer that has cancelled.
     unacked = status.unacked or statistics.unacked
     ready = status.ready or (statistics.ready if statistics.counts_are_live else status.ready)
     counts = (ready, "ready"), (unacked, "unacked")

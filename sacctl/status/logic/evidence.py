@@ -34,7 +34,7 @@ class HeldQueueFacts:
 
 
 NO_HELD_QUEUE = HeldQueueFacts(exists=False)
-NO_MIGRATIONS = Migrations()
+_NO_MIGRATIONS = Migrations()
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Evidence:
     """False if no source could show whether this is a SAC queue."""
     bound: list[str] | None = None
     """The queues that the group's exchange hashes over, if this queue is a partition."""
-    migrations: Migrations | Unknown = NO_MIGRATIONS
+    migrations: Migrations | Unknown = _NO_MIGRATIONS
     parked: int | None = None
     held_queue: HeldQueueFacts = NO_HELD_QUEUE
     connections: Mapping[str, Connection] = field(default_factory=dict)
@@ -91,11 +91,12 @@ class Evidence:
 
     @property
     def known_migrations(self) -> Migrations:
-        """For a report, which lists what was unread. No step may rest on this."""
-        return NO_MIGRATIONS if isinstance(self.migrations, Unknown) else self.migrations
+        """Treats unreadable records as none. Use it only for reports, never to decide an action."""
+        return _NO_MIGRATIONS if isinstance(self.migrations, Unknown) else self.migrations
 
     @property
     def is_known_closed(self) -> bool:
+        """Whether this is the new queue of an unfinished migration, whose workers have to wait."""
         unfinished = self.known_migrations.unfinished
         return unfinished is not None and unfinished.new in self.queue.topics
 
@@ -125,12 +126,12 @@ class Evidence:
         """The live counts, unless they are only the zeros that stand in for a silent leader."""
         if self.leader_is_silent:
             return None
-        if isinstance(self.counts, Unknown):  # A classic queue's zeros are its own, however late.
+        if isinstance(self.counts, Unknown):  # A classic queue's zeros are real, even if late.
             return Counts(0, 0) if isinstance(self.counts.error, SilentLeader) else None
         return self.counts
 
     @property
     def counts_standbys(self) -> bool:
-        """Whether any source shows a standby that is no worker."""
+        """Whether we would see a standby that is not a sacctl worker."""
         is_counted = self.queue.type == "classic" and self.live is not None
         return is_counted or self.statistics.rows is not None

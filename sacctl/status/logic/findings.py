@@ -1,4 +1,4 @@
-"""What is wrong with a queue now, each with a stable code and a fix."""
+"""Finds what is wrong with a queue or its migration. Each finding has a stable code and a fix."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -35,7 +35,59 @@ from sacctl.status.logic.status import BLOCKED, Consumer, Status
 _AGAIN = "  # one at a time: run status again for the next"
 
 
-def migration_findings(evidence: Evidence) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class Limits:
+    min_standbys: int = 1
+    max_backlog: int | None = None
+    stuck_after: float = 60.0
+    ignored: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for code in self.ignored:
+            if code not in CODES:
+                known = suggestion(code, CODES) or "For the codes, see: sacctl docs findings"
+                raise BadUsage(f"--ignore: no finding has the code '{code}'", known)
+
+    @property
+    def minds_stalls(self) -> bool:
+        return "stuck" not in self.ignored
+
+
+def diagnose(
+    evidence: Evidence, role: Role, status: Status, flapping: str | None, limits: Limits
+) -> list[Finding]:
+    findings = list(_broker(evidence))
+    if not evidence.queue.is_stream:
+        findings += [*_migration_findings(evidence), *hazards(evidence.behaviour)]
+        findings += held_findings(evidence, status, limits.stuck_after)
+    if status.state == "not-sac":
+        findings.append(_not_sac(evidence))
+    elif not (evidence.statistics.is_down or evidence.queue.holds_for):
+        if kept_out := _kept_out(evidence):  # Do not advise more workers: they could not join.
+            findings.append(kept_out)
+        elif evidence.needs_consumer:
+            findings += _role(evidence, role, status)
+            findings += _flapping(flapping)
+            findings += _standbys(evidence, status, limits)
+        findings += _consumers(evidence, status)
+        findings += _workers(evidence, status)
+        if not any(each.code == "message-priority" for each in findings):
+            findings += _mixed_priorities(evidence)
+        findings += stall_findings(evidence, status, limits.stuck_after)
+        findings += _backlog(evidence, replace(status, findings=findings), limits)
+    return ranked(findings, limits)
+
+
+def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
+    """The findings, worst first, without those that the user ignores."""
+    wanted = [finding for finding in findings if finding.code not in limits.ignored]
+    by_policy = [each for each in wanted if isinstance(each.fix, PolicyFix)]
+    if len({each.fix for each in by_policy}) > 1:  # Each policy would replace the last.
+        wanted = [replace(f, fix=f.fix + _AGAIN) if f in by_policy else f for f in wanted]
+    return sorted(wanted, key=lambda finding: -finding.gravity)
+
+
+def _migration_findings(evidence: Evidence) -> Iterator[Finding]:
     migrations = evidence.known_migrations
     if migrations.unfinished:
         yield _unfinished(migrations.unfinished, evidence.queue)
@@ -82,58 +134,6 @@ def _old_queue(predecessor: Predecessor, queue: Queue) -> Finding:
     delete = command("delete", queue, name=old)
     fix = f"once even your rarest publisher has run, delete it: {delete}"
     return Finding("old-queue", "note", message, advice(fix))
-
-
-@dataclass(frozen=True)
-class Limits:
-    min_standbys: int = 1
-    max_backlog: int | None = None
-    stuck_after: float = 60.0
-    ignored: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        for code in self.ignored:
-            if code not in CODES:
-                known = suggestion(code, CODES) or "For the codes, see: sacctl docs findings"
-                raise BadUsage(f"--ignore: no finding has the code '{code}'", known)
-
-    @property
-    def minds_stalls(self) -> bool:
-        return "stuck" not in self.ignored
-
-
-def diagnose(
-    evidence: Evidence, role: Role, status: Status, flapping: str | None, limits: Limits
-) -> list[Finding]:
-    findings = list(_broker(evidence))
-    if not evidence.queue.is_stream:
-        findings += [*migration_findings(evidence), *hazards(evidence.behaviour)]
-        findings += held_findings(evidence, status, limits.stuck_after)
-    if status.state == "not-sac":
-        findings.append(_not_sac(evidence))
-    elif not (evidence.statistics.is_down or evidence.queue.holds_for):
-        if kept_out := _kept_out(evidence):  # More workers would only stay out too.
-            findings.append(kept_out)
-        elif evidence.needs_consumer:
-            findings += _role(evidence, role, status)
-            findings += _flapping(flapping)
-            findings += _standbys(evidence, status, limits)
-        findings += _consumers(evidence, status)
-        findings += _workers(evidence, status)
-        if not any(each.code == "message-priority" for each in findings):
-            findings += _mixed_priorities(evidence)
-        findings += stall_findings(evidence, status, limits.stuck_after)
-        findings += _backlog(evidence, replace(status, findings=findings), limits)
-    return ranked(findings, limits)
-
-
-def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
-    """The findings, worst first, without those that the user ignores."""
-    wanted = [finding for finding in findings if finding.code not in limits.ignored]
-    by_policy = [each for each in wanted if isinstance(each.fix, PolicyFix)]
-    if len({each.fix for each in by_policy}) > 1:  # Each would undo the others.
-        wanted = [replace(f, fix=f.fix + _AGAIN) if f in by_policy else f for f in wanted]
-    return sorted(wanted, key=lambda finding: -finding.gravity)
 
 
 def _not_sac(evidence: Evidence) -> Finding:

@@ -12,7 +12,7 @@ from sacctl.status.logic.status import Consumer, Status, by_number
 
 
 class Share(msgspec.Struct):
-    """What one worker, or one connection of another library, holds of a group."""
+    """The partitions on which one worker, or one connection of another library, is active."""
 
     name: str
     host: str | None
@@ -58,13 +58,13 @@ def group_status(partitions: list[Status]) -> GroupStatus:
         Share(
             consumer.name,
             consumer.host,
-            sorted((status.name for status in held), key=by_number),
-            total([status.ready for status in held]),
+            sorted((status.name for status in queues), key=by_number),
+            total([status.ready for status in queues]),
             None if consumer.worker_id else consumer.connection_name,
             consumer.standing,
             f"{consumer.kind} consumers" if consumer.kind else consumer.process_label,
         )
-        for consumer, held in _holders(partitions)
+        for consumer, queues in _owners(partitions)
     ]
     shares.sort(key=lambda share: share.label)
     first, ready = partitions[0], total([status.ready for status in partitions])
@@ -73,16 +73,16 @@ def group_status(partitions: list[Status]) -> GroupStatus:
     return GroupStatus(first.group or "", first.vhost, len(partitions), ready, skew, shares)
 
 
-def _holders(partitions: list[Status]) -> list[tuple[Consumer, list[Status]]]:
-    held: dict[str, tuple[Consumer, list[Status]]] = {}
+def _owners(partitions: list[Status]) -> list[tuple[Consumer, list[Status]]]:
+    owned: dict[str, tuple[Consumer, list[Status]]] = {}
     for status in partitions:
         for consumer in status.consumers:
             # Consumers with no channel cannot be told apart, so they count as one share.
             who = consumer.worker_id or consumer.connection or consumer.kind or consumer.tag
-            _, queues = held.setdefault(who, (consumer, []))
+            _, queues = owned.setdefault(who, (consumer, []))
             if consumer is status.active:
                 queues.append(status)
-    return list(held.values())
+    return list(owned.values())
 
 
 def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Finding]:
@@ -105,8 +105,8 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
         yield Finding("unstable-hash", "warning", message, fix)
     if len(partitions) < count:
         return
-    holders = _holders(partitions)
-    for worker in (consumer for consumer, _ in holders if consumer.standing == "aside"):
+    owners = _owners(partitions)
+    for worker in (consumer for consumer, _ in owners if consumer.standing == "aside"):
         message = (
             f"{worker.name} was emptied by a handover, "
             "and takes partitions only if no other worker can"
@@ -114,12 +114,12 @@ def group_findings(first: Evidence, partitions: list[Status]) -> Iterator[Findin
         fix = command("rebalance", queue, f"--include={worker.name}", name=group)
         yield Finding("worker-aside", "note", message, fix)
     # Workers balance by themselves. The broker leaves everything with whoever came first.
-    if all(status.active for status in partitions) and not all(c.worker_id for c, _ in holders):
-        holders = [(c, held) for c, held in holders if c.standing in (None, "regular")]
-        busiest, most = max(holders, key=lambda pair: len(pair[1]))
-        fewest = min(len(queues) for _, queues in holders)
-        if all(c.connection for c, _ in holders) and len(most) > 1 + fewest:
-            others = counted(len(holders) - 1, "other connection")
+    if all(status.active for status in partitions) and not all(c.worker_id for c, _ in owners):
+        owners = [(c, queues) for c, queues in owners if c.standing in (None, "regular")]
+        busiest, most = max(owners, key=lambda pair: len(pair[1]))
+        fewest = min(len(queues) for _, queues in owners)
+        if all(c.connection for c, _ in owners) and len(most) > 1 + fewest:
+            others = counted(len(owners) - 1, "other connection")
             message = (
                 f"{busiest.process_label} holds {len(most)} of {count} partitions, beside {others}"
             )

@@ -1,4 +1,4 @@
-"""A queue's held messages, by a worker's word or the broker's, and the findings about them."""
+"""A queue's held messages, as its workers or the broker report them, and findings about them."""
 
 from collections.abc import Iterator
 
@@ -16,14 +16,14 @@ from sacctl.status.logic.progress import ADD_HOLD, could_hold, cut_off
 from sacctl.status.logic.status import Consumer, Held, Status
 
 TIME_TO_READ = 3.0
-"""How long to wait for word from a worker that has just got `QUEUE.held`, or just emptied it."""
-SECOND_LOOK = 0.1
+"""How long to wait for a worker that has just begun to read `QUEUE.held`, or just emptied it."""
+_SECOND_LOOK = 0.1
 _DEPLOY = "deploy the fix"
 _IS_MARKED = "the queue is marked as having held keys"
 
 
 def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
-    """None only if surely nothing is held."""
+    """Return what is or may be held, or None if it is certain that nothing is."""
     told = [(report, keys) for report, keys in holders(evidence) if keys.is_known]
     # A worker that reports no keys may have looked long ago, so only the mark can say "none".
     if readers := [(report, keys) for report, keys in told if keys.keys or keys.loss]:
@@ -35,7 +35,7 @@ def held_of(evidence: Evidence, active: Consumer | None) -> Held | None:
         why = "sacctl cannot read the exchange that marks a queue with held keys"
         return None if evidence.held_queue.exists is False else Held(doubt=why)
     if not marked:
-        # Copies outlast a mark that somebody has deleted, and the next reader goes by them.
+        # If somebody has deleted the mark, the next worker to read the copies still holds them.
         is_unread = copies and not holders(evidence) and not _has_reader(evidence)
         doubt = f"'{name}' has messages, but the queue is not marked as having held keys"
         return Held(doubt=doubt) if is_unread else None
@@ -78,8 +78,9 @@ def state_of(held: HeldKey) -> str:
 
 
 def may_be_told_soon(evidence: Evidence, held: Held | None) -> bool:
+    """Whether it is worth another look to learn what is held."""
     if held and held.loss and held.doubt:  # A worker may have tidied up between two of our reads.
-        return evidence.looked < SECOND_LOOK
+        return evidence.looked < _SECOND_LOOK
     is_untold = held is not None and held.key_count is None and bool(holders(evidence))
     return is_untold and evidence.looked < TIME_TO_READ
 
@@ -195,7 +196,7 @@ def _lost(evidence: Evidence, status: Status, loss: Loss) -> Finding:
 
 
 def _way_to_resume(evidence: Evidence, status: Status, key: str | None) -> str:
-    """`key` is a held one that can be typed into a command, if there is any."""
+    """`key` is a held key that can be typed into a command, or None if there is none."""
     queue, resume = evidence.queue, f"{_DEPLOY}, and they resume by themselves"
     peek = command("peek", queue, *([f"--held={key}"] if key else ["--held", "KEY"]))
     if status.consumers and isinstance(evidence.behaviour.delivery_limit, int):
@@ -212,11 +213,11 @@ def _way_to_resume(evidence: Evidence, status: Status, key: str | None) -> str:
 
 def _losing(evidence: Evidence, status: Status) -> Finding | None:
     """A setting of `QUEUE.held` that could lose messages, unless that queue is out of use."""
-    aside = evidence.held_queue.statistics
-    if aside is None or not (status.held or aside.consumers or holders(evidence)):
+    listed = evidence.held_queue.statistics
+    if listed is None or not (status.held or listed.consumers or holders(evidence)):
         return None
-    held = Behaviour(aside.queue, evidence.broker.version)
-    return next(iter(losing_settings(held, evidence.behaviour)), None)
+    behaviour = Behaviour(listed.queue, evidence.broker.version)
+    return next(iter(losing_settings(behaviour, evidence.behaviour)), None)
 
 
 def _obstacles(
@@ -233,7 +234,7 @@ def _obstacles(
     for report, keys in holders(evidence):
         who = report.worker.name
         seat = next(each for each in report.seats if each.held_keys is keys)
-        # With a full window, every ack brings a delivery.
+        # With the prefetch used up, each ack brings a delivery, so no delivery means no ack.
         is_full = 0 < (report.prefetch or 0) <= seat.unacked and not seat.in_hand
         blocked_for = (seat.delivered_ago or 0) if is_full and status.ready else 0
         is_blocked = blocked_for > 0 and blocked_for >= stuck_after
@@ -268,7 +269,7 @@ def _obstacles(
 
 
 def _others_in_line(evidence: Evidence, status: Status) -> Iterator[Finding]:
-    """Findings about consumers that cannot hold. A silent worker has a finding of its own."""
+    """Findings about consumers that cannot hold keys. Silent workers are reported elsewhere."""
     passing = [c for c in status.consumers if not c.worker_id]
     if passing:
         is_passing = status.is_holding and status.active is passing[0]

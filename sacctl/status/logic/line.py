@@ -25,6 +25,7 @@ _STANDINGS: Final = {REGULAR: "regular", STANDBY: "standby", ASIDE: "aside"}
 class Candidate:
     consumer: Consumer
     flagged: bool = False
+    """Whether the API's row says that this consumer is active."""
     answer: Answer | None = None
     seat: Seat | None = None
     position: Position | None = None
@@ -38,7 +39,7 @@ class Candidate:
         return self.seat is not None and self.seat.delivered_ago is not None
 
     def flows_within(self, seconds: float) -> bool:
-        """Whether this worker holds a message, or got one within `seconds` (`ROW_LAG` at most)."""
+        """Whether this worker has an unacked message, or got one in `seconds` (at most ROW_LAG)."""
         seat = self.seat
         if seat is None or seat.delivered_ago is None:
             return False
@@ -88,7 +89,7 @@ def may_have_gone(candidate: Candidate, evidence: Evidence) -> bool:
 
 
 def survivor(doubted: list[Candidate], line: list[Candidate], counted: int) -> list[Candidate]:
-    """One row that can stand for the active consumer, when some of the `doubted` have gone.
+    """Pick the active consumer's row, if possible, when some `doubted` rows are out of date.
 
     A classic queue with consumers always has an active one. If no other row is flagged, a doubted
     row is that consumer's. Dead predecessors keep their flags, so all flagged tags have to match.

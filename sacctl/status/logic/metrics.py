@@ -42,7 +42,7 @@ def exposition(statuses: list[Status], now: float) -> str:
 
 
 def render(helps: Mapping[str, str], samples: Iterable[Sample]) -> str:
-    """Prometheus refuses a series that comes twice, so the last one stands."""
+    """Prometheus refuses a duplicate series, so only its last sample is kept."""
     series: dict[str, dict[str, float]] = {name: {} for name in helps}
     histograms = set()
     for name, labels, value in samples:

@@ -1,4 +1,4 @@
-"""Evidence in, a status out: the rule for when an answer has stood long enough."""
+"""Turns evidence into a status, and decides when it has been stable for long enough to trust."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class Observation:
     waiting_for: str | None
     """Why another look is called for."""
     due: float | None = None
-    """When the answer will have stood long enough, on the clock of `Evidence.looked`."""
+    """When the answer can be trusted if it does not change, on the clock of `Evidence.looked`."""
     may_flap: bool = False
     """Whether further looks could show that the queue's consumers keep dying."""
 
@@ -93,7 +93,7 @@ class Observer:
         if trusted_at is not None and role.active is None:
             likely = self._status(evidence, listed, role_of(evidence, listed), flapping)
         watch_for = role.watch_for if thorough or role.active is None else 0.0
-        if now < (due := max(since + role.hold_for, watch_for)):
+        if now < (due := max(since + role.stable_for, watch_for)):
             role, trusted_at = Role(waiting_for=role.waiting_for), due
             status = self._status(evidence, line, role, flapping)
         if status.state == "unconfirmed":
@@ -133,7 +133,7 @@ class Observer:
         held = held_of(evidence, active)
         held_doubts = [f"whether messages are held: {held.doubt}"] if held and held.doubt else []
         if held and not held.doubt and successor and successor.consumer.holds is False:
-            successor = None  # It would leave again at once.
+            successor = None  # Without --hold it would give up the role at once.
         status = Status(
             name=queue.name,
             vhost=queue.vhost,
@@ -221,7 +221,7 @@ def _backlog(evidence: Evidence, role: Role) -> tuple[int | None, int | None]:
     if statistics.counts_are_live:
         return ready, unacked
     # Once the statistics have caught up with an idle worker, they also count what a cancelled
-    # consumer still holds.
+    # consumer has left unacked.
     if seat and (seat.unacked or (seat.delivered_ago or 0) < TAG_LAG or not unacked):
         return ready, seat.unacked
     return ready, None if role.state == "no-consumers" and unacked else unacked

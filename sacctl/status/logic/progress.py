@@ -12,23 +12,23 @@ from sacctl.rabbit.statistics import SAMPLE_INTERVAL, Series
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.status import BLOCKED, UNSERVED, Consumer, Status
 
-LONGEST_INTERVAL = 300
-"""The longest `collect_statistics_interval`, in seconds, at which a stall is told from silence."""
+_LONGEST_INTERVAL = 300
+"""The longest `collect_statistics_interval` that we allow for, in seconds."""
 LONGEST_PAUSE = 330
 """The longest pause between a crashing consumer's starts. Kubernetes waits up to five minutes."""
-FEWEST_CRASHES = 3
-"""A failover and a `peek` after it already redeliver twice."""
+_FEWEST_CRASHES = 3
+"""Two redeliveries are not enough, as a failover and a `peek` after it cause that many."""
 _SLACK = 2 * SAMPLE_INTERVAL
 """Two figures of one moment can be sampled this far apart."""
 ADD_HOLD = "restart the workers with --hold, so that this key waits aside and the others go on"
 _CELERY_TAG = re.compile("None[0-9]+")
 _ON_PURPOSE = ". It may hang, or wait on purpose, as Celery does for a task's countdown or eta"
-_MEND = "mend what makes the handler fail, and the worker goes on by itself"
+_FIX_HANDLER = "mend what makes the handler fail, and the worker goes on by itself"
 _SEE_ITS_LOG = advice("see in its log what it waits for. If it hangs, restart it")
 
 
 def stalled_for(evidence: Evidence) -> float | None:
-    """For how long messages have been out with no ack. None unless the statistics show it."""
+    """For how long nothing delivered has been acked. None unless the statistics show it."""
     statistics, trends = evidence.statistics, evidence.statistics.trends
     if not (evidence.broker.keeps_rates and trends.unacked.samples and trends.deliveries.samples):
         return None
@@ -47,7 +47,7 @@ def stalled_for(evidence: Evidence) -> float | None:
     since = max(since, _last_settled(evidence))
     if not is_redelivering(evidence):  # A successor's clock starts with its first delivery.
         since = max([since, *_changes_after(trends.redeliveries, since)])
-    if end - since > LONGEST_INTERVAL:
+    if end - since > _LONGEST_INTERVAL:
         return end - since
     if evidence.queue.type == "classic":  # A classic queue reports as often as a channel does.
         has_reported = statistics.is_idle or len(_changes_after(trends.revisions, since)) >= 2
@@ -55,7 +55,7 @@ def stalled_for(evidence: Evidence) -> float | None:
     counters = trends.publishes, trends.redeliveries
     if any(len(_changes_after(each, since)) >= 2 for each in counters):
         return end - since
-    # A quorum queue reports its length by its own clock, and that stands still without acks.
+    # A quorum queue reports its length on its own timer, and without acks it does not change.
     if _changes_after(trends.deliveries, out_since - _SLACK - 1):
         return end - max([since, *_changes_after(trends.ready, since)])
     return None
@@ -84,7 +84,7 @@ def standstill(evidence: Evidence) -> float:
 def oldest_age(evidence: Evidence, seat: Seat | None) -> float | None:
     """The oldest message's age by its `timestamp`, unless that cannot be a time in seconds."""
     timestamp = seat.oldest_timestamp if seat else evidence.statistics.head_timestamp
-    if not timestamp or evidence.time is None or timestamp > evidence.time + LONGEST_INTERVAL:
+    if not timestamp or evidence.time is None or timestamp > evidence.time + _LONGEST_INTERVAL:
         return None
     return round(max(0.0, evidence.time - timestamp), 1)
 
@@ -102,7 +102,7 @@ def is_crash_loop(evidence: Evidence) -> bool:
     # The statistics show a `park` only later, and the next message must not get the blame.
     if live and not live.consumers and live.ready < evidence.statistics.listed:
         return False
-    return len(_redeliveries_in_vain(evidence)) >= FEWEST_CRASHES
+    return len(_redeliveries_in_vain(evidence)) >= _FEWEST_CRASHES
 
 
 def _last_settled(evidence: Evidence) -> float:
@@ -152,6 +152,7 @@ def _changes_after(series: Series, moment: float) -> list[float]:
 
 
 def cut_off(evidence: Evidence, status: Status) -> str:
+    """The fix that takes the role away from a stuck consumer."""
     force = command("handover", evidence.queue, "--force")
     return force if status.live_standbys else advice(f"start a standby, and then: {force}")
 
@@ -165,30 +166,31 @@ def could_hold(evidence: Evidence, consumer: Consumer) -> bool:
 def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> Iterator[Finding]:
     if (active := status.active) is None:
         return
-    if held := active.in_hand:
-        if (failing := held.failing or held).last_error:
+    if oldest := active.in_hand:
+        if (failing := oldest.failing or oldest).last_error:
             message = (
                 f"{active.name} is on attempt {failing.attempt} of {failing.label}, "
                 f"for {format_duration(failing.age)} now: {failing.last_error}"
             )
-            is_critical = (held if held.last_error else failing).age >= stuck_after
+            is_critical = (oldest if oldest.last_error else failing).age >= stuck_after
             is_innocent = active.trouble or failing.batch
-            way = _way_past_failure(evidence, active, held, failing)
-            fix = advice(_MEND) if is_innocent else way
+            way = _way_past_failure(evidence, active, oldest, failing)
+            fix = advice(_FIX_HANDLER) if is_innocent else way
             yield Finding("retrying", "critical" if is_critical else "warning", message, fix)
-        if held.age >= stuck_after and not held.last_error:
-            message = f"{active.name} has been on {held.label} for {format_duration(held.age)}"
+        if oldest.age >= stuck_after and not oldest.last_error:
+            message = f"{active.name} has been on {oldest.label} for {format_duration(oldest.age)}"
             yield Finding("stuck", "critical", message, cut_off(evidence, status))
     elif active.channel and not (active.answers or active.auto_ack):
         yield from _by_statistics(evidence, status, active, stuck_after)
 
 
-def _way_past_failure(evidence: Evidence, active: Consumer, held: InHand, failing: InHand) -> str:
+def _way_past_failure(evidence: Evidence, active: Consumer, oldest: InHand, failing: InHand) -> str:
     """Parking skips a message, so it is the fix only if other messages succeed meanwhile."""
     may_hold = could_hold(evidence, active)
     park = command("park", evidence.queue, f"--id={failing.identity}")
-    if not failing.fails_alone and (held.failures or 0) > 1:
-        return advice(f"{held.failures:,} messages fail, so look at what they share: {_MEND}")
+    if not failing.fails_alone and (oldest.failures or 0) > 1:
+        way = f"{oldest.failures:,} messages fail, so look at what they share: {_FIX_HANDLER}"
+        return advice(way)
     if isinstance(evidence.behaviour.delivery_limit, int):  # `park` refuses there.
         way = f"restart the workers with {PARKING_OPTIONS}"
     elif not failing.is_head:
@@ -197,7 +199,7 @@ def _way_past_failure(evidence: Evidence, active: Consumer, held: InHand, failin
         return f"{park}  # or mend the handler"
     else:
         way = f"run `{park}`"
-    first = f"{ADD_HOLD}; then {_MEND}" if may_hold else _MEND
+    first = f"{ADD_HOLD}; then {_FIX_HANDLER}" if may_hold else _FIX_HANDLER
     when = "To skip it instead" if failing.fails_alone else "Only if the message itself is bad"
     return advice(f"{first}. {when}, {way}")
 

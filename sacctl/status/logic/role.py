@@ -1,4 +1,4 @@
-"""Decides who is active, from evidence that lags and can contradict itself."""
+"""Decides who is active on a queue or in a stream's group, from late and conflicting evidence."""
 
 from dataclasses import dataclass, replace
 
@@ -10,8 +10,8 @@ from sacctl.status.logic.status import QueueState
 
 _AN_ACTIVE_ONE = "the API to show an active consumer"
 _JUST_NOW = 0.04
-NEW_CONSUMER = "the API to list any new consumer"
-REMEMBERED_FOR = 3600.0
+_NEW_CONSUMER = "the API to list any new consumer"
+_GROUP_KEPT = 3600.0
 """RabbitMQ forgets a group with its last consumer. A long watch reports it for this long."""
 
 
@@ -24,9 +24,9 @@ class Role:
     active: Candidate | None = None
     waiting_for: str | None = None
     watch_for: float = 0.0
-    """Seconds from the first look, so that a consumer that joined just before it gets listed."""
-    hold_for: float = 0.0
-    """Seconds for which this answer has to stand, so that a wrong one has time to change."""
+    """How long to go on after the first look, so that the API lists a consumer that just joined."""
+    stable_for: float = 0.0
+    """How long this answer has to stay the same, so that a wrong one has time to change."""
     is_final: bool = False
     """Whether it is pointless to look again for a confirmation."""
     preempted_by: Candidate | None = None
@@ -65,11 +65,11 @@ def _of_empty(evidence: Evidence) -> Role:
     if live and not live.consumers:
         if evidence.askable:
             why = "a worker that is about to subscribe"
-            return Role("no-consumers", "live count", waiting_for=why, hold_for=ROW_LAG)
+            return Role("no-consumers", "live count", waiting_for=why, stable_for=ROW_LAG)
         return Role("no-consumers", "live count")
     if live or statistics.rows is None or statistics.consumers != 0 or statistics.ready is None:
         return Role(waiting_for=_listing(evidence), is_final=bool(evidence.no_api))
-    return Role("no-consumers", "statistics", waiting_for=NEW_CONSUMER, watch_for=ROW_LAG)
+    return Role("no-consumers", "statistics", waiting_for=_NEW_CONSUMER, watch_for=ROW_LAG)
 
 
 def _listing(evidence: Evidence) -> str:
@@ -89,7 +89,7 @@ def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
     if can_preempt and rival.consumer.priority > active.consumer.priority:
         why = f"{rival.consumer.label} to pre-empt"
         return Role(
-            waiting_for=why, hold_for=TAG_LAG, is_final=True, preempted_by=rival, holder=active
+            waiting_for=why, stable_for=TAG_LAG, is_final=True, preempted_by=rival, holder=active
         )
     listed = {candidate.consumer.worker_id for candidate in line}
     unheard = evidence.answers is None and any(w.id not in listed for w in evidence.askable)
@@ -98,7 +98,7 @@ def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
         and not active.flows_within(evidence.watched)
         and (can_preempt or unlisted(evidence, line) or unheard)
     ):
-        return replace(role, watch_for=ROW_LAG, waiting_for=role.waiting_for or NEW_CONSUMER)
+        return replace(role, watch_for=ROW_LAG, waiting_for=role.waiting_for or _NEW_CONSUMER)
     return role
 
 
@@ -143,7 +143,7 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
                 "the API to list any consumer with a higher priority, "
                 "which may have pre-empted this one"
             )
-            return Role("active", "statistics", agreed[0], why, hold_for=TAG_LAG)
+            return Role("active", "statistics", agreed[0], why, stable_for=TAG_LAG)
         return Role("active", "statistics", agreed[0])
     tagged = any(candidate.consumer.tag == tag for candidate in line)
     # On 4.0, a pre-empted consumer that nacks its last message leaves the role with nobody.
@@ -154,19 +154,19 @@ def _by_statistics(evidence: Evidence, line: list[Candidate]) -> Role:
     if tag and is_unexplained and evidence.behaviour.leaves_ghosts:  # Its row goes within minutes.
         return _behind_ghost(evidence, tag, TAG_LAG)
     return Role(
-        "no-active", "statistics", waiting_for=_AN_ACTIVE_ONE, hold_for=TAG_LAG, holder=holder
+        "no-active", "statistics", waiting_for=_AN_ACTIVE_ONE, stable_for=TAG_LAG, holder=holder
     )
 
 
-def _behind_ghost(evidence: Evidence, name: str, hold_for: float) -> Role:
+def _behind_ghost(evidence: Evidence, name: str, lag: float) -> Role:
     """The API can lack a connection for other reasons, so messages have to be seen waiting."""
     if standstill(evidence) < TAG_LAG:
         return Role(waiting_for=f"the API to show the connection of {name}")
-    return Role("no-active", "statistics", None, _AN_ACTIVE_ONE, hold_for=hold_for, is_wedged=True)
+    return Role("no-active", "statistics", None, _AN_ACTIVE_ONE, stable_for=lag, is_wedged=True)
 
 
 def _may_be_ghost(evidence: Evidence, candidate: Candidate) -> bool:
-    """A ghost has gone but stays in line. Its row has no connection; a new row soon gets one."""
+    """A ghost is a dead consumer that the queue keeps. Like a new one, it shows no connection."""
     should_have_one = not candidate.consumer.has_no_channel
     return evidence.behaviour.leaves_ghosts and should_have_one and not candidate.has_connection
 
@@ -178,12 +178,12 @@ class StreamGroups:
         self._last_seen: dict[tuple[str, str], dict[str, float]] = {}
 
     def split(self, looks: list[Evidence]) -> list[Evidence]:
-        """Gives each group its own evidence, with only its own consumers."""
+        """Give each group its own evidence, with only its own consumers."""
         latest = max((each.time or 0 for each in looks), default=0)
         self._last_seen = {
             stream: recent
             for stream, groups in self._last_seen.items()
-            if (recent := {name: at for name, at in groups.items() if latest - at < REMEMBERED_FOR})
+            if (recent := {name: at for name, at in groups.items() if latest - at < _GROUP_KEPT})
         }
         split: list[Evidence] = []
         for evidence in looks:
@@ -212,14 +212,14 @@ def stream_role(evidence: Evidence, line: list[Candidate]) -> Role:
         why = "the API does not help" if evidence.no_api else "the broker's statistics are off"
         return Role(waiting_for=f"a list of the stream's consumers, as {why}", is_final=True)
     if not line:
-        return Role("no-consumers", "statistics", waiting_for=NEW_CONSUMER, hold_for=ROW_LAG)
+        return Role("no-consumers", "statistics", waiting_for=_NEW_CONSUMER, stable_for=ROW_LAG)
     if evidence.consumer_group is None:
-        return Role("not-sac", "statistics", waiting_for=NEW_CONSUMER, hold_for=ROW_LAG)
+        return Role("not-sac", "statistics", waiting_for=_NEW_CONSUMER, stable_for=ROW_LAG)
     flagged = [each for each in line if each.flagged]
     # A successor's flag is as late as its statistics, so a missing flag proves nothing.
     if len(flagged) != 1 or not flagged[0].has_connection:
         return Role(waiting_for="the API to show one active consumer")
     if any(row.is_of_super_stream for row in rows):
         why = "the roles to settle, as a super stream moves partitions to new consumers"
-        return Role("active", "statistics", flagged[0], why, hold_for=TAG_LAG)
+        return Role("active", "statistics", flagged[0], why, stable_for=TAG_LAG)
     return Role("active", "statistics", flagged[0])

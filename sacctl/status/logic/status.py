@@ -15,7 +15,7 @@ QueueState = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-
 UNSERVED = "no-consumers", "no-active"
 """The states in which it is known that no consumer is active."""
 BLOCKED = "retrying", "stuck", "crash-loop"
-"""The codes of the findings which mean that a queue's head holds up the rest."""
+"""The codes of the findings which mean that a queue's first message blocks the rest."""
 
 
 class Consumer(msgspec.Struct, frozen=True):

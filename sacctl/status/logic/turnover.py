@@ -13,11 +13,11 @@ from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.line import Candidate
 from sacctl.status.logic.progress import LONGEST_PAUSE
 
-FEWEST = 5
-FEWEST_UNSEEN = 8
-"""Higher than `FEWEST`, as one look cannot know how many consumers there were before a deploy."""
-JUST_CONNECTED = 45.0
-WATCH_FOR = 12.0
+_FEWEST_DEATHS = 5
+_FEWEST_INFERRED = 8
+"""Deaths inferred from statistics need more, as we do not know how many consumers were deployed."""
+_JUST_CONNECTED = 45.0
+_WATCH_FOR = 12.0
 """How long a single look goes on when only watching can tell a crash from a deploy."""
 _LEAST_CALM = 30.0
 
@@ -55,7 +55,7 @@ class Turnover:
         if joined:
             closings = len(evidence.closings.changes) if evidence.closings else 0
             closes_often = closings >= _beyond_deploys(len(line))
-            self._were_all_new = closes_often and were_just_replaced(evidence, line)
+            self._were_all_new = closes_often and _were_just_replaced(evidence, line)
 
     def sign(self, evidence: Evidence, line: list[Candidate]) -> str | None:
         """Describe the evidence that consumers keep dying, or return None if there is none."""
@@ -69,7 +69,7 @@ class Turnover:
             return None
         closings = [at for at, _ in evidence.closings.changes]
         both = [at for at in takeovers if any(abs(at - c) <= SAMPLE_INTERVAL for c in closings)]
-        if len(both) < max(enough, FEWEST_UNSEEN):
+        if len(both) < max(enough, _FEWEST_INFERRED):
             return None
         span = format_duration(_broker_time(evidence) - both[0])
         return (
@@ -78,37 +78,37 @@ class Turnover:
         )
 
     def is_worth_watching(self, evidence: Evidence) -> bool:
-        """A consumer that dies with no message in hand leaves no trace on its queue."""
-        return self._were_all_new and evidence.looked < WATCH_FOR
+        """Only watching shows a consumer that dies with nothing unacked, as it leaves no trace."""
+        return self._were_all_new and evidence.looked < _WATCH_FOR
 
 
 def needs_closings(evidence: Evidence, line: list[Candidate]) -> bool:
     """Whether it is worth asking the broker when its connections closed."""
-    return were_just_replaced(evidence, line) or bool(_takeovers(evidence, line))
+    return _were_just_replaced(evidence, line) or bool(_takeovers(evidence, line))
 
 
 def is_hidden(evidence: Evidence, line: list[Candidate]) -> bool:
     """Whether the queue keeps redelivering, and its consumers' ages cannot be read."""
     ages = (_age(each, evidence) for each in _regulars(line) if each.has_connection)
-    return len(_redeliveries(evidence)) >= FEWEST_UNSEEN and None in ages
+    return len(_redeliveries(evidence)) >= _FEWEST_INFERRED and None in ages
 
 
-def were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
+def _were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
     """Whether all consumers are new, while the queue is not."""
     oldest, reports = _oldest(evidence, line), evidence.statistics.trends.revisions.changes
-    if oldest is None or oldest > JUST_CONNECTED or not reports:
+    if oldest is None or oldest > _JUST_CONNECTED or not reports:
         return False
     return _broker_time(evidence) - reports[0][0] > oldest + _LEAST_CALM
 
 
 def _takeovers(evidence: Evidence, line: list[Candidate]) -> list[float]:
-    """When the queue redelivered, if a consumer's end can have been the cause each time.
+    """When the queue redelivered, if a failover can have been the cause each time.
 
     A consumer that is still here can only have seen those ahead of it go. More redeliveries than
     that in its lifetime are requeues.
     """
     times = _redeliveries(evidence)
-    if len(times) < FEWEST_UNSEEN or (oldest := _oldest(evidence, line)) is None:
+    if len(times) < _FEWEST_INFERRED or (oldest := _oldest(evidence, line)) is None:
         return []
     connected = _broker_time(evidence) - oldest
     in_its_lifetime = sum(at > connected + SAMPLE_INTERVAL for at in times)
@@ -123,7 +123,7 @@ def _redeliveries(evidence: Evidence) -> list[float]:
 
 def _beyond_deploys(consumers: int) -> int:
     """More failovers than a rolling deploy and its rollback cause."""
-    return max(FEWEST, 2 * consumers + 1)
+    return max(_FEWEST_DEATHS, 2 * consumers + 1)
 
 
 def _goes_on(times: list[float], now: float) -> bool:
