@@ -4,7 +4,6 @@ import asyncio
 import signal
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
 
 from sacctl.base.errors import CannotTell
 from sacctl.drill.conduct import TheirDeclaration
@@ -12,6 +11,7 @@ from sacctl.drill.member import Member, SeenAttempt, Testbed
 from sacctl.drill.plain_consumer import PlainConsumer
 from sacctl.drill.sacctl_worker import SacctlWorker
 from sacctl.drill.user_consumer import UserConsumer
+from sacctl.host.loop import within
 
 BUSY_WITHIN = 0.25
 
@@ -151,11 +151,7 @@ class Crew:
             member.signal(signal.SIGTERM)
             for relay in member.relays:
                 relay.mend()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(3):
-                for member in self.members:
-                    if member.child:
-                        await member.child.wait()
+        await within(3, asyncio.gather(*(each.child.wait() for each in self.members if each.child)))
         for member in self.members:
             member.group.kill()
             member.close_ports()

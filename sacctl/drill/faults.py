@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed, last_words
 from sacctl.drill.sandbox.run import NodeAction, order_nodes
+from sacctl.host.clock import polling
 from sacctl.host.processes import ProcessGroup, describe_exit
 from sacctl.status.survey import PATIENCE
 
@@ -179,10 +180,9 @@ class Peek:
         A peek's startup is too slow and uneven to time anything by. But it prints its plan
         just before it acts, which is also where it would wait for an operator's word.
         """
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PEEK_PATIENCE):
-                while self._child.status is None and not self._stderr.stat().st_size:
-                    await asyncio.sleep(0.002)
+        async for _ in polling(PEEK_PATIENCE, 0.002):
+            if self._child.status is not None or self._stderr.stat().st_size:
+                break
         if seconds < 0:
             self._child.signal(signal.SIGSTOP)
             asyncio.get_running_loop().call_later(-seconds, self._child.signal, signal.SIGCONT)

@@ -29,17 +29,19 @@ def _keys_for_handlers(setup: Setup) -> int:
 
 class Feeder:
     def __init__(self, testbed: Testbed, crew: Crew) -> None:
-        target, run = testbed.target, testbed.run
-        self.confirmed, self._holds = 0, testbed.setup.hold
+        self._testbed, self._crew = testbed, crew
+        setup, target = testbed.setup, testbed.target
+        self.confirmed = 0
         self.failure: SacctlError | None = None
-        for_partitions = KEYS_PER_PARTITION * len(target.queues) * (target.is_group or self._holds)
-        self.keys = max(for_partitions, _keys_for_handlers(testbed.setup)) or None
         self.lock = asyncio.Lock()
-        """Held while publishing."""
-        self._broker, self._target, self._run, self._crew = testbed.broker, target, run, crew
-        self._messages = numbered(run, sys.maxsize, self.keys, open_ended=True)
-        self._least = max(SMALLEST_BACKLOG, 3 * testbed.setup.window * len(target.queues))
-        self._gateway = Gateway(self._broker)
+        """Taken while publishing."""
+        for_partitions = KEYS_PER_PARTITION * len(target.queues) * (target.is_group or setup.hold)
+        keys = max(for_partitions, _keys_for_handlers(setup))
+        self.keys = keys or 1
+        """Messages without a key count as one key."""
+        self._messages = numbered(testbed.run, sys.maxsize, keys or None, open_ended=True)
+        self._least = max(SMALLEST_BACKLOG, 3 * setup.window * len(target.queues))
+        self._gateway = Gateway(testbed.broker)
         self._link: Link | None = None
 
     async def keep_ahead(self) -> None:
@@ -57,7 +59,7 @@ class Feeder:
                 # A consumer that acks early loses the backlog, which only later messages show.
                 if await self._has_run_dry():
                     await self.publish(self._least)
-            taken = self._crew.handled_or_held if self._holds else self._crew.handled
+            taken = self._crew.handled_or_held if self._testbed.setup.hold else self._crew.handled
             await self.publish(taken + backlog - self.confirmed)
             await asyncio.sleep(0.02)
 
@@ -66,7 +68,7 @@ class Feeder:
             try:
                 if self._link is None or self._link.failure:
                     self._link = await self._gateway.connect("sacctl drill")
-                    self._outbox = Outbox(self._target, self._run, patience=30)
+                    self._outbox = Outbox(self._testbed.target, self._testbed.run, patience=30)
                     await self._outbox.open(self._link)
                 for start in range(0, count, 1000):
                     size = min(1000, count - start)
@@ -77,11 +79,10 @@ class Feeder:
                 self.failure = failure
 
     async def _has_run_dry(self) -> bool:
+        queues = self._testbed.target.queues
         async with self.lock:
             with suppress(SacctlError):
-                counts = [
-                    await self._gateway.sure_counts(q, patience=0) for q in self._target.queues
-                ]
+                counts = [await self._gateway.sure_counts(queue, patience=0) for queue in queues]
                 return not any(each.ready for each in counts)
         return False
 

@@ -140,11 +140,6 @@ class Member(ABC):
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:
         """How many members, at least, are subscribed to every queue."""
 
-    @classmethod
-    @abstractmethod
-    def needed_in_line(cls, setup: Setup) -> int:
-        """How many members have to be in line before the next round starts."""
-
     @abstractmethod
     def start(self) -> None: ...
 
@@ -159,23 +154,21 @@ class Member(ABC):
     @abstractmethod
     def expect_fault(self, step: PlannedFault, round: int) -> None: ...
 
-    @abstractmethod
-    def finish_long_message(self) -> None: ...
+    def finish_long_message(self) -> None:  # noqa: B027
+        """Let the message end that `expect_fault` made long, if it made one."""
 
-    @abstractmethod
     async def step_aside(self) -> bool:
         """Ask the member to give up the active role. False if this kind cannot be asked."""
+        return False
 
-    @abstractmethod
-    def lose_connection(self) -> None:
-        """Note that the broker has stopped, so the member's next message is in a new turn."""
+    def lose_connection(self) -> None:  # noqa: B027
+        """Start a new turn, as the broker has stopped. A sacctl worker names its own turns."""
 
-    @abstractmethod
-    async def return_home(self) -> None:
-        """Put the member back on its preferred node, after a node has been away."""
+    async def return_home(self) -> None:  # noqa: B027
+        """Put the member back on its preferred node, if it can have moved to another."""
 
-    @abstractmethod
-    def log_unfinished(self) -> None: ...
+    def log_unfinished(self) -> None:  # noqa: B027
+        """Log the attempts that never ended. A user's consumer prints only finished ones."""
 
     @property
     def left_open(self) -> list[tuple[str, float, float]]:

@@ -44,10 +44,8 @@ async def _consume(queue: str, mode: str, prefetch: str, script_as_json: str) ->
         tls_server_name=os.environ.get("SACCTL_TLS_SERVER_NAME"),
         external="SACCTL_EXTERNAL" in os.environ,
     )
-    script, recorder = (
-        handler.Script(*json.loads(script_as_json)),
-        Recorder(queue, None, "", new_run()),
-    )
+    script = handler.Script(*json.loads(script_as_json))
+    recorder = Recorder(queue, None, "", new_run())
     trace = os.open(script.trace_file, os.O_WRONLY | os.O_APPEND)
     async with reaching(resolve(choices, Choices()), "sacctl drill") as gateway:
         intake = Intake(channel := await gateway.link.channel())

@@ -142,8 +142,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[PlannedFault
     A fault lands on a long message the first time, on short ones the second, and so on in turn.
     """
     _check_latency(setup, can_relay)
-    _check_conditions(setup)
-    _check_handling(setup)
+    _check_combinations(setup)
     if setup.mode != "sac":
         if setup.faults or setup.rounds or setup.worker or setup.partitions:
             raise BadUsage(
@@ -194,7 +193,13 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[PlannedFault
     return steps[:rounds]
 
 
-def _check_handling(setup: Setup) -> None:
+def _check_combinations(setup: Setup) -> None:
+    if setup.app_defaults and (setup.partitions or setup.mode != "sac"):
+        cause = "--app-defaults is for a single SAC queue"
+        raise BadUsage(cause, "Leave out --partitions, --mode and --compare.")
+    if setup.fail_for and (setup.worker or setup.mode != "sac" or setup.rounds == 0):
+        cause = "--fail-for makes sacctl's own workers fail on a message in each round"
+        raise BadUsage(cause, "Leave out --worker, --mode, --compare and --rounds 0.")
     for name in "parallel", "batch", "warm", "post", "hold":
         if getattr(setup, name) and (setup.worker or setup.mode != "sac"):
             cause = f"--{name} is for sacctl's own workers on a SAC queue"
@@ -203,15 +208,6 @@ def _check_handling(setup: Setup) -> None:
         raise BadUsage("--hold makes keys fail in each round", "Leave out --rounds 0.")
     if setup.warm and setup.post:
         raise BadUsage("--warm is for stream handlers, and --post has none", "Leave one out.")
-
-
-def _check_conditions(setup: Setup) -> None:
-    if setup.app_defaults and (setup.partitions or setup.mode != "sac"):
-        cause = "--app-defaults is for a single SAC queue"
-        raise BadUsage(cause, "Leave out --partitions, --mode and --compare.")
-    if setup.fail_for and (setup.worker or setup.mode != "sac" or setup.rounds == 0):
-        cause = "--fail-for makes sacctl's own workers fail on a message in each round"
-        raise BadUsage(cause, "Leave out --worker, --mode, --compare and --rounds 0.")
 
 
 def _check_latency(setup: Setup, can_relay: bool) -> None:

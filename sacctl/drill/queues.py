@@ -148,14 +148,9 @@ async def _times_out(gateway: Gateway, queue: str, patience: float) -> bool:
     return True
 
 
-class NotLifted(CannotTell):
-    """The workers are out of the line for good, so all that they have not handled is queued.
-
-    Workers stay out of the line when a failing message nears that limit, until a policy lifts it.
-    """
-
-
 class LimitLifter:
+    """Lifts the delivery limit by policy, once workers unsubscribe because a message nears it."""
+
     def __init__(self, testbed: Testbed, crew: Crew, evidence: Evidence) -> None:
         limit = evidence.behaviour.delivery_limit if testbed.setup.app_defaults else None
         if testbed.declared:
@@ -174,7 +169,8 @@ class LimitLifter:
         self.returns = limit
         """How many returns a message survives. None if there is no limit, or it was lifted."""
         self.is_lifted = self._may_have_policy = False
-        self.failure: NotLifted | None = None
+        self.failure: CannotTell | None = None
+        """If set, the workers have stopped for good, so all that is unhandled must be queued."""
         self._testbed, self._crew, self._queue = testbed, crew, evidence.queue
 
     async def lift_when_workers_stop(self) -> None:
@@ -211,6 +207,6 @@ class LimitLifter:
             await put(queue.vhost, f"^{re.escape(queue.name)}$", policy)
         except BrokerError as error:
             cause = "the workers stopped short of the delivery limit, and no policy could lift it"
-            self.failure = NotLifted(f"{cause} ({error.cause})")
+            self.failure = CannotTell(f"{cause} ({error.cause})")
         else:
             self.returns, self.is_lifted = None, True

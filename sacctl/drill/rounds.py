@@ -5,7 +5,6 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from math import inf
 
 from sacctl.base.errors import BrokerError, CannotTell
@@ -26,6 +25,7 @@ from sacctl.host.clock import monotonic
 from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
 from sacctl.rabbit.markers import Marker
+from sacctl.status.logic.evidence import Evidence
 from sacctl.status.survey import POLL
 from sacctl.worker.logic.hold.fairness import BEHIND
 
@@ -52,38 +52,35 @@ class DeclaresItsQueue(Exception):
 
 class Rounds:
     def __init__(
-        self,
-        testbed: Testbed,
-        crew: Crew,
-        feeder: Feeder,
-        limit: LimitLifter,
-        on_progress: Callable[[Progress], None],
+        self, testbed: Testbed, evidence: Evidence, on_progress: Callable[[Progress], None]
     ) -> None:
+        self.crew = Crew(testbed)
+        self.feeder = Feeder(testbed, self.crew)
+        self.limit = LimitLifter(testbed, self.crew, evidence)
         self.played: list[Round] = []
         self.admitted = self.refused = 0
         self.purged: Purged | None = None
-        self._testbed, self._setup, self._crew, self._feeder = testbed, testbed.setup, crew, feeder
-        self._limit, self._on_progress = limit, on_progress
+        self._testbed, self._setup, self._on_progress = testbed, testbed.setup, on_progress
         self._progress = Progress()
         self._was_passed = False
         """Whether a message was handled while an earlier one still failed."""
-        self._bad = BadEvents(testbed, crew) if testbed.setup.hold else None
+        self._bad = BadEvents(testbed, self.crew) if testbed.setup.hold else None
 
     async def play(self, steps: list[PlannedFault]) -> None:
         self._progress.rounds = len(steps)
         await self._line_up(first=True)
-        self._crew.set_latency(self._setup.latency)
+        self.crew.set_latency(self._setup.latency)
         if steps:
             await self._play_under_load(steps)
         else:
-            await self._feeder.publish(self._setup.messages or LOAD_WITHOUT_FAULTS)
-        self._crew.set_latency(0)
+            await self.feeder.publish(self._setup.messages or LOAD_WITHOUT_FAULTS)
+        self.crew.set_latency(0)
         await self._drain()
         if self._bad:
             await self._until_nothing_is_held()
 
     async def _play_under_load(self, steps: list[PlannedFault]) -> None:
-        feeding = start(self._feeder.keep_ahead())
+        feeding = start(self.feeder.keep_ahead())
         try:
             for number, step in enumerate(steps, 1):
                 self._progress.round = number
@@ -91,18 +88,18 @@ class Rounds:
                 await self._until_handled("working", due)
                 await self._play(step)
                 await self._work_off_returns()
-                if self._crew.skipped or self._was_passed:
-                    self._crew.start_missing()
+                if self.crew.skipped or self._was_passed:
+                    self.crew.start_missing()
                     return  # No further round could mend the verdict.
                 await self._line_up(first=False)
             if self._bad:
                 await self._purge_held(self._bad)
         finally:
-            async with self._feeder.lock:
+            async with self.feeder.lock:
                 feeding.cancel()
 
     async def _play(self, step: PlannedFault) -> None:
-        crew, setup = self._crew, self._setup
+        crew, setup = self.crew, self._setup
         cast = await self._have_keys_held(self._bad) if self._bad else Cast()
         victim, leader_hit = await self._choose_victim(step)
         # A handover would undo the choice of a victim on, or off, the leader's node.
@@ -149,7 +146,7 @@ class Rounds:
         victim.set_latency(setup.latency)
         peek = await self._start_peek(step, held)
         this.peeked = False if peek else None
-        async with INJECTORS[step.fault](Strike(self._testbed, crew, self._feeder, victim)):
+        async with INJECTORS[step.fault](Strike(self._testbed, crew, self.feeder, victim)):
             if step.fault in ISOLATING_FAULTS:
                 # Nothing is published meanwhile, so some partitions may have no next message.
                 await self._until(stage, moves, patience + NODE_LOSS_TIMEOUT)
@@ -174,8 +171,8 @@ class Rounds:
         this.repeats = crew.repeats - repeats
 
     async def _have_keys_held(self, bad: BadEvents) -> Cast:
-        crew, keys = self._crew, self._feeder.keys or 1
-        await self._until("working", lambda: len(crew.latest_of_key) >= keys)
+        crew = self.crew
+        await self._until("working", lambda: len(crew.latest_of_key) >= self.feeder.keys)
         with suppress(_Stalled):  # Slow handlers may need longer. The drain sees that they finish.
             await self._until("recovering", lambda: crew.skipped or bad.has_keys_to_spare())
         cast, since = bad.cast(), time.time()
@@ -195,7 +192,7 @@ class Rounds:
     ) -> None:
         setup, patience = self._setup, STEP_TIMEOUT
         if by_trouble.get("slow"):  # It fills the prefetch only as the other keys are worked off.
-            patience += round(setup.window * (self._feeder.keys or 1) * (setup.work + 0.002))
+            patience += round(setup.window * self.feeder.keys * (setup.work + 0.002))
         awaited = [(key, trouble) for trouble, keys in by_trouble.items() for key in keys]
 
         def have_all_been_held() -> bool:
@@ -203,7 +200,7 @@ class Rounds:
             return not awaited
 
         try:
-            await self._until(stage, lambda: self._crew.skipped or have_all_been_held(), patience)
+            await self._until(stage, lambda: self.crew.skipped or have_all_been_held(), patience)
         except _Stalled:
             key, trouble = awaited[0]
             cause = f"the {trouble} key '{key}' was not seen held within {patience:g} s ({stage})"
@@ -211,7 +208,7 @@ class Rounds:
 
     async def _purge_held(self, bad: BadEvents) -> None:
         """See that no worker passes missing messages. Then put them back, to be judged too."""
-        crew, keys, stage = self._crew, bad.cast().held[:1], "a purge of held messages"
+        crew, keys, stage = self.crew, bad.cast().held[:1], "a purge of held messages"
         bad.spoil(keys)
         await self._until_held(bad, time.time(), "holding keys", failing=keys)
         if crew.skipped:
@@ -240,8 +237,8 @@ class Rounds:
 
     async def _end_all(self) -> None:
         """Politely, as a killed worker's last write could arrive after the purge."""
-        await asyncio.gather(*(member.end(signal.SIGTERM) for member in self._crew.members))
-        self._crew.sweep()
+        await asyncio.gather(*(member.end(signal.SIGTERM) for member in self.crew.members))
+        self.crew.sweep()
 
     async def _until_nothing_is_held(self) -> None:
         """Wait until the workers remove the held mark, as no count shows unacked messages."""
@@ -256,7 +253,7 @@ class Rounds:
 
     async def _block(self, and_return: bool) -> SeenAttempt:
         """Make the next message fail, and get its first attempt. `and_return` adds a handover."""
-        crew = self._crew
+        crew = self.crew
         crew.failed = None
         self._testbed.fail_file.touch()
         await self._until("working", lambda: crew.failed)
@@ -269,7 +266,7 @@ class Rounds:
 
     async def _unblock(self, failing: SeenAttempt) -> None:
         """Let the message go on failing for `--fail-for`, and then succeed."""
-        crew, seconds = self._crew, self._setup.fail_for or 0
+        crew, seconds = self.crew, self._setup.fail_for or 0
         crew.start_missing()
         until = monotonic() + seconds
         stage = "a message keeps failing"
@@ -289,22 +286,20 @@ class Rounds:
 
     async def _work_off_returns(self) -> None:
         """Work off returned messages, so none nears the delivery limit by meeting two rounds."""
-        crew, keys = self._crew, self._feeder.keys or 1
+        crew, setup, keys = self.crew, self._setup, self.feeder.keys
         # The user's consumer may have prefetched all that there is.
-        delivered = (
-            self._feeder.confirmed if self._setup.worker else crew.handled + self._setup.window
-        )
-        while self._limit.returns and not crew.skipped and crew.handled_in_a_row(keys) < delivered:
+        delivered = self.feeder.confirmed if setup.worker else crew.handled + setup.window
+        while self.limit.returns and not crew.skipped and crew.handled_in_a_row(keys) < delivered:
             await self._until_handled("recovering", crew.handled + 1)
         crew.recent_returns = 0
 
     async def _choose_victim(self, step: PlannedFault) -> tuple[Member, bool | None]:
         """Pick a busy worker. For a node fault, try for one on or off the leader's, as planned."""
-        crew, tries = self._crew, self._setup.workers
+        crew, tries = self.crew, self._setup.workers
         while True:
             await asyncio.sleep(step.delay)
             await self._until(
-                "working", lambda: self._feeder.confirmed > crew.handled and crew.busy()
+                "working", lambda: self.feeder.confirmed > crew.handled and crew.busy()
             )
             busy = crew.busy()
             if not busy:
@@ -318,7 +313,7 @@ class Rounds:
 
     async def _is_with_leader(self, member: Member) -> bool | None:
         testbed, names = self._testbed, (await order_nodes("describe")).nodes
-        queue = next(q for q, last in self._crew.latest.items() if last.consumer == member.name)
+        queue = next(q for q, last in self.crew.latest.items() if last.consumer == member.name)
         leader = await testbed.survey.management.leader(testbed.broker.vhost, queue)
         return names.index(leader) + 1 == member.node if leader in names else None
 
@@ -326,7 +321,7 @@ class Rounds:
         """Return the queues where the victim is on a long message. Others ran dry, or moved."""
 
         def held_up() -> set[str]:
-            attempts = self._crew.at_work(victim)
+            attempts = self.crew.at_work(victim)
             return {a.queue for a in attempts if not a.done and a.finished - a.started > 0.05}
 
         with suppress(_Stalled):
@@ -335,8 +330,10 @@ class Rounds:
 
     async def _line_up(self, first: bool) -> None:
         """Restart the workers that have ended, and wait until enough are in line."""
-        crew, setup, deadline = self._crew, self._setup, monotonic() + STEP_TIMEOUT
-        wanted, tries = setup.workers if first else crew.kind.needed_in_line(setup), 0
+        crew, setup, deadline = self.crew, self._setup, monotonic() + STEP_TIMEOUT
+        # The API is slow to list a user's consumer, so after a fault one standby is enough.
+        wanted = 2 if setup.worker and not first else setup.workers
+        tries = 0
         crew.start_missing()
         self._testbed.survey.start_over()
         while monotonic() < deadline:
@@ -366,12 +363,12 @@ class Rounds:
     async def _drain(self) -> None:
         # What has not come by now is lost or still queued, and the broker will say which.
         with suppress(_Stalled):
-            await self._until_handled("draining", self._feeder.confirmed, 10)
+            await self._until_handled("draining", self.feeder.confirmed, 10)
         await self._until_quiet()
 
     async def _until_quiet(self) -> None:
         """Wait until nothing more is handled, as an overtaken message may be the last to come."""
-        crew = self._crew
+        crew = self.crew
         while True:
             before = crew.handled + crew.repeats
             await asyncio.sleep(0.5)
@@ -380,8 +377,8 @@ class Rounds:
 
     async def _until_handled(self, stage: str, count: int, patience: float = STEP_TIMEOUT) -> None:
         """Wait until `count` messages are handled. The patience restarts with each message."""
-        while (handled := self._crew.handled) < count:
-            await self._until(stage, lambda: self._crew.handled > handled, patience)
+        while (handled := self.crew.handled) < count:
+            await self._until(stage, lambda: self.crew.handled > handled, patience)
 
     async def _until(
         self, stage: str, reached: Callable[[], object], patience: float = STEP_TIMEOUT
@@ -390,22 +387,22 @@ class Rounds:
         while not reached():
             self._show(stage)
             self._heed_declaration()
-            if self._feeder.failure:
-                raise CannotTell(f"publishing failed: {self._feeder.failure.cause}")
-            if self._limit.failure:
-                raise self._limit.failure
-            if not self._crew.latest and monotonic() > began + 15:
+            if self.feeder.failure:
+                raise CannotTell(f"publishing failed: {self.feeder.failure.cause}")
+            if self.limit.failure:
+                raise self.limit.failure
+            if not self.crew.latest and monotonic() > began + 15:
                 raise _Stalled("no worker printed a message's body; does it flush each line?")
             if monotonic() > began + patience:
                 raise _Stalled(f"no worker went on within {patience:g} s ({stage})")
             await asyncio.sleep(0.01)
 
     def _heed_declaration(self) -> None:
-        if self._testbed.declared is None and (declared := self._crew.declares):
+        if self._testbed.declared is None and (declared := self.crew.declares):
             raise DeclaresItsQueue(declared)
 
     def _show(self, stage: str) -> None:
-        handled, published = self._crew.handled, self._feeder.confirmed
-        self._on_progress(
-            replace(self._progress, stage=stage, handled=handled, published=published)
-        )
+        self._progress.stage = stage
+        self._progress.handled = self.crew.handled
+        self._progress.published = self.feeder.confirmed
+        self._on_progress(self._progress)

@@ -15,11 +15,9 @@ from sacctl.base.text import counted
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.drill.causes import causes_of
 from sacctl.drill.conduct import TheirDeclaration
-from sacctl.drill.crew import Crew
-from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PlannedFault, Setup, plan
-from sacctl.drill.queues import LimitLifter, declare_for_drill, setup_for
+from sacctl.drill.queues import declare_for_drill, setup_for
 from sacctl.drill.report import DrillReport, DrillResult, Progress
 from sacctl.drill.rounds import DeclaresItsQueue, Rounds
 from sacctl.drill.sandbox.run import order_nodes
@@ -31,7 +29,7 @@ from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.messages import new_run
 from sacctl.rabbit.protocol import REPLY_PREFIX, WORKER_PREFIX
 from sacctl.rabbit.queues import DRILL_PREFIX, held_name, target_of
-from sacctl.status.survey import Survey, surveying
+from sacctl.status.survey import surveying
 from sacctl.verify.checker import Violation, judge
 from sacctl.verify.history import History
 from sacctl.verify.worker_logs import read_history
@@ -106,9 +104,8 @@ async def _play_and_judge(
     testbed: Testbed, steps: list[PlannedFault], on_progress: Callable[[Progress], None]
 ) -> DrillResult:
     seen, *_ = await testbed.survey.look(thorough=False)
-    crew = Crew(testbed)
-    feeder, limit = Feeder(testbed, crew), LimitLifter(testbed, crew, seen.evidence)
-    rounds = Rounds(testbed, crew, feeder, limit, on_progress)
+    rounds = Rounds(testbed, seen.evidence, on_progress)
+    crew, limit = rounds.crew, rounds.limit
     watching, doubt = [start(crew.watch()), start(limit.lift_when_workers_stop())], None
     try:
         for member in crew.members:
@@ -120,19 +117,19 @@ async def _play_and_judge(
         for task in watching:
             task.cancel()
         await crew.dismiss()
-        await feeder.close()
+        await rounds.feeder.close()
         await limit.remove_policy()
     queued = None
     if not doubt or limit.failure:
         try:
-            queued = await _still_queued(testbed.survey) + await _still_held(testbed)
+            queued = await _still_queued(testbed)
         except (CannotTell, BrokerError) as failure:
             doubt = doubt or failure.cause
     if limit.failure:
         doubt = limit.failure.cause
     elif queued:
         doubt = f"{queued:,} messages were still queued after the drain"
-    outcome = _judge(testbed, crew, rounds, feeder, limit, doubt)
+    outcome = _judge(testbed, rounds, doubt)
     if limit.failure and queued:  # A queue that is slow to answer counts 0.
         _account_for(outcome.report, queued)
     if testbed.setup.mode == "sac":
@@ -140,20 +137,18 @@ async def _play_and_judge(
     return outcome
 
 
-async def _still_queued(survey: Survey) -> int:
+async def _still_queued(testbed: Testbed) -> int:
     await asyncio.sleep(0.2)
-    survey.start_over()
-    live = [seen.evidence.live for seen in await survey.look(thorough=False)]
+    testbed.survey.start_over()
+    live = [seen.evidence.live for seen in await testbed.survey.look(thorough=False)]
     if not all(live):
         raise CannotTell("the queue could not be counted after the drain")
-    return sum(counts.ready for counts in live if counts)
-
-
-async def _still_held(testbed: Testbed) -> int:
-    if not testbed.setup.hold:
-        return 0
-    async with reaching(testbed.broker, "sacctl drill") as gateway:
-        return sum([(await gateway.sure_counts(held_name(q))).ready for q in testbed.target.queues])
+    queued = sum(counts.ready for counts in live if counts)
+    if testbed.setup.hold:
+        async with reaching(testbed.broker, "sacctl drill") as gateway:
+            for queue in testbed.target.queues:
+                queued += (await gateway.sure_counts(held_name(queue))).ready
+    return queued
 
 
 def _account_for(report: DrillReport, queued: int) -> None:
@@ -169,18 +164,11 @@ def _account_for(report: DrillReport, queued: int) -> None:
         report.reason = f"{report.reason}; the other {queued:,} messages were still queued"
 
 
-def _judge(
-    testbed: Testbed,
-    crew: Crew,
-    rounds: Rounds,
-    feeder: Feeder,
-    limit: LimitLifter,
-    doubt: str | None,
-) -> DrillResult:
-    setup, published = testbed.setup, feeder.confirmed
+def _judge(testbed: Testbed, rounds: Rounds, doubt: str | None) -> DrillResult:
+    setup, crew, published = testbed.setup, rounds.crew, rounds.feeder.confirmed
     history = read_history(sorted(map(str, testbed.folder.glob("*.jsonl"))), None, None)
     if doubt is None and history.sequences:
-        _expect(history, published, feeder.keys or 1)
+        _expect(history, published, rounds.feeder.keys)
     judgement = judge(history)
     failed_attempts, judgement.unnumbered = judgement.unnumbered, 0
     peeked = [each.peeked for each in rounds.played if each.peeked is not None]
@@ -209,7 +197,7 @@ def _judge(
         keys_resumed=resumed,
         purged=rounds.purged,
         most_returns=crew.most_returns,
-        limit_lifted=limit.is_lifted,
+        limit_lifted=rounds.limit.is_lifted,
         declared=testbed.declared,
     )
     slowest = max(rounds.played, key=lambda each: each.gap or 0, default=None)

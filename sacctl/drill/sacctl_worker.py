@@ -13,7 +13,7 @@ from sacctl.broker.control_exchange import Asker
 from sacctl.broker.gateway import reaching
 from sacctl.drill import handler
 from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
-from sacctl.drill.plan import PlannedFault, Setup
+from sacctl.drill.plan import PlannedFault
 from sacctl.drill.service import DrillService, Turns
 from sacctl.rabbit.messages import KEY
 from sacctl.rabbit.protocol import Answer, Ask, StepAside
@@ -56,10 +56,6 @@ class SacctlWorker(Member):
         async with reaching(testbed.broker, "sacctl drill") as gateway:
             answers = await _ask(testbed, await Asker.open(gateway.link), tries)
         return sum(len(answer.report.seats) == len(testbed.target.queues) for answer in answers)
-
-    @classmethod
-    def needed_in_line(cls, setup: Setup) -> int:
-        return setup.workers
 
     def start(self) -> None:
         testbed, setup = self._testbed, self._testbed.setup
@@ -149,9 +145,6 @@ class SacctlWorker(Member):
                         await asker.step_aside([self._testbed.target.name], order, PATIENCE)
                         return True
         raise CannotTell(f"{self.name} does not answer")
-
-    def lose_connection(self) -> None:
-        """There is nothing to note, as a sacctl worker names its own turns."""
 
     async def return_home(self) -> None:
         # Restart it: on another node, the worker would share the next fault with its standby.

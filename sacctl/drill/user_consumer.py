@@ -21,7 +21,7 @@ from sacctl.drill.conduct import (
 )
 from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
 from sacctl.drill.overhearing import Overhearing
-from sacctl.drill.plan import PlannedFault, Setup
+from sacctl.drill.plan import PlannedFault
 from sacctl.drill.sandbox.relay import Listener, Relay
 from sacctl.status.logic.observation import Observation
 
@@ -71,10 +71,6 @@ class UserConsumer(Member):
         testbed.survey.try_again()
         statuses = [seen.status for seen in await testbed.survey.look(thorough=False)]
         return min(len(each.consumers) + (each.unlisted or 0) for each in statuses)
-
-    @classmethod
-    def needed_in_line(cls, setup: Setup) -> int:
-        return 2  # The API is slow to list a consumer, and one standby is enough.
 
     async def open_ports(self) -> None:
         await super().open_ports()
@@ -138,9 +134,6 @@ class UserConsumer(Member):
         self._log(logged)
         return seen
 
-    def log_unfinished(self) -> None:
-        """There is nothing to log, as a user's consumer prints only what it has finished."""
-
     def connection_in(self, seen: Observation) -> str | None:
         active = seen.status.active
         return active.connection if active and seen.status.name == self._queue else None
@@ -149,17 +142,8 @@ class UserConsumer(Member):
         self._testbed.sightings.append(Struck(self.process, round, step.fault))
         self._was_hit = True
 
-    def finish_long_message(self) -> None:
-        """Do nothing, as the drill has no say in how long the user's consumer takes."""
-
-    async def step_aside(self) -> bool:
-        return False
-
     def lose_connection(self) -> None:
         self._new_turn()
-
-    async def return_home(self) -> None:
-        """Do nothing, as the consumer knows only one node, and reconnects to that."""
 
     def _ports(self) -> list[int]:
         return [wiretap.port for wiretap in self._wiretaps]
