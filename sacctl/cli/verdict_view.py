@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -17,7 +16,6 @@ from sacctl.verify.checker import Judgement
 from sacctl.verify.history import History
 
 if TYPE_CHECKING:
-    from sacctl.drill.conduct import TheirDeclaration
     from sacctl.drill.report import DrillReport, DrillResult
 
 
@@ -25,32 +23,6 @@ SLICES = 64
 MOST_ROWS = 20
 _STYLES = {"ok": "bold green", "broken": "bold red", "unknown": "bold magenta"}
 _MARKS = {"broker-restart": "R", "node-freeze": "Z"}
-
-
-@dataclass(frozen=True)
-class Timeline:
-    start: float
-    end: float
-    slices: int
-    busy: dict[str, set[int]]
-
-    def slice_of(self, moment: float) -> int:
-        share = (moment - self.start) / max(self.end - self.start, 1e-9)
-        return max(0, min(self.slices - 1, int(share * self.slices)))
-
-
-def timeline_of(history: History, slices: int) -> Timeline | None:
-    lanes = sorted(history.lanes, key=lambda lane: lane.started[0])
-    if not lanes:
-        return None
-    start = min(min(lane.started) for lane in lanes)
-    end = max(max(lane.finished) for lane in lanes)
-    timeline = Timeline(start, end, slices, {})
-    for lane in lanes:
-        busy = timeline.busy.setdefault(lane.consumer, set())
-        for started, finished in zip(lane.started, lane.finished, strict=True):
-            busy.update(range(timeline.slice_of(started), timeline.slice_of(finished) + 1))
-    return timeline
 
 
 def verification_view(judgement: Judgement, history: History, has_seq: bool) -> RenderableType:
@@ -73,15 +45,11 @@ def verification_view(judgement: Judgement, history: History, has_seq: bool) -> 
     if skipped := judgement.skipped_lines:
         parts += [text((f"Skipped: {counted(skipped, 'line')} with no handled message.", "dim"))]
     if judgement.verdict == "unknown" and not (has_seq or judgement.messages):
-        parts += [
-            text("For an application's own messages, name their fields with --seq and --key.")
-        ]
+        hint = "For an application's own messages, name their fields with --seq and --key."
+        parts += [text(hint)]
     elif judgement.verdict == "broken" and (judgement.reordered or judgement.overlaps):
-        parts += [
-            text(
-                ("This assumes that the hosts' clocks differ by less than a failover takes.", "dim")
-            )
-        ]
+        caveat = "This assumes that the hosts' clocks differ by less than a failover takes."
+        parts += [text((caveat, "dim"))]
     return Group(*parts)
 
 
@@ -109,9 +77,9 @@ def drill_view(outcome: "DrillResult") -> RenderableType:
     if report.refused:
         parts += [text(f"The broker refused {counted(report.refused, 'further consumer')}.")]
     if report.declared:
-        parts += [
-            text(f"The consumer declares its queue: {report.type}, {_listed(report.declared)}.")
-        ]
+        arguments = {k: v for k, v in report.declared.arguments.items() if k != TYPE}
+        listed = json_line(arguments).decode().strip()
+        parts += [text(f"The consumer declares its queue: {report.type}, {listed}.")]
     parts += _verdict(report)
     for cause in report.causes:
         parts += [
@@ -121,11 +89,6 @@ def drill_view(outcome: "DrillResult") -> RenderableType:
             text(f"  Remedy: {cause.remedy}"),
         ]
     return Group(*parts)
-
-
-def _listed(declared: "TheirDeclaration") -> str:
-    arguments = {name: value for name, value in declared.arguments.items() if name != TYPE}
-    return json_line(arguments).decode().strip()
 
 
 def comparison_view(reports: "list[DrillReport]") -> RenderableType:
@@ -170,21 +133,33 @@ def _verdict(judgement: Judgement) -> Iterator[RenderableType]:
 def _timeline(
     history: History, marks: Sequence[tuple[float, str]], label: str
 ) -> Iterator[RenderableType]:
-    timeline = timeline_of(history, SLICES)
-    if timeline is None:
+    tracks = sorted(history.lanes, key=lambda track: track.started[0])
+    if not tracks:
         return
-    lanes = list(timeline.busy.items())[:MOST_ROWS]
-    width = max(cell_len(printable(name)) for name in [label, *(name for name, _ in lanes)]) + 2
+    start = min(min(track.started) for track in tracks)
+    duration = max(max(track.finished) for track in tracks) - start
 
-    def lane(name: str, *parts: tuple[str, str]) -> Text:
+    def slice_of(moment: float) -> int:
+        share = (moment - start) / max(duration, 1e-9)
+        return max(0, min(SLICES - 1, int(share * SLICES)))
+
+    busy_slices: dict[str, set[int]] = {}
+    for track in tracks:
+        busy = busy_slices.setdefault(track.consumer, set())
+        for started, finished in zip(track.started, track.finished, strict=True):
+            busy.update(range(slice_of(started), slice_of(finished) + 1))
+    shown = list(busy_slices.items())[:MOST_ROWS]
+    width = max(cell_len(printable(name)) for name in [label, *(name for name, _ in shown)]) + 2
+
+    def row(name: str, *parts: tuple[str, str]) -> Text:
         return text(name, " " * (width - cell_len(printable(name))), *parts)
 
-    for name, busy in lanes:
-        yield lane(name, *(("█", "green") if i in busy else ("·", "dim") for i in range(SLICES)))
+    for name, busy in shown:
+        yield row(name, *(("█", "green") if i in busy else ("·", "dim") for i in range(SLICES)))
     if marks:
-        row = [" "] * SLICES
+        cells = [" "] * SLICES
         for moment, mark in marks:
-            row[timeline.slice_of(moment)] = mark
-        yield lane(label, ("".join(row).rstrip(), "bold red"))
-    yield lane("", ("0" + format_duration(timeline.end - timeline.start).rjust(SLICES - 1), "dim"))
+            cells[slice_of(moment)] = mark
+        yield row(label, ("".join(cells).rstrip(), "bold red"))
+    yield row("", ("0" + format_duration(duration).rjust(SLICES - 1), "dim"))
     yield Text()

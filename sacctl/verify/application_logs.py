@@ -169,11 +169,11 @@ class _Reader:
     def _without_quotations(self, items: Iterator[Item]) -> Iterator[Item]:
         """Skip what is nested deeper than the application's own lines, as it is a quoted body."""
         sample = list(islice(items, _SAMPLE))
-        depth = min((item.depth for item in sample if item.record), default=None)
+        depth = min((len(item.around) for item in sample if item.record), default=None)
         for item in chain(sample, items):
-            if item.record and (depth is None or item.depth < depth):
-                depth = item.depth
-            is_deeper = depth is not None and item.depth > depth
+            if item.record and (depth is None or len(item.around) < depth):
+                depth = len(item.around)
+            is_deeper = depth is not None and len(item.around) > depth
             if not is_deeper or (item.record and self._stands_alone(item.record)):
                 yield item
             elif item.record:

@@ -352,7 +352,7 @@ class _Checker:
 
     def _reordered(self, place: Place, how: str) -> None:
         self._result.reordered += 1
-        self._flag("reordered", f"{self._describe(place)} {how}", place, outranks_strict=True)
+        self._flag("reordered", f"{self._describe(place)} {how}", place)
 
     def _count_missing(self) -> None:
         result = self._result
@@ -389,20 +389,15 @@ class _Checker:
         lane, row = place
         return f"message {lane.seq[row]}{_of(self._names[lane.sequence[row]])}"
 
-    def _flag(
-        self,
-        kind: Kind,
-        message: str,
-        place: Place | None = None,
-        outranks_strict: bool = False,
-    ) -> None:
+    def _flag(self, kind: Kind, message: str, place: Place | None = None) -> None:
         first = self._result.first_violation
         if place is None:
             self._result.first_violation = first or Violation(kind, message)
             return
         lane, row = place
         at = lane.started[row]
-        same_record = first and outranks_strict and first.kind == "repeated" and first.at == at
+        # With --strict, a record can be both repeated and reordered. Report the worse of the two.
+        same_record = first and kind == "reordered" and first.kind == "repeated" and first.at == at
         if first is None or first.at is None or at < first.at or same_record:
             self._result.first_violation = Violation(kind, message, lane.file, lane.line[row], at)
 
@@ -415,8 +410,8 @@ _LATE: Place = (Track("", "", ""), 0)
 
 
 def _in_one_turn(earlier: Place, later: Place) -> bool:
-    (before, before_row), (lane, row) = earlier, later
-    if before.consumer != lane.consumer or before.turn[before_row] != lane.turn[row]:
+    (before, _), (lane, row) = earlier, later
+    if not _may_share_turn(earlier, later):
         return False
     # Where records name no turn, a new file or a redelivery is the only sign of a restart.
     return bool(lane.turn[row]) or (before is lane and not lane.flags[row] & REDELIVERED)

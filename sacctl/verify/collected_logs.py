@@ -56,8 +56,6 @@ class Item:
     undecoded: str = ""
     around: Layers = ()
     """The objects that enclose this item, innermost first, and last the envelope's fields."""
-    depth: int = 0
-    """How many objects enclose this item."""
     before: str = ""
     """The text before it on its line."""
     is_skipped: bool = False
@@ -260,7 +258,7 @@ class CollectedLog:
         if not isinstance(value, dict):
             return []
         if self._number_of(value) is not None and (not is_field or self._stands_alone(value)):
-            return [Item(value, around=around, depth=len(around))]
+            return [Item(value, around=around)]
         if "__REALTIME_TIMESTAMP" in value:
             self._mend_journal_entry(value)
         items, numbers, around = [], set(), (value, *around)
@@ -348,7 +346,7 @@ def _undecoded(text: str, start: int, end: int, around: Layers) -> Iterator[tupl
         stop = start + len(piece)
         if piece.strip(_PUNCTUATION):
             is_line = text[start - 1 : start] in ("", "\n") and text[stop : stop + 1] in ("", "\n")
-            yield start, Item(None, piece, around, len(around), is_skipped=is_line and not around)
+            yield start, Item(None, piece, around, is_skipped=is_line and not around)
         start = stop + 1
 
 
@@ -363,10 +361,8 @@ def settle_order(history: History, path: str, is_array: bool, names_consumers: b
             history.replace(_backwards(lane))
     elif is_array and not rises:
         cause = f"the times in {path} are all equal, so it may be newest first"
-        for lane in lanes:
-            history.other_orders.append(
-                OtherOrder(_backwards(lane), f"{cause}. Give --time a finer field")
-            )
+        cause += ". Give --time a finer field"
+        history.other_orders += [OtherOrder(_backwards(lane), cause) for lane in lanes]
     for lane in [lane for lane in history.lanes if lane.file == path]:
         steps = enumerate(pairwise(lane.finished), 1)
         if row := next((row for row, (a, b) in steps if a > b), None):

@@ -217,8 +217,6 @@ def _entry(record: _Logged, seq_field: str | None, key_fields: Sequence[str]) ->
     entry.seq = seq
     entry.sequence = record.group or record.queue, record.run, None if key is None else str(key)
     if record.run is not None and seq == record.seq and key == record.key:
-        entry.total, entry.run_count = (
-            whole_number(record.total),
-            whole_number(record.headers.get(COUNT)),
-        )
+        entry.total = whole_number(record.total)
+        entry.run_count = whole_number(record.headers.get(COUNT))
     return entry
