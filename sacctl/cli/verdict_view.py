@@ -133,7 +133,7 @@ def _verdict(judgement: Judgement) -> Iterator[RenderableType]:
 def _timeline(
     history: History, marks: Sequence[tuple[float, str]], label: str
 ) -> Iterator[RenderableType]:
-    tracks = sorted(history.lanes, key=lambda track: track.started[0])
+    tracks = sorted(history.tracks, key=lambda track: track.started[0])
     if not tracks:
         return
     start = min(min(track.started) for track in tracks)

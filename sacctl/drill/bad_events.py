@@ -19,7 +19,7 @@ from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.queues import Queue, held_name, target_of
 from sacctl.rabbit.returns import LARGEST_PREFETCH
 
-PATIENCE = 60.0
+_READ_PATIENCE = 60.0
 
 
 @dataclass
@@ -80,7 +80,7 @@ class BadEvents:
         for key in keys:
             (self._folder / f"{key}.slow").touch()
 
-    def mend(self, keys: Iterable[str]) -> None:
+    def fix(self, keys: Iterable[str]) -> None:
         for key in keys:
             # Remove the request first, as a handler may be about to rename it to a mark.
             (self._folder / key).unlink(missing_ok=True)
@@ -109,7 +109,7 @@ class Purge:
 
     def __init__(self, testbed: Testbed, queue: str) -> None:
         self._broker = testbed.broker
-        self._held = Queue(held_name(queue), testbed.broker.vhost, testbed.setup.type)
+        self._held_queue = Queue(held_name(queue), testbed.broker.vhost, testbed.setup.type)
         self._taken: list[Delivery] = []
 
     async def take(self) -> int:
@@ -117,11 +117,11 @@ class Purge:
         async with self._reading() as (channel, self._taken):
             channel.ack_many((each.tag, False) for each in self._taken)
             for _ in range(2):  # The channel may keep acks back until earlier ones are committed.
-                await confirm_acks(channel, self._held, LARGEST_PREFETCH)
+                await confirm_acks(channel, self._held_queue, LARGEST_PREFETCH)
         return sum(held_format.original_in(each) is not None for each in self._taken)
 
     async def undo(self) -> None:
-        name = self._held.name
+        name = self._held_queue.name
         async with reaching(self._broker, "sacctl drill") as gateway:
             outbox = Outbox(target_of(name, None), "", COPY_TIMEOUT)
             await outbox.open(gateway.link)
@@ -133,14 +133,16 @@ class Purge:
 
     @asynccontextmanager
     async def _reading(self) -> AsyncIterator[tuple[Channel, list[Delivery]]]:
-        name, records = self._held.name, list[Delivery]()
+        name, records = self._held_queue.name, list[Delivery]()
         async with reaching(self._broker, "sacctl drill") as gateway, gateway.channel() as channel:
-            counts = await gateway.sure_counts(name, lambda counts: not counts.consumers, PATIENCE)
+            counts = await gateway.sure_counts(name, lambda now: not now.consumers, _READ_PATIENCE)
             await channel.consume(name, records.extend, LARGEST_PREFETCH)
             try:
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(_READ_PATIENCE):
                     while len(records) < max(counts.ready, 1):
                         await asyncio.sleep(0.01)
             except TimeoutError:
-                raise CannotTell(f"'{name}' could not be read within {PATIENCE:g} s") from None
+                raise CannotTell(
+                    f"'{name}' could not be read within {_READ_PATIENCE:g} s"
+                ) from None
             yield channel, records

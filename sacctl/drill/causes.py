@@ -100,11 +100,11 @@ class _Delivery:
         return self.act in ("ack", "auto-ack") and self.settled < self.printed
 
     @property
-    def was_held_at_cancel(self) -> bool:
+    def was_unacked_at_cancel(self) -> bool:
         """pika requeues unstarted messages just before it cancels, so those count as held too."""
         own = self.subscription
-        is_part = self.act == "requeue" and self.settled > own.last_print
-        return own.cancelled < inf and (self.settled > own.cancelled or is_part)
+        is_part_of_cancel = self.act == "requeue" and self.settled > own.last_print
+        return own.cancelled < inf and (self.settled > own.cancelled or is_part_of_cancel)
 
 
 @dataclass(slots=True)
@@ -146,11 +146,11 @@ def causes_of(
     for harm in sorted(harms, key=lambda harm: harm.at):
         if harm.code not in causes:
             causes[harm.code] = _cause(harm)
-    explained = {harm.is_loss for harm in harms}
-    open_questions = [
-        *["the loss"] * (judgement.lost > 0 and True not in explained),
-        *["the break in order"] * (is_disordered and False not in explained),
-    ]
+    open_questions = []
+    if judgement.lost > 0 and not any(harm.is_loss for harm in harms):
+        open_questions.append("the loss")
+    if is_disordered and all(harm.is_loss for harm in harms):
+        open_questions.append("the break in order")
     if open_questions or not causes:
         what = " or ".join(open_questions) or "this verdict"
         summary, remedy = _SUMMARIES_AND_REMEDIES["unknown"]
@@ -200,9 +200,10 @@ def _account_of(sightings: Iterable[Sighting]) -> _Account:
 
 def _source_of_line(deliveries: list[_Delivery], process: Process) -> _Delivery | None:
     """The delivery behind a printed line. None if a reconnected process holds it twice."""
-    held = [d for d in deliveries if d.subscription.process == process and d.printed == inf]
-    held = [each for each in held if each.act != "requeue"] or held[-1:]
-    return held[0] if len(held) == 1 else None
+    own = [each for each in deliveries if each.subscription.process == process]
+    unprinted = [each for each in own if each.printed == inf]
+    candidates = [each for each in unprinted if each.act != "requeue"] or unprinted[-1:]
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def _losses(account: _Account, delivery_limit: int | None) -> Iterator[_Harm]:
@@ -252,7 +253,7 @@ def _why_passed(passed: _Delivery, passing: _Delivery) -> _Harm | None:
     own, name, later = passed.subscription, _name(passed.message), _name(passing.message)
     is_alone = passing.subscription is own
     finished = f"{'it' if is_alone else passing.subscription.process.name} finished {later} first"
-    if not is_alone and passed.was_held_at_cancel and own.cancelled < passing.printed:
+    if not is_alone and passed.was_unacked_at_cancel and own.cancelled < passing.printed:
         return _Harm("cancel", own, own.cancelled, f"cancelled with {name} unacked, and {finished}")
     if passed.act == "requeue" and passed.settled < passed.printed:
         return _Harm("requeue", own, passed.settled, f"requeued {name}, and {finished}")

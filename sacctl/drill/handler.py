@@ -30,7 +30,7 @@ class Script(NamedTuple):
     """Seconds for a message or a batch."""
     first_keys_slowness: int
     trace_file: str
-    hold_file: str
+    long_file: str
     """An attempt goes on for as long as this file exists."""
     fail_file: str
     """A handler that finds this file renames it after its message, which fails until it is gone."""
@@ -74,7 +74,7 @@ class Handling:
         """How long to sleep before the next sign of life, or None once the work is over."""
         if (left := self._due - time.time()) > 0:
             return min(left, PULSE)
-        return PULSE if os.access(self._script.hold_file, os.F_OK) else None
+        return PULSE if os.access(self._script.long_file, os.F_OK) else None
 
     def note(self, now: float, done: bool) -> None:
         rows = [

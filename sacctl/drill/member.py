@@ -15,7 +15,7 @@ from sacctl.base.text import json_line
 from sacctl.broker.tls import tls_context
 from sacctl.drill.conduct import Sighting, TheirDeclaration
 from sacctl.drill.plan import PlannedFault, Setup
-from sacctl.drill.sandbox.relay import Listener, Relay
+from sacctl.drill.sandbox.relay import Relay, Tap
 from sacctl.host.loop import within
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import Broker, Node
@@ -271,7 +271,7 @@ class Member(ABC):
             **fields,
         )
 
-    def _taps(self, number: int) -> tuple[Listener, Listener]:
+    def _taps(self, number: int) -> tuple[Tap, Tap]:
         return bytes, partial(self._note_traffic, number)
 
     def _note_traffic(self, number: int, data: bytes) -> bytes:

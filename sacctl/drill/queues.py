@@ -38,7 +38,7 @@ _DEFAULT_TICK = 60.0
 _SHORTEN_TICK = "rabbitmqctl eval 'application:set_env(rabbit, channel_tick_interval, 100).'"
 RETURNS_IN_A_ROUND = 10
 """An upper bound on what one round's fault, peek and handovers add to a message's returns."""
-_COUNTS, _BETWEEN_COUNTS = 6, 0.5
+_EMPTY_COUNTS, _BETWEEN_COUNTS = 6, 0.5
 """The line must be empty at this many counts in a row. A mere rejoin does not take so long."""
 
 
@@ -188,7 +188,7 @@ class LimitLifter:
     async def _is_line_empty(self) -> bool:
         with suppress(BrokerError):
             async with reaching(self._testbed.broker, "sacctl drill") as gateway:
-                for _ in range(_COUNTS):
+                for _ in range(_EMPTY_COUNTS):
                     await asyncio.sleep(_BETWEEN_COUNTS)
                     counts = await gateway.sure_counts(self._queue.name)
                     if counts.consumers or not counts.ready:

@@ -20,7 +20,7 @@ from sacctl.drill.plan import ISOLATING_FAULTS, PlannedFault
 from sacctl.drill.queues import LimitLifter
 from sacctl.drill.report import Progress, Purged, Round
 from sacctl.drill.sandbox.run import order_nodes
-from sacctl.drill.service import LOSS
+from sacctl.drill.service import LOSS_WARNING
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import start
 from sacctl.host.processes import describe_exit
@@ -103,26 +103,26 @@ class Rounds:
         cast = await self._have_keys_held(self._bad) if self._bad else Cast()
         victim, leader_hit = await self._choose_victim(step)
         # A handover would undo the choice of a victim on, or off, the leader's node.
-        failing = await self._block(step.hit_leader is None) if setup.fail_for else None
+        failing = await self._start_failing(step.hit_leader is None) if setup.fail_for else None
         if bad := self._bad:
-            bad.mend(cast.resuming)
+            bad.fix(cast.resuming)
             await self._until("working", lambda: crew.skipped or bad.have_recovered(cast.resuming))
         seen, repeats = len(crew.changes), crew.repeats
         if failing:
-            victim, held = crew.named(crew.latest[failing.queue].consumer), {failing.queue}
+            victim, queues = crew.named(crew.latest[failing.queue].consumer), {failing.queue}
             leader_hit = None if step.hit_leader is None else await self._is_with_leader(victim)
         else:
-            held = {attempt.queue for attempt in crew.at_work(victim)}
+            queues = {attempt.queue for attempt in crew.at_work(victim)}
         victim.expect_fault(step, self._progress.round)
         if step.long:
-            held_up = await self._await_long_messages(victim, held)
+            on_long = await self._await_long_messages(victim, queues)
             # A failing message stops the feeder, so another partition may have no next message.
-            held = held if failing else held_up or held
+            queues = queues if failing else on_long or queues
         # No key is moved to `QUEUE.held` while a long message holds the window up.
         during_move = bad and not step.long and await victim.wait_for_move(step.at_commit, 1)
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
         if bad:
-            keys = bad.count_on(held)
+            keys = bad.count_on(queues)
             this.keys_held, this.keys_resuming = keys["failing"], keys["resuming"]
             this.keys_throttled = keys["throttled"] if setup.throttles_a_key else None
             this.keys_slow = keys["slow"] if setup.slows_a_key else None
@@ -144,14 +144,14 @@ class Rounds:
         # The worst case: the successor hears of the fault long before its predecessor does.
         crew.set_latency(0)
         victim.set_latency(setup.latency)
-        peek = await self._start_peek(step, held)
+        peek = await self._start_peek(step, queues)
         this.peeked = False if peek else None
         async with INJECTORS[step.fault](Strike(self._testbed, crew, self.feeder, victim)):
             if step.fault in ISOLATING_FAULTS:
                 # Nothing is published meanwhile, so some partitions may have no next message.
                 await self._until(stage, moves, patience + NODE_LOSS_TIMEOUT)
             else:
-                await self._until(stage, lambda: held <= moves().keys(), patience)
+                await self._until(stage, lambda: queues <= moves().keys(), patience)
             await asyncio.sleep(OVERLAP_WINDOW * step.long)
             victim.finish_long_message()
         this.hit = True
@@ -164,9 +164,9 @@ class Rounds:
         if bad:
             troubled = {"failing": cast.held, "throttled": cast.throttled, "slow": cast.slow}
             await self._until_held(bad, time.time(), "recovering", **troubled)
-            bad.mend(cast.held + cast.late + cast.throttled + cast.slow)
+            bad.fix(cast.held + cast.late + cast.throttled + cast.slow)
         if failing:
-            await self._unblock(failing)
+            await self._stop_failing(failing)
         await self._until_handled("recovering", crew.handled + 1)
         this.repeats = crew.repeats - repeats
 
@@ -215,13 +215,13 @@ class Rounds:
             return
         self._show(stage)
         await self._end_all()
-        bad.mend(keys)
+        bad.fix(keys)
         purge = Purge(self._testbed, queue := crew.latest_of_key[keys[0]].queue)
         self.purged = Purged(await purge.take())
-        told = crew.times_told(LOSS)
+        told = crew.times_told(LOSS_WARNING)
         crew.start_missing()
         try:
-            await self._until(stage, lambda: crew.skipped or crew.times_told(LOSS) > told)
+            await self._until(stage, lambda: crew.skipped or crew.times_told(LOSS_WARNING) > told)
         except _Stalled:
             raise CannotTell("no worker told of the purged messages, or passed them") from None
         await asyncio.sleep(window := PASSING_WINDOW + 4 * self._setup.latency)
@@ -251,20 +251,20 @@ class Rounds:
                     await asyncio.sleep(POLL)
         await self._until_quiet()
 
-    async def _block(self, and_return: bool) -> SeenAttempt:
-        """Make the next message fail, and get its first attempt. `and_return` adds a handover."""
+    async def _start_failing(self, with_handover: bool) -> SeenAttempt:
+        """Make the next message fail, and get its first attempt. `with_handover` adds a handover."""
         crew = self.crew
         crew.failed = None
         self._testbed.fail_file.touch()
         await self._until("working", lambda: crew.failed)
         first = crew.failed
         assert first is not None
-        if and_return:
+        if with_handover:
             await crew.named(first.consumer).step_aside()
             await self._until("working", lambda: crew.latest[first.queue].turn != first.turn)
         return first
 
-    async def _unblock(self, failing: SeenAttempt) -> None:
+    async def _stop_failing(self, failing: SeenAttempt) -> None:
         """Let the message go on failing for `--fail-for`, and then succeed."""
         crew, seconds = self.crew, self._setup.fail_for or 0
         crew.start_missing()
@@ -320,13 +320,13 @@ class Rounds:
     async def _await_long_messages(self, victim: Member, queues: set[str]) -> set[str]:
         """Return the queues where the victim is on a long message. Others ran dry, or moved."""
 
-        def held_up() -> set[str]:
+        def on_long() -> set[str]:
             attempts = self.crew.at_work(victim)
             return {a.queue for a in attempts if not a.done and a.finished - a.started > 0.05}
 
         with suppress(_Stalled):
-            await self._until("working", lambda: queues <= held_up(), 1 + 4 * self._setup.latency)
-        return held_up()
+            await self._until("working", lambda: queues <= on_long(), 1 + 4 * self._setup.latency)
+        return on_long()
 
     async def _line_up(self, first: bool) -> None:
         """Restart the workers that have ended, and wait until enough are in line."""

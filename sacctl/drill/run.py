@@ -172,8 +172,8 @@ def _judge(testbed: Testbed, rounds: Rounds, doubt: str | None) -> DrillResult:
     judgement = judge(history)
     failed_attempts, judgement.unnumbered = judgement.unnumbered, 0
     peeked = [each.peeked for each in rounds.played if each.peeked is not None]
-    lanes = history.lanes
-    span = lanes and max(max(x.finished) for x in lanes) - min(min(x.started) for x in lanes)
+    tracks = history.tracks
+    span = tracks and max(max(t.finished) for t in tracks) - min(min(t.started) for t in tracks)
     held, resumed = map(crew.times_told, ("held", "resumed")) if setup.hold else (None, None)
     if setup.hold and not (held and resumed):
         doubt = doubt or "no key was both held and resumed"
@@ -214,6 +214,6 @@ def _judge(testbed: Testbed, rounds: Rounds, doubt: str | None) -> DrillResult:
 def _expect(history: History, published: int, keys: int) -> None:
     """Give the checker the totals, which were not known when the messages were published."""
     for (group, run, key), index in history.sequences.items():
-        lane = int(key.rpartition("-")[2]) - 1 if key else 0
-        history.totals[index] = published // keys + (lane < published % keys)
+        position = int(key.rpartition("-")[2]) - 1 if key else 0
+        history.totals[index] = published // keys + (position < published % keys)
         history.run_counts[group, run] = published

@@ -22,9 +22,9 @@ from sacctl.status.survey import PATIENCE
 
 _ATTEMPTS = msgspec.json.Decoder(list[SeenAttempt])
 _MOST_QUESTIONS = 6
-SLOW_KEY = 4
+_FIRST_KEYS_SLOWNESS = 4
 """With --parallel, one key takes this many times as long, so that the others overtake it."""
-HOLDING = "--hold", "--retry-max", "250ms"
+_HOLD_OPTIONS = "--hold", "--retry-max", "250ms"
 """With short pauses, a key resumes soon after the drill has mended it."""
 
 
@@ -35,12 +35,12 @@ class SacctlWorker(Member):
 
     def __init__(self, testbed: Testbed, name: str, number: int) -> None:
         super().__init__(testbed, name, number)
-        self._hold = testbed.folder / f"{name}.hold"
+        self._long_file = testbed.folder / f"{name}.hold"
         self._unfinished: dict[tuple[str, str | None, int, float, int], SeenAttempt] = {}
         setup = testbed.setup
-        files = str(self._trace), str(self._hold), str(testbed.fail_file)
+        files = str(self._trace), str(self._long_file), str(testbed.fail_file)
         bad_folder = str(testbed.bad_folder) if setup.hold else None
-        slowness = SLOW_KEY if setup.parallel else 1
+        slowness = _FIRST_KEYS_SLOWNESS if setup.parallel else 1
         self._script = handler.Script(setup.seed, setup.work, slowness, *files, bad_folder)
         self._turns = Turns(testbed.folder / f"{name}.events")
         self._service = (
@@ -65,7 +65,7 @@ class SacctlWorker(Member):
             *("--prefetch", str(setup.window), "--heartbeat", str(setup.heartbeat)),
             *(("--parallel", str(setup.parallel)) if setup.parallel else ()),
             *(("--key", KEY) if setup.parallel or setup.hold else ()),
-            *(HOLDING if setup.hold else ()),
+            *(_HOLD_OPTIONS if setup.hold else ()),
             *(("--events", str(self._turns.events)) if setup.post or setup.hold else ()),
             *(("--batch", str(setup.batch)) if setup.batch else ()),
             *self._destination(),
@@ -130,10 +130,10 @@ class SacctlWorker(Member):
 
     def expect_fault(self, step: PlannedFault, round: int) -> None:
         if step.long:
-            self._hold.touch()
+            self._long_file.touch()
 
     def finish_long_message(self) -> None:
-        self._hold.unlink(missing_ok=True)
+        self._long_file.unlink(missing_ok=True)
 
     async def step_aside(self) -> bool:
         async with reaching(self._testbed.broker, "sacctl drill") as gateway:

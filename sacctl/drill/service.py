@@ -18,7 +18,7 @@ import h11
 from sacctl.drill.handler import Batch, Handling, Script
 from sacctl.rabbit.messages import KEY, SEQ
 
-LOSS = "--accept-loss"
+LOSS_WARNING = "--accept-loss"
 """A warning of missing held messages has these words, and no event of its own."""
 EVENT_POLL, EVENT_PATIENCE = 0.002, 5.0
 """A turn's first request can arrive before its worker has written that the turn began."""
@@ -63,7 +63,7 @@ class Turns:
             self._read += len(line) + 1
             with suppress(ValueError, KeyError):
                 told = json.loads(line)
-                self._counts[LOSS if LOSS.encode() in line else told["event"]] += 1
+                self._counts[LOSS_WARNING if LOSS_WARNING.encode() in line else told["event"]] += 1
                 if told["event"] == "active":
                     self._latest[told["queue"]] = told["turn"]
                 elif told["event"] in ("left", "lost"):

@@ -22,7 +22,7 @@ from sacctl.drill.conduct import (
 from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
 from sacctl.drill.overhearing import Overhearing
 from sacctl.drill.plan import PlannedFault
-from sacctl.drill.sandbox.relay import Listener, Relay
+from sacctl.drill.sandbox.relay import Relay, Tap
 from sacctl.status.logic.observation import Observation
 
 _subscription_numbers = count(1)
@@ -148,7 +148,7 @@ class UserConsumer(Member):
     def _ports(self) -> list[int]:
         return [wiretap.port for wiretap in self._wiretaps]
 
-    def _overhear(self) -> tuple[Listener, Listener]:
+    def _overhear(self) -> tuple[Tap, Tap]:
         overhearing = Overhearing(self._queue, _Witness(self, self.process, self._testbed))
         return overhearing.from_client, overhearing.from_broker
 

@@ -38,6 +38,12 @@ from sacctl.verify.history import (
 Verdict = Literal["ok", "broken", "unknown"]
 Kind = Literal["lost", "reordered", "repeated", "overlap", "slow"]
 
+_PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
+_BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"
+_ONLY_IF_HELD = "That is in order only if its key was held, which the workers' own logs would show"
+_LATE: Place = (Track("", "", ""), 0)
+"""Replaces a record that was counted as reordered, so that the next one is not counted too."""
+
 
 class Violation(msgspec.Struct):
     kind: Kind
@@ -63,6 +69,19 @@ class Judgement(msgspec.Struct):
     first_violation: Violation | None = None
     reason: str | None = None
     """Why the verdict is unknown."""
+
+
+def judge(history: History, strict: bool = False, all_numbered: bool = False) -> Judgement:
+    """With `all_numbered`, a record without a number keeps the verdict from being ok."""
+    result = _Checker(history, strict).run(all_numbered)
+    doubt = history.doubt or (history.doubt_of_loss if result.lost else None)
+    orders = [o for o in history.other_orders if not (o.is_one_consumer and result.verdict == "ok")]
+    if orders and not doubt:
+        other = _Checker(history.in_other_order(), strict).run(all_numbered)
+        doubt = orders[0].cause if other.verdict != result.verdict else None
+    if doubt:
+        result.verdict, result.reason, result.first_violation = "unknown", doubt, None
+    return result
 
 
 @dataclass(slots=True)
@@ -109,25 +128,12 @@ class _Progress:
 class _Role:
     """Who worked on one queue."""
 
-    lane: Track
+    track: Track
     stretch: Stretch
     past_turns: set[int] = field(default_factory=set)
     came_back: bool = False
     before: tuple[Track, float] | None = None
-    """The lane and the end time of the previous stretch."""
-
-
-def judge(history: History, strict: bool = False, all_numbered: bool = False) -> Judgement:
-    """With `all_numbered`, a record without a number keeps the verdict from being ok."""
-    result = _Checker(history, strict).run(all_numbered)
-    doubt = history.doubt or (history.doubt_of_loss if result.lost else None)
-    orders = [o for o in history.other_orders if not (o.is_one_consumer and result.verdict == "ok")]
-    if orders and not doubt:
-        other = _Checker(history.in_other_order(), strict).run(all_numbered)
-        doubt = orders[0].cause if other.verdict != result.verdict else None
-    if doubt:
-        result.verdict, result.reason, result.first_violation = "unknown", doubt, None
-    return result
+    """The track and the end time of the previous stretch."""
 
 
 class _Checker:
@@ -150,13 +156,13 @@ class _Checker:
     def run(self, all_numbered: bool) -> Judgement:
         result = self._result
         for place in self._history.in_order():
-            lane, row = place
-            self._follow_role(lane, row)
-            if lane.sequence[row] != UNNUMBERED:
+            track, row = place
+            self._follow_role(track, row)
+            if track.sequence[row] != UNNUMBERED:
                 self._follow_sequence(place)
-            elif not lane.flags[row] & SET_ASIDE:
+            elif not track.flags[row] & SET_ASIDE:
                 result.unnumbered += 1
-            if lane.flags[row] & PARKED:
+            if track.flags[row] & PARKED:
                 result.parked += 1
         self._count_missing()
         result.failovers = failovers_of(self._stretches, self._history.told)
@@ -172,37 +178,37 @@ class _Checker:
             result.verdict = "ok"
         return result
 
-    def _follow_role(self, lane: Track, row: int) -> None:
-        turn, started, finished = lane.turn[row], lane.started[row], lane.finished[row]
-        role = self._roles.get(lane.queue)
+    def _follow_role(self, track: Track, row: int) -> None:
+        turn, started, finished = track.turn[row], track.started[row], track.finished[row]
+        role = self._roles.get(track.queue)
         if role is None:
-            self._roles[lane.queue] = _Role(lane, self._begin_stretch(lane, row))
+            self._roles[track.queue] = _Role(track, self._begin_stretch(track, row))
             return
         before = role.stretch
-        if turn != before.turn or lane.consumer != before.consumer:
+        if turn != before.turn or track.consumer != before.consumer:
             # One turn may come back after a pre-emption. Two that alternate are competing.
             came_back = bool(turn) and turn in role.past_turns
-            role.stretch = self._begin_stretch(lane, row)
+            role.stretch = self._begin_stretch(track, row)
             if started < before.finished or (came_back and role.came_back):
-                self._overlap(role.lane, (lane, row))
+                self._overlap(role.track, (track, row))
                 role.stretch.overlaps = True
-            role.before = role.lane, before.finished
+            role.before = role.track, before.finished
             role.past_turns.add(before.turn)
             role.came_back = came_back
-        elif lane is not role.lane and not turn and started < before.finished:
-            self._overlap(role.lane, (lane, row))
+        elif track is not role.track and not turn and started < before.finished:
+            self._overlap(role.track, (track, row))
         elif turn and started < before.started <= finished:
             # In parallel, the first to end is logged first, and need not be the first to start.
             before.started = started
             if role.before and started < role.before[1] and not before.overlaps:
-                self._overlap(role.before[0], (lane, row))
+                self._overlap(role.before[0], (track, row))
                 before.overlaps = True
-        role.lane, role.stretch.finished = lane, max(role.stretch.finished, finished)
+        role.track, role.stretch.finished = track, max(role.stretch.finished, finished)
 
-    def _begin_stretch(self, lane: Track, row: int) -> Stretch:
-        seq = None if lane.sequence[row] == UNNUMBERED else lane.seq[row]
-        times = lane.started[row], lane.finished[row]
-        stretch = Stretch(lane.queue, lane.consumer, lane.turn[row], *times, seq)
+    def _begin_stretch(self, track: Track, row: int) -> Stretch:
+        seq = None if track.sequence[row] == UNNUMBERED else track.seq[row]
+        times = track.started[row], track.finished[row]
+        stretch = Stretch(track.queue, track.consumer, track.turn[row], *times, seq)
         if len(self._stretches) < MOST_LISTED + len(self._roles) + 1:
             self._stretches.append(stretch)
         return stretch
@@ -213,8 +219,8 @@ class _Checker:
         self._flag("overlap", f"{both} were at work on '{other.queue}' at once", place)
 
     def _follow_sequence(self, place: Place) -> None:
-        lane, row = place
-        index, seq = lane.sequence[row], lane.seq[row]
+        track, row = place
+        index, seq = track.sequence[row], track.seq[row]
         progress = self._progress[index]
         if progress is None:
             # A test run starts at 1. An application's numbers start wherever its logs do.
@@ -241,46 +247,46 @@ class _Checker:
             progress.distinct += 1
             self._reordered(place, f"was first handled after {progress.high}")
             place = _LATE
-        elif (index, seq) in self._parked and not lane.flags[row] & REDELIVERED:
+        elif (index, seq) in self._parked and not track.flags[row] & REDELIVERED:
             self._parked.remove((index, seq))
             if seq < progress.high:
                 self._reordered(place, f"was parked, and then handled after {progress.high}")
                 place = _LATE
         else:
             self._repeat(progress, place)
-        if lane.flags[row] & PARKED:
+        if track.flags[row] & PARKED:
             self._parked.add((index, seq))
-        self._follow_copies(progress, (lane, row))
-        if not lane.flags[row] & INTERRUPTED:
+        self._follow_copies(progress, (track, row))
+        if not track.flags[row] & INTERRUPTED:
             self._unfinished.pop((index, seq), None)
         elif progress.distinct > known:
-            self._unfinished[index, seq] = lane, row
+            self._unfinished[index, seq] = track, row
         progress.last, progress.place = seq, place
         if not goes_on:
             progress.batch_from = seq
 
     def _follow_key(self, before: Place, place: Place) -> None:
         """One key can overlap on two partitions, or within one turn that works in parallel."""
-        (other, other_row), (lane, row) = before, place
-        if before is _LATE or before is place or lane.started[row] >= other.finished[other_row]:
+        (other, other_row), (track, row) = before, place
+        if before is _LATE or before is place or track.started[row] >= other.finished[other_row]:
             return
-        if other.queue != lane.queue:
-            where = f"on '{lane.queue}' while '{other.queue}' was at work on the one before"
+        if other.queue != track.queue:
+            where = f"on '{track.queue}' while '{other.queue}' was at work on the one before"
         # Times that lie wholly before the last ones come from a clock that was set back.
         elif (
-            lane.turn[row]
+            track.turn[row]
             and _in_one_turn(before, place)
-            and lane.finished[row] >= other.started[other_row]
+            and track.finished[row] >= other.started[other_row]
         ):
-            where = f"while {lane.consumer} was at work on {other.seq[other_row]}"
+            where = f"while {track.consumer} was at work on {other.seq[other_row]}"
         else:
             return
         self._result.overlaps += 1
         self._flag("overlap", f"{self._describe(place)} began {where}", place)
 
     def _repeat(self, progress: _Progress, place: Place) -> None:
-        lane, row = place
-        seq = lane.seq[row]
+        track, row = place
+        seq = track.seq[row]
         self._result.repeated += 1
         if self._strict:
             self._flag("repeated", f"{self._describe(place)} was handled again", place)
@@ -301,7 +307,7 @@ class _Checker:
                 progress.left_copies_at = max(progress.last, progress.left_copies_at or seq)
             elif _in_one_turn(progress.place, place) and not is_retry:
                 self._reordered(place, f"came again after {progress.last}, with no failover")
-            elif seq < progress.last and not lane.flags[row] & REDELIVERED:
+            elif seq < progress.last and not track.flags[row] & REDELIVERED:
                 progress.unflagged_replay = place
 
     def _may_be_inherited(self, place: Place) -> bool:
@@ -323,10 +329,10 @@ class _Checker:
 
     def _returns_to_copies(self, progress: _Progress, place: Place) -> bool:
         """Whether a new turn repeats copies that the last turn handled, as their acks were lost."""
-        lane, row = place
+        track, row = place
         return (
             progress.left_copies_at is not None
-            and lane.seq[row] <= progress.left_copies_at
+            and track.seq[row] <= progress.left_copies_at
             and self._may_be_inherited(place)
             and not _in_one_turn(progress.place, place)
         )
@@ -346,8 +352,8 @@ class _Checker:
             self._reordered(place, f"came straight after a repeat of {last}")
 
     def _note_doubt(self, place: Place, how: str, why: str) -> None:
-        lane, row = place
-        where = f"{lane.file}:{lane.line[row]}"
+        track, row = place
+        where = f"{track.file}:{track.line[row]}"
         self._doubt = self._doubt or f"at {where}, {self._describe(place)} {how}. {why}"
 
     def _reordered(self, place: Place, how: str) -> None:
@@ -386,60 +392,53 @@ class _Checker:
                 self._flag("lost", f"whole keys of run {run[1]} are {_PERHAPS_QUEUED}")
 
     def _describe(self, place: Place) -> str:
-        lane, row = place
-        return f"message {lane.seq[row]}{_of(self._names[lane.sequence[row]])}"
+        track, row = place
+        return f"message {track.seq[row]}{_of(self._names[track.sequence[row]])}"
 
     def _flag(self, kind: Kind, message: str, place: Place | None = None) -> None:
         first = self._result.first_violation
         if place is None:
             self._result.first_violation = first or Violation(kind, message)
             return
-        lane, row = place
-        at = lane.started[row]
+        track, row = place
+        at = track.started[row]
         # With --strict, a record can be both repeated and reordered. Report the worse of the two.
         same_record = first and kind == "reordered" and first.kind == "repeated" and first.at == at
         if first is None or first.at is None or at < first.at or same_record:
-            self._result.first_violation = Violation(kind, message, lane.file, lane.line[row], at)
-
-
-_PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
-_BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"
-_ONLY_IF_HELD = "That is in order only if its key was held, which the workers' own logs would show"
-_LATE: Place = (Track("", "", ""), 0)
-"""Replaces a record that was counted as reordered, so that the next one is not counted too."""
+            self._result.first_violation = Violation(kind, message, track.file, track.line[row], at)
 
 
 def _in_one_turn(earlier: Place, later: Place) -> bool:
-    (before, _), (lane, row) = earlier, later
+    (before, _), (track, row) = earlier, later
     if not _may_share_turn(earlier, later):
         return False
     # Where records name no turn, a new file or a redelivery is the only sign of a restart.
-    return bool(lane.turn[row]) or (before is lane and not lane.flags[row] & REDELIVERED)
+    return bool(track.turn[row]) or (before is track and not track.flags[row] & REDELIVERED)
 
 
 def _may_share_turn(earlier: Place, later: Place) -> bool:
-    (before, before_row), (lane, row) = earlier, later
+    (before, before_row), (track, row) = earlier, later
     return (
         earlier is not _LATE
-        and before.consumer == lane.consumer
-        and before.turn[before_row] == lane.turn[row]
+        and before.consumer == track.consumer
+        and before.turn[before_row] == track.turn[row]
     )
 
 
 def _follows_copies(progress: _Progress, place: Place) -> bool:
     """Whether this record can be the first original that an earlier turn has left unacked."""
-    lane, row = place
-    is_returned = bool(lane.flags[row] & REDELIVERED)
+    track, row = place
+    is_returned = bool(track.flags[row] & REDELIVERED)
     return progress.is_inherited and is_returned and _may_share_turn(progress.place, place)
 
 
 def _in_one_batch(earlier: Place, later: Place) -> bool:
     """Two batches can start at one moment, but each ends at its own."""
-    (before, before_row), (lane, row) = earlier, later
+    (before, before_row), (track, row) = earlier, later
     return (
         earlier is not _LATE
-        and bool(lane.turn[row])
-        and before.batch_of(before_row) == lane.batch_of(row)
+        and bool(track.turn[row])
+        and before.batch_of(before_row) == track.batch_of(row)
     )
 
 

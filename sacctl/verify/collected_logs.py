@@ -102,13 +102,13 @@ class CollectedLog:
         waiting: dict[str | None, _Unsearched] = defaultdict(_Unsearched)
         try:
             for source, line in self._unwrapped(self._whole_array(lines)):
-                held = waiting[source]
-                held.lines.append(line)
-                held.size += len(line.text) + 1
-                if held.size >= held.enough:
-                    yield from self._search_lines(source, held, may_go_on=True)
-            for source, held in waiting.items():
-                yield from self._search_lines(source, held, may_go_on=False)
+                pending = waiting[source]
+                pending.lines.append(line)
+                pending.size += len(line.text) + 1
+                if pending.size >= pending.enough:
+                    yield from self._search_lines(source, pending, may_go_on=True)
+            for source, pending in waiting.items():
+                yield from self._search_lines(source, pending, may_go_on=False)
         except RecursionError:
             raise self._refusal("nests too deeply", "Mend that line.") from None
 
@@ -175,24 +175,24 @@ class CollectedLog:
         return found["pod"] or found["service"], line[found.end() :], envelope, found["tag"] == "P"
 
     def _search_lines(
-        self, source: str | None, held: _Unsearched, may_go_on: bool
+        self, source: str | None, pending: _Unsearched, may_go_on: bool
     ) -> Iterator[Item]:
-        if not (lines := held.lines):
+        if not (lines := pending.lines):
             return
         text, starts = lines[0].text, [0]
         if len(lines) > 1:
             text = "\n".join([line.text for line in lines])
             starts += accumulate([len(line.text) + 1 for line in lines[:-1]])
-        held.lines, held.size, held.enough = [], 0, 0
+        pending.lines, pending.size, pending.enough = [], 0, 0
         for offset, item in self._search_text(text, (), may_go_on):
             index = bisect_right(starts, offset) - 1
             line = lines[index]
             if item is None:
                 rest = line._replace(text=line.text[offset - starts[index] :])
-                held.lines, held.size = [rest, *lines[index + 1 :]], len(text) - offset
-                self._check_size(held.size)
+                pending.lines, pending.size = [rest, *lines[index + 1 :]], len(text) - offset
+                self._check_size(pending.size)
                 # Trying again at every line would take quadratic time.
-                held.enough = min(2 * held.size, LARGEST + 1)
+                pending.enough = min(2 * pending.size, LARGEST + 1)
             else:
                 item.line, item.source = line.number, source
                 item.doubt = item.doubt and f"{self._path}:{line.number} {item.doubt}"
@@ -260,7 +260,7 @@ class CollectedLog:
         if self._number_of(value) is not None and (not is_field or self._stands_alone(value)):
             return [Item(value, around=around)]
         if "__REALTIME_TIMESTAMP" in value:
-            self._mend_journal_entry(value)
+            self._fix_journal_entry(value)
         items, numbers, around = [], set(), (value, *around)
         for child in sorted(value.values(), key=lambda child: not isinstance(child, str)):
             found = self._search_value(child, around, is_field=True)
@@ -292,7 +292,7 @@ class CollectedLog:
                 )
         return None
 
-    def _mend_journal_entry(self, entry: dict[str, Any]) -> None:
+    def _fix_journal_entry(self, entry: dict[str, Any]) -> None:
         """journalctl writes null for a long message, and numbers for one with colours."""
         message = entry.get("MESSAGE", "")
         if message is None:
@@ -352,29 +352,33 @@ def _undecoded(text: str, start: int, end: int, around: Layers) -> Iterator[tupl
 
 def settle_order(history: History, path: str, is_array: bool, names_consumers: bool) -> None:
     """Reverse a file that is newest first, and note any other order that it may have."""
-    lanes = [lane for lane in history.lanes if lane.file == path]
-    rises = sum(a < b for lane in lanes for a, b in pairwise(lane.finished))
-    falls = sum(a > b for lane in lanes for a, b in pairwise(lane.finished))
+    tracks = [track for track in history.tracks if track.file == path]
+    rises = sum(a < b for track in tracks for a, b in pairwise(track.finished))
+    falls = sum(a > b for track in tracks for a, b in pairwise(track.finished))
     # One step back alone may be a clock that was set, but downloads are often newest first.
     if falls > rises and (falls > 1 or is_array):
-        for lane in lanes:
-            history.replace(_backwards(lane))
+        for track in tracks:
+            history.replace(_backwards(track))
     elif is_array and not rises:
         cause = f"the times in {path} are all equal, so it may be newest first"
         cause += ". Give --time a finer field"
-        history.other_orders += [OtherOrder(_backwards(lane), cause) for lane in lanes]
-    for lane in [lane for lane in history.lanes if lane.file == path]:
-        steps = enumerate(pairwise(lane.finished), 1)
+        history.other_orders += [OtherOrder(_backwards(track), cause) for track in tracks]
+    for track in [track for track in history.tracks if track.file == path]:
+        steps = enumerate(pairwise(track.finished), 1)
         if row := next((row for row, (a, b) in steps if a > b), None):
             advice = (
                 "Sort the file, or mend the clock"
                 if names_consumers
                 else "If it holds several consumers, use --consumer or `kubectl logs --prefix`"
             )
-            cause = f"the time steps back at {path}:{lane.line[row]}, and the verdict depends on it"
-            by_time = lane.with_rows(sorted(range(len(lane.line)), key=lane.finished.__getitem__))
+            cause = (
+                f"the time steps back at {path}:{track.line[row]}, and the verdict depends on it"
+            )
+            by_time = track.with_rows(
+                sorted(range(len(track.line)), key=track.finished.__getitem__)
+            )
             history.other_orders.append(OtherOrder(by_time, f"{cause}. {advice}", names_consumers))
 
 
-def _backwards(lane: Track) -> Track:
-    return lane.with_rows(range(len(lane.line))[::-1])
+def _backwards(track: Track) -> Track:
+    return track.with_rows(range(len(track.line))[::-1])

@@ -107,17 +107,17 @@ class Track:
         return self.consumer, self.queue, self.turn[row], self.started[row], self.finished[row]
 
     def with_rows(self, rows: Collection[int]) -> "Track":
-        lane = Track(self.file, self.consumer, self.queue)
+        track = Track(self.file, self.consumer, self.queue)
         for name in "started", "finished", "line", "sequence", "seq", "turn", "flags":
-            getattr(lane, name).extend(map(getattr(self, name).__getitem__, rows))
-        return lane
+            getattr(track, name).extend(map(getattr(self, name).__getitem__, rows))
+        return track
 
 
 @dataclass(slots=True)
 class OtherOrder:
-    """An order that a lane's records may really have had."""
+    """An order that a track's records may really have had."""
 
-    lane: Track
+    track: Track
     cause: str
     is_one_consumer: bool = False
     """If true, a file that is faultless in its own order shows that only the clock was wrong."""
@@ -165,26 +165,26 @@ class History:
         """Whether the records mark messages from `QUEUE.held`. An application's logs do not."""
         self.told: dict[int, Told] = {}
         self._has_rewritten = False
-        self._lanes: dict[tuple[str, str, str], Track] = {}
+        self._tracks: dict[tuple[str, str, str], Track] = {}
         self._turns: dict[str | None, int] = {None: 0}
 
     @property
-    def lanes(self) -> list[Track]:
-        return [self._lanes[where] for where in sorted(self._lanes)]
+    def tracks(self) -> list[Track]:
+        return [self._tracks[where] for where in sorted(self._tracks)]
 
-    def replace(self, lane: Track) -> None:
-        self._lanes[lane.file, lane.consumer, lane.queue] = lane
+    def replace(self, track: Track) -> None:
+        self._tracks[track.file, track.consumer, track.queue] = track
 
     def in_other_order(self) -> "History":
         other = copy.copy(self)
-        other._lanes = dict(self._lanes)
+        other._tracks = dict(self._tracks)
         for each in self.other_orders:
-            other.replace(each.lane)
+            other.replace(each.track)
         return other
 
     def add(self, file: str, line: int, entry: Entry) -> None:
         where = file, entry.consumer, entry.queue
-        lane = self._lanes.get(where) or self._lanes.setdefault(where, Track(*where))
+        track = self._tracks.get(where) or self._tracks.setdefault(where, Track(*where))
         index = UNNUMBERED
         if entry.sequence is not None:
             index = self.sequences.setdefault(entry.sequence, len(self.sequences))
@@ -192,13 +192,13 @@ class History:
                 self.totals[index] = entry.total
             if entry.run_count is not None:
                 self.run_counts[entry.sequence[:2]] = entry.run_count
-        lane.started.append(entry.started)
-        lane.finished.append(entry.finished)
-        lane.line.append(line)
-        lane.sequence.append(index)
-        lane.seq.append(entry.seq)
-        lane.turn.append(self._turns.setdefault(entry.turn, len(self._turns)))
-        lane.flags.append(
+        track.started.append(entry.started)
+        track.finished.append(entry.finished)
+        track.line.append(line)
+        track.sequence.append(index)
+        track.seq.append(entry.seq)
+        track.turn.append(self._turns.setdefault(entry.turn, len(self._turns)))
+        track.flags.append(
             REDELIVERED * entry.redelivered
             | PARKED * entry.parked
             | INTERRUPTED * entry.interrupted
@@ -225,31 +225,31 @@ class History:
 
     def in_order(self) -> Iterator[Place]:
         """Every record by its start. Ties go to the lower number, never to the order of files."""
-        lanes = self.lanes
-        endings = Counter(lane.batch_of(-1) for lane in lanes if lane.turn[-1])
+        tracks = self.tracks
+        endings = Counter(track.batch_of(-1) for track in tracks if track.turn[-1])
 
-        def keyed(rank: int, lane: Track) -> Iterator[tuple[float, int, int, int]]:
+        def keyed(rank: int, track: Track) -> Iterator[tuple[float, int, int, int]]:
             # Where rotation has cut a batch in two, the file that ends with it goes first.
-            first = lane.batch_of(0)
-            is_sequel = endings[first] > (first == lane.batch_of(-1))
-            yield lane.started[0], lane.seq[0] + is_sequel * 2 * _LARGEST_NUMBER, rank, 0
-            for row in range(1, len(lane.started)):
-                yield lane.started[row], lane.seq[row], rank, row
+            first = track.batch_of(0)
+            is_sequel = endings[first] > (first == track.batch_of(-1))
+            yield track.started[0], track.seq[0] + is_sequel * 2 * _LARGEST_NUMBER, rank, 0
+            for row in range(1, len(track.started)):
+                yield track.started[row], track.seq[row], rank, row
 
-        merged = heapq.merge(*(keyed(rank, lane) for rank, lane in enumerate(lanes)))
-        places = ((lanes[rank], row) for _, _, rank, row in merged)
+        merged = heapq.merge(*(keyed(rank, track) for rank, track in enumerate(tracks)))
+        places = ((tracks[rank], row) for _, _, rank, row in merged)
         return self._once_each(places) if self._has_rewritten else places
 
     def _once_each(self, places: Iterator[Place]) -> Iterator[Place]:
         """A rewritten record counts only if no other record of that attempt does."""
 
-        def attempt(lane: Track, row: int) -> tuple[float, int, int, int]:
-            return lane.started[row], lane.turn[row], lane.sequence[row], lane.seq[row]
+        def attempt(track: Track, row: int) -> tuple[float, int, int, int]:
+            return track.started[row], track.turn[row], track.sequence[row], track.seq[row]
 
         rewritten = {
-            attempt(lane, row)
-            for lane in self.lanes
-            for row, flags in enumerate(lane.flags)
+            attempt(track, row)
+            for track in self.tracks
+            for row, flags in enumerate(track.flags)
             if flags & REWRITTEN
         }
         counted = set()

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from sacctl.base.errors import Unreachable
-from sacctl.drill.sandbox.relay import Listener, Relay
+from sacctl.drill.sandbox.relay import Relay, Tap
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import API_PORT_OFFSET
 
@@ -65,7 +65,7 @@ class Network:
             else:
                 link.cut()
 
-    def _taps(self, node: int) -> tuple[Listener, Listener]:
+    def _taps(self, node: int) -> tuple[Tap, Tap]:
         return bytes, partial(self._redirect, node)
 
     def _redirect(self, asking: int, reply: bytes) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-Listener = Callable[[bytes], bytes]
+Tap = Callable[[bytes], bytes]
 """Sees what one side sends, and returns what the other gets."""
 
 _CHUNKS_IN_FLIGHT = 256
@@ -21,7 +21,7 @@ class Relay:
         port: int,
         tls: ssl.SSLContext | None = None,
         server_name: str | None = None,
-        taps: Callable[[], tuple[Listener, Listener]] = lambda: (bytes, bytes),
+        taps: Callable[[], tuple[Tap, Tap]] = lambda: (bytes, bytes),
     ) -> None:
         """`taps` is called for each connection, and returns those of the client and the server."""
         self.latency = 0.0
@@ -67,7 +67,7 @@ class Relay:
             end.close()
 
     async def _pump(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tap: Listener
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tap: Tap
     ) -> None:
         in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_CHUNKS_IN_FLIGHT)
 
