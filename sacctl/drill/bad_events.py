@@ -1,4 +1,4 @@
-"""For `--hold`: makes keys fail, be throttled or be slow until the drill mends them."""
+"""For `--hold`: makes keys fail, be throttled or be slow, and purges and restores `QUEUE.held`."""
 
 import asyncio
 import random
@@ -24,7 +24,7 @@ _READ_PATIENCE = 60.0
 
 @dataclass
 class Cast:
-    """The keys of one round, by what is to be true of them when its fault strikes."""
+    """The keys of one round, grouped by the state that they should be in when the fault comes."""
 
     held: list[str] = field(default_factory=list)
     resuming: list[str] = field(default_factory=list)
@@ -35,7 +35,10 @@ class Cast:
 
 
 class BadEvents:
-    """Only one message of a key fails, so a worker that wrongly skips it handles the next."""
+    """Gives keys trouble, through files that the handlers look for.
+
+    Only one message of a key fails, so a worker that wrongly skips it is seen to handle the next.
+    """
 
     def __init__(self, testbed: Testbed, crew: Crew) -> None:
         self._folder, self._crew = testbed.bad_folder, crew
@@ -46,7 +49,7 @@ class BadEvents:
         self._folder.mkdir()
 
     def has_keys_to_spare(self) -> bool:
-        """Whether enough keys have finished resuming for a new round to have its own held."""
+        """Whether enough keys have finished resuming for the next round to pick fresh ones."""
         latest = self._crew.latest_of_key
         return all(
             sum(not latest[key].held for key in keys) >= min(len(keys), len(self._parts) + 1)
@@ -62,7 +65,7 @@ class BadEvents:
             chosen = sorted(shuffled, key=lambda key: self._crew.latest_of_key[key].held)[:-1]
             for part, key in zip(self._parts, chosen, strict=False):
                 getattr(cast, part).append(key)
-        if cast.slow:  # One on each partition could leave a worker no free handler.
+        if cast.slow:  # A slow key on each partition could leave a worker no free handler.
             cast.slow = [self._chance.choice(cast.slow)]
         return cast
 
@@ -88,7 +91,7 @@ class BadEvents:
                 mark.unlink()
 
     def is_held(self, key: str, trouble: str, since: float) -> bool:
-        """Whether its latest attempt began after `since`, and had that trouble in `QUEUE.held`."""
+        """Whether the key's latest attempt was from `QUEUE.held`, after `since`, with `trouble`."""
         latest = self._crew.latest_of_key[key]
         return latest.held and latest.trouble == trouble and latest.started > since
 
@@ -105,7 +108,7 @@ class BadEvents:
 
 
 class Purge:
-    """No worker may run during either step."""
+    """Empties `QUEUE.held`, and can put its contents back. No worker may run during either step."""
 
     def __init__(self, testbed: Testbed, queue: str) -> None:
         self._broker = testbed.broker
@@ -113,7 +116,7 @@ class Purge:
         self._taken: list[Delivery] = []
 
     async def take(self) -> int:
-        """Returns how many of the records were held messages."""
+        """Remove every record, and return how many of them were held messages."""
         async with self._reading() as (channel, self._taken):
             channel.ack_many((each.tag, False) for each in self._taken)
             for _ in range(2):  # The channel may keep acks back until earlier ones are committed.
@@ -129,7 +132,7 @@ class Purge:
                 outbox.send_copy("", name, each.wire_properties, each.body)
             await outbox.wait_for_room(0)
         async with self._reading():
-            pass  # They were flagged as redelivered, by which the checker knows inherited copies.
+            pass  # Reading flags them as redelivered again, which the checker expects of them.
 
     @asynccontextmanager
     async def _reading(self) -> AsyncIterator[tuple[Channel, list[Delivery]]]:
@@ -142,7 +145,6 @@ class Purge:
                     while len(records) < max(counts.ready, 1):
                         await asyncio.sleep(0.01)
             except TimeoutError:
-                raise CannotTell(
-                    f"'{name}' could not be read within {_READ_PATIENCE:g} s"
-                ) from None
+                cause = f"'{name}' could not be read within {_READ_PATIENCE:g} s"
+                raise CannotTell(cause) from None
             yield channel, records

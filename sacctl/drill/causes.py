@@ -1,7 +1,7 @@
 """Why a consumer lost or reordered messages, and what to change.
 
-A cause is named only with a message that it harmed. A consumer that cancels, say, is not blamed
-for that unless a message which it held was then overtaken.
+A cause is reported only if it demonstrably harmed a message. For example, a consumer that cancels
+is blamed for that only if one of its unacked messages was then overtaken.
 """
 
 from collections import defaultdict
@@ -77,7 +77,7 @@ class Cause(msgspec.Struct):
 
 @dataclass(slots=True)
 class _Subscription:
-    """Here and below, a time is a position among the sightings, and `inf` is never."""
+    """Here and below, a time is an index into the sightings, and `inf` means never."""
 
     process: Process
     began: int
@@ -101,7 +101,7 @@ class _Delivery:
 
     @property
     def was_unacked_at_cancel(self) -> bool:
-        """pika requeues unstarted messages just before it cancels, so those count as held too."""
+        """pika requeues unstarted messages just before it cancels, so those count as unacked."""
         own = self.subscription
         is_part_of_cancel = self.act == "requeue" and self.settled > own.last_print
         return own.cancelled < inf and (self.settled > own.cancelled or is_part_of_cancel)
@@ -119,6 +119,8 @@ class _Harm:
 
 @dataclass
 class _Account:
+    """Each message's deliveries and printed lines, rebuilt from the sightings."""
+
     deliveries: dict[MessageName, list[_Delivery]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -199,7 +201,7 @@ def _account_of(sightings: Iterable[Sighting]) -> _Account:
 
 
 def _source_of_line(deliveries: list[_Delivery], process: Process) -> _Delivery | None:
-    """The delivery behind a printed line. None if a reconnected process holds it twice."""
+    """The delivery behind a printed line. None if a reconnected process has it twice."""
     own = [each for each in deliveries if each.subscription.process == process]
     unprinted = [each for each in own if each.printed == inf]
     candidates = [each for each in unprinted if each.act != "requeue"] or unprinted[-1:]
@@ -224,7 +226,7 @@ def _losses(account: _Account, delivery_limit: int | None) -> Iterator[_Harm]:
 
 
 def _overtakings(account: _Account) -> Iterator[_Harm]:
-    """Explain each late message by where it was when the first to overtake it was delivered."""
+    """Explain each overtaken message by where it was when its first overtaker was delivered."""
     earliest: dict[str, tuple[int, _Delivery | None]] = {}
     for message in sorted(account.first_prints, reverse=True):
         key, first = message[0], account.first_prints[message]
@@ -242,7 +244,7 @@ def _overtakings(account: _Account) -> Iterator[_Harm]:
 def _cancel_on_the_way(
     own: _Subscription, message: MessageName, passing: _Delivery
 ) -> Iterator[_Harm]:
-    """A message that crosses a cancel inside the broker never arrives, and is returned late."""
+    """A message that is in flight during a cancel never arrives, and is requeued late."""
     if own is not passing.subscription and own.cancelled < passing.at:
         instead = f"{passing.subscription.process.name} got {_name(passing.message)} first"
         what = f"cancelled when {_name(message)} was its next, and {instead}"
@@ -274,7 +276,7 @@ def _repeats(account: _Account) -> Iterator[_Harm]:
 
 
 def _work_after_replacement(account: _Account) -> Iterator[_Harm]:
-    """A replaced consumer may finish its message in hand, so only two or more late ones count."""
+    """A replaced consumer may finish its current message, so only two or more late ones count."""
     successors: dict[str, _Subscription] = {}
     late: dict[int, list[_Delivery]] = defaultdict(list)
     for delivery in account.printed:

@@ -48,11 +48,13 @@ class Printed(msgspec.Struct, frozen=True, gc=False):
 
 
 class Struck(msgspec.Struct, frozen=True, gc=False):
+    """The drill is about to inject a fault into this process."""
+
     process: Process
     round: int
     fault: str
 
 
 Sighting = SawDelivery | SawSettle | SawCancel | Printed | Struck
-"""Sightings are listed in the order in which the drill saw them. A line that was printed before
-an ack was sent is always listed before it, so an ack that is listed first was sent first."""
+"""Sightings are listed in the order in which the drill saw them. It reads the consumer's output
+before it lists an ack, so an ack that is listed before a line was really sent before it."""

@@ -14,6 +14,7 @@ from sacctl.drill.user_consumer import UserConsumer
 from sacctl.host.loop import within
 
 BUSY_WITHIN = 0.25
+"""A worker counts as busy for this long after its last sign of life."""
 
 
 class Crew:
@@ -35,6 +36,7 @@ class Crew:
         self.most_returns = self.recent_returns = 0
         """The highest return count of any message, in the whole drill and in this round."""
         self.skipped: set[tuple[str | None, int]] = set()
+        """The unhandled messages that later ones have overtaken, as key and number."""
         self._busy_within = BUSY_WITHIN + 3 * testbed.setup.latency
         self._highest: Counter[str | None] = Counter()
 
@@ -67,9 +69,9 @@ class Crew:
         return [member for member in self.members if member.running and self.at_work(member)]
 
     def sweep(self) -> None:
-        """Take in what the workers have done since the last sweep."""
-        # The drill itself timestamps a user's consumer's lines, and must see a predecessor's
-        # before its successor's first. So the active members are read last, and observed first.
+        """Read what the workers have done since the last sweep."""
+        # We timestamp the lines of a user's consumer ourselves, and must not date a successor's
+        # first line before its predecessor's last. So active members are read last and dated first.
         current = {attempt.consumer for attempt in self.latest.values()}
         order = sorted(self.members, key=lambda member: member.name in current)
         read = [(member, member.read_lines()) for member in order]
@@ -111,11 +113,11 @@ class Crew:
         return sum(member.times_told(event) for member in self.members)
 
     def has_handled(self, attempt: SeenAttempt) -> bool:
-        """Whether that attempt's message is done by now, or has been passed."""
+        """Whether that attempt's message is done by now, or has been overtaken."""
         return self._highest[attempt.key] >= attempt.seq
 
     def handled_in_a_row(self, keys: int) -> int:
-        """How many messages from the start are all done, if they are dealt to `keys` keys."""
+        """How many of the first messages are all done, given that the keys get them in turn."""
         return keys * min(self._highest.values()) if len(self._highest) >= keys else 0
 
     @property

@@ -1,4 +1,7 @@
-"""Each fault is a context manager: it is in force inside, and healed on the way out."""
+"""The faults that a drill injects, and the `sacctl peek` that it can run alongside one.
+
+Each fault is a context manager: it is in force inside the block, and undone on the way out.
+"""
 
 import asyncio
 import signal
@@ -20,9 +23,9 @@ from sacctl.host.processes import ProcessGroup, describe_exit
 from sacctl.status.survey import PATIENCE
 
 LONG_MESSAGE = 0.5
-"""How long a message goes on after a request to leave politely."""
+"""How long a long message keeps running after its worker is asked to stop or step aside."""
 LATE_DELIVERIES = 2.0
-"""How long deliveries that were stuck in transit get to arrive, after a node is healed."""
+"""How long deliveries that were stuck in transit get to arrive, after a node is restored."""
 PEEK_PATIENCE = 60.0
 
 
@@ -115,7 +118,8 @@ async def _node_kill(strike: Strike) -> AsyncIterator[None]:
     async with strike.feeder.paused():
         await order_nodes("kill", node)
         try:
-            # A classic queue may live on that node, and an idle partition shows no successor.
+            # Wait for a successor while the node is down only where one is sure to appear.
+            # A classic queue may live on that node, and a partition may have no next message.
             if setup.type == "quorum" and not setup.partitions:
                 yield
                 return
@@ -135,7 +139,7 @@ async def _isolate(harm: NodeAction, heal: NodeAction, strike: Strike) -> AsyncI
         finally:
             await order_nodes(heal, node)
             await asyncio.sleep(LATE_DELIVERIES)
-            # With the Mnesia store, a node that the others gave up rejoins only by a restart.
+            # With the Mnesia store, a node that was declared down rejoins only after a restart.
             await order_nodes("kill", node)
             await order_nodes("start", node)
     for member in strike.crew.members:
@@ -177,8 +181,8 @@ class Peek:
     async def get_ahead_by(self, seconds: float) -> None:
         """Return when the fault is due. Negative `seconds` suspend the peek for that long.
 
-        A peek's startup is too slow and uneven to time anything by. But it prints its plan
-        just before it acts, which is also where it would wait for an operator's word.
+        A peek's start-up time varies too much, so we count from when it prints its plan. It does
+        that just before it acts, where it would otherwise ask the operator for confirmation.
         """
         async for _ in polling(PEEK_PATIENCE, 0.002):
             if self._child.status is not None or self._stderr.stat().st_size:

@@ -22,7 +22,7 @@ STANDSTILL = 1.0
 
 
 def _keys_for_handlers(setup: Setup) -> int:
-    """Enough keys that no batch takes them all, yet some batch has several messages of one."""
+    """Enough keys that no batch takes them all, but few enough that some batch repeats a key."""
     parallel = setup.parallel or 0
     return max(KEYS_PER_HANDLER * parallel, (parallel - 1) * (setup.batch or 0) + 1)
 
@@ -56,7 +56,7 @@ class Feeder:
                 measured, handled = monotonic(), self._crew.handled
             if monotonic() - moved > STANDSTILL:
                 moved = monotonic()
-                # A consumer that acks early loses the backlog, which only later messages show.
+                # A consumer that acks early can lose the whole backlog. Only new messages show it.
                 if await self._has_run_dry():
                     await self.publish(self._least)
             taken = self._crew.handled_or_held if self._testbed.setup.hold else self._crew.handled

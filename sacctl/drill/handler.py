@@ -1,4 +1,4 @@
-"""The stream handler of a drill's workers, which gives its own account of every attempt.
+"""The stream handler of a drill's workers, which writes its own trace of every attempt.
 
     handler.py SCRIPT_AS_JSON [ready]
 
@@ -19,7 +19,7 @@ PULSE = 0.01
 FAILED_BATCHES = PARTIAL_BATCHES = 0.2
 """The shares of batches that fail as a whole, and that are answered with `ok K`."""
 SLOWER = 0.4
-"""How much longer each message of a slow key takes, which is well behind a worker's pace."""
+"""How much longer each message of a slow key takes, so that it falls well behind the others."""
 
 Batch = list[dict[str, Any]]
 
@@ -29,15 +29,16 @@ class Script(NamedTuple):
     work: float
     """Seconds for a message or a batch."""
     first_keys_slowness: int
+    """The factor by which the first key takes longer."""
     trace_file: str
     long_file: str
     """An attempt goes on for as long as this file exists."""
     fail_file: str
-    """A handler that finds this file renames it after its message, which fails until it is gone."""
+    """A handler that finds this file renames it for its message, which fails while that exists."""
     bad_folder: str | None = None
     """A file in it that is named after a key is a `fail_file` for that key alone.
 
-    While it has `KEY.throttled`, that failure asks for a pause. With `KEY.slow`, the key is slow.
+    While `KEY.throttled` exists, that failure is an HTTP 429. `KEY.slow` makes the key slow.
     """
 
 
@@ -103,6 +104,7 @@ def _is(record: dict[str, Any], trouble: str, folder: str | None) -> bool:
 
 
 def _is_marked(request: str, mark: str) -> bool:
+    """Claim a pending request to fail, or find an earlier claim. The rename is atomic."""
     try:
         os.rename(request, mark)
     except FileNotFoundError:

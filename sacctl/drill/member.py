@@ -1,4 +1,4 @@
-"""One process under drill, and the attempts that it is seen to make."""
+"""The base class of the consumers that a drill runs, their attempts, and their shared testbed."""
 
 import asyncio
 import os
@@ -27,9 +27,10 @@ from sacctl.status.survey import Survey
 
 STOP_PATIENCE = 30.0
 _COPY, _COMMIT = b'"position":', b'"upto":'
+"""Bytes that identify the two kinds of `QUEUE.held` record in a worker's traffic."""
 
 Skipped = Container[tuple[str | None, int]]
-"""The keys and numbers of messages that later ones have passed, and that nobody has handled."""
+"""The keys and numbers of messages that later ones have overtaken, and that nobody has handled."""
 
 
 class SeenAttempt(msgspec.Struct, array_like=True, gc=False):
@@ -45,13 +46,13 @@ class SeenAttempt(msgspec.Struct, array_like=True, gc=False):
     fails: bool = False
     """Whether the drill makes it fail, so that its message is not handled even once it is done."""
     returns: int = 0
-    """How often a quorum queue has got its message back."""
+    """How often its message has been returned to a quorum queue."""
     fails_by_chance: bool = False
     """Whether it stands for a batch that fails, though none of its messages would alone."""
     is_partial: bool = False
     """Whether its batch is answered with `ok K`."""
     trouble: str | None = None
-    """What the drill makes it in order to have its key held: failing, throttled or slow."""
+    """How the drill provokes the holding of its key: failing, throttled or slow."""
     held: bool = False
     """Whether its message came from `QUEUE.held`."""
     consumer: str = ""
@@ -59,7 +60,7 @@ class SeenAttempt(msgspec.Struct, array_like=True, gc=False):
 
 @dataclass(frozen=True)
 class Testbed:
-    """What all of a drill's parts work on."""
+    """The broker, queue, folder and settings that all parts of a drill share."""
 
     broker: Broker
     setup: Setup
@@ -106,6 +107,8 @@ def last_words(stderr: Path) -> str:
 
 
 class Member(ABC):
+    """One consumer process, which reaches the broker through relays that the drill controls."""
+
     POLL: float
     """The seconds between two reads of the member's output."""
     TAKEOVER_PATIENCE: float
@@ -120,7 +123,7 @@ class Member(ABC):
         self.group = ProcessGroup(testbed.processes)
         self.child: Child | None = None
         self.may_end = True
-        """Whether the process may be gone without that being an error."""
+        """Whether it is expected that the process is not running, as after a kill."""
         self.declares: TheirDeclaration | None = None
         """The queue declaration that the drill has overheard from this member."""
         self._testbed = testbed

@@ -1,4 +1,4 @@
-"""What another program's AMQP 0-9-1 connection does with one queue, read from its bytes."""
+"""Decodes another program's AMQP 0-9-1 traffic, to see what it does with one queue."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -31,10 +31,10 @@ class Listener(Protocol):
     def declared(self, declared: TheirDeclaration) -> None: ...
 
     def subscribed(self) -> int:
-        """Gives the new subscription's number."""
+        """Return a number for the new subscription."""
 
     def delivered(self, subscription: int, body: bytes) -> Callable[[Act], None] | None:
-        """Gives what to call when the message is settled, or None if it is of no interest."""
+        """Return what to call when the message is settled, or None to ignore the message."""
 
     def cancelled(self, subscription: int) -> None: ...
 

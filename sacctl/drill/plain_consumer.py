@@ -21,7 +21,7 @@ from sacctl.rabbit.records import Recorder
 
 
 class PlainConsumer(SacctlWorker):
-    """It has the same handler as sacctl's worker, and so leaves the same trace."""
+    """Runs this module as a program, with the same handler and trace as a sacctl worker."""
 
     @classmethod
     async def count_in_line(cls, testbed: Testbed, tries: int) -> int:

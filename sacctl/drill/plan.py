@@ -1,4 +1,4 @@
-"""What a drill will do, decided by its seed."""
+"""A drill's options, and the faults that it plans from them and its seed."""
 
 import random
 import shlex
@@ -15,7 +15,7 @@ from sacctl.worker.logic.options import usual_prefetch
 PROCESS_FAULTS = "kill", "term", "freeze", "handover", "disconnect", "cut"
 NODE_FAULTS = "broker-restart", "node-kill"
 ISOLATING_FAULTS = "split", "node-freeze"
-"""These run only on request, as RabbitMQ takes a minute to give up a silent node."""
+"""These run only on request, as RabbitMQ takes a minute to declare a silent node down."""
 PEEK = "peek"
 """This runs only on request. A peek has no round of its own, but overlaps another fault."""
 FAULTS = *PROCESS_FAULTS, *NODE_FAULTS, *ISOLATING_FAULTS, PEEK
@@ -25,7 +25,7 @@ _POLITE_FAULTS = "handover", "term"
 MOST_PROCESSES = 128
 MOST_LATENCY = 0.3
 _PEEKS_LEAD = -0.4, 0.1
-"""The range of `Step.peeks_lead`. With a nearby broker, a peek has the role 0.1 s after it acts."""
+"""The range of `PlannedFault.peeks_lead`. On a nearby broker, a peek is active after 0.1 s."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +115,7 @@ class Setup:
 
     @property
     def slows_a_key(self) -> bool:
-        """Only a free handler gets a slow key held. In a batch, all keys are as slow as any."""
+        """A slow key is held only if a handler is free. In a batch, it would slow all the keys."""
         return self.hold and (self.parallel or 1) > 1 and (self.batch or 1) == 1
 
 
@@ -125,7 +125,7 @@ class PlannedFault:
     delay: float
     """How long the worker is left to work before the fault."""
     pick: float
-    """Which of several busy workers is hit, as a share from 0 to 1."""
+    """Which of several busy workers is hit, as a fraction from 0 to 1."""
     long: bool
     """Whether the fault lands on a message that takes long."""
     hit_leader: bool | None

@@ -1,4 +1,4 @@
-"""The drill's own queue, with the settings that were asked for, where the broker has them."""
+"""Declares the drill's own queue, and lifts its delivery limit if the workers stop at it."""
 
 import asyncio
 import math
@@ -39,11 +39,11 @@ _SHORTEN_TICK = "rabbitmqctl eval 'application:set_env(rabbit, channel_tick_inte
 RETURNS_IN_A_ROUND = 10
 """An upper bound on what one round's fault, peek and handovers add to a message's returns."""
 _EMPTY_COUNTS, _BETWEEN_COUNTS = 6, 0.5
-"""The line must be empty at this many counts in a row. A mere rejoin does not take so long."""
+"""Workers have stopped if this many counts in a row show no consumer. A resubscribe is quicker."""
 
 
 def setup_for(declared: TheirDeclaration, setup: Setup) -> Setup:
-    """Take the queue type from the consumer. If it gives none, --type stands for the vhost's."""
+    """Take the queue type from the consumer. If it names none, --type acts as the default."""
     kind = declared.arguments.get(TYPE, setup.type)
     if kind not in ("classic", "quorum"):
         cause = f"the consumer declares its queue with the type '{kind}'"
@@ -132,7 +132,7 @@ async def _require_timeouts(gateway: Gateway, queue: Queue, timeout: float) -> N
 
 
 async def _times_out(gateway: Gateway, queue: str, patience: float) -> bool:
-    """Test for a timeout with a message that is overdue at once. No client can read the tick."""
+    """Probe with a message that times out at once, as no client can read the tick interval."""
     channel, lost = await gateway.link.channel(), asyncio.Event()
     channel.on_lost = lambda _: lost.set()
     await channel.declare_queue(queue, {TYPE: "classic", CONSUMER_TIMEOUT: 1}, exclusive=True)
@@ -197,7 +197,7 @@ class LimitLifter:
         return False
 
     async def _lift(self) -> None:
-        """Only one policy applies to a queue, so this one outranks and repeats the present one."""
+        """Only one policy applies to a queue, so ours copies and outranks the present one."""
         queue, present = self._queue, self._queue.policy or Policy("", 0, {})
         definition = present.definition | {"delivery-limit": NEVER_REACHED}
         policy = Policy(queue.name, max(LEAST_PRIORITY, present.priority + 1), definition)

@@ -1,4 +1,4 @@
-"""The outcome of a drill."""
+"""A drill's report, and its progress while it runs."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Round(msgspec.Struct):
     leader_hit: bool | None = None
     """For a fault of the worker's node: whether the queue's leader was on that node too."""
     hit: bool = False
-    """Whether the fault met a worker that was active and busy, whose role then moved."""
+    """Whether the fault hit an active, busy worker, which then lost the active role."""
     gap: float | None = None
     repeats: int = 0
     took_over: str | None = None

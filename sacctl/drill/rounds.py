@@ -1,4 +1,4 @@
-"""A drill's rounds: lining the workers up, a fault, and the wait for a successor."""
+"""A drill's rounds. Each waits for the workers, injects a fault, and waits for a successor."""
 
 import asyncio
 import signal
@@ -31,12 +31,12 @@ from sacctl.worker.logic.hold.fairness import BEHIND
 
 STEP_TIMEOUT = 60.0
 NODE_LOSS_TIMEOUT = 120.0
-"""With RabbitMQ's defaults, the other nodes give a silent one up after 75 s at most."""
+"""With RabbitMQ's defaults, the other nodes declare a silent one down after 75 s at most."""
 OVERLAP_WINDOW = 0.3
 """How long a long message goes on after its successor has begun, unless it is stopped."""
 LOAD_WITHOUT_FAULTS = 1000
 PASSING_WINDOW = 0.5
-"""How long a queue has to stand still, once a worker has told of its missing messages."""
+"""How long nothing may be handled on a queue, after a worker warns that held messages are gone."""
 
 
 class _Stalled(CannotTell):
@@ -90,7 +90,7 @@ class Rounds:
                 await self._work_off_returns()
                 if self.crew.skipped or self._was_passed:
                     self.crew.start_missing()
-                    return  # No further round could mend the verdict.
+                    return  # No further round could change the verdict.
                 await self._line_up(first=False)
             if self._bad:
                 await self._purge_held(self._bad)
@@ -118,7 +118,7 @@ class Rounds:
             on_long = await self._await_long_messages(victim, queues)
             # A failing message stops the feeder, so another partition may have no next message.
             queues = queues if failing else on_long or queues
-        # No key is moved to `QUEUE.held` while a long message holds the window up.
+        # No key is moved to `QUEUE.held` while a long message blocks the prefetch window.
         during_move = bad and not step.long and await victim.wait_for_move(step.at_commit, 1)
         this = Round(step.fault, victim.name, time.time(), step.long, leader_hit)
         if bad:
@@ -130,7 +130,7 @@ class Rounds:
         self.played.append(this)
 
         def moves() -> dict[str, tuple[float, str]]:
-            # A worker that a peek gives the role back to has not been replaced.
+            # If a peek returns the active role to the victim, that is not a failover.
             may_return = step.peeks_lead is None or step.fault in ("handover", "disconnect")
             return {
                 new.queue: (new.started - old.finished, new.consumer)
@@ -141,7 +141,7 @@ class Rounds:
         stage = f"{step.fault} {victim.name}" + ", with a peek" * (step.peeks_lead is not None)
         self._show(stage)
         patience = victim.TAKEOVER_PATIENCE + 3 * setup.heartbeat
-        # The worst case: the successor hears of the fault long before its predecessor does.
+        # Delay only the victim, so that its successor learns of the fault long before it does.
         crew.set_latency(0)
         victim.set_latency(setup.latency)
         peek = await self._start_peek(step, queues)
@@ -173,7 +173,7 @@ class Rounds:
     async def _have_keys_held(self, bad: BadEvents) -> Cast:
         crew = self.crew
         await self._until("working", lambda: len(crew.latest_of_key) >= self.feeder.keys)
-        with suppress(_Stalled):  # Slow handlers may need longer. The drain sees that they finish.
+        with suppress(_Stalled):  # Slow handlers may need longer. The drain checks on them.
             await self._until("recovering", lambda: crew.skipped or bad.has_keys_to_spare())
         cast, since = bad.cast(), time.time()
         bad.slow_down(cast.slow)
@@ -191,7 +191,7 @@ class Rounds:
         self, bad: BadEvents, since: float, stage: str, **by_trouble: list[str]
     ) -> None:
         setup, patience = self._setup, STEP_TIMEOUT
-        if by_trouble.get("slow"):  # It fills the prefetch only as the other keys are worked off.
+        if by_trouble.get("slow"):  # A slow key fills the prefetch only as other keys are handled.
             patience += round(setup.window * self.feeder.keys * (setup.work + 0.002))
         awaited = [(key, trouble) for trouble, keys in by_trouble.items() for key in keys]
 
@@ -207,7 +207,7 @@ class Rounds:
             raise CannotTell(cause) from None
 
     async def _purge_held(self, bad: BadEvents) -> None:
-        """See that no worker passes missing messages. Then put them back, to be judged too."""
+        """Purge held messages, and check that no worker skips them. Then restore them."""
         crew, keys, stage = self.crew, bad.cast().held[:1], "a purge of held messages"
         bad.spoil(keys)
         await self._until_held(bad, time.time(), "holding keys", failing=keys)
@@ -225,7 +225,7 @@ class Rounds:
         except _Stalled:
             raise CannotTell("no worker told of the purged messages, or passed them") from None
         await asyncio.sleep(window := PASSING_WINDOW + 4 * self._setup.latency)
-        # A worker that goes on all the same may have other keys' messages to work off first.
+        # A worker that wrongly goes on may handle other keys first, so wait for it to go idle.
         await self._until(
             stage, lambda: crew.skipped or time.time() > crew.latest[queue].finished + window
         )
@@ -236,12 +236,12 @@ class Rounds:
         await self._line_up(first=False)
 
     async def _end_all(self) -> None:
-        """Politely, as a killed worker's last write could arrive after the purge."""
+        """Use SIGTERM, as a killed worker's last write could arrive after the purge."""
         await asyncio.gather(*(member.end(signal.SIGTERM) for member in self.crew.members))
         self.crew.sweep()
 
     async def _until_nothing_is_held(self) -> None:
-        """Wait until the workers remove the held mark, as no count shows unacked messages."""
+        """Wait until the workers remove the held marker, as no count shows unacked messages."""
         broker, deadline = self._testbed.broker, monotonic() + STEP_TIMEOUT
         async with reaching(broker, "sacctl drill") as gateway:
             for queue in self._testbed.target.queues:
@@ -252,7 +252,7 @@ class Rounds:
         await self._until_quiet()
 
     async def _start_failing(self, with_handover: bool) -> SeenAttempt:
-        """Make the next message fail, and get its first attempt. `with_handover` adds a handover."""
+        """Make the next message fail, and return its first attempt. A handover requeues it."""
         crew = self.crew
         crew.failed = None
         self._testbed.fail_file.touch()
@@ -285,7 +285,7 @@ class Rounds:
         return peek
 
     async def _work_off_returns(self) -> None:
-        """Work off returned messages, so none nears the delivery limit by meeting two rounds."""
+        """Wait for requeued messages, so that none nears the delivery limit over two rounds."""
         crew, setup, keys = self.crew, self._setup, self.feeder.keys
         # The user's consumer may have prefetched all that there is.
         delivered = self.feeder.confirmed if setup.worker else crew.handled + setup.window
@@ -294,7 +294,7 @@ class Rounds:
         crew.recent_returns = 0
 
     async def _choose_victim(self, step: PlannedFault) -> tuple[Member, bool | None]:
-        """Pick a busy worker. For a node fault, try for one on or off the leader's, as planned."""
+        """Pick a busy worker. For a node fault, prefer one on or off the leader's node."""
         crew, tries = self.crew, self._setup.workers
         while True:
             await asyncio.sleep(step.delay)
@@ -329,7 +329,7 @@ class Rounds:
         return on_long()
 
     async def _line_up(self, first: bool) -> None:
-        """Restart the workers that have ended, and wait until enough are in line."""
+        """Restart the workers that have ended, and wait until enough are subscribed."""
         crew, setup, deadline = self.crew, self._setup, monotonic() + STEP_TIMEOUT
         # The API is slow to list a user's consumer, so after a fault one standby is enough.
         wanted = 2 if setup.worker and not first else setup.workers
@@ -361,7 +361,7 @@ class Rounds:
         raise CannotTell(f"the workers were not all in line after {STEP_TIMEOUT:g} s: {obstacle}")
 
     async def _drain(self) -> None:
-        # What has not come by now is lost or still queued, and the broker will say which.
+        # After a stall, the rest is lost or still queued. A later count of the queue says which.
         with suppress(_Stalled):
             await self._until_handled("draining", self.feeder.confirmed, 10)
         await self._until_quiet()

@@ -82,7 +82,7 @@ async def _drill(
 
 
 async def _remove_unused_mailboxes(gateway: Gateway) -> None:
-    """A node that stops can leave them behind. Only a sandbox's nodes are ever stopped."""
+    """Delete the control queues that a stopped node left behind. This is only ever a sandbox."""
     for each in await (await gateway.api()).queues(gateway.vhost, False):
         if each.queue.name.startswith((WORKER_PREFIX, REPLY_PREFIX)):
             with suppress(Conflict, Missing):
@@ -130,7 +130,7 @@ async def _play_and_judge(
     elif queued:
         doubt = f"{queued:,} messages were still queued after the drain"
     outcome = _judge(testbed, rounds, doubt)
-    if limit.failure and queued:  # A queue that is slow to answer counts 0.
+    if limit.failure and queued:  # A count of 0 may only mean that the queue was slow to answer.
         _account_for(outcome.report, queued)
     if testbed.setup.mode == "sac":
         outcome.report.causes = causes_of(outcome.report, testbed.sightings, limit.returns)

@@ -1,4 +1,4 @@
-"""A member that is `sacctl consume`. It is judged by what its handlers or service say."""
+"""A member that is `sacctl consume`. It is judged by the trace of its handlers or service."""
 
 import json
 import signal
@@ -25,7 +25,7 @@ _MOST_QUESTIONS = 6
 _FIRST_KEYS_SLOWNESS = 4
 """With --parallel, one key takes this many times as long, so that the others overtake it."""
 _HOLD_OPTIONS = "--hold", "--retry-max", "250ms"
-"""With short pauses, a key resumes soon after the drill has mended it."""
+"""With short pauses, a key resumes soon after the drill has fixed it."""
 
 
 class SacctlWorker(Member):
@@ -100,7 +100,7 @@ class SacctlWorker(Member):
             self._service.close()
 
     def signal(self, number: int) -> None:
-        """Signal only the worker. Signalling its group would stop its handlers for it."""
+        """Signal only the worker and not its group, as it has to stop its handlers itself."""
         if self.child:
             self.child.signal(number)
         if self._service and number == signal.SIGSTOP:

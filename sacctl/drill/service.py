@@ -1,7 +1,7 @@
 """For `--post`: one worker's HTTP service, which does what the drill's stream handler does.
 
-It stops work on a request when its connection closes. It runs on the loop of the drill's relays,
-so a drill that is held up still sees a close before anything that follows from it.
+It stops work on a request when its connection closes. It shares an event loop with the relays, so
+even an overloaded drill sees a close before its consequences. `Turns` reads the worker's events.
 """
 
 import asyncio
@@ -19,12 +19,14 @@ from sacctl.drill.handler import Batch, Handling, Script
 from sacctl.rabbit.messages import KEY, SEQ
 
 LOSS_WARNING = "--accept-loss"
-"""A warning of missing held messages has these words, and no event of its own."""
+"""Identifies the warning about missing held messages, which has no event of its own."""
 EVENT_POLL, EVENT_PATIENCE = 0.002, 5.0
 """A turn's first request can arrive before its worker has written that the turn began."""
 
 
 class Turns:
+    """Follows a worker's `--events` file, for its turns and held keys."""
+
     def __init__(self, events: Path) -> None:
         self.events, self._read = events, 0
         self._latest: dict[str, str] = {}
@@ -46,7 +48,7 @@ class Turns:
         return turn, turn is not None and turn not in self._over
 
     def holds(self, turn: str, key: str) -> bool:
-        """Whether the worker says that it has moved the key aside in this turn."""
+        """Whether the worker says that it has moved the key to `QUEUE.held` in this turn."""
         self._catch_up()
         return (turn, key) in self._held
 
@@ -111,7 +113,7 @@ class DrillService:
         return handling
 
     def name_turn(self, handling: Handling, last_chance: bool) -> bool:
-        """Try to give the request its turn. At the last chance, a turn that is over will do."""
+        """Look up the request's turn in the events. With `last_chance`, an ended turn will do."""
         record = handling.records[0]
         if record["turn"] is None:
             turn, goes_on = self._turns.latest_on(record["queue"])

@@ -37,7 +37,7 @@ class _Body(msgspec.Struct):
 class UserConsumer(Member):
     POLL = 0.002
     TAKEOVER_PATIENCE = 200.0
-    """A library that ignores the URL's heartbeat is replaced after up to three minutes."""
+    """If the library ignores the URL's heartbeat, a failover can take up to three minutes."""
     MAY_CANCEL = True
 
     def __init__(self, testbed: Testbed, name: str, number: int, queue: str) -> None:
@@ -48,7 +48,7 @@ class UserConsumer(Member):
         self._last: SeenAttempt | None = None
         self._highest: dict[str | None, int] = {}
         self._wiretaps: list[Relay] = []
-        """These come before the other relays, so latency and a cut do not delay what they hear."""
+        """Relays that decode the traffic. They come first, so latency and cuts do not delay it."""
         self._unobserved: list[bytes] = []
         self.process = Process(name, queue, 0)
         self.on_same_queue: list[UserConsumer] = []
@@ -88,13 +88,13 @@ class UserConsumer(Member):
         self.note_lines()
         self.process = Process(self.name, self._queue, self.process.start + 1)
         variables = {
-            # Other libraries take one URL, and no more.
+            # Other libraries accept only one URL.
             "SACCTL_URL": f"{self._urls()[0]}?heartbeat={setup.heartbeat}",
             "SACCTL_QUEUE": self._queue,
             "PYTHONUNBUFFERED": "1",
         }
         self._new_turn()
-        # A file never fills up. On a full pipe, some runtimes keep the line in memory and go on.
+        # Use a file: if a pipe is full, some runtimes buffer the line in memory and go on.
         with self._trace.open("ab") as stdout:
             self._spawn(setup.worker_command, variables, stdout.fileno())
 
@@ -115,8 +115,8 @@ class UserConsumer(Member):
         for body in filter(None, map(self.parse, lines)):
             now, last, late = time.time(), self._last, False
             if self._was_hit and not is_current:
-                # The one message that it had in hand may finish after the failover, but only as
-                # a repeat. If the successor has gone on without it, the order is broken.
+                # A replaced consumer may finish its current message after the failover, but only
+                # as a repeat. If the successor has skipped that message, the order is broken.
                 is_next = body.seq == self._highest.get(body.key, body.seq - 1) + 1
                 late = last is not None and is_next and (body.key, body.seq) not in skipped
                 if last and late:

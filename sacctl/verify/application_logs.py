@@ -52,7 +52,8 @@ class _Reader:
         self._has_number = False
         self._names: dict[tuple[str, str], str] = {}
         self._keys = [fields.key] if isinstance(fields.key, str) else fields.key or ()
-        # A part of a key matches no record, so a broken line is never excused by another key's.
+        # Broken lines are searched only for the first key field. Where there are several, that
+        # matches no record, so a broken line is never excused by a record of another key.
         first_key = next(iter(self._keys), None)
         self._undecoded = _UndecodedLines(self._history, fields.seq, first_key, fields.time)
         named = {fields.seq, fields.time, fields.consumer or "", *self._keys, *fields.where}
@@ -145,8 +146,11 @@ class _Reader:
 
 
 class _UndecodedLines:
-    """Text that names a message's number is harmless only if a whole record has that message too,
-    as after a redelivery, or if a kill cut it off and its consumer logged no more."""
+    """Refuses a log in which text that could not be decoded may be a message's only record.
+
+    Such text is accepted if an intact record has the same message, as after a redelivery. It is
+    also accepted if it is cut off and is its consumer's last line, as after a kill.
+    """
 
     def __init__(self, history: History, seq: str, key: str | None, time: str) -> None:
         self._history, self._field = history, seq

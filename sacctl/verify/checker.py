@@ -4,8 +4,9 @@ A sequence may step back only at a failover, and must then go on one by one. Any
 reordered: a late first arrival, a step back with no failover, or a jump out of a replay, which
 is the mark of a replaced consumer that kept working.
 
-With `--hold`, a worker that dies before it has acked what it has copied leaves those messages in
-both queues. A later turn then steps back by itself, from the copies to their originals.
+With `--hold`, a worker copies messages to `QUEUE.held` and then acks the originals. If it dies in
+between, they are in both queues. A later turn inherits the copies, handles them, and then steps
+back to the originals with no failover in between.
 
 The records of one batch share their turn and both times, and count in the order of their lines.
 """
@@ -42,7 +43,7 @@ _PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
 _BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"
 _ONLY_IF_HELD = "That is in order only if its key was held, which the workers' own logs would show"
 _LATE: Place = (Track("", "", ""), 0)
-"""Replaces a record that was counted as reordered, so that the next one is not counted too."""
+"""Stands in for a record that was counted as reordered, so that the next is not counted too."""
 
 
 class Violation(msgspec.Struct):
@@ -86,6 +87,8 @@ def judge(history: History, strict: bool = False, all_numbered: bool = False) ->
 
 @dataclass(slots=True)
 class _Progress:
+    """How far one sequence has got. `last` and `place` describe its latest record."""
+
     low: int
     high: int
     last: int
@@ -96,12 +99,13 @@ class _Progress:
     gaps: list[tuple[int, int, Place]] | None = None
     """Numbers not seen so far, each range with the record that jumped over it."""
     unflagged_replay: Place | None = None
+    """A step back that is not flagged as redelivered. It is reordered unless it catches up."""
     is_inherited: bool = True
     """Whether all of this turn's records so far may be copies that an earlier turn has made."""
     left_copies_at: int | None = None
     """The highest number from which this turn has stepped back while `is_inherited` was true."""
     jump: tuple[int, Place] | None = None
-    """The number from which a successor jumped to inherited copies, until it too steps back."""
+    """Where a successor jumped ahead to inherited copies. It is reordered unless it steps back."""
 
     def skip(self, low: int, high: int, place: Place, front: bool = False) -> None:
         if low <= high:
@@ -126,7 +130,7 @@ class _Progress:
 
 @dataclass(slots=True)
 class _Role:
-    """Who worked on one queue."""
+    """Who has had the active role on one queue."""
 
     track: Track
     stretch: Stretch
@@ -272,7 +276,7 @@ class _Checker:
             return
         if other.queue != track.queue:
             where = f"on '{track.queue}' while '{other.queue}' was at work on the one before"
-        # Times that lie wholly before the last ones come from a clock that was set back.
+        # An attempt that ends before the previous one began only shows a clock that was set back.
         elif (
             track.turn[row]
             and _in_one_turn(before, place)
@@ -311,7 +315,7 @@ class _Checker:
                 progress.unflagged_replay = place
 
     def _may_be_inherited(self, place: Place) -> bool:
-        """A held copy counts only once delivered to its maker, so successors get a redelivery."""
+        """A worker reads each copy back before relying on it, so successors get it redelivered."""
         flags = place[0].flags[place[1]]
         return not self._history.shows_holding or bool(flags & HELD and flags & REDELIVERED)
 
@@ -323,7 +327,7 @@ class _Checker:
             progress.is_inherited, progress.left_copies_at = True, None
 
     def _may_predate_logs(self, progress: _Progress, place: Place) -> bool:
-        """A key can be held for longer than logs are kept."""
+        """Whether this may repeat a message from before the logs, as keys can be held for long."""
         starts_anywhere = self._names[place[0].sequence[place[1]]][1] is None
         return starts_anywhere and self._history.shows_holding and _follows_copies(progress, place)
 
@@ -433,7 +437,7 @@ def _follows_copies(progress: _Progress, place: Place) -> bool:
 
 
 def _in_one_batch(earlier: Place, later: Place) -> bool:
-    """Two batches can start at one moment, but each ends at its own."""
+    """Two batches can start at the same time, so their end times are compared too."""
     (before, before_row), (track, row) = earlier, later
     return (
         earlier is not _LATE

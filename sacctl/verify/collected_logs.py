@@ -1,8 +1,8 @@
-"""Find JSON records in a log, whatever a collector has put around them.
+"""Find JSON records in a log, whatever a collector has put around them, and settle their order.
 
-Each line first loses its collector's envelope, which says whose it is. Each source's text is then
-searched for objects, and each object that is no record is searched in turn. What cannot be decoded
-is handed on too, so that no record is passed over in silence.
+First the collector's envelope, which names the source, is stripped from each line. Each source's
+text is then searched for objects, and an object that is not a record is searched recursively. Text
+that cannot be decoded is returned too, so that no record is silently skipped.
 """
 
 import json
@@ -78,6 +78,7 @@ class _Unsearched:
     lines: list[_Line] = field(default_factory=list)
     size: int = 0
     enough: int = 0
+    """The size at which to search these lines again."""
 
 
 class CollectedLog:
@@ -274,7 +275,7 @@ class CollectedLog:
         return items
 
     def _doubt_of_export(self, export: Any) -> str | None:
-        """Beside its list of lines, an export may have only what is known to be harmless."""
+        """Why an export may be incomplete. An unknown field beside its lines may mean paging."""
         lists, self._lists = self._lists, set()
         if not lists:
             # Splunk streams its rows one by one, with no list around them.
@@ -355,7 +356,7 @@ def settle_order(history: History, path: str, is_array: bool, names_consumers: b
     tracks = [track for track in history.tracks if track.file == path]
     rises = sum(a < b for track in tracks for a, b in pairwise(track.finished))
     falls = sum(a > b for track in tracks for a, b in pairwise(track.finished))
-    # One step back alone may be a clock that was set, but downloads are often newest first.
+    # A single step back may be a clock adjustment, but JSON arrays are often newest first.
     if falls > rises and (falls > 1 or is_array):
         for track in tracks:
             history.replace(_backwards(track))

@@ -1,4 +1,4 @@
-"""What consumers did, stored compactly enough to judge millions of messages."""
+"""What consumers did, stored compactly enough for millions of messages, and their failovers."""
 
 import copy
 import heapq
@@ -31,12 +31,12 @@ class Failover(msgspec.Struct):
     queue: str
     at: float
     cause: str | None = None
-    """Why the old consumer went. Only that worker's events can tell."""
+    """Why the old consumer lost the role. Only that worker's events can tell."""
 
 
 @dataclass(slots=True)
 class Stretch:
-    """The time for which one consumer is seen to have had a queue."""
+    """A period in which one consumer is seen to have been active on a queue."""
 
     queue: str
     consumer: str
@@ -74,10 +74,10 @@ def failovers_of(recorded: list[Stretch], told: dict[int, Told]) -> list[Failove
 
 
 def _failover(old: Stretch, new: Stretch, told: dict[int, Told]) -> Failover:
-    """Failed attempts leave no record, and with a held key there may be no others for days."""
+    """Count failed attempts as work. They leave no record, and a held key can fail for days."""
     before, after = told.get(old.turn), told.get(new.turn)
     began, ended = new.started, old.finished
-    # A worker that was frozen can tell of a failure after its successor has begun.
+    # A worker that was frozen can log a failure after its successor has begun.
     if after and ended <= after.first_failure < began:
         began = after.first_failure
     if before and ended < before.last_failure <= began:
@@ -120,7 +120,7 @@ class OtherOrder:
     track: Track
     cause: str
     is_one_consumer: bool = False
-    """If true, a file that is faultless in its own order shows that only the clock was wrong."""
+    """If true, an ok verdict in the file's own order stands, as only the clock was wrong."""
 
 
 Place = tuple[Track, int]
@@ -241,7 +241,7 @@ class History:
         return self._once_each(places) if self._has_rewritten else places
 
     def _once_each(self, places: Iterator[Place]) -> Iterator[Place]:
-        """A rewritten record counts only if no other record of that attempt does."""
+        """Count an attempt once, even if its record was written again after a log rotation."""
 
         def attempt(track: Track, row: int) -> tuple[float, int, int, int]:
             return track.started[row], track.turn[row], track.sequence[row], track.seq[row]

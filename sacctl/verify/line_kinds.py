@@ -1,4 +1,4 @@
-"""Notice a line that may not mean "handled": it speaks of trouble, or is unlike the others."""
+"""Detect log lines that may not mean "handled": they report trouble, or differ from the rest."""
 
 import re
 from collections import OrderedDict
@@ -71,7 +71,7 @@ class LineKinds:
         return self._doubt_of_repeat(message, line) or self._doubt_of_outcome(line)
 
     def _doubt_of_repeat(self, message: Hashable, line: _Line) -> str | None:
-        """Two lines about one message share its data, so any field may tell them apart."""
+        """Two lines about one message have the same data, so a difference means another kind."""
         earlier = self._recent.pop(message, line)
         self._recent[message] = line
         if len(self._recent) > REMEMBERED:
@@ -130,7 +130,7 @@ def _flatten(document: dict[str, Any], path: str, labels: Labels) -> None:
 
 
 def _outcome(line: _Line, ignored: frozenset[str]) -> Labels:
-    """What each field says about how it went. The message's own data says nothing."""
+    """What each field says about success or failure. The message's own data is left out."""
     outcome, labels = {}, line.labels
     for name, role in _roles(tuple(labels), ignored):
         if not (value := labels[name]):
@@ -149,7 +149,7 @@ def _outcome(line: _Line, ignored: frozenset[str]) -> Labels:
 
 @lru_cache(256)
 def _roles(names: tuple[str, ...], ignored: frozenset[str]) -> list[tuple[str, _Role]]:
-    """A status may be the message's own data, unless the line has no other wording."""
+    """Classify the fields. A status counts as the outcome only if there is no message field."""
     roles = {name: _role(name) for name in names}
     if "message" not in roles.values():
         roles |= {name: "outcome" for name in names if roles[name] == "status"}
@@ -203,7 +203,7 @@ def _fixed_words(text: str, labels: Labels) -> tuple[str, ...]:
 
 @lru_cache(4096)
 def _wording(words: tuple[str, ...], is_prefix: bool) -> str:
-    """What follows a word of success is detail. A prefix has host names before its last word."""
+    """Normalise the wording. Drop details after a word of success, and host names in a prefix."""
     if any(map(_is_trouble, words)) or any(map(_NEGATION.fullmatch, words)):
         return _FAILED
     kept = []

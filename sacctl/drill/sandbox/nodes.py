@@ -1,4 +1,4 @@
-"""Private RabbitMQ nodes on this machine, with nothing shared with any other broker."""
+"""Private RabbitMQ nodes on this machine, their ports, and the network between them."""
 
 import os
 import random
@@ -29,7 +29,7 @@ _PLUGINS = "[rabbitmq_management,rabbitmq_sharding].\n"
 
 
 class Network:
-    """Nodes are known by the port on which they listen for each other.
+    """Relays between the nodes, which can be cut. A node is identified by its distribution port.
 
     An Erlang node asks a port mapper where another node listens. Each node here has a mapper of its
     own, which answers with a relay's port.
@@ -94,7 +94,7 @@ def find_rabbitmq() -> Path:
 
 
 class Ports:
-    """Loopback ports that no other sandbox takes, also while their node boots or is stopped."""
+    """Reserves loopback ports against other sandboxes, even while nothing listens on them."""
 
     def __init__(self) -> None:
         self._claims: list[socket.socket] = []
@@ -104,7 +104,7 @@ class Ports:
         for port in random.sample(among, min(200, len(among))):
             claim = socket.socket(socket.AF_UNIX)
             try:
-                claim.bind(f"\0sacctl-sandbox-port-{port}")  # The name dies with this process.
+                claim.bind(f"\0sacctl-sandbox-port-{port}")  # It is freed when we exit.
                 for offset in offsets:
                     socket.create_server(("127.0.0.1", port + offset)).close()
             except OSError:

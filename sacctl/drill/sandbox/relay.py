@@ -23,7 +23,7 @@ class Relay:
         server_name: str | None = None,
         taps: Callable[[], tuple[Tap, Tap]] = lambda: (bytes, bytes),
     ) -> None:
-        """`taps` is called for each connection, and returns those of the client and the server."""
+        """`taps` is called for each connection, and returns the client's and the server's tap."""
         self.latency = 0.0
         """The added delay in seconds, in each direction."""
         self._upstream = host, port

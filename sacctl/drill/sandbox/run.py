@@ -1,4 +1,4 @@
-"""A throwaway broker that lives as long as one command."""
+"""Runs one command against a throwaway broker, and takes orders to stop or cut off its nodes."""
 
 import asyncio
 import ctypes
@@ -102,7 +102,7 @@ async def _clear_away(processes: Processes) -> None:
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    """The command's environment, less the user's settings that would point at another broker."""
+    """The command's environment, without the user's settings that would point at another broker."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -119,7 +119,7 @@ def _environment(cluster: Cluster) -> dict[str, str]:
 async def _form(cluster: Cluster, say: Say) -> str:
     """Boot the cluster, with retries: on a busy machine, nodes can crash or miss each other."""
     for _ in range(FRESH_STARTS if len(cluster.nodes) > 1 else 0):
-        with suppress(Unreachable):  # A fault that lasts is reported by the last try.
+        with suppress(Unreachable):  # The last try reports a failure that persists.
             if version := await _try_to_form(cluster):
                 return version
         say("the nodes have not formed a cluster, so they start afresh")
