@@ -49,8 +49,11 @@ def on_tick(worker: WorkerState, event: events.Tick) -> None:
             if stood_still:
                 turn.excuse(stood_still)
             _watch(worker, subscription, turn, proofs)
-        if subscription.hold:
-            _review_hold(worker, subscription)
+        if subscription.hold and subscription.is_open:
+            if subscription.turn and subscription.held_report:
+                subscription.hold.review(subscription.turn)
+                subscription.held_report.warn(subscription.turn)
+            worker.go_on(subscription)
     proofs.ask(subscriptions, at_once=bool(stood_still))
     _stop_if_idle(worker, subscriptions)
 
@@ -64,7 +67,7 @@ def _excuse_late_proofs(
     patiences = [
         worker.succession.ask_for_patience(each, each.turn, proofs)
         for each in subscriptions
-        if context.options.has_handler and each.turn and each.turn.is_running
+        if context.options.has_handler and each.turn and each.turn.running
     ]
     lease.extend_while_receiving(context.now, min(patiences, default=None))
     context.do(actions.SetDeadline(lease.expires))
@@ -93,14 +96,6 @@ def _stop_if_idle(worker: WorkerState, subscriptions: list[Subscription]) -> Non
     elif now - worker.last_busy >= timeout:
         worker.context.do(Tell(f"no message for {format_duration(timeout)}"))
         worker.stop(None, "it was idle")
-
-
-def _review_hold(worker: WorkerState, subscription: Subscription) -> None:
-    if (hold := subscription.hold) and subscription.is_open:
-        if subscription.turn and subscription.held_report:
-            hold.review(subscription.turn)
-            subscription.held_report.warn(subscription.turn)
-        worker.go_on(subscription)
 
 
 def on_resumed(worker: WorkerState, event: events.Resumed) -> None:

@@ -101,20 +101,17 @@ class DeliveryLimit:
             self._no_returns_seen_since = None
         elif self._no_returns_seen_since is None:
             self._no_returns_seen_since = now
+        clear_since = self._no_returns_seen_since
         if limit is None or (before is not None and limit > before):
             self._lift(subscription, "its delivery limit has been lifted")
-        elif (
-            self._no_returns_seen_since is not None
-            and now - self._no_returns_seen_since >= TWO_REPORTS
-        ):
+        elif clear_since is not None and now - clear_since >= TWO_REPORTS:
             self._lift(subscription, "the messages that were near its delivery limit have gone")
         elif mark:
             self.hear(subscription, limit)
             self._is_marked = True
         elif self._is_marked:
-            self._lift(
-                subscription, "the exchange that kept workers out has been deleted", has_mark=False
-            )
+            cause = "the exchange that kept workers out has been deleted"
+            self._lift(subscription, cause, has_mark=False)
         else:
             self._mark(subscription, self._own_mark)
         if self.reached is not None and subscription.is_near_limit:

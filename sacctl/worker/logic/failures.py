@@ -25,11 +25,6 @@ class ParkIt:
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class GiveUp:
-    failure: AnswerIsNo
-
-
 def counts(outcome: Outcome, options: Options) -> bool:
     """Whether this outcome counts as a failed attempt at the message.
 
@@ -42,7 +37,7 @@ def counts(outcome: Outcome, options: Options) -> bool:
 
 def after_failure(
     job: Job, problem: str, is_rejected: bool, options: Options, quota: Quota
-) -> Retry | ParkIt | GiveUp:
+) -> Retry | ParkIt | AnswerIsNo:
     is_last = options.max_attempts is not None and job.attempt >= options.max_attempts
     if is_rejected or (is_last and options.park):
         if options.max_parked is None or quota.parked_in_a_row < options.max_parked:
@@ -52,7 +47,7 @@ def after_failure(
         advice = "It is still at the head of the queue. Mend the handler, or `sacctl park` it."
         if job.delivery.key is not None:  # `park` takes the head, which may be a good message.
             advice = "It is still queued. Mend the handler, or give --on-failure park."
-        return GiveUp(AnswerIsNo(f"gave up: {problem}", advice))
+        return AnswerIsNo(f"gave up: {problem}", advice)
     return retry(job.attempt, problem, options)
 
 

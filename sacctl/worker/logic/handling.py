@@ -34,10 +34,8 @@ def on_held_queue_event(
         return
     before = subscription.turn
     if not subscription.hear_of_held(hold, event):
-        worker.lose(
-            subscription,
-            "its .held queue has been deleted, or has had another consumer or source",
-        )
+        cause = "its .held queue has been deleted, or has had another consumer or source"
+        worker.lose(subscription, cause)
     _after_arrival(worker, subscription, before)
     if hold.queue.other_key is not None and subscription.queue not in worker.kept_out:
         worker.held_elsewhere.keep_out(subscription, hold.queue.other_key)

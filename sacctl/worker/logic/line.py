@@ -56,7 +56,7 @@ def _subscribe(worker: WorkerState, subscription: Subscription) -> None:
 def on_subscribing(
     worker: WorkerState, subscription: Subscription, event: events.Subscribing
 ) -> None:
-    subscription.subscribing()
+    subscription.requested = worker.context.now
     if worker.proofs:
         worker.proofs.expect(subscription.tag)
 

@@ -169,11 +169,11 @@ class Subscription:
     @property
     def returns_left(self) -> int | None:
         """The returns that the oldest, most returned message will have left after leaving."""
-        unacked, circuit = self.window.unacked, self._circuit
-        if not unacked:
+        if not self.window.unacked:
             return None
+        circuit = self._circuit
         if self.state is not State.CLOSING and self._may_hold_part_of_returns:
-            circuit = plan_circuit(list(unacked.values()), self.behaviour)
+            circuit = self._plan_circuit()
         cost = 2 if circuit and circuit.is_counted else 1
         return returns_left(self.window.oldest, self.behaviour, cost)
 
@@ -225,9 +225,6 @@ class Subscription:
         self.prefetch, self.lifts_timeout = prefetch, lifts_timeout
         self._context.do(actions.Subscribe(self.tag, self.behaviour, prefetch, lifts_timeout))
 
-    def subscribing(self) -> None:
-        self.requested = self._context.now
-
     def subscribed(self) -> None:
         self.confirmed = self._context.now
         self.tell("joined", prefetch=self.prefetch)
@@ -271,12 +268,13 @@ class Subscription:
             self._plans_round, self._inspection_due = True, inf
             self.inspect()
 
+    def _plan_circuit(self) -> Circuit | None:
+        return plan_circuit(list(self.window.unacked.values()), self.behaviour)
+
     def _go_round(self, is_fresh: bool) -> None:
         # Going round can end in leaving, and near the limit the worker would not get back in.
         may_go = is_fresh and self.state in _STARTING and not self.is_near_limit
-        circuit = (
-            plan_circuit(list(self.window.unacked.values()), self.behaviour) if may_go else None
-        )
+        circuit = self._plan_circuit() if may_go else None
         self._plans_round, self._doubts_returns = False, circuit is not None
         if circuit:
             self._context.do(actions.GoRound(self.tag, circuit))
@@ -458,8 +456,7 @@ class Subscription:
         return self.behaviour.may_be_quorum and self._among_returns and is_full
 
     def _close_with_circuit(self, is_fresh: bool) -> None:
-        unacked = list(self.window.unacked.values())
-        circuit = plan_circuit(unacked, self.behaviour) if is_fresh else None
+        circuit = self._plan_circuit() if is_fresh else None
         if circuit is None:
             self.tell(
                 "warning",

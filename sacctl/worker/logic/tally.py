@@ -108,13 +108,10 @@ class Tally:
                 vitals.oldest = round(now - min((job.taken for job in jobs), default=now), 3)
                 may_be_ready &= each.may_take_over and (not each.hold or each.hold.can_work)
                 if each.hold and each.held_report:
-                    vitals.held_keys, vitals.held = (
-                        len(each.hold.keys),
-                        len(each.hold.window.unacked),
-                    )
-                    vitals.oldest_held = most_telling(
-                        each.held_report.oldest(now, MOST_KEYS_COMPARED)
-                    )
+                    vitals.held_keys = len(each.hold.keys)
+                    vitals.held = len(each.hold.window.unacked)
+                    oldest_held = each.held_report.oldest(now, MOST_KEYS_COMPARED)
+                    vitals.oldest_held = most_telling(oldest_held)
         is_in_line = all(each.role != "out" for each in queues.values())
         return Vitals(
             is_ready=may_be_ready and is_in_line and not at_limit,

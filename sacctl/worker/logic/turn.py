@@ -4,7 +4,7 @@ from enum import Enum, auto
 from itertools import islice, takewhile
 
 from sacctl.base.durations import format_duration
-from sacctl.base.errors import BadUsage, SacctlError
+from sacctl.base.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.base.text import counted, shorten
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import InHand
@@ -80,10 +80,6 @@ class Turn:
         if self.held:  # There may be thousands of held ones.
             return [job for tag in self._window.unacked if (job := self.jobs.get(tag))]
         return list(self.jobs.values())
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self.running)
 
     @property
     def is_busy(self) -> bool:
@@ -249,7 +245,7 @@ class Turn:
         if context.options.largest_job > 1:
             count = context.quota.room(min(context.options.largest_job, len(window.unacked)))
         if not context.options.takes_any_message:
-            upcoming = islice(window.upcoming(), count)
+            upcoming = islice(window.of_key(None), count)
             count = len(list(takewhile(lambda delivery: delivery.is_test, upcoming)))
             if not count:
                 self.failure = _nowhere_to_go(self.origin.queue, window.oldest)
@@ -301,9 +297,8 @@ class Turn:
             self._pause_all(job, reason, ended.pause)
         elif not failures.counts(outcome, context.options):
             job.attempt, job.last_error = job.attempt - 1, reason
-            self._set_back(
-                job, f"no attempt is counted for {self._narrator.subject(job)}: {reason}"
-            )
+            problem = f"no attempt is counted for {self._narrator.subject(job)}: {reason}"
+            self._set_back(job, problem)
         elif len(job.deliveries) > 1:
             self._halve(job, reason)
         else:
@@ -321,11 +316,9 @@ class Turn:
 
     def _halve(self, job: Job, reason: str) -> None:
         """Only a message that fails alone is to blame, so this uses up no attempt."""
-        text = (
-            ""
-            if job.rest
-            else f"{self._narrator.subject(job)} failed: {reason}; trying it in parts"
-        )
+        text = ""
+        if not job.rest:
+            text = f"{self._narrator.subject(job)} failed: {reason}; trying it in parts"
         self._narrator.tell(job, "failed", self._narrator.line_for(job, text), reason)
         job.attempt, job.last_error = 0, None
         job.split(len(job.deliveries) // 2)
@@ -372,7 +365,7 @@ class Turn:
             case failures.ParkIt():
                 quota.parked_in_a_row += 1
                 job.must_park = True
-            case failures.GiveUp(failure):
+            case AnswerIsNo() as failure:
                 self.failure = self.failure or failure
         self._narrator.tell(job, "failed", self._narrator.line_for(job, text), job.last_error)
         self._put_off(job, pause)

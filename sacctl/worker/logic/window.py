@@ -89,10 +89,6 @@ class Window:
         for key in keys:
             self._by_key.setdefault(key, deque())
 
-    def upcoming(self) -> Iterator[Delivery]:
-        """The messages that `take` will give, for a worker without `--key`."""
-        return iter(self._behind)
-
     def take(self, most: int = 1) -> list[Delivery]:
         """Take the oldest messages that can start, and reserve their keys until `release`."""
         if self._free_keys:

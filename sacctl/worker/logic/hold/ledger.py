@@ -106,9 +106,8 @@ class Ledger:
         old = None if is_renewal else next(iter(self._copies.values()), None)
         oldest = old.position if old else new[0].position if new else inf
         # Copies that 0.3.0 has written are older than any anchor, until they have all finished.
-        commit.anchor = ([each for each in anchors if each.position < oldest] or anchors[:1])[
-            -1
-        ].name
+        older = [each for each in anchors if each.position < oldest]
+        commit.anchor = (older[-1] if older else anchors[0]).name
         return [*written, commit]
 
     def committed(

@@ -60,28 +60,13 @@ class Settings:
         self.forget()
 
     def forget(self) -> None:
-        self._found: events.HeldInspected | None = None
+        self.are_read = self.may_limit = self.may_expire = False
+        self.risk: str | None = None
         self._read_at = self._known_until = -inf
-
-    @property
-    def are_read(self) -> bool:
-        return self._found is not None
 
     @property
     def are_safe(self) -> bool:
         return self.risk is None and self._context.now < self._known_until
-
-    @property
-    def risk(self) -> str | None:
-        return self._found.risk if self._found else None
-
-    @property
-    def may_limit(self) -> bool:
-        return self._found is not None and self._found.may_limit
-
-    @property
-    def may_expire(self) -> bool:
-        return self._found is not None and self._found.may_expire
 
     def refresh(self, position: int) -> None:
         """`position` is that of the last copy, and shows whether more are being written."""
@@ -94,6 +79,8 @@ class Settings:
         now, self._is_asking = self._context.now, False
         self._read_at = now
         if found.is_known:
-            self._found, self._known_until = found, now + SETTINGS_LAST
-        elif now >= self._known_until:
-            self._found = found
+            self._known_until = now + SETTINGS_LAST
+        elif now < self._known_until:
+            return  # The last successful reading is still valid.
+        self.are_read, self.risk = True, found.risk
+        self.may_limit, self.may_expire = found.may_limit, found.may_expire
