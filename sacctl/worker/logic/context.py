@@ -9,12 +9,12 @@ from sacctl.worker.logic.actions import Action
 from sacctl.worker.logic.job import Job
 from sacctl.worker.logic.options import Options
 
-MOST_REMEMBERED = 10_000
+MOST_KEYS_REMEMBERED = 10_000
 REPORTED_FOR = 3600.0
 TOLD_IN_FULL = 3
 """While more messages than this fail and none succeeds, only some failures get a line."""
 BETWEEN_LINES = 10.0
-LASTING = 2.0
+LASTING_TROUBLE = 2.0
 """How long trouble has to last, as a service that is back sooner is not worth a failover."""
 
 
@@ -28,7 +28,7 @@ class Spread:
 
     def note(self, job: Job, queue: str, now: float) -> str | None:
         """Returns a key of the job that another partition has had, if that is news for this one."""
-        if len(self._places) > MOST_REMEMBERED:
+        if len(self._places) > MOST_KEYS_REMEMBERED:
             self._places = {}
         is_news = queue not in self._found
         for key in filter(None, job.keys):

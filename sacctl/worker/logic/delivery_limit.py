@@ -17,7 +17,7 @@ from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.events import Inspection
 from sacctl.worker.logic.subscription import Subscription
 
-POLL = 2.0
+LIMIT_POLL = 2.0
 """How often a worker at the delivery limit checks whether the limit has been lifted."""
 POLL_WHILE_FAILING = 30.0
 """How often to check while a message is being retried, as a new policy may bring a limit."""
@@ -45,7 +45,7 @@ class DeliveryLimit:
         else:
             self._lift_if_worked_off(subscription)
         if self.reached is not None:
-            subscription.inspect(POLL)
+            subscription.inspect(LIMIT_POLL)
         elif turn and turn.is_failing and subscription.behaviour.may_be_quorum:
             subscription.inspect(POLL_WHILE_FAILING)
 

@@ -5,7 +5,7 @@ from sacctl.worker.logic.actions import Tell, Wake
 from sacctl.worker.logic.context import TOLD_IN_FULL
 from sacctl.worker.logic.job import Job, Step
 from sacctl.worker.logic.state import WorkerState
-from sacctl.worker.logic.subscription import COUNTED, State, Subscription
+from sacctl.worker.logic.subscription import COUNT_REACHED, State, Subscription
 from sacctl.worker.logic.turn import Turn
 
 
@@ -143,7 +143,7 @@ def _after_step(
     if turn.failure:
         worker.stop(turn.failure)
     elif worker.context.quota.met:
-        worker.stop(None, COUNTED)
+        worker.stop(None, COUNT_REACHED)
     elif subscription.state is not State.IN_LINE:
         subscription.go_on_leaving()
     worker.go_on(subscription)

@@ -8,11 +8,11 @@ from sacctl.rabbit import protocol
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.worker.logic import events
 from sacctl.worker.logic.actions import Tell
-from sacctl.worker.logic.delivery_limit import POLL, DeliveryLimit
-from sacctl.worker.logic.hold.elsewhere import POLL as HELD_POLL
+from sacctl.worker.logic.delivery_limit import LIMIT_POLL, DeliveryLimit
+from sacctl.worker.logic.hold.elsewhere import HELD_POLL
 from sacctl.worker.logic.state import WorkerState
 from sacctl.worker.logic.subscription import State, Subscription
-from sacctl.worker.logic.succession import Word
+from sacctl.worker.logic.succession import RoleNotice
 from sacctl.worker.logic.turn import Stage
 
 
@@ -50,7 +50,7 @@ def _subscribe(worker: WorkerState, subscription: Subscription) -> None:
     elif worker.limits[subscription.queue].reached is None:
         subscription.subscribe(prefetch, worker.timeouts.lifts(subscription.behaviour, prefetch))
     else:
-        subscription.inspect(POLL)
+        subscription.inspect(LIMIT_POLL)
 
 
 def on_subscribing(
@@ -172,7 +172,7 @@ def on_control_changed(worker: WorkerState, event: events.ControlChanged) -> Non
         on_hello(worker, protocol.Hello())
 
 
-def on_word_of_role(worker: WorkerState, event: Word) -> None:
+def on_role_notice(worker: WorkerState, event: RoleNotice) -> None:
     queue = event.question.queue if isinstance(event, events.Vanished) else event.queue
     subscription = worker.subscriptions.get(queue)
     is_replaced = worker.succession.hear(event, subscription, worker.proofs)

@@ -84,10 +84,10 @@ class WorkerState:
             return False
         if self.limits[subscription.queue].marks_under_way:
             return False
-        is_ours = turn.stage is Stage.WORKING
-        if not (is_ours or self.succession.take_over(subscription, turn, proofs)):
+        is_working = turn.stage is Stage.WORKING
+        if not (is_working or self.succession.take_over(subscription, turn, proofs)):
             return False
-        if not is_ours and turn.close_if_outdated():
+        if not is_working and turn.close_if_outdated():
             subscription.look_for_held_keys()
             return False
         turn.start()
@@ -104,17 +104,17 @@ class WorkerState:
         self.timeouts.note_loss(subscription, failure)
         subscription.abandon("lost", failure.cause, failure)
         self.go_on(subscription)
-        may_pass = isinstance(failure, Unreachable) or (
+        is_transient = isinstance(failure, Unreachable) or (
             isinstance(failure, Forbidden) and self.has_been_in_line
         )
         if isinstance(failure, Missing):
             cause = f"the queue '{queue}' was deleted"
             self.stop(Missing(cause, "Make it again with `sacctl declare`."))
-        elif subscription.confirmed is None and may_pass:
+        elif subscription.confirmed is None and is_transient:
             self.failed_joins[queue] += 1
             self.context.do(Tell(f"cannot subscribe yet: {failure.cause}"))
         # A consumer timeout is a 406 before 4.3, and a cancel since.
-        elif subscription.confirmed is not None and (may_pass or isinstance(failure, Conflict)):
+        elif subscription.confirmed is not None and (is_transient or isinstance(failure, Conflict)):
             self.context.do(Tell(f"lost '{queue}', and will rejoin: {failure.cause}"))
         else:
             self.stop(failure)

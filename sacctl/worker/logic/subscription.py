@@ -32,13 +32,13 @@ from sacctl.worker.logic.job import Job
 from sacctl.worker.logic.turn import Stage, Turn
 from sacctl.worker.logic.window import Window
 
-QUICK = 0.001
+QUICK_JOB = 0.001
 """After a message that took less than this, the next ack is expected to follow at once."""
 GAP_IN_RETURNS = 0.5
 """The next message of a list of returns follows our ack within this time."""
 TIME_TO_TIDY = 3.0
 """How long leaving waits for `QUEUE.held`, which an alarm may be blocking."""
-COUNTED = "it had handled its --count"
+COUNT_REACHED = "it had handled its --count"
 
 
 class State(Enum):
@@ -98,7 +98,7 @@ class Subscription:
         self._inspection_due = inf
         self._context, self._before_return = context, before_return
         self._name, self._turns = f"{context.identity.id}.{number}", 0
-        self._farewell = "left", COUNTED
+        self._farewell = "left", COUNT_REACHED
         self._last_delivery: float | None = None
         self.last_finish = context.now
         self._among_returns = True
@@ -340,11 +340,12 @@ class Subscription:
             return
         self.last_finish = context.now
         is_last = context.quota.met or (self.is_leaving and not self._must_clear)
-        if is_last and self._can_leave_with_nothing and not self.has_messages:
+        if is_last and self._cancels_before_last_ack and not self.has_messages:
             self._last_ack = last
             self._end(at_once=False)
             return
-        more_at_once = bool(self.window.unacked) and context.now - job.taken < QUICK and not is_last
+        was_quick = context.now - job.taken < QUICK_JOB
+        more_at_once = bool(self.window.unacked) and was_quick and not is_last
         self._has_acked = True
         if job.delivery.key is None or len(job.deliveries) == 1:
             and_earlier = job.delivery.key is None
@@ -357,7 +358,7 @@ class Subscription:
         context.do(actions.Ack(self.tag, first, len(tags), covered > 0, False, others))
 
     @property
-    def _can_leave_with_nothing(self) -> bool:
+    def _cancels_before_last_ack(self) -> bool:
         """Whether to cancel before the last ack, which would bring a message only to return it."""
         behaviour = self.behaviour
         return_matters = self._among_returns or behaviour.visible_delivery_limit is not None

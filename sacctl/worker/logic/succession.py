@@ -15,15 +15,15 @@ from sacctl.worker.logic.lease import Proofs
 from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.turn import Stage, Turn
 
-WORD_LASTS = 2.0
+TRUST_STOPPED = 2.0
 """How long a `Stopped` is trusted. Later, another library's consumer may have come and gone."""
-GREETING = 1.0
+HELLO_WAIT = 1.0
 """How long a distant worker may take to tell a newcomer that it is at work."""
 NEAR = 0.01
 """With a shorter round trip and no handler, a worker stops before its successor could ask."""
 ECHO_PATIENCE = 0.25
 FIRST_QUESTION, LAST_QUESTION = 0.01, 1.0
-Word = Working | Stopped | Takeover | Promoted | Vanished
+RoleNotice = Working | Stopped | Takeover | Promoted | Vanished
 
 
 class Succession:
@@ -62,7 +62,7 @@ class Succession:
         if queue in self._gone_round:
             self._gone_round.remove(queue)
             return True
-        return queue in self._holders or last > self._context.now - WORD_LASTS
+        return queue in self._holders or last > self._context.now - TRUST_STOPPED
 
     def note_gone_round(self, queue: str) -> None:
         """The worker has left the returns in order, and is about to take them all."""
@@ -76,7 +76,7 @@ class Succession:
             self._forget(queue)
             self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
 
-    def hear(self, word: Word, ours: Subscription | None, proofs: Proofs | None) -> bool:
+    def hear(self, word: RoleNotice, ours: Subscription | None, proofs: Proofs | None) -> bool:
         """`ours` is our subscription to the word's queue. True if `ours` has been replaced."""
         turn, me = ours.turn if ours else None, self._context.identity
         match word:
@@ -132,25 +132,25 @@ class Succession:
 
     def _claim_or_pause(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
         queue, now, term = subscription.queue, self._context.now, proofs.lease.term
-        wait, absentees_may_work = self._free_at(queue, turn.began) - now, 0.0
+        wait, silent_peers_wait = self._free_at(queue, turn.began) - now, 0.0
         if queue not in self._up_to_date and self._greeted_at is not None:
             # If nobody answers, the others may be at work on nodes that ours has lost.
-            absentees_may_work = 0.0 if self._is_answered else self._greeted_at + term - now
-            wait = max(wait, self._greeted_at + GREETING - now, absentees_may_work)
+            silent_peers_wait = 0.0 if self._is_answered else self._greeted_at + term - now
+            wait = max(wait, self._greeted_at + HELLO_WAIT - now, silent_peers_wait)
         # A predecessor that returned nothing was at work on nothing.
-        is_redelivered = subscription.has_inherited
-        if wait <= 0 or not is_redelivered:
+        has_inherited = subscription.has_inherited
+        if wait <= 0 or not has_inherited:
             self._forget(queue)
             self._up_to_date.add(queue)
             patience = ECHO_PATIENCE + 2 * proofs.round_trip
-            if is_redelivered:
+            if has_inherited:
                 # With no echo we may be deaf, and only a lease has surely stopped the predecessor.
                 patience = max(patience, turn.began + term - now)
             # Our own successor has to know of us before we start. The echo shows that it does.
             turn.claim(patience if self._say_working(subscription, turn, proofs) else None)
             return
         holder = self._holders.get(queue)
-        if absentees_may_work > 0:
+        if silent_peers_wait > 0:
             self._context.do(Send(Promoted(queue, subscription.tag), subscription.topics))
         elif holder and queue not in self._vanished_at:
             self._context.do(Send(Takeover(queue, holder.tag), [address_of(holder.worker)]))
@@ -171,7 +171,7 @@ class Succession:
             if queue not in self._vanished_at:
                 return promoted + holder.term
             return max(promoted, self._vanished_at[queue]) + delay + holder.round_trip
-        if queue in self._stopped_at and self._stopped_at[queue] > promoted - WORD_LASTS:
+        if queue in self._stopped_at and self._stopped_at[queue] > promoted - TRUST_STOPPED:
             return promoted
         return promoted + delay
 
@@ -190,21 +190,21 @@ class Succession:
         context, queue = self._context, subscription.queue
         if not (self.can_speak and (context.options.has_handler or proofs.round_trip > NEAR)):
             return False
-        patience = max(patience, proofs.lease.term, _of_turn(self._announced, turn))
+        patience = max(patience, proofs.lease.term, _patience_in(self._announced, turn))
         self._announced[queue] = turn.origin, patience
         word = Working(queue, subscription.tag, context.identity.id, patience, proofs.round_trip)
         context.do(Send(word, subscription.topics))
         return True
 
     def has_announced(self, turn: Turn) -> bool:
-        return _of_turn(self._announced, turn) > 0
+        return _patience_in(self._announced, turn) > 0
 
     def ask_for_patience(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> float:
         """Ask successors to wait longer, as proofs are late. Returns how long they would now."""
-        if _of_turn(self._announced, turn) < SPLIT_HORIZON:
+        if _patience_in(self._announced, turn) < SPLIT_HORIZON:
             self._say_working(subscription, turn, proofs, SPLIT_HORIZON)
         # A worker that has never had a control channel is not waited for in any case.
-        return _of_turn(self._echoed, turn) if self.has_announced(turn) else SPLIT_HORIZON
+        return _patience_in(self._echoed, turn) if self.has_announced(turn) else SPLIT_HORIZON
 
     def say_stopped(self, subscription: Subscription) -> None:
         turn = subscription.turn
@@ -219,7 +219,7 @@ def _reconsider(turn: Turn | None, *stages: Stage) -> None:
         turn.wait_for_predecessor()
 
 
-def _of_turn(words: dict[str, tuple[TurnId, float]], turn: Turn) -> float:
+def _patience_in(words: dict[str, tuple[TurnId, float]], turn: Turn) -> float:
     """The patience that was asked for this very turn, or 0."""
     origin, patience = words.get(turn.origin.queue, (None, 0.0))
     return patience if origin is turn.origin else 0.0

@@ -22,7 +22,7 @@ from sacctl.worker.logic.job import Job, Step
 from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.turn import Turn
 
-NO_WAIT = 1.0
+SHORT_WAIT = 1.0
 """A message that has waited less than this is not worth hiding from the broker's timeout."""
 
 
@@ -33,8 +33,8 @@ class Timeouts:
 
     def lifts(self, behaviour: Behaviour, prefetch: int) -> bool:
         """Whether to subscribe with the broker's timeout turned off, where that can be asked."""
-        is_ours = prefetch != 1 or self._context.options.timeout or self._known(behaviour)
-        return behaviour.queue_keeps_timeout and bool(is_ours)
+        is_timed_by_us = prefetch != 1 or self._context.options.timeout or self._known(behaviour)
+        return behaviour.queue_keeps_timeout and bool(is_timed_by_us)
 
     def note_loss(self, subscription: Subscription, failure: SacctlError) -> None:
         window = subscription.window
@@ -66,7 +66,7 @@ class Timeouts:
         # A worker that is unfit leaves only for a standby that is known to be fit.
         is_unfit = self._context.outage.trouble is not None
         is_free_to_go = not (subscription.is_leaving or subscription.is_near_limit or is_unfit)
-        if is_free_to_go and any(self._is_hopeless(job, period) for job in turn.live_jobs):
+        if is_free_to_go and any(self._is_stuck(job, period) for job in turn.live_jobs):
             cause = (
                 f"a message is unfinished after the consumer timeout of {format_duration(period)}"
             )
@@ -79,19 +79,19 @@ class Timeouts:
             return None
         return behaviour.consumer_timeout if behaviour.sets_consumer_timeout else self._learnt
 
-    def _is_hopeless(self, job: Job, period: float) -> bool:
+    def _is_stuck(self, job: Job, period: float) -> bool:
         has_failed = job.last_error is not None or job.is_interrupted
         is_old = self._context.now - job.taken >= period
         return has_failed and is_old and not will_be_decided(job, self._context.options)
 
     def _must_pause(self, subscription: Subscription, turn: Turn, known: float | None) -> bool:
         window, now = subscription.window, self._context.now
-        if not window.unacked or now - window.oldest.received < min(NO_WAIT, (known or 2) / 2):
+        if not window.unacked or now - window.oldest.received < min(SHORT_WAIT, (known or 2) / 2):
             return False
         job = turn.jobs.get(window.oldest.tag)
         if known or self._context.options.timeout or subscription.is_near_limit:
             return True
         if job is None or job.step is not Step.RUNNING:
             return True
-        has_waited = job.attempted - window.oldest.received >= NO_WAIT
+        has_waited = job.attempted - window.oldest.received >= SHORT_WAIT
         return has_waited and now - job.attempted < DEFAULT_CONSUMER_TIMEOUT

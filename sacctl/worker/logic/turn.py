@@ -18,7 +18,7 @@ from sacctl.worker.logic.job import Job, Step
 from sacctl.worker.logic.narrator import Narrator
 from sacctl.worker.logic.window import Lane, Window
 
-KEY_BUSY = 0.01
+BUSY_KEY_POLL = 0.01
 """How soon to look again whether another partition has finished with a key."""
 
 
@@ -68,7 +68,7 @@ class Turn:
         """When this turn found its predecessor gone, and became the one a successor waits for."""
         self._context, self._queue, self._window = context, queue, window
         self._narrator, self._paused_until = Narrator(context, origin), 0.0
-        self._prefetch, self._batch_due = prefetch, 0.0
+        self._prefetch, self._batch_wake_at = prefetch, 0.0
         self.live, self.held = Lane(window), Lane(held, is_open=True) if held else None
         self._lanes = [self.live, *filter(None, [self.held])]
         self._shares_keys = bool(origin.group and context.options.key)
@@ -113,7 +113,7 @@ class Turn:
     def _has_new_work(self) -> bool:
         context = self._context
         has_room = context.quota.room(1) > 0
-        return has_room and self.live.can_take and self._batch_ripens <= context.now
+        return has_room and self.live.can_take and self._batch_due_at <= context.now
 
     @property
     def _lagging_lane(self) -> Lane | None:
@@ -130,12 +130,12 @@ class Turn:
         return self.held if self.held and job.is_held else self.live
 
     @property
-    def _batch_ripens(self) -> float:
+    def _batch_due_at(self) -> float:
         """When the next batch has waited long enough for more messages."""
-        options, held = self._context.options, len(self._window.unacked)
-        if not options.batch_wait or held == self._prefetch:
+        options, unacked = self._context.options, len(self._window.unacked)
+        if not options.batch_wait or unacked == self._prefetch:
             return 0.0
-        waiting = held - sum(job.size for job in self.live_jobs)
+        waiting = unacked - sum(job.size for job in self.live_jobs)
         is_full = waiting >= self._context.quota.room(options.largest_job)
         return 0.0 if is_full else self._window.next_to_start.received + options.batch_wait
 
@@ -192,10 +192,11 @@ class Turn:
 
     def wait_for_batch(self) -> None:
         """Have the next batch start on time, if all that it waits for is more messages."""
-        now, ripens = self._context.now, self._batch_ripens if self._window.can_start else 0.0
-        if ripens > now and ripens != self._batch_due:
-            self._batch_due = ripens
-            self._context.do(Wake(self.origin.tag, ripens - now))
+        now = self._context.now
+        due = self._batch_due_at if self._window.can_start else 0.0
+        if due > now and due != self._batch_wake_at:
+            self._batch_wake_at = due
+            self._context.do(Wake(self.origin.tag, due - now))
 
     def start(self) -> None:
         """Try a job again, or take the next. Only for a turn that `has_work`."""
@@ -215,7 +216,7 @@ class Turn:
         if is_retry and job.is_held:
             context.quota.started += job.size
         if self._shares_keys and not self._claim_keys(job):
-            self._put_off(job, KEY_BUSY)
+            self._put_off(job, BUSY_KEY_POLL)
             return
         job.is_lagging = self.held is not None and lagging is not None
         context.quota.at_work += 1

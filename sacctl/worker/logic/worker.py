@@ -4,7 +4,7 @@ from sacctl.rabbit import protocol
 from sacctl.rabbit.messages import Delivery
 from sacctl.worker.logic import connection, events, handling, line
 from sacctl.worker.logic.actions import Action
-from sacctl.worker.logic.context import LASTING
+from sacctl.worker.logic.context import LASTING_TROUBLE
 from sacctl.worker.logic.events import Event
 from sacctl.worker.logic.state import WorkerState
 from sacctl.worker.logic.subscription import Subscription
@@ -40,7 +40,7 @@ class Worker(WorkerState):
         return self.context.spread.split_keys(now)
 
     def lasting_trouble(self, now: float) -> str | None:
-        return self.trouble if now - self.context.outage.trouble_since >= LASTING else None
+        return self.trouble if now - self.context.outage.trouble_since >= LASTING_TROUBLE else None
 
     def seats(self, now: float) -> list[protocol.Seat]:
         most_keys = max(1, MOST_KEYS_TOLD // (len(self.subscriptions) or 1))

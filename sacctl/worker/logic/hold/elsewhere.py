@@ -11,7 +11,7 @@ from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.events import HeldKeysSeen
 from sacctl.worker.logic.subscription import State, Subscription
 
-POLL = 1.0
+HELD_POLL = 1.0
 
 
 class HeldElsewhere:
@@ -47,7 +47,7 @@ class HeldElsewhere:
         else:
             text = f"cannot tell whether keys of '{queue}' are held, so it waits: {seen.cause}"
             self._warn(subscription, text)
-            self.look(subscription, POLL)
+            self.look(subscription, HELD_POLL)
 
     def keep_out(self, subscription: Subscription, key: str | None) -> None:
         queue, is_new = subscription.queue, subscription.queue not in self.queues
@@ -66,7 +66,7 @@ class HeldElsewhere:
         if subscription.state is State.IN_LINE and not subscription.is_near_limit:
             subscription.stop(f"keys are held, and {lack}")
         else:
-            self.look(subscription, POLL)
+            self.look(subscription, HELD_POLL)
 
     def _warn(self, subscription: Subscription, text: str) -> None:
         if self._told.get(subscription.queue) != text:

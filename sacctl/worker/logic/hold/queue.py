@@ -19,7 +19,7 @@ from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.hold.fairness import Allowance
 from sacctl.worker.logic.hold.ledger import Ledger
-from sacctl.worker.logic.hold.watch import AGAIN, Mark, Settings
+from sacctl.worker.logic.hold.watch import LONG_POLL, Mark, Settings
 
 FIRST_ID = 2**62
 """Held messages are numbered from here, so that none has the delivery tag of a live one."""
@@ -29,7 +29,7 @@ PATIENCE_FOR_ROLE = 15.0
 """The extra wait if a probe went to another consumer, which is likely to be on its way out."""
 AFTER_FAILURE = 2.0
 FIRST_PROBE, LAST_PROBE = 0.25, 30.0
-MOST_UNANSWERED = 7
+MOST_UNANSWERED_PROBES = 7
 """After this many probes, about 15 s, our subscription may be to a queue that has been deleted."""
 COMMIT_AGAIN = 1.0
 """How soon a commit notes that copies are finished, so that a loss would not seem to cover them."""
@@ -144,9 +144,9 @@ class HeldQueue:
     def _must_renew(self) -> bool:
         """Whether to write all copies again. New ones have had no returns, and have no old TTL."""
         ledger, settings = self.ledger, self.settings
-        is_worn = (ledger.returns > 0 and settings.may_limit) or self.may_expire
+        is_at_risk = (ledger.returns > 0 and settings.may_limit) or self.may_expire
         can_renew = len(ledger) <= MOST_RENEWED and not settings.may_expire
-        return bool(len(ledger)) and (self.is_gone or (is_worn and can_renew))
+        return bool(len(ledger)) and (self.is_gone or (is_at_risk and can_renew))
 
     # What the subscription asks for
 
@@ -188,7 +188,7 @@ class HeldQueue:
             is_wanted = has_messages or self.is_gone or self._has_role or not self._probes
             if self._may_write and now >= self._probe_at and is_wanted:
                 self._probe_at = inf
-                if self._probes >= MOST_UNANSWERED and not self._has_role:
+                if self._probes >= MOST_UNANSWERED_PROBES and not self._has_role:
                     self._probes = 1
                     self._context.do(actions.RejoinHeld(self._tag))
                 else:
@@ -222,7 +222,7 @@ class HeldQueue:
             elif self._must_commit or (is_outdated and self.settings.are_safe):
                 self._commit()
             # A quorum queue that is deleted without a leader cancels nobody. A write shows it.
-            elif self._sync or (self._is_quorum and now >= self._written_at + AGAIN):
+            elif self._sync or (self._is_quorum and now >= self._written_at + LONG_POLL):
                 self._send([Probe(self._author, self._serial + 1)])
         # Mark only after a write has got through, or the mark could keep a successor waiting.
         if (ledger.has_commits and (committed or len(ledger))) or self.is_stopped:

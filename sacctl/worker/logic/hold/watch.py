@@ -5,9 +5,9 @@ from math import inf
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.context import Context
 
-SOON, AGAIN = 1.0, 5.0
+SHORT_POLL, LONG_POLL = 1.0, 5.0
 """How often to set the mark and read the settings, as others can change both at any time."""
-SETTINGS_LAST = 3 * AGAIN
+SETTINGS_VALID_FOR = 3 * LONG_POLL
 
 
 class Mark:
@@ -34,7 +34,7 @@ class Mark:
             self.read()
 
     def keep_set(self) -> None:
-        if not self.is_set or self._context.now >= self._answered_at + AGAIN:
+        if not self.is_set or self._context.now >= self._answered_at + LONG_POLL:
             self.change(True)
 
     def change(self, is_set: bool) -> None:
@@ -49,7 +49,7 @@ class Mark:
 
     @property
     def _may_ask(self) -> bool:
-        has_paused = not self.failure or self._context.now >= self._answered_at + SOON
+        has_paused = not self.failure or self._context.now >= self._answered_at + SHORT_POLL
         return has_paused and not self._unanswered
 
 
@@ -70,7 +70,7 @@ class Settings:
 
     def refresh(self, position: int) -> None:
         """`position` is that of the last copy, and shows whether more are being written."""
-        pause = AGAIN if self.are_safe and position == self._position else SOON
+        pause = LONG_POLL if self.are_safe and position == self._position else SHORT_POLL
         if not self._is_asking and self._context.now >= self._read_at + pause:
             self._is_asking, self._position = True, position
             self._context.do(actions.InspectHeld(self._tag))
@@ -79,7 +79,7 @@ class Settings:
         now, self._is_asking = self._context.now, False
         self._read_at = now
         if found.is_known:
-            self._known_until = now + SETTINGS_LAST
+            self._known_until = now + SETTINGS_VALID_FOR
         elif now < self._known_until:
             return  # The last successful reading is still valid.
         self.are_read, self.risk = True, found.risk
