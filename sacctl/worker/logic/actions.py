@@ -17,7 +17,7 @@ from sacctl.rabbit.returns import Circuit
 
 @dataclass(frozen=True, slots=True)
 class TurnId:
-    """Where a message has come from."""
+    """Identifies the subscription and turn in which a message was delivered."""
 
     tag: str
     queue: str
@@ -43,14 +43,14 @@ class Subscribe(Struct):
 
 
 class Prove(Struct):
-    """Ends in `Proved`, if the queue still takes commands from our node."""
+    """Check that our node can still reach the queue. Ends in `Proved` if it can."""
 
     tag: str
     urgent: bool = False
 
 
 class Ping(Struct):
-    """Ends in `Pinged`, which shows a live connection and nothing about any queue."""
+    """Ends in `Pinged`, which shows that the connection is alive but proves nothing of a queue."""
 
 
 class Attempt(Struct):
@@ -131,15 +131,15 @@ class Settle(Struct):
 
 
 class Leave(Struct):
-    """Close the channel with no cancel, so that unacked messages go back first. Ends in `Left`."""
+    """Close the channel without a cancel, so that unacked messages keep order. Ends in `Left`."""
 
     tag: str
     last_ack: int | None = None
-    """A delivery tag to ack after a cancel, which then leaves nothing unacked."""
+    """If set, cancel first and then ack this tag, so that no message has to be returned."""
     circuit: Circuit | None = None
     """How to go round the queue's returned messages before closing, if that is needed."""
     after_standbys: bool = False
-    """Whether to give the standbys a moment to leave first, so that they spend no return."""
+    """Whether to let standbys leave first, as each could otherwise cost the messages a return."""
 
 
 class Count(Struct):
@@ -149,7 +149,7 @@ class Count(Struct):
 
 
 class GoRound(Struct):
-    """Go round the returned messages before any of them starts. Ends in `WentRound`."""
+    """Cycle through the returned messages to check that we have them all. Ends in `WentRound`."""
 
     tag: str
     circuit: Circuit
@@ -204,8 +204,8 @@ class WriteHeld(Struct):
     tag: str
     contents: Sequence[Copy | Commit | Probe]
     is_active: bool
-    """Whether we are the queue's active consumer. If we are, and the contents do not come back,
-    `HeldCancelled` follows. If we are not, the write waits out an alarm."""
+    """Whether we are the active consumer of `QUEUE.held`. If so, and the contents are not delivered
+    back to us, `HeldCancelled` follows. If not, the write waits for any alarm to end."""
 
 
 class AckHeld(Struct):

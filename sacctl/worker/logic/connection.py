@@ -86,7 +86,7 @@ def _watch(worker: WorkerState, subscription: Subscription, turn: Turn, proofs: 
 
 
 def _stop_if_idle(worker: WorkerState, subscriptions: list[Subscription]) -> None:
-    """Time out of line is not idleness: messages may be waiting."""
+    """Apply `--idle-timeout`. Time spent unsubscribed does not count, as messages may wait."""
     timeout, now = worker.context.options.idle_timeout, worker.context.now
     if timeout is None or worker.stopping:
         return
@@ -115,9 +115,9 @@ def on_proved(worker: WorkerState, subscription: Subscription, event: events.Pro
         could_start = proofs.lease.may_start(worker.context.now)
         proofs.proved(subscription.tag, event.asked, event.round_trip)
         worker.context.do(actions.SetDeadline(proofs.lease.expires))
-        # Waking every queue for a proof that frees none would keep a starved worker starved.
+        # Wake the queues only if this proof unblocks them, to spare an overloaded worker.
         is_freed = not could_start and proofs.lease.may_start(worker.context.now)
-        # Each starts in an event of its own, so that each checks the lease at a fresh time.
+        # Each queue starts in its own event, which checks the lease at a fresh time.
         for each in worker.subscriptions.values() if is_freed else ():
             if each.has_work:
                 worker.context.do(Wake(each.tag, 0))

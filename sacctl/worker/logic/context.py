@@ -1,4 +1,4 @@
-"""What all parts of one worker share: its quota, what its failures have in common, and its keys."""
+"""State that all of a worker's queues share: its quota, outages, and keys across partitions."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -12,13 +12,15 @@ from sacctl.worker.logic.options import Options
 MOST_KEYS_REMEMBERED = 10_000
 REPORTED_FOR = 3600.0
 TOLD_IN_FULL = 3
-"""While more messages than this fail and none succeeds, only some failures get a line."""
+"""Once more messages than this fail with no success in between, only some failures are printed."""
 BETWEEN_LINES = 10.0
 LASTING_TROUBLE = 2.0
-"""How long trouble has to last, as a service that is back sooner is not worth a failover."""
+"""How long trouble has to last before it is worth a failover."""
 
 
 class Spread:
+    """Finds keys that arrive on several partitions, and keeps them from running on two at once."""
+
     def __init__(self) -> None:
         self._at_work: set[str | None] = set()
         self._claims: dict[Job, set[str | None]] = {}
@@ -27,7 +29,7 @@ class Spread:
         self._found: dict[str, tuple[str, float]] = {}
 
     def note(self, job: Job, queue: str, now: float) -> str | None:
-        """Returns a key of the job that another partition has had, if that is news for this one."""
+        """The first time that this partition shares a key with another, returns that key."""
         if len(self._places) > MOST_KEYS_REMEMBERED:
             self._places = {}
         is_news = queue not in self._found
@@ -53,6 +55,8 @@ class Spread:
 
 
 class Outage:
+    """Tracks failures that may be the destination's fault rather than a message's."""
+
     def __init__(self) -> None:
         self.last_success_began = -inf
         self.paused_until = 0.0
@@ -61,8 +65,8 @@ class Outage:
         """Why this worker's own destination cannot take messages, though another's may."""
         self.trouble_since = inf
         self.given_up: dict[str, dict[str, tuple[int, int]]] = {}
-        """The failed attempts and size of each job that the worker left while unfit, by queue and
-        first message. The message may have brought the service down, and so must not start anew."""
+        """By queue and first message, the failed attempts and size of each job that we left during
+        trouble. The message may have crashed the service, so its attempts must not restart at 0."""
         self._failing: set[Job] = set()
         """The jobs that have failed since the last success."""
         self._quiet_until = 0.0
@@ -72,7 +76,7 @@ class Outage:
         self.trouble_since = inf if trouble is None else min(self.trouble_since, now)
 
     def line_for(self, job: Job, text: str, now: float) -> str:
-        """What to tell people of this failure, if anything."""
+        """The line to print for this failure. In an outage, it is empty for most failures."""
         self._failing.add(job)
         if len(self._failing) <= TOLD_IN_FULL or not text:
             return text
@@ -88,7 +92,7 @@ class Outage:
         self._failing.discard(job)
 
     def note_success(self, began: float) -> int:
-        """Returns how many jobs had failed since the previous success, and might be victims."""
+        """Returns how many jobs have failed since the last success, perhaps due to an outage."""
         self.last_success_began = max(self.last_success_began, began)
         count = sum(job.may_be_victim for job in self._failing) if self._failing else 0
         self._failing.clear()
@@ -104,7 +108,7 @@ class Quota:
         self.at_work = 0
         """Jobs that are being handled or parked."""
         self.lagging = 0
-        """With `--hold`, those of them that are held, or are being retried."""
+        """With `--hold`, how many of those jobs are held or are retries."""
 
     def room(self, wanted: int) -> int:
         return wanted if self.limit is None else min(wanted, self.limit - self.started)
@@ -115,7 +119,7 @@ class Quota:
 
     @property
     def may_lag(self) -> bool:
-        """Lagging jobs never get the last handler, and only half while others are at work."""
+        """Lagging jobs never get the last handler, and at most half while other jobs run."""
         if self.parallel is None or not self.lagging:
             return True
         others_work = self.at_work > self.lagging
@@ -138,7 +142,7 @@ class Context:
     now: float = 0.0
     """The time of the event that is being handled."""
     actions: list[Action] = field(default_factory=list)
-    """What has been decided for that event so far."""
+    """The actions that this event has caused so far."""
 
     def do(self, action: Action) -> None:
         self.actions.append(action)

@@ -1,8 +1,8 @@
-"""Keeping a queue's workers from using up its delivery limit.
+"""Keeps a queue's workers from using up its delivery limit.
 
-Holding a message costs nothing, and each subscription that has had it costs one return. So close to
-the limit, the worker that holds it stays and goes on trying, and all others keep out of the line.
-They hear of that from the holder, or read the mark that it leaves on the broker.
+Keeping a message unacked costs nothing, but each subscription that gives it back costs one return.
+So near the limit, the worker that has the message stays and retries it, and all others unsubscribe.
+They hear of that from this worker, or read the mark (an exchange) that it leaves on the broker.
 """
 
 from sacctl.base.text import counted
@@ -30,12 +30,12 @@ class DeliveryLimit:
         self.reached: int | None = None
         """The limit, for as long as this worker must not subscribe."""
         self.marks_under_way = 0
-        """Nothing starts meanwhile, as the message may kill the worker."""
+        """No job starts until the mark is written, as the message may crash the worker."""
         self._context = context
         self._reached_at = 0.0
         self._own_mark: LimitMark | None = None
         self._is_marked = False
-        """Whether the mark has been on the broker, so that its absence means its removal."""
+        """Whether the mark is known to have existed, so that its absence means it was deleted."""
         self._no_returns_seen_since: float | None = None
 
     def watch(self, subscription: Subscription) -> None:
@@ -50,14 +50,14 @@ class DeliveryLimit:
             subscription.inspect(POLL_WHILE_FAILING)
 
     def note_redelivery(self, subscription: Subscription) -> None:
-        """A worker that is killed gets no chance to mark the queue afterwards."""
+        """Mark the queue before a risky attempt, as a killed worker cannot do so afterwards."""
         left = subscription.returns_left
         is_close = left is not None and left <= LARGEST_RESERVE // 2
         if is_close and counted_returns(subscription.window.oldest):
             self.review(subscription)
 
     def note_return(self, subscription: Subscription) -> None:
-        """Messages that came while leaving may be healthy, so they may use half the reserve."""
+        """Messages that we never tried may be healthy, so they may use half the reserve."""
         turn, left = subscription.turn, subscription.returns_left
         has_tried = turn is not None and turn.has_worked
         if has_tried or subscription.loss or left is None or left <= LARGEST_RESERVE // 2:

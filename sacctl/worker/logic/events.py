@@ -23,13 +23,13 @@ class Outcome(Enum):
     REJECTED = auto()
     """The handler calls the message itself bad, and wants it parked."""
     TROUBLE = auto()
-    """The fault is the worker's own, so it does not count against the message."""
+    """The worker or its destination is at fault, so this does not count against the message."""
     UNREAD = auto()
     """The destination went away between two messages, so neither counts as failed."""
     NOT_STARTED = auto()
     """A stream handler failed before it had read any message."""
     BUSY = auto()
-    """The destination asks for a pause: for the message's key, or with none for all messages."""
+    """The destination asks to pause the message's key, or all messages if it has no key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Inspection:
     has_no_returns: bool = False
     """Whether the queue seems to have no message that has been delivered before."""
     policy_is_old: bool = False
-    """Whether the policies could not be read this time, and come from an earlier inspection."""
+    """Whether the policies come from an earlier inspection, as they could not be read this time."""
 
 
 class Connected(Struct):
@@ -63,11 +63,11 @@ class Tick(Struct):
 
 
 class Resumed(Struct):
-    """The process was stopped, for a time that may be too short for the ticks to show."""
+    """The process was suspended and has resumed, perhaps too quickly to show as a gap in ticks."""
 
 
 class DeadlineMissed(Struct):
-    """A renewal may have reached the guardian after it struck."""
+    """The guardian may have killed the handlers before it heard that the lease was renewed."""
 
 
 class Pinged(Struct):
@@ -95,7 +95,7 @@ class DestinationChecked(Struct):
 
 
 class Unanswered(Struct):
-    """The destination takes messages and answers none. Unlike trouble, that moves no role."""
+    """The destination accepts messages but answers none. Unlike trouble, it causes no failover."""
 
     cause: str | None
     """None once that is over."""
@@ -188,13 +188,13 @@ class DestinationStopped(OfSubscription):
 
 
 class Settled(OfSubscription):
-    """The queue has our acks, and we have the messages that they made room for."""
+    """The queue has applied our acks, and the deliveries that they made room for have arrived."""
 
     more_may_wait: bool
 
 
 class MoreWereReturned(OfSubscription):
-    """Going round the queue's returned messages has shown more than this worker prefetches."""
+    """The queue has turned out to have more returned messages than this worker's prefetch."""
 
     count: int
 
@@ -205,7 +205,7 @@ class Counted(OfSubscription):
 
 class WentRound(OfSubscription):
     deliveries: list[Delivery] | None
-    """The same messages, with the tags that they have now. None if the channel has had to close."""
+    """The same messages with their new delivery tags, or None if the channel had to close."""
 
 
 class Left(OfSubscription):
@@ -220,7 +220,7 @@ class HeldKeysSeen(OfSubscription):
     asked: float
     is_held: bool | None
     key: str | None = None
-    """The `--key` of the worker that has them, if one says so."""
+    """The `--key` of the worker that has the held keys, if that worker has reported it."""
     cause: str | None = None
     """Why `is_held` is not known."""
 
@@ -246,7 +246,7 @@ class HeldSettled(OfHeldQueue):
 
 
 class HeldCancelled(OfHeldQueue):
-    """The broker has ended the subscription to `QUEUE.held`, as when that is deleted."""
+    """The broker has cancelled our consumer on `QUEUE.held`, usually because it was deleted."""
 
 
 class HeldRejoined(OfHeldQueue):

@@ -28,7 +28,7 @@ class ParkIt:
 def counts(outcome: Outcome, options: Options) -> bool:
     """Whether this outcome counts as a failed attempt at the message.
 
-    A handler that dies at its start can end the worker, but never has a message parked.
+    A handler that fails to start can stop the worker, but never gets a message parked.
     """
     if outcome is Outcome.NOT_STARTED:
         return options.max_attempts is not None and not options.park
@@ -57,7 +57,7 @@ def retry(tries: int, problem: str, options: Options) -> Retry:
 
 
 def will_be_decided(job: Job, options: Options) -> bool:
-    """Whether staying with a failing job brings it closer to being halved, parked or given up."""
+    """Whether further attempts will lead to the job being halved, parked or given up."""
     if job.size > 1 and not job.setbacks:
         return True
     failed = job.attempt - (job.step is Step.RUNNING)

@@ -150,7 +150,7 @@ def _after_step(
 
 
 def _note_outcome(worker: WorkerState, job: Job, ended: events.AttemptEnded) -> None:
-    """An attempt's end also shows whether the worker is fit, and whether an outage is over."""
+    """Learn from an attempt whether the destination works, and whether an outage is over."""
     context, outage = worker.context, worker.context.outage
     if ended.outcome in (events.Outcome.TROUBLE, events.Outcome.NOT_STARTED):
         outage.note_trouble(ended.reason, context.now)

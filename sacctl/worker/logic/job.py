@@ -1,4 +1,4 @@
-"""What a destination is given at one time, from its first attempt to its ack."""
+"""A job: the message or batch that a destination is given, from its first attempt to its ack."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -28,7 +28,7 @@ class Job:
     """When the next attempt is due."""
     attempt: int = 0
     attempted: float = 0.0
-    """When the last attempt began, leaving out any time for which the worker stood still."""
+    """When the last attempt began, moved forward by any time for which the process was frozen."""
     attempted_size: int = 1
     is_starting: bool = False
     """Whether that attempt still waits for its handler to start."""
@@ -45,16 +45,16 @@ class Job:
     is_moving: bool = False
     """Whether its messages are on their way to `QUEUE.held`."""
     is_lagging: bool = False
-    """Whether its attempt counts against the handlers that held keys and retries may take."""
+    """Whether its attempt counts towards the share of handlers for held keys and retries."""
     id: int = field(init=False)
-    """The delivery tag that its first message had at first, and so its place in the queue."""
+    """The original delivery tag of its first message, which gives its place in the queue."""
 
     def __post_init__(self) -> None:
         self.id = self.deliveries[0].tag
 
     @property
     def may_be_victim(self) -> bool:
-        """A job that has failed while others succeeded is no victim of an outage."""
+        """Whether an outage may explain its failures. It cannot if others succeeded meanwhile."""
         return not (self.fails_alone or self.is_throttled)
 
     @property
@@ -102,7 +102,7 @@ class Job:
         )
 
     def note_failure(self, reason: str, now: float, last_success_began: float) -> None:
-        """Only a success that began after this job's first failure shows there is no outage."""
+        """Blame the job itself only if an attempt that began after its first failure succeeded."""
         self.last_error = reason
         if self.first_failed is None:
             self.first_failed = now

@@ -1,4 +1,7 @@
-"""How long a worker can be sure that the broker has not replaced it."""
+"""The lease: how long a worker can be sure that the broker has not replaced it.
+
+It is renewed by proofs, which are answers from a queue that show our node can still reach it.
+"""
 
 from collections import deque
 from collections.abc import Collection
@@ -10,13 +13,13 @@ from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.subscription import Subscription
 
 STALL = 0.6
-"""A longer gap between two ticks means that the process stood still."""
+"""A longer gap between two ticks means that the process was frozen or starved of CPU."""
 PROOFS_PER_TERM = 6
 SHORTEST_TERM = 0.375
 ROUND_OF_ALL = SPLIT_HORIZON / 2
 TERMS_BETWEEN_IDLE_PROOFS = 2
 MOST_BETWEEN_ROUNDS = 4
-"""One proof ends a doubt. A whole round after each stall would be enough work to cause the next."""
+"""The most proofs to ask for after a stall. One is enough, and a full round could stall again."""
 
 
 class Lease:
@@ -29,7 +32,7 @@ class Lease:
         self._doubted_at: float | None = now
 
     def tick(self, now: float) -> float:
-        """Returns for how long the process has stood still."""
+        """Returns how long the process has stalled, or 0."""
         gap, self._last_tick = now - self._last_tick, now
         if gap <= STALL:
             return 0.0
@@ -37,7 +40,7 @@ class Lease:
         return gap
 
     def doubt(self, now: float) -> None:
-        """After standing still, only a proof asked for from now on shows that we hold the queue."""
+        """After a stall, start nothing until a proof that is asked for from now on has arrived."""
         self._doubted_at = now
 
     def renew(self, asked: float, now: float) -> None:
@@ -48,15 +51,15 @@ class Lease:
                 self._doubted_at = None
 
     def keep_alive(self, asked: float, now: float) -> None:
-        """A mere round trip keeps an idle worker's connection, but gives no right to work."""
+        """A ping keeps an idle worker's lease from lapsing, but does not allow work to start."""
         if now < self.expires:
             self._extend(asked)
 
     def extend_while_receiving(self, now: float, successors_patience: float | None) -> None:
         """Extend the lease while a large message is arriving, and proofs wait behind it.
 
-        That shows a live connection, but not the role. So work that is under way may go on only for
-        as long as a successor would wait for it. With no such work, `successors_patience` is None.
+        That shows that the connection is alive, but not that we are still active. So running work
+        may go on only as long as a successor would wait. With none, `successors_patience` is None.
         """
         if now < self.expires:
             until = now + self.term / 2
@@ -66,7 +69,7 @@ class Lease:
             self.expires = max(self.expires, until)
 
     def may_start(self, now: float) -> bool:
-        # A ping or an excuse can have moved the expiry beyond the time that a successor waits for.
+        # A ping or a large message may have extended the lease beyond what a successor waits for.
         return (
             now < self.expires <= self._proven + self.term
             and self._doubted_at is None
@@ -77,7 +80,7 @@ class Lease:
         return self._proven >= moment
 
     def is_overdue(self, asked: float, now: float) -> bool:
-        """Whether one queue has owed a proof for too long, whatever the others say."""
+        """Whether one queue's proof is overdue, even if other queues keep the lease alive."""
         return now >= max(asked + self.term, self._excused_until)
 
     def is_running_out(self, asked: float, now: float) -> bool:
@@ -89,10 +92,10 @@ class Lease:
 
 
 class Proofs:
-    """Any queue's proof renews the lease, since a node that is cut off can get none.
+    """Schedules proofs. Any queue's proof renews the lease, as a node that is cut off gets none.
 
-    A split may also part our node from only some of a group's queues. So the proofs go round them
-    all within the time that a cluster takes to notice, and each queue has to answer for itself.
+    A network partition may also cut our node off from only some of a group's queues. So each queue
+    is asked in turn, all within the time that a cluster takes to notice, and each has to answer.
 
     A worker that has had no message for a term has no work to stop. It asks far less often, and
     gets a new proof before it starts anything.
@@ -145,7 +148,7 @@ class Proofs:
             owed_since.setdefault(chosen[-1], now)
         if self._is_idle and not owed_since:
             self._context.do(Ping())
-        # A round repeats open questions: one may be stuck with a leader that has been replaced.
+        # Each round repeats unanswered requests, as one may have gone to a replaced leader.
         for tag in in_line if is_due else chosen:
             if tag in owed_since:
                 self._context.do(Prove(tag, self.lease.is_running_out(owed_since[tag], now)))

@@ -1,4 +1,4 @@
-"""How the worker joins and leaves a queue's line, and heeds the other workers that are in it."""
+"""How the worker joins and leaves a queue's line of consumers, and reacts to the other workers."""
 
 from functools import partial
 
@@ -65,7 +65,7 @@ def on_subscribed(
     worker: WorkerState, subscription: Subscription, event: events.Subscribed
 ) -> None:
     subscription.subscribed()
-    if subscription.hold or subscription.turn is None:  # A turn has looked already.
+    if subscription.hold or subscription.turn is None:  # Otherwise the turn has checked.
         worker.held_elsewhere.look(subscription)
     worker.has_been_in_line = True
     worker.failed_joins.pop(subscription.queue, None)
@@ -181,7 +181,7 @@ def on_role_notice(worker: WorkerState, event: RoleNotice) -> None:
     elif subscription and subscription.turn:
         worker.go_on(subscription)
     elif worker.proofs and isinstance(event, protocol.Stopped):
-        worker.proofs.note_work(worker.subscriptions.values())  # It may be our turn next.
+        worker.proofs.note_work(worker.subscriptions.values())  # We may be promoted next.
 
 
 def on_prefetch_in_use(worker: WorkerState, event: protocol.PrefetchInUse) -> None:

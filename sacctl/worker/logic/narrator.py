@@ -1,4 +1,4 @@
-"""What a turn tells people, and `--events`, of its jobs."""
+"""Builds a turn's reports about its jobs, for the terminal and for `--events`."""
 
 from sacctl.base.text import shorten
 from sacctl.rabbit.messages import KEY
@@ -16,7 +16,7 @@ class Narrator:
         subject, key = job.delivery.label, job.delivery.key
         if len(job.deliveries) > 1:
             subject = f"a batch of {len(job.deliveries):,} that starts with {subject}"
-        elif key is not None and job.delivery.headers.get(KEY) != key:  # A test's label has it.
+        elif key is not None and job.delivery.headers.get(KEY) != key:  # A test label has the key.
             subject += f" of the key '{shorten(key, 80)}'"
         return subject + (f" on '{self._origin.queue}'" if self._origin.group else "")
 

@@ -9,9 +9,9 @@ from sacctl.rabbit.protocol import Identity
 from sacctl.rabbit.returns import LARGEST_PREFETCH
 
 PREFETCH_PER_HANDLER = 8
-"""Keys come in bursts, and a failing one takes up room for as long as it fails."""
+"""Generous, as one key's messages come in bursts, and a failing key's fill the prefetch."""
 HOLDING_PREFETCH = 128
-"""Room for a held key's messages while those before them are being moved."""
+"""Leaves room for a held key's new messages while its earlier ones are being moved."""
 MOST_PARALLEL = 512
 LARGEST_BATCH = 10_000
 BATCH_BYTES = 4 * 1024 * 1024

@@ -1,7 +1,8 @@
 """The prefetch that a quorum queue's workers have to share.
 
-A standby that takes fewer messages than the active consumer can return would hold only part of
-them. So it follows a larger prefetch at once, and all lower theirs together once none needs it.
+A standby with a smaller prefetch than the active consumer would get only some of its returned
+messages, and could reorder them. So it adopts a larger prefetch at once, and all workers lower
+theirs together once none needs it.
 """
 
 from collections.abc import Collection

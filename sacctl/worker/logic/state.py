@@ -47,16 +47,16 @@ class WorkerState:
 
     @property
     def at_limit(self) -> list[str]:
-        """The queues that the worker keeps out of, because their delivery limit is near."""
+        """The queues that the worker does not join, as a message is near the delivery limit."""
         return [queue for queue, limit in self.limits.items() if limit.reached is not None]
 
     @property
     def kept_out(self) -> list[str]:
-        """The queues that the worker keeps out of, since it cannot resume their held keys."""
+        """The queues that the worker does not join, because it cannot resume their held keys."""
         return sorted(self.held_elsewhere.queues)
 
     def go_on(self, subscription: Subscription) -> None:
-        """Queues share the handlers, and get them in the order in which they asked."""
+        """Start what can start now. Queues get free handlers in the order in which they asked."""
         waiting, quota = self.awaiting_handler, self.context.quota
         if subscription.hold:
             subscription.go_on_holding(subscription.hold)
@@ -113,7 +113,7 @@ class WorkerState:
         elif subscription.confirmed is None and is_transient:
             self.failed_joins[queue] += 1
             self.context.do(Tell(f"cannot subscribe yet: {failure.cause}"))
-        # A consumer timeout is a 406 before 4.3, and a cancel since.
+        # A consumer timeout closes the channel with a 406 before 4.3, and is a cancel from 4.3 on.
         elif subscription.confirmed is not None and (is_transient or isinstance(failure, Conflict)):
             self.context.do(Tell(f"lost '{queue}', and will rejoin: {failure.cause}"))
         else:

@@ -1,6 +1,10 @@
-"""One place in a queue's line, from the look before joining to the close of its channel.
+"""A subscription: one consumer on one queue, from the inspection before it joins to its close.
 
 Deliveries belong to their subscription, so nothing starts after its end.
+
+A quorum queue keeps returned messages in a list, and puts each new return at its back. Returning
+only the front of that list would reorder it. So a consumer that may have only the front "goes
+round": it returns and retakes messages until the oldest is in front again (see `rabbit.returns`).
 """
 
 from bisect import bisect_left
@@ -33,11 +37,11 @@ from sacctl.worker.logic.turn import Stage, Turn
 from sacctl.worker.logic.window import Window
 
 QUICK_JOB = 0.001
-"""After a message that took less than this, the next ack is expected to follow at once."""
+"""After a job that took less than this, the ack may wait to be sent with the next one."""
 GAP_IN_RETURNS = 0.5
-"""The next message of a list of returns follows our ack within this time."""
+"""A returned message that comes later than this after our ack suggests a consumer in between."""
 TIME_TO_TIDY = 3.0
-"""How long leaving waits for `QUEUE.held`, which an alarm may be blocking."""
+"""How long a leaving worker waits for writes to `QUEUE.held`, which an alarm may block."""
 COUNT_REACHED = "it had handled its --count"
 
 
@@ -47,7 +51,7 @@ class State(Enum):
     IN_LINE = auto()
     """Active or standby: only a delivery shows which."""
     CLEARING = auto()
-    """Asked to leave, it first works off the messages that cannot afford another return."""
+    """Before leaving, it handles the messages that are too near the delivery limit to return."""
     FINISHING = auto()
     """Nothing more starts, and what is under way may finish."""
     STOPPING = auto()
@@ -55,7 +59,7 @@ class State(Enum):
     SETTLING = auto()
     """The subscription's last acks are on their way to the queue."""
     REREADING = auto()
-    """It may hold only part of the list of returns, so it reads the delivery limit afresh."""
+    """It may have to go round the returned messages, so it first rereads the delivery limit."""
     CLOSING = auto()
 
 
@@ -104,12 +108,13 @@ class Subscription:
         self._among_returns = True
         """Whether all of this turn's messages have come from a quorum queue's list of returns."""
         self._doubts_returns = self._plans_round = False
-        """Whether that list may be longer than our prefetch, so that a kill would reorder it."""
+        """Whether work waits for a check that we have that whole list, as a crash would otherwise
+        reorder it, and whether that check waits for an inspection."""
         self._has_acked = self._is_timeout_paused = False
         self._last_ack: int | None = None
         self._tidy_by: float | None = None
         self.may_take_over = False
-        """Whether it is known to have the options that any held keys need."""
+        """Whether this worker is known to have the options that any held keys need."""
         self.hold: Hold | None = None
         self.held_report: HeldReport | None = None
         if options.hold:
@@ -119,7 +124,7 @@ class Subscription:
 
     @property
     def topics(self) -> list[str]:
-        """A partition's workers are reached under its own name or under the group's."""
+        """The control topics of this queue's workers, who may listen under the group's name."""
         return [self.queue, self.group] if self.group else [self.queue]
 
     @property
@@ -137,7 +142,7 @@ class Subscription:
 
     @property
     def takes_proofs(self) -> bool:
-        """A proof is a subscription too, which must not be in line when this one leaves."""
+        """A proof can be a consumer too, and must not be promoted when this one leaves."""
         return self.confirmed is not None and not self.has_stopped
 
     @property
@@ -168,7 +173,7 @@ class Subscription:
 
     @property
     def returns_left(self) -> int | None:
-        """The returns that the oldest, most returned message will have left after leaving."""
+        """How many more returns the oldest message could survive after we have left."""
         if not self.window.unacked:
             return None
         circuit = self._circuit
@@ -232,19 +237,19 @@ class Subscription:
     # Messages
 
     def delivered(self, deliveries: list[Delivery], round_trip: float) -> bool:
-        """Add deliveries. False if they show that the queue has taken back messages we hold."""
+        """Add deliveries. False if they show that the queue has taken back our unacked messages."""
         unacked, unbroken, is_new_turn = self.window.unacked, True, self.turn is None
         for delivery in deliveries:
             if not delivery.redelivered or times_returned(delivery) is None:
                 self._among_returns = False
             elif self.behaviour.may_be_quorum and not self._continues_returns(round_trip):
-                # Another consumer has had the queue in between, as after a pre-emption.
+                # Another consumer was active in between, such as one with a higher priority.
                 unbroken = unbroken and not unacked and delivery is deliveries[0]
                 self._among_returns = is_new_turn = unbroken
                 self.last_finish = self._context.now
         self.window.add(deliveries)
         if self.hold and self.turn:
-            if self._last_delivery is None:  # The turn began with held keys, which bind all others.
+            if self._last_delivery is None:  # Held keys began the turn, and keep other workers out.
                 is_new_turn = not self.hold.keys
             unbroken = unbroken and not (is_new_turn and self.hold.keys)
         self._last_delivery = self._context.now
@@ -254,7 +259,7 @@ class Subscription:
         return unbroken
 
     def doubt_returns(self) -> None:
-        """Start nothing until it is clear that we hold all the messages that were returned."""
+        """Start nothing until we know that we have been delivered all the returned messages."""
         if self._among_returns and self.behaviour.may_be_quorum and self.prefetch:
             self._doubts_returns = True
             self._context.do(actions.Count(self.tag))
@@ -296,7 +301,7 @@ class Subscription:
 
     def _begin_turn(self) -> None:
         name, stage = self._name, Stage.WAITING
-        if self.turn:  # What the last turn's handlers remember is out of date.
+        if self.turn:  # Restart the handlers, as any state that they keep is out of date.
             self.turn.end("another consumer has had the queue")
             self._context.do(actions.StopDestination(self.tag, at_once=False))
             name, stage = f"{name}.{self._turns}", Stage.RESETTING
@@ -314,7 +319,7 @@ class Subscription:
             self._context.do(actions.LookForHeldKeys(self.tag, self._context.now))
 
     def hear_of_held(self, hold: Hold, event: OfHeldQueue) -> bool:
-        """False if the event shows that what it knows of `QUEUE.held` is out of date."""
+        """False if the event shows that our view of `QUEUE.held` is out of date."""
         before = len(self.window.unacked)
         news = hold.hear(event, self.turn)
         if len(self.window.unacked) < before:
@@ -322,7 +327,7 @@ class Subscription:
         if news.is_wanted_elsewhere and not (self.window.unacked or hold.has_only_copies):
             self.stop("another worker has the queue, and needs its held keys too")
         elif hold.keys and self.turn is None and self.state is State.IN_LINE:
-            self._begin_turn()  # The main queue may be idle, and never show that we have it.
+            self._begin_turn()  # The main queue may be empty, so do not wait for a delivery.
         return not news.is_outdated
 
     def go_on_holding(self, hold: Hold) -> None:
@@ -351,7 +356,7 @@ class Subscription:
             and_earlier = job.delivery.key is None
             context.do(actions.Ack(self.tag, last, len(job.deliveries), and_earlier, more_at_once))
             return
-        # A multiple ack has to stop short of the oldest unfinished message, which has another key.
+        # A multiple ack must not cover the oldest unfinished message, which has another key.
         tags = [each.tag for each in job.deliveries]
         covered = bisect_left(tags, self.window.oldest.tag) if self.window.unacked else len(tags)
         first, *others = tags[max(0, covered - 1) :]
@@ -359,7 +364,7 @@ class Subscription:
 
     @property
     def _cancels_before_last_ack(self) -> bool:
-        """Whether to cancel before the last ack, which would bring a message only to return it."""
+        """Whether to cancel first, as the ack would fetch a message that we would only return."""
         behaviour = self.behaviour
         return_matters = self._among_returns or behaviour.visible_delivery_limit is not None
         return self.prefetch == 1 and behaviour.may_be_quorum and return_matters
@@ -429,7 +434,7 @@ class Subscription:
             self.tell(how, cause=failure.cause if failure else cause)
 
     def settle(self, has_connection: bool) -> None:
-        """See to it that closing repeats nothing that is done, and reorders nothing that is not."""
+        """Before closing, make sure that our acks are applied and that returns will keep order."""
         behaviour = self.behaviour
         is_needed = self._has_acked or self._may_hold_part_of_returns
         has_channel = has_connection and self.confirmed is not None and self.loss is None

@@ -1,7 +1,7 @@
-"""When a successor may start, by what workers tell each other of who is at work.
+"""Decides when a newly active worker may start, so that it never overlaps with its predecessor.
 
-RabbitMQ promotes a standby before the old consumer can have heard of it. So a worker says when it
-starts on a queue and when it has stopped, and its successor waits for that word.
+RabbitMQ promotes a standby before the old consumer can know that it was replaced. So a worker sends
+`Working` before it starts on a queue and `Stopped` afterwards, and its successor waits for that.
 """
 
 from math import inf
@@ -18,10 +18,11 @@ from sacctl.worker.logic.turn import Stage, Turn
 TRUST_STOPPED = 2.0
 """How long a `Stopped` is trusted. Later, another library's consumer may have come and gone."""
 HELLO_WAIT = 1.0
-"""How long a distant worker may take to tell a newcomer that it is at work."""
+"""How long a new worker waits for answers to its `Hello`, to learn who is working."""
 NEAR = 0.01
-"""With a shorter round trip and no handler, a worker stops before its successor could ask."""
+"""With a shorter round trip and no handler, a worker stops too fast to need `Working`."""
 ECHO_PATIENCE = 0.25
+"""How long to wait for our own `Working` to come back, on top of two round trips."""
 FIRST_QUESTION, LAST_QUESTION = 0.01, 1.0
 RoleNotice = Working | Stopped | Takeover | Promoted | Vanished
 
@@ -31,10 +32,12 @@ class Succession:
         self.can_speak = False
         self._context = context
         self._holders: dict[str, Working] = {}
+        """By queue, the other worker that last said it was working, and has not stopped."""
         self._vanished_at: dict[str, float] = {}
         self._stopped_at: dict[str, float] = {}
         self._gone_round: set[str] = set()
         self._up_to_date: set[str] = set()
+        """The queues for which we have learnt who is working since the control channel opened."""
         self._greeted_at: float | None = None
         self._is_answered = False
         self._announced: dict[str, tuple[TurnId, float]] = {}
@@ -48,7 +51,7 @@ class Succession:
             self._stopped_at.clear()
             now, is_careful = self._context.now, self._context.options.takeover_delay > 0
             self._greeted_at = now if change.has_company and is_careful else None
-        else:  # An answer can come before the channel counts as open.
+        else:  # Reset on close, as an answer can arrive before the channel is reported open.
             self._is_answered = False
 
     # What we wait for
@@ -65,11 +68,11 @@ class Succession:
         return queue in self._holders or last > self._context.now - TRUST_STOPPED
 
     def note_gone_round(self, queue: str) -> None:
-        """The worker has left the returns in order, and is about to take them all."""
+        """We have put the returned messages back in order, and will rejoin to take them all."""
         self._gone_round.add(queue)
 
     def note_listed(self, queue: str, tag: str, term: float) -> None:
-        """A frozen worker cannot tell a newcomer of itself, but the statistics can."""
+        """Learn the active worker from the statistics, as a frozen one cannot answer a `Hello`."""
         worker, me = parse_identity(tag), self._context.identity
         may_ask = self.can_speak and self._context.options.has_handler
         if worker and worker.id != me.id and may_ask and queue not in self._up_to_date:
@@ -85,9 +88,10 @@ class Succession:
                 self._forget(word.queue)
                 self._holders[word.queue] = word
                 self._up_to_date.add(word.queue)
-                # The other worker may have spoken before our echo came.
+                # We have not started yet, so wait for that worker first.
                 _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
-                # Nobody would tell a turn that has yet to announce itself that it was replaced.
+                # We have not sent Working, so we will get no Takeover. Treat another worker's
+                # Working as losing the role.
                 return is_new and ours is not None and ours.waits_for_held_queue
             case Working() if turn and word.tag == turn.origin.tag:
                 self._echoed[word.queue] = turn.origin, word.term
@@ -97,7 +101,7 @@ class Succession:
                 self._note_stopped(word)
                 _reconsider(turn, Stage.WAITING)
                 if ours and turn and turn.stage is Stage.WORKING:
-                    self.announce(ours, proofs)  # The late `Stopped` implied that nobody works.
+                    self.announce(ours, proofs)  # Or the others would think that nobody works.
             case Vanished(question):
                 if (holder := self._holders.get(question.queue)) and holder.tag == question.tag:
                     self._vanished_at.setdefault(question.queue, self._context.now)
@@ -127,26 +131,26 @@ class Succession:
             self._claim_or_pause(subscription, turn, proofs)
         if turn.claimed is None or not turn.has_work:
             return False
-        # With no echo we may be cut off, and then a successor cannot know of us.
+        # Without the echo, a successor may not know of us, so require a new proof from the queue.
         return turn.stage is Stage.CLEARED or proofs.lease.is_proven_since(turn.claimed)
 
     def _claim_or_pause(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> None:
         queue, now, term = subscription.queue, self._context.now, proofs.lease.term
         wait, silent_peers_wait = self._free_at(queue, turn.began) - now, 0.0
         if queue not in self._up_to_date and self._greeted_at is not None:
-            # If nobody answers, the others may be at work on nodes that ours has lost.
+            # If nobody answers, the others may be working on nodes that ours cannot reach.
             silent_peers_wait = 0.0 if self._is_answered else self._greeted_at + term - now
             wait = max(wait, self._greeted_at + HELLO_WAIT - now, silent_peers_wait)
-        # A predecessor that returned nothing was at work on nothing.
+        # If nothing was redelivered or is held, the predecessor has no work to wait for.
         has_inherited = subscription.has_inherited
         if wait <= 0 or not has_inherited:
             self._forget(queue)
             self._up_to_date.add(queue)
             patience = ECHO_PATIENCE + 2 * proofs.round_trip
             if has_inherited:
-                # With no echo we may be deaf, and only a lease has surely stopped the predecessor.
+                # If no echo comes, we may have missed a `Working` too, so wait out a whole lease.
                 patience = max(patience, turn.began + term - now)
-            # Our own successor has to know of us before we start. The echo shows that it does.
+            # Our successor has to know of us before we start. The echo shows that it can.
             turn.claim(patience if self._say_working(subscription, turn, proofs) else None)
             return
         holder = self._holders.get(queue)
@@ -157,7 +161,7 @@ class Succession:
         else:
             turn.pause(wait)
             return
-        # Often again near the end, when a link that returns could still renew the holder's lease.
+        # Ask more often near the end, when a restored link could still renew the other's lease.
         turn.pause(min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.began, wait) / 2)))
 
     def _forget(self, queue: str) -> None:
@@ -165,7 +169,7 @@ class Succession:
             table.pop(queue, None)
 
     def _free_at(self, queue: str, promoted: float) -> float:
-        """When the predecessor can be taken to have stopped, unless more is heard before."""
+        """When we may assume that the predecessor has stopped, if we hear nothing more."""
         delay = self._context.options.takeover_delay
         if holder := self._holders.get(queue):
             if queue not in self._vanished_at:
@@ -200,10 +204,10 @@ class Succession:
         return _patience_in(self._announced, turn) > 0
 
     def ask_for_patience(self, subscription: Subscription, turn: Turn, proofs: Proofs) -> float:
-        """Ask successors to wait longer, as proofs are late. Returns how long they would now."""
+        """Proofs are late, so ask successors to wait longer. Returns the wait that is confirmed."""
         if _patience_in(self._announced, turn) < SPLIT_HORIZON:
             self._say_working(subscription, turn, proofs, SPLIT_HORIZON)
-        # A worker that has never had a control channel is not waited for in any case.
+        # If this turn has not sent `Working`, no successor waits for it in any case.
         return _patience_in(self._echoed, turn) if self.has_announced(turn) else SPLIT_HORIZON
 
     def say_stopped(self, subscription: Subscription) -> None:
@@ -220,6 +224,6 @@ def _reconsider(turn: Turn | None, *stages: Stage) -> None:
 
 
 def _patience_in(words: dict[str, tuple[TurnId, float]], turn: Turn) -> float:
-    """The patience that was asked for this very turn, or 0."""
+    """How long this turn's `Working` asked successors to wait, or 0 if there is none."""
     origin, patience = words.get(turn.origin.queue, (None, 0.0))
     return patience if origin is turn.origin else 0.0

@@ -1,4 +1,4 @@
-"""What a worker has done so far, and how it is doing now."""
+"""What a worker reports: its counts and health, and for `park`, the messages that it gave back."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ from sacctl.worker.logic.window import Window
 BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800
 """Upper bounds of a handler's time, in seconds."""
 PRIORITIES_KEPT = 3600.0
-"""How long a priority is reported, so that its finding ends once publishers are mended."""
+"""How long a priority is reported, so that its finding ends once the publishers are fixed."""
 MOST_KEYS_COMPARED = 500
 WorkerRole = Literal["active", "waiting", "out"]
 
@@ -124,7 +124,7 @@ class Tally:
 
 
 class GivenBack:
-    """By queue, the head and the held keys that the worker last had, each with its turn."""
+    """Remembers each queue's head and held messages after we leave, in case `park` takes one."""
 
     def __init__(self) -> None:
         self._heads: dict[str, tuple[str, Delivery]] = {}

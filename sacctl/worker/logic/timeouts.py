@@ -1,14 +1,14 @@
-"""The one rule for `--timeout` and the consumer timeout: they measure work, never waiting.
+"""Applies `--timeout` and the consumer timeout so that they measure work, never waiting.
 
-RabbitMQ counts from a message's delivery, and takes the whole window back when one is overdue. That
-would cut off healthy attempts and use up the delivery limit. So the worker keeps the broker's clock
-off what it holds, and applies the timeout itself:
+RabbitMQ counts from a message's delivery, and takes back all unacked messages when one is overdue.
+That would cut off healthy attempts and use up the delivery limit. So the worker disables or pauses
+the broker's timeout, and applies it itself:
 
 - an attempt fails when it has run for `--timeout`, or else for the consumer timeout;
 - a message that has been failing for the consumer timeout is left to a standby.
 
-No client can read a timeout in the broker's configuration. Where that is the one in force, the
-broker is left to judge an attempt that has not had to wait, and the worker learns it from that.
+No client can read a timeout in the broker's configuration. Where that one applies, we let the
+broker time any attempt that started without waiting, and learn the value when it expires.
 """
 
 import re
@@ -32,7 +32,7 @@ class Timeouts:
         self._learnt: float | None = None
 
     def lifts(self, behaviour: Behaviour, prefetch: int) -> bool:
-        """Whether to subscribe with the broker's timeout turned off, where that can be asked."""
+        """Whether to subscribe with the broker's timeout turned off, on queues that allow it."""
         is_timed_by_us = prefetch != 1 or self._context.options.timeout or self._known(behaviour)
         return behaviour.queue_keeps_timeout and bool(is_timed_by_us)
 
@@ -41,7 +41,7 @@ class Timeouts:
         if found := re.search(r"Timeout value used: (\d+) ms", failure.cause):
             self._learnt = int(found[1]) / 1000
         elif subscription.behaviour.queue_keeps_timeout and window.unacked and not self._learnt:
-            # Such a queue only cancels, as it does for other reasons, so err on the long side.
+            # The cancel gives no reason and may not be a timeout, so err on the long side.
             age = self._context.now - window.oldest.received
             if not subscription.lifts_timeout and isinstance(failure, Cancelled):
                 self._learnt = max(age, DEFAULT_CONSUMER_TIMEOUT)
@@ -54,7 +54,7 @@ class Timeouts:
         for job in turn.running.values():
             if job.is_starting:
                 job.attempted = now
-            # The broker's clock is always kept off a held message.
+            # The broker never times a held message, so we have to.
             limit = longest or (period if job.is_held and behaviour.consumer_timeout else None)
             if limit and now - job.attempted >= limit and not job.is_interrupted:
                 what = "timed out after" if options.timeout else "passed the consumer timeout of"
@@ -63,7 +63,7 @@ class Timeouts:
             return
         if not behaviour.queue_keeps_timeout:
             subscription.pause_timeout(self._must_pause(subscription, turn, known))
-        # A worker that is unfit leaves only for a standby that is known to be fit.
+        # While our destination is down, we leave only for a standby whose destination works.
         is_unfit = self._context.outage.trouble is not None
         is_free_to_go = not (subscription.is_leaving or subscription.is_near_limit or is_unfit)
         if is_free_to_go and any(self._is_stuck(job, period) for job in turn.live_jobs):

@@ -1,4 +1,4 @@
-"""One unbroken stretch as a queue's active consumer, and the jobs that it has in hand."""
+"""A turn: one unbroken stretch as a queue's active consumer, and the jobs that run in it."""
 
 from enum import Enum, auto
 from itertools import islice, takewhile
@@ -19,7 +19,7 @@ from sacctl.worker.logic.narrator import Narrator
 from sacctl.worker.logic.window import Lane, Window
 
 BUSY_KEY_POLL = 0.01
-"""How soon to look again whether another partition has finished with a key."""
+"""How soon to check again whether another partition has finished with a key."""
 
 
 class Stage(Enum):
@@ -28,8 +28,9 @@ class Stage(Enum):
     WAITING = auto()
     """The predecessor may still be at work."""
     ANNOUNCED = auto()
-    """The other workers have been told of this turn, and the echo of that has not come."""
+    """We have sent `Working`, and wait for the broker to echo it back to us."""
     CLEARED = auto()
+    """The turn may start its first job."""
     WORKING = auto()
     OVER = auto()
 
@@ -63,9 +64,9 @@ class Turn:
         """Why the worker cannot go on."""
         self.has_worked = False
         self.found_no_mark: float | None = None
-        """When the turn found no held mark, if only that shows that no key is held."""
+        """When live messages were let through only because the mark of held keys was absent."""
         self.claimed: float | None = None
-        """When this turn found its predecessor gone, and became the one a successor waits for."""
+        """When the wait for the predecessor ended. From then on, a successor has to wait for us."""
         self._context, self._queue, self._window = context, queue, window
         self._narrator, self._paused_until = Narrator(context, origin), 0.0
         self._prefetch, self._batch_wake_at = prefetch, 0.0
@@ -73,11 +74,11 @@ class Turn:
         self._lanes = [self.live, *filter(None, [self.held])]
         self._shares_keys = bool(origin.group and context.options.key)
         self._lagging_share, self._retries_share = TimeShare(), TimeShare()
-        """Lagging jobs share the handlers with new live ones, and held retries with held others."""
+        """One balances lagging jobs against new ones. The other does so for held retries."""
 
     @property
     def live_jobs(self) -> list[Job]:
-        if self.held:  # There may be thousands of held ones.
+        if self.held:  # Avoid scanning all jobs, as thousands may be held.
             return [job for tag in self._window.unacked if (job := self.jobs.get(tag))]
         return list(self.jobs.values())
 
@@ -98,12 +99,12 @@ class Turn:
         if is_paused or self.stage is Stage.RESETTING:
             return False
         if context.options.key and context.quota.parallel is None and self.is_busy:
-            return False  # With a key, the windows would let several jobs start.
+            return False  # Without --parallel, only one job runs even if other keys are free.
         return self._has_new_work or self._lagging_lane is not None
 
     @property
     def is_jammed(self) -> bool:
-        """Whether a handler is idle, and the keys in hand keep all others out of the prefetch."""
+        """Whether a handler is idle because reserved keys fill the whole prefetch."""
         window, quota = self._window, self._context.quota
         if not 0 < self._prefetch <= len(window.unacked) or window.can_start or window.of_key(None):
             return False
@@ -170,11 +171,11 @@ class Turn:
             self.pause(patience_for_echo)
 
     def open(self, by_mark: bool) -> None:
-        """Let live messages start, now that no held message stands in their way."""
+        """Let live messages start, now that none of them can overtake a held message."""
         self.live.is_open, self.found_no_mark = True, self._context.now if by_mark else None
 
     def close_if_outdated(self) -> bool:
-        """Close the lane again if a predecessor may have held a key since the mark was read."""
+        """Stop live messages again if a predecessor may have held a key since we read the mark."""
         is_outdated = self.found_no_mark is not None and self.found_no_mark < (self.claimed or 0)
         if is_outdated:
             self.live.is_open, self.found_no_mark = False, None
@@ -191,7 +192,7 @@ class Turn:
     # Working
 
     def wait_for_batch(self) -> None:
-        """Have the next batch start on time, if all that it waits for is more messages."""
+        """If the next batch is only waiting to fill, wake up when `--batch-wait` is over."""
         now = self._context.now
         due = self._batch_due_at if self._window.can_start else 0.0
         if due > now and due != self._batch_wake_at:
@@ -199,7 +200,7 @@ class Turn:
             self._context.do(Wake(self.origin.tag, due - now))
 
     def start(self) -> None:
-        """Try a job again, or take the next. Only for a turn that `has_work`."""
+        """Retry a job, or take a new one. Call this only if the turn `has_work`."""
         if self.stage is not Stage.WORKING:
             self._move(Stage.WORKING)
             self.has_worked = True
@@ -266,7 +267,7 @@ class Turn:
         self._context.do(Interrupt(self.origin.tag, job.id, reason))
 
     def excuse(self, seconds: float) -> None:
-        """The worker stood still, which is not to count as the time of any attempt."""
+        """The process was frozen for this long, which must not count towards any timeout."""
         for job in self.running.values():
             job.attempted = min(job.attempted + seconds, self._context.now)
 
@@ -285,7 +286,7 @@ class Turn:
                 job.split(ended.done)
             return self._record(job)
         if is_leaving:
-            # The signal that stops us may have hit the handler too, so it is no ground to park.
+            # The signal that stops us may have hit the handler too, so do not blame the message.
             job.last_error = reason
             self._narrator.tell(job, "interrupted", "", reason)
             self._put_off(job, 0)
@@ -316,7 +317,7 @@ class Turn:
         self._context.quota.lagging -= job.is_lagging
 
     def _halve(self, job: Job, reason: str) -> None:
-        """Only a message that fails alone is to blame, so this uses up no attempt."""
+        """Split a failed batch. This uses no attempt, as we do not know which message failed."""
         text = ""
         if not job.rest:
             text = f"{self._narrator.subject(job)} failed: {reason}; trying it in parts"
@@ -333,7 +334,7 @@ class Turn:
 
     def _throttle(self, job: Job, reason: str, seconds: float) -> None:
         if any(each.key != job.delivery.key for each in job.deliveries):
-            job.is_throttled = False  # Which of its keys is meant shows only in smaller batches.
+            job.is_throttled = False  # Split the batch to find out which key is throttled.
             self._halve(job, reason)
             return
         self._let_rest_go(job)
@@ -352,7 +353,7 @@ class Turn:
         self._wait_as_asked(job, reason, seconds)
 
     def _wait_as_asked(self, job: Job, reason: str, seconds: float) -> None:
-        if job.last_error and len(job.deliveries) > 1:  # It may be one message that is refused.
+        if job.last_error and len(job.deliveries) > 1:  # One message may be the cause.
             job.split(len(job.deliveries) // 2)
         job.attempt, job.last_error = job.attempt - 1, reason
         self._put_off(job, seconds)
@@ -396,7 +397,7 @@ class Turn:
             window.release(job.keys, to_back=job.is_held and overrun(job, context.now) > 0)
 
     def suspend(self, job: Job) -> None:
-        """Let nothing happen to a job while it is being moved aside. Its keys stay reserved."""
+        """Freeze a job while its messages move to `QUEUE.held`. Its keys stay reserved."""
         job.is_moving = True
         if job.step is Step.WAITING:
             del self.jobs[job.id]
@@ -404,7 +405,7 @@ class Turn:
             self._context.quota.started -= job.size
 
     def resume(self, job: Job, copies: dict[int, Delivery]) -> None:
-        """Go on with a suspended job. If it was moved, `copies` stand in for its messages."""
+        """Continue a suspended job. If the move succeeded, `copies` replace its messages."""
         job.is_moving, quota = False, self._context.quota
         if copies:
             job.deliveries = [copies[each.tag] for each in job.deliveries]
@@ -422,7 +423,7 @@ class Turn:
             job.is_lagging, quota.lagging = True, quota.lagging + 1
 
     def hurry(self) -> bool:
-        """Retry now the jobs that failed in an outage which is over. True if any was waiting."""
+        """An outage is over, so retry its victims now. True if any was waiting."""
         return sum(lane.hurry(self._context.now) for lane in self._lanes) > 0
 
     def end(self, cause: str) -> None:
@@ -459,7 +460,7 @@ class Turn:
 
     def _put_off(self, job: Job, seconds: float) -> None:
         job.step, job.due = Step.WAITING, self._context.now + seconds
-        if job.is_held:  # A held job may never succeed, so it uses no `--count` while it waits.
+        if job.is_held:  # It may never succeed, so it must not use up `--count` while it waits.
             self._context.quota.started -= job.size
         self._lane_of(job).put_off(job)
         if seconds:

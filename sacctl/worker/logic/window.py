@@ -23,7 +23,7 @@ class Window:
         """The unacked messages by delivery tag, in queue order."""
         self.watched: Container[str | None] = ()
         self.watched_waiting: set[str] = set()
-        """The `watched` keys for which messages have come."""
+        """The `watched` (held) keys that have live messages waiting to be moved."""
         self._by_key: dict[str, deque[Delivery]] = {}
         self._free_keys: list[tuple[int, str]] = []
         """A heap of the keys that no job has reserved, by the tag of their oldest message."""
@@ -31,7 +31,7 @@ class Window:
         self._behind: deque[Delivery] = deque()
         """The first message whose key is missing or unread, and all that came after it."""
         self.is_alone = False
-        """Whether messages with no key are in hand."""
+        """Whether a job has messages with no key, so that nothing else may start."""
 
     @property
     def oldest(self) -> Delivery:
@@ -70,7 +70,7 @@ class Window:
         self.admit()
 
     def renumber(self, again: list[Delivery]) -> None:
-        """The same messages have been delivered anew, before any of them has started."""
+        """Take over the new tags of messages that were redelivered before any of them started."""
         tags = dict(zip(self.unacked, (each.tag for each in again), strict=True))
         for old, new in zip(self.unacked.values(), again, strict=True):
             old.tag, old.headers, old.wire_properties = new.tag, new.headers, new.wire_properties
@@ -81,7 +81,7 @@ class Window:
         return self._behind if key is None else self._by_key.get(key, ())
 
     def reserve(self, keys: Iterable[str]) -> None:
-        """Keep keys that no job has from starting until `release`, new messages included."""
+        """Block these keys, which no job may have, and their later messages until `release`."""
         keys = set(keys)
         if any(key in self._by_key for key in keys):
             self._free_keys = [each for each in self._free_keys if each[1] not in keys]
@@ -108,7 +108,7 @@ class Window:
             (self._behind if delivery.key is None else self._by_key[delivery.key]).popleft()
 
     def release(self, keys: Iterable[str | None], to_back: bool = False) -> None:
-        """Let the remaining messages of these keys start again, if `to_back` after all others."""
+        """Let these keys start again. With `to_back`, they wait behind all other free keys."""
         for key in keys:
             if key is None:
                 self.is_alone = False
@@ -139,7 +139,7 @@ class Window:
         return taken
 
     def admit(self) -> None:
-        """Sort in the messages whose keys have been read."""
+        """Queue messages under their keys, up to the first whose key is missing or unread."""
         behind = self._behind
         while behind and (key := behind[0].key) is not None and not self.is_alone:
             delivery = behind.popleft()
@@ -152,14 +152,16 @@ class Window:
 
 
 class Lane:
+    """A window, live or held, together with its jobs that are waiting for a retry."""
+
     def __init__(self, window: Window, is_open: bool = False) -> None:
         self.window = window
         self.is_open = is_open
-        """Nothing starts until the worker knows that it would pass no held message."""
+        """No new job starts until we know that it would not overtake a held message."""
         self.waiting: dict[Job, int] = {}
         """The jobs that wait for another attempt, each with the number of its entry in the heap."""
         self._heap: list[tuple[float, int, int, Job]] = []
-        """By when they are due and then by id. An outdated entry stays until its turn."""
+        """Ordered by due time and id. Stale entries are dropped when they reach the top."""
         self._victims: set[Job] = set()
         self._numbers = count()
 
@@ -180,7 +182,7 @@ class Lane:
             self._victims.add(job)
 
     def next_retry(self) -> Job:
-        """Only after `is_retry_due`."""
+        """Call this only after `is_retry_due` has returned True."""
         self.remove(job := heappop(self._heap)[3])
         return job
 

@@ -63,7 +63,7 @@ class Worker(WorkerState):
         )
 
     def own_copy(self, note: protocol.NoteParked) -> tuple[str, Delivery] | None:
-        """The turn in which the worker had a message that `park` has taken, and that message."""
+        """Our copy of a message that `park` has taken, and the turn in which we received it."""
         if subscription := self.subscriptions.get(note.record.queue):
-            self.given_back.keep(subscription)  # After a forced close, it may not have left yet.
+            self.given_back.keep(subscription)  # After a forced close, it may still be leaving.
         return self.given_back.find(note)

@@ -1,8 +1,8 @@
-"""How a worker keeps from passing held messages that it cannot resume.
+"""Keeps a worker from overtaking held messages that it cannot resume.
 
-It cannot if it lacks `--hold`, or has another `--key`: a key's order is kept only among the
-messages that were held as one key. Every subscription looks for held keys as it joins, and one
-without `--hold` again for each turn. If there are such keys, it stays out until they have resumed.
+It cannot resume them if it lacks `--hold`, or has another `--key` and so would group messages
+differently. Every subscription looks for held keys as it joins, and one without `--hold` looks
+again for each turn. If there are such keys, the worker stays off the queue until they have resumed.
 """
 
 from sacctl.rabbit.queues import held_name
@@ -30,7 +30,7 @@ class HeldElsewhere:
         if hold and is_ours and queue not in self.queues:
             subscription.may_take_over = True
             if seen.is_held and seen.key is None and turn is None:
-                hold.find_keys()  # Nobody has them, and if they are gone no delivery will come.
+                hold.find_keys()  # No worker has them. If they are lost, only a read will show it.
         elif seen.is_held is False:
             self.queues.discard(queue)
             subscription.may_take_over = True
@@ -62,7 +62,7 @@ class HeldElsewhere:
                 f"waits until they have resumed. Run one with {options} --hold, as before. If they "
                 "are gone, `sacctl status` shows the way on.",
             )
-        # Leaving returns the messages, which they cannot afford near the delivery limit.
+        # Leaving returns our messages, which could get them dropped near the delivery limit.
         if subscription.state is State.IN_LINE and not subscription.is_near_limit:
             subscription.stop(f"keys are held, and {lack}")
         else:

@@ -1,8 +1,8 @@
-"""The one rule for `--hold`: a key that fails, is throttled or is slow delays only itself.
+"""When `--hold` moves a key, so that one that fails, is throttled or is slow delays only itself.
 
 Such a key is moved aside once it fills the prefetch while a handler is idle, and a failing or
-throttled one also once it is `BEHIND`. At most `IN_A_ROW` messages are moved until another key
-succeeds, and then a trickle, so that an outage does not empty the queue into `QUEUE.held`.
+throttled one also after `BEHIND` seconds. At most `IN_A_ROW` messages are moved until another key
+succeeds, and then `TRICKLE` a second, so that an outage does not empty the queue into `QUEUE.held`.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from sacctl.worker.logic.context import Context
 from sacctl.worker.logic.job import Job, Step
 
 PACE = 0.1
-"""The time that a message may take without setting its key back."""
+"""How long a message may take before its key starts to fall behind."""
 SLOW = 0.5
-"""A key that has been set back by this much is slow. A hiccup in a busy key stays below it."""
+"""A key that is this far behind is slow. A brief hiccup in a busy key stays below it."""
 BEHIND = 1.0
 """A key that has failed for so long is moved even from a quiet queue."""
 IN_A_ROW, TRICKLE = 6000, 5.0
@@ -48,7 +48,7 @@ class Delays:
             for key in job.keys:
                 delay = self._by_key.pop(key, 0.0) + over
                 if delay > 0 and has_more(key):
-                    self._by_key[key] = min(delay, 2 * SLOW)  # So that a recovery shows soon.
+                    self._by_key[key] = min(delay, 2 * SLOW)  # Capped, so that a key recovers fast.
 
 
 class TimeShare:
@@ -58,7 +58,7 @@ class TimeShare:
         self._ahead = 0.0
 
     def note(self, seconds: float, is_of_that_kind: bool) -> None:
-        seconds = max(seconds, 1e-6)  # So that they take turns even if the clock stands still.
+        seconds = max(seconds, 1e-6)  # So that both kinds alternate even on a coarse clock.
         self._ahead = max(0.0, self._ahead + (seconds if is_of_that_kind else -seconds))
 
     def yields(self, has_rival: bool) -> bool:

@@ -1,7 +1,7 @@
-"""One subscription's held keys, from their move aside until their live messages may flow again.
+"""One subscription's held keys, from their move to `QUEUE.held` until they resume.
 
-A held key is reserved in the main window, so none of its live messages starts. Its copies are in a
-window of their own, from which the turn takes jobs as it does from the main one.
+A held key is reserved in the window of live messages (those of the main queue), so none of them
+starts. Its copies have their own window, from which the turn takes jobs in the same way.
 """
 
 from collections import Counter
@@ -41,12 +41,12 @@ class Hold:
     ) -> None:
         self.window, self.live, self.queue = Window(), live, queue
         self.keys: dict[str | None, Key] = {}
-        """The held keys. None stands for messages whose key is not known, and so stops all."""
+        """The held keys. None stands for lost messages of unknown keys, and blocks every key."""
         self.size = 0
         self.is_full = False
         self.uncopyable: Delivery | None = None
         self.postponed: list[events.AttemptEnded] = []
-        """The ends of attempts whose messages were being moved. They count once that is over."""
+        """Results of attempts whose messages were being moved. They are applied after the move."""
         live.watched = self.keys
         self._context, self._tag, self._name = context, tag, name
         self._delays = Delays(context)
@@ -84,7 +84,7 @@ class Hold:
 
     def postpones(self, job: Job, ended: events.AttemptEnded) -> bool:
         if job.is_moving:
-            job.is_interrupted = True  # There is nothing left to interrupt.
+            job.is_interrupted = True  # The attempt has ended, so no timeout may interrupt it.
             self.postponed.append(ended)
         return job.is_moving
 
@@ -126,7 +126,7 @@ class Hold:
         elif had_only_copies and not self.has_only_copies:
             self.tell("note", f"'{place}' has its messages again", turn)
         if news.found is not None and turn and turn.live.is_open:
-            news.is_outdated = True  # The mark was missing, so live messages may have started.
+            news.is_outdated = True  # The mark was absent, so live messages may have overtaken.
         elif news.found is not None and not news.is_outdated:
             self._inherit(news.found)
         elif self._moving and (news.stored or news.has_failed):
@@ -250,7 +250,7 @@ class Hold:
         return True
 
     def _take(self, messages: list[Delivery]) -> int:
-        """Add the first of these messages to the move, as many as can go, and return how many."""
+        """Add as many of these messages to the move as fit, in order, and return how many."""
         context = self._context
         for count, each in enumerate(messages):
             size, held = self._moving_size + size_of(each), len(self.window.unacked)

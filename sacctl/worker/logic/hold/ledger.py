@@ -1,4 +1,4 @@
-"""What the reader of `QUEUE.held` has unacked there, and which of that it may ack."""
+"""Tracks the unacked copies, commits and anchors of `QUEUE.held`, and when to ack them."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from sacctl.rabbit.held_records import Arrival, Commit, Copy, Sorted
 from sacctl.rabbit.messages import Delivery
 
 BETWEEN_ANCHORS = 5000
-"""An old anchor keeps a quorum queue from cutting its log, so a younger one is kept ready."""
+"""An old unacked anchor stops a quorum queue from truncating its log, so anchors are renewed."""
 MOST_KEYS_LISTED, LONGEST_LISTED = 200, 200
 STRAY_PATIENCE = 60.0
 """If a shovel brings copies, their commit follows well within this time."""
@@ -17,20 +17,20 @@ STRAY_PATIENCE = 60.0
 @dataclass(slots=True)
 class _Place:
     tag: int | None
-    """None once the queue that had it is gone."""
+    """None once the queue has been deleted."""
     position: int
     name: str | None
     """A copy's key, or an anchor's name."""
 
 
 class Ledger:
-    """Methods that return delivery tags give those to ack."""
+    """Where a method returns delivery tags, the caller has to ack them."""
 
     def __init__(self, author: str) -> None:
         self.position = self.returns = 0
-        """The last position that is taken, and the most returns that any record has had."""
+        """The last position in use, and the most times that any record has been returned."""
         self.strays: list[Arrival] = []
-        """Copies that no commit counts, and that are not known to be void."""
+        """Copies that no commit counts yet. They are kept, as a shovel may still bring one."""
         self._copies: dict[int, _Place] = {}
         """By the id of the held message, oldest first."""
         self._positions: dict[str | None, deque[int]] = {}
@@ -50,7 +50,7 @@ class Ledger:
 
     @property
     def has_new_anchor(self) -> bool:
-        """Whether we have written one since the last copy."""
+        """Whether we have written an anchor since the last copy."""
         return self._anchored_at == self.position
 
     def take_over(self, found: Sorted, is_marked: bool, now: float) -> list[int]:
@@ -65,7 +65,7 @@ class Ledger:
             else:
                 self._commits.append(tag)
         self.position = max([self.position, *self._upto.values()])
-        if is_marked:  # With no mark, a shovel may be halfway through bringing these.
+        if is_marked:  # Without the mark, a shovel may still be bringing these authors' commits.
             self._authors.update(commit.author for _, commit in found.commits)
         return [tag for each in found.uncounted for tag in self.take_uncounted(each, now)]
 
@@ -81,7 +81,7 @@ class Ledger:
         return any(isinstance(s.content, Copy) and commit.counts(s.content) for s in self.strays)
 
     def late_strays(self, now: float) -> list[int]:
-        """Copies that were made for this very queue, and got no commit, are a replaced worker's."""
+        """Drop old strays that were written to this queue, as a replaced worker left them."""
         if not self.strays or now < self._last_stray + STRAY_PATIENCE:
             return []
         late = [each.tag for each in self.strays if each.is_native]
@@ -105,7 +105,7 @@ class Ledger:
             anchors.append(_Place(None, self.position, written[0].name))
         old = None if is_renewal else next(iter(self._copies.values()), None)
         oldest = old.position if old else new[0].position if new else inf
-        # Copies that 0.3.0 has written are older than any anchor, until they have all finished.
+        # Name the newest anchor that precedes all copies. Copies from 0.3.0 have none before them.
         older = [each for each in anchors if each.position < oldest]
         commit.anchor = (older[-1] if older else anchors[0]).name
         return [*written, commit]
@@ -118,7 +118,7 @@ class Ledger:
         if is_renewal:
             old, self._copies, self._positions, self.returns = self._copies, {}, {}, 0
             spent = [tag for tag, copy in new if copy.message.tag not in old]
-            # Newest first: if only some acks arrive, the rest must be the start of each key.
+            # Ack newest first, so that if only some acks arrive, each key's earliest copies remain.
             spent += [each.tag for each in reversed(old.values())]
             new = [(tag, copy) for tag, copy in new if copy.message.tag in old]
         for each in new:
@@ -147,7 +147,7 @@ class Ledger:
         return tags
 
     def forget_tags(self) -> None:
-        """The queue has gone. Commits still name the old anchor, until the copies are back."""
+        """The queue was deleted. Commits keep naming the old anchor until the copies are back."""
         self.strays, self._commits, self._anchored_at = [], [], -1
         self._anchors = self._anchors if self._copies else []
         for each in (*self._copies.values(), *self._anchors):

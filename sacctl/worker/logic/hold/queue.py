@@ -1,8 +1,9 @@
-"""One subscription's dealings with `QUEUE.held`: reading it, adding to it, and tidying it.
+"""One subscription's use of `QUEUE.held`: reading it, writing to it, and cleaning it up.
 
 Every `--hold` worker subscribes to that queue too, and the active one is delivered all of it.
-No count and no silence shows that all has come, so a reader publishes a probe, and waits for
-that. Under an alarm no probe gets through. Then only the absence of the mark lets a turn start.
+Neither a count nor a silence proves that everything has arrived, so a reader publishes a probe and
+waits for it to come back. An alarm blocks the probe, and then a turn starts only if the mark of
+held keys is absent. `rabbit.held_records` explains copies, commits and anchors.
 """
 
 from collections.abc import Iterable
@@ -32,17 +33,17 @@ FIRST_PROBE, LAST_PROBE = 0.25, 30.0
 MOST_UNANSWERED_PROBES = 7
 """After this many probes, about 15 s, our subscription may be to a queue that has been deleted."""
 COMMIT_AGAIN = 1.0
-"""How soon a commit notes that copies are finished, so that a loss would not seem to cover them."""
+"""How often to commit again as copies finish, so that they are not later reported as lost."""
 MOST_RENEWED = LARGEST_PREFETCH // 2 - 100
-"""Old and new copies are unacked at the same time."""
+"""While copies are rewritten, the old and the new ones have to fit into the prefetch together."""
 
 
 @dataclass(slots=True)
 class News:
-    """What an event has brought about."""
+    """What an event on `QUEUE.held` means for the subscription."""
 
     found: list[Delivery] | None = None
-    """The messages that the queue had, if a reading has shown that keys are held."""
+    """The held messages, if a read has just found held keys or a loss."""
     stored: list[Delivery] = field(default_factory=list)
     """This worker's newly committed copies, whose originals can be acked now."""
     has_failed: bool = False
@@ -73,7 +74,7 @@ class HeldQueue:
         """Whether copies may have been written under a TTL, which they keep if it is lifted."""
         self.loss: Loss | None = None
         self.other_key: str | None = None
-        """Set if the messages were held under another `--key`, which is empty if not known."""
+        """The `--key` that the messages were held under, if it is not ours. Empty if unknown."""
         self.ledger, self.allowance = Ledger(author), Allowance(context)
         self.settings, self._mark = Settings(context, tag), Mark(context, tag)
         self._context, self._tag, self._author, self._is_quorum = context, tag, author, is_quorum
@@ -84,7 +85,7 @@ class HeldQueue:
         self._failure: str | None = None
         # Reading
         self._read_from: int | None = None
-        """The first serial that this reading's probes can have. None before any reading."""
+        """Probes with a lower serial belong to an earlier read. None until a read has begun."""
         self._arrived: list[Arrival] = []
         self._has_end = self._has_role = self.is_reading_copies = False
         self._probe_at = self._trust_at = inf
@@ -103,19 +104,19 @@ class HeldQueue:
 
     @property
     def is_surely_empty(self) -> bool:
-        """Whether the missing mark shows that nothing is held, if the queue cannot be read."""
+        """Whether we may skip the read, as the probe is late and the mark shows nothing is held."""
         has_waited = self._context.now >= self._trust_at
         has_copies = self.is_reading_copies or self.other_key is not None or len(self.ledger)
         return self._mark.is_surely(False) and has_waited and not has_copies
 
     @property
     def is_settling(self) -> bool:
-        """Whether a finished message could still come again."""
+        """Whether our acks are not yet durable, so that a finished message could be redelivered."""
         return bool(self._settles or self._sync or self.is_gone or self._is_renewing)
 
     @property
     def is_stopped(self) -> bool:
-        """Whether messages of unknown keys are missing. Nothing is written, as that shows it."""
+        """Whether messages of unknown keys are lost. We then write nothing that could hide it."""
         return self.loss is not None and self.loss.keys is None
 
     @property
@@ -142,7 +143,7 @@ class HeldQueue:
 
     @property
     def _must_renew(self) -> bool:
-        """Whether to write all copies again. New ones have had no returns, and have no old TTL."""
+        """Whether to rewrite all copies, as they are gone, or risk a delivery limit or a TTL."""
         ledger, settings = self.ledger, self.settings
         is_at_risk = (ledger.returns > 0 and settings.may_limit) or self.may_expire
         can_renew = len(ledger) <= MOST_RENEWED and not settings.may_expire
@@ -218,13 +219,13 @@ class HeldQueue:
             elif self._must_renew and self._can_add:
                 self._is_renewing, self._series = True, self._series + 1
                 self._send_copies(held)
-            # A commit under a TTL would expire, and seem to show a loss.
+            # Wait for safe settings, as a commit that expired would look like a loss.
             elif self._must_commit or (is_outdated and self.settings.are_safe):
                 self._commit()
-            # A quorum queue that is deleted without a leader cancels nobody. A write shows it.
+            # A quorum queue deleted while it has no leader sends no cancel. A probe detects that.
             elif self._sync or (self._is_quorum and now >= self._written_at + LONG_POLL):
                 self._send([Probe(self._author, self._serial + 1)])
-        # Mark only after a write has got through, or the mark could keep a successor waiting.
+        # Set the mark only after a write succeeds, or under an alarm it would block a successor.
         if (ledger.has_commits and (committed or len(ledger))) or self.is_stopped:
             self._mark.keep_set()
 
@@ -259,7 +260,7 @@ class HeldQueue:
             case events.HeldArrived(_, arrivals):
                 if self._read_from is None:
                     self.read()
-                elif self._probes:  # While more keep coming, our probe may yet follow them.
+                elif self._probes:  # Put off the next probe, as ours may be behind these.
                     self._probe_at = now + PATIENCE * self._has_role
                 self._has_role = True
                 for arrival in arrivals:
@@ -277,7 +278,7 @@ class HeldQueue:
                 self.may_expire |= event.may_expire and bool(len(self.ledger) or self._write)
             case events.HeldSettled():
                 self._settles -= 1
-                # A classic queue stores acks when it likes, or along with a confirmed message.
+                # A classic queue writes acks to disk lazily. A confirmed publish forces that.
                 self._sync = None if self._is_quorum else (self._serial + 1, now + PATIENCE)
             case events.HeldCancelled() if self.is_read or self.is_gone:
                 self._begin_again(news)
@@ -315,13 +316,13 @@ class HeldQueue:
             self._arrived.append(arrival)
             self.is_reading_copies |= isinstance(content, Copy)
         elif arrival.redelivered:
-            return  # The copy may count, and is for our successor to judge.
+            return  # It may be a committed copy, so leave it unacked for our successor.
         elif not self.is_read:
             self._arrived.append(arrival)
         elif isinstance(content, Copy):
             self._ack(self.ledger.take_uncounted(arrival, self._context.now))
         elif self.ledger.counts_a_stray(content):
-            # A worker commits only copies that it was delivered, so these come from elsewhere.
+            # A worker commits only copies that it was delivered, so these came from a shovel.
             news.is_outdated = True
         else:
             self._ack([arrival.tag])  # It came late, from a replaced worker or a failed write.
@@ -329,7 +330,7 @@ class HeldQueue:
     def _take_probe(self, probe: Probe, redelivered: bool, news: News) -> None:
         if probe.author != self._author:
             news.is_wanted_elsewhere |= probe.has_messages and not redelivered
-        elif redelivered:  # The previous reader may have had more, which comes behind the probe.
+        elif redelivered:  # More returned messages may follow this probe, so send a new one.
             self._probe_at = self._context.now
         elif probe.serial >= (self._read_from or inf) and not self._has_end:
             self._has_end = True
@@ -393,7 +394,7 @@ class HeldQueue:
             news.stored = [copy.message for _, copy in stored]
 
     def _fail(self, write: _Write, cause: str | None, news: News) -> None:
-        """Give up a write. Only some of its copies may have arrived, so none may count."""
+        """Abandon a write. Only some of its copies may have arrived, so no commit may count any."""
         if void := [*(tag for tag, _ in self._storing), *write.tags]:
             self._ack(void)
             self.settle()

@@ -1,4 +1,4 @@
-"""What a worker says of one subscription's held keys: to `status`, and in its own output."""
+"""Reports one subscription's held keys, to `status` and in the worker's own output."""
 
 from collections import Counter
 from heapq import nsmallest
@@ -66,7 +66,7 @@ class HeldReport:
         )
 
     def warn(self, turn: Turn) -> None:
-        """Say once what keeps messages waiting."""
+        """Warn once about each thing that keeps messages waiting."""
         hold, name, place = self._hold, self._name, held_name(self._name)
         if (keyless := self._keyless) and self._is_news("keyless", keyless.tag):
             why = why_no_key(keyless, *self._context.options.key)

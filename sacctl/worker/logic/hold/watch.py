@@ -1,4 +1,7 @@
-"""What a subscription knows of the mark of held keys, and of the settings of `QUEUE.held`."""
+"""What a subscription knows of the mark of held keys, and of the settings of `QUEUE.held`.
+
+The mark is an exchange that exists for as long as anything may be held.
+"""
 
 from math import inf
 
@@ -69,7 +72,7 @@ class Settings:
         return self.risk is None and self._context.now < self._known_until
 
     def refresh(self, position: int) -> None:
-        """`position` is that of the last copy, and shows whether more are being written."""
+        """Reread the settings, more often while `position` shows that copies are being written."""
         pause = LONG_POLL if self.are_safe and position == self._position else SHORT_POLL
         if not self._is_asking and self._context.now >= self._read_at + pause:
             self._is_asking, self._position = True, position
