@@ -113,7 +113,7 @@ class Binder:
         """Each binding is a queue and a routing key."""
         while True:
             try:
-                return await self._bind(self._channel, bindings)
+                return await self._bind(bindings)
             except Missing as missing:
                 # An exchange may go with its last user, just after we have declared it.
                 if not missing.cause.startswith("no exchange"):
@@ -123,8 +123,8 @@ class Binder:
     async def close(self) -> None:
         await self._channel.close()
 
-    @staticmethod
-    async def _bind(channel: Channel, bindings: list[tuple[str, str]]) -> None:
+    async def _bind(self, bindings: list[tuple[str, str]]) -> None:
+        channel = self._channel
         async with channel.pipelined():
             await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
             if breaks_on_late_bindings(channel.link.version):

@@ -52,7 +52,6 @@ _ALL_DELIVERED = 0
 """In an ack with `multiple` set, this tag means every delivery so far."""
 
 Table = dict[str, Any] | None
-OnLost = Callable[[SacctlError], None]
 
 
 async def connect(broker: Broker, name: str, heartbeat: int = HEARTBEAT, first: int = 0) -> "Link":
@@ -86,7 +85,7 @@ class Link:
         self.mark = secrets.token_hex(8)
         """A client property by which we can find this connection in the management API."""
         self.broker = broker
-        self._channels: set[Channel] = set()
+        self.channels: set[Channel] = set()
         self._handshake: asyncio.Future[BaseException | None] = _future()
         login = self.node.login
         self._secret = login.password() if login else ""
@@ -162,16 +161,15 @@ class Link:
             await self.ended.wait()
             raise self.failure or AssertionError("an ended link has a failure")
         channel = Channel(self)
-        self._channels.add(channel)
+        self.channels.add(channel)
         began = monotonic()
         try:
             await channel.open()
             self.round_trip = min(self.round_trip, monotonic() - began)
         except exceptions.NoFreeChannels:
-            self._channels.discard(channel)
-            cause = "the broker allows too few channels on a connection"
+            self.channels.discard(channel)
             raise Refused(
-                cause,
+                "the broker allows too few channels on a connection",
                 "Raise channel_max in the broker's configuration above the number of partitions.",
             ) from None
         return channel
@@ -213,13 +211,10 @@ class Link:
         if self.failure:
             return
         self.failure = failure
-        for channel in list(self._channels):
+        for channel in list(self.channels):
             channel.fail(failure)
         self.wire.transport.abort()
         self.ended.set()
-
-    def forget(self, channel: "Channel") -> None:
-        self._channels.discard(channel)
 
     def _on_end(self, _: object, error: BaseException) -> None:
         _resolve(self._handshake, error)
@@ -233,7 +228,7 @@ class Channel:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.failure: SacctlError | None = None
-        self.on_lost: OnLost | None = None
+        self.on_lost: Callable[[SacctlError], None] | None = None
         """Called when the channel ends, or when the broker cancels its consumer."""
         self.is_cancelled = False
         self._requests: set[asyncio.Future[Any]] = set()
@@ -409,7 +404,7 @@ class Channel:
         if self.failure:
             return
         self.failure = failure
-        self.link.forget(self)
+        self.link.channels.discard(self)
         self.link.wire.receivers.pop(self._number, None)
         for request in self._requests:
             _resolve(request, failure)

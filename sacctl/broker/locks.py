@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from hashlib import sha256
 
 from sacctl.base.errors import AnswerIsNo, Forbidden, Refused
 from sacctl.base.text import Say
@@ -10,7 +9,7 @@ from sacctl.broker.gateway import Gateway, reaching
 from sacctl.host.clock import polling
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.migration import helper_name
-from sacctl.rabbit.queues import PARKED_SUFFIX, TYPE
+from sacctl.rabbit.queues import PARKED_SUFFIX, TYPE, short_digest
 from sacctl.rabbit.statistics import Counts
 
 RELEASE_PATIENCE = 2.0
@@ -39,7 +38,7 @@ async def only_one(broker: Broker, queue: str, patience: float = 0.0) -> AsyncIt
     The lock's name ends as a parked queue's does, so that whoever may park may also lock. A user
     who may only read goes on without it.
     """
-    name = f"sacctl.lock.{sha256(queue.encode()).hexdigest()[:16]}{PARKED_SUFFIX}"
+    name = f"sacctl.lock.{short_digest(queue)}{PARKED_SUFFIX}"
     async with reaching(broker, "sacctl lock") as gateway:
         with suppress(Forbidden):
             if not await acquire(gateway, name, patience):

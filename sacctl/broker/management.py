@@ -55,11 +55,6 @@ _waited_in_vain: dict[tuple[str, str], float] = {}
 """For each such pair, when we last gave up waiting for the API to list our connection."""
 
 
-def is_default_name(cluster: str) -> bool:
-    """With no `cluster_name` set, a node reports its own name, with its full host name."""
-    return cluster.count("@") == 1
-
-
 def is_member(name: str, api_name: str, nodes: list[str]) -> bool | None:
     """Whether the node with that default name is among the API's. None if names cannot tell."""
     prefix, _, host = name.partition("@")
@@ -97,9 +92,8 @@ class Management:
             "overview", columns="rabbitmq_version,product_name,cluster_name,rates_mode"
         )
         if "rabbitmq_version" not in body and "product_name" in body:
-            cause = (
-                f"{self._http.node.api_url} is {shorten(str(body['product_name']))}, not RabbitMQ"
-            )
+            product = shorten(str(body["product_name"]))
+            cause = f"{self._http.node.api_url} is {product}, not RabbitMQ"
             raise Refused(cause, "sacctl works only with RabbitMQ's management API.")
         if "rabbitmq_version" not in body:
             raise self._not_rabbitmq()
@@ -113,8 +107,11 @@ class Management:
         Raises if that cannot be told, since the API may just be late in listing the connection.
         """
         names = cluster, overview.cluster
-        if cluster == overview.cluster or not all(map(is_default_name, names)):
-            return cluster == overview.cluster
+        if cluster == overview.cluster:
+            return True
+        # Two names can mean one cluster only if it has none, so that each node gives its own.
+        if any(name.count("@") != 1 for name in names):
+            return False
         if names not in _one_cluster:
             by_names = is_member(*names, list(await self.node_states(vhost)))
             if by_names is False:
@@ -273,9 +270,9 @@ class Management:
         exchange = await self.exchange(vhost, name)
         if exchange is None or exchange.arguments.get("x-super-stream") is not True:
             return ()
-        listed = await self._list("exchanges", vhost, name, "bindings", "source")
-        ours = (each for each in listed if "x-stream-partition-order" in each["arguments"])
-        return tuple(dict.fromkeys(each["destination"] for each in ours))
+        bound = await self.bindings(vhost, name)
+        ours = (end.name for route, end in bound if "x-stream-partition-order" in route.arguments)
+        return tuple(dict.fromkeys(ours))
 
     async def stream_positions(self, vhost: str) -> Positions:
         """It needs the stream plugin. Other users' consumers need `sees_everyone`."""

@@ -170,9 +170,8 @@ class Outbox:
         self.ledger.answer(number, and_earlier, taken)
         if not taken:
             cause = f"the broker refused a message for '{self._target.name}'"
-            self._fail(
-                Refused(cause, "The queue is full, or its node failed. See `sacctl status`.")
-            )
+            advice = "The queue is full, or its node failed. See `sacctl status`."
+            self._fail(Refused(cause, advice))
         self._changed.set()
 
     def _on_return(self, returned: list[Delivery]) -> None:

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from pika import data, exceptions
@@ -50,11 +51,8 @@ _RETURN_COUNTS = b"x-delivery-count", b"x-acquired-count"
 """The broker adds these headers to a delivery, even if they then no longer fit in a frame."""
 _DEATH_HEADERS = (
     "x-death",
-    *(
-        f"x-{when}-death-{what}"
-        for when in ("first", "last")
-        for what in ("queue", "reason", "exchange")
-    ),
+    *("x-first-death-queue", "x-first-death-reason", "x-first-death-exchange"),
+    *("x-last-death-queue", "x-last-death-reason", "x-last-death-exchange"),
 )
 
 
@@ -133,7 +131,7 @@ def for_resending(wire: bytes, user: str | None, without: Collection[str] = ()) 
     fields, headers = _split(wire)
     if fields.get("user_id", b"")[1:] not in (b"", (user or "").encode()):
         headers[_note("user_id")] = _sized(b"S", fields.pop("user_id")[1:])
-    unwanted = {*_RETURN_COUNTS, *map(str.encode, without)} if without else _RETURN_COUNTS
+    unwanted = {*_RETURN_COUNTS, *map(str.encode, without)}
     return _joined(fields, {key: value for key, value in headers.items() if key not in unwanted})
 
 
@@ -176,16 +174,15 @@ def _encoded(value: Any) -> bytes:
     return b"".join(pieces)
 
 
-_layouts: dict[bytes, list[tuple[str, int | None]]] = {}
+@cache
+def _layout(flag_bytes: bytes) -> list[tuple[str, int | None]]:
+    flags = _FLAGS.unpack(flag_bytes)[0]
+    return [field for field in _FIELDS if flags & _BITS[field[0]]]
 
 
 def _fields(wire: bytes) -> Iterator[tuple[str, int | None, int, int]]:
-    layout = _layouts.get(wire[:2])
-    if layout is None:
-        flags = _FLAGS.unpack_from(wire)[0]
-        layout = _layouts[wire[:2]] = [field for field in _FIELDS if flags & _BITS[field[0]]]
     start = 2
-    for name, size in layout:
+    for name, size in _layout(wire[:2]):
         if size is None:
             end = start + 1 + wire[start]
         else:

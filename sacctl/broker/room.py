@@ -62,11 +62,8 @@ class Room:
         if visible.drops_head is True:
             live = await self._gateway.sure_counts(self._queue)
             if visible.is_nearly_full(*self._contents(live, size)):
-                self._measured, self._sent, self._sent_bytes = (
-                    await self._measure(visible, live),
-                    0,
-                    0,
-                )
+                self._measured = await self._measure(visible, live)
+                self._sent = self._sent_bytes = 0
                 contents = self._contents(await self._gateway.sure_counts(self._queue), size)
                 if visible.is_nearly_full(*contents):
                     self.forget_settings()

@@ -50,11 +50,9 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
         auto_delete=body.get("auto_delete", False),
         policy_is_known=False,
     )
-    rows, state, traffic = (
-        body.get("consumer_details"),
-        body.get("state"),
-        _table(body, "message_stats"),
-    )
+    rows = body.get("consumer_details")
+    state = body.get("state")
+    traffic = _table(body, "message_stats")
     members, online = body.get("members") or [], body.get("online")
     down = [node for node in members if node not in online] if isinstance(online, list) else []
     is_stopped = state in ("down", "stopped", "crashed")
@@ -145,9 +143,8 @@ def parse_closings(overview: dict[str, Any]) -> Series:
 def parse_positions(bodies: list[dict[str, Any]]) -> Positions:
     positions = {}
     for body in bodies:
-        stream, connection = (
-            _table(body, key).get("name") for key in ("queue", "connection_details")
-        )
+        stream = _table(body, "queue").get("name")
+        connection = _table(body, "connection_details").get("name")
         offset, lag = _number(body, "offset"), _number(body, "offset_lag")
         if offset is not None and lag is not None:
             tag = f"{STREAM_TAG}{body.get('subscription_id')}"

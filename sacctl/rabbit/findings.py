@@ -11,29 +11,26 @@ from sacctl.base.text import printable, shell_line
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
 
-_OfBroker = Literal["majority-lost", "node-down", "broker-alarm"]
-_OfRole = Literal["no-consumer", "no-active", "no-standby", "one-host", "preemption-pending"]
-_OfConsumers = Literal["auto-ack", "mixed-prefetch", "crash-loop", "flapping", "long-unacked"]
-_OfWorkers = Literal["worker-silent", "worker-unfit", "no-control-channel", "mixed-key"]
-_OfProgress = Literal["stuck", "retrying", "backlog-growing", "backlog-limit", "parked"]
-_OfOrder = Literal["not-sac", "message-priority", "delayed-retry", "mirrored", "misspelt-argument"]
-_OfDrops = Literal["delivery-limit", "at-delivery-limit", "message-ttl", "length-limit"]
-_OfDeletion = Literal["not-durable", "auto-delete", "queue-expires"]
-_OfGroups = Literal["partitions-changed", "unstable-hash", "unbalanced", "worker-aside"]
-_OfKeys = Literal["split-key", "passes-held", "mixed-hold", "log-pinned"]
-_OfHeldKeys = Literal["held", "held-queue", "held-obstacle", "held-unsafe", "held-lost"]
-_OfMigrations = Literal["migrating", "old-queue"]
-_OfExports = Literal["dangling-binding", "missing-vhost"]
 Code = Literal[
-    _OfBroker, _OfRole, _OfConsumers, _OfWorkers, _OfProgress, _OfOrder, _OfDrops, _OfDeletion,
-    _OfGroups, _OfKeys, _OfHeldKeys, _OfMigrations, _OfExports,
+    "majority-lost", "node-down", "broker-alarm",  # The broker
+    "no-consumer", "no-active", "no-standby", "one-host", "preemption-pending",  # The active role
+    "auto-ack", "mixed-prefetch", "crash-loop", "flapping", "long-unacked",  # Consumers
+    "worker-silent", "worker-unfit", "no-control-channel", "mixed-key",  # Workers
+    "stuck", "retrying", "backlog-growing", "backlog-limit", "parked",  # Progress
+    "not-sac", "message-priority", "delayed-retry", "mirrored", "misspelt-argument",  # Order
+    "delivery-limit", "at-delivery-limit", "message-ttl", "length-limit",  # Dropped messages
+    "not-durable", "auto-delete", "queue-expires",  # Deleted queues
+    "partitions-changed", "unstable-hash", "unbalanced", "worker-aside",  # Groups
+    "split-key", "passes-held", "mixed-hold", "log-pinned",  # Keys
+    "held", "held-queue", "held-obstacle", "held-unsafe", "held-lost",  # Held keys
+    "migrating", "old-queue",  # Migrations
+    "dangling-binding", "missing-vhost",  # Exported definitions
 ]  # fmt: skip
 """Scripts and alerts rely on these codes. mypy refuses a finding with any other."""
 CODES: tuple[Code, ...] = get_args(Code)
 Severity = Literal["note", "warning", "critical"]
-
-
-SEVERITIES: tuple[Severity, ...] = ("note", "warning", "critical")
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+LEAST_PRIORITY = 1000
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -46,9 +43,6 @@ class Finding(msgspec.Struct, frozen=True):
     @property
     def gravity(self) -> int:
         return SEVERITIES.index(self.severity)
-
-
-LEAST_PRIORITY = 1000
 
 
 class PolicyFix(str):

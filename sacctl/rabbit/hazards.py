@@ -70,14 +70,11 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
         message = f"when the queue is full, its oldest message {_fate(behaviour)}"
         yield warning("length-limit", message, _refuse_when_full(behaviour))
     if not queue.durable:
-        yield warning(
-            "not-durable", "the queue and its messages are deleted when the broker restarts"
-        )
+        message = "the queue and its messages are deleted when the broker restarts"
+        yield warning("not-durable", message)
     if queue.auto_delete:
-        yield warning(
-            "auto-delete",
-            "the queue and its messages are deleted when its last consumer disconnects",
-        )
+        message = "the queue and its messages are deleted when its last consumer disconnects"
+        yield warning("auto-delete", message)
 
 
 def delivery_limit(behaviour: Behaviour) -> Finding | None:
@@ -180,9 +177,9 @@ def require_keeps(
 ) -> None:
     """Refuse if this queue could lose a message that is about to be put on it."""
     codes = ["length-limit"] * behaviour.is_nearly_full(ready, size)
-    refuse_hazards(
-        behaviour, codes + ["message-ttl", "queue-expires"] * for_long, "a message could be lost"
-    )
+    if for_long:
+        codes += "message-ttl", "queue-expires"
+    refuse_hazards(behaviour, codes, "a message could be lost")
 
 
 def refuse_hazards(behaviour: Behaviour, codes: list[str], danger: str) -> None:

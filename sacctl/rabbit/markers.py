@@ -6,7 +6,8 @@ it, and an export of definitions leaves it out whole. Looking for one publishes 
 
 from dataclasses import dataclass
 from enum import Enum
-from hashlib import sha256
+
+from sacctl.rabbit.queues import short_digest
 
 
 class Marker(Enum):
@@ -22,7 +23,7 @@ class Marker(Enum):
     def name_for(self, queue: str) -> str:
         if self is Marker.CLOSED:
             return queue  # The only name that a worker with the least permissions may ask about.
-        return str(self.value).format(sha256(queue.encode()).hexdigest()[:16])
+        return self.value.format(short_digest(queue))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,6 @@ OLD's bindings first move to a fanout `switch` that leads to OLD. Its alternate 
 NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindings itself.
 """
 
-import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from sacctl.rabbit.queues import (
     TYPE,
     Queue,
     Version,
+    short_digest,
     target_of,
 )
 from sacctl.rabbit.routing import Route
@@ -117,7 +117,8 @@ class Routes:
     def moving(self) -> list[Route]:
         found: list[Route] = []
         for route in *self.old, *self.switch, *self.new:
-            found += [route] * (route not in found)
+            if route not in found:
+                found.append(route)
         return found
 
 
@@ -128,7 +129,7 @@ def is_ours(route: Route) -> bool:
 
 
 def helper_name(name: str, role: str) -> str:
-    return f"{HELPER_PREFIX}{hashlib.sha256(name.encode()).hexdigest()[:16]}.{role}"
+    return f"{HELPER_PREFIX}{short_digest(name)}.{role}"
 
 
 REGISTRY_LOCK = helper_name(REGISTRY, "lock")

@@ -42,7 +42,7 @@ def origin_of(message: Delivery) -> Origin | None:
         return None
     claims = _claims(message)
     if not claims:
-        return _by_deaths(deaths) if deaths else None
+        return replace(_place_of(deaths[0]), rejected_before=_rejection(deaths)) if deaths else None
     claim, *others = claims.values()
     if claim is None or any(not other or other.queue != claim.queue for other in others):
         return None
@@ -52,8 +52,7 @@ def origin_of(message: Delivery) -> Origin | None:
 def records_of(message: Delivery) -> tuple[list[Origin | None], list[Origin]]:
     """Each framework's claim, which is None if it cannot be read, and each death, last first."""
     deaths = all_deaths(message.headers) or []
-    died = [Origin(each.queue, each.reason, each.routing_key) for each in deaths]
-    return list(_claims(message).values()), died
+    return list(_claims(message).values()), [_place_of(death) for death in deaths]
 
 
 def stale_headers(message: Delivery) -> frozenset[str]:
@@ -62,9 +61,8 @@ def stale_headers(message: Delivery) -> frozenset[str]:
     return frozenset(name for each in patterns for name in filter(each.fullmatch, message.headers))
 
 
-def _by_deaths(deaths: list[RoutedDeath]) -> Origin:
-    last = deaths[0]
-    return Origin(last.queue, last.reason, last.routing_key, rejected_before=_rejection(deaths))
+def _place_of(death: RoutedDeath) -> Origin:
+    return Origin(death.queue, death.reason, death.routing_key)
 
 
 def _rejection(deaths: list[RoutedDeath]) -> RoutedDeath | None:
@@ -78,7 +76,7 @@ def _reconciled(claim: Origin, deaths: list[RoutedDeath]) -> Origin | None:
     """The claim stands if it names the last death's queue, or the one that a retry loop serves."""
     last = deaths[0]
     if claim.queue == last.queue:
-        return Origin(last.queue, last.reason, last.routing_key)
+        return _place_of(last)
     death = _rejection(deaths) or last
     if claim.queue == death.queue:
         return replace(claim, routing_key=death.routing_key)

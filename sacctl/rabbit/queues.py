@@ -108,9 +108,8 @@ class Selection:
 
     def __post_init__(self) -> None:
         if self.names and self.all_vhosts:
-            raise BadUsage(
-                "--all-vhosts lists queues, so it takes no QUEUE", "Use --vhost instead."
-            )
+            cause = "--all-vhosts lists queues, so it takes no QUEUE"
+            raise BadUsage(cause, "Use --vhost instead.")
 
     @property
     def needs_list(self) -> bool:
@@ -160,9 +159,14 @@ def held_name(queue: str) -> str:
     return queue + HELD_SUFFIX
 
 
+def short_digest(name: str) -> str:
+    """Stands for a name of any length inside the name of one of sacctl's queues or exchanges."""
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
 def replay_name(queue: str) -> str:
     """The name of the exchange through which messages are sent back to that queue."""
-    return f"{REPLAY_PREFIX}{hashlib.sha256(queue.encode()).hexdigest()[:16]}.local"
+    return f"{REPLAY_PREFIX}{short_digest(queue)}.local"
 
 
 def check_name(name: str) -> str:

@@ -35,20 +35,8 @@ class Route:
     @property
     def is_exact(self) -> bool:
         """Whether the API's JSON shows the arguments faithfully. It garbles some value types."""
-        values = [
-            v
-            for each in self.arguments.values()
-            for v in (each if isinstance(each, list) else [each])
-        ]
-        return all(
-            isinstance(value, int)
-            or (
-                isinstance(value, str)
-                and value != "undefined"
-                and not value.startswith("Not UTF-8")
-            )
-            for value in values
-        )
+        lists = (each if isinstance(each, list) else [each] for each in self.arguments.values())
+        return all(_survives_json(value) for values in lists for value in values)
 
     def __str__(self) -> str:
         return f"'{self.source}', key '{self.key}'" + f", {self.arguments}" * bool(self.arguments)
@@ -121,6 +109,12 @@ class Topology:
         if isinstance(alternate, str) and not any(is_certain for _, is_certain in ends):
             ends.append((End(alternate, True), not ends))
         return ends
+
+
+def _survives_json(value: object) -> bool:
+    if isinstance(value, str):
+        return value != "undefined" and not value.startswith("Not UTF-8")
+    return isinstance(value, int)
 
 
 def _fits_topic(pattern: str, key: str) -> bool:
