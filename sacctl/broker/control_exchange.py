@@ -44,7 +44,7 @@ QUEUE_ARGUMENTS: Final[dict[str, Any]] = {
     "x-dead-letter-exchange": f"{EXCHANGE}.nowhere",
     "x-internal-purpose": "sacctl",  # Federation passes over a queue that has this.
 }
-LEFTOVER_LIFE = 3600
+_LEFTOVER_EXPIRY = 3600
 """In seconds. An import makes all queues before any binding, and fails if one expires between."""
 _SINK = f"{EXCHANGE}.sink"
 _DEAD_END = "sacctl.keep"
@@ -54,10 +54,10 @@ Every message has this key too, so none is ever unroutable and given to an alter
 exchange itself can have no argument against that, as earlier releases declare it with none.
 """
 _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
-SLOWEST_ANSWER = 4.0
+_SLOWEST_ANSWER = 4.0
 """A slower answer is from a worker that was frozen, and says nothing about its latency."""
 BETWEEN_CHECKS = 0.25
-MOST_REPEATS = 5
+_MOST_REPEATS = 5
 """Workers that joined at the same moment never get a sure order, however often we ask."""
 _REPORTS = msgspec.json.Decoder(Report)
 
@@ -73,7 +73,7 @@ async def open_temporary_queue(
 
     async def open_with(*locators: str) -> Channel:
         channel = await link.channel()
-        own = dict.fromkeys(locators, "client-local") | {"x-expires": LEFTOVER_LIFE * 1000}
+        own = dict.fromkeys(locators, "client-local") | {"x-expires": _LEFTOVER_EXPIRY * 1000}
         # The dead-letter argument needs read permission, so a refused consumer leaves no queue.
         async with channel.pipelined():
             await channel.declare_queue(name, own | arguments, durable=True, auto_delete=True)
@@ -165,8 +165,8 @@ class Asker:
 
     def __init__(self) -> None:
         self._queue = REPLY_PREFIX + secrets.token_hex(8)
-        self._open: dict[str, Callable[[Report], None]] = {}
-        self._has_come_back: dict[str, bool] = {}
+        self._awaiting: dict[str, Callable[[Report], None]] = {}
+        self._was_returned: dict[str, bool] = {}
         self._recent: dict[str, list[float]] = {}
         """When each recent question was asked, and how long its slowest answer took."""
 
@@ -208,7 +208,7 @@ class Asker:
             if expected is not None and not awaited:
                 complete.set()
 
-        self._open[question] = note
+        self._awaiting[question] = note
         if isinstance(request, Ask):
             self._recent = {q: times for q, times in self._recent.items() if times[0] > asked - 20}
             self._recent[question] = [asked, 0.0]
@@ -216,7 +216,7 @@ class Asker:
         try:
             await within(timeout, complete.wait())
         finally:
-            del self._open[question]
+            del self._awaiting[question]
         return list(answers.values())
 
     async def in_line(
@@ -229,7 +229,7 @@ class Asker:
         seated = {seat.tag: (each, seat) for each in answers if (seat := each.seat(queue))}
         windows = {tag: answer.joined(seat) for tag, (answer, seat) in seated.items()}
         workers = {answer.report.worker.id for answer, _ in seated.values()}
-        for _ in range(MOST_REPEATS):
+        for _ in range(_MOST_REPEATS):
             if all(one[1] < other[0] for one, other in pairwise(sorted(windows.values()))):
                 break
             again = await self.ask(topics, Ask(), workers, self.patience(1))
@@ -245,25 +245,25 @@ class Asker:
         """True once the worker has left those subscriptions and rejoined, or has gone for good."""
         answered = asyncio.ensure_future(self.ask(topics, request, [request.worker], timeout))
         address, check = address_of(request.worker), secrets.token_hex(8)
-        self._has_come_back[check] = False
+        self._was_returned[check] = False
         try:
             while not (await asyncio.wait([answered], timeout=BETWEEN_CHECKS))[0]:
-                if self._has_come_back[check]:
+                if self._was_returned[check]:
                     return True
                 # A worker ignores this, and the broker returns it if the worker is not there.
                 publish(self.channel, [address], None, mandatory=True, correlation_id=check)
             return bool(answered.result())
         finally:
             answered.cancel()
-            del self._has_come_back[check]
+            del self._was_returned[check]
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
             question = delivery.properties.get("correlation_id", "")
-            if delivery.tag == RETURNED and question in self._has_come_back:
-                self._has_come_back[question] = True
-            if (times := self._recent.get(question)) and monotonic() - times[0] < SLOWEST_ANSWER:
+            if delivery.tag == RETURNED and question in self._was_returned:
+                self._was_returned[question] = True
+            if (times := self._recent.get(question)) and monotonic() - times[0] < _SLOWEST_ANSWER:
                 times[1] = monotonic() - times[0]
-            note = self._open.get(question)
+            note = self._awaiting.get(question)
             if note and (report := decode(_REPORTS, delivery)):
                 note(report)

@@ -16,7 +16,7 @@ from sacctl.rabbit.held_records import Commit, Copy, Probe, size_of
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.queues import HOLDS_KEYS, SAC, Queue, Target, held_name, parked_name, target_of
 
-ALARM_PATIENCE = 0.5
+_ALARM_CHECK_INTERVAL = 0.5
 COPIES_AT_ONCE = 1000
 """Writing all held messages again must not keep the loop from renewing the lease."""
 
@@ -94,7 +94,7 @@ class Copier(SideConnection):
         """
         writing = asyncio.ensure_future(self._hold(held_name(queue), contents, node))
         try:
-            while not (await asyncio.wait([writing], timeout=ALARM_PATIENCE))[0]:
+            while not (await asyncio.wait([writing], timeout=_ALARM_CHECK_INTERVAL))[0]:
                 if self.blocked and not may_wait:
                     raise Refused(f"the broker blocks publishers: {self.blocked}")
         finally:

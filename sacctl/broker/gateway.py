@@ -49,7 +49,7 @@ _MOST_ARGUMENTS = 30
 T = TypeVar("T")
 SHORT_PATIENCE, LONG_PATIENCE = 2.0, 15.0
 """For one request to the API: where AMQP can do the job too, and where it cannot."""
-LEADER_PATIENCE, REPORT_PATIENCE = 10.0, 30.0
+_LEADER_PATIENCE, _REPORT_PATIENCE = 10.0, 30.0
 
 
 async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
@@ -167,7 +167,7 @@ class Gateway:
         self,
         queue: str,
         until: Callable[[Counts], bool] = lambda _: True,
-        patience: float = LEADER_PATIENCE,
+        patience: float = _LEADER_PATIENCE,
     ) -> Counts:
         """Wait for the queue's own answer, and then for `until`, which may stay false."""
         async for _ in polling(patience, 0.02):
@@ -259,7 +259,7 @@ class Gateway:
     async def next_report(self, queue: str, with_size: bool = False) -> Statistics | Unknown:
         """The queue's figures, from a report that it makes after this call."""
         reports = Reports()
-        async for _ in polling(REPORT_PATIENCE, 0.3):
+        async for _ in polling(_REPORT_PATIENCE, 0.3):
             found = await self.ask(lambda api: api.queue(self.vhost, queue), LONG_PATIENCE)
             if isinstance(found, Unknown):
                 return found

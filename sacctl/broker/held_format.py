@@ -39,7 +39,7 @@ class _Note(msgspec.Struct):
 
 
 _decode_note = msgspec.json.Decoder(_Note).decode
-_decode_word = msgspec.json.Decoder(Commit | Probe).decode
+_decode_record = msgspec.json.Decoder(Commit | Probe).decode
 
 
 def home_of(cluster: str, vhost: str, queue: str) -> str:
@@ -99,7 +99,7 @@ def _decode(delivery: Delivery, home: str | None) -> Arrival:
     if headers[FORMAT] != VERSION:
         raise ValueError("another format")
     if NOTE not in headers:
-        return Arrival(tag, delivery.redelivered, _decode_word(delivery.body), returns)
+        return Arrival(tag, delivery.redelivered, _decode_record(delivery.body), returns)
     note = _decode_note(headers[NOTE])
     message = Delivery(
         tag,

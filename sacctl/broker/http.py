@@ -16,7 +16,7 @@ from sacctl.broker.tls import tls_context, tls_failure
 from sacctl.host.loop import in_thread
 from sacctl.rabbit.endpoints import Broker, Node
 
-GREETING_TIMEOUT, ALL_NODES_TIMEOUT = 5.0, 8.0
+_GREETING_TIMEOUT, _ALL_NODES_TIMEOUT = 5.0, 8.0
 _CHECK_API = (
     "Check --api or SACCTL_API, and that the plugin is on: "
     "rabbitmq-plugins enable rabbitmq_management"
@@ -27,7 +27,7 @@ _KEEP_PATHS = "Let it pass paths on as they are. In nginx, end proxy_pass at the
 class Http:
     def __init__(self, broker: Broker, patience: float) -> None:
         self._nodes = list(broker.apis)
-        share = min(GREETING_TIMEOUT, max(1.5, ALL_NODES_TIMEOUT / len(self._nodes)))
+        share = min(_GREETING_TIMEOUT, max(1.5, _ALL_NODES_TIMEOUT / len(self._nodes)))
         self._greeting_timeout = broker.api_timeout or min(patience, share)
         self._patience = broker.api_timeout or patience
         self._round_trip = 0.0
@@ -62,11 +62,11 @@ class Http:
                 if not self._paths_are_intact and "/" in "".join(path):
                     await self._require_intact_paths(timeout)
                 response = await self._send(node, method, path, query, timeout, body)
-                return _require_looked(*_read(node, response, tolerate))
+                return _require_real_404(*_read(node, response, tolerate))
             except Silent:
                 self._user = None
                 raise Silent(
-                    f"{_where(node)} is up, but took over {timeout:.0f} s for /{path[0]}, as "
+                    f"{_api_name(node)} is up, but took over {timeout:.0f} s for /{path[0]}, as "
                     "it does when overloaded, or when a node of the cluster is frozen or cut off",
                     "See `rabbitmq-diagnostics cluster_status`, or raise --api-timeout.",
                 ) from None
@@ -96,7 +96,7 @@ class Http:
         """Detect a proxy that decodes %2F: RabbitMQ itself does not take whoami%2F for whoami/."""
         response = await self._send(self.node, "GET", ("whoami/",), {}, timeout)
         if response.status_code == 200:
-            cause = f"a proxy in front of {_where(self.node)} decodes %2F, and so changes names"
+            cause = f"a proxy in front of {_api_name(self.node)} decodes %2F, and so changes names"
             raise Refused(cause, _KEEP_PATHS)
         self._paths_are_intact = response.status_code in (400, 404, 405)
 
@@ -110,7 +110,7 @@ class Http:
         body: object = None,
     ) -> requests.Response:
         if (login := node.login) is None:
-            cause = f"{_where(node)} needs a password"
+            cause = f"{_api_name(node)} needs a password"
             raise Refused(cause, "Set SACCTL_USERNAME and SACCTL_PASSWORD.")
         secret = login.password().encode()
         try:
@@ -150,7 +150,7 @@ class _OurTls(HTTPAdapter):
         """Do nothing, or requests would add its own bundle to the CAs that the context trusts."""
 
 
-def _where(node: Node) -> str:
+def _api_name(node: Node) -> str:
     return f"the management API at {node.api_url}"
 
 
@@ -160,7 +160,7 @@ def _no_api(node: Node) -> Refused:
 
 
 def _read(node: Node, response: requests.Response, tolerate: int) -> tuple[int, Any]:
-    status, where, body = response.status_code, _where(node), None
+    status, where, body = response.status_code, _api_name(node), None
     with suppress(ValueError):
         body = response.json()
     is_rabbits = isinstance(body, dict | list) or (status != 200 and not response.content)
@@ -193,7 +193,7 @@ def _read(node: Node, response: requests.Response, tolerate: int) -> tuple[int, 
     raise Unreachable(f"{where} gave an answer that is not RabbitMQ's (HTTP {status})", _CHECK_API)
 
 
-def _require_looked(status: int, body: Any) -> tuple[int, Any]:
+def _require_real_404(status: int, body: Any) -> tuple[int, Any]:
     """RabbitMQ also gives a 404, in other words, for what it would not or could not look for."""
     if status == 404 and not isinstance(body, dict):
         raise Unreachable("the management API is stopping or starting", "Try again.")
@@ -207,7 +207,7 @@ def _require_looked(status: int, body: Any) -> tuple[int, Any]:
 
 def _transport_failure(node: Node, error: BaseException) -> BrokerError:
     cause: BaseException | None = error
-    where = _where(node)
+    where = _api_name(node)
     while cause is not None:
         if isinstance(cause, ssl.SSLError):
             return tls_failure(where, cause)
@@ -224,7 +224,7 @@ def _refusal(node: Node, reason: str) -> Refused:
     assert node.login is not None
     if any(word in reason.lower() for word in ("management", "administrator", "monitor", "access")):
         return Forbidden(
-            f"{_where(node)} refuses {node.login}: {reason}",
+            f"{_api_name(node)} refuses {node.login}: {reason}",
             "For the tags and permissions that each command needs, see: sacctl docs permissions",
         )
-    return Refused(f"{_where(node)} refused the login of {node.login}", node.login.advice)
+    return Refused(f"{_api_name(node)} refused the login of {node.login}", node.login.advice)

@@ -33,12 +33,12 @@ from sacctl.rabbit.queues import Version, parse_version
 from sacctl.rabbit.statistics import Counts
 
 HEARTBEAT = 10
-CONNECT_TIMEOUT = 4.0
-ALL_NODES_TIMEOUT = 8.0
-REQUEST_TIMEOUT = 15.0
-CLOSE_TIMEOUT = 2.0
-HANDSHAKE_STEPS = 3
-TOKEN_CHECK_INTERVAL = 1.0
+_CONNECT_TIMEOUT = 4.0
+_ALL_NODES_TIMEOUT = 8.0
+_REQUEST_TIMEOUT = 15.0
+_CLOSE_TIMEOUT = 2.0
+_HANDSHAKE_STEPS = 3
+_TOKEN_CHECK_INTERVAL = 1.0
 LEADER_TIMEOUT = 0.24
 """The broker waits 250 ms for a quorum queue's leader, and then answers with counts of zero."""
 
@@ -57,7 +57,7 @@ Table = dict[str, Any] | None
 async def connect(broker: Broker, name: str, heartbeat: int = HEARTBEAT, first: int = 0) -> "Link":
     """Connect to the first node that answers, starting with node number `first`."""
     nodes = broker.nodes
-    timeout = max(1.5, min(CONNECT_TIMEOUT, ALL_NODES_TIMEOUT / len(nodes)))
+    timeout = max(1.5, min(_CONNECT_TIMEOUT, _ALL_NODES_TIMEOUT / len(nodes)))
     failures = []
     for step in range(len(nodes)):
         link = Link(broker, (first + step) % len(nodes), name, heartbeat)
@@ -78,9 +78,9 @@ class Link:
         self.blocked: str | None = None
         """The broker's reason, while an alarm stops it from reading what we send."""
         self.ended = asyncio.Event()
-        self.request_timeout: float | None = REQUEST_TIMEOUT
+        self.request_timeout: float | None = _REQUEST_TIMEOUT
         """A worker sets this to None, since its lease already detects a silent connection."""
-        self.round_trip = CONNECT_TIMEOUT
+        self.round_trip = _CONNECT_TIMEOUT
         """The shortest round trip measured so far, in seconds."""
         self.mark = secrets.token_hex(8)
         """A client property by which we can find this connection in the management API."""
@@ -137,11 +137,11 @@ class Link:
     async def _shake_hands(self, timeout: float) -> BaseException | None:
         """Wait for the handshake for as long as the broker keeps talking, however slow the link."""
         began, connection = monotonic(), self.wire.connection
-        for _ in range(HANDSHAKE_STEPS):
+        for _ in range(_HANDSHAKE_STEPS):
             heard = connection.bytes_received
             await asyncio.wait([self._handshake], timeout=timeout)
             if self._handshake.done():
-                self.round_trip = (monotonic() - began) / HANDSHAKE_STEPS
+                self.round_trip = (monotonic() - began) / _HANDSHAKE_STEPS
                 return self._handshake.result()
             if connection.bytes_received == heard:
                 break
@@ -154,7 +154,7 @@ class Link:
         if (token := login.password()) != self._secret:
             self._secret = token
             self.wire.connection.update_secret(token, "a new token")
-        asyncio.get_running_loop().call_later(TOKEN_CHECK_INTERVAL, self._renew_token, login)
+        asyncio.get_running_loop().call_later(_TOKEN_CHECK_INTERVAL, self._renew_token, login)
 
     async def channel(self) -> "Channel":
         if self.failure or not self.wire.connection.is_open:
@@ -203,7 +203,7 @@ class Link:
     async def close(self) -> None:
         if not self.failure and not self.blocked and self.wire.connection.is_open:
             self.wire.connection.close()
-            await within(CLOSE_TIMEOUT + 4 * self.round_trip, self.ended.wait())
+            await within(_CLOSE_TIMEOUT + 4 * self.round_trip, self.ended.wait())
         self.abort(Unreachable(f"the connection to {self.node} is closed"))
 
     def abort(self, failure: SacctlError) -> None:

@@ -14,7 +14,7 @@ from sacctl.rabbit.statistics import Counts
 
 RELEASE_PATIENCE = 2.0
 """How long to wait for the broker to notice that an earlier run was killed."""
-CONSUMER_PATIENCE = 5.0
+_CONSUMER_PATIENCE = 5.0
 """The same for that run's consumer, which goes later if it held many messages."""
 
 
@@ -62,4 +62,4 @@ async def counts_after_kill(gateway: Gateway, queue: str, say: Say) -> Counts:
     # A run that is alive cancels before it returns its messages, so only its lock shows its end.
     async with only_one(gateway.broker, queue, RELEASE_PATIENCE):
         say(f"waiting to see whether the consumer of '{queue}' has gone")
-        return await gateway.sure_counts(queue, lambda now: not now.consumers, CONSUMER_PATIENCE)
+        return await gateway.sure_counts(queue, lambda now: not now.consumers, _CONSUMER_PATIENCE)

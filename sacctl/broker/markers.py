@@ -26,7 +26,7 @@ async def has_marker(gateway: Gateway, marker: Marker, queue: str) -> bool | Unk
     return found
 
 
-async def arguments_of(
+async def _arguments_of(
     gateway: Gateway, marker: Marker, queue: str, patience: float = SHORT_PATIENCE
 ) -> dict[str, Any] | Unknown:
     """What the marker notes, which only the API shows. Empty if the marker is not there."""
@@ -64,7 +64,7 @@ async def read_mark(gateway: Gateway, queue: str) -> LimitMark | None:
     """None if there is no mark, or it cannot be seen: a reserve of returns covers that."""
     if await has_marker(gateway, Marker.NEAR_LIMIT, queue) is not True:
         return None
-    notes = await arguments_of(gateway, Marker.NEAR_LIMIT, queue)
+    notes = await _arguments_of(gateway, Marker.NEAR_LIMIT, queue)
     numbers = (None if isinstance(notes, Unknown) else notes.get(key) for key in (_LIMIT, _LEFT))
     return LimitMark(*(each if type(each) is int else None for each in numbers))
 
@@ -109,7 +109,7 @@ async def may_be_closed(gateway: Gateway, queue: str) -> bool:
 async def is_closed(gateway: Gateway, queue: str) -> bool | Unknown:
     if not await may_be_closed(gateway, queue):
         return False
-    notes = await arguments_of(gateway, Marker.CLOSED, queue, LONG_PATIENCE)
+    notes = await _arguments_of(gateway, Marker.CLOSED, queue, LONG_PATIENCE)
     if isinstance(notes, Unknown):
         cause = f"an exchange has the name of '{queue}', so a migration may have closed that queue"
         advice = "Only the management API can tell. If there is none, give --assume-sac."

@@ -24,23 +24,23 @@ class Confirms:
         """How many messages, from the first on with no gap, are confirmed and routed."""
         self.reach = 0
         """The position of the last message that `confirmed` counts."""
-        self._open: deque[int] = deque()
+        self._pending: deque[int] = deque()
         self._verdicts: dict[int, bool] = {}
 
     @property
     def sent(self) -> int:
-        return self.confirmed + len(self._open)
+        return self.confirmed + len(self._pending)
 
     @property
     def unanswered(self) -> int:
-        return len(self._open) - len(self._verdicts)
+        return len(self._pending) - len(self._verdicts)
 
     @property
     def pending(self) -> int:
-        return len(self._open)
+        return len(self._pending)
 
     def add(self, position: int) -> None:
-        self._open.append(position)
+        self._pending.append(position)
 
     def answer(self, number: int, and_earlier: bool, taken: bool) -> None:
         """The first verdict stands: a returned message is acked afterwards, yet went nowhere."""
@@ -51,16 +51,16 @@ class Confirms:
         while verdicts.get(self.confirmed + 1):
             self.confirmed += 1
             del verdicts[self.confirmed]
-            self.reach = self._open.popleft()
+            self.reach = self._pending.popleft()
 
     def returned(self, position: int | None) -> None:
         """Mark a message as unroutable: the oldest open one, if its position is not known."""
-        index = 0 if position is None else self._open.index(position)
+        index = 0 if position is None else self._pending.index(position)
         self._verdicts[self.confirmed + 1 + index] = False
 
     def positions(self, verdict: bool | None) -> list[int]:
         """The positions past `reach` that are taken (True), refused (False) or open (None)."""
-        numbered = enumerate(self._open, self.confirmed + 1)
+        numbered = enumerate(self._pending, self.confirmed + 1)
         return [position for number, position in numbered if self._verdicts.get(number) is verdict]
 
 

@@ -11,7 +11,7 @@ from sacctl.rabbit.hazards import require_keeps
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.statistics import TAG_LAG, Counts, Statistics
 
-SETTINGS_LAST = 5.0
+_SETTINGS_LIFETIME = 5.0
 """How long a queue's settings are cached. The broker's statistics lag by as much anyway."""
 
 
@@ -27,7 +27,7 @@ class Room:
         """What we have sent since the queue was measured."""
 
     async def behaviour(self) -> Behaviour:
-        if monotonic() - self._read_at > SETTINGS_LAST:
+        if monotonic() - self._read_at > _SETTINGS_LIFETIME:
             listed = await self._gateway.statistics((self._queue,))
             self._listed = self._listed if isinstance(listed, Unknown) else listed[0]
             self._read_at = monotonic()

@@ -29,7 +29,7 @@ LIST_COLUMNS = ",".join(
 )
 Positions = dict[tuple[str, str, str], Position]
 """Keyed by stream, connection name and consumer tag."""
-STREAM_TAG = "stream.subid-"
+_STREAM_TAG = "stream.subid-"
 _FINISHED = "ack", "deliver_no_ack", "get_no_ack"
 TRAFFIC_COLUMNS = ",".join(
     [
@@ -103,10 +103,10 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
 
 
 def parse_rows(bodies: list[dict[str, Any]]) -> list[Row]:
-    return [row for row in map(parse_row, bodies) if not is_proof_tag(row.tag)]
+    return [row for row in map(_parse_row, bodies) if not is_proof_tag(row.tag)]
 
 
-def parse_row(body: dict[str, Any]) -> Row:
+def _parse_row(body: dict[str, Any]) -> Row:
     channel, arguments = _table(body, "channel_details"), _table(body, "arguments")
     tag, prefetch = str(body.get("consumer_tag")), _number(body, "prefetch_count")
     port = _number(channel, "peer_port")
@@ -114,13 +114,13 @@ def parse_row(body: dict[str, Any]) -> Row:
     kind = None if channel or prefetch else _channelless(tag)
     is_in_group = arguments.get("single-active-consumer") == "true"
     # These protocols give credit and have no prefetch, so their 0 does not mean "unlimited".
-    has_credit = kind is not None or tag.startswith(STREAM_TAG)
+    has_credit = kind is not None or tag.startswith(_STREAM_TAG)
     return Row(
         tag=tag,
         flagged=body.get("active") is True,
         prefetch=None if has_credit else prefetch,
         priority=_number(arguments, "x-priority") or 0,
-        auto_ack=body.get("ack_required") is False and not tag.startswith(STREAM_TAG),
+        auto_ack=body.get("ack_required") is False and not tag.startswith(_STREAM_TAG),
         peer_host=host,
         peer=join_address(host, port) if host else None,
         connection=channel.get("connection_name"),
@@ -147,7 +147,7 @@ def parse_positions(bodies: list[dict[str, Any]]) -> Positions:
         connection = _table(body, "connection_details").get("name")
         offset, lag = _number(body, "offset"), _number(body, "offset_lag")
         if offset is not None and lag is not None:
-            tag = f"{STREAM_TAG}{body.get('subscription_id')}"
+            tag = f"{_STREAM_TAG}{body.get('subscription_id')}"
             positions[str(stream), str(connection), tag] = Position(offset, max(0, lag))
     return positions
 

@@ -16,17 +16,17 @@ from sacctl.rabbit.protocol import VISITOR_TAG
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import LARGEST_PREFETCH, Circuit, Lap
 
-MOST_BYTES = 4 * 2**20
-OVERHEAD = 2000
+_MOST_BUFFERED_BYTES = 4 * 2**20
+_MESSAGE_OVERHEAD = 2000
 """Roughly what a message's decoded properties take, so that tiny ones count too."""
-PATIENCE_IN_LINE, PATIENCE_WITH_ROLE = 0.5, 2.0
+_PATIENCE_IN_LINE, _PATIENCE_WITH_ROLE = 0.5, 2.0
 """A new subscription may be behind a standby, and then gets nothing."""
-STANDBYS_MOVE = 0.2
-WIDE_WINDOW = 10_000
+_STANDBY_PAUSE = 0.2
+_WIDE_WINDOW = 10_000
 """How many messages can be skipped. It also covers whatever an earlier run has returned."""
-NARROW_WINDOW = 500
-PATIENCE, MOST_SILENCES = 3.0, 6
-ACKS_PASS_ON = 0.25
+_NARROW_WINDOW = 500
+_DELIVERY_PATIENCE, _MOST_SILENCES = 3.0, 6
+_ACK_FLUSH_PAUSE = 0.25
 
 
 class Arrivals:
@@ -61,7 +61,7 @@ class Intake(Arrivals):
     def add(self, deliveries: list[Delivery]) -> None:
         super().add(deliveries)
         self._bytes += sum(map(_weight, deliveries))
-        if self._bytes > MOST_BYTES:
+        if self._bytes > _MOST_BUFFERED_BYTES:
             self._transport.pause_reading()
 
     async def next(self, patience: float) -> Delivery | None:
@@ -74,7 +74,7 @@ class Intake(Arrivals):
             return None
         delivery = self.deliveries.pop(0)
         self._bytes -= _weight(delivery)
-        if self._bytes <= MOST_BYTES:
+        if self._bytes <= _MOST_BUFFERED_BYTES:
             self._transport.resume_reading()
         return delivery
 
@@ -85,7 +85,7 @@ class Intake(Arrivals):
 
 
 def _weight(delivery: Delivery) -> int:
-    return len(delivery.body) + 2 * len(delivery.wire_properties) + OVERHEAD
+    return len(delivery.body) + 2 * len(delivery.wire_properties) + _MESSAGE_OVERHEAD
 
 
 async def go_round(
@@ -108,15 +108,15 @@ async def go_round(
     New subscriptions get `tag`, and no `x-priority`: on 4.3, a consumer that closes
     while it is being pre-empted stays in line as a ghost, and wedges the queue.
     """
-    link, lap, hand = channel.link, Lap(circuit.unacked), deque(circuit.unacked)
-    patience = PATIENCE_WITH_ROLE if circuit.by_nack else PATIENCE_IN_LINE
+    link, lap, unacked = channel.link, Lap(circuit.unacked), deque(circuit.unacked)
+    patience = _PATIENCE_WITH_ROLE if circuit.by_nack else _PATIENCE_IN_LINE
     stays = False
     try:
         while lap.wanted:
             asked, arrivals = clock(), Arrivals(link)
             if circuit.by_nack:
                 channel.receive(arrivals.add)
-                channel.give_back([hand.popleft() for _ in range(lap.wanted)][-1].tag)
+                channel.give_back([unacked.popleft() for _ in range(lap.wanted)][-1].tag)
             else:
                 leaving, channel = channel, await link.channel()
                 channel.receive(arrivals.add)
@@ -128,22 +128,23 @@ async def go_round(
             if not await arrivals.reaches(lap.wanted, patience + 2 * link.round_trip):
                 break
             on_step(asked)
-            hand += arrivals.deliveries if circuit.by_nack else ()
+            unacked += arrivals.deliveries if circuit.by_nack else ()
             lap.take(arrivals.deliveries)
         if on_longer and lap.length and lap.length > len(circuit.unacked):
             on_longer(lap.length)
             await let_standbys_move(link)
         if may_stay and circuit.by_nack and lap.length == len(circuit.unacked):
-            stays = [each.fingerprint for each in hand] == [e.fingerprint for e in circuit.unacked]
+            before = [each.fingerprint for each in circuit.unacked]
+            stays = [each.fingerprint for each in unacked] == before
     finally:
         if not stays:
             await channel.close()
-    return list(hand) if stays else None
+    return list(unacked) if stays else None
 
 
 async def let_standbys_move(link: Link) -> None:
     """Keep the role while the standbys act on a notice, by leaving the line or rejoining it."""
-    await asyncio.sleep(STANDBYS_MOVE + 8 * link.round_trip)
+    await asyncio.sleep(_STANDBY_PAUSE + 8 * link.round_trip)
 
 
 @dataclass(frozen=True)
@@ -165,8 +166,8 @@ class Backlog:
     def window(self, most_taken: int | None) -> int:
         """The prefetch to use. `most_taken` is None if some messages may be skipped."""
         if not self.behaviour.may_be_quorum:
-            return WIDE_WINDOW if most_taken is None else min(most_taken, NARROW_WINDOW)
-        usual = min(self.waiting, NARROW_WINDOW) if self.counts_returns else WIDE_WINDOW
+            return _WIDE_WINDOW if most_taken is None else min(most_taken, _NARROW_WINDOW)
+        usual = min(self.waiting, _NARROW_WINDOW) if self.counts_returns else _WIDE_WINDOW
         return min(max(usual, self.returned or 0), LARGEST_PREFETCH)
 
 
@@ -175,7 +176,7 @@ class Source:
         self.window, self.seen, self.acked = window, 0, 0
         self._channel, self._backlog = channel, backlog
         self._intake = Intake(channel)
-        self._owed: list[int] = []
+        self._unsent_acks: list[int] = []
         self._is_subscribed = False
 
     @property
@@ -192,8 +193,8 @@ class Source:
         if self.seen == self._backlog.waiting:
             return None
         name, was_empty = self._backlog.name, False
-        for _ in range(MOST_SILENCES):
-            if message := await self._intake.next(PATIENCE):
+        for _ in range(_MOST_SILENCES):
+            if message := await self._intake.next(_DELIVERY_PATIENCE):
                 self.seen += 1
                 return message
             if was_empty:
@@ -209,19 +210,19 @@ class Source:
 
     def ack(self, tags: list[int]) -> None:
         """Under a delivery limit, hold the last acks back: each would fetch a newer message."""
-        self._owed += tags
-        count = len(self._owed)
+        self._unsent_acks += tags
+        count = len(self._unsent_acks)
         if self._backlog.counts_returns and self._is_subscribed:
             count = max(0, min(count, self._backlog.waiting - self.window - self.acked))
-        self._channel.ack_many((tag, False) for tag in self._owed[:count])
+        self._channel.ack_many((tag, False) for tag in self._unsent_acks[:count])
         self.acked += count
-        del self._owed[:count]
+        del self._unsent_acks[:count]
 
     async def leave(self) -> None:
         channel, queue = self._channel, self._backlog.behaviour.queue
         channel.link.request_timeout = None  # Each answer queues behind the deliveries in flight.
         self._intake.discard_rest()
-        has_all = self.acked + len(self._owed) == self._backlog.waiting
+        has_all = self.acked + len(self._unsent_acks) == self._backlog.waiting
         # A cancel lets a SAC queue's standby overtake what we hold.
         may_cancel = has_all or not queue.is_sac
         if may_cancel:
@@ -231,7 +232,7 @@ class Source:
         self.ack([])
         if may_cancel:  # A second subscription would be given messages.
             await channel.counts(queue.name)
-            await asyncio.sleep(ACKS_PASS_ON * self._backlog.behaviour.may_be_quorum)
+            await asyncio.sleep(_ACK_FLUSH_PAUSE * self._backlog.behaviour.may_be_quorum)
             await channel.counts(queue.name)
         else:
             await confirm_acks(channel, queue, self.window)

@@ -16,19 +16,17 @@ from sacctl.rabbit.queues import (
 
 NEWEST = (4, 3)
 """The version assumed where none is known, since the newest has the most hazards."""
-DEFAULT_DELIVERY_LIMIT = 20
+_DEFAULT_DELIVERY_LIMIT = 20
 DEFAULT_CONSUMER_TIMEOUT = 1800.0
 SPLIT_HORIZON = 30.0
 """A cluster keeps a silent node's consumers for 45 s at least, at the default `net_ticktime`."""
-UNCONFIRMED_ACKS = 16
+_UNCONFIRMED_ACKS = 16
 """A channel holds back its acks to a quorum queue beyond 32 in flight, and drops them on close."""
-MOST_ORDERED_NACKS = 32
+_MOST_ORDERED_NACKS = 32
 """3.x keeps the messages of one nack in a map, which is in order only while it is this small."""
 _USUAL_PRIORITY = 4
 """What a quorum queue takes for a message that has none."""
 _ONLY_CLASSIC = "x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"
-
-
 UNKNOWN: Final = Unknown(CannotTell("the queue's policy cannot be read"))
 Listed = list[dict[str, Any]]
 _READ_DIFFERENTLY = re.compile(r"\[:|\[\^?\[|\{,|\[[^]]*(--|&&|~~|\|\|)")
@@ -173,7 +171,7 @@ class Behaviour:
             return None
         limits = self.queue.values_of("delivery-limit")
         if self.version >= (4,):
-            limits = [n for n in limits if n >= 0] if limits else [DEFAULT_DELIVERY_LIMIT]
+            limits = [n for n in limits if n >= 0] if limits else [_DEFAULT_DELIVERY_LIMIT]
         limit = min(limits, default=NEVER_REACHED)
         return max(limit, 0) if limit < NEVER_REACHED // 2 else None
 
@@ -183,11 +181,11 @@ class Behaviour:
         With no delivery limit at all, a quorum queue puts them behind all other messages. Before
         4.0.5, a queue from 3.x may not have been given the default limit yet.
         """
-        if self.delays_returns or (self.version < (4,) and count > MOST_ORDERED_NACKS):
+        if self.delays_returns or (self.version < (4,) and count > _MOST_ORDERED_NACKS):
             return False
         if limits := self.queue.values_of("delivery-limit"):
             return any(limit > 0 for limit in limits)
-        return self.delivery_limit == DEFAULT_DELIVERY_LIMIT and self.version >= (4, 0, 5)
+        return self.delivery_limit == _DEFAULT_DELIVERY_LIMIT and self.version >= (4, 0, 5)
 
     def is_nearly_full(self, ready: int | None, size: int | None) -> bool:
         """Whether one more message may push the oldest out. The size in bytes may be old."""
@@ -229,7 +227,7 @@ class Behaviour:
         return DEFAULT_CONSUMER_TIMEOUT if milliseconds is None else milliseconds / 1000
 
     def may_drop_acks(self, prefetch: int) -> bool:
-        return self.may_be_quorum and not 0 < prefetch <= UNCONFIRMED_ACKS
+        return self.may_be_quorum and not 0 < prefetch <= _UNCONFIRMED_ACKS
 
     def lease_term(self, heartbeat: int) -> float:
         """The lease's length: shorter than any time after which the broker replaces a consumer.

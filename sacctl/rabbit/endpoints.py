@@ -29,7 +29,9 @@ Secret = str | Callable[[], str]
 """A password or token, or a function that returns its current value."""
 
 
-def split_urls(values: tuple[str, ...], option: str, schemes: tuple[str, str]) -> list[SplitResult]:
+def _split_urls(
+    values: tuple[str, ...], option: str, schemes: tuple[str, str]
+) -> list[SplitResult]:
     # No error here quotes the URL: in a malformed one, any part may be the password.
     expected = f"Write it like {schemes[0]}://user:password@host:port/"
     listed = (part for value in values for part in re.split(r"[,;]\s*(?=\w+://)", value))
@@ -57,7 +59,7 @@ def _one_for_each_host(text: str) -> list[str]:
     return [found[1] + host.strip() + (found[3] or "") for host in re.split("[,;]", found[2])]
 
 
-def settings_in(urls: list[SplitResult]) -> dict[str, Any]:
+def _settings_in(urls: list[SplitResult]) -> dict[str, Any]:
     """The settings in the URLs' queries, under the names that a profile uses."""
     settings: dict[str, Any] = {}
     pairs = [pair for url in urls for pair in parse_qsl(url.query)]
@@ -185,8 +187,8 @@ def join_address(host: str, port: object) -> str:
 
 def resolve(given: Choices, profile: Choices) -> Broker:
     """Combine flags and variables with a profile, which only fills what they leave open."""
-    urls = split_urls(given.url or profile.url or (DEFAULT_URL,), "--url", ("amqp", "amqps"))
-    query = Choices(**settings_in(urls))
+    urls = _split_urls(given.url or profile.url or (DEFAULT_URL,), "--url", ("amqp", "amqps"))
+    query = Choices(**_settings_in(urls))
     given_urls = urls if given.url else []
     if any(url.password is not None for url in given_urls):
         profile = replace(profile, username=None, password=None, token=None)
@@ -209,7 +211,7 @@ def resolve(given: Choices, profile: Choices) -> Broker:
     )
     apis = tuple(
         _api(url, nodes[0], chosen)
-        for url in split_urls(chosen.api or (), "--api", ("http", "https"))
+        for url in _split_urls(chosen.api or (), "--api", ("http", "https"))
     ) or tuple(replace(node, port=node.port + API_PORT_OFFSET) for node in nodes)
     if chosen.external:
         nodes = tuple(replace(node, login=None) for node in nodes)

@@ -17,7 +17,7 @@ LARGEST_PLAIN, LARGEST_PACKED, LARGEST_UNPACKED = 32 << 20, 4 << 20, 16 << 20
 LARGEST_BUILT = 1 << 20
 """Building values costs up to a hundred times what it costs to skip them."""
 _MOST_PARTS, _MOST_ITEMS = 256, 16
-_SMALL, _START = 2048, 65536
+_SMALL_BODY, _SNIFF_BYTES = 2048, 65536
 GZIP_START = b"\x1f\x8b"
 _WINDOWS = 32 + zlib.MAX_WBITS, -zlib.MAX_WBITS
 """The first takes gzip's header or zlib's. Publishers differ in whether "deflate" has one."""
@@ -54,11 +54,11 @@ def unpacked(body: bytes, content_encoding: str | None) -> bytes:
 
 def looks_like_json(body: bytes, content_encoding: str | None) -> bool:
     """A long body is judged by its start, as this is asked for every request."""
-    start, is_whole = body[:_START], len(body) <= _START
+    start, is_whole = body[:_SNIFF_BYTES], len(body) <= _SNIFF_BYTES
     for window in _WINDOWS if _is_packed(body, content_encoding) else ():
         with suppress(zlib.error):
             unpacker = zlib.decompressobj(window)
-            start = unpacker.decompress(start, _START)
+            start = unpacker.decompress(start, _SNIFF_BYTES)
             is_whole = unpacker.eof and not unpacker.unused_data
             break
     # Python's publishers write NaN. A service had better refuse that than ignore the body.
@@ -94,7 +94,7 @@ def document_in(body: bytes | str, content_encoding: str | None, *names: str) ->
 
 
 def _fields_in(plain: bytes, names: tuple[str, ...]) -> Any:
-    if len(plain) <= _SMALL:
+    if len(plain) <= _SMALL_BODY:
         return msgspec.json.decode(plain)
     if len(plain) > LARGEST_PLAIN:
         raise Unreadable(f"has more than {LARGEST_PLAIN >> 20} MB")
@@ -122,7 +122,7 @@ def _shape(names: frozenset[str | None]) -> Any:
         for end in range(1, len(parts) + 1):
             rests[".".join(parts[:end])].add(".".join(parts[end:]) if parts[end:] else None)
     items: dict[int, set[str | None]] = defaultdict(set)
-    for part in filter(is_index, rests):
+    for part in filter(_is_index, rests):
         items[int(part)] |= rests[part]
     if (length := max(items, default=-1) + 1) > _MOST_ITEMS:
         return msgspec.Raw
@@ -134,7 +134,7 @@ def _shape(names: frozenset[str | None]) -> Any:
     return an_object | an_array | str | float | bool | None
 
 
-def is_index(part: str) -> bool:
+def _is_index(part: str) -> bool:
     return part.isascii() and part.isdigit() and len(part) < 20
 
 
@@ -165,7 +165,7 @@ def field_of(document: Any, name: str) -> Any:
     """A field of a JSON value by a dotted path, whose parts may have dots too. None if absent."""
     if isinstance(document, list):
         index, dot, rest = name.partition(".")
-        if not is_index(index) or int(index) >= len(document):
+        if not _is_index(index) or int(index) >= len(document):
             return None
         return field_of(document[int(index)], rest) if dot else document[int(index)]
     if not isinstance(document, dict):

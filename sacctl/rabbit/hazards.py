@@ -108,17 +108,17 @@ def lift_delivery_limit(behaviour: Behaviour) -> str:
         alone = Queue("", "", "quorum", policy=lifted, **{source: getattr(behaviour.queue, source)})
         if replace(behaviour, queue=alone).delivery_limit is not None:
             is_own = source == "arguments"
-            return safe_replacement(behaviour.queue) if is_own else _ask_operator(behaviour.queue)
+            return _safe_replacement(behaviour.queue) if is_own else _ask_operator(behaviour.queue)
     return set_policy(behaviour, "delivery-limit", NEVER_REACHED)
 
 
 def _new_queue(behaviour: Behaviour) -> str:
     queue = behaviour.queue
     accepted = {key: value for key, value in queue.arguments.items() if not behaviour.refuses(key)}
-    return safe_replacement(replace(queue, arguments=accepted))
+    return _safe_replacement(replace(queue, arguments=accepted))
 
 
-def safe_replacement(queue: Queue) -> str:
+def _safe_replacement(queue: Queue) -> str:
     """The command that declares a new queue without the arguments that have a finding."""
     risky = ["x-delivery-limit", "x-max-priority", "x-message-ttl", "x-expires"]
     arguments = queue.arguments

@@ -28,7 +28,7 @@ from sacctl.rabbit.protocol import HeldKey, Loss
 MOST_HELD = 60_000
 """A worker has to keep every held message unacked at once, and a prefetch ends at 65,535."""
 MOST_HELD_BYTES = 256 * 1024 * 1024
-LONGEST_STORED_KEY = 1000
+_LONGEST_STORED_KEY = 1000
 MOST_KEYS_SHOWN = 10
 """In a table, and in each queue's metrics, since there can be as many keys as customers."""
 _REST_OF_HEADER = 600
@@ -181,7 +181,7 @@ def size_of(message: Delivery) -> int:
 
 
 def stored_key(key: str | None) -> str | None:
-    return key and shorten(key, LONGEST_STORED_KEY)
+    return key and shorten(key, _LONGEST_STORED_KEY)
 
 
 def header_size(message: Delivery, key_fields: tuple[str, ...]) -> int:

@@ -38,7 +38,7 @@ That binding goes with OLD. The exchange stays: see `breaks_on_late_bindings`.
 """
 RETIRED = "sacctl.retired"
 """What 0.3.0 had in its place. It is internal, so that its bindings break an export."""
-HELPER_PREFIX = "sacctl.migrate."
+_HELPER_PREFIX = "sacctl.migrate."
 SWITCHABLE = "direct", "fanout", "topic", "headers"
 """Other exchange types choose among their bindings, so one more would change the routing."""
 
@@ -125,11 +125,11 @@ class Routes:
 def is_ours(route: Route) -> bool:
     """Whether sacctl made this binding, which then carries no application traffic."""
     source = route.source
-    return source in (MIGRATED, RETIRED) or source.startswith((HELPER_PREFIX, REPLAY_PREFIX))
+    return source in (MIGRATED, RETIRED) or source.startswith((_HELPER_PREFIX, REPLAY_PREFIX))
 
 
 def helper_name(name: str, role: str) -> str:
-    return f"{HELPER_PREFIX}{short_digest(name)}.{role}"
+    return f"{_HELPER_PREFIX}{short_digest(name)}.{role}"
 
 
 REGISTRY_LOCK = helper_name(REGISTRY, "lock")

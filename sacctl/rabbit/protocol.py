@@ -24,6 +24,10 @@ LARGEST_MESSAGE = 1024 * 1024
 
 REGULAR, STANDBY, ASIDE, UNFIT = range(4)
 """A worker's rank. Partitions go to the workers of the lowest rank that is present."""
+HoldCause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
+_WorkerId = Annotated[str, msgspec.Meta(max_length=8)]
+_Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -97,10 +101,6 @@ def digest_of(body: bytes) -> str:
     return sha256(body).hexdigest()
 
 
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
-_WorkerId = Annotated[str, msgspec.Meta(max_length=8)]
-
-
 class Hello(msgspec.Struct, tag="hello"):
     """The sender has just opened its control channel, and has missed who is at work."""
 
@@ -142,9 +142,6 @@ class Promoted(msgspec.Struct, tag="promoted"):
 
     queue: str
     successor: str
-
-
-_Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
 class PrefetchInUse(msgspec.Struct, tag="holding"):
@@ -221,9 +218,6 @@ class InHand(msgspec.Struct):
             return f"a batch of {self.batch:,} from {self.message} on"
         is_named = self.key is None or self.message.endswith(f" of {self.key}")
         return self.message if is_named else f"{self.message} of the key '{self.key}'"
-
-
-HoldCause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
 
 
 class Loss(msgspec.Struct):

@@ -6,8 +6,6 @@ from functools import cached_property
 from typing import Any, Final
 
 DLX, DLK = "dead-letter-exchange", "dead-letter-routing-key"
-
-
 NOT_FEDERATED: Final[dict[str, Any]] = {"x-bound-from": [{"hops": 1}]}
 """The arguments of each binding from an exchange of ours.
 

@@ -9,12 +9,8 @@ from sacctl.rabbit.queues import Queue
 
 TAG_LAG = 10.5
 """A quorum queue's counts and its word on who is active are listed after at most this long."""
-
-
 ROW_LAG = 5.5
 """A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""
-
-
 SAMPLE_INTERVAL = 5
 TWO_REPORTS = 12.0
 """How long a change takes to show: the queue reports it, and then the API collects that report."""
