@@ -1,1 +1,1 @@
-"""What every part uses: errors, text and durations."""
+"""What every part uses: errors, text, durations and the declaration of options."""

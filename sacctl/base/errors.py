@@ -32,7 +32,7 @@ class BrokerError(SacctlError):
 
 
 class Unreachable(BrokerError):
-    """A fault that may pass. Nothing else is ever retried."""
+    """A failure that may be temporary. No other kind is retried."""
 
 
 class Silent(Unreachable):
@@ -100,7 +100,7 @@ class Unknown:
 
 
 def known(answer: T | Unknown) -> T:
-    """For a caller that cannot go on without the answer."""
+    """Return the answer, or raise the error that kept it from coming."""
     if isinstance(answer, Unknown):
         raise answer.error
     return answer

@@ -1,4 +1,4 @@
-"""Users' text, made safe to show."""
+"""Escaping text for terminals, shells and JSON, and small helpers for wording messages."""
 
 import re
 import shlex
@@ -38,7 +38,7 @@ def shell_line(*words: str) -> str:
 
 
 def _spelt_for_shell(found: re.Match[str]) -> str:
-    """It stands in single quotes. A shell without $'...' reads another word, but runs nothing."""
+    """Splice $'...' into a single-quoted word. A shell without it misreads, but runs nothing."""
     spelt = "".join(f"\\x{byte:02x}" for byte in found[0].encode(errors="surrogatepass"))
     return f"'$'{spelt}''"
 
@@ -51,7 +51,7 @@ def json_line(value: object) -> bytes:
     text = line.decode()
     if not _UNSAFE_IN_JSON.search(text):
         return line
-    # One pass for each kind, as a call for each character would take seconds on a large body.
+    # Replace each distinct character in one pass. A callback per match takes seconds on a big body.
     for char in [char for char in _ACTIVE if char in text]:
         text = text.replace(char, f"\\u{ord(char):04x}")
     return text.encode()

@@ -1,6 +1,6 @@
-"""The exchange of the control channel, over which workers are asked things and talk to each other.
+"""The control channel's exchange, its temporary queues, and `Asker`, which questions workers on it.
 
-Each client binds a temporary queue. Where that is safe, the exchange goes with the last client.
+Each client binds a temporary queue. Where that is safe, the exchange is deleted with the last one.
 No client may share its connection with a queue's consumer, since an alarm blocks publishers.
 
 A vhost's policies match these queues and exchanges too. Arguments outrank policies, so each setting
@@ -42,10 +42,10 @@ QUEUE_ARGUMENTS: Final[dict[str, Any]] = {
     "x-max-length": 5000,
     "x-overflow": "drop-head",
     "x-dead-letter-exchange": f"{EXCHANGE}.nowhere",
-    "x-internal-purpose": "sacctl",  # Federation passes over a queue that has this.
+    "x-internal-purpose": "sacctl",  # Federation skips a queue with this argument.
 }
 _LEFTOVER_EXPIRY = 3600
-"""In seconds. An import makes all queues before any binding, and fails if one expires between."""
+"""In seconds. It is long, as an import of definitions fails if a queue expires before binding."""
 _SINK = f"{EXCHANGE}.sink"
 _DEAD_END = "sacctl.keep"
 """The key of a binding that leads to no queue.
@@ -58,17 +58,17 @@ _SLOWEST_ANSWER = 4.0
 """A slower answer is from a worker that was frozen, and says nothing about its latency."""
 BETWEEN_CHECKS = 0.25
 _MOST_REPEATS = 5
-"""Workers that joined at the same moment never get a sure order, however often we ask."""
+"""Asking again cannot settle the order of workers that subscribed at the same moment."""
 _REPORTS = msgspec.json.Decoder(Report)
 
 
 async def open_temporary_queue(
     link: Link, name: str, receive: Receiver, arguments: dict[str, Any] = QUEUE_ARGUMENTS
 ) -> Channel:
-    """Declare a queue that may be bound, and consume it. It goes with the channel that is returned.
+    """Declare and consume a queue that is deleted when the returned channel closes.
 
-    An export of definitions keeps an exclusive queue's bindings without the queue, and 4.3 refuses
-    a transient one. So it is durable, and a crash or an import leaves it behind with no consumer.
+    An export of definitions lists an exclusive queue's bindings without the queue, and 4.3 refuses
+    a transient queue. So this one is durable, and expires if a crash or an import leaves it behind.
     """
 
     async def open_with(*locators: str) -> Channel:
@@ -84,7 +84,7 @@ async def open_temporary_queue(
     if link.version >= (4,):
         with suppress(Conflict):
             return await open_with("x-queue-leader-locator")
-    # 4.3 cannot import the older one, so it is used only where a queue outlasts its lost node.
+    # 4.3 cannot import the older argument. Use it only from 3.11, where a queue outlives its node.
     return await (open_with("x-queue-master-locator") if link.version >= (3, 11) else open_with())
 
 
@@ -115,7 +115,7 @@ class Binder:
             try:
                 return await self._bind(bindings)
             except Missing as missing:
-                # An exchange may go with its last user, just after we have declared it.
+                # The exchange can be auto-deleted just after we have declared it. Then try again.
                 if not missing.cause.startswith("no exchange"):
                     raise Unreachable(missing.cause) from None
                 self._channel = await self._channel.link.channel()
@@ -128,10 +128,10 @@ class Binder:
         async with channel.pipelined():
             await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
             if breaks_on_late_bindings(channel.link.version):
-                # Being bound to itself also keeps the exchange from ever going.
+                # The binding to itself also keeps the exchange from being auto-deleted.
                 await channel.bind_exchange(EXCHANGE, EXCHANGE, _DEAD_END)
             else:
-                # The sink goes with the last queue, and the exchange with the sink.
+                # Deleting the last queue auto-deletes the sink, and that the exchange.
                 own_alternate = {"alternate-exchange": _SINK}
                 await channel.declare_exchange(_SINK, "direct", own_alternate, auto_delete=True)
                 await channel.bind(bindings[0][0], _SINK, bindings[0][0])
@@ -161,6 +161,8 @@ def decode(decoder: "msgspec.json.Decoder[Any]", delivery: Delivery) -> Any:
 
 
 class Asker:
+    """Sends requests to workers, and collects their answers on a temporary queue."""
+
     channel: Channel
 
     def __init__(self) -> None:
@@ -222,9 +224,9 @@ class Asker:
     async def in_line(
         self, topics: Collection[str], queue: str, answers: Iterable[Answer]
     ) -> list[Answer]:
-        """Those that have a seat on the queue, in the order in which they took it.
+        """The answers of the workers on this queue, in the order in which they subscribed.
 
-        A slow answer blurs when that was, so while the order is in doubt we ask again.
+        An answer dates a subscription only to within its round trip, so ask again on an overlap.
         """
         seated = {seat.tag: (each, seat) for each in answers if (seat := each.seat(queue))}
         windows = {tag: answer.joined(seat) for tag, (answer, seat) in seated.items()}

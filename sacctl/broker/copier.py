@@ -18,11 +18,11 @@ from sacctl.rabbit.queues import HOLDS_KEYS, SAC, Queue, Target, held_name, park
 
 _ALARM_CHECK_INTERVAL = 0.5
 COPIES_AT_ONCE = 1000
-"""Writing all held messages again must not keep the loop from renewing the lease."""
+"""We wait for confirms after this many, so that a long rewrite lets the loop renew the lease."""
 
 
 class Copier(SideConnection):
-    """It has a connection of its own, so that an alarm that blocks it holds up no ack."""
+    """Publishes on a connection of its own, so that a broker alarm does not block our acks."""
 
     def __init__(self, broker: Broker, purpose: str, on_alarm: Say | None = None) -> None:
         """With `on_alarm`, an alarm is waited out, since an abandoned copy could still arrive."""
@@ -89,8 +89,8 @@ class Copier(SideConnection):
     ) -> None:
         """Write to `QUEUE.held`, and wait for the broker's confirms.
 
-        It fails under an alarm unless it `may_wait`, as messages that are being moved cannot be
-        handled meanwhile, and handling them may be what ends the alarm.
+        Unless `may_wait` is set, this fails during an alarm. Messages cannot be handled while they
+        are being moved, and handling them may be what ends the alarm.
         """
         writing = asyncio.ensure_future(self._hold(held_name(queue), contents, node))
         try:

@@ -1,4 +1,4 @@
-"""Translate pika's and the socket's errors into sacctl's own."""
+"""Translate pika's and the socket's errors into ours, and detect brokers other than RabbitMQ."""
 
 import logging
 import os
@@ -85,8 +85,8 @@ def connect_failure(node: Node, vhost: str, error: BaseException) -> SacctlError
 
 def link_failure(node: Node, error: BaseException) -> SacctlError:
     if isinstance(error, exceptions.ConnectionClosedByBroker):
-        # 320 is a shutdown or an operator, 541 a fault in the broker. The rest are our doing.
-        # Of those, a new login can still mend a token that ran out or was not renewed.
+        # 320 (a shutdown or an operator) and 541 (a fault in the broker) are worth a retry. Other
+        # codes blame the client, but a new login can fix an expired token, and a limit can clear.
         has_token = node.login and node.login.is_token
         passes = error.reply_code in (320, 541) or has_token or _LIMIT.search(str(error.reply_text))
         kind = Unreachable if passes else Refused
@@ -105,7 +105,7 @@ def channel_failure(code: int, reply: str | bytes, version: Version) -> SacctlEr
             text, *why, "For the permissions that each command needs, see: sacctl docs permissions"
         )
     if code == 404:
-        # A queue whose node is down is also a 404, and comes back.
+        # A queue whose node is down also gives a 404, but that is temporary.
         return Missing(text) if text.startswith(("no queue", "no exchange")) else Unreachable(text)
     if _LIMIT.search(text):
         return Unreachable(text, "Raise that limit, or wait until others have made room.")
@@ -118,7 +118,7 @@ def _reply(reply: object) -> str:
 
 
 def other_product(about: dict[str, Any]) -> str | None:
-    """The broker's name, by its server properties. A RabbitMQ under another name runs on Erlang."""
+    """The product's name, unless it is RabbitMQ. One on Erlang counts as a rebranded RabbitMQ."""
     product, platform = str(about.get("product")), str(about.get("platform"))
     if "RabbitMQ" in product or "Erlang" in platform:
         return None

@@ -1,6 +1,7 @@
-"""The one way from a command to the broker.
+"""`Gateway`, through which commands reach the broker over AMQP and the management API.
 
-No read here stands in for an answer that did not come: it raises, or it returns `Unknown`.
+A read that gets no answer never guesses: it raises, or it returns `Unknown`. This module also has
+the ways to learn a queue's settings without the API, side connections, and queue declarations.
 """
 
 import asyncio
@@ -48,7 +49,7 @@ _DIFFERENCE = re.compile(
 _MOST_ARGUMENTS = 30
 T = TypeVar("T")
 SHORT_PATIENCE, LONG_PATIENCE = 2.0, 15.0
-"""For one request to the API: where AMQP can do the job too, and where it cannot."""
+"""Timeouts for one API request: the short one if we can fall back on AMQP, or else the long one."""
 _LEADER_PATIENCE, _REPORT_PATIENCE = 10.0, 30.0
 
 
@@ -59,7 +60,7 @@ async def settings_by_redeclaring(link: Link, name: str) -> Queue | None:
     argument. We adopt that value and declare again until all match, which changes nothing.
     """
     flags: dict[str, Any] = {"durable": True, "auto_delete": False}
-    # Never as classic first: with relaxed checks, a quorum queue accepts that without comparing.
+    # Try quorum first. With relaxed checks, a quorum queue accepts any declare as classic.
     arguments: dict[str, Any] = {TYPE: "quorum", SAC: True}
     for _ in range(_MOST_ARGUMENTS):
         try:
@@ -157,7 +158,7 @@ class Gateway:
     def channel(self) -> AbstractAsyncContextManager[Channel]:
         return self.link.borrowed()
 
-    # What is live, over AMQP
+    # Live reads over AMQP
 
     async def counts(self, queue: str) -> Counts | Unknown:
         async with self.link.asking_about(queue) as channel:
@@ -169,12 +170,12 @@ class Gateway:
         until: Callable[[Counts], bool] = lambda _: True,
         patience: float = _LEADER_PATIENCE,
     ) -> Counts:
-        """Wait for the queue's own answer, and then for `until`, which may stay false."""
+        """Poll for real counts that satisfy `until`. On a timeout, the last ones are returned."""
         async for _ in polling(patience, 0.02):
             counts = await self.counts(queue)
             if not isinstance(counts, Unknown) and until(counts):
                 break
-        if known(counts).is_blank:  # With no leader, zeros come at once. Only the API shows that.
+        if known(counts).is_blank:  # A leaderless queue gives zeros at once, so check the API.
             found = await self.ask(lambda api: api.own_counts(self.vhost, queue))
             if isinstance(found, Statistics) and (found.leader_is_down or found.is_down):
                 counts = silent_leader(queue)
@@ -198,7 +199,7 @@ class Gateway:
     # The management API
 
     def management(self, patience: float) -> "Management":
-        """The API as it is, which may be another broker's. Loading it takes a while."""
+        """The API, unchecked, so it may be another broker's. It is slow to import."""
         from sacctl.broker.management import Management
 
         if patience not in self._apis:
@@ -218,7 +219,7 @@ class Gateway:
     async def ask(
         self, question: "Callable[[Management], Awaitable[T]]", patience: float = SHORT_PATIENCE
     ) -> T | Unknown:
-        """For a caller that has a safe way to go on without the API."""
+        """Ask the API, and return `Unknown` if that fails, for callers that can do without it."""
         try:
             return await question(await self.api(patience))
         except BrokerError as error:
@@ -227,7 +228,7 @@ class Gateway:
     async def statistics(
         self, queues: tuple[str, ...], patience: float = SHORT_PATIENCE
     ) -> list[Statistics] | Unknown:
-        """The API's view of each of these queues, of any age, with its present policies."""
+        """The API's figures for these queues, which may be stale, with their current policies."""
 
         async def read(api: "Management") -> list[Statistics] | Unknown:
             found = []
@@ -246,7 +247,7 @@ class Gateway:
         return await self.ask(read, patience)
 
     async def settings(self, queues: tuple[str, ...]) -> list[Queue | Unknown]:
-        """From the API, or else as far as AMQP shows them."""
+        """The queues' settings from the API, or else as far as AMQP shows them."""
         listed = await self.statistics(queues)
         if not isinstance(listed, Unknown):
             return [each.queue for each in listed]
@@ -298,7 +299,7 @@ class SideConnection:
         return self._link.blocked if self._link and not self._link.failure else None
 
     async def connected(self, node: int) -> Link:
-        """Waits out an alarm: a request would time out, and fail the unconfirmed copies too."""
+        """Wait for an alarm to end first: a request would time out, and abort pending copies."""
         async with self._opening:
             while self.blocked:
                 await asyncio.sleep(0.1)

@@ -43,9 +43,9 @@ _decode_record = msgspec.json.Decoder(Commit | Probe).decode
 
 
 def home_of(cluster: str, vhost: str, queue: str) -> str:
-    """A short name for one `QUEUE.held`, by which a copy from another broker can be told.
+    """A short id of one `QUEUE.held`, which lets us recognise copies made on another broker.
 
-    The nodes of a cluster that has been given no name each tell their own.
+    In a cluster with no configured name, each node reports its own name, so the id can differ.
     """
     return sha256(msgspec.json.encode([cluster, vhost, queue])).hexdigest()[:16]
 
@@ -86,7 +86,7 @@ def decode(deliveries: list[Delivery], queue: str, home: str | None = None) -> l
 
 
 def original_in(delivery: Delivery) -> Delivery | None:
-    """The message that a copy holds. None for a worker's own record, or another format."""
+    """The original message inside a copy. None for a commit, a probe or an unknown format."""
     try:
         content = _decode(delivery, None).content
     except (ValueError, TypeError):

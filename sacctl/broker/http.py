@@ -45,7 +45,7 @@ class Http:
         return self._nodes[0]
 
     async def user(self) -> dict[str, Any]:
-        """Our user, from /whoami. That involves no other node, so it also finds a working one."""
+        """Our user, from /whoami. Any live node answers that alone, so it also picks our node."""
         async with self._greeting:
             self._user = self._user or await self._greet()
             return self._user
@@ -194,7 +194,7 @@ def _read(node: Node, response: requests.Response, tolerate: int) -> tuple[int, 
 
 
 def _require_real_404(status: int, body: Any) -> tuple[int, Any]:
-    """RabbitMQ also gives a 404, in other words, for what it would not or could not look for."""
+    """Raise for a 404 that does not mean that the object is absent. Its body tells them apart."""
     if status == 404 and not isinstance(body, dict):
         raise Unreachable("the management API is stopping or starting", "Try again.")
     if status == 404 and body.get("error") == "not_found":

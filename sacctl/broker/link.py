@@ -148,7 +148,7 @@ class Link:
         return TimeoutError()
 
     def _renew_token(self, login: Login) -> None:
-        """A connection's rights end with its token, unless it is given the next one."""
+        """Pass each new token to the broker, or the connection loses its rights on expiry."""
         if self.failure or not self.wire.connection.is_open:
             return
         if (token := login.password()) != self._secret:
@@ -258,7 +258,7 @@ class Channel:
             await self.set_prefetch(0)
 
     async def counts(self, queue: str) -> Counts | Unknown:
-        """The answer also shows that the queue has dealt with all that this channel has sent."""
+        """A passive declare. Its answer also proves that the queue has all we sent before it."""
         began = monotonic()
         reply = (await self._call("queue_declare", queue, passive=True)).method
         came_late = monotonic() - began > LEADER_TIMEOUT + 0.8 * self.link.round_trip
@@ -301,7 +301,7 @@ class Channel:
     async def consume(
         self, queue: str, receiver: Receiver, prefetch: int | None = None, **options: Any
     ) -> None:
-        """A channel has one consumer, so that closing it leaves that queue and no other."""
+        """Use one consumer per channel, so that closing the channel leaves only that queue."""
         self._is_pipelined = False
         if prefetch is not None:
             self._send_methods(spec.Basic.Qos(prefetch_count=prefetch))
@@ -327,7 +327,7 @@ class Channel:
         self._send_methods(spec.Basic.Cancel(consumer_tag, nowait=True))
 
     def cancel_and_ack(self, consumer_tag: str, tag: int) -> None:
-        """Safe only if this leaves nothing unacked, which the standby would overtake."""
+        """The ack must cover all that is unacked, or the standby would overtake the rest."""
         cancel = spec.Basic.Cancel(consumer_tag, nowait=True)
         self._settle(method_frames(self._number, cancel, spec.Basic.Ack(tag, True)))
 
@@ -364,9 +364,9 @@ class Channel:
     def pause_timeout(self) -> None:
         """Exempt all deliveries so far from the consumer timeout. For RabbitMQ before 4.3.
 
-        There the broker's channel runs the timeout, and overlooks messages acked in a transaction
-        which is still open. Such an ack takes nothing from the queue, and is never committed: it
-        ends with the channel, or is rolled back before each real ack.
+        In those versions the channel enforces the timeout, and skips messages that are acked in an
+        open transaction. We never commit that ack, so it removes nothing from the queue: it is
+        rolled back before each real ack, or discarded when the channel closes.
         """
         if not self._is_transactional:
             self._send_methods(_TX_SELECT)
@@ -393,7 +393,7 @@ class Channel:
             self.on_lost(Cancelled("the broker cancelled the subscription"))
 
     async def close(self) -> None:
-        """Close without a cancel, so that the broker returns what we hold before it moves on."""
+        """Close without a cancel, so that unacked messages return before a standby takes over."""
         self.on_lost = None
         if self._usable:
             self.link.wire.receivers.pop(self._number, None)

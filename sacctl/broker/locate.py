@@ -1,6 +1,6 @@
 """What a name stands for: a queue, or a group.
 
-A group is an exchange NAME with the queues NAME.0 and up, each of which notes how many they are.
+A group is an exchange NAME with the queues NAME.0 and up. Each has their count as an argument.
 """
 
 from contextlib import suppress
@@ -25,9 +25,9 @@ async def count_partitions_by_amqp(gateway: Gateway, name: str) -> int:
 
 
 async def _count_by_name(gateway: Gateway, name: str) -> int:
-    """AMQP cannot list queues. So look past the first missing one, for as many as came before."""
+    """AMQP cannot list queues, so try each name. To detect a gap, go on to twice the count."""
     found = 0
-    with suppress(Forbidden):  # Then it is no group of this user's.
+    with suppress(Forbidden):  # Queues that this user may not see are not counted.
         while found < MOST_PARTITIONS and await gateway.exists(f"{name}.{found}"):
             found += 1
         for later in range(found + 1, min(2 * found + 2, MOST_PARTITIONS)):

@@ -15,7 +15,7 @@ from sacctl.rabbit.statistics import Counts
 RELEASE_PATIENCE = 2.0
 """How long to wait for the broker to notice that an earlier run was killed."""
 _CONSUMER_PATIENCE = 5.0
-"""The same for that run's consumer, which goes later if it held many messages."""
+"""How long to wait for that run's consumer to go. That is slower with many unacked messages."""
 
 
 async def acquire(gateway: Gateway, name: str, patience: float = RELEASE_PATIENCE) -> bool:
@@ -35,8 +35,8 @@ async def acquire(gateway: Gateway, name: str, patience: float = RELEASE_PATIENC
 async def only_one(broker: Broker, queue: str, patience: float = 0.0) -> AsyncIterator[None]:
     """Lock a queue, for a command that takes messages from its head.
 
-    The lock's name ends as a parked queue's does, so that whoever may park may also lock. A user
-    who may only read goes on without it.
+    The lock's name ends in `.parked`, so that the permission to park also covers the lock. A user
+    with only the read permission goes on without it.
     """
     name = f"sacctl.lock.{short_digest(queue)}{PARKED_SUFFIX}"
     async with reaching(broker, "sacctl lock") as gateway:
@@ -48,7 +48,7 @@ async def only_one(broker: Broker, queue: str, patience: float = 0.0) -> AsyncIt
 
 
 async def lock_for_migration(gateway: Gateway, names: Iterable[str]) -> None:
-    """The locks last as long as the gateway's connection, so every step must be taken on that."""
+    """The locks end with the gateway's connection, so the migration must use that throughout."""
     for name in sorted(names):
         if not await acquire(gateway, helper_name(name, "lock")):
             cause = f"another `sacctl migrate` is at work on '{name}'"
@@ -59,7 +59,7 @@ async def counts_after_kill(gateway: Gateway, queue: str, say: Say) -> Counts:
     """A queue's counts, once the broker has had time to drop a killed run's consumer."""
     if not (counts := await gateway.sure_counts(queue)).consumers:
         return counts
-    # A run that is alive cancels before it returns its messages, so only its lock shows its end.
+    # A live run cancels its consumer before it returns its messages. Only its lock shows its end.
     async with only_one(gateway.broker, queue, RELEASE_PATIENCE):
         say(f"waiting to see whether the consumer of '{queue}' has gone")
         return await gateway.sure_counts(queue, lambda now: not now.consumers, _CONSUMER_PATIENCE)

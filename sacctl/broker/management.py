@@ -1,4 +1,4 @@
-"""What sacctl asks of the management API."""
+"""The management API's endpoints, and the check that it serves the cluster that AMQP reaches."""
 
 import asyncio
 import re
@@ -56,7 +56,7 @@ _waited_in_vain: dict[tuple[str, str], float] = {}
 
 
 def is_member(name: str, api_name: str, nodes: list[str]) -> bool | None:
-    """Whether the node with that default name is among the API's. None if names cannot tell."""
+    """Whether the node that calls its cluster `name` is one of `nodes`. None if that is unclear."""
     prefix, _, host = name.partition("@")
     api_host = api_name.partition("@")[2]
     alike = [node.partition("@")[2] for node in nodes if node.startswith(f"{prefix}@")]
@@ -104,12 +104,12 @@ class Management:
     async def serves(self, overview: Overview, cluster: str, vhost: str, mark: str) -> bool:
         """Whether our AMQP connection, with that mark and cluster name, is to this cluster.
 
-        Raises if that cannot be told, since the API may just be late in listing the connection.
+        Raises `MaybeOtherBroker` if in doubt, as the API may just be late in listing us.
         """
         names = cluster, overview.cluster
         if cluster == overview.cluster:
             return True
-        # Two names can mean one cluster only if it has none, so that each node gives its own.
+        # Names can differ within a cluster only if none is configured: each node gives name@host.
         if any(name.count("@") != 1 for name in names):
             return False
         if names not in _one_cluster:
@@ -176,7 +176,7 @@ class Management:
         return [replace(s, rows=rows.get((s.queue.vhost, s.queue.name), [])) for s in queues]
 
     async def policies(self, vhost: str) -> tuple[Listed, Listed | None]:
-        """The vhost's policies, and its operator policies unless they are kept from us."""
+        """The vhost's policies, and its operator policies if this user may read them."""
         if not isinstance(own := (await self._http.request("GET", "policies", vhost))[1], list):
             raise Refused("the management API does not list them")
         with suppress(Refused):
@@ -257,7 +257,7 @@ class Management:
         return {each["user"]: each["read"] for each in listed}
 
     async def partitions(self, vhost: str, group: str) -> int:
-        """How many a group was declared with, by a partition that still exists. 0 if no group."""
+        """A group's declared size, read from any partition that still exists. 0 if no group."""
         bound = [name for name, _ in await self.bindings_from(vhost, group)]
         ours = [name for name in bound if re.fullmatch(rf"{re.escape(group)}\.[0-9]+", name)]
         for name in dict.fromkeys([*ours[:3], f"{group}.0"]):
@@ -283,7 +283,7 @@ class Management:
         return parse_closings(await self._table("overview", columns="churn_rates", **_WITH_TRENDS))
 
     async def askable_workers(self, vhost: str) -> dict[str, list[protocol.Addressee]]:
-        """The workers that have a mailbox, by the queue or group that they serve."""
+        """The workers that are bound to the control exchange, by their queue or group."""
         workers: dict[str, list[protocol.Addressee]] = {}
         for queue, topic in await self.bindings_from(vhost, protocol.EXCHANGE):
             if worker := protocol.addressee_of(queue):
@@ -371,7 +371,7 @@ class Management:
         return body if status == 200 else {}
 
     async def _list(self, *path: str, **query: Any) -> list[dict[str, Any]]:
-        """A list that is not found is never an empty one."""
+        """GET a JSON array. A 404 raises, so that it cannot be mistaken for an empty list."""
         status, body = await self._http.request("GET", *path, **query)
         if status == 404:
             raise Refused(f"the management API has no list of {path[0]} for this user and vhost")

@@ -29,7 +29,7 @@ async def has_marker(gateway: Gateway, marker: Marker, queue: str) -> bool | Unk
 async def _arguments_of(
     gateway: Gateway, marker: Marker, queue: str, patience: float = SHORT_PATIENCE
 ) -> dict[str, Any] | Unknown:
-    """What the marker notes, which only the API shows. Empty if the marker is not there."""
+    """The marker's arguments, which only the API shows. Empty if the marker is not there."""
     name = marker.name_for(queue)
     found = await gateway.ask(lambda api: api.exchange(gateway.vhost, name), patience)
     return found if isinstance(found, Unknown) else found.arguments if found else {}
@@ -51,7 +51,7 @@ async def remove_marker(link: Link, marker: Marker, queue: str) -> None:
 
 
 async def markers_of(gateway: Gateway, queue: str) -> list[Marker] | Unknown:
-    """The markers that go with a queue. An exchange that has its name may be an application's."""
+    """A queue's markers, except CLOSED: an exchange with that name may be an application's."""
     found: list[Marker] = []
     for marker in (each for each in Marker if each is not Marker.CLOSED):
         if isinstance(is_there := await has_marker(gateway, marker, queue), Unknown):
@@ -61,7 +61,7 @@ async def markers_of(gateway: Gateway, queue: str) -> list[Marker] | Unknown:
 
 
 async def read_mark(gateway: Gateway, queue: str) -> LimitMark | None:
-    """None if there is no mark, or it cannot be seen: a reserve of returns covers that."""
+    """The NEAR_LIMIT mark. None if absent or unreadable, which `returns.reserve` allows for."""
     if await has_marker(gateway, Marker.NEAR_LIMIT, queue) is not True:
         return None
     notes = await _arguments_of(gateway, Marker.NEAR_LIMIT, queue)

@@ -1,4 +1,4 @@
-"""What the broker keeps of migrations: the markers that close NEW, and the lists of them."""
+"""Reading and writing the markers and bindings that record migrations: see `rabbit.migration`."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -33,7 +33,7 @@ class Records:
     retirements: list[Retirement]
     """Finished migrations, unless NEW has been deleted: OLD may then be in use again."""
     outdated: list[tuple[Route, End]]
-    """The bindings of 0.3.0 among those, which break an export of definitions."""
+    """The bindings that are still in 0.3.0's form, which breaks an export of definitions."""
 
 
 async def read_records(api: Management, vhost: str) -> Records:
@@ -54,7 +54,7 @@ async def read_records(api: Management, vhost: str) -> Records:
         if await api.own_counts(vhost, each.new) or await api.has_exchange(vhost, each.new)
     ]
     to_markers = [(route, end) for route, end in entries if end.name != REGISTRY]
-    # Federation binds its own exchanges to the registry, which are not for us to touch.
+    # Federation binds its own exchanges to the registry. Leave those bindings alone.
     outdated = [each for each in to_markers if "x-bound-from" not in each[0].arguments] + retired
     return Records(unfinished, retirements, outdated)
 
@@ -64,7 +64,7 @@ async def _is_closed(api: Management, vhost: str, name: str) -> bool:
 
 
 async def read_note(api: Management, vhost: str, queue: str) -> str | None:
-    """What the queue's marker notes. None unless a migration has closed it."""
+    """The note in the queue's CLOSED marker. None unless a migration has closed the queue."""
     found = await api.exchange(vhost, Marker.CLOSED.name_for(queue))
     return found.arguments.get(MARK) if found else None
 
@@ -76,7 +76,7 @@ def _retirement(route: Route, end: End) -> Retirement:
 
 
 async def convert(gateway: Gateway, api: Management, outdated: list[tuple[Route, End]]) -> None:
-    """Write each again in today's form. What this user may not convert is left for another."""
+    """Rewrite 0.3.0's bindings in the current form. Any that fail are left for a later run."""
     for route, end in outdated:
         with suppress(SacctlError):
             if route.source == RETIRED:
@@ -88,8 +88,10 @@ async def convert(gateway: Gateway, api: Management, outdated: list[tuple[Route,
 
 
 async def close(gateway: Gateway, old: str, new: Target, note: str) -> None:
-    """The first queue's marker is set first and removed last, so it alone decides whether there
-    is a migration."""
+    """Close NEW to workers, and enter the migration in the registry.
+
+    The first queue's marker is set first and removed last, so it alone shows a migration.
+    """
     async with gateway.channel() as channel:
         for name in map(Marker.CLOSED.name_for, new.queues):
             await channel.declare_exchange(
@@ -104,10 +106,10 @@ async def flag(gateway: Gateway, old: str, new: Target, *flags: str) -> None:
 
 
 async def open_up(gateway: Gateway, new: Target) -> None:
-    async with _registry(gateway):  # A marker of 0.3.0 takes its entries along.
+    async with _registry(gateway):  # Deleting a marker of 0.3.0 deletes its registry entries too.
         for queue in reversed(new.queues):
             await remove_marker(gateway.link, Marker.CLOSED, queue)
-    with suppress(SacctlError):  # Entries without their marker count for nothing.
+    with suppress(SacctlError):  # Leftover entries are ignored once their marker is gone.
         await clear_entries(gateway, new.name)
 
 
@@ -162,13 +164,13 @@ async def _enter(channel: Channel, old: str, arguments: dict[str, object]) -> No
 
 @asynccontextmanager
 async def _registry(gateway: Gateway, patience: float = inf) -> AsyncIterator[Channel]:
-    """Lock the registry, which goes with its last entry: see `breaks_on_late_bindings`."""
+    """Lock the registry, since it auto-deletes when empty: see `breaks_on_late_bindings`."""
     if not await acquire(gateway, REGISTRY_LOCK, patience):
         raise AnswerIsNo("another `sacctl migrate` is at work")
     try:
         async with gateway.channel() as channel:
             yield channel
     finally:
-        with suppress(SacctlError):  # It also goes with the connection.
+        with suppress(SacctlError):  # If this fails, the lock ends with the connection.
             async with gateway.channel() as channel:
                 await channel.delete_queue(REGISTRY_LOCK)

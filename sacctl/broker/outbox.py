@@ -17,7 +17,10 @@ COPY_TIMEOUT = 30.0
 
 
 class Confirms:
-    """Messages are numbered from 1 as sent. A position is the user's own number for one."""
+    """Tracks the broker's answers to a channel's publishes.
+
+    A message's number counts from 1, as in AMQP. Its position is the caller's, such as a line.
+    """
 
     def __init__(self) -> None:
         self.confirmed = 0
@@ -43,7 +46,7 @@ class Confirms:
         self._pending.append(position)
 
     def answer(self, number: int, and_earlier: bool, taken: bool) -> None:
-        """The first verdict stands: a returned message is acked afterwards, yet went nowhere."""
+        """Keep the first verdict, because the broker also acks a message that it has returned."""
         verdicts = self._verdicts
         for each in range(self.confirmed + 1 if and_earlier else number, number + 1):
             if each > self.confirmed:
@@ -54,12 +57,12 @@ class Confirms:
             self.reach = self._pending.popleft()
 
     def returned(self, position: int | None) -> None:
-        """Mark a message as unroutable: the oldest open one, if its position is not known."""
+        """Mark a message as unroutable: the oldest pending one, if its position is not known."""
         index = 0 if position is None else self._pending.index(position)
         self._verdicts[self.confirmed + 1 + index] = False
 
     def positions(self, verdict: bool | None) -> list[int]:
-        """The positions past `reach` that are taken (True), refused (False) or open (None)."""
+        """Positions past `reach` that are confirmed (True), refused (False) or in doubt (None)."""
         numbered = enumerate(self._pending, self.confirmed + 1)
         return [position for number, position in numbered if self._verdicts.get(number) is verdict]
 

@@ -79,9 +79,10 @@ def decode(wire: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def for_parking(wire: bytes, notes: dict[str, Any], room: int) -> bytes:
-    """The same properties with notes added, less what would expire, lose or misdirect the copy.
+    """The properties of a parked copy, which is persistent and has the `notes` as headers.
 
-    Each note is a header. Those that do not fit in `room` bytes are left out, later ones first.
+    `expiration`, `user_id` and `CC` become notes too, as they could expire the copy, have it
+    refused or misroute it. Notes that do not fit in `room` bytes are left out, later ones first.
     """
     fields, headers = _split(wire)
     added = {_note("cc"): headers.pop(b"CC")} if b"CC" in headers else {}
@@ -124,7 +125,7 @@ def as_before_parking(wire: bytes, user: str | None) -> bytes:
 
 
 def for_resending(wire: bytes, user: str | None, without: Collection[str] = ()) -> bytes:
-    """The properties less the return counts, and less the headers in `without`.
+    """The properties without the return counts and the headers that `without` names.
 
     Another user's id, which the broker would refuse, moves to a header.
     """
@@ -138,7 +139,7 @@ def for_resending(wire: bytes, user: str | None, without: Collection[str] = ()) 
 def as_before_dying(wire: bytes, user: str | None, notes: Collection[str] = ()) -> bytes:
     """Strip the death headers, or RabbitMQ could take the next death for a cycle, and drop it.
 
-    `notes` are a framework's headers about the failure, which would hide the next one's origin.
+    `notes` are a framework's failure headers. They go too, or they would mask the next failure.
     """
     return for_resending(wire, user, (*_DEATH_HEADERS, *notes))
 

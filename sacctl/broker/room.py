@@ -16,7 +16,7 @@ _SETTINGS_LIFETIME = 5.0
 
 
 class Room:
-    """Unacked messages count too: a limit leaves them out only until they are given back."""
+    """We count unacked messages too. A length limit ignores them, but only until they return."""
 
     def __init__(self, gateway: Gateway, queue: str) -> None:
         self._gateway, self._queue = gateway, queue
@@ -44,7 +44,7 @@ class Room:
         return bool(limits) or not queue.policy_is_known
 
     async def require_known(self, *advice: str) -> None:
-        """Where several policies may match, only the queue's next report shows which does."""
+        """Wait until the policy is known. If several may match, that takes the next statistics."""
         async for _ in polling(TAG_LAG, 1):
             if (await self.behaviour()).queue.policy_is_known:
                 return
@@ -56,7 +56,7 @@ class Room:
         )
 
     async def take(self, size: int) -> None:
-        """Raises unless that many bytes fit. All earlier messages must have been confirmed."""
+        """Count in a message of this size, or raise. All earlier ones must have been confirmed."""
         behaviour = await self.behaviour()
         visible = replace(behaviour, queue=replace(behaviour.queue, policy_is_known=True))
         if visible.drops_head is True:
@@ -71,7 +71,7 @@ class Room:
         self._sent, self._sent_bytes = self._sent + 1, self._sent_bytes + size
 
     def _contents(self, live: Counts, size: int) -> tuple[int | None, int | None]:
-        """At most how many messages the queue has, and how many bytes with the next one."""
+        """Upper bounds for the queue's length now, and for its bytes with the next message."""
         if (measured := self._measured) is None or measured.unacked is None:
             return None, None
         count = max(measured.listed + self._sent, live.ready + measured.unacked)

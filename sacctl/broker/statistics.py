@@ -1,4 +1,4 @@
-"""The management API's JSON, as values. Any field may be absent, empty or "undefined"."""
+"""Parsing the management API's JSON. Any field may be absent, empty or "undefined"."""
 
 import re
 from functools import lru_cache
@@ -62,7 +62,8 @@ def parse_statistics(body: dict[str, Any]) -> Statistics:
     unacked = _number(body, "messages_unacknowledged")
     publishes, acks = _series(traffic, "publish"), _series(traffic, "ack")
     revisions = _series(body, "reductions")
-    # Where it gives a history, the API rounds time up for the counts and down for `reductions`.
+    # With a history, the API rounds time up for the counts and down for `reductions`, so the two
+    # can come from different reports.
     is_in_step = "messages_ready" in body and not revisions.samples
     return Statistics(
         queue=queue,
@@ -181,5 +182,5 @@ def _series(body: dict[str, Any], key: str) -> Series:
 
 @lru_cache(maxsize=4096)
 def _sample(milliseconds: int, value: int) -> tuple[float, int]:
-    """Queues that stand still have mostly the same samples, and sharing them saves memory."""
+    """Idle queues have mostly the same samples, and sharing them saves memory."""
     return milliseconds / 1000, value

@@ -1,4 +1,8 @@
-"""Taking a queue's messages, so that those which are not acked go back in their order."""
+"""Consuming a queue so that the messages which we do not ack go back in their order.
+
+`Source` reads a backlog for a command. `go_round` restores the order of a quorum queue's returned
+messages, as `rabbit.returns` explains.
+"""
 
 import asyncio
 from collections import deque
@@ -18,12 +22,12 @@ from sacctl.rabbit.returns import LARGEST_PREFETCH, Circuit, Lap
 
 _MOST_BUFFERED_BYTES = 4 * 2**20
 _MESSAGE_OVERHEAD = 2000
-"""Roughly what a message's decoded properties take, so that tiny ones count too."""
+"""Roughly the bytes that a decoded message takes beyond its content, so tiny ones count too."""
 _PATIENCE_IN_LINE, _PATIENCE_WITH_ROLE = 0.5, 2.0
-"""A new subscription may be behind a standby, and then gets nothing."""
+"""The first wait is short, because a new subscription that is behind a standby gets nothing."""
 _STANDBY_PAUSE = 0.2
 _WIDE_WINDOW = 10_000
-"""How many messages can be skipped. It also covers whatever an earlier run has returned."""
+"""This prefetch caps how many messages can be skipped. It also covers an earlier run's returns."""
 _NARROW_WINDOW = 500
 _DELIVERY_PATIENCE, _MOST_SILENCES = 3.0, 6
 _ACK_FLUSH_PAUSE = 0.25
@@ -97,16 +101,16 @@ async def go_round(
     on_longer: Callable[[int], None] | None = None,
     may_stay: bool = False,
 ) -> list[Delivery] | None:
-    """Return and retake messages until the list's end is held, and then close `channel`.
+    """Rotate the list of returned messages until we have its end, and then close `channel`.
 
-    `channel` must hold the circuit's messages at the start. If nacks show that those are the whole
-    list, and it `may_stay`, it stays open, and their new deliveries are returned.
+    At the start, the circuit's messages must be unacked on `channel`. With `may_stay`, if nacks
+    show that they are the whole list, the channel stays open and we return their new deliveries.
 
     `on_step` gets the start time of each step that the queue has committed. `on_longer` gets the
-    list's length if that is more than was held, and standbys then have a moment to act on it.
+    list's length if that is more than we had unacked, and standbys then have a moment to act on it.
 
-    New subscriptions get `tag`, and no `x-priority`: on 4.3, a consumer that closes
-    while it is being pre-empted stays in line as a ghost, and wedges the queue.
+    New subscriptions get `tag`, and no `x-priority`: on 4.3, a consumer that closes while it is
+    being pre-empted stays registered, and blocks the queue.
     """
     link, lap, unacked = channel.link, Lap(circuit.unacked), deque(circuit.unacked)
     patience = _PATIENCE_WITH_ROLE if circuit.by_nack else _PATIENCE_IN_LINE
@@ -143,7 +147,7 @@ async def go_round(
 
 
 async def let_standbys_move(link: Link) -> None:
-    """Keep the role while the standbys act on a notice, by leaving the line or rejoining it."""
+    """Stay active for a moment, so that standbys can unsubscribe or resubscribe after a notice."""
     await asyncio.sleep(_STANDBY_PAUSE + 8 * link.round_trip)
 
 
@@ -172,6 +176,8 @@ class Backlog:
 
 
 class Source:
+    """A command's subscription, which reads a backlog in order and acks what has been moved."""
+
     def __init__(self, channel: Channel, backlog: Backlog, window: int) -> None:
         self.window, self.seen, self.acked = window, 0, 0
         self._channel, self._backlog = channel, backlog
@@ -189,7 +195,7 @@ class Source:
         self._is_subscribed = True
 
     async def next(self) -> Delivery | None:
-        """Stop after as many as were there at the start, as moved ones may come straight back."""
+        """The next message. Stop at the initial count, as moved messages may come straight back."""
         if self.seen == self._backlog.waiting:
             return None
         name, was_empty = self._backlog.name, False
@@ -209,7 +215,7 @@ class Source:
         raise CannotTell(f"'{name}' has stopped delivering", "See `sacctl status`, and try again.")
 
     def ack(self, tags: list[int]) -> None:
-        """Under a delivery limit, hold the last acks back: each would fetch a newer message."""
+        """Under a delivery limit, delay the last acks, as each would fetch a newer message."""
         self._unsent_acks += tags
         count = len(self._unsent_acks)
         if self._backlog.counts_returns and self._is_subscribed:
@@ -223,14 +229,14 @@ class Source:
         channel.link.request_timeout = None  # Each answer queues behind the deliveries in flight.
         self._intake.discard_rest()
         has_all = self.acked + len(self._unsent_acks) == self._backlog.waiting
-        # A cancel lets a SAC queue's standby overtake what we hold.
+        # A cancel lets a SAC queue's standby overtake our unacked messages.
         may_cancel = has_all or not queue.is_sac
         if may_cancel:
             channel.cancel(VISITOR_TAG)
             await channel.counts(queue.name)
         self._is_subscribed = False
         self.ack([])
-        if may_cancel:  # A second subscription would be given messages.
+        if may_cancel:  # `confirm_acks` would subscribe, and could now be given messages.
             await channel.counts(queue.name)
             await asyncio.sleep(_ACK_FLUSH_PAUSE * self._backlog.behaviour.may_be_quorum)
             await channel.counts(queue.name)
@@ -249,7 +255,7 @@ async def subscribe_as_visitor(
 
 
 async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:
-    """A quorum queue's channel drops the acks that it has not passed on when it closes."""
+    """Wait until the queue has our acks. On close, a channel drops those it has not passed on."""
     await channel.counts(queue.name)
     if queue.type != "classic":
         async with channel.link.borrowed() as behind:

@@ -1,6 +1,6 @@
 """pika on an asyncio transport. Everything that touches pika's private parts is in this file.
 
-pika runs the handshake, the heartbeats and every request. Messages go around it: it drops
+pika runs the handshake, the heartbeats and every request. Messages bypass it, as it drops
 deeply nested headers, caps bodies below what a broker accepts, and cancels before it closes.
 """
 
@@ -123,7 +123,7 @@ class Wire(asyncio.Protocol):
         self._unread = data[start:]
         if self._arriving:
             self.partial_reads += 1
-        # A close or a cancel goes first, so that no delivery read with it is ever started.
+        # Handle a close or a cancel first, so that no delivery from the same read is started.
         if others:
             self.connection._on_data_available(b"".join(others))
         for channel, deliveries in arrived.items():

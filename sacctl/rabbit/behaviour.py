@@ -1,4 +1,4 @@
-"""What one queue does on one version of RabbitMQ, as far as that is known."""
+"""How a queue behaves on each version of RabbitMQ, and which policies apply to it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -21,11 +21,11 @@ DEFAULT_CONSUMER_TIMEOUT = 1800.0
 SPLIT_HORIZON = 30.0
 """A cluster keeps a silent node's consumers for 45 s at least, at the default `net_ticktime`."""
 _UNCONFIRMED_ACKS = 16
-"""A channel holds back its acks to a quorum queue beyond 32 in flight, and drops them on close."""
+"""With over 32 commands in flight to a quorum queue, a channel buffers acks. A close drops them."""
 _MOST_ORDERED_NACKS = 32
 """3.x keeps the messages of one nack in a map, which is in order only while it is this small."""
 _USUAL_PRIORITY = 4
-"""What a quorum queue takes for a message that has none."""
+"""The priority that a quorum queue assumes for a message that has none."""
 _ONLY_CLASSIC = "x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"
 UNKNOWN: Final = Unknown(CannotTell("the queue's policy cannot be read"))
 Listed = list[dict[str, Any]]
@@ -41,10 +41,10 @@ _NOT_FOR_CLASSIC_SINCE_3_12_7 = {"max-in-memory-length", "max-in-memory-bytes", 
 
 
 def breaks_on_late_bindings(version: Version) -> bool:
-    """Whether a binding that arrives just after its exchange has gone can do lasting harm.
+    """Whether a binding that arrives just after its exchange was deleted can do lasting harm.
 
     On 4.3.6 it leaves an entry in Khepri that no client can remove, and with which no node boots.
-    Before 4.3 the entry goes with the binding.
+    Before 4.3, removing the binding removes the entry.
     """
     return version >= (4, 3)
 
@@ -89,7 +89,7 @@ class Behaviour:
 
     @property
     def leaves_ghosts(self) -> bool:
-        """Whether a consumer that is pre-empted, and goes with a message unacked, stays in line."""
+        """Whether a pre-empted consumer stays registered if it closes with a message unacked."""
         return self.has_priorities and self.version >= (4, 3)
 
     @property
@@ -108,7 +108,7 @@ class Behaviour:
 
     @property
     def delays_returns(self) -> bool:
-        """Whether a returned message waits while later ones go on. It does only with a delay."""
+        """Whether delayed retry makes a returned message wait while later ones are delivered."""
         is_on = self.setting("delayed-retry-type") not in (None, "disabled")
         return is_on and (bool(self.setting("delayed-retry-min")) or not self.queue.policy_is_known)
 
@@ -230,7 +230,7 @@ class Behaviour:
         return self.may_be_quorum and not 0 < prefetch <= _UNCONFIRMED_ACKS
 
     def lease_term(self, heartbeat: int) -> float:
-        """The lease's length: shorter than any time after which the broker replaces a consumer.
+        """How long a worker may trust that it is active: less than the broker takes to replace it.
 
         RabbitMQ drops a silent client after two to three heartbeats. A quorum queue also gives up a
         consumer whose node it has lost, after its disconnected timeout.
@@ -242,7 +242,7 @@ class Behaviour:
 
 
 class _Undecided(Exception):
-    pass
+    """We cannot work out which policy the broker picks."""
 
 
 def with_policies(
@@ -253,8 +253,8 @@ def with_policies(
 ) -> Queue:
     """Find which of a vhost's policies apply to a queue, by the rules of `rabbit_policy.erl`.
 
-    The API's `lists` are current, while the statistics give `names` late or never. Both are
-    pairs: the policy, and then the operator policy.
+    `lists` has the current policies. `names` has those that the queue's statistics report, which
+    lag, and so only decide unclear cases. Each is a pair: the policy, then the operator policy.
     """
     found, is_known = [], lists[1] is not None or (names is not None and names[1] is None)
     for index, listed in enumerate(lists):

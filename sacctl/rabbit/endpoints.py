@@ -1,4 +1,4 @@
-"""Where the broker is and who we are to it, from flags, variables and a profile."""
+"""The broker's addresses and our login, resolved from flags, variables and a profile."""
 
 import re
 from collections.abc import Callable
@@ -144,7 +144,7 @@ class Node:
     port: int
     tls: bool
     login: Login | None
-    """None on AMQP means EXTERNAL. On the API it means that we have nothing to send."""
+    """None means the EXTERNAL login on AMQP, and that we have no credentials on the API."""
     path: str = "/api"
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""What a message says: its unpacked body, and a field by its name for `--key` and `--seq`."""
+"""Decompressing a message's body, and looking up its fields by name for `--key` and `--seq`."""
 
 import json
 import zlib
@@ -15,7 +15,7 @@ import msgspec
 # Bodies are read on a worker's event loop. These keep any one of them to a fraction of a second.
 LARGEST_PLAIN, LARGEST_PACKED, LARGEST_UNPACKED = 32 << 20, 4 << 20, 16 << 20
 LARGEST_BUILT = 1 << 20
-"""Building values costs up to a hundred times what it costs to skip them."""
+"""The most JSON that we turn into objects, which is up to 100 times slower than skipping it."""
 _MOST_PARTS, _MOST_ITEMS = 256, 16
 _SMALL_BODY, _SNIFF_BYTES = 2048, 65536
 GZIP_START = b"\x1f\x8b"
@@ -40,7 +40,7 @@ def unpacked(body: bytes, content_encoding: str | None) -> bytes:
     for window in _WINDOWS:
         plain, rest = bytearray(), body
         with suppress(zlib.error):
-            for _ in range(_MOST_PARTS):  # gzip may have several.
+            for _ in range(_MOST_PARTS):  # A gzip file may have several members.
                 unpacker = zlib.decompressobj(window)
                 plain += unpacker.decompress(rest, LARGEST_UNPACKED + 1 - len(plain))
                 if len(plain) > LARGEST_UNPACKED:
@@ -61,7 +61,7 @@ def looks_like_json(body: bytes, content_encoding: str | None) -> bool:
             start = unpacker.decompress(start, _SNIFF_BYTES)
             is_whole = unpacker.eof and not unpacker.unused_data
             break
-    # Python's publishers write NaN. A service had better refuse that than ignore the body.
+    # Python publishers write NaN. Count it as JSON: a service had better reject than ignore it.
     start = start.removeprefix(BOM_UTF8).replace(b"NaN", b"0").replace(b"Infinity", b"0")
     try:
         msgspec.json.decode(start if is_whole else start.rstrip(b"+-.eE"), type=msgspec.Raw)
@@ -71,7 +71,7 @@ def looks_like_json(body: bytes, content_encoding: str | None) -> bool:
 
 
 def document_in(body: bytes | str, content_encoding: str | None, *names: str) -> Any:
-    """The body's JSON. Of a large one, all but the fields with these names may be left out."""
+    """Decode the body as JSON. For a large body, the result may have only the named fields."""
     plain = body if isinstance(body, bytes) else body.encode()
     try:
         return _fields_in(plain, names)
@@ -88,7 +88,7 @@ def document_in(body: bytes | str, content_encoding: str | None, *names: str) ->
         cause += f", or has over {LARGEST_BUILT >> 20} MB and is not strict JSON"
     else:
         with suppress(ValueError, RecursionError):
-            return json.loads(plain)  # Unlike msgspec, it takes NaN and half a character.
+            return json.loads(plain)  # Unlike msgspec, it accepts NaN and lone surrogates.
     coding = f" (its content_encoding is {content_encoding})" if content_encoding else ""
     raise Unreadable(cause + coding)
 
@@ -110,7 +110,7 @@ def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
 
 @cache
 def _shape(names: frozenset[str | None]) -> Any:
-    """A type that has msgspec skip whatever these dotted paths do not lead to.
+    """A type with which msgspec decodes only these dotted paths, and skips everything else.
 
     None is a path that has reached its end. As in `field_of`, any dot may be part of a name.
     """
@@ -128,7 +128,7 @@ def _shape(names: frozenset[str | None]) -> Any:
         return msgspec.Raw
     slots = [(f"_{index}", _shape(frozenset(items[index])), None) for index in range(length)]
     fields = {part: _shape(frozenset(rest)) for part, rest in rests.items()}
-    msgspec.json.encode(list(fields))  # It matches a non-ASCII name only once it has encoded it.
+    msgspec.json.encode(list(fields))  # msgspec matches a non-ASCII name only after encoding it.
     an_array: Any = msgspec.defstruct("Array", slots, array_like=True)
     an_object: Any = TypedDict("Object", fields, total=False)  # type: ignore[misc]
     return an_object | an_array | str | float | bool | None
@@ -236,7 +236,7 @@ def _as_text(value: Any) -> str | None:
         text = value if isinstance(value, str) else _compact(value)
     except (RecursionError, ValueError):
         return None
-    return text.encode(errors="backslashreplace").decode()  # JSON can hold half of a character.
+    return text.encode(errors="backslashreplace").decode()  # JSON can have a lone surrogate.
 
 
 def _compact(value: Any) -> str:

@@ -100,7 +100,7 @@ def restart_queue(queue: Queue) -> str:
 
 
 def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
-    """Only one policy applies to a queue, so the new one outranks and repeats the present one."""
+    """Only one policy applies to a queue, so the new one copies the present one and outranks it."""
     queue, present = behaviour.queue, behaviour.queue.policy
     if not queue.policy_is_known:
         return advice(f"change {setting} in the queue's policy, which could not be read")
@@ -110,7 +110,7 @@ def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
         for key, each in definition.items()
         if each is not None and not behaviour.refuses_in_policy(key)
     }
-    # A policy cannot be empty. This is a setting that every queue takes, at the value it has.
+    # A policy cannot be empty, so fall back on the current `overflow`, which every queue accepts.
     definition = definition or {"overflow": behaviour.setting("overflow") or "drop-head"}
     name, priority = f"sacctl-{queue.name}", LEAST_PRIORITY
     if present:

@@ -1,4 +1,4 @@
-"""Findings about a queue's settings: those that lose or reorder messages."""
+"""Queue settings that can lose or reorder messages: their findings, fixes and refusals."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -93,7 +93,7 @@ def at_limit(behaviour: Behaviour, limit: int) -> str:
 
 
 def way_past_limit(behaviour: Behaviour) -> str:
-    """The fix for a queue that workers keep off. A migration drains it on the returns left."""
+    """The fix when workers avoid a queue near its limit. A migration uses the remaining returns."""
     queue, fix = behaviour.queue, lift_delivery_limit(behaviour)
     if queue.group or not isinstance(fix, NewQueueFix):
         return fix

@@ -1,13 +1,13 @@
 """What `QUEUE.held` contains, in format 1: which of its copies count, and whether some are missing.
 
-A worker moves messages aside in three steps. It publishes their copies, then a commit that counts
-them, and only when it has been delivered both does it ack the originals. So a copy that no commit
-counts still has its original, and is void. So is anything that a replaced worker sends late.
+A worker moves messages there in three steps. It publishes their copies, then publishes a commit
+that covers them, and acks the originals only once it has consumed both back. A copy that no commit
+covers is void, since its original still exists. So is anything that a replaced worker sends late.
 
-A finished copy leaves no trace, so a missing one alone proves nothing. The copies therefore stand
-between two records: an anchor that is older than all of them, and a commit that is newer. A purge
-or a limit takes the oldest messages first, and so the anchor. A TTL takes those that came after it
-was set, and so the commit.
+A handled copy is acked and leaves no trace, so a missing copy does not prove a loss. To detect one,
+we keep two records: an anchor that is older than all copies, and a commit that is newer. A purge or
+a length limit removes the oldest messages first, which includes the anchor. A TTL removes those
+published after it was set, which includes the commit.
 """
 
 from collections import Counter
@@ -38,13 +38,13 @@ _LOSING = "delivery-limit", "delayed-retry", "message-ttl", "queue-expires", "le
 @dataclass(slots=True)
 class Copy:
     series: str
-    """Names one worker's unbroken run of copies. A failed write begins a new series."""
+    """Identifies one worker's unbroken run of copies. A failed write begins a new series."""
     position: int
     """Positions keep rising from one series to the next, and order a key's messages."""
     message: Delivery
     """Its `key` is set, and `received` is when the original came from the main queue."""
     key_fields: tuple[str, ...] | None = None
-    """The `--key` that it was held under. None if only the message itself can show its key."""
+    """The `--key` that it was held under. None if the key has to be read from the message again."""
 
     @property
     def author(self) -> str:
@@ -59,7 +59,7 @@ class Commit(msgspec.Struct, tag="commit"):
     upto: dict[str, int]
     """For each series, the last position that counts."""
     anchors_after: int | None = None
-    """Set on an anchor, which counts nothing: the last position that was written before it."""
+    """Set only on an anchor, which covers no copies: the last position written before it."""
     anchor: str | None = None
     messages: int = 0
     keys: dict[str, tuple[int, int]] | None = None
@@ -78,12 +78,12 @@ class Commit(msgspec.Struct, tag="commit"):
 
 
 class Probe(msgspec.Struct, tag="probe"):
-    """A reader that gets its own probe, not redelivered, has the role and all earlier messages."""
+    """A reader that gets its own probe, not redelivered, is active and has all earlier messages."""
 
     author: str
     serial: int
     has_messages: bool = False
-    """Whether the author has live messages. An idle reader of `QUEUE.held` then gives way."""
+    """Whether the author has work waiting. An idle consumer of `QUEUE.held` then gives way."""
 
 
 @dataclass(slots=True)
@@ -104,7 +104,7 @@ class Sorted:
     anchors: list[tuple[int, Commit]] = field(default_factory=list)
     commits: list[tuple[int, Commit]] = field(default_factory=list)
     counted: list[tuple[int, Copy]] = field(default_factory=list)
-    """In order."""
+    """The copies that count, ordered by position."""
     uncounted: list[Arrival] = field(default_factory=list)
     loss: Loss | None = None
 
@@ -136,7 +136,8 @@ def _loss(found: Sorted) -> Loss | None:
     known = Counter({key: count for commit in commits for key, count in commit.lost.items()})
     anchors = {None, *(anchor.name for _, anchor in found.anchors)}
     if any(commit.anchor in anchors for commit in commits):
-        # All must agree. A late commit can list copies that were void, and 0.3.0's lists none.
+        # A copy is lost only if every commit misses it: a late commit can list void copies, and a
+        # commit of 0.3.0 lists none.
         known += reduce(and_, (_missing(each, copies, is_anchored=True) for each in commits))
     elif commits[-1].keys is None and commits[-1].messages > len(copies):
         return Loss(None, commits[-1].messages - len(copies) + known.total())
@@ -146,7 +147,11 @@ def _loss(found: Sorted) -> Loss | None:
 
 
 def _missing(commit: Commit, copies: list[Copy], is_anchored: bool) -> Counter[str]:
-    """With the anchor there, a key's first copies may have finished, but not later ones alone."""
+    """How many of each key's copies are missing, of those that the commit lists.
+
+    Keys are handled in order. So while the anchor is there, a key whose first copy is gone may just
+    have made progress, and is left out.
+    """
     present = Counter(copy.message.key for copy in copies)
     places = {(copy.message.key, copy.position) for copy in copies if commit.counts(copy)}
     listed = (commit.keys or {}).items()
@@ -170,7 +175,7 @@ def losing_settings(held: Behaviour, main: Behaviour) -> list[Finding]:
 
 
 def most_telling(keys: list[HeldKey]) -> list[HeldKey]:
-    """For each cause the key with the most messages, and otherwise the oldest. Oldest first."""
+    """The keys to show, oldest first: the largest for each cause, filled up with the oldest."""
     largest = {each.cause: each for each in sorted(keys, key=lambda k: (k.messages, k.age))}
     ranked = sorted(keys, key=lambda each: (largest[each.cause] is not each, -each.age))
     return sorted(ranked[:MOST_KEYS_SHOWN], key=lambda each: -each.age)

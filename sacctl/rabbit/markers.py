@@ -1,7 +1,7 @@
 """Every marker that sacctl sets on a queue.
 
 A marker is an internal exchange with no bindings. It outlasts workers and nodes, no policy expires
-it, and an export of definitions leaves it out whole. Looking for one publishes nothing.
+it, and an export of definitions leaves it out. Checking for one needs no publish.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Messages on their way in and out, where they have died, and the numbered test sequence."""
+"""Incoming and outgoing messages, their dead-letter history, and the numbered test sequence."""
 
 import hashlib
 import secrets
@@ -56,8 +56,8 @@ class RoutedDeath(Death):
 def all_deaths(headers: dict[str, Any]) -> list[RoutedDeath] | None:
     """The last death, and then the others in no order. None if the record cannot be trusted.
 
-    Every version puts the last in front. 3.10 turns the rest round at each death, and an entry's
-    time is that of the first such death, so neither tells more.
+    Every version puts the last death first. The rest cannot be ordered: 3.10 reverses them at each
+    death, and an entry's time is that of the first death of its kind.
     """
     listed = headers.get("x-death", [])
     if isinstance(listed, str):
@@ -67,7 +67,7 @@ def all_deaths(headers: dict[str, Any]) -> list[RoutedDeath] | None:
     deaths = [death for death in map(_routed_death, listed) if death]
     if len(deaths) < len(listed):
         return None
-    # 3.13 sorts by the millisecond, and an older broker passes this header on unchanged.
+    # They can disagree: 3.13 sorts by the millisecond, and older brokers leave this header stale.
     if deaths and headers.get("x-last-death-queue", deaths[0].queue) != deaths[0].queue:
         return None
     return deaths
@@ -83,7 +83,7 @@ def _routed_death(entry: Any) -> RoutedDeath | None:
 
 
 def short_text(value: Any) -> str | None:
-    """A header's value, sent as text or as bytes, if AMQP could take it for a name or a key."""
+    """A header's text or bytes as a string. None unless it fits an AMQP name or routing key."""
     try:
         if isinstance(value, dict) and isinstance(value.get("base64"), str):
             value = b64decode(value["base64"], validate=True).decode()
@@ -112,7 +112,7 @@ class Delivery:
     is_held: bool = field(default=False, compare=False)
     """Whether the message has come from `QUEUE.held`."""
     receipt: str | None = field(default=None, compare=False)
-    """What names the delivery of a held message's original, among all deliveries anywhere."""
+    """For a held message, a globally unique id of the delivery of its original."""
     _digest: str | None = field(default=None, init=False, repr=False, compare=False)
 
     @property

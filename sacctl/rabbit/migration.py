@@ -25,7 +25,7 @@ from sacctl.rabbit.routing import Route
 REGISTRY = "sacctl.migrations"
 """An exchange that is bound to itself for each unfinished migration, so that those can be listed.
 
-An entry counts only while NEW has its marker. 0.3.0 bound the marker itself, which broke exports.
+An entry counts only while NEW has its marker. An entry of 0.3.0 is a binding to that marker.
 """
 MARK = "x-sacctl-migration"
 """The argument of `Marker.CLOSED`, with all that is needed to resume the migration."""
@@ -34,10 +34,10 @@ ABORTING, COPIES = "aborting", "copies"
 MIGRATED = "sacctl.migrated"
 """An exchange that is bound to each OLD whose migration is done, with NEW as the key.
 
-That binding goes with OLD. The exchange stays: see `breaks_on_late_bindings`.
+Deleting OLD deletes its binding. The exchange is never deleted: see `breaks_on_late_bindings`.
 """
 RETIRED = "sacctl.retired"
-"""What 0.3.0 had in its place. It is internal, so that its bindings break an export."""
+"""0.3.0's form of `MIGRATED`. Its bindings break an export, which omits internal exchanges."""
 _HELPER_PREFIX = "sacctl.migrate."
 SWITCHABLE = "direct", "fanout", "topic", "headers"
 """Other exchange types choose among their bindings, so one more would change the routing."""
@@ -105,7 +105,10 @@ class Routes:
 
     @property
     def have_switched(self) -> bool:
-        """The switch is bound only after it leads to OLD, and NEW only after that has ended."""
+        """Whether traffic has moved to NEW.
+
+        The switch gets bindings only once it leads to OLD, and NEW only once it no longer does.
+        """
         return not self.switch_leads_to_old and bool(self.new or self.switch)
 
     @property

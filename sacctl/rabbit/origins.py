@@ -23,7 +23,7 @@ class Origin:
     queue: str | None
     reason: str | None
     routing_key: str | None
-    """The key that it is to have when it goes back."""
+    """The routing key to replay the message with."""
     exchange: str | None = None
     """Set in place of `queue` where only the exchange and the key were recorded."""
     is_wrapped: bool = False
@@ -31,11 +31,11 @@ class Origin:
     rejected_before: RoutedDeath | None = None
     """After an expiry, the one other queue that had rejected it, as in a retry loop."""
     candidates: frozenset[str] = frozenset()
-    """Where the queue is not known, those that any of its records names."""
+    """If the queue is not known, every queue that one of the message's records names."""
 
 
 def origin_of(message: Delivery) -> Origin | None:
-    """None unless all records agree, since nothing shows which of them was written last."""
+    """Where a message failed. None if its headers disagree, as we cannot tell which are newest."""
     if str(message.properties.get("type")).startswith(_WRAPPER_TYPES):
         return _easynetq(message.body)
     if (deaths := all_deaths(message.headers)) is None:
@@ -50,13 +50,13 @@ def origin_of(message: Delivery) -> Origin | None:
 
 
 def records_of(message: Delivery) -> tuple[list[Origin | None], list[Origin]]:
-    """Each framework's claim, which is None if it cannot be read, and each death, last first."""
+    """The origin by each framework's headers (None if unreadable) and by each death, last first."""
     deaths = all_deaths(message.headers) or []
     return list(_claims(message).values()), [_place_of(death) for death in deaths]
 
 
 def stale_headers(message: Delivery) -> frozenset[str]:
-    """The whole names of a framework's failure notes, which would obscure the next death."""
+    """The names of the frameworks' failure headers, which would mask the next failure's origin."""
     patterns = [_FRAMEWORKS[header][1] for header, claim in _claims(message).items() if claim]
     return frozenset(name for each in patterns for name in filter(each.fullmatch, message.headers))
 
@@ -94,7 +94,7 @@ def _claims(message: Delivery) -> dict[str, Origin | None]:
 
 
 def _named(message: Delivery, header: str, address: re.Pattern[str] | None = None) -> Origin | None:
-    """The key was not recorded, so it gets that of a message sent straight to the queue."""
+    """Read a header that names the queue. No routing key is recorded, so use the queue's name."""
     queue = short_text(message.headers[header])
     if queue and address:
         found = address.fullmatch(queue)
@@ -128,7 +128,7 @@ class _Wrapper(msgspec.Struct, rename="pascal"):
 
 
 def _easynetq(body: bytes) -> Origin:
-    """A wrapper that names no queue is still a wrapper. Its own deaths are not the message's."""
+    """Always gives a wrapped origin, even with no queue: `x-death` would describe the wrapper."""
     try:
         wrapper = msgspec.json.decode(body, type=_Wrapper)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

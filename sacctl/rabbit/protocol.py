@@ -42,7 +42,7 @@ class Identity(msgspec.Struct, frozen=True):
         return f"sacctl:{self.name}@{self.host}:{self.pid}:{self.id}"
 
     def tag(self, turn: int) -> str:
-        """A new tag for each subscription, so that a stale row cannot pass for a live one."""
+        """A new tag for each subscription, so that a stale one in the API is recognisable."""
         return f"{self.label}.{turn}"
 
     @property
@@ -66,7 +66,7 @@ class Ask(msgspec.Struct, tag="ask"):
 
 
 class StepAside(msgspec.Struct, tag="step-aside"):
-    """Finish the message in hand and rejoin at the back.
+    """Asks a worker to finish its current message, and resubscribe behind the standbys.
 
     It names subscriptions by tag, so a request that comes twice or late does nothing.
     """
@@ -85,7 +85,7 @@ class NoteParked(msgspec.Struct, tag="note-parked"):
     """A request that comes twice is noted once."""
     label: str
     record: Record
-    """Without the body, which not all who may read the control channel may see."""
+    """It has no body, since not every reader of the control channel may see messages."""
     body_digest: str
     held_key: str | None
 
@@ -102,32 +102,34 @@ def digest_of(body: bytes) -> str:
 
 
 class Hello(msgspec.Struct, tag="hello"):
-    """The sender has just opened its control channel, and has missed who is at work."""
+    """The sender has just opened its control channel, and needs to hear who is active."""
 
     newcomer: _WorkerId | None = None
-    """Who wants a `Present` for an answer."""
+    """The sender's id, if it wants a `Present` in reply."""
 
 
 class Present(msgspec.Struct, tag="present"):
-    """Tells a newcomer that its `Hello` has reached a worker, and not just a mailbox."""
+    """Tells a newcomer that its `Hello` has reached a live worker, not just a leftover queue."""
 
 
 class Working(msgspec.Struct, tag="working"):
+    """The sender is the active consumer of this queue, and may be handling messages."""
+
     queue: str
     tag: str
     worker: _WorkerId
     term: _Seconds
-    """How long after its last proof the sender may still be at work."""
+    """The sender's lease: how long it may go on after the broker last confirmed it as active."""
     round_trip: _Seconds
 
 
 class Stopped(msgspec.Struct, tag="stopped"):
-    """Nothing of this subscription runs any more."""
+    """No handler is running for this subscription any more."""
 
     queue: str
     tag: str
     other: Working | None = None
-    """A worker that may still be at work, in case a newcomer asked one that never began."""
+    """Another worker that may still be handling messages, in case the wrong one was asked."""
 
 
 class Takeover(msgspec.Struct, tag="takeover"):
@@ -138,7 +140,7 @@ class Takeover(msgspec.Struct, tag="takeover"):
 
 
 class Promoted(msgspec.Struct, tag="promoted"):
-    """A `Takeover` from a worker that does not know its predecessor. Any other at work stops."""
+    """A `Takeover` from a worker that does not know its predecessor. All others stop."""
 
     queue: str
     successor: str
@@ -159,7 +161,7 @@ class Lower(msgspec.Struct, tag="lower"):
 
 
 class AtLimit(msgspec.Struct, tag="at-limit"):
-    """A message has few returns left, so standbys are to leave the line."""
+    """A message has few returns left, so standbys have to unsubscribe."""
 
     queue: str
     worker: str
@@ -176,7 +178,7 @@ def address_of(worker_id: str) -> str:
 
 
 class Addressee(Identity, frozen=True):
-    """A worker as a binding names it. The mailbox may have outlived the worker."""
+    """A worker, known by the name of its control queue (`mailbox`), which may have outlived it."""
 
     mailbox: str
 
@@ -188,7 +190,7 @@ def addressee_of(queue: str) -> Addressee | None:
 
 
 class InHand(msgspec.Struct):
-    """The message that has been in hand the longest."""
+    """The message that a worker has been handling for the longest."""
 
     message: str
     age: float
@@ -196,9 +198,9 @@ class InHand(msgspec.Struct):
     last_error: str | None
     message_id: str | None = None
     expires: bool = False
-    """Whether any message that the worker holds has an expiration."""
+    """Whether any of the worker's unacked messages has an expiration."""
     count: int = 1
-    """How many messages are in hand, this one included."""
+    """How many messages are being handled, this one included."""
     is_head: bool = True
     failing: "InHand | None" = None
     """The first message in queue order that has failed, unless that is this one."""
@@ -207,7 +209,7 @@ class InHand(msgspec.Struct):
     batch: int | None = None
     """The size of the batch, if this message is the first of several."""
     failures: int | None = None
-    """How many of the jobs in hand have failed."""
+    """How many of the current jobs have failed."""
     fails_alone: bool = False
     """Whether another message has been handled between two failures of this one."""
     key: str | None = None
@@ -221,7 +223,7 @@ class InHand(msgspec.Struct):
 
 
 class Loss(msgspec.Struct):
-    """Held messages that are gone. One that was finished just before the loss counts too."""
+    """Held messages that are gone. The count can include some that were handled just before."""
 
     keys: dict[str, int] | None
     """How many of each key are missing. None if the keys are not known."""
@@ -243,10 +245,10 @@ class HeldKey(msgspec.Struct):
     age: float
     """The age of the key's first message."""
     last_error: str | None
-    """None unless the key's first message has failed alone in this turn."""
+    """None unless the key's first message has failed by itself under this subscription."""
     identity: str
     cause: str | None = None
-    """A `Cause`. 0.3.0 does not tell it."""
+    """A `HoldCause`. 0.3.0 does not send it."""
 
 
 class HeldKeys(msgspec.Struct):
@@ -264,7 +266,7 @@ class HeldKeys(msgspec.Struct):
     running_for: float = 0.0
     """The age of the oldest attempt at a held message that is still running."""
     causes: dict[str, int] | None = None
-    """How many keys are held for each `Cause`."""
+    """How many keys are held for each `HoldCause`."""
     loss: Loss | None = None
     returns: int | None = None
     """The most returns that any held message has had."""
@@ -339,7 +341,7 @@ class Answer:
         return {seat.queue: seat for seat in self.report.seats}
 
     def joined(self, seat: Seat) -> tuple[float, float]:
-        """The earliest and latest moment, on our clock, at which the broker took the seat."""
+        """The earliest and latest moment, on our clock, at which the worker subscribed."""
         return self.asked - seat.requested_ago, self.received - seat.confirmed_ago
 
 

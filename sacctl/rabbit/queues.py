@@ -1,4 +1,4 @@
-"""Queue names, arguments and settings, and what they mean for order."""
+"""Queues and groups: their names, arguments and policies, selecting them, and errors about them."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ REPLAY_PREFIX = "sacctl.replay."
 MOST_PARTITIONS = 512
 
 NEVER_REACHED = 2**31 - 1
-"""The one delivery limit that is safe everywhere: on 3.10, -1 drops at the first return."""
+"""A delivery limit that means "unlimited" everywhere: on 3.10, -1 drops at the first return."""
 QUORUM_ARGUMENTS = {
     DELIVERY_LIMIT: NEVER_REACHED,
     # 4.3 otherwise waits a minute for a dead node. Workers fence themselves within 3/4 of this.
@@ -54,7 +54,7 @@ class Queue:
     auto_delete: bool = False
     policy_is_known: bool = True
     is_read_over_amqp: bool = False
-    """AMQP shows at most those arguments that the broker knows."""
+    """If set, `arguments` may be incomplete: AMQP shows only those that the broker understands."""
 
     @property
     def is_stream(self) -> bool:

@@ -23,7 +23,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     routing_key: str
     headers: dict[str, Any]
     turn: str | None = None
-    """Names one subscription, which is active for one unbroken stretch."""
+    """Identifies the subscription. Each is active for at most one unbroken period."""
     group: str | None = None
     attempt: int | None = None
     reason: str | None = None

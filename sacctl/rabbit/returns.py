@@ -1,8 +1,8 @@
 """A quorum queue's list of returned messages.
 
-The queue serves that list first, and a return goes to its back. So a consumer that leaves with only
-the front of the list in hand puts the front behind the rest. Taking and returning the rest as well
-puts it in front again.
+The queue delivers from that list first, and a returned message goes to its back. So a consumer that
+leaves with only the front of the list unacked moves the front behind the rest. Taking and returning
+the rest as well restores the order. We call that going round the list, or a circuit.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ RETURNS_OF_A_CIRCUIT = 3
 """The most that going round the list, and then leaving, add to a message's returns."""
 LARGEST_RESERVE = 5
 FEW_RETURNS = 10
-"""With this few returns left, standbys leave first. Each could otherwise spend one as it stops."""
+"""With this few returns left, standbys unsubscribe first, or each could use one up as it stops."""
 
 
 def times_returned(delivery: Delivery) -> int | None:
@@ -34,17 +34,17 @@ def counted_returns(delivery: Delivery) -> int:
 
 
 def covers(prefetch: int, other: int) -> bool:
-    """Whether a consumer with this prefetch takes all that one with the other can return."""
+    """Whether `prefetch` can take at once all that a consumer with prefetch `other` may return."""
     return prefetch == UNLIMITED or UNLIMITED != other <= prefetch
 
 
 @dataclass(frozen=True, slots=True)
 class Circuit:
-    """How a consumer that may hold only the front of the list is to go round it."""
+    """The plan for going round the list, for a consumer that may have only its front unacked."""
 
     unacked: tuple[Delivery, ...]
     by_nack: bool
-    """Nacks keep the role, so nobody gets in between. Without them, each step subscribes anew."""
+    """With nacks we stay the active consumer throughout. Otherwise each step resubscribes."""
     is_counted: bool
     """Whether its steps count towards the delivery limit."""
 
@@ -62,10 +62,10 @@ def plan_circuit(unacked: Sequence[Delivery], behaviour: Behaviour) -> Circuit |
 
 
 class Lap:
-    """Learns the list's length by going round it, as no broker tells it in time.
+    """Learns the list's length by going round it, as the broker's statistics come too late.
 
-    Each step returns messages and takes as many, never more than were held at first. So a list that
-    was held whole keeps its length and order, whichever consumers get the role in between.
+    Each step returns messages and takes as many, never more than were unacked at first. So if those
+    were the whole list, it keeps its length and order, even if others become active in between.
     """
 
     def __init__(self, unacked: Sequence[Delivery], is_alone: bool = False) -> None:
@@ -88,8 +88,8 @@ class Lap:
             if self.length is None:
                 fingerprint = delivery.fingerprint
                 position, before = self._first_seen.setdefault(fingerprint, (self._passed, count))
-                # The first to come round is the front, also if some before it have expired. No
-                # later message can pass for it, as none has been returned more often.
+                # The first message that we see again with a higher count is the front, even if some
+                # before it have expired. An identical later message never has a higher count.
                 if count > before:
                     self.length, self._passed = self._passed - position, self._passed - position
             self._passed += 1

@@ -10,7 +10,7 @@ NOT_FEDERATED: Final[dict[str, Any]] = {"x-bound-from": [{"hops": 1}]}
 """The arguments of each binding from an exchange of ours.
 
 A policy may federate that exchange, and would repeat the binding upstream, where an exchange of the
-same name is another sacctl's. Federation passes over a binding that has used up its hops.
+same name is another sacctl's. Federation skips a binding that has used up its hops.
 """
 
 
@@ -52,7 +52,7 @@ class End:
 class Reach:
     possible: set[str] = field(default_factory=set)
     certain: set[str] = field(default_factory=set)
-    """Fewer than the possible queues, where an exchange goes by headers or by a hash."""
+    """This leaves out the queues behind an exchange that routes by headers or by a hash."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Topology:
         return reach
 
     def keys_into(self, exchange: str) -> set[str]:
-        """A key that fits each binding at or behind this exchange."""
+        """One matching routing key for each binding of this exchange, and of those it leads to."""
         keys, names = {""}, [exchange]
         for name in names:
             for route, end in self._by_source.get(name, []):

@@ -1,4 +1,4 @@
-"""What the broker says of a queue. None is "not known"."""
+"""A queue's counts, consumers and trends, as the broker reports them. None means "not known"."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +8,7 @@ from typing import Literal
 from sacctl.rabbit.queues import Queue
 
 TAG_LAG = 10.5
-"""A quorum queue's counts and its word on who is active are listed after at most this long."""
+"""The API shows a quorum queue's counts and its active consumer after at most this long."""
 ROW_LAG = 5.5
 """A new consumer is listed after at most this long, whatever `collect_statistics_interval` is."""
 SAMPLE_INTERVAL = 5
@@ -61,8 +61,8 @@ class Row:
 class Series:
     """Samples of one figure, oldest first.
 
-    They repeat the last report until the next arrives, and `collect_statistics_interval`, which
-    the API does not tell, can make that minutes. So only a change shows that there was a report.
+    Samples repeat the queue's last report until the next one. That can take minutes, depending on
+    `collect_statistics_interval`, which the API does not show. So only a change proves a report.
     """
 
     samples: list[tuple[float, int]] = field(default_factory=list)
@@ -125,7 +125,7 @@ class Statistics:
     revision: int | None = None
     """A number that grows whenever the queue reports its counts.
 
-    None beside `trends`, whose last revision can be of the report before these counts.
+    It is None when `trends` were requested, as it could then belong to the previous report.
     """
     is_idle: bool = False
     """A classic queue reports once more as it falls idle."""
@@ -183,7 +183,7 @@ class Counts:
 
 
 class Reports:
-    """Follows one queue's revisions. The moment is that of the first one noted.
+    """Tells when a queue's figures are newer than the first call of `note`.
 
     The API does not say how old its figures are, but each report has a higher revision.
     """
@@ -196,7 +196,7 @@ class Reports:
         if revision is None:
             return
         if self._revision is not None and revision != self._revision:
-            # A fall is no report: the API has dropped the figures of a former leader.
+            # A lower revision means that the API has dropped a former leader's figures.
             self._rises = self._rises + 1 if revision > self._revision else 0
         self._revision = revision
 
@@ -207,5 +207,5 @@ class Reports:
 
     @property
     def has_all_figures(self) -> bool:
-        """The API collects the size and the counters apart, so they can be a collection behind."""
+        """The API collects the size and the counters separately, so they can be one report late."""
         return self._rises >= 3
