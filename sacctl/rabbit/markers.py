@@ -23,7 +23,7 @@ class Marker(Enum):
     def name_for(self, queue: str) -> str:
         if self is Marker.CLOSED:
             return queue  # The only name that a worker with the least permissions may ask about.
-        return self.value.format(short_digest(queue))
+        return str(self.value).format(short_digest(queue))
 
 
 @dataclass(frozen=True, slots=True)
