@@ -1,7 +1,8 @@
 """A worker's end of the control channel. It has its own connection, and can never hold up work."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import NoReturn
 
@@ -45,118 +46,27 @@ OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
 QUIET_FAILURES = 4
 LONGEST_PAUSE = 300.0
 """The longest retry pause. The broker logs each refusal, and some users never get permission."""
-
-
-class Mailbox:
-    """`label` must be new for each connection."""
-
-    _channel: Channel
-    _binder: Binder
-
-    def __init__(
-        self,
-        label: str,
-        worker_id: str,
-        topic: str,
-        on_request: Callable[[WorkerRequest, Reply], None],
-        on_notice: Callable[[Notice], None],
-        on_returned: Callable[[Takeover], None],
-    ) -> None:
-        self._queue, self._worker_id = WORKER_PREFIX + label, worker_id
-        self._keys = address_of(worker_id), topic
-        self._bindings = [(self._queue, key) for key in self._keys]
-        self._unheard_greetings = 0
-        self._on_request, self._on_notice, self._on_returned = on_request, on_notice, on_returned
-
-    async def prepare(self, link: Link) -> None:
-        """Do the part of `open` that can run before the worker's queues are known."""
-        self._channel, self._binder = await asyncio.gather(
-            open_temporary_queue(link, self._queue, self._receive), Binder.open(link)
-        )
-        start_again_if_lost(self._channel)
-
-    async def open(self, others: list[str], bound: list[str]) -> ControlChanged:
-        """`others` are the topics under which other workers of these queues can be reached.
-
-        `bound` has the worker's mailboxes that may still be bound, and is kept up to date.
-        """
-        bound.append(self._queue)
-        await self._binder.bind(self._bindings[:1])
-        # One that is left on a dead node would make a vanished worker look reachable.
-        while bound[0] != self._queue:
-            await unbind(self._channel.link, bound[0], self._keys)
-            del bound[0]
-        self.send(Hello(self._worker_id), others)
-        await self._channel.set_prefetch(0)  # The broker answers this after any returns.
-        has_company = self._unheard_greetings < len(others)
-        await self._binder.bind(self._bindings)
-        return ControlChanged(True, has_company)
-
-    async def stay_reachable(self) -> NoReturn:
-        """Nothing tells us when a binding is gone, so renew them until the link fails."""
-        link, renewals = self._channel.link, 0
-        while True:
-            renewals += 1
-            await within(backoff(renewals, 1, 30), link.ended.wait())
-            if link.failure or not link.blocked:
-                await self._binder.bind(self._bindings)
-
-    def send(self, notice: Notice, topics: Iterable[str]) -> None:
-        """The broker returns a `Takeover` or a `Hello` that no worker is there to receive."""
-        if not self._channel.link.blocked:
-            publish(self._channel, topics, notice, isinstance(notice, Takeover | Hello))
-
-    def _receive(self, deliveries: list[Delivery]) -> None:
-        for delivery in deliveries:
-            reply_to = delivery.properties.get("reply_to", "")
-            question = delivery.properties.get("correlation_id", "")
-            if max(len(reply_to), len(question)) >= 64:
-                continue
-            if reply_to.startswith(REPLY_PREFIX):
-                if request := decode(_REQUESTS, delivery):
-                    self._on_request(request, self._reply(reply_to, question))
-            elif notice := decode(_NOTICES, delivery):
-                if delivery.tag != RETURNED:
-                    if isinstance(notice, Hello) and notice.newcomer:
-                        self.send(Present(), [address_of(notice.newcomer)])
-                    self._on_notice(notice)
-                elif isinstance(notice, Takeover):
-                    self._on_returned(notice)
-                else:
-                    self._unheard_greetings += 1
-
-    def _reply(self, reply_to: str, question: str) -> Reply:
-        def reply(report: Report) -> None:
-            if not self._channel.link.blocked:
-                publish(self._channel, [reply_to], report, correlation_id=question)
-
-        return reply
-
-
-def start_again_if_lost(channel: Channel) -> None:
-    """Drop the connection if the channel is lost: reconnecting restores queue and exchange."""
-
-    def start_again(failure: SacctlError) -> None:
-        channel.link.abort(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)
-
-    channel.on_lost = start_again
+_connections = count(1)
+"""The broker may keep a lost connection's mailbox for a while, so each needs a new name."""
 
 
 class ControlChannel:
     on_request: Callable[[WorkerRequest, Reply], None]
+    _channel: Channel
 
     def __init__(
         self, broker: Broker, options: Options, report: Callable[[Event], None], say: Say
     ) -> None:
         self.asker: Asker | None = None
+        """Set exactly while the control channel is open."""
         self._broker, self._options, self._report, self._say = broker, options, report, say
+        self._keys = address_of(options.identity.id), options.queue
         self._link: Link | None = None
-        self._mailbox: Mailbox | None = None
         self._bound_mailboxes: list[str] = []
         self._queues: asyncio.Future[Queues] = asyncio.get_running_loop().create_future()
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        self._failures = 0
+        self._failures = self._returned_hellos = 0
         self._has_complained = False
 
     async def connect(self, node: int) -> None:
@@ -174,8 +84,8 @@ class ControlChannel:
         await within(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip, self._tried.wait())
 
     def send(self, notice: Notice, topics: list[str]) -> None:
-        if self._mailbox:
-            self._mailbox.send(notice, topics)
+        if self.asker:
+            self._publish(notice, topics)
 
     async def close(self) -> None:
         if self._task:
@@ -189,7 +99,7 @@ class ControlChannel:
             except SacctlError as failure:
                 pause = self._note_failure(failure)
             finally:
-                self.asker = self._mailbox = None
+                self.asker = None
                 self._report(ControlChanged(is_open=False))
                 self._tried.set()
                 if self._link:
@@ -200,27 +110,47 @@ class ControlChannel:
         identity, options = self._options.identity, self._options
         name = f"{identity.label} control"
         self._link = link = await connect(self._broker, name, options.heartbeat, node)
-        mailbox = Mailbox(
-            identity.tag(next(_connections)),
-            identity.id,
-            options.queue,
-            self.on_request,
-            self._report,
-            lambda question: self._report(Vanished(question)),
+        mailbox = WORKER_PREFIX + identity.tag(next(_connections))
+        self._returned_hellos = 0
+        self._channel, binder = await asyncio.gather(
+            open_temporary_queue(link, mailbox, self._receive), Binder.open(link)
         )
-        await mailbox.prepare(link)
+        _reconnect_if_lost(self._channel)
         queues = await asyncio.shield(self._queues)
-        opening = mailbox.open(queues.topics, self._bound_mailboxes)
-        opened, self.asker = await together(opening, Asker.open(link))
-        start_again_if_lost(self.asker.channel)
-        self._mailbox, self._failures = mailbox, 0
+        bindings = [(mailbox, key) for key in self._keys]
+        opening = self._open_mailbox(mailbox, binder, bindings, queues.topics)
+        has_company, self.asker = await together(opening, Asker.open(link))
+        _reconnect_if_lost(self.asker.channel)
+        self._failures = 0
         if self._has_complained:
             self._has_complained = False
             self._say("this worker answers status and handover again")
-        mailbox.send(Hello(), queues.topics)
-        self._report(opened)
+        self._publish(Hello(), queues.topics)
+        self._report(ControlChanged(True, has_company))
         self._tried.set()
-        await mailbox.stay_reachable()
+        # Nothing tells us when a binding is gone, so renew them until the link fails.
+        renewals = 0
+        while True:
+            renewals += 1
+            await within(backoff(renewals, 1, 30), link.ended.wait())
+            if link.failure or not link.blocked:
+                await binder.bind(bindings)
+
+    async def _open_mailbox(
+        self, mailbox: str, binder: Binder, bindings: list[tuple[str, str]], topics: list[str]
+    ) -> bool:
+        """Bind the mailbox, and return whether another one is bound to any of the `topics`."""
+        self._bound_mailboxes.append(mailbox)
+        await binder.bind(bindings[:1])  # Only our address, so that we do not get our own Hello.
+        # An earlier mailbox that is left on a dead node would make a vanished worker look alive.
+        while self._bound_mailboxes[0] != mailbox:
+            await unbind(self._channel.link, self._bound_mailboxes[0], self._keys)
+            del self._bound_mailboxes[0]
+        self._publish(Hello(self._options.identity.id), topics)
+        await self._channel.set_prefetch(0)  # The broker answers this after any returns.
+        has_company = self._returned_hellos < len(topics)
+        await binder.bind(bindings)
+        return has_company
 
     def _note_failure(self, failure: SacctlError) -> float:
         """Return the pause before the next try. Refusals are retried, as permissions can change."""
@@ -237,6 +167,40 @@ class ControlChannel:
             return reconnect_pause(self._failures + 1)
         return backoff(self._failures, 1, LONGEST_PAUSE)
 
+    def _publish(self, notice: Notice, topics: list[str]) -> None:
+        """The broker returns a `Takeover` or a `Hello` that no worker is there to receive."""
+        if not self._channel.link.blocked:
+            publish(self._channel, topics, notice, isinstance(notice, Takeover | Hello))
 
-_connections = count(1)
-"""The broker may keep a lost connection's mailbox for a while, so each needs a new name."""
+    def _receive(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            reply_to = delivery.properties.get("reply_to", "")
+            question = delivery.properties.get("correlation_id", "")
+            if max(len(reply_to), len(question)) >= 64:
+                continue
+            if reply_to.startswith(REPLY_PREFIX):
+                if request := decode(_REQUESTS, delivery):
+                    self.on_request(request, partial(_reply, self._channel, reply_to, question))
+            elif notice := decode(_NOTICES, delivery):
+                if delivery.tag != RETURNED:
+                    if isinstance(notice, Hello) and notice.newcomer:
+                        self._publish(Present(), [address_of(notice.newcomer)])
+                    self._report(notice)
+                elif isinstance(notice, Takeover):
+                    self._report(Vanished(notice))
+                else:
+                    self._returned_hellos += 1
+
+
+def _reply(channel: Channel, reply_to: str, question: str, report: Report) -> None:
+    if not channel.link.blocked:
+        publish(channel, [reply_to], report, correlation_id=question)
+
+
+def _reconnect_if_lost(channel: Channel) -> None:
+    """Drop the connection if the channel is lost: reconnecting restores queue and exchange."""
+
+    def abort(failure: SacctlError) -> None:
+        channel.link.abort(Unreachable(failure.cause) if isinstance(failure, Missing) else failure)
+
+    channel.on_lost = abort
