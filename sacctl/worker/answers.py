@@ -22,7 +22,6 @@ from sacctl.worker.balancer import Balancer
 from sacctl.worker.control_channel import Reply
 from sacctl.worker.dispatcher import Dispatcher
 from sacctl.worker.logic.events import AskedAside, LossAccepted
-from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
 
 MOST_OPEN_REQUESTS = 200
@@ -30,14 +29,14 @@ MOST_OPEN_REQUESTS = 200
 
 class Answers:
     def __init__(
-        self, worker: Worker, dispatcher: Dispatcher, balancer: Balancer, options: Options, say: Say
+        self, worker: Worker, dispatcher: Dispatcher, balancer: Balancer, say: Say
     ) -> None:
-        self.rank = self._usual_rank = STANDBY if options.standby else REGULAR
+        self.rank = self._usual_rank = STANDBY if worker.options.standby else REGULAR
         self.group: str | None = None
         self._peer: str | None = None
         self._connected = 0.0
         self._worker, self._dispatcher, self._balancer = worker, dispatcher, balancer
-        self._identity, self._assumes_sac, self._say = options.identity, options.assume_sac, say
+        self._say = say
         self._open: deque[asyncio.Task[None]] = deque()
         self._notes: dict[str, tuple[str, asyncio.Task[bool]]] = {}
         """The id of each queue's last `NoteParked`, and the task that writes it."""
@@ -49,7 +48,7 @@ class Answers:
         if isinstance(request, Ask):
             self._balancer.heard(request)
             task = start(self._describe(reply))
-        elif request.worker != self._identity.id:
+        elif request.worker != self._worker.options.identity.id:
             return
         elif isinstance(request, StepAside):
             task = start(self._step_aside(request, reply))
@@ -95,23 +94,24 @@ class Answers:
             reply(self.report())
 
     def report(self) -> Report:
+        worker, options = self._worker, self._worker.options
         return Report(
-            worker=self._identity,
-            rank=UNFIT if self._worker.lasting_trouble(clock()) else self.rank,
-            group=None if self._worker.stopping else self.group,
-            prefetch=self._worker.prefetch.current,
+            worker=options.identity,
+            rank=UNFIT if worker.lasting_trouble(clock()) else self.rank,
+            group=None if worker.stopping else self.group,
+            prefetch=worker.prefetch.current,
             peer=self._peer,
-            seats=self._worker.seats(clock()),
-            finished=dict(+self._worker.tally.heads),
-            assumes_sac=self._assumes_sac,
-            own_prefetch=self._worker.options.own_prefetch,
-            key=",".join(self._worker.options.key),
-            at_limit=self._worker.at_limit,
-            trouble=self._worker.trouble,
-            holds=self._worker.options.hold,
-            kept_out=self._worker.kept_out,
-            priorities=self._worker.tally.priorities(clock()),
-            split_keys=self._worker.split_keys(clock()),
+            seats=worker.seats(clock()),
+            finished=dict(+worker.tally.heads),
+            assumes_sac=options.assume_sac,
+            own_prefetch=options.own_prefetch,
+            key=",".join(options.key),
+            at_limit=worker.at_limit,
+            trouble=worker.trouble,
+            holds=options.hold,
+            kept_out=worker.kept_out,
+            priorities=worker.tally.priorities(clock()),
+            split_keys=worker.split_keys(clock()),
             logs_parked=self._dispatcher.logs_parked,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from sacctl.base.errors import SacctlError, Unknown, Unreachable, known
-from sacctl.broker.gateway import SideConnection
 from sacctl.broker.link import Channel, Link
 from sacctl.broker.taking import go_round, let_standbys_move
 from sacctl.host.clock import clock
@@ -14,12 +13,9 @@ from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.returns import Circuit
 from sacctl.rabbit.statistics import Counts
 from sacctl.worker.acks import Acks
-from sacctl.worker.held_consumer import HeldConsumer
-from sacctl.worker.key_reader import KeyReader
+from sacctl.worker.held_consumer import HeldConsumer, Shared
 from sacctl.worker.logic import events
 from sacctl.worker.logic.actions import Leave, Subscribe
-from sacctl.worker.logic.events import Event
-from sacctl.worker.logic.options import Options
 
 MOST_OPEN_PROOFS = 32
 PROOF_PATIENCE = 2.0
@@ -28,26 +24,18 @@ PROOF_PATIENCE = 2.0
 class QueueConsumer:
     acks: Acks
 
-    def __init__(
-        self,
-        link: Link,
-        wanted: Subscribe,
-        options: Options,
-        keys: KeyReader,
-        spare: SideConnection,
-        report: Callable[[Event], None],
-    ) -> None:
-        self._link, self._wanted, self._options, self._report = link, wanted, options, report
+    def __init__(self, link: Link, wanted: Subscribe, shared: Shared) -> None:
+        self._link, self._wanted = link, wanted
+        self._options, self._keys, self._report = shared.options, shared.keys, shared.report
         self._tag, self._queue = wanted.tag, wanted.behaviour.queue.name
-        self._keys = keys
         self._channel: Channel | None = None
         self._proofs: set[asyncio.Task[None]] = set()
         self._is_leaving = self._is_going_round = False
         self._in_order = asyncio.Lock()
         """Subscribing, settling and leaving happen one after another."""
         self.held: HeldConsumer | None = None
-        if options.hold:
-            self.held = HeldConsumer(link, wanted, options, keys, spare, report, self._on_lost)
+        if shared.options.hold:
+            self.held = HeldConsumer(link, wanted, shared, self._on_lost)
 
     async def subscribe(self, admission: asyncio.Semaphore) -> None:
         async with self._in_order, admission:
@@ -87,13 +75,11 @@ class QueueConsumer:
 
     def ask_for_proof(self, urgent: bool) -> None:
         if len(self._proofs) < MOST_OPEN_PROOFS:
-            task = start(
-                self._prove(urgent, lambda: not (self._is_leaving or self._is_going_round))
-            )
+            task = start(self._prove(urgent))
             self._proofs.add(task)
             task.add_done_callback(self._proofs.discard)
 
-    async def _prove(self, urgent: bool, is_wanted: Callable[[], bool]) -> None:
+    async def _prove(self, urgent: bool, is_settling: bool = False) -> None:
         """Prove that the queue takes commands from our node, as a cut-off node answers all else.
 
         A classic queue answers a passive declare itself. On a quorum queue, a majority commits a
@@ -108,7 +94,9 @@ class QueueConsumer:
                 if not self._wanted.behaviour.may_be_quorum:
                     await channel.counts(queue)
                 # A leaderless queue counts 0 consumers, and subscribing would end the connection.
-                elif (urgent or _has_consumer(await channel.counts(queue))) and is_wanted():
+                elif urgent or _has_consumer(await channel.counts(queue)):
+                    if (self._is_leaving or self._is_going_round) and not is_settling:
+                        return
                     asked, tag = clock(), self._options.identity.proof_tag
                     await channel.commit_subscription(queue, tag, self._wanted.prefetch)
                 else:
@@ -149,7 +137,7 @@ class QueueConsumer:
                 if channel := await self._quiet_channel():
                     counts = await channel.counts(self._queue)
                     if by_commit:
-                        await self._prove(False, lambda: True)
+                        await self._prove(urgent=False, is_settling=True)
                         counts = await channel.counts(self._queue)
                     more_may_wait = _may_have_more(counts)
             self._report(events.Settled(self._tag, more_may_wait))

@@ -35,7 +35,7 @@ from sacctl.worker.destinations.handlers import Handlers
 from sacctl.worker.destinations.log import Log, RecordWriter, write_failure
 from sacctl.worker.destinations.posting import service_at
 from sacctl.worker.destinations.stream import StreamHandler
-from sacctl.worker.held_consumer import HeldQueues
+from sacctl.worker.held_consumer import HeldQueues, Shared
 from sacctl.worker.key_reader import KeyReader
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.events import Event
@@ -52,14 +52,13 @@ class Dispatcher:
     _link: Link
     _pings: Channel
 
-    def __init__(
-        self, worker: Worker, broker: Broker, options: Options, output: Output, journal: Journal
-    ) -> None:
+    def __init__(self, worker: Worker, broker: Broker, output: Output, journal: Journal) -> None:
+        options = worker.options
         say, name = journal.say, options.identity.name
         self.failure: SacctlError | None = None
         self.stopping = asyncio.Event()
         self.control = ControlChannel(broker, options, self.report, say)
-        self._worker, self._broker, self._options = worker, broker, options
+        self._worker, self._options = worker, options
         self._output, self._journal = output, journal
         self._loop = asyncio.get_running_loop()
         self._writer = RecordWriter(output, self.report)
@@ -70,8 +69,8 @@ class Dispatcher:
             lambda why: say(warning(f"cannot park yet: {why}")),
         )
         self._holding = HeldQueues(broker, options, self.report, say)
-        self._keys = KeyReader(options.key)
-        self._spare = SideConnection(broker, f"sacctl checking for {name}", options.heartbeat)
+        spare = SideConnection(broker, f"sacctl checking for {name}", options.heartbeat)
+        self._shared = Shared(options, KeyReader(options.key), spare, self.report)
         self._consumers: dict[str, QueueConsumer] = {}
         self._chores: dict[str, dict[object, asyncio.Task[None]]] = {}
         """Each subscription's background tasks, which are cancelled when it leaves."""
@@ -112,7 +111,8 @@ class Dispatcher:
         finally:
             ticking.cancel()
             # Whatever ended this connection may have hit those for parking and holding too.
-            await asyncio.gather(self._parking.close(), self._holding.close(), self._spare.close())
+            others = self._parking, self._holding, self._shared.spare
+            await asyncio.gather(*(each.close() for each in others))
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         return await self._destination.warm_up(queues)
@@ -132,11 +132,11 @@ class Dispatcher:
     def logs_parked(self) -> bool:
         """With no handler, a program that reads the records would take one for a message."""
         output = self._output
-        return self._worker.options.logs_attempts or (output.keeps_messages and not output.has_pipe)
+        return self._options.logs_attempts or (output.keeps_messages and not output.has_pipe)
 
     async def note_parked(self, note: NoteParked) -> bool:
         """False if the log has failed."""
-        told, options, now = note.record, self._worker.options, time.time()
+        told, options, now = note.record, self._options, time.time()
         turn, own = self._worker.own_copy(note) or (None, None)
         text = f"{told.consumer} has parked {note.label} in '{parked_name(told.queue)}'"
         about = {"queue": told.queue, "turn": turn, "message": note.label, "cause": told.reason}
@@ -199,10 +199,7 @@ class Dispatcher:
             await consumer.subscribe(self._admission)
             self._note_line_changed()
 
-        consumer = QueueConsumer(
-            self._link, action, self._options, self._keys, self._spare, self.report
-        )
-        self._consumers[action.tag] = consumer
+        consumer = self._consumers[action.tag] = QueueConsumer(self._link, action, self._shared)
         start(subscribe())
 
     def _prove(self, action: actions.Prove) -> None:
@@ -267,7 +264,7 @@ class Dispatcher:
 
     def _attempt(self, action: actions.Attempt) -> Event | None:
         work = Work(action, self._options.identity.name, self._wall_time)
-        if self._worker.options.logs_attempts:
+        if self._options.logs_attempts:
             self._unrecorded.setdefault(action.origin.tag, {})[action.job] = work
         return self._destination.take(work)
 
@@ -282,9 +279,8 @@ class Dispatcher:
 
     def _record(self, action: actions.WriteRecord) -> Event | None:
         work, now = self._unrecorded[action.tag].pop(action.job), self._wall_time
-        records = work.records(now, "done" if action.parked_for is None else "parked")[
-            : action.count
-        ]
+        outcome = "done" if action.parked_for is None else "parked"
+        records = work.records(now, outcome)[: action.count]
         for record in records:
             record.attempt, record.reason = work.attempt.number, action.parked_for
             if self._options.no_body:
@@ -334,13 +330,9 @@ class Dispatcher:
         consumer.held.stop_receiving()
         start(consumer.rejoin_held())
 
-    def _read_held_mark(self, action: actions.ReadHeldMark) -> None:
-        reading = self._holding.read_mark(self._link, self._queue_of(action.tag), action)
-        self._start_chore(action.tag, object(), reading)
-
-    def _set_held_mark(self, action: actions.SetHeldMark) -> None:
-        setting = self._holding.set_mark(self._link, self._queue_of(action.tag), action)
-        self._start_chore(action.tag, object(), setting)
+    def _mark_held(self, action: actions.ReadHeldMark | actions.SetHeldMark) -> None:
+        marking = self._holding.mark(self._link, self._queue_of(action.tag), action)
+        self._start_chore(action.tag, object(), marking)
 
     def _write_held(self, action: actions.WriteHeld) -> None:
         if held := self._consumers[action.tag].held:

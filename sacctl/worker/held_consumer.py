@@ -1,9 +1,10 @@
 """The worker's dealings with `QUEUE.held`: its second channel, its copies, and the mark."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from sacctl.base.errors import (
     BadUsage,
@@ -46,28 +47,31 @@ WATCH = 2.0
 """How often to look at a quorum queue. Two looks must agree, as deliveries can lag."""
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What all of a worker's consumers share."""
+
+    options: Options
+    keys: KeyReader
+    spare: SideConnection
+    report: Callable[[Event], None]
+
+
 class HeldConsumer:
     def __init__(
-        self,
-        link: Link,
-        wanted: Subscribe,
-        options: Options,
-        keys: KeyReader,
-        spare: SideConnection,
-        report: Callable[[Event], None],
-        on_lost: Callable[[SacctlError], None],
+        self, link: Link, wanted: Subscribe, shared: Shared, on_lost: Callable[[SacctlError], None]
     ) -> None:
         self._link, self._tag, self._behaviour = link, wanted.tag, wanted.behaviour
-        self._options, self._keys, self._report, self._on_lost = options, keys, report, on_lost
+        self._options, self._keys, self._report = shared.options, shared.keys, shared.report
+        self._spare, self._on_lost = shared.spare, on_lost
         self._queue = held_name(wanted.behaviour.queue.name)
         self._home = held_format.home_of(link.cluster, link.vhost, self._queue)
-        self._spare = spare
         self._channel: Channel | None = None
         self._unreported: deque[tuple[list[Arrival], list[tuple[Copy, str | None]]]] = deque()
         """Arrivals, with the copies among them whose keys are being read, and their stored keys."""
 
     async def subscribe(self) -> None:
-        self._is_paused, self._has_acked, self._unacked = False, False, 0
+        self._has_acked, self._unacked = False, 0
         await declare_held(Gateway.over(self._link), self._behaviour.queue)
         self._channel = channel = await self._link.channel()
         self._acks = Acks(channel, LARGEST_PREFETCH)
@@ -187,10 +191,7 @@ class HeldConsumer:
     def _on_deliveries(self, deliveries: list[Delivery]) -> None:
         self._unacked += len(deliveries)
         self._deliveries += len(deliveries)
-        if self._is_paused:
-            self._acks.note_deliveries()
-        elif self._link.version < (4, 3):
-            self._is_paused = True
+        if self._link.version < (4, 3):
             self._acks.pause_timeout(True)
         try:
             arrivals = held_format.decode(deliveries, self._queue, self._home)
@@ -236,29 +237,24 @@ class HeldQueues:
         self._writer = Copier(
             broker, purpose, lambda why: say(warning(f"cannot hold keys yet: {why}"))
         )
-        self._in_order: dict[str, asyncio.Lock] = {}
+        self._in_order = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._gateway: Gateway | None = None
         self._has_warned = False
 
-    async def read_mark(self, link: Link, queue: Queue, action: actions.ReadHeldMark) -> None:
-        async with self._in_order.setdefault(queue.name, asyncio.Lock()):
+    async def mark(
+        self, link: Link, queue: Queue, action: actions.ReadHeldMark | actions.SetHeldMark
+    ) -> None:
+        async with self._in_order[queue.name]:
             try:
-                answer = events.HeldMark(action.tag, await self._is_marked(link, queue))
+                if isinstance(action, actions.SetHeldMark):
+                    change = set_marker if action.is_marked else remove_marker
+                    await change(link, Marker.HELD, queue.name)
+                    answer = events.HeldMark(action.tag, action.is_marked)
+                else:
+                    answer = events.HeldMark(action.tag, await self._is_marked(link, queue))
             except SacctlError as failure:
-                answer = events.HeldMark(
-                    action.tag, None, ". ".join([failure.cause, *failure.advice])
-                )
-            if not link.failure:
-                self._report(answer)
-
-    async def set_mark(self, link: Link, queue: Queue, action: actions.SetHeldMark) -> None:
-        async with self._in_order.setdefault(queue.name, asyncio.Lock()):
-            answer = events.HeldMark(action.tag, action.is_marked)
-            try:
-                change = set_marker if action.is_marked else remove_marker
-                await change(link, Marker.HELD, queue.name)
-            except SacctlError as failure:
-                answer = events.HeldMark(action.tag, None, failure.cause)
+                advice = failure.advice if isinstance(action, actions.ReadHeldMark) else ()
+                answer = events.HeldMark(action.tag, None, ". ".join([failure.cause, *advice]))
             if not link.failure:
                 self._report(answer)
 
@@ -302,10 +298,8 @@ class HeldQueues:
         risks = (
             f"{each.message}. To lift that: {each.fix}" for each in losing_settings(held, main)
         )
-        has_limit, has_ttl = (
-            held.delivery_limit is not None,
-            held.setting("message-ttl") is not None,
-        )
+        has_limit = held.delivery_limit is not None
+        has_ttl = held.setting("message-ttl") is not None
         self._report(events.HeldInspected(action.tag, next(risks, None), has_limit, has_ttl))
 
     async def close(self) -> None:

@@ -23,7 +23,7 @@ from sacctl.worker.health import keep_serving
 from sacctl.worker.logic.events import Connected, StopRequested
 from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
-from sacctl.worker.prefetch import choose_prefetch, plan_lowering
+from sacctl.worker.prefetch import choose_prefetch, plan_lowering, warn_if_too_small
 
 LOWERING_ROUND = 5.0
 STEADY_AFTER = 5.0
@@ -32,19 +32,17 @@ STEADY_AFTER = 5.0
 async def consume(broker: Broker, options: Options, output: Output, journal: Journal) -> int:
     """Work until told to stop, and return how many messages were finished."""
     worker = Worker(options)
-    await _Life(worker, broker, options, output, journal).run()
+    await _Life(worker, broker, output, journal).run()
     return worker.context.quota.finished
 
 
 class _Life:
-    def __init__(
-        self, worker: Worker, broker: Broker, options: Options, output: Output, journal: Journal
-    ) -> None:
-        say = journal.say
+    def __init__(self, worker: Worker, broker: Broker, output: Output, journal: Journal) -> None:
+        options, say = worker.options, journal.say
         self._worker, self._broker, self._options, self._say = worker, broker, options, say
-        self._dispatcher = dispatcher = Dispatcher(worker, broker, options, output, journal)
+        self._dispatcher = dispatcher = Dispatcher(worker, broker, output, journal)
         self._balancer = Balancer(options.identity.id, lambda: dispatcher.control.asker, say)
-        self._answers = Answers(worker, dispatcher, self._balancer, options, say)
+        self._answers = Answers(worker, dispatcher, self._balancer, say)
         dispatcher.control.on_request = self._answers.on_request
         self._queues: preflight.Queues | None = None
         self._link: Link | None = None
@@ -126,6 +124,7 @@ class _Life:
         )
         if prefetch is None:
             prefetch = await choose_prefetch(gateway, queues, live, options, control.asker, say)
+            warn_if_too_small(prefetch, queues, options, say)
             self._start_chores(queues)
         term = queues.lease_term(options.heartbeat)
         room = link.wire.room_for_properties
@@ -141,23 +140,17 @@ class _Life:
         if queues.target.is_group:
             self._answers.group = queues.target.name
             self._chores.append(start(self._balancer.run(queues.target)))
-        elif self._worker.options.has_handler:
-            self._chores.append(
-                start(give_way_while_unfit(self._worker, self._dispatcher, self._say))
-            )
+        elif self._options.has_handler:
+            giving_way = give_way_while_unfit(self._worker, self._dispatcher, self._say)
+            self._chores.append(start(giving_way))
         self._chores.append(start(self._keep_prefetch_down()))
 
     async def _keep_prefetch_down(self) -> None:
-        worker, control = self._worker, self._dispatcher.control
+        control, needed = self._dispatcher.control, self._options.own_prefetch
         while True:
             await asyncio.sleep(LOWERING_ROUND)
-            link, queues, prefetch = self._link, self._queues, worker.prefetch.current
-            if (
-                link
-                and queues
-                and prefetch is not None
-                and not covers(worker.options.own_prefetch, prefetch)
-            ):
+            link, queues, prefetch = self._link, self._queues, self._worker.prefetch.current
+            if link and queues and prefetch is not None and not covers(needed, prefetch):
                 me = self._answers.report()
                 if notice := await plan_lowering(Gateway.over(link), queues, me, control.asker):
                     control.send(notice, [queues.target.name])

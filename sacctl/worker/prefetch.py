@@ -28,34 +28,8 @@ async def choose_prefetch(
     asker: Asker | None,
     say: Say,
 ) -> int:
-    chosen = await _safe_prefetch(gateway, queues, live, options, asker, say)
-    wanted = None
-    if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
-        wanted = f"--parallel {options.parallel}"
-    elif chosen != UNLIMITED and chosen < (options.batch or 0):
-        wanted = f"--batch {options.batch}"
-    elif options.hold and chosen != options.prefetch and 0 < chosen < PREFETCH_PER_HANDLER:
-        wanted = "--hold"
-    if wanted:
-        is_shared = chosen != options.prefetch
-        whose = ", which this quorum queue's consumers share," * is_shared
-        mend = "Give each of them" if is_shared else "Give"
-        enough = usual_prefetch(options.parallel, options.batch, options.hold)
-        cause = f"a prefetch of {chosen}{whose} is too small for {wanted}"
-        say(warning(f"{cause}. {mend} --prefetch {enough}."))
-    return chosen
-
-
-async def _safe_prefetch(
-    gateway: Gateway,
-    queues: Queues,
-    live: Counts | Unknown,
-    options: Options,
-    asker: Asker | None,
-    say: Say,
-) -> int:
     first, own = queues.behaviours[0], options.prefetch
-    chosen = own or usual_prefetch(options.parallel, options.batch, options.hold)
+    chosen = options.own_prefetch
     if not first.may_be_quorum:
         return chosen
     if isinstance(live, Unknown) or live.consumers:
@@ -71,6 +45,23 @@ async def _safe_prefetch(
     return chosen
 
 
+def warn_if_too_small(chosen: int, queues: Queues, options: Options, say: Say) -> None:
+    wanted = None
+    if chosen != UNLIMITED and chosen * len(queues.behaviours) < (options.parallel or 0):
+        wanted = f"--parallel {options.parallel}"
+    elif chosen != UNLIMITED and chosen < (options.batch or 0):
+        wanted = f"--batch {options.batch}"
+    elif options.hold and chosen != options.prefetch and 0 < chosen < PREFETCH_PER_HANDLER:
+        wanted = "--hold"
+    if wanted:
+        is_shared = chosen != options.prefetch
+        whose = ", which this quorum queue's consumers share," * is_shared
+        fix = "Give each of them" if is_shared else "Give"
+        enough = usual_prefetch(options.parallel, options.batch, options.hold)
+        cause = f"a prefetch of {chosen}{whose} is too small for {wanted}"
+        say(warning(f"{cause}. {fix} --prefetch {enough}."))
+
+
 def _beside(theirs: int, own: int | None, say: Say) -> int:
     if own is None or own == theirs:
         return theirs
@@ -78,11 +69,8 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
     if theirs == UNLIMITED or theirs > own:
         say(f"{differs}; taking theirs, as a smaller one can reorder what they return")
         return theirs
-    say(
-        warning(
-            f"{differs}; on a quorum queue that can reorder messages if two failovers come in a row"
-        )
-    )
+    risk = "on a quorum queue that can reorder messages if two failovers come in a row"
+    say(warning(f"{differs}; {risk}"))
     return own
 
 
@@ -95,15 +83,12 @@ async def _most_returned(gateway: Gateway, queues: Queues) -> int:
     """
     most = 0
     for statistics in queues.statistics:
-        returned, held = statistics.returned or 0, statistics.unacked or 0
-        if max(returned, held) > max(most, 1):
+        returned, unacked = statistics.returned or 0, statistics.unacked or 0
+        if max(returned, unacked) > max(most, 1):
             live = await gateway.counts(statistics.queue.name)
-            if isinstance(live, Unknown):
-                most = max(most, returned)
-            else:
-                most = max(
-                    most, min(live.ready, returned if live.consumers else max(returned, held))
-                )
+            if not isinstance(live, Unknown):
+                returned = min(live.ready, returned if live.consumers else max(returned, unacked))
+            most = max(most, returned)
     return most
 
 

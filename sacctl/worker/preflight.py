@@ -138,8 +138,9 @@ async def _behaviour(
     gateway: Gateway, options: Options, name: str, listed: Queue | None, before: Queue | None
 ) -> Behaviour:
     queue = listed or await settings_by_redeclaring(gateway.link, name)
-    await _require_sac(gateway, queue)
-    if not (queue or before or options.assume_sac):
+    if queue:
+        await _require_sac(gateway, queue)
+    elif not (before or options.assume_sac):
         raise CannotTell(
             f"cannot tell whether '{name}' is a single-active-consumer queue",
             "That needs the management API, or the configure permission on the queue.",
@@ -152,15 +153,14 @@ async def _behaviour(
     return Behaviour(queue, gateway.version)
 
 
-async def _require_sac(gateway: Gateway, queue: Queue | None) -> None:
-    if queue:
-        refuse_stream(queue)
-    if queue and queue.holds_for:
+async def _require_sac(gateway: Gateway, queue: Queue) -> None:
+    refuse_stream(queue)
+    if queue.holds_for:
         raise WrongKind(
             f"'{queue.name}' has the held keys of '{queue.holds_for}', whose workers resume them",
             "Run those with --hold. `sacctl peek --held` shows a key's first message.",
         )
-    if queue and not queue.is_sac:
+    if not queue.is_sac:
         raise not_sac_error(queue.name, (await gateway.sure_counts(queue.name)).consumers)
 
 
@@ -199,12 +199,9 @@ def _check_delivery_limits(queues: Queues, options: Options, say: Say) -> None:
         name = behaviour.queue.name
         if isinstance(behaviour.delivery_limit, Unknown):
             if stops_at_failure:
-                cause = (
-                    f"{refusal}: '{name}' may have a delivery limit, and its policy cannot be read"
-                )
-                raise BadUsage(
-                    cause, advice, "Or check --api, and give the user the management tag."
-                )
+                cause = f"'{name}' may have a delivery limit, and its policy cannot be read"
+                fix = "Or check --api, and give the user the management tag."
+                raise BadUsage(f"{refusal}: {cause}", advice, fix)
             if behaviour.visible_delivery_limit is not None:
                 say(warning(f"'{name}' may drop a message that failovers return too often"))
                 return
@@ -231,7 +228,7 @@ async def wait_until_open(gateway: Gateway, target: Target, is_trusted: bool, sa
     if isinstance(closed := await is_closed(gateway, queue), Unknown):
         if not is_trusted:
             raise closed.error
-        say(warning(f"{closed.cause}"))
+        say(warning(closed.cause))
     if closed is not True:
         return
     say(f"'{target.name}' is closed until its migration has drained the old queue")

@@ -120,14 +120,14 @@ class HttpConnection(asyncio.Protocol):
     def close(self) -> None:
         """Close without a reset. This is for a connection with no request under way."""
         if self.is_open:
-            self._set_linger(_FLUSH_ON_CLOSE)
+            self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, _FLUSH_ON_CLOSE)
             self._transport.close()
             self.abort()  # There is no need to wait for the other side's end of TLS.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._tcp = self._transport = cast(asyncio.Transport, transport)
         # Otherwise the kernel would go on sending a request after an abort, or after our death.
-        self._set_linger(_RESET_ON_CLOSE)
+        self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
             self._set_option(socket.IPPROTO_TCP, option, KEEPALIVE)
@@ -189,9 +189,6 @@ class HttpConnection(asyncio.Protocol):
         self.abort()
         if on_end:
             on_end(NoResponse(cause, was_stale))
-
-    def _set_linger(self, linger: bytes) -> None:
-        self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
     def _set_option(self, level: int, option: int, value: int | bytes) -> None:
         with suppress(OSError):  # The socket is closed already.

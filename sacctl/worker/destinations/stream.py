@@ -57,23 +57,15 @@ def read_answer(line: bytes, batch_size: int | None, is_early: bool) -> HandlerA
         return _garbled("the handler answered before it had read the message")
     if refusal:
         outcome, default = _REFUSALS[refusal[1]]
-        return HandlerAnswer(
-            outcome, shorten(refusal[2].decode(errors="replace").strip()) or default
-        )
+        reason = shorten(refusal[2].decode(errors="replace").strip())
+        return HandlerAnswer(outcome, reason or default)
     if not some or (done := int(some[1])) == batch_size:
         return _OK
     if done > (batch_size or 0):
         return _garbled(f"the handler answered `ok {done}` to a batch of {batch_size}")
-    return (
-        HandlerAnswer(Outcome.DONE, done=done)
-        if done
-        else HandlerAnswer(Outcome.FAILED, "answered `ok 0`")
-    )
-
-
-def not_ready(line: bytes) -> str:
-    size = counted(len(line), "byte")
-    return f"with --warm, the handler has to print only `ready` first, and not {size}; {_TO_STDERR}"
+    if not done:
+        return HandlerAnswer(Outcome.FAILED, "answered `ok 0`")
+    return HandlerAnswer(Outcome.DONE, done=done)
 
 
 def _garbled(reason: str) -> HandlerAnswer:
@@ -184,13 +176,12 @@ class StreamHandler(Handler):
     def _hint_at_flushing(self) -> None:
         if self._length and not (self._has_answered or self._has_hinted):
             self._has_hinted = True
-            self.hooks.say(
-                warning(
-                    f"the handler has not answered its first message after {SLOW:g} s. If it "
-                    "is done, its answer is stuck in its own buffer: flush stdout after each "
-                    "answer, and end the answer with a line break."
-                )
+            hint = (
+                f"the handler has not answered its first message after {SLOW:g} s. If it "
+                "is done, its answer is stuck in its own buffer: flush stdout after each "
+                "answer, and end the answer with a line break."
             )
+            self.hooks.say(warning(hint))
 
     def _after(self, seconds: float, callback: Callable[..., None], *args: object) -> None:
         self._cancel_timer()
@@ -242,7 +233,9 @@ class StreamHandler(Handler):
 
     def _on_first_line(self, line: bytes) -> None:
         if line not in READY:
-            self.hooks.ended(Outcome.NOT_STARTED, not_ready(line), True)
+            size = counted(len(line), "byte")
+            problem = f"with --warm, the handler has to print only `ready` first, and not {size}"
+            self.hooks.ended(Outcome.NOT_STARTED, f"{problem}; {_TO_STDERR}", True)
             return
         self._note_started()
         if self._length:
