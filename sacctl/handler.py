@@ -125,7 +125,7 @@ class _Caller(ExitStack):
         async def result() -> object:
             return await awaitable
 
-        if self._runner is None:  # One loop serves all calls, as connections are bound to theirs.
+        if self._runner is None:  # One loop serves all calls, as connections belong to a loop.
             import asyncio
 
             self._runner = self.enter_context(asyncio.Runner())
@@ -226,6 +226,6 @@ def _take_pipes() -> tuple[int, int]:
     return pipes
 
 
-# Under a worker this cannot wait for `run`, as the imports that follow this one may print.
+# Under a worker, take the pipes now and not in `run`, as later imports may print to stdout.
 if "SACCTL_QUEUE" in os.environ and not _is_a_command() and _PIPES_TAKEN not in os.environ:
     _take_pipes()

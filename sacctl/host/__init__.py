@@ -1,1 +1,1 @@
-"""This machine: child processes, files, output and HTTP connections."""
+"""This machine: the clock, the event loop, child processes, files, output and an HTTP server."""

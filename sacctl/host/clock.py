@@ -1,6 +1,6 @@
-"""The one clock, and the one way to wait for a condition.
+"""The program's clocks, and polling with a deadline.
 
-Commands take their time from the event loop, so a loop that jumps over waits runs them unchanged.
+Commands take their time from the event loop, so tests can run them on a loop with virtual time.
 """
 
 import asyncio

@@ -26,7 +26,7 @@ def blank_secrets(args: list[str]) -> None:
 
 
 def _blanked(words: list[bytes]) -> Iterator[bytes]:
-    """What follows `--` is another program's."""
+    """Yield the words with secrets starred out. Those after `--` belong to another program."""
     ours = words.index(b"--") if b"--" in words else len(words)
     for previous, word in zip([b"", *words], words[:ours], strict=False):
         option, equals, value = word.partition(b"=")
@@ -40,6 +40,6 @@ def _blanked(words: list[bytes]) -> Iterator[bytes]:
 
 
 def _is_secret(option: bytes, value: bytes) -> bool:
-    """A URL with a login goes whole, since in a malformed one any part may be the password."""
+    """A URL with a login is all secret, since in a malformed one any part may be the password."""
     has_login = option in (b"--url", b"--api") and b"@" in value
     return has_login or option in (b"--post", b"--post-header")

@@ -1,4 +1,4 @@
-"""The HTTP server behind `--listen`: three paths, and a bounded number of clients."""
+"""The socket and HTTP server of `--listen`: three paths, and a bounded number of clients."""
 
 import os
 import socket
@@ -11,6 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from sacctl.base.errors import BadUsage
+
+CLIENT_PATIENCE = 10.0
+MOST_CLIENTS = 32
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Respond = Callable[[str], tuple[int, bytes]]
+"""Maps /live, /ready or /metrics to a status and a body. Each client's thread calls it."""
 
 
 def listen_on(address: str) -> socket.socket:
@@ -28,14 +35,6 @@ def listen_on(address: str) -> socket.socket:
         reason = os.strerror(error.errno or 0)
     advice = "Give --listen a free port, and an address of this machine."
     raise BadUsage(f"cannot listen on {address}: {reason}", advice)
-
-
-CLIENT_PATIENCE = 10.0
-MOST_CLIENTS = 32
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-Respond = Callable[[str], tuple[int, bytes]]
-"""Maps /live, /ready or /metrics to a status and a body. Each client's thread calls it."""
 
 
 def serve_in_background(listening: socket.socket, respond: Respond) -> None:

@@ -1,4 +1,4 @@
-"""Running asyncio so that a bug ends the program instead of being logged and survived."""
+"""Runs asyncio so that an error in any task ends the program. Also signals and ways to wait."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ class Interrupted(Exception):
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Run `main`. The first stop signal cancels it, unless it has set its own signal handlers.
 
-    Handlers of its own outlast the loop and then do nothing, so that no signal disturbs the exit.
+    Those stay installed after the loop ends, and do nothing, so that no signal disturbs the exit.
     """
     raised: list[BaseException] = []
     before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
@@ -125,7 +125,7 @@ async def together(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Like asyncio.to_thread, but a call that is still blocked does not hold up the exit."""
+    """Like asyncio.to_thread, but a call that is still blocked does not delay the exit."""
     outcome: Future[T] = Future()
 
     def call() -> None:

@@ -1,4 +1,4 @@
-"""Writes records to stdout and the log. A message counts as taken once all of them have it."""
+"""Writes records to stdout and the log. A message is finished once all of them have it."""
 
 import asyncio
 import errno
@@ -22,15 +22,15 @@ from sacctl.base.text import json_line
 from sacctl.rabbit.records import Record
 
 Format = Callable[[Record], bytes]
+Done = Callable[[OSError | None], None]
 
 TRUNCATION_WINDOW, MOST_REMEMBERED = 5.0, 32 * 2**20
 """The seconds and bytes of records that a `copytruncate` may have dropped after its copy."""
 QUICKEST_ROTATION = 0.001
 """No log rotator starts to compress a file sooner than this after renaming it."""
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-Done = Callable[[OSError | None], None]
-BRIEF = 0.002
-IDLE_LOOK = 0.5
+QUICK_WRITE_WAIT = 0.002
+IDLE_CHECK_INTERVAL = 0.5
 
 
 def unread_bytes(pipe: int) -> int:
@@ -53,7 +53,7 @@ class Sink:
         self._send(b"".join(map(self._format, records)))
 
     def look_after(self) -> None:
-        """Called now and then, between writes."""
+        """Check for a log rotation. This is called now and then, between writes."""
 
     def _send(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -83,10 +83,10 @@ class File(Sink):
 
     def __init__(self, name: str, descriptor: int) -> None:
         super().__init__(name, descriptor)
-        # A shell's > keeps its offset after a truncation, which a hole would then hide. So append.
+        # Append. A file opened by a shell's > keeps its offset, so a hole would hide a truncation.
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
         self._note_file()
-        # Find the real path, even behind /dev/stdout or a link. An inherited file's may be hidden.
+        # Find the real path, even behind /dev/stdout. We may have no access to an inherited file's.
         link = f"/proc/self/fd/{descriptor}"
         path = os.readlink(link)
         self._path = path if os.path.exists(path) and os.path.samefile(path, link) else None
@@ -113,6 +113,7 @@ class File(Sink):
             self._remembered -= len(self._recent.popleft()[1])
 
     def _follow(self, just_written: bytes) -> None:
+        """If the file was rotated or truncated, reopen it and repeat what may have been lost."""
         if not self._path and self._file.st_nlink and not os.fstat(self.descriptor).st_nlink:
             raise FileNotFoundError(
                 errno.ENOENT, "it was deleted, and this user may not write to its folder"
@@ -188,7 +189,7 @@ def _sync_folder(path: str) -> None:
 
 
 class Output:
-    """Anything that can wait for a reader or a disk runs in one thread, in order."""
+    """Writes to all sinks. What may wait for a reader or a disk runs in order in a thread."""
 
     def __init__(self, sinks: list[Sink]) -> None:
         # Files come last, so that the log never claims what a closed pipe did not take.
@@ -225,7 +226,7 @@ class Output:
         self._jobs.put((records, only_copy, done))
         if self._is_awaited:
             try:
-                _, error = self._results.get(timeout=BRIEF)
+                _, error = self._results.get(timeout=QUICK_WRITE_WAIT)
             except Empty:
                 self._is_awaited = False
                 self._loop.call_soon(self._collect)
@@ -274,7 +275,7 @@ class Output:
         with suppress(RuntimeError):  # The loop has closed.
             while True:
                 try:
-                    records, only_copy, done = self._jobs.get(timeout=IDLE_LOOK)
+                    records, only_copy, done = self._jobs.get(timeout=IDLE_CHECK_INTERVAL)
                 except Empty:
                     if error := self._try([], True):
                         self._loop.call_soon_threadsafe(self._fail, error)

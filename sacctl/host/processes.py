@@ -22,6 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 Environment = Mapping[Any, Any]
 """Names and values, as text or as bytes."""
 GUARDIAN_SETTLED = 10.0
+"""If a guardian has lived for this long, the pause before replacing it starts small again."""
 _RESTORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT
 
 
@@ -108,7 +109,7 @@ class Processes:
         return child
 
     def open_group(self) -> Child:
-        """Start an idle process that holds a new process group open.
+        """Start an idle process that keeps a new process group alive.
 
         The guardian thus knows the group before any work starts in it.
         """

@@ -1,4 +1,4 @@
-"""Whether this machine can run a feature or a command, found out without trying."""
+"""Checks in advance that a user's command can be started, and that this machine runs Linux."""
 
 import os
 import shutil

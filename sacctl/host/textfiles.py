@@ -23,7 +23,7 @@ def each_once(paths: list[str]) -> list[str]:
 
 
 def stdin_may_bring_input() -> bool:
-    """All but a device may. No wait could tell an idle pipe from one whose writer is slow."""
+    """True unless stdin is a device. Even an empty pipe counts, as its writer may be slow."""
     return not stat.S_ISCHR(os.fstat(0).st_mode)
 
 
@@ -42,7 +42,7 @@ def read_lines(
 def _unless_json_spans(
     lines: Iterator[tuple[int, bytes]], path: str
 ) -> Iterator[tuple[int, bytes]]:
-    """Only a first line that is unfinished JSON has to wait for the second."""
+    """Refuse JSON that spans lines. Read ahead only if the first line is unfinished JSON."""
     head = list(islice(lines, 1))
     first = head[0][1].lstrip() if head else b""
     if first.startswith((b"[", b"{")) and _as_json(first) == "unfinished":

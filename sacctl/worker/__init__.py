@@ -1,1 +1,1 @@
-"""`sacctl consume`: carries out what `core.working` decides."""
+"""`sacctl consume`: carries out what the state machine in `logic` decides."""

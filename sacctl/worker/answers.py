@@ -59,13 +59,13 @@ class Answers:
             task = start(self._note_parked(request, reply))
         self._open.append(task)
         task.add_done_callback(self._open.remove)
-        # The oldest asker has given up by now. Its request still takes effect, unanswered.
+        # Whoever sent the oldest request has given up by now. It still takes effect, unanswered.
         if len(self._open) > MOST_OPEN_REQUESTS:
             self._open[-MOST_OPEN_REQUESTS - 1].cancel()
 
     async def _describe(self, reply: Reply) -> None:
         if self._worker.subscriptions:
-            # What we say of our role has to be newer than the question.
+            # Check the connection first, so that the role we report is newer than the question.
             await self._dispatcher.ping()
         reply(self.report())
 
@@ -84,7 +84,7 @@ class Answers:
         reply(self.report())
 
     async def _note_parked(self, note: NoteParked, reply: Reply) -> None:
-        """Reply once it is in the log."""
+        """Reply once the parked message's record is in the log."""
         queue = note.record.queue
         if queue not in self._worker.tally.queues:
             return

@@ -1,7 +1,7 @@
-"""Moving roles to the workers that should have them: a group's partitions, or an unfit worker's.
+"""Balances a group's partitions, and makes a worker that cannot work give way to a standby.
 
-The worker with the lowest id does it, with the same questions and orders as `sacctl rebalance`.
-Two that do it at once only repeat each other, and SAC stays the only lock.
+The worker with the lowest id balances, with the same requests as `sacctl rebalance`. If two do it
+at once, they only repeat each other's moves, and the broker still allows only one active consumer.
 """
 
 import asyncio
@@ -20,9 +20,10 @@ from sacctl.worker.logic.worker import Worker
 
 ROUND = 0.5
 ANSWER_TIMEOUT = 0.5
-SUCCESSION = 2.5
+TAKE_OVER_AFTER = 2.5
 """A worker starts balancing after this long without a question from one with a lower id."""
 SILENCE_PATIENCES = 3
+"""The wait for a worker that has missed a round, in answer timeouts."""
 MOVE_PATIENCES = 6
 """The wait for a move, in answer timeouts. A slower worker still steps aside when it is done."""
 FITNESS_ROUND = 1.0
@@ -37,7 +38,7 @@ class Balancer:
 
     def heard(self, question: Ask) -> None:
         if question.balancer is not None and question.balancer < self._id:
-            self._quiet_until = monotonic() + SUCCESSION
+            self._quiet_until = monotonic() + TAKE_OVER_AFTER
 
     async def run(self, target: Target) -> None:
         before: set[str] = set()
@@ -69,7 +70,7 @@ class Balancer:
 
 
 async def give_way_while_unfit(worker: Worker, dispatcher: Dispatcher, say: Say) -> None:
-    """Only for a single queue. In a group, the balancer moves an unfit worker's partitions.
+    """Step aside while our handler or service is down. In a group, the balancer sees to that.
 
     Each rejoin returns the unacked messages, so when all workers are down, the active one stays.
     """

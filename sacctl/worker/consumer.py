@@ -1,4 +1,7 @@
-"""One subscription on the broker: its channel, its proofs, and how it leaves the queue."""
+"""One subscription on the broker: its channel, its proofs, and how it leaves the queue.
+
+A proof is a request whose answer shows that the queue can still hear us. It renews the lease.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -80,14 +83,14 @@ class QueueConsumer:
             task.add_done_callback(self._proofs.discard)
 
     async def _prove(self, urgent: bool, is_settling: bool = False) -> None:
-        """Prove that the queue takes commands from our node, as a cut-off node answers all else.
+        """Prove that our node can reach the queue. A partitioned node would answer a ping too.
 
-        A classic queue answers a passive declare itself. On a quorum queue, a majority commits a
-        second subscription. It stands behind our own with the same prefetch, and leaves without a
-        cancel, so even if promoted it would do no more than a standby that leaves at once.
+        A classic queue answers a passive declare itself. On a quorum queue we subscribe a second
+        time, which a majority has to commit. That consumer has our prefetch and closes without a
+        cancel, so if it became active it would act like any standby that leaves at once.
         """
         queue, began = self._queue, clock()
-        with suppress(SacctlError):  # The proof then simply stays outstanding.
+        with suppress(SacctlError):  # Without a proof, the lease is just not renewed.
             async with self._link.borrowed() as channel:
                 asked = clock()
                 round_trip = asked - began
@@ -112,9 +115,10 @@ class QueueConsumer:
             self._report(events.Counted(self._tag, _may_have_more(counts)))
 
     async def go_round(self, circuit: Circuit, is_alone: Callable[[], Awaitable[bool]]) -> None:
+        """Cycle through a quorum queue's returned messages, to restore their order."""
         async with self._in_order:
             if not (circuit.by_nack or await is_alone()):
-                # A standby would get the role halfway round, and start in the wrong place.
+                # Each step would resubscribe, so a standby would take over at the wrong message.
                 self._report(events.WentRound(self._tag, list(circuit.unacked)))
                 return
             self._is_going_round = True
@@ -130,6 +134,7 @@ class QueueConsumer:
             self._report(events.WentRound(self._tag, again))
 
     async def settle(self, by_commit: bool) -> None:
+        """Before leaving, wait until the queue has our acks, and report whether more may wait."""
         self._is_leaving = True
         async with self._in_order:
             more_may_wait = False
@@ -170,7 +175,7 @@ class QueueConsumer:
                 await self._channel.close()
 
     async def _quiet_channel(self) -> Channel | None:
-        """Send all acks, and wait for open proofs, as one could be promoted in our place."""
+        """Send all acks, and wait for open proofs, whose consumers could take over from us."""
         if self._channel is None or self._channel.failure:
             return None
         self.acks.flush()

@@ -1,4 +1,8 @@
-"""A worker's end of the control channel. It has its own connection, and can never hold up work."""
+"""A worker's end of the control channel, on which it hears from commands and from other workers.
+
+It has a connection of its own, so it can never delay work. On each connection the worker declares a
+mailbox: a temporary queue that is bound to its own address and to its queue's or group's name.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -43,9 +47,9 @@ Reply = Callable[[Report], None]
 _REQUESTS = msgspec.json.Decoder(WorkerRequest)
 _NOTICES = msgspec.json.Decoder(Notice)
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
-QUIET_FAILURES = 4
-LONGEST_PAUSE = 300.0
-"""The longest retry pause. The broker logs each refusal, and some users never get permission."""
+FAILURES_BEFORE_NOTE = 4
+LONGEST_RETRY_PAUSE = 300.0
+"""This is long because the broker logs each refusal, and some users never get permission."""
 _connections = count(1)
 """The broker may keep a lost connection's mailbox for a while, so each needs a new name."""
 
@@ -60,9 +64,10 @@ class ControlChannel:
         self.asker: Asker | None = None
         """Set exactly while the control channel is open."""
         self._broker, self._options, self._report, self._say = broker, options, report, say
-        self._keys = address_of(options.identity.id), options.queue
+        self._routing_keys = address_of(options.identity.id), options.queue
         self._link: Link | None = None
         self._bound_mailboxes: list[str] = []
+        """Our mailboxes that may still be bound, oldest first."""
         self._queues: asyncio.Future[Queues] = asyncio.get_running_loop().create_future()
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -117,7 +122,7 @@ class ControlChannel:
         )
         _reconnect_if_lost(self._channel)
         queues = await asyncio.shield(self._queues)
-        bindings = [(mailbox, key) for key in self._keys]
+        bindings = [(mailbox, key) for key in self._routing_keys]
         opening = self._open_mailbox(mailbox, binder, bindings, queues.topics)
         has_company, self.asker = await together(opening, Asker.open(link))
         _reconnect_if_lost(self.asker.channel)
@@ -144,7 +149,7 @@ class ControlChannel:
         await binder.bind(bindings[:1])  # Only our address, so that we do not get our own Hello.
         # An earlier mailbox that is left on a dead node would make a vanished worker look alive.
         while self._bound_mailboxes[0] != mailbox:
-            await unbind(self._channel.link, self._bound_mailboxes[0], self._keys)
+            await unbind(self._channel.link, self._bound_mailboxes[0], self._routing_keys)
             del self._bound_mailboxes[0]
         self._publish(Hello(self._options.identity.id), topics)
         await self._channel.set_prefetch(0)  # The broker answers this after any returns.
@@ -156,7 +161,7 @@ class ControlChannel:
         """Return the pause before the next try. Refusals are retried, as permissions can change."""
         self._failures += 1
         may_pass_soon = isinstance(failure, Unreachable | Missing)
-        is_lasting = self._failures >= QUIET_FAILURES or not may_pass_soon
+        is_lasting = self._failures >= FAILURES_BEFORE_NOTE or not may_pass_soon
         if is_lasting and not self._has_complained:
             self._has_complained = True
             self._say(
@@ -165,7 +170,7 @@ class ControlChannel:
             )
         if may_pass_soon:
             return reconnect_pause(self._failures + 1)
-        return backoff(self._failures, 1, LONGEST_PAUSE)
+        return backoff(self._failures, 1, LONGEST_RETRY_PAUSE)
 
     def _publish(self, notice: Notice, topics: list[str]) -> None:
         """The broker returns a `Takeover` or a `Hello` that no worker is there to receive."""

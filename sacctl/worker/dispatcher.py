@@ -1,5 +1,6 @@
-"""Joins the worker's state machine to the world: events go in, and its actions are carried out.
+"""Feeds events to the worker's state machine, and carries out the actions that it returns.
 
+Each action goes to the method whose `action` parameter is annotated with its type.
 No action calls `report` before it has returned. One that finishes at once returns its event.
 """
 
@@ -45,7 +46,7 @@ from sacctl.worker.logic.worker import Worker
 
 TICK = 0.1
 JOINS_AT_ONCE = 32
-RAPID = 0.002
+RAPID_RECORD_GAP = 0.002
 
 
 class Dispatcher:
@@ -68,7 +69,7 @@ class Dispatcher:
             f"sacctl parking for {name}",
             lambda why: say(warning(f"cannot park yet: {why}")),
         )
-        self._holding = HeldQueues(broker, options, self.report, say)
+        self._held_queues = HeldQueues(broker, options, self.report, say)
         spare = SideConnection(broker, f"sacctl checking for {name}", options.heartbeat)
         self._shared = Shared(options, KeyReader(options.key), spare, self.report)
         self._consumers: dict[str, QueueConsumer] = {}
@@ -111,14 +112,14 @@ class Dispatcher:
         finally:
             ticking.cancel()
             # Whatever ended this connection may have hit those for parking and holding too.
-            others = self._parking, self._holding, self._shared.spare
+            others = self._parking, self._held_queues, self._shared.spare
             await asyncio.gather(*(each.close() for each in others))
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         return await self._destination.warm_up(queues)
 
     async def until(self, reached: Callable[[], bool]) -> None:
-        """Wait until `reached` holds, checking it whenever a subscription joins or leaves."""
+        """Wait until `reached()` is true, checking whenever a subscription joins or leaves."""
         while not reached():
             await self._line_changed.wait()
 
@@ -130,25 +131,26 @@ class Dispatcher:
 
     @property
     def logs_parked(self) -> bool:
-        """With no handler, a program that reads the records would take one for a message."""
+        """Whether to log what `park` takes. With no handler, a pipe's reader would process it."""
         output = self._output
         return self._options.logs_attempts or (output.keeps_messages and not output.has_pipe)
 
     async def note_parked(self, note: NoteParked) -> bool:
-        """False if the log has failed."""
-        told, options, now = note.record, self._options, time.time()
+        """Record a message that `sacctl park` has taken. Return False if the log has failed."""
+        theirs, options, now = note.record, self._options, time.time()
         turn, own = self._worker.own_copy(note) or (None, None)
-        text = f"{told.consumer} has parked {note.label} in '{parked_name(told.queue)}'"
-        about = {"queue": told.queue, "turn": turn, "message": note.label, "cause": told.reason}
-        self._journal.tell("parked", text, by=told.consumer, **about)
+        text = f"{theirs.consumer} has parked {note.label} in '{parked_name(theirs.queue)}'"
+        about = {"queue": theirs.queue, "turn": turn, "message": note.label, "cause": theirs.reason}
+        self._journal.tell("parked", text, by=theirs.consumer, **about)
         if not self.logs_parked:
             return True
-        # Our own clock puts it after our last record, and `park` keeps the queue until we answer.
-        record = replace(told, consumer=self._options.identity.name, turn=turn)
+        # Date it by our own clock, so that it follows our last record. `park` keeps the queue
+        # until we answer, so it also precedes the next consumer's first.
+        record = replace(theirs, consumer=self._options.identity.name, turn=turn)
         record.started = record.finished = now
-        record.group = options.queue if options.queue != told.queue else told.group
+        record.group = options.queue if options.queue != theirs.queue else theirs.group
         if own and options.has_handler and not self._options.no_body:
-            whole = Recorder(told.queue, None, "", None).record(own, now, now, None)
+            whole = Recorder(theirs.queue, None, "", None).record(own, now, now, None)
             record.body, record.body_base64 = whole.body, whole.body_base64
         try:
             await self._writer.note(record)
@@ -247,7 +249,8 @@ class Dispatcher:
     def _mark_limit(self, action: actions.MarkLimit) -> None:
         async def mark(link: Link) -> None:
             async with self._marking:
-                with suppress(SacctlError):  # The next inspection shows this; a reserve is kept.
+                # The next inspection shows a failure, and the message has returns in reserve.
+                with suppress(SacctlError):
                     if action.mark is None:
                         await remove_mark(link, action.queue)
                     else:
@@ -286,7 +289,7 @@ class Dispatcher:
             if self._options.no_body:
                 record.body = record.body_base64 = None
         # At this pace the writer thread would halve the rate, and blocking delays no handler.
-        may_block = now - self._last_record < RAPID and not self._destination.is_at_work
+        may_block = now - self._last_record < RAPID_RECORD_GAP and not self._destination.is_at_work
         self._last_record = now
         done = events.Recorded(action.tag, action.job)
         return self._writer.write(records, done, False, may_block)
@@ -317,11 +320,11 @@ class Dispatcher:
 
     def _look_for_held_keys(self, action: actions.LookForHeldKeys) -> None:
         queue, asker = self._queue_of(action.tag), self.control.asker
-        looking = self._holding.look(self._link, queue, action, asker)
+        looking = self._held_queues.look(self._link, queue, action, asker)
         self._start_chore(action.tag, object(), looking)
 
     def _inspect_held(self, action: actions.InspectHeld) -> None:
-        inspecting = self._holding.inspect(self._link, self._queue_of(action.tag), action)
+        inspecting = self._held_queues.inspect(self._link, self._queue_of(action.tag), action)
         self._start_chore(action.tag, object(), inspecting)
 
     def _rejoin_held(self, action: actions.RejoinHeld) -> None:
@@ -331,12 +334,12 @@ class Dispatcher:
         start(consumer.rejoin_held())
 
     def _mark_held(self, action: actions.ReadHeldMark | actions.SetHeldMark) -> None:
-        marking = self._holding.mark(self._link, self._queue_of(action.tag), action)
+        marking = self._held_queues.mark(self._link, self._queue_of(action.tag), action)
         self._start_chore(action.tag, object(), marking)
 
     def _write_held(self, action: actions.WriteHeld) -> None:
         if held := self._consumers[action.tag].held:
-            writing = self._holding.write(self._link, self._queue_of(action.tag), action)
+            writing = self._held_queues.write(self._link, self._queue_of(action.tag), action)
             self._start_chore(action.tag, object(), held.follow(writing, len(action.contents)))
 
     def _ack_held(self, action: actions.AckHeld) -> None:
@@ -346,7 +349,7 @@ class Dispatcher:
     def _settle_held(self, action: actions.SettleHeld) -> None:
         self._start_chore(action.tag, object(), self._consumers[action.tag].settle_held())
 
-    # All else
+    # Other actions
 
     def _wake(self, action: actions.Wake) -> None:
         self._loop.call_later(action.after, self.report, events.Woken(action.tag))

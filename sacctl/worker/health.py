@@ -1,4 +1,4 @@
-"""A worker's end of `--listen`. Clients talk to a process of their own, and never to the worker."""
+"""A worker's end of `--listen`. Clients talk to a separate process, never to the worker."""
 
 import asyncio
 import os

@@ -39,7 +39,7 @@ WORKER_PATIENCE = 3.0
 
 
 def exposition(vitals: Vitals, name: str) -> bytes:
-    """`name` is the queue or group. A worker's values always have a decimal point."""
+    """Render the metrics of the queue or group `name`. All values are written as floats."""
     samples = ((metric, labels, float(value)) for metric, labels, value in _samples(vitals, name))
     return render(_HELP, samples).encode()
 
@@ -71,7 +71,7 @@ def _samples(vitals: Vitals, name: str) -> Iterator[Sample]:
 
 
 class _Worker:
-    """Asks the worker for vitals. Concurrent requests share one answer, newer than them all."""
+    """Asks the worker for vitals. Concurrent requests share an answer newer than all of them."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -112,7 +112,7 @@ def _respond(worker: _Worker, queue: str, path: str) -> tuple[int, bytes]:
 
 
 if __name__ == "__main__":
-    os.nice(10)  # A flood of requests is not to take the worker's CPU.
+    os.nice(10)  # A flood of requests must not take the worker's CPU.
     listening, worker = socket.socket(fileno=int(sys.argv[1])), _Worker()
     serve_in_background(listening, partial(_respond, worker, sys.argv[2]))
     worker.take_answers()

@@ -1,4 +1,8 @@
-"""The worker's dealings with `QUEUE.held`: its second channel, its copies, and the mark."""
+"""The worker's use of `QUEUE.held`, where `--hold` keeps copies of the held keys' messages.
+
+`HeldConsumer` reads and acks the copies. `HeldQueues` writes them, checks that queue's settings,
+and keeps the mark that tells other workers that a queue has held keys.
+"""
 
 import asyncio
 from collections import defaultdict, deque
@@ -41,10 +45,11 @@ from sacctl.worker.logic.actions import Ack, Subscribe
 from sacctl.worker.logic.events import Event
 from sacctl.worker.logic.options import Options
 
-PATIENCE = 10.0
-"""For a queue that is being deleted, or has no leader. We may have its only copies."""
-WATCH = 2.0
-"""How often to look at a quorum queue. Two looks must agree, as deliveries can lag."""
+LEADER_PATIENCE = 10.0
+"""How long to retry while `QUEUE.held` is being deleted or has no leader.
+We do not give up at once, as we may have the only copies of its messages."""
+WATCH_INTERVAL = 2.0
+"""How often to check that a quorum queue still exists. Two checks must agree, as deliveries lag."""
 
 
 @dataclass(frozen=True)
@@ -68,14 +73,14 @@ class HeldConsumer:
         self._home = held_format.home_of(link.cluster, link.vhost, self._queue)
         self._channel: Channel | None = None
         self._unreported: deque[tuple[list[Arrival], list[tuple[Copy, str | None]]]] = deque()
-        """Arrivals, with the copies among them whose keys are being read, and their stored keys."""
+        """Batches of arrivals. Each lists the copies whose keys are reread, with the stored key."""
 
     async def subscribe(self) -> None:
         self._has_acked, self._unacked = False, 0
         await declare_held(Gateway.over(self._link), self._behaviour.queue)
         self._channel = channel = await self._link.channel()
         self._acks = Acks(channel, LARGEST_PREFETCH)
-        self._deliveries = self._owed = 0
+        self._deliveries = self._expected = 0
         try:
             await channel.consume(
                 self._queue,
@@ -93,11 +98,11 @@ class HeldConsumer:
             start(self._watch(channel))
 
     async def rejoin(self) -> None:
-        async for _ in polling(PATIENCE, 0.2):
+        async for _ in polling(LEADER_PATIENCE, 0.2):
             if self._channel:
                 await self._channel.close()
             try:
-                if self._behaviour.may_be_quorum:  # First see that subscribing to it is safe.
+                if self._behaviour.may_be_quorum:  # Try subscribing on the spare connection first.
                     await declare_held(Gateway.over(self._link), self._behaviour.queue)
                     await self._commit_subscription()
                 await self.subscribe()
@@ -110,7 +115,7 @@ class HeldConsumer:
         return self._on_lost(Unreachable(failure.cause))
 
     async def _commit_subscription(self) -> None:
-        """Returns once a majority of a quorum queue has applied all that was sent to it before.
+        """Return once a majority of a quorum queue has applied all that was sent to it before.
 
         This uses a spare connection, since RabbitMQ closes the connection if the queue is being
         deleted or declared. Losing ours would lose the only copies of the held messages.
@@ -129,10 +134,10 @@ class HeldConsumer:
         assert channel
         self._has_acked = False
         self._acks.flush()
-        async for _ in polling(PATIENCE, 0.1):
+        async for _ in polling(LEADER_PATIENCE, 0.1):
             try:
                 await channel.counts(self._queue)
-                # Twice, as the channel may hold acks back until its earlier ones are committed.
+                # Twice, as the channel may delay acks until its earlier ones are committed.
                 for _ in range(2 * self._behaviour.may_be_quorum):
                     await self._commit_subscription()
             except SacctlError as error:
@@ -146,29 +151,30 @@ class HeldConsumer:
         raise failure
 
     async def follow(self, write: Awaitable[bool], messages: int) -> None:
-        """Expect these messages, if `write` says that they should come to us."""
+        """Await `write`. If it returns True, `_watch` expects that many more deliveries."""
         channel, wanted = self._channel, self._deliveries + messages
         if await write and channel is self._channel:
-            self._owed = wanted
+            self._expected = wanted
 
     async def _watch(self, channel: Channel) -> None:
-        """A quorum queue that is deleted while it has no leader sends no cancel, so we look.
+        """Poll a quorum queue, as it sends no cancel if it is deleted while it has no leader.
 
-        If it is missing, asking closes the channel. If it has been made again, it has messages
+        If it is missing, asking closes the channel. If it has been redeclared, it has messages
         and no consumer, or it does not deliver what we wrote.
         """
         doubted_at = None
         while True:
-            await asyncio.sleep(WATCH)
+            await asyncio.sleep(WATCH_INTERVAL)
             if not channel.on_lost:
                 return None
             try:
-                counts = await channel.counts(self._queue)  # It comes behind what is on its way.
+                # The answer arrives after any deliveries that are already on their way.
+                counts = await channel.counts(self._queue)
             except SacctlError:
-                return None  # The channel has closed, and `_lose` has heard why.
+                return None  # The channel has closed, and `_lose` has reported it.
             if isinstance(counts, Unknown) or counts.is_blank:
                 doubted_at = None  # It may have no leader.
-            elif counts.consumers and self._deliveries >= self._owed:
+            elif counts.consumers and self._deliveries >= self._expected:
                 doubted_at = None
             elif doubted_at == self._deliveries:
                 return channel.take_as_cancelled()
@@ -199,18 +205,18 @@ class HeldConsumer:
             self._on_lost(failure)
             return
         copies = (each.content for each in arrivals if isinstance(each.content, Copy))
-        unsure = [(c, c.message.key) for c in copies if c.key_fields != self._options.key]
-        self._unreported.append((arrivals, unsure))
-        self._keys.read([copy.message for copy, _ in unsure], self._report_arrivals)
+        reread = [(c, c.message.key) for c in copies if c.key_fields != self._options.key]
+        self._unreported.append((arrivals, reread))
+        self._keys.read([copy.message for copy, _ in reread], self._report_arrivals)
         self._report_arrivals()
 
     def _report_arrivals(self) -> None:
         while self._unreported:
-            arrivals, unsure = self._unreported[0]
-            if unsure and unsure[-1][0].message.key_is_unread:
+            arrivals, reread = self._unreported[0]
+            if reread and reread[-1][0].message.key_is_unread:
                 return
             self._unreported.popleft()
-            for copy, key in unsure:
+            for copy, key in reread:
                 if copy.message.key is None and len(copy.message.body) > LARGEST_BUILT:
                     copy.message.key = key  # 0.3.0 read keys from bodies that are too large now.
                 if copy.key_fields is None and stored_key(copy.message.key) == stored_key(key):
@@ -311,7 +317,7 @@ class HeldQueues:
         return self._gateway
 
     async def _has_copies(self, link: Link, queue: Queue) -> bool:
-        """Whether copies wait for a reader. That is a second sign, for a mark that was deleted."""
+        """Whether copies wait in `QUEUE.held`. That reveals held keys if the mark was deleted."""
         gateway, name = self._gateway_over(link), held_name(queue.name)
         try:
             counts = await gateway.counts(check_name(name))
@@ -319,7 +325,7 @@ class HeldQueues:
             return False
         except Forbidden:
             counts = Unknown(CannotTell(f"the user may not read '{name}'"))
-        # A copy comes with a commit. A single message is a probe or a commit that a kill has left.
+        # A copy is followed by a commit, so a lone message is only a leftover probe or commit.
         if not isinstance(counts, Unknown) and counts.ready < 2:
             return False
         listed = await gateway.ask(lambda api: api.own_counts(link.vhost, name))

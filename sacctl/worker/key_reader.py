@@ -1,4 +1,4 @@
-"""Reads the keys of delivered messages, in slices, so that no backlog can outlast a lease."""
+"""Reads the keys of delivered messages, in time slices, so that the lease is renewed meanwhile."""
 
 import asyncio
 from collections import deque
@@ -10,19 +10,19 @@ from sacctl.rabbit.messages import Delivery
 
 SLICE = 0.02
 SHARE = 0.8
-"""Reading gets at most this share of the time. Proofs need several turns of the loop each."""
+"""Reading gets at most this share of the time. Renewing a lease takes several loop passes."""
 
 
 class KeyReader:
-    """One for all of a worker's queues."""
+    """A worker has one reader, so that all its queues share the time limit."""
 
     def __init__(self, fields: tuple[str, ...]) -> None:
         self._fields = fields
         self._waiting: deque[tuple[deque[Delivery], Callable[[], None]]] = deque()
-        self._spare, self._counted_at = SLICE, clock()
+        self._budget, self._counted_at = SLICE, clock()
 
     def read(self, deliveries: list[Delivery], on_late: Callable[[], None]) -> None:
-        """Those that have to wait get `key_is_unread`, and `on_late` is called as they are read."""
+        """Set each `key`. If time is short, set `key_is_unread` and call `on_late` when read."""
         rest = deque(deliveries)
         if not self._waiting:
             self._read_some(rest)
@@ -35,15 +35,15 @@ class KeyReader:
 
     def _read_some(self, rest: deque[Delivery]) -> None:
         now = began = clock()
-        self._spare = min(SLICE, self._spare + SHARE * (began - self._counted_at))
-        while rest and now - began < self._spare:
+        self._budget = min(SLICE, self._budget + SHARE * (began - self._counted_at))
+        while rest and now - began < self._budget:
             each = rest.popleft()
             each.key, each.key_is_unread = key_of(each, *self._fields), False
             now = clock()
-        self._spare, self._counted_at = self._spare - (now - began), began
+        self._budget, self._counted_at = self._budget - (now - began), began
 
     def _go_on_later(self) -> None:
-        pause = max(0.0, self._counted_at - self._spare / SHARE - clock())
+        pause = max(0.0, self._counted_at - self._budget / SHARE - clock())
         asyncio.get_running_loop().call_later(pause, self._go_on)
 
     def _go_on(self) -> None:

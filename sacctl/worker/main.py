@@ -86,7 +86,7 @@ class _Life:
                         await link.ended.wait()
                         raise link.failure or AssertionError("an ended link has a failure")
             except (Unreachable, Forbidden) as failure:
-                # A permission that the worker once had may be missing only while it is set anew.
+                # If the worker once had the permission, it may be in the middle of being replaced.
                 may_pass = isinstance(failure, Unreachable) or self._worker.has_been_in_line
                 if not may_pass or (self._queues is None and not options.retry_connect):
                     raise

@@ -1,7 +1,7 @@
-"""A prefetch that keeps a quorum queue in order.
+"""Chooses a prefetch that keeps a quorum queue in order, and lowers it when that is safe.
 
-A consumer that holds only part of the returned messages reorders them if it dies. So a worker's
-prefetch covers the returned messages that wait, and all that the other consumers could return.
+A consumer that has received only some of the returned messages reorders them if it dies. So a
+worker's prefetch covers the returned messages that wait, and all that other consumers could return.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ async def choose_prefetch(
     if isinstance(live, Unknown) or live.consumers:
         theirs = await _prefetch_of_others(gateway, queues, asker, chosen)
         if theirs is not None:
-            chosen = _beside(theirs, own, say)
+            chosen = _reconcile(theirs, own, say)
         elif own is None:
             say(warning(f"cannot learn the other consumers' prefetch; using {chosen}"))
     returned = await _most_returned(gateway, queues)
@@ -62,7 +62,7 @@ def warn_if_too_small(chosen: int, queues: Queues, options: Options, say: Say) -
         say(warning(f"{cause}. {fix} --prefetch {enough}."))
 
 
-def _beside(theirs: int, own: int | None, say: Say) -> int:
+def _reconcile(theirs: int, own: int | None, say: Say) -> int:
     if own is None or own == theirs:
         return theirs
     differs = f"--prefetch {own} differs from the other consumers' {theirs or 'unlimited'}"
@@ -77,9 +77,9 @@ def _beside(theirs: int, own: int | None, say: Say) -> int:
 async def _most_returned(gateway: Gateway, queues: Queues) -> int:
     """Estimate the longest list of returned messages, from the statistics, which lag.
 
-    With no consumer left, what they show as unacked has come back too. The two counts are not
-    added: they may be from different moments, and so of the same messages. Their sum could then
-    lengthen the list beyond what the application's own consumers take.
+    With no consumer left, what they show as unacked has been returned too. The two counts are not
+    added, as they may count the same messages at different moments. With too large a prefetch, we
+    could later return more messages than the application's own consumers prefetch.
     """
     most = 0
     for statistics in queues.statistics:
@@ -115,7 +115,7 @@ async def _prefetch_of_others(
 
 
 async def is_alone(gateway: Gateway, queue: Queue, tag: str, asker: Asker | None) -> bool:
-    """Whether neither the workers nor the API know of a consumer but the one with this tag."""
+    """Whether neither the workers nor the API know of any consumer except the one with this tag."""
     answers = await asker.ask(queue.topics, Ask(), None, asker.patience(0.15)) if asker else []
     tags = [seat.tag for each in answers if (seat := each.seat(queue.name))]
     for listed in await listed_or_none(gateway, (queue.name,)):
@@ -126,9 +126,9 @@ async def is_alone(gateway: Gateway, queue: Queue, tag: str, asker: Asker | None
 async def plan_lowering(
     gateway: Gateway, queues: Queues, me: Report, asker: Asker | None
 ) -> Lower | None:
-    """Plan a lower prefetch, if the line is idle, nobody needs this much, and we are to say so.
+    """Plan a lower prefetch if all workers are idle and no consumer needs the present one.
 
-    That falls to the worker with the lowest id among those whose prefetch is too large.
+    Of the workers whose prefetch is too large, only the one with the lowest id makes a plan.
     """
     queue = queues.behaviours[0].queue.name
     answers = await asker.ask(queues.topics, Ask(), None, asker.patience(0.3)) if asker else []

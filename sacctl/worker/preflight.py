@@ -44,7 +44,7 @@ class Queues:
     statistics: list[Statistics]
     """There is an entry for every queue, or the list is empty."""
     may_be_closed: bool
-    """Whether an exchange has the first queue's name, as while a migration keeps it closed."""
+    """Whether an exchange has the first queue's name, which is how a migration closes it."""
 
     @property
     def topics(self) -> list[str]:
@@ -54,9 +54,9 @@ class Queues:
 
     @property
     def listed_active(self) -> dict[str, str]:
-        """Each queue's active tag, by the API. A consumer that is gone may still be flagged.
+        """The tag of each queue's active consumer, according to the management API.
 
-        It is then listed without a connection, so a consumer that has one is preferred.
+        One that has gone may still be flagged, without a connection, so prefer one that has one.
         """
         return {
             each.queue.name: max(flagged, key=lambda row: bool(row.connection)).tag
@@ -75,13 +75,13 @@ class Queues:
 
 
 async def listed_or_none(gateway: Gateway, queues: tuple[str, ...]) -> list[Statistics]:
-    """A worker goes on without the API, and then takes each setting as unknown."""
+    """The API's statistics, or an empty list if it cannot tell. A worker can do without them."""
     listed = await gateway.statistics(queues)
     return [] if isinstance(listed, Unknown) else listed
 
 
 async def inspect(gateway: Gateway, options: Options, known: Queues | None) -> Queues:
-    """Refuse a queue on which a standby would steal messages. `known` is from an earlier look."""
+    """Find the queues and their settings, and refuse any but SAC. `known` is the last result."""
 
     async def locate() -> tuple[Target, bool]:
         target = known.target if known else await find_target(gateway, options.queue)
@@ -124,8 +124,8 @@ async def inspect_again(gateway: Gateway, options: Options, before: Behaviour) -
     if listed and listed.unacked is not None:
         has_no_returns = listed.unacked == 0 and 0 in (listed.returned, ready)
     found = await _with_mark(gateway, behaviour)
-    is_old = behaviour.queue is before.queue
-    return replace(found, has_no_returns=has_no_returns, policy_is_old=is_old)
+    policy_is_old = behaviour.queue is before.queue
+    return replace(found, has_no_returns=has_no_returns, policy_is_old=policy_is_old)
 
 
 async def _with_mark(gateway: Gateway, behaviour: Behaviour) -> Inspection:
@@ -165,7 +165,7 @@ async def _require_sac(gateway: Gateway, queue: Queue) -> None:
 
 
 async def check_held_queues(gateway: Gateway, target: Target) -> None:
-    """Refuse a `QUEUE.held` that is an application's. The API can tell, and a declare cannot."""
+    """Refuse a `QUEUE.held` that belongs to an application. Only the API can tell that."""
     for queue in target.queues:
         name = check_name(held_name(queue))
         if await gateway.exists(name):

@@ -75,7 +75,7 @@ def _variable(text: str) -> bytes:
 
 
 def _whole_input(body: bytes) -> int:
-    """Return a stdin that already holds the whole body, so no handler blocks us or reads half."""
+    """Return a stdin that already contains the whole body, so we never block or send half."""
     if len(body) > select.PIPE_BUF:
         return memory_file(body)
     reader, writer = os.pipe()

@@ -15,7 +15,7 @@ OnEvent = Callable[[Event], None]
 
 
 class MessageField(NamedTuple):
-    """What a handler is told of a message beside its body, unless it is given a whole record."""
+    """A detail of a message that a handler gets with the body, if it gets no whole record."""
 
     name: str
     read: Callable[[Delivery], object]
@@ -70,7 +70,7 @@ class Work:
         return self._records
 
     def as_json(self, is_batch: bool) -> bytes:
-        """What a handler is given: one line, with a record or with an array of them."""
+        """Return a handler's input: one line, with a record or an array of records."""
         records = self.records(None, None)
         for record in records:
             record.attempt = self.attempt.number
@@ -94,7 +94,7 @@ class Destination(ABC):
 
     @abstractmethod
     def take(self, work: Work) -> Event | None:
-        """Start an attempt, which ends in AttemptEnded or OutputFailed unless `stop` is first."""
+        """Start an attempt, which ends in AttemptEnded or OutputFailed unless it is stopped."""
 
     @abstractmethod
     def interrupt(self, tag: str, job: int, reason: str) -> Event | None:
@@ -105,12 +105,12 @@ class Destination(ABC):
         """Stop a subscription's work. DestinationStopped follows once none of it can go on."""
 
     def forget(self, tag: str, job: int) -> None:
-        """A job that has failed gets no further attempt, as its message is being parked."""
+        """Drop what is kept for retrying a job, as its message is being parked."""
         return
 
     @property
     def is_at_work(self) -> bool:
-        """Whether an attempt is under way that a blocked loop would hold up."""
+        """Whether an attempt is under way that a blocked event loop would delay."""
         return False
 
     def set_deadline(self, deadline: float) -> Event | None:

@@ -1,4 +1,4 @@
-"""What the two ways to run the user's program have in common."""
+"""The base class of the two ways to run the user's program: per attempt, or as a stream."""
 
 import os
 from abc import ABC, abstractmethod

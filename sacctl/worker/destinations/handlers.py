@@ -27,14 +27,16 @@ from sacctl.worker.logic.events import (
 )
 from sacctl.worker.logic.options import Options
 
-AFTER_HANDOVER = 0.1
-"""The delay before a refill. Starting a handler takes CPU that the successor may need just then."""
-STAYS_UP, STEADY_AFTER = 1.0, 10.0
-AnyHandler = TypeVar("AnyHandler", bound=Handler)
+REFILL_DELAY = 0.1
+"""Starting a spare handler takes CPU that the next active worker may need during a handover."""
+STAYS_UP = 1.0
+"""A spare handler counts as working once it has been ready for this long."""
+STEADY_AFTER = 10.0
 EXIT_PATIENCE = 5.0
-ANOTHER_TRY = 300.0
+FIT_AGAIN_AFTER = 300.0
 """Only an attempt shows whether a handler starts, and a standby makes none. So a worker counts as
 fit again once its program has changed, or after this long, and then twice as long each time."""
+AnyHandler = TypeVar("AnyHandler", bound=Handler)
 
 
 class Spares:
@@ -73,7 +75,7 @@ class Spares:
 
     def replace(self, queue: str) -> None:
         self._lent[queue] -= 1
-        self._refill_after(AFTER_HANDOVER)
+        self._refill_after(REFILL_DELAY)
 
     def wind_down(self) -> None:
         self._wanted = Counter()
@@ -100,9 +102,9 @@ class Spares:
                 return
 
     def _on_ready(self, handler: StreamHandler) -> None:
-        self._loop.call_later(STAYS_UP, self._vouch_for, handler)
+        self._loop.call_later(STAYS_UP, self._report_if_still_up, handler)
 
-    def _vouch_for(self, handler: StreamHandler) -> None:
+    def _report_if_still_up(self, handler: StreamHandler) -> None:
         if handler in self._waiting:
             self._report(DestinationChecked(None))
 
@@ -143,12 +145,13 @@ class Handlers(Destination):
         self._processes = Processes(say=say)
         self._slots: dict[str, set[_Slot]] = {}
         self._idle: dict[str | None, dict[_Slot, None]] = {}
+        """The idle slots of each `_pool`, as an ordered set."""
         self._doomed: set[int] = set()
         self._after_kill: list[Event | None] = []
         self._deadline, self._at_work = 0.0, 0
         self._spares = Spares(partial(self._make, StreamHandler), self._kill, report, say)
         self._recheck: asyncio.TimerHandle | None = None
-        self._another_try = ANOTHER_TRY
+        self._fit_again_after = FIT_AGAIN_AFTER
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         options = self._options
@@ -235,8 +238,8 @@ class Handlers(Destination):
         if has_failed and any(map(reader_is_gone, slot.handler.shared_output)):
             outcome, reason = Outcome.TROUBLE, f"nobody reads this worker's output ({reason})"
         if outcome in (Outcome.TROUBLE, Outcome.NOT_STARTED):
-            self._watch_program(self._program_version(), clock() + self._another_try)
-        work = self._settle(slot)
+            self._watch_program(self._program_version(), clock() + self._fit_again_after)
+        work = self._clear_work(slot)
         self._idle[self._pool(slot.tag)][slot] = None
         if kill:
             # What a failed attempt started must not run beside the next one.
@@ -246,12 +249,15 @@ class Handlers(Destination):
             self._report_after_kill(event) if kill else self._report(event)
 
     def _watch_program(self, version: object, until: float) -> None:
+        """Report the destination as fit again once the program changes, or at `until`."""
         if self._recheck:
             self._recheck.cancel()
         if version == self._program_version() and clock() < until:
             self._recheck = self._loop.call_later(1, self._watch_program, version, until)
         else:
-            self._another_try = 2 * self._another_try if clock() >= until else ANOTHER_TRY
+            self._fit_again_after = (
+                2 * self._fit_again_after if clock() >= until else FIT_AGAIN_AFTER
+            )
             self._loop.call_soon(self._report, DestinationChecked(None))
 
     def _program_version(self) -> object:
@@ -261,7 +267,7 @@ class Handlers(Destination):
         except OSError:
             return None
 
-    def _settle(self, slot: _Slot) -> Work | None:
+    def _clear_work(self, slot: _Slot) -> Work | None:
         """Clear the slot's work, and return it if there was any."""
         work, slot.work = slot.work, None
         self._at_work -= work is not None
@@ -277,7 +283,7 @@ class Handlers(Destination):
     def _retire(self, slot: _Slot) -> None:
         if slot.exit_timer:
             slot.exit_timer.cancel()
-        self._settle(slot)
+        self._clear_work(slot)
         self._kill(slot.handler)
         self._slots[slot.tag].remove(slot)
         self._spares.replace(slot.queue)

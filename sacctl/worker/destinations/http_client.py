@@ -63,7 +63,7 @@ class HttpConnection(asyncio.Protocol):
         may_send: Callable[[], bool],
         on_end: Callable[[Response | NoResponse], None],
     ) -> None:
-        """Send a request if `may_send()`. A large one is completed only if that still holds."""
+        """Send a request if `may_send()`. A large one is completed only if that is still true."""
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
         head = self._http.send(h11.Request(method=b"POST", target=target, headers=headers))
         self._http.send_with_data_passthrough(h11.Data(body))
@@ -93,10 +93,10 @@ class HttpConnection(asyncio.Protocol):
             self._end_if_answered()
 
     def _write_end(self, end: bytes, may_send: Callable[[], bool]) -> None:
-        """Complete a request in such a way that no freeze can put it off until the thaw.
+        """Send the end of a request, so that it cannot go out late if this process is frozen.
 
-        TCP_CORK makes the kernel hold back the last packet, for about 0.2 s at most. After a freeze
-        before the write, the check below discards it. In a later freeze, it leaves without us.
+        TCP_CORK makes the kernel delay the last packet, by about 0.2 s at most. If we were frozen
+        before the write, the check below discards it. If we freeze later, the kernel sends it.
         """
         self._set_option(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
         self._transport.write(end)

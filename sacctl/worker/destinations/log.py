@@ -1,4 +1,4 @@
-"""The way from a worker to its log and stdout. With no handler, that is the destination."""
+"""Writes a worker's records to its log and stdout. With no handler, that is the destination."""
 
 import asyncio
 from collections.abc import Callable
@@ -27,7 +27,8 @@ class RecordWriter:
     ) -> Event | None:
         """Write records, then report `done` or OutputFailed, or return it if known at once.
 
-        With `may_block`, a slow disk can hold up nothing else, so a thread is not worth its cost.
+        `only_copy` means that the records must survive a crash. `may_block` means that a slow disk
+        would delay nothing else, so the writer thread is not worth its cost.
         """
         output = self._output
         try:
@@ -66,7 +67,7 @@ class Log(Destination):
         return self._writer.write(records, work.ended(Outcome.DONE), only_copy, not only_copy)
 
     def interrupt(self, tag: str, job: int, reason: str) -> Event:
-        """A write cannot be called back and tried again, so the queue is left to a standby."""
+        """A write cannot be cancelled and retried, so the queue is left to a standby."""
         return Lost(tag, Unreachable(f"a write {reason}"))
 
     def stop(self, tag: str, at_once: bool) -> Event:

@@ -62,8 +62,9 @@ class Post(Destination):
         self._requests: dict[tuple[str, int], _Request] = {}
         """The requests under way, by consumer tag and job."""
         self._unread: set[tuple[str, int]] = set()
+        """The jobs whose last request probably never reached the service."""
         self._unanswered: set[tuple[str, int]] = set()
-        """The jobs whose requests have ended with no answer, since the last answer for any."""
+        """The jobs whose requests got no answer. Any answer from the service clears this."""
         self._batches: dict[tuple[str, int], tuple[str, bytes]] = {}
         """Each unfinished batch's receipts and body. A retry has to send the same bytes."""
         self._kept: list[HttpConnection] = []
@@ -73,7 +74,7 @@ class Post(Destination):
         self._down: str | None = None
         """Why the last check failed."""
         self._silence: str | None = None
-        self._has_told_trouble = False
+        self._has_reported_trouble = False
 
     async def warm_up(self, queues: tuple[str, ...]) -> bool:
         """Check the service before the worker joins, so the worker is never ready by mistake."""
@@ -163,7 +164,7 @@ class Post(Destination):
             if each[0].lower() not in self._replaced
         ]
         request.connection = connection
-        if self._has_told_trouble:
+        if self._has_reported_trouble:
             self._loop.call_soon(self._report_trouble, None)
         body = batch or attempt.deliveries[0].body
         on_end = partial(self._on_end, request, connection)
@@ -176,7 +177,7 @@ class Post(Destination):
         return kept[1]
 
     def _may_send(self) -> bool:
-        """Whether the lease still holds. A worker that was frozen may have been replaced."""
+        """Whether the lease is still valid. A worker that was frozen may have been replaced."""
         if clock() < self._deadline:
             return True
         self._loop.call_soon(self._report, DeadlineMissed())
@@ -220,14 +221,14 @@ class Post(Destination):
             self._unread.add(name)
         elif outcome is Outcome.TROUBLE and self._has_open_request:
             outcome = Outcome.UNREAD
-        self._has_told_trouble |= outcome is Outcome.TROUBLE
+        self._has_reported_trouble |= outcome is Outcome.TROUBLE
         self._report(request.work.ended(outcome, reason, pause=pause))
 
     # Whether the service is up
 
     @property
     def _has_open_request(self) -> bool:
-        """While it has one, the worker is told of no trouble, which would make it give way."""
+        """While a request is open we report no trouble, as that would make the worker give way."""
         return any(request.connection for request in self._requests.values())
 
     async def _keep_checking(self) -> None:
@@ -238,7 +239,7 @@ class Post(Destination):
             if self._last_answer < lately:
                 await self._check()
             else:
-                self._tell_of(None)
+                self._say_if_changed(None)
             self._review_silence()
 
     async def _check(self) -> None:
@@ -248,14 +249,14 @@ class Post(Destination):
         except NotConnected as failure:
             trouble = self._cannot_connect(str(failure))
         if self._last_answer < began:
-            self._tell_of(trouble)
+            self._say_if_changed(trouble)
             self._report_trouble(None if self._has_open_request else trouble)
 
     def _report_trouble(self, trouble: str | None) -> None:
-        self._has_told_trouble = trouble is not None
+        self._has_reported_trouble = trouble is not None
         self._report(DestinationChecked(trouble))
 
-    def _tell_of(self, trouble: str | None) -> None:
+    def _say_if_changed(self, trouble: str | None) -> None:
         if bool(self._down) != bool(trouble):
             self._say(warning(trouble) if trouble else f"{self._service.name} is back")
         self._down = trouble

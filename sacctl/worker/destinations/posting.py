@@ -132,7 +132,7 @@ def headers_for(attempt: Attempt, batch: bytes | None, has_type: bool = False) -
 
 
 def receipts_of(attempt: Attempt) -> str:
-    """What tells these messages from all others, and stays the same when they are held."""
+    """Return an id for these messages that stays the same if they move to `QUEUE.held`."""
     turn = attempt.origin.turn
     return " ".join(each.receipt or f"{turn}/{each.tag}" for each in attempt.deliveries)
 

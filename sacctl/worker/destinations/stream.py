@@ -25,7 +25,7 @@ _SOME = re.compile(rb"ok ([0-9]{1,9})\r?\n")
 _TO_STDERR = "send its logs to stderr"
 START_PATIENCE = 60.0
 SLOW = 5.0
-"""A new handler that is silent for this long gets a warning that says what it may lack."""
+"""A new handler that is silent for this long gets a warning that suggests a cause."""
 START_POLL = 0.02
 
 
@@ -111,7 +111,7 @@ class StreamHandler(Handler):
         self._unsent = memoryview(work.as_json(is_batch))
         self._length = len(self._unsent)
         self._batch_size = len(work.attempt.deliveries) if is_batch else None
-        if not (self.is_starting or self._has_answered):  # A warm one has waited until now.
+        if not (self.is_starting or self._has_answered):  # A warm handler's first message.
             self._after(SLOW, self._hint_at_flushing)
         if not self._awaits_ready:
             self._send_line()
@@ -151,6 +151,7 @@ class StreamHandler(Handler):
 
     @property
     def _is_untouched(self) -> bool:
+        """Whether the handler has read none of the current input line."""
         assert self._stdin is not None
         return unread_bytes(self._stdin) + len(self._unsent) == self._length
 
