@@ -1,7 +1,9 @@
 import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
-from sacctl.base.errors import AnswerIsNo, BadUsage
+from sacctl.base.errors import BadUsage
 from sacctl.base.options import option
 from sacctl.base.text import shell_line
 from sacctl.cli.connection import with_broker
@@ -18,6 +20,7 @@ from sacctl.rabbit.endpoints import Broker
 from sacctl.status.logic.status import Status
 
 if TYPE_CHECKING:
+    from sacctl.roles.handover import HandoverPlan
     from sacctl.status.survey import Survey
 
 
@@ -73,33 +76,28 @@ def handover(
             if seen[0].status.name != name:
                 at_most_one(**{"from": True, "to": to, "force": force} if leaver else {})
                 return await _empty(survey, name, leaver, yes, dry_run, patience)
-            plan = await operation.plan_handover(survey, seen[0], to, force)
+            plan = await operation.plan_handover(survey, seen[0], to, force, leaver)
             if plan is None:
                 return show(f"{to} is active already.")
-            if leaver is not None and not plan.active.is_called(leaver):
-                raise AnswerIsNo(
-                    f"{plan.active.label} is active, not {leaver}", "Nothing was changed."
-                )
-            successor = to or plan.seen.status.next or "the next in line"
-            how = (
-                "be disconnected" if plan.by_force else "finish its message and rejoin at the back"
-            )
-            how = "finish what it holds and be disconnected" if plan.is_gentle else how
-            show(f"Plan: {plan.active.label} will {how}, and {successor} will take over.")
-            if plan.casualties:
-                show("That closes:" if plan.by_force else f"After {patience:g} s, --force closes:")
-                for line in plan.casualties:
-                    show(f"  {line}")
-                show("Its process is not stopped, and may still finish a message that it holds.")
+            show(*_plan_lines(plan, to, patience))
             if await _may_go_on(yes, dry_run):
                 if not yes:
                     plan = await operation.still_valid(survey, plan, to, force)
-                after = await operation.hand_over(survey, plan, timeout, say)
-                show("")
-                _show([after], name)
+                _show_result([await operation.hand_over(survey, plan, timeout, say)], name)
         return None
 
     run(go())
+
+
+def _plan_lines(plan: "HandoverPlan", to: str | None, patience: float) -> Iterator[str]:
+    successor = to or plan.seen.status.next or "the next in line"
+    how = "be disconnected" if plan.by_force else "finish its message and rejoin at the back"
+    how = "finish what it holds and be disconnected" if plan.is_gentle else how
+    yield f"Plan: {plan.active.label} will {how}, and {successor} will take over."
+    if plan.casualties:
+        yield "That closes:" if plan.by_force else f"After {patience:g} s, --force closes:"
+        yield from (f"  {line}" for line in plan.casualties)
+        yield "Its process is not stopped, and may still finish a message that it holds."
 
 
 async def _empty(
@@ -113,18 +111,13 @@ async def _empty(
             f"'{name}' is a group, so say what to move",
             f"Give --from WORKER to empty a worker, or name one partition, such as {name}.0.",
         )
-    target, members, _ = await rebalance.group_of(survey, name)
-    member = rebalance.find_member(members, leaver)
-    show_moves("Plan", rebalance.plan_without(target, members, member))
+    member, moves = await rebalance.plan_emptying(survey, name, leaver)
+    show_moves("Plan", moves)
     show(f"{leaver} will then take partitions only if no other worker can.")
     option = shell_line("--include", leaver)
     show(f"To bring it back, restart it, or run `sacctl rebalance` with {option}.")
     if await _may_go_on(yes, dry_run):
-        await rebalance.empty(survey, name, member, timeout)
-        after = [each.status for each in await survey.settle()]
-        show("")
-        _show(after, name)
-        rebalance.require_emptied(after, member)
+        await rebalance.empty(survey, name, member, timeout, partial(_show_result, name=name))
 
 
 async def _may_go_on(yes: bool, dry_run: bool) -> bool:
@@ -140,3 +133,8 @@ def _show(statuses: list[Status], name: str) -> None:
     from sacctl.cli.status_view import StatusView
 
     console().print(StatusView(statuses, name), "", crop=False, sep="\n")
+
+
+def _show_result(statuses: list[Status], name: str) -> None:
+    show("")
+    _show(statuses, name)

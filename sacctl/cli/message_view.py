@@ -21,7 +21,7 @@ from sacctl.rabbit.returns import times_returned
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.progress import ADD_HOLD, could_hold
 
-MOST_LINES, MOST_BYTES = 200, 512
+_MOST_LINES, _MOST_BYTES = 200, 512
 _REASONS = {
     FAILED: "its consumer's framework gave up on it",
     "rejected": "a consumer rejected it",
@@ -71,16 +71,16 @@ def _body_lines(body: bytes) -> Iterator[str]:
     try:
         text = body.decode()
     except UnicodeDecodeError:
-        for start in range(0, min(len(body), MOST_BYTES), 16):
+        for start in range(0, min(len(body), _MOST_BYTES), 16):
             part = body[start : start + 16]
             shown = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in part)
             yield f"{start:08x}  {part.hex(' '):47}  {shown}"
-        if len(body) > MOST_BYTES:
+        if len(body) > _MOST_BYTES:
             yield "... --json has all of it"
         return
     lines = _pretty(text).split("\n")
-    yield from (line[:2000] for line in lines[:MOST_LINES])
-    if len(lines) > MOST_LINES or any(len(line) > 2000 for line in lines):
+    yield from (line[:2000] for line in lines[:_MOST_LINES])
+    if len(lines) > _MOST_LINES or any(len(line) > 2000 for line in lines):
         yield "... --json has all of it"
 
 

@@ -40,38 +40,32 @@ def peek(
     """
     from sacctl.cli.message_view import message_lines, next_steps, record_of
     from sacctl.messages.peek import peek_at_head
-    from sacctl.messages.visit import VisitRequest, planned
+    from sacctl.messages.visit import VisitRequest
 
     at_most_one(held=held is not None, count=count > 1)
     require_terminal(yes)
-    request = VisitRequest(
-        broker, queue_name(queue), prefetch, force, say, None if yes else confirm
-    )
-
-    async def at_key(key: str) -> None:
+    ask = None if yes else confirm
+    request = VisitRequest(broker, queue_name(queue), prefetch, force, say, ask)
+    # Print only after the visit, so that a slow reader of stdout cannot make us keep the role.
+    if held is not None:
         from sacctl.messages.held_key import peek_at_key
 
-        visit, first = await peek_at_key(request, key)
+        found, first = run(peek_at_key(request, held))
         if as_json:
-            return show_json({"messages": [record_of(visit.observation, first.message, "peek")]})
-        park = command("park", visit.queue, f"--held={key}", f"--id={first.message.identity}")
-        way = "", f"To skip {first.message.label}, and no other:", f"  {park}"
-        return show(*message_lines(first.message, first.count), *way)
-
-    async def at_head() -> None:
-        async with planned(request, count, to_park=False) as (survey, visit, hint):
-            messages = await peek_at_head(survey, visit)
-        # Print only after the visit, so that a slow reader of stdout cannot make us keep the role.
-        if 0 < len(messages) == visit.prefetch < count:
-            say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
-        if as_json:
-            records = [record_of(visit.observation, each, "peek") for each in messages]
-            show_json({"messages": records})
-            say(*hint)
-        elif messages:
-            lines = [line for each in messages for line in (*message_lines(each), "")]
-            show(*lines, *next_steps(visit, messages), *hint)
+            show_json({"messages": [record_of(found.observation, first.message, "peek")]})
         else:
-            show(f"'{visit.queue}' is empty.", *hint)
-
-    run(at_head() if held is None else at_key(held))
+            park = command("park", found.queue, f"--held={held}", f"--id={first.message.identity}")
+            way = "", f"To skip {first.message.label}, and no other:", f"  {park}"
+            show(*message_lines(first.message, first.count), *way)
+        return
+    visit, messages, hint = run(peek_at_head(request, count))
+    if 0 < len(messages) == visit.prefetch < count:
+        say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
+    if as_json:
+        show_json({"messages": [record_of(visit.observation, each, "peek") for each in messages]})
+        say(*hint)
+    elif messages:
+        lines = [line for each in messages for line in (*message_lines(each), "")]
+        show(*lines, *next_steps(visit, messages), *hint)
+    else:
+        show(f"'{visit.queue}' is empty.", *hint)

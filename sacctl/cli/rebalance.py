@@ -6,7 +6,7 @@ from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DRY_RUN, QueueArgument, complete_workers, queue_name
 from sacctl.cli.terminal import run, show
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.protocol import ASIDE, REGULAR
+from sacctl.rabbit.protocol import ASIDE
 
 if TYPE_CHECKING:
     from sacctl.roles.moves import Move
@@ -33,38 +33,17 @@ def rebalance(
       sacctl rebalance accounts --include worker-a
     """
     from sacctl.roles import rebalance as operation
-    from sacctl.roles.moves import plan, takers
-    from sacctl.status.survey import surveying
+    from sacctl.roles.moves import takers
 
-    name = queue_name(queue)
-
-    async def go() -> None:
-        async with surveying(broker, name) as survey:
-            if include is not None and not dry_run:
-                await operation.include(survey, name, include, timeout)
-            moves = [] if dry_run else await operation.rebalance(survey, name, timeout)
-            target, members, _ = await operation.group_of(survey, name)
-            if dry_run and include is not None:
-                members = operation.with_rank(
-                    members, operation.find_member(members, include), REGULAR
-                )
-            aside = [each.report.worker.name for each in members if each.report.rank == ASIDE]
-            unfit = [each.report for each in members if each.report.trouble]
-            among = f" among {len(takers(members))} of {len(members)} workers" * bool(
-                aside or unfit
-            )
-            if dry_run:
-                show_moves("Plan", plan(target, members))
-            else:
-                show_moves(f"Balanced{among}", moves)
-            for worker in aside:
-                show(
-                    f"{worker} stands aside. To bring it back, add: --include {shell_line(worker)}"
-                )
-            for report in unfit:
-                show(f"{report.worker.name} cannot take messages: {report.trouble}")
-
-    run(go())
+    members, moves = run(operation.rebalance(broker, queue_name(queue), include, dry_run, timeout))
+    aside = [each.report.worker.name for each in members if each.report.rank == ASIDE]
+    unfit = [each.report for each in members if each.report.trouble]
+    among = f" among {len(takers(members))} of {len(members)} workers" if aside or unfit else ""
+    show_moves("Plan" if dry_run else f"Balanced{among}", moves)
+    for worker in aside:
+        show(f"{worker} stands aside. To bring it back, add: --include {shell_line(worker)}")
+    for report in unfit:
+        show(f"{report.worker.name} cannot take messages: {report.trouble}")
 
 
 def show_moves(heading: str, moves: "list[Move]") -> None:

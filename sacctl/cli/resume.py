@@ -4,7 +4,6 @@ from sacctl.cli.options import JSON, QueueArguments, selection_of
 from sacctl.cli.terminal import run, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection
-from sacctl.status.logic.observation import Observation
 
 
 @with_broker
@@ -21,15 +20,10 @@ def resume(
       sacctl resume orders --accept-loss
     """
     from sacctl.roles import resume as operation
-    from sacctl.status.survey import surveying
 
     names = selection_of(queues, (), False).names or (DEFAULT_QUEUE,)
-
-    async def go() -> list[Observation]:
-        async with surveying(broker, Selection(names)) as survey:
-            return await operation.resume(survey, accept_loss)
-
-    results = [(each.status, operation.loss_of(each)) for each in run(go())]
+    seen = run(operation.resume(broker, Selection(names), accept_loss))
+    results = [(each.status, operation.loss_of(each)) for each in seen]
     if as_json:
         listed = [{"name": s.name, "vhost": s.vhost, "accepted_loss": loss} for s, loss in results]
         return show_json({"queues": listed})

@@ -17,7 +17,7 @@ from sacctl.messages.held_reader import First, Reader, reading
 from sacctl.messages.park import NOTHING_PARKED, ParkRequest, park_copy
 from sacctl.messages.safety import require_harmless, require_no_alarm
 from sacctl.messages.visit import (
-    PATIENCE,
+    ROLE_PATIENCE,
     Visit,
     VisitRequest,
     alarms,
@@ -37,10 +37,10 @@ from sacctl.status.held_keys import refuse_held_queue, with_held_keys
 from sacctl.status.logic.observation import Observation
 from sacctl.status.survey import Survey, surveying
 
-MOST_LISTED = 8
-FIRST_ATTEMPT = 3.0
+_MOST_KEYS_LISTED = 8
+_FIRST_ATTEMPT_PATIENCE = 3.0
 """How long a worker whose turn has just begun, as after a `peek`, gets to try its held keys."""
-LOCK_PATIENCE = 60.0
+_LOCK_PATIENCE = 60.0
 """How long to wait for another command's lock, as that command hides where the workers stand."""
 _UNTIDY = "It is parked. But workers without --hold stay out until one with it has run."
 _UNREADABLE = "held messages cannot be read"
@@ -50,7 +50,7 @@ _UNREADABLE = "held messages cannot be read"
 class HeldVisit:
     request: VisitRequest
     observation: Observation
-    held: Behaviour
+    held_queue: Behaviour
     key: str
     main: Visit | None
     """The visit to the main queue. None if no worker has to step aside: it is then untouched."""
@@ -108,7 +108,7 @@ async def _find(
 ) -> tuple[HeldVisit, First]:
     found, keys = [], list[str | None]()
     for queue in places:
-        async with only_one(request.broker, queue, LOCK_PATIENCE):
+        async with only_one(request.broker, queue, _LOCK_PATIENCE):
             visit = await _plan(survey, request, key, queue)
             async with _reading_key(survey, visit, to_park=False) as reader:
                 contents = reader.contents
@@ -164,7 +164,7 @@ def _reported(observation: Observation, key: str) -> HeldKey | None:
 
 def _not_held_error(name: str, key: str, others: Iterable[str | None]) -> AnswerIsNo:
     keys = [f"'{shorten(each)}'" for each in dict.fromkeys(others) if each is not None]
-    listed = ", ".join(keys[:MOST_LISTED]) + ", and more" * (len(keys) > MOST_LISTED)
+    listed = ", ".join(keys[:_MOST_KEYS_LISTED]) + ", and more" * (len(keys) > _MOST_KEYS_LISTED)
     return AnswerIsNo(
         f"the key '{shorten(key)}' is not held on '{name}'",
         f"These keys are held: {listed}" if keys else "No key is held there.",
@@ -210,7 +210,7 @@ async def _reading_key(survey: Survey, visit: HeldVisit, to_park: bool) -> Async
     if main and main.force and main.in_the_way:
         await ask_to_close(survey, main, main.in_the_way)
     async with (
-        reading(survey.broker, visit.held, visit.key) as reader,
+        reading(survey.broker, visit.held_queue, visit.key) as reader,
         in_line(survey, main) if main else nullcontext(),
     ):
         joined = monotonic()
@@ -219,10 +219,10 @@ async def _reading_key(survey: Survey, visit: HeldVisit, to_park: bool) -> Async
                 f"the connection of {unstopped.label} is closed, but its handler may still run",
                 f"{NOTHING_PARKED} Stop that process, and run this again.",
             )
-        deadline = monotonic() + PATIENCE
+        deadline = monotonic() + ROLE_PATIENCE
         while not await reader.probe():
             if monotonic() > deadline:
-                cause = f"another consumer is still active on '{visit.held.queue.name}'"
+                cause = f"another consumer is still active on '{visit.held_queue.queue.name}'"
                 raise AnswerIsNo(cause, "Nothing was changed. See `sacctl status`, and try again.")
             if main:
                 await move_those_ahead(survey, main, joined)
@@ -242,7 +242,7 @@ def _doubt_about(visit: HeldVisit) -> str | None:
 
 async def _once_tried(survey: Survey, visit: HeldVisit) -> HeldVisit:
     if visit.main and _doubt_about(visit):
-        async for (seen,) in survey.looks(FIRST_ATTEMPT, thorough=False):
+        async for (seen,) in survey.looks(_FIRST_ATTEMPT_PATIENCE, thorough=False):
             if (told := _reported(seen, visit.key)) and told.last_error is not None:
                 return replace(visit, observation=seen)
     return visit

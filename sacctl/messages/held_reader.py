@@ -48,59 +48,6 @@ class First:
         return (ours.series, ours.position) == (theirs.series, theirs.position)
 
 
-def spellings(key: str) -> set[str]:
-    """The forms in which a user may have seen a key: shortened, or with escaped characters."""
-    return {key, printable(key), shorten(key), printable(shorten(key))}
-
-
-class Contents:
-    """Keeps few bodies, although which copies count is known only at the end. A series counts
-    from its start, so only each series' first copy of the wanted key has to be kept whole.
-    """
-
-    def __init__(self, wanted: str) -> None:
-        self._wanted = stored_key(wanted) or wanted
-        self._arrivals: list[Arrival] = []
-        self._blanks: dict[str | None, Delivery] = {}
-        self._whole: dict[tuple[str, str], Copy] = {}
-
-    def add(self, arrival: Arrival) -> None:
-        if isinstance(copy := arrival.content, Copy):
-            key = copy.message.key
-            if key is not None and self._wanted in spellings(key):
-                kept = self._whole.get((key, copy.series), copy)
-                self._whole[key, copy.series] = min(kept, copy, key=lambda each: each.position)
-            if key not in self._blanks:
-                self._blanks[key] = replace(_BLANK, key=key)
-            arrival = replace(arrival, content=replace(copy, message=self._blanks[key]))
-        self._arrivals.append(arrival)
-
-    def sorted(self) -> Sorted:
-        return sort_out(self._arrivals, is_marked=True)
-
-    def by_key(self) -> dict[str | None, list[tuple[int, Copy]]]:
-        """The tags and places of the copies that count. The key that was held first comes first."""
-        keys: dict[str | None, list[tuple[int, Copy]]] = {}
-        for tag, copy in self.sorted().counted:
-            keys.setdefault(copy.message.key, []).append((tag, copy))
-        return keys
-
-    def first(self) -> First | None:
-        keys = self.by_key()
-        named = {key for key, _ in self._whole if key in keys}
-        named = {self._wanted} if self._wanted in named else named
-        if len(named) != 1:
-            return None
-        (key,) = named
-        tag, place = keys[key][0]
-        copy = self._whole[key, place.series]
-        copy.message.is_held = True
-        return First(tag, copy, len(keys[key]))
-
-    def remove(self, tag: int) -> None:
-        self._arrivals = [each for each in self._arrivals if each.tag != tag]
-
-
 @asynccontextmanager
 async def reading(broker: Broker, held: Behaviour, key: str) -> AsyncIterator["Reader"]:
     name = held.queue.name
@@ -205,3 +152,56 @@ class Reader:
     def _ack(self, tags: list[int]) -> None:
         self._has_acked = True
         self._channel.ack_many((tag, False) for tag in tags)
+
+
+class Contents:
+    """Keeps few bodies, although which copies count is known only at the end. A series counts
+    from its start, so only each series' first copy of the wanted key has to be kept whole.
+    """
+
+    def __init__(self, wanted: str) -> None:
+        self._wanted = stored_key(wanted) or wanted
+        self._arrivals: list[Arrival] = []
+        self._blanks: dict[str | None, Delivery] = {}
+        self._whole: dict[tuple[str, str], Copy] = {}
+
+    def add(self, arrival: Arrival) -> None:
+        if isinstance(copy := arrival.content, Copy):
+            key = copy.message.key
+            if key is not None and self._wanted in _spellings(key):
+                kept = self._whole.get((key, copy.series), copy)
+                self._whole[key, copy.series] = min(kept, copy, key=lambda each: each.position)
+            if key not in self._blanks:
+                self._blanks[key] = replace(_BLANK, key=key)
+            arrival = replace(arrival, content=replace(copy, message=self._blanks[key]))
+        self._arrivals.append(arrival)
+
+    def sorted(self) -> Sorted:
+        return sort_out(self._arrivals, is_marked=True)
+
+    def by_key(self) -> dict[str | None, list[tuple[int, Copy]]]:
+        """The tags and places of the copies that count. The key that was held first comes first."""
+        keys: dict[str | None, list[tuple[int, Copy]]] = {}
+        for tag, copy in self.sorted().counted:
+            keys.setdefault(copy.message.key, []).append((tag, copy))
+        return keys
+
+    def first(self) -> First | None:
+        keys = self.by_key()
+        named = {key for key, _ in self._whole if key in keys}
+        named = {self._wanted} if self._wanted in named else named
+        if len(named) != 1:
+            return None
+        (key,) = named
+        tag, place = keys[key][0]
+        copy = self._whole[key, place.series]
+        copy.message.is_held = True
+        return First(tag, copy, len(keys[key]))
+
+    def remove(self, tag: int) -> None:
+        self._arrivals = [each for each in self._arrivals if each.tag != tag]
+
+
+def _spellings(key: str) -> set[str]:
+    """The forms in which a user may have seen a key: shortened, or with escaped characters."""
+    return {key, printable(key), shorten(key), printable(shorten(key))}

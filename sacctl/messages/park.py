@@ -14,7 +14,7 @@ from sacctl.host.clock import monotonic, unix_time
 from sacctl.messages.visit import Head, Visit, VisitRequest, planned, taking_head
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import NoteParked, Report, address_of, digest_of
+from sacctl.rabbit.protocol import InHand, NoteParked, Report, address_of, digest_of
 from sacctl.rabbit.queues import parked_name
 from sacctl.rabbit.records import Recorder
 from sacctl.rabbit.returns import times_returned
@@ -23,9 +23,9 @@ from sacctl.status.logic.status import BLOCKED
 from sacctl.status.survey import Survey
 
 NOTHING_PARKED = "Nothing was parked."
-ANSWER_PATIENCE = 120.0
+_ANSWER_PATIENCE = 120.0
 """Nobody else gets a message while the question is open."""
-PATIENCE = 5.0
+_LOGGING_PATIENCE = 5.0
 """For a worker to log the parking. If `--force` has closed its connection, it reconnects first."""
 
 
@@ -47,7 +47,7 @@ class ParkRequest(VisitRequest):
         if doubt:
             self.say(warning(doubt))
         try:
-            async with asyncio.timeout(ANSWER_PATIENCE):
+            async with asyncio.timeout(_ANSWER_PATIENCE):
                 await self.confirm(f"Move it to '{parked_name(queue)}'?")
         except TimeoutError:
             raise AnswerIsNo("there was no answer", NOTHING_PARKED) from None
@@ -57,7 +57,7 @@ async def park_head(request: ParkRequest) -> tuple[Observation, Delivery]:
     identity = request.identity
     async with planned(request, 1, to_park=True) as (survey, visit, hint):
         doubt = doubt_about(visit) if identity is None else None
-        if hint and identity is None and not _is_held_up(visit):
+        if hint and identity is None and not _shows_trouble(visit):
             way = f"{NOTHING_PARKED} To park the head all the same, give its --id."
             raise AnswerIsNo(f"nothing shows that the head of '{visit.queue}' fails", way, *hint)
         if doubt and not (request.confirm or visit.is_empty):
@@ -76,7 +76,7 @@ async def park_head(request: ParkRequest) -> tuple[Observation, Delivery]:
             with advising("Its copy is parked, and it may also be at the head still."):
                 head.channel.ack(message.tag)
                 head.is_acked = True
-                await confirm_acks(head.channel, seen.evidence.queue, head.prefetch)
+                await confirm_acks(head.channel, seen.evidence.queue, visit.prefetch)
     return seen, message
 
 
@@ -86,10 +86,10 @@ def doubt_about(visit: Visit) -> str | None:
     Only a worker tells which message it is on. Another library may ack a message before it starts
     on it, and the head is then a healthy one. That consumer may also have been closed already.
     """
-    active = visit.observation.status.active
-    if active and (in_hand := active.in_hand) and (in_hand.failing or in_hand).batch:
+    active, current = visit.observation.status.active, _current_message(visit)
+    if active and current and current.batch:
         return f"{active.label} is on a batch, and no message of it has failed alone yet"
-    if (active and active.in_hand) or not (visit.has_consumers or visit.force):
+    if current or not (visit.has_consumers or visit.force):
         return None
     if active and active.worker_id:
         return f"{active.label} does not name a message that it is on"
@@ -100,12 +100,17 @@ def doubt_about(visit: Visit) -> str | None:
     )
 
 
-def _is_held_up(visit: Visit) -> bool:
+def _current_message(visit: Visit) -> InHand | None:
+    """What the active worker says it is on. Of a batch, this is the failing message, if any."""
+    active = visit.observation.status.active
+    return (active.in_hand.failing or active.in_hand) if active and active.in_hand else None
+
+
+def _shows_trouble(visit: Visit) -> bool:
     """Whether anything shows that a message of the queue itself is in trouble."""
-    status = visit.observation.status
-    in_hand = status.active.in_hand if status.active else None
-    has_failed = in_hand is not None and (in_hand.failing or in_hand).last_error is not None
-    return has_failed or any(each.code in BLOCKED for each in status.findings)
+    current = _current_message(visit)
+    has_failed = current is not None and current.last_error is not None
+    return has_failed or any(each.code in BLOCKED for each in visit.observation.status.findings)
 
 
 def require_expected(visit: Visit, head: Head, identity: str | None) -> None:
@@ -116,13 +121,10 @@ def require_expected(visit: Visit, head: Head, identity: str | None) -> None:
         raise AnswerIsNo(
             f"the head is {message.label}, and its id is not '{identity}'", NOTHING_PARKED
         )
-    in_hand = status.active.in_hand if status.active else None
-    was_out = status.active is not None and status.unacked != 0
-    in_hand = in_hand and (in_hand.failing or in_hand)
-    is_another = in_hand is not None and not (
-        in_hand.is_head and in_hand.identity == message.identity
-    )
-    if head.has_moved_on or is_another or (was_out and not message.redelivered):
+    current = _current_message(visit)
+    was_unacked = status.active is not None and status.unacked != 0
+    is_another = current and not (current.is_head and current.identity == message.identity)
+    if head.has_moved_on or is_another or (was_unacked and not message.redelivered):
         cause = "the head has moved on: this is not the message that the consumer was on"
         raise AnswerIsNo(cause, f"{NOTHING_PARKED} To park this one all the same, give its --id.")
 
@@ -147,24 +149,24 @@ async def park_copy(
     by, reason, status = request.by, request.reason, seen.status
     async with Copier(survey.broker, f"sacctl parking for {by}") as copier:
         await copier.park(seen.evidence.queue, message, by, shorten(reason, 1000), attempts, 0)
-    asker, scribe = survey.amqp().asker, _scribe(seen)
-    if asker and scribe:
+    asker, logger = survey.amqp().asker, _logging_worker(seen)
+    if asker and logger:
         recorder = Recorder(status.name, status.group, printable(by), None)
         record = recorder.record(message, unix_time(), None, "parked")
         record.reason = shorten(printable(reason), 1000)
         record.body = record.body_base64 = None
         label, digest = shorten(message.label), digest_of(message.body)
         note = NoteParked(
-            scribe.worker.id, secrets.token_hex(8), label, record, digest, message.key
+            logger.worker.id, secrets.token_hex(8), label, record, digest, message.key
         )
         if await _is_noted(asker, note):
             return
-    if scribe or any(each.worker_id for each in status.consumers):
+    if logger or any(each.worker_id for each in status.consumers):
         doubt = "no worker has confirmed that it logged this, so `verify` may report it lost"
         request.say(warning(doubt))
 
 
-def _scribe(seen: Observation) -> Report | None:
+def _logging_worker(seen: Observation) -> Report | None:
     """One worker, as two records would be a repeat. The active one has the message's body."""
     active = seen.status.active.worker_id if seen.status.active else None
     reports = (answer.report for answer in seen.evidence.answers or [])
@@ -173,7 +175,7 @@ def _scribe(seen: Observation) -> Report | None:
 
 
 async def _is_noted(asker: Asker, note: NoteParked) -> bool:
-    deadline, address = monotonic() + asker.patience(PATIENCE), [address_of(note.worker)]
+    deadline, address = monotonic() + asker.patience(_LOGGING_PATIENCE), [address_of(note.worker)]
     while asker.usable and monotonic() < deadline:
         if await asker.ask(address, note, [note.worker], asker.patience(BETWEEN_CHECKS)):
             return True

@@ -11,45 +11,34 @@ from sacctl.broker.link import Link
 from sacctl.broker.locks import only_one
 from sacctl.broker.taking import Arrivals, subscribe_as_visitor
 from sacctl.messages.safety import require_alone
-from sacctl.messages.visit import Visit, taking_head
+from sacctl.messages.visit import Visit, VisitRequest, planned, taking_head
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.returns import Lap, times_returned
-from sacctl.status.survey import Survey
 
-PATIENCE = 10.0
+_DELIVERY_PATIENCE = 10.0
 _OUT_OF_ORDER = "Nothing is lost, but its returned messages may be out of order now."
 
 
-class _Taken(Arrivals):
-    """The list of returned messages can be long, so a digest stands in for each body."""
-
-    def __init__(self, link: Link, shown: int) -> None:
-        super().__init__(link)
-        self.whole: list[Delivery] = []
-        self._shown = shown
-
-    def add(self, deliveries: list[Delivery]) -> None:
-        self.whole += deliveries[: self._shown - len(self.whole)]
-        super().add([replace(each, body=sha256(each.body).digest()) for each in deliveries])
-
-
-async def peek_at_head(survey: Survey, visit: Visit) -> list[Delivery]:
-    if not visit.is_plain:
+async def peek_at_head(
+    request: VisitRequest, count: int
+) -> tuple[Visit, list[Delivery], list[str]]:
+    """Return the visit, the messages, and a hint about `--held` if keys are held."""
+    async with planned(request, count, to_park=False) as (survey, visit, hint):
+        if visit.is_plain:
+            return visit, await _read_plain_queue(visit), hint
         async with taking_head(survey, visit, ask=True) as head:
-            return head.messages if head else []
+            return visit, head.messages if head else [], hint
+
+
+async def _read_plain_queue(visit: Visit) -> list[Delivery]:
     if visit.is_empty and visit.observation.evidence.live:
         return []
     most = counted(visit.prefetch, "message") if visit.prefetch else "all messages"
     plan = f"Plan: take up to {most} from '{visit.queue}', and give them back in their order."
     visit.request.say(plan)
     await visit.request.ask_to_go_on()
-    return await _read_plain_queue(survey.broker, visit)
-
-
-async def _read_plain_queue(broker: Broker, visit: Visit) -> list[Delivery]:
-    behaviour = visit.observation.evidence.behaviour
+    broker, behaviour = visit.request.broker, visit.observation.evidence.behaviour
     # A classic queue puts each message back in its place, whoever else has taken some.
     lock = only_one(broker, visit.queue) if behaviour.may_be_quorum else nullcontext()
     async with lock, reaching(broker, "sacctl look") as gateway:
@@ -80,6 +69,19 @@ async def _go_round(gateway: Gateway, behaviour: Behaviour, unacked: list[Delive
             lap.take(taken.deliveries)
 
 
+class _Taken(Arrivals):
+    """The list of returned messages can be long, so a digest stands in for each body."""
+
+    def __init__(self, link: Link, shown: int) -> None:
+        super().__init__(link)
+        self.whole: list[Delivery] = []
+        self._shown = shown
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        self.whole += deliveries[: self._shown - len(self.whole)]
+        super().add([replace(each, body=sha256(each.body).digest()) for each in deliveries])
+
+
 async def _take_and_return(
     gateway: Gateway, behaviour: Behaviour, prefetch: int, ready: int, shown: int = 0
 ) -> _Taken:
@@ -88,7 +90,7 @@ async def _take_and_return(
         await subscribe_as_visitor(channel, behaviour, arrivals.add, prefetch)
         require_alone(queue, known(await channel.counts(queue)).consumers - 1)
         # Fewer come only if some have expired since they were counted.
-        await arrivals.reaches(min(prefetch or ready, ready), PATIENCE)
+        await arrivals.reaches(min(prefetch or ready, ready), _DELIVERY_PATIENCE)
         if channel.failure:
             raise channel.failure
     return arrivals

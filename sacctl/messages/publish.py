@@ -47,21 +47,6 @@ class PublishResult:
     seconds: float = 0.0
 
 
-async def use_of(broker: Broker, name: str) -> str | None:
-    """Why test messages could reach an application. None if the queue is known to be unused."""
-    async with reaching(broker, "sacctl publish") as gateway:
-        target = await find_target(gateway, name)
-        try:
-            counts = [await gateway.sure_counts(queue, patience=0) for queue in target.queues]
-        except (Forbidden, CannotTell):
-            return "may be in use"
-    if any(each.consumers for each in counts):
-        return "has a consumer"
-    if ready := sum(each.ready for each in counts):
-        return f"holds {counted(ready, 'message')}"
-    return None
-
-
 class Publisher:
     """However `publish` ends, `tally` then says what became of every message that was sent."""
 
@@ -113,10 +98,10 @@ class Publisher:
             await self._wait_for_room(0)
             on_progress(sent)
         except (BadUsage, asyncio.CancelledError):
-            await self._collect_answers()
+            await self._await_last_confirms()
             raise
         finally:
-            self._settle_up()
+            self._update_tally()
             self.tally.seconds = round(monotonic() - began, 3)
             await self._link.close()
 
@@ -132,12 +117,10 @@ class Publisher:
         finally:
             reading.cancel()
 
-    async def _collect_answers(self) -> None:
-        try:
+    async def _await_last_confirms(self) -> None:
+        with suppress(SacctlError, TimeoutError):  # The tally shows the rest as in doubt.
             async with asyncio.timeout(2):
                 await self._outbox.wait_for_room(0)
-        except (SacctlError, TimeoutError):
-            return  # The tally shows them as in doubt.
 
     async def _connect(self, first: int) -> None:
         gateway = Gateway(self._broker)
@@ -173,7 +156,7 @@ class Publisher:
         if pending > 1 or (pending and isinstance(failure, Silent)):
             raise failure
         self._link.abort(failure)
-        self._settle_up()
+        self._update_tally()
         before, deadline, failures = self.tally, monotonic() + self._patience, 0
         while True:
             try:
@@ -190,7 +173,7 @@ class Publisher:
             self._before.resent.append(self._last_sent[0].position)
             self._outbox.send(self._last_sent)
 
-    def _settle_up(self) -> None:
+    def _update_tally(self) -> None:
         ledger, before = self._outbox.ledger, self._before
         self.tally = PublishResult(
             confirmed=before.confirmed + ledger.confirmed,
@@ -200,6 +183,21 @@ class Publisher:
             in_doubt=ledger.positions(None),
             resent=before.resent,
         )
+
+
+async def use_of(broker: Broker, name: str) -> str | None:
+    """Why test messages could reach an application. None if the queue is known to be unused."""
+    async with reaching(broker, "sacctl publish") as gateway:
+        target = await find_target(gateway, name)
+        try:
+            counts = [await gateway.sure_counts(queue, patience=0) for queue in target.queues]
+        except (Forbidden, CannotTell):
+            return "may be in use"
+    if any(each.consumers for each in counts):
+        return "has a consumer"
+    if ready := sum(each.ready for each in counts):
+        return f"holds {counted(ready, 'message')}"
+    return None
 
 
 async def batched(messages: Iterator[Outgoing], size: int) -> Batches:

@@ -33,9 +33,9 @@ from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import BLOCKED, Consumer
 from sacctl.status.survey import Survey, surveying
 
-PATIENCE = 10.0
+ROLE_PATIENCE = 10.0
 """How long to wait for a worker to finish its attempt, or for a crashing consumer to crash."""
-FORCED_PATIENCE = 2.0
+_FORCED_PATIENCE = 2.0
 _UNTOUCHED = "The queue is as it was."
 _FRESH_COUNT = "waiting for a fresh count of the returned messages"
 _NOBODY_MOVES = "no consumer can be asked to step aside"
@@ -89,7 +89,7 @@ class Visit:
 
     @property
     def patience(self) -> float:
-        return FORCED_PATIENCE if self.force else PATIENCE
+        return _FORCED_PATIENCE if self.force else ROLE_PATIENCE
 
     @property
     def in_the_way(self) -> list[Consumer]:
@@ -120,7 +120,6 @@ class Visit:
 class Head:
     messages: list[Delivery]
     channel: Channel
-    prefetch: int
     has_moved_on: bool = False
     """Whether a worker finished a message before it stepped aside."""
     is_acked: bool = False
@@ -164,7 +163,8 @@ async def _blocked_partition(survey: Survey, name: str) -> str:
 
 
 async def plan_visit(survey: Survey, request: VisitRequest, count: int, to_park: bool) -> Visit:
-    (observation,), force, say = await survey.look(thorough=False), request.force, request.say
+    force, say = request.force, request.say
+    (observation,) = await survey.look(thorough=False)
     evidence, status = observation.evidence, observation.status
     if to_park:
         require_no_alarm(alarms(survey, observation), "nothing can be parked")
@@ -283,7 +283,7 @@ async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arr
         behaviour = visit.observation.evidence.behaviour
         await subscribe_as_visitor(channel, behaviour, arrivals.add, visit.prefetch, priority)
         await channel.counts(visit.queue)  # Answered once the subscription is committed.
-        head = Head([], channel, visit.prefetch)
+        head = Head([], channel)
         try:
             yield head, arrivals
         finally:
@@ -325,7 +325,7 @@ async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -
 async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
     """Move all workers behind us. False if the active one stays, and --force may close it."""
     standbys = [each for each in visit.workers if each.report.worker.id != visit.owner]
-    await _to_back(survey, visit, standbys, PATIENCE)
+    await _to_back(survey, visit, standbys, ROLE_PATIENCE)
     if visit.force:
         await _close(survey, visit.in_the_way)
     if await _to_back(survey, visit, visit.active_workers, visit.patience):
@@ -350,7 +350,7 @@ async def displace_workers(survey: Survey, visit: Visit) -> Consumer | None:
         active = [each for each in consumers if each.worker_id == visit.owner]
         await ask_to_close(survey, visit, active)
         await _close(survey, active)
-        if not await _to_back(survey, visit, visit.active_workers, PATIENCE):
+        if not await _to_back(survey, visit, visit.active_workers, ROLE_PATIENCE):
             return next(iter(active), None)
     return next((each for each in visit.in_the_way if visit.force and each.worker_id), None)
 
@@ -368,7 +368,7 @@ async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
 async def _take_role(survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals) -> bool:
     """False if there turns out to be no message."""
     await _clear_the_way(survey, visit)
-    deadline, chances = monotonic() + PATIENCE, 2 * len(visit.workers)
+    deadline, chances = monotonic() + ROLE_PATIENCE, 2 * len(visit.workers)
     while not await arrivals.reaches(1, 0.5):
         if channel.failure:
             raise channel.failure
@@ -422,12 +422,12 @@ async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
     if not asker or ids <= {owner}:
         return
     # After a forced close the owner has to reconnect. Otherwise, an absent owner has exited.
-    deadline = monotonic() + PATIENCE * visit.force
+    deadline = monotonic() + ROLE_PATIENCE * visit.force
     while True:
         answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
         if any(each.report.worker.id == owner and each.seat(visit.queue) for each in answers):
             others = [each for each in answers if each.report.worker.id != owner]
-            await _to_back(survey, visit, others, PATIENCE)
+            await _to_back(survey, visit, others, ROLE_PATIENCE)
             return
         if monotonic() >= deadline:
             return

@@ -18,7 +18,8 @@ from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Consumer, Status
 from sacctl.status.survey import PATIENCE, Survey
 
-REJOIN_TIMEOUT = PAUSE_TIMEOUT = 10.0
+REJOIN_TIMEOUT = 10.0
+PAUSE_TIMEOUT = 10.0
 MESSAGE_TIMEOUT = 60.0
 _UNCHANGED = "Nothing was changed."
 
@@ -46,7 +47,7 @@ class HandoverPlan:
 
 
 async def plan_handover(
-    survey: Survey, seen: Observation, to: str | None, force: bool
+    survey: Survey, seen: Observation, to: str | None, force: bool, leaver: str | None = None
 ) -> HandoverPlan | None:
     """Check that a handover is safe. None if `to` is active already."""
     if _may_have_unlisted(seen, to, force):
@@ -79,7 +80,7 @@ async def plan_handover(
         raise AnswerIsNo(cause, f"{_UNCHANGED} Restart it, or give --force to risk that.")
     successor = _successor(status, standbys, to) if to is not None else None
     plan = HandoverPlan(seen, active, successor, not active.answers or bool(seen.role.holder))
-    if needs_holder(seen):
+    if needs_hold_worker(seen):
         plan.passed_over = _without_hold(plan, standbys)
     await require_held_survive(survey, seen, force)
     if plan.by_force and not force:
@@ -92,6 +93,8 @@ async def plan_handover(
         )
     if force and (plan.by_force or active.connection):
         plan.casualties = await casualties(survey, seen, active)
+    if leaver is not None and not active.is_called(leaver):
+        raise AnswerIsNo(f"{active.label} is active, not {leaver}", _UNCHANGED)
     return plan
 
 
@@ -197,7 +200,7 @@ async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> l
 async def hand_over(survey: Survey, plan: HandoverPlan, patience: float | None, say: Say) -> Status:
     """Carry the plan out, and return the status that confirms the successor."""
     status, active, asker = plan.seen.status, plan.active, survey.amqp().asker
-
+    try_again = f"{active.label} was not asked to step aside. Try again."
     timeout = patience or (PAUSE_TIMEOUT if plan.by_force else MESSAGE_TIMEOUT)
 
     async def to_back(consumers: list[Consumer], patience: float) -> bool:
@@ -210,13 +213,10 @@ async def hand_over(survey: Survey, plan: HandoverPlan, patience: float | None, 
         in_line = await to_back(others, REJOIN_TIMEOUT)
         (now,) = await survey.look(thorough=False)
         if not in_line or not any(_is_same(successor, each) for each in now.status.consumers):
-            cause = (
-                f"could not put {successor.label} first among the standbys, as they have changed"
-            )
-            raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
+            cause = f"could not put {successor.label} first among the standbys"
+            raise AnswerIsNo(f"{cause}, as they have changed", try_again)
     elif not await to_back(plan.passed_over, REJOIN_TIMEOUT):
-        cause = "a standby without --hold has not made way, and keys are held"
-        raise AnswerIsNo(cause, f"{active.label} was not asked to step aside. Try again.")
+        raise AnswerIsNo("a standby without --hold has not made way, and keys are held", try_again)
     if plan.by_force or not await to_back([active], timeout):
         if not plan.casualties or active.connection is None:
             raise AnswerIsNo(
@@ -255,7 +255,7 @@ async def _confirm(survey: Survey, plan: HandoverPlan) -> Status:
     raise CannotTell(f"{old.label} has left, but no successor is confirmed", "See `sacctl status`.")
 
 
-def needs_holder(observation: Observation) -> bool:
+def needs_hold_worker(observation: Observation) -> bool:
     """Whether only a `--hold` worker may get the role. In doubt, yes if such a worker answers."""
     held, answers = observation.status.held, observation.evidence.answers or []
     return held is not None and (not held.doubt or any(each.report.holds for each in answers))
@@ -265,13 +265,13 @@ async def require_held_survive(survey: Survey, seen: Observation, force: bool) -
     """Refuse to move a worker whose held messages could be dropped when it returns them."""
     if seen.status.held is None or seen.evidence.held_queue.exists is False:
         return
-    name, unchanged = held_name(seen.status.name), "Nothing was changed."
+    name = held_name(seen.status.name)
     found = await survey.amqp().gateway.statistics((name,))
     if isinstance(found, Unknown) or not found[0].queue.policy_is_known:
         if force:
             return
         cause = f"cannot tell whether a policy would drop messages from '{name}'"
-        raise CannotTell(cause, f"{unchanged} Check --api, or give --force to risk that.")
+        raise CannotTell(cause, f"{_UNCHANGED} Check --api, or give --force to risk that.")
     held = Behaviour(found[0].queue, seen.evidence.broker.version)
     told = [keys for _, keys in holders(seen.evidence) if keys.keys]
     limit = held.visible_delivery_limit or 0
@@ -279,7 +279,7 @@ async def require_held_survive(survey: Survey, seen: Observation, force: bool) -
     for finding in losing_settings(held, seen.evidence.behaviour):
         if finding.code != "delivery-limit" or not can_return:
             cause = f"moving the role could lose held messages: on '{name}', {finding.message}"
-            raise AnswerIsNo(cause, f"{unchanged} To lift that:", finding.fix)
+            raise AnswerIsNo(cause, f"{_UNCHANGED} To lift that:", finding.fix)
     if any(keys.may_expire for keys in told):
         cause = f"messages in '{name}' still have the TTL under which they were written"
-        raise AnswerIsNo(cause, f"{unchanged} The worker writes them again, so try in a moment.")
+        raise AnswerIsNo(cause, f"{_UNCHANGED} The worker writes them again, so try in a moment.")

@@ -10,6 +10,38 @@ from sacctl.rabbit.protocol import Answer, StepAside, first_in_line
 from sacctl.rabbit.queues import Target
 
 
+@dataclass(frozen=True)
+class Move:
+    queue: str
+    source: Answer | None
+    successor: Answer
+
+
+def members_of(target: Target, answers: Sequence[Answer]) -> list[Answer]:
+    """The workers that serve the whole group and are in line on it now."""
+    return [a for a in answers if a.report.group == target.name and a.report.seats]
+
+
+def is_steady(target: Target, members: Sequence[Answer]) -> bool:
+    """A worker that is between two subscriptions would make the plan wrong."""
+    return all(len(member.report.seats) == len(target.queues) for member in members)
+
+
+def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
+    by_id = {member.report.worker.id: member for member in members}
+    # A long message cannot be hurried, so the other partitions move first, and do not wait.
+    queues = sorted(
+        target.queues,
+        key=lambda q: (not _is_changing_hands(q, members), -int(_time_in_hand(q, members))),
+    )
+    owners = {queue: owner_of(queue, members) for queue in queues}
+    return [
+        Move(queue, by_id.get(owners[queue] or ""), by_id[to])
+        for queue, to in plan_moves(owners, takers(members)).items()
+        if not (_is_changing_hands(queue, members) or _may_expire(queue, members))
+    ]
+
+
 def owner_of(queue: str, answers: Sequence[Answer]) -> str | None:
     """The worker that holds a partition: the one it last delivered to, else the first in line.
 
@@ -28,12 +60,12 @@ def owner_of(queue: str, answers: Sequence[Answer]) -> str | None:
     return first.report.worker.id if first else None
 
 
-def is_changing_hands(queue: str, answers: Sequence[Answer]) -> bool:
+def _is_changing_hands(queue: str, answers: Sequence[Answer]) -> bool:
     """Whether the queue's owner has been asked to step aside, and is still finishing."""
     return any(seat.leaving for answer in answers if (seat := answer.seat(queue)))
 
 
-def time_in_hand(queue: str, answers: Sequence[Answer]) -> float:
+def _time_in_hand(queue: str, answers: Sequence[Answer]) -> float:
     seats = (answer.seat(queue) for answer in answers)
     return max((seat.in_hand.age for seat in seats if seat and seat.in_hand), default=0.0)
 
@@ -66,7 +98,7 @@ def plan_moves(owners: Mapping[str, str | None], workers: Sequence[str]) -> dict
     return dict(zip(homeless, places, strict=True))
 
 
-def standbys_ahead(queue: str, owner: str | None, answers: Sequence[Answer]) -> list[Answer]:
+def _standbys_ahead(queue: str, owner: str | None, answers: Sequence[Answer]) -> list[Answer]:
     """The `--standby` workers that would succeed to a partition before a regular one."""
     waiting = [
         (answer.joined(seat), answer)
@@ -79,38 +111,6 @@ def standbys_ahead(queue: str, owner: str | None, answers: Sequence[Answer]) -> 
         if any(
             other.report.rank < answer.report.rank and joined[1] < at[0] for at, other in waiting
         )
-    ]
-
-
-@dataclass(frozen=True)
-class Move:
-    queue: str
-    source: Answer | None
-    successor: Answer
-
-
-def members_of(target: Target, answers: Sequence[Answer]) -> list[Answer]:
-    """The workers that serve the whole group and are in line on it now."""
-    return [a for a in answers if a.report.group == target.name and a.report.seats]
-
-
-def is_steady(target: Target, members: Sequence[Answer]) -> bool:
-    """A worker that is between two subscriptions would make the plan wrong."""
-    return all(len(member.report.seats) == len(target.queues) for member in members)
-
-
-def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
-    by_id = {member.report.worker.id: member for member in members}
-    # A long message cannot be hurried, so the other partitions move first, and do not wait.
-    queues = sorted(
-        target.queues,
-        key=lambda q: (not is_changing_hands(q, members), -int(time_in_hand(q, members))),
-    )
-    owners = {queue: owner_of(queue, members) for queue in queues}
-    return [
-        Move(queue, by_id.get(owners[queue] or ""), by_id[to])
-        for queue, to in plan_moves(owners, takers(members)).items()
-        if not (is_changing_hands(queue, members) or _may_expire(queue, members))
     ]
 
 
@@ -130,15 +130,15 @@ async def carry_out(
     }
     owners = {move.queue: [move.source] for move in moves if move.source}
     topics = [target.name]
-    return await send_to_back(asker, topics, bystanders, timeout) and await send_to_back(
-        asker, topics, owners, timeout
-    )
+    if not await send_to_back(asker, topics, bystanders, timeout):
+        return False
+    return await send_to_back(asker, topics, owners, timeout)
 
 
 async def keep_standbys_last(
     asker: Asker, target: Target, members: Sequence[Answer], timeout: float
 ) -> None:
-    ahead = {q: standbys_ahead(q, owner_of(q, members), members) for q in target.queues}
+    ahead = {q: _standbys_ahead(q, owner_of(q, members), members) for q in target.queues}
     await send_to_back(asker, [target.name], ahead, timeout)
 
 

@@ -1,5 +1,6 @@
 """Spread a group's partitions on demand, or take them all off one worker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
@@ -7,16 +8,71 @@ import msgspec
 from sacctl.base.errors import AnswerIsNo, CannotTell, Refused, WrongKind
 from sacctl.broker.control_exchange import Asker
 from sacctl.host.clock import monotonic
-from sacctl.rabbit.protocol import ASIDE, Answer, StepAside
+from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.protocol import ASIDE, REGULAR, Answer, StepAside
 from sacctl.rabbit.queues import Target
-from sacctl.roles.handover import needs_holder, require_held_survive
+from sacctl.roles.handover import needs_hold_worker, require_held_survive
 from sacctl.roles.moves import Move, carry_out, is_steady, members_of, plan
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Status
-from sacctl.status.survey import Survey
+from sacctl.status.survey import Survey, surveying
 
 
-async def group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Asker]:
+async def rebalance(
+    broker: Broker, name: str, include: str | None, dry_run: bool, timeout: float
+) -> tuple[list[Answer], list[Move]]:
+    """Return the group's workers, and the moves that were made, or in a dry run would be."""
+    async with surveying(broker, name) as survey:
+        if dry_run:
+            target, members, _ = await _group_of(survey, name)
+            if include is not None:
+                members = _with_rank(members, _find_member(members, include), REGULAR)
+            return members, plan(target, members)
+        if include is not None:
+            await _include(survey, name, include, timeout)
+        moves = await _spread(survey, name, timeout)
+        _, members, _ = await _group_of(survey, name)
+        return members, moves
+
+
+async def plan_emptying(survey: Survey, name: str, worker: str) -> tuple[Answer, list[Move]]:
+    target, members, _ = await _group_of(survey, name)
+    leaver = _find_member(members, worker)
+    if all(member.report.rank >= ASIDE for member in members if member is not leaver):
+        cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
+        raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
+    return leaver, plan(target, _with_rank(members, leaver, ASIDE))
+
+
+async def empty(
+    survey: Survey, name: str, leaver: Answer, timeout: float, show: Callable[[list[Status]], None]
+) -> None:
+    """Move all partitions off a worker. It stays as a last resort until restarted or included."""
+    seen = await survey.look(thorough=False)
+    _, members, asker = _group_in(seen, survey, name)
+    await _require_safe(survey, seen, members)
+    worker, advice = leaver.report.worker, "See `sacctl status`."
+    if not await asker.step_aside([name], StepAside(worker.id, [], stay_aside=True), timeout):
+        raise AnswerIsNo(f"{worker.name} did not answer", advice)
+    await _spread(survey, name, timeout)
+    statuses = [each.status for each in await survey.settle()]
+    show(statuses)
+    for status in statuses:
+        if status.active is None:
+            raise CannotTell(f"no successor is confirmed on '{status.name}'", advice)
+        if status.active.worker_id == worker.id:
+            raise AnswerIsNo(f"{worker.name} still holds '{status.name}'", advice)
+
+
+async def _include(survey: Survey, name: str, worker: str, timeout: float) -> None:
+    _, members, asker = await _group_of(survey, name)
+    order = StepAside(_find_member(members, worker).report.worker.id, [], come_back=True)
+    answers = await asker.ask([name], order, [order.worker], timeout)
+    if not answers or answers[0].report.rank == ASIDE:
+        raise AnswerIsNo(f"{worker} still stands aside", "Restart it.")
+
+
+async def _group_of(survey: Survey, name: str) -> tuple[Target, list[Answer], Asker]:
     return _group_in(await survey.look(thorough=False), survey, name)
 
 
@@ -39,7 +95,7 @@ def _group_in(
     return target, members, amqp.asker
 
 
-async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
+async def _spread(survey: Survey, name: str, timeout: float) -> list[Move]:
     """Move partitions until the plan is empty, and return the moves that were made."""
     deadline, made = monotonic() + timeout, list[Move]()
     async for seen in survey.looks(timeout, thorough=False):
@@ -61,7 +117,7 @@ async def rebalance(survey: Survey, name: str, timeout: float) -> list[Move]:
 
 async def _require_safe(survey: Survey, seen: list[Observation], members: list[Answer]) -> None:
     """On a worker without --hold, a partition with held keys would stop, or overtake them."""
-    held = [each.status.name for each in seen if needs_holder(each)]
+    held = [each.status.name for each in seen if needs_hold_worker(each)]
     others = [member.report.worker.name for member in members if not member.report.holds]
     if held and others:
         raise AnswerIsNo(
@@ -72,7 +128,7 @@ async def _require_safe(survey: Survey, seen: list[Observation], members: list[A
         await require_held_survive(survey, each, force=False)
 
 
-def find_member(members: list[Answer], name: str) -> Answer:
+def _find_member(members: list[Answer], name: str) -> Answer:
     named = [member for member in members if member.report.worker.name == name]
     if len(named) != 1:
         known = ", ".join(sorted(member.report.worker.name for member in members))
@@ -81,43 +137,6 @@ def find_member(members: list[Answer], name: str) -> Answer:
     return named[0]
 
 
-def plan_without(target: Target, members: list[Answer], leaver: Answer) -> list[Move]:
-    if all(member.report.rank >= ASIDE for member in members if member is not leaver):
-        cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
-        raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
-    return plan(target, with_rank(members, leaver, ASIDE))
-
-
-def with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
+def _with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
     ranked = replace(one, report=msgspec.structs.replace(one.report, rank=rank))
     return [ranked if member is one else member for member in members]
-
-
-async def empty(survey: Survey, name: str, leaver: Answer, timeout: float) -> list[Move]:
-    """Move all partitions off a worker. It stays as a last resort until restarted or included."""
-    seen = await survey.look(thorough=False)
-    _, members, asker = _group_in(seen, survey, name)
-    await _require_safe(survey, seen, members)
-    order = StepAside(leaver.report.worker.id, [], stay_aside=True)
-    if not await asker.step_aside([name], order, timeout):
-        raise AnswerIsNo(f"{leaver.report.worker.name} did not answer", "See `sacctl status`.")
-    return await rebalance(survey, name, timeout)
-
-
-async def include(survey: Survey, name: str, worker: str, timeout: float) -> None:
-    _, members, asker = await group_of(survey, name)
-    order = StepAside(find_member(members, worker).report.worker.id, [], come_back=True)
-    answers = await asker.ask([name], order, [order.worker], timeout)
-    if not answers or answers[0].report.rank == ASIDE:
-        raise AnswerIsNo(f"{worker} still stands aside", "Restart it.")
-
-
-def require_emptied(statuses: list[Status], leaver: Answer) -> None:
-    worker = leaver.report.worker
-    for status in statuses:
-        if status.active is None:
-            raise CannotTell(
-                f"no successor is confirmed on '{status.name}'", "See `sacctl status`."
-            )
-        if status.active.worker_id == worker.id:
-            raise AnswerIsNo(f"{worker.name} still holds '{status.name}'", "See `sacctl status`.")

@@ -2,37 +2,40 @@
 
 from sacctl.base.errors import AnswerIsNo, CannotTell
 from sacctl.broker.markers import remove_marker
+from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.protocol import AcceptLoss, Loss
-from sacctl.rabbit.queues import held_name
+from sacctl.rabbit.queues import Selection, held_name
 from sacctl.status.logic.observation import Observation
-from sacctl.status.survey import PATIENCE, Survey
+from sacctl.status.survey import PATIENCE, Survey, surveying
 
 _UNCHANGED = "Nothing was changed."
 
 
-def loss_of(seen: Observation) -> Loss | None:
-    return seen.status.held.loss if seen.status.held else None
-
-
-async def resume(survey: Survey, accept_loss: bool) -> list[Observation]:
+async def resume(broker: Broker, queues: Selection, accept_loss: bool) -> list[Observation]:
     """Returns the queues as they were before."""
-    seen = await survey.settle(thorough=False)
-    for missing in survey.missing:
-        raise missing
-    for each in seen:
-        _require_answer(each, accept_loss)
-    lost = {each.status.key: each for each in seen if loss_of(each)}
-    for each in lost.values():
-        await _accept(survey, each)
-    if not lost:
-        return seen
-    async for after in survey.looks(PATIENCE, thorough=False):
-        if not (left := [e for e in after if e.status.key in lost and not _has_gone_on(e)]):
+    async with surveying(broker, queues) as survey:
+        seen = await survey.settle(thorough=False)
+        for missing in survey.missing:
+            raise missing
+        for each in seen:
+            _require_answer(each, accept_loss)
+        lost = {each.status.key: each for each in seen if loss_of(each)}
+        for each in lost.values():
+            await _accept(survey, each)
+        if not lost:
             return seen
+        async for after in survey.looks(PATIENCE, thorough=False):
+            left = [each for each in after if each.status.key in lost and not _has_gone_on(each)]
+            if not left:
+                return seen
     cause = f"'{left[0].status.name}' is not confirmed to have gone on"
     raise CannotTell(cause, "See `sacctl status`, and run this again.")
+
+
+def loss_of(seen: Observation) -> Loss | None:
+    return seen.status.held.loss if seen.status.held else None
 
 
 def _require_answer(seen: Observation, accept_loss: bool) -> None:

@@ -30,7 +30,7 @@ def expect(held, head, identity=None):
     (seat,) = worker.report.seats
     seat.unacked, seat.in_hand = 2, held
     visit = Visit(None, observe(evidence(None, answers=[worker])), 1, 1)
-    require_expected(visit, Head([replace(head, redelivered=True)], None, 1), identity)
+    require_expected(visit, Head([replace(head, redelivered=True)], None), identity)
 
 
 def test_the_head_has_to_be_the_message_that_the_worker_was_on():
