@@ -90,13 +90,13 @@ def declare(
 
 def parse_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
-    for key, value in map(parse_argument, pairs):
+    for key, value in map(_parse_argument, pairs):
         if repr(arguments.setdefault(key, value)) != repr(value):  # To Python, 1 equals true.
             raise BadUsage(f"--arg {key} is given twice, with different values", "Give it once.")
     return arguments
 
 
-def parse_argument(pair: str) -> tuple[str, Any]:
+def _parse_argument(pair: str) -> tuple[str, Any]:
     key, equals, value = pair.partition("=")
     if not key or not equals or len(key.encode()) > 255:
         raise BadUsage(f"--arg '{pair}' is not KEY=VALUE", "Write it like x-max-length=1000.")

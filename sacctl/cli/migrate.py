@@ -1,12 +1,11 @@
 import json
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden
+from sacctl.base.errors import AnswerIsNo, BadUsage
 from sacctl.base.options import option
 from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
@@ -19,34 +18,11 @@ from sacctl.rabbit.findings import command
 from sacctl.rabbit.queues import TYPE, Queue, check_name
 
 if TYPE_CHECKING:
-    from sacctl.lifecycle.declare import Declaration
     from sacctl.lifecycle.migrate.abort import Aborted
     from sacctl.lifecycle.migrate.plan import MigrationPlan
 
-
-WATCH = 15.0
-
-
-@dataclass(frozen=True)
-class _Job:
-    broker: Broker
-    old: Queue
-    new: Queue
-    force: bool
-    dry_run: bool
-    yes: bool
-    as_json: bool
-
-    def tell(self, line: str) -> None:
-        (say if self.as_json else show)(line)
-
-    def report(self, state: str, details: dict[str, object], lines: list[str]) -> None:
-        if self.as_json:
-            show_json({"old": self.old.name, "new": self.new.name, "state": state} | details)
-        elif state == "planned":
-            show("This is a dry run, so nothing was changed.")
-        else:
-            show(*lines)
+_DEFAULT_WATCH = 15.0
+_ONLY_PLANNED = "This is a dry run, so nothing was changed."
 
 
 @with_broker
@@ -75,7 +51,7 @@ def migrate(
         None, "If NEW is a group, confirm that each routing key names one entity."
     ),
     watch_for: float = option(
-        WATCH,
+        _DEFAULT_WATCH,
         "First watch for this long for publishers that send to OLD by name. 0 skips that.",
         seconds=True,
     ),
@@ -102,116 +78,55 @@ def migrate(
       sacctl migrate orders orders-v2 --abort
     """
     from sacctl.lifecycle.declare import Declaration
+    from sacctl.lifecycle.migrate.plan import MigrationRequest
 
     if check_name(old) == check_name(new):
         raise BadUsage("OLD and NEW are the same", f"Choose a new name, such as {old}-v2.")
     at_most_one(abort=abort, timeout=timeout)
-    if force and watch_for not in (0, WATCH):
+    if force and watch_for not in (0, _DEFAULT_WATCH):
         warn_unused("--watch-for", "with --force")
     require_terminal(yes or dry_run)
     arguments = parse_arguments(arg)
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
     ends = Queue(old, broker.vhost), Queue(new, broker.vhost)
-    job = _Job(broker, *ends, force, dry_run, yes, as_json)
-    run(_go_back(job) if abort else _go_on(job, wanted, bool(key), watch_for, timeout))
+
+    def show_plan(plan: "MigrationPlan") -> None:
+        going_back = f"Plan: give '{old}' its traffic back, and move the messages of '{new}' to it."
+        tell = say if as_json else show
+        tell(*([going_back] if abort else _plan_lines(plan)))
+
+    def report(state: str, details: dict[str, object], lines: Iterable[str]) -> None:
+        if as_json:
+            show_json({"old": old, "new": new, "state": state} | details)
+        else:
+            show(*lines)
+
+    ask = None if yes else confirm
+    request = MigrationRequest(broker, old, wanted, force, dry_run, say, show_plan, ask)
+    if abort:
+        from sacctl.lifecycle.migrate.abort import abort as go_back
+
+        if (result := run(go_back(request))) is None:
+            report("aborted", {}, [f"No migration of '{old}' to '{new}' is under way."])
+        elif dry_run:
+            report("planned", {}, [_ONLY_PLANNED])
+        else:
+            report("aborted", asdict(result), _aborted_lines(*ends, result))
+            if lost := result.unbound_sources:
+                cause = f"the binding to '{lost[0]}' is gone, so '{old}' gets nothing from it"
+                raise AnswerIsNo(cause, "Bind the queue to that exchange again.")
+    else:
+        from sacctl.lifecycle.migrate.run import migrate as go_on
+
+        if (plan := run(go_on(request, bool(key), watch_for, timeout, progress))) is None:
+            report("done", {}, _opened_lines(*ends, was_open=True))
+        elif dry_run:
+            report("planned", _plan_document(plan), [_ONLY_PLANNED])
+        else:
+            report("done", _plan_document(plan), _opened_lines(*ends, was_open=False))
 
 
-async def _go_on(
-    job: _Job, wanted: "Declaration", keyed: bool, watch_for: float, timeout: float | None
-) -> None:
-    from sacctl.broker.gateway import reaching
-    from sacctl.broker.locks import lock_for_migration
-    from sacctl.broker.migrations import tidy
-    from sacctl.lifecycle.migrate.checks import require_safe
-    from sacctl.lifecycle.migrate.planning import make_plan
-    from sacctl.lifecycle.migrate.run import migrate as carry_out
-    from sacctl.lifecycle.migrate.tap import tapping
-
-    broker, old, tap, unchecked = job.broker, job.old.name, None, []
-    async with reaching(broker, "sacctl migrate") as gateway, AsyncExitStack() as taps:
-        if plan := await make_plan(gateway, old, wanted, keyed):
-            for line in plan_lines(plan):
-                job.tell(line)
-            if plan.missing_permissions:
-                advice = (
-                    "Nothing was changed. Grant those that the plan lists. See: "
-                    "sacctl docs permissions"
-                )
-                raise Forbidden("permissions are missing", advice)
-            if not (job.force or plan.is_resumed):
-                require_safe(plan)
-                if watch_for:
-                    tap = await taps.enter_async_context(tapping(broker, plan))
-                    await tap.watch(plan, watch_for, say)
-            unchecked = plan.unchecked
-        if plan and not job.dry_run:
-            if not job.yes:
-                await confirm("Go on?")
-            await lock_for_migration(gateway, [old, wanted.name])
-            # Another run may have come between the plan and the lock.
-            if plan := await make_plan(gateway, old, wanted, keyed):
-                if not job.force:
-                    require_safe(plan)
-                plan.unchecked = list(dict.fromkeys([*unchecked, *plan.unchecked]))
-                if tap and not tap.covers(plan):
-                    tap = None
-                    await taps.aclose()
-                with progress("drained") as show_done:
-                    show_left = _counting_down(show_done)
-                    await carry_out(gateway, plan, tap, timeout, job.force, say, show_left)
-        elif not job.dry_run:
-            await tidy(gateway, old, wanted.name)
-    job.report(
-        "planned" if plan and job.dry_run else "done",
-        plan_document(plan) if plan else {},
-        list(opened_lines(job.old, job.new, was_open=not plan)),
-    )
-
-
-def _counting_down(show_done: Callable[[int, int], None]) -> Callable[[int | None], None]:
-    """The highest count so far is the total."""
-    most = 0
-
-    def show_left(left: int | None) -> None:
-        nonlocal most
-        if left is not None:
-            most = max(most, left)
-            show_done(most - left, most)
-
-    return show_left
-
-
-async def _go_back(job: _Job) -> None:
-    from sacctl.broker.gateway import reaching
-    from sacctl.broker.locks import lock_for_migration
-    from sacctl.broker.migrations import tidy
-    from sacctl.lifecycle.migrate.abort import Abort, find_abortable
-
-    broker, old, new = job.broker, job.old.name, job.new.name
-    async with reaching(broker, "sacctl migrate") as gateway:
-        if plan := await find_abortable(gateway, old, new):
-            job.tell(
-                f"Plan: give '{old}' its traffic back, and move the messages of '{new}' to it."
-            )
-            if job.dry_run:
-                return job.report("planned", {}, [])
-            if not job.yes:
-                await confirm("Go on?")
-            await lock_for_migration(gateway, [old, new])
-            plan = await find_abortable(gateway, old, new)
-        if plan is None:
-            if not job.dry_run:
-                await tidy(gateway, old, new)
-            return job.report("aborted", {}, [f"No migration of '{old}' to '{new}' is under way."])
-        result = await Abort(gateway, plan, job.force, say).run()
-    job.report("aborted", asdict(result), list(aborted_lines(job.old, job.new, result)))
-    if lost := result.unbound_sources:
-        cause = f"the binding to '{lost[0]}' is gone, so '{old}' gets nothing from it"
-        raise AnswerIsNo(cause, "Bind the queue to that exchange again.")
-    return None
-
-
-def plan_lines(plan: "MigrationPlan") -> Iterator[str]:
+def _plan_lines(plan: "MigrationPlan") -> Iterator[str]:
     note, old, new = plan.note, plan.old.name, plan.new.name
     size = len(plan.new.queues)
     kind = f"group of {size} {note.type} queues" if plan.new.is_group else f"{note.type} queue"
@@ -245,7 +160,7 @@ def plan_lines(plan: "MigrationPlan") -> Iterator[str]:
     yield f"Start no other library's consumer on '{new}' until this says that it is open."
 
 
-def plan_document(plan: "MigrationPlan") -> dict[str, object]:
+def _plan_document(plan: "MigrationPlan") -> dict[str, object]:
     routes = plan.routes.moving
     return {
         "type": plan.note.type,
@@ -265,7 +180,7 @@ def plan_document(plan: "MigrationPlan") -> dict[str, object]:
     }
 
 
-def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
+def _opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
     already = " already" * was_open
     yield f"'{new.name}' is open{already}. Start other libraries' consumers on it."
     yield (
@@ -278,7 +193,7 @@ def opened_lines(old: Queue, new: Queue, was_open: bool) -> Iterator[str]:
     yield f"  {command('delete', old)}"
 
 
-def aborted_lines(old: Queue, new: Queue, result: "Aborted") -> Iterator[str]:
+def _aborted_lines(old: Queue, new: Queue, result: "Aborted") -> Iterator[str]:
     moved = counted(result.moved, "message")
     yield f"Aborted: traffic goes to '{old.name}', which got {moved} back."
     if result.late:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sacctl.messages.transfer import TransferCounts
 
 _LATE = "behind the messages that were published later."
-MOST_ORIGINS = 20
+_MOST_ORIGINS = 20
 
 
 @with_broker
@@ -72,15 +72,9 @@ def replay(
         raise BadUsage(f"{option} is only for dead letters", "Name their queue with --from.")
     require_terminal(yes or dry_run)
     source = None if source is None else check_name(source)
+    identities = tuple(dict.fromkeys(identities))
     request = operation.ReplayRequest(
-        name,
-        source,
-        died_on,
-        count,
-        tuple(dict.fromkeys(identities)),
-        dry_run,
-        force,
-        unknown_origin,
+        name, source, died_on, count, identities, dry_run, force, unknown_origin
     )
     tally = TransferCounts()
 
@@ -90,11 +84,7 @@ def replay(
         if not plan.waiting or (dry_run and source is None):
             return plan
         if not (yes or dry_run):
-            if source and not plan.backlogs[0][0].counts_returns:  # Else a look would use one up.
-                await operation.replay(broker, plan, TransferCounts(), only_look=True)
-                say(*_origin_lines(plan))
-            await confirm("Go on?")
-            await operation.check_again(broker, plan, say)
+            await operation.confirm_plan(broker, plan, _origin_lines, confirm, say)
         with progress("looked at" if dry_run else "replayed") as show_done:
             show_done(0, whole := plan.waiting if source else request.most(plan.waiting))
             tally.on_change = lambda now: show_done(now.moved + now.passed * bool(source), whole)
@@ -124,13 +114,12 @@ def _plan_lines(plan: "ReplayPlan") -> Iterator[str]:
         return
     which = counted(request.most(plan.waiting), "message")
     if request.identities:
-        which = (
-            f"{'messages' if request.identities[1:] else 'message'} {_quoted(request.identities)}"
-        )
+        noun = "messages" if len(request.identities) > 1 else "message"
+        which = f"{noun} {_quoted(request.identities)}"
     elif request.source:
         which = f"up to {which}"
     yield f"Plan: send {which} back to the tail of '{request.queue}', behind later ones."
-    if not request.force and any(each.status.held for each in plan.observations.values()):
+    if not request.force and plan.has_held_keys:
         yield "That queue has held keys. Messages that may belong to one of them are not sent."
     if request.source:
         names = [request.queue, *sorted(plan.own_names - {request.queue, *plan.target.queues})]
@@ -228,9 +217,9 @@ def _result_lines(plan: "ReplayPlan", tally: "TransferCounts") -> Iterator[str]:
 def _origin_lines(plan: "ReplayPlan") -> Iterator[str]:
     seen = plan.origins.total()
     yield f"Of the {'first ' * (seen < plan.waiting)}{seen:,}:"
-    for fate, count in plan.origins.most_common(MOST_ORIGINS):
+    for fate, count in plan.origins.most_common(_MOST_ORIGINS):
         what = f"{fate.reason} on '{fate.queue}'" if fate.queue else "of unknown origin"
         what += ", but not as they were published" * fate.is_wrapped
         yield f"  {count:>7,}  {what}{'' if fate.goes else ', which stay'}"
-    if len(plan.origins) > MOST_ORIGINS:
+    if len(plan.origins) > _MOST_ORIGINS:
         yield "  ... --json has all of them"

@@ -48,41 +48,6 @@ Binding = tuple[str, str]
 _SEPARATOR = re.compile(r"(?<!\\):")
 
 
-def readings(text: str) -> list[Binding]:
-    """The ways to read `text`: split at any unescaped colon, or all of it as the exchange."""
-    found = []
-    for end in [*(colon.start() for colon in _SEPARATOR.finditer(text)), len(text)]:
-        exchange, key = text[:end].replace("\\:", ":"), text[end + 1 :]
-        if exchange and max(len(exchange.encode()), len(key.encode())) <= 255:
-            found.append((exchange, key.removeprefix("\\")))
-        if key.startswith("\\") or "\\:" in text[:end]:
-            break  # The user has said where the name ends.
-    if not found:
-        raise BadUsage(f"--bind '{text}' is not EXCHANGE[:KEY]", "Write it like shop:order.*")
-    return found
-
-
-def only_reading(text: str, exchanges: set[str]) -> Binding:
-    possible = [binding for binding in readings(text) if binding[0] in exchanges]
-    if not possible:
-        names = " or ".join(f"'{exchange}'" for exchange, _ in readings(text))
-        cause = f"there is no exchange {names} to bind to"
-        raise Missing(cause, "Declare the exchange first, or check --bind.")
-    if len(possible) > 1:
-        raise BadUsage(
-            f"--bind '{text}' fits {len(possible)} exchanges, and nothing was changed",
-            *(f"For '{each[0]}', write: --bind {shell_line(_spelt(*each))}" for each in possible),
-        )
-    return possible[0]
-
-
-def _spelt(exchange: str, key: str) -> str:
-    escaped = exchange.replace(":", "\\:")
-    if ":" in exchange:
-        return f"{escaped}:{key}" if key else escaped
-    return f"{exchange}:\\{key}"
-
-
 @dataclass(frozen=True)
 class Declaration:
     name: str
@@ -153,20 +118,49 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
                 if queue not in existing:
                     arguments = await _create(gateway, queue, asked_type, extra, target)
             await _bind(gateway, target, bindings)
-    kind = next((actual.type for actual in settings if actual), None) or arguments.get(TYPE)
+    found = next(filter(None, settings), None)
+    kind = (found and found.type) or arguments.get(TYPE)
     if not (kind or (wanted.dry_run and not existing)):
         kind = "quorum" if DELIVERY_LIMIT in arguments else "classic"
-    found = next(filter(None, settings), None) or Queue(
-        target.name, broker.vhost, kind or "classic", arguments
-    )
+    found = found or Queue(target.name, broker.vhost, kind or "classic", arguments)
     findings = list(hazards(Behaviour(found, gateway.version)))
     return Declared(target, kind, arguments, len(existing) < len(target.queues), bindings, findings)
 
 
 async def _binding(gateway: Gateway, text: str) -> Binding:
-    return only_reading(
-        text, {name for name, _ in readings(text) if await gateway.has_exchange(name)}
-    )
+    """The one reading of `text` whose exchange exists."""
+    possible = [each for each in _readings(text) if await gateway.has_exchange(each[0])]
+    if not possible:
+        names = " or ".join(f"'{exchange}'" for exchange, _ in _readings(text))
+        cause = f"there is no exchange {names} to bind to"
+        raise Missing(cause, "Declare the exchange first, or check --bind.")
+    if len(possible) > 1:
+        raise BadUsage(
+            f"--bind '{text}' fits {len(possible)} exchanges, and nothing was changed",
+            *(f"For '{each[0]}', write: --bind {shell_line(_spelt(*each))}" for each in possible),
+        )
+    return possible[0]
+
+
+def _readings(text: str) -> list[Binding]:
+    """The ways to read `text`: split at any unescaped colon, or all of it as the exchange."""
+    found = []
+    for end in [*(colon.start() for colon in _SEPARATOR.finditer(text)), len(text)]:
+        exchange, key = text[:end].replace("\\:", ":"), text[end + 1 :]
+        if exchange and max(len(exchange.encode()), len(key.encode())) <= 255:
+            found.append((exchange, key.removeprefix("\\")))
+        if key.startswith("\\") or "\\:" in text[:end]:
+            break  # The user has said where the name ends.
+    if not found:
+        raise BadUsage(f"--bind '{text}' is not EXCHANGE[:KEY]", "Write it like shop:order.*")
+    return found
+
+
+def _spelt(exchange: str, key: str) -> str:
+    escaped = exchange.replace(":", "\\:")
+    if ":" in exchange:
+        return f"{escaped}:{key}" if key else escaped
+    return f"{exchange}:\\{key}"
 
 
 def _refuse_misspellings(arguments: dict[str, Any]) -> None:
@@ -221,14 +215,12 @@ async def _compare(
     else:
         if not actual:
             return arguments
-        has = actual.arguments | {TYPE: actual.type}
         unseen = extra if actual.is_read_over_amqp else {}
+        has = unseen | actual.arguments | {TYPE: actual.type}
         # With relaxed checks, a quorum queue accepts a classic declare without comparing it.
         asked = extra | ({TYPE: kind} if kind else {})
-        if all((unseen | has).get(key) == value for key, value in asked.items()):
-            return {
-                key: value for key, value in arguments.items() if (unseen | has).get(key) == value
-            }
+        if all(has.get(key) == value for key, value in asked.items()):
+            return {key: value for key, value in arguments.items() if has.get(key) == value}
         differences = _differences(actual, kind, extra)
     raise WrongKind(
         f"queue '{queue}' exists, and differs from what was asked for",

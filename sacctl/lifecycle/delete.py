@@ -52,9 +52,8 @@ async def delete(
         for parked, reason in staying.items():
             _require_not_stranded(plan, parked, force)
             say(f"'{parked}' stays: {reason}")
-        await _remove(
-            gateway, plan, [q for q in plan.parked_queues if q not in staying], force, say
-        )
+        empty_parked = [queue for queue in plan.parked_queues if queue not in staying]
+        await _remove(gateway, plan, empty_parked, force, say)
 
 
 async def _make_plan(
@@ -95,11 +94,10 @@ async def _make_plan(
 async def _check_senders(
     gateway: Gateway, target: Target, retired: list[Retirement], force: bool
 ) -> list[str]:
-    leads = await find_direct_senders(gateway, target, with_bindings=True)
-    signs = [sender.sentence for sender in leads.found]
-    for each in (
-        await read_predecessors(await gateway.api(), gateway.vhost, retired) if retired else ()
-    ):
+    senders = await find_direct_senders(gateway, target, with_bindings=True)
+    signs = [sender.sentence for sender in senders.found]
+    api = await gateway.api()
+    for each in await read_predecessors(api, gateway.vhost, retired) if retired else ():
         since = f"since it was migrated to '{each.retirement.new}'."
         signs += [f"It has been bound again {since}"] * bool(each.routes)
         if each.received:
@@ -108,7 +106,7 @@ async def _check_senders(
         cause = f"something may still send to '{target.name}', and those messages would be lost"
         raise AnswerIsNo(cause, *signs, _OR_FORCE)
     warnings = [f"warning: {sign} What is sent from now on will be lost." for sign in signs]
-    return warnings + [f"warning: could not check for {what}" for what in leads.unchecked]
+    return warnings + [f"warning: could not check for {what}" for what in senders.unchecked]
 
 
 def _require_unused(seen: list[Observation]) -> None:
@@ -191,18 +189,18 @@ async def _remove(
                 markers = [each for each in markers if each[1] != queue]
         except Forbidden as refusal:
             if any(marker is Marker.HELD and held_name(q) == queue for marker, q in markers):
-                raise _inheritance(refusal) from None
+                raise _held_leftover_error(refusal) from None
             say(f"'{queue}' stays: {refusal.cause}")
     for marker, queue in markers:
         try:
             await remove_marker(gateway.link, marker, queue)
         except Forbidden as refusal:
             if marker is Marker.HELD:
-                raise _inheritance(refusal) from None
+                raise _held_leftover_error(refusal) from None
             say(f"warning: a new queue '{queue}' would inherit a marker: {refusal.cause}")
 
 
-def _inheritance(refusal: Forbidden) -> Forbidden:
+def _held_leftover_error(refusal: Forbidden) -> Forbidden:
     cause = f"the queue is deleted, but not all that it held: {refusal.cause}"
     return Forbidden(
         cause, "A new queue of that name would inherit it. See: sacctl docs permissions"

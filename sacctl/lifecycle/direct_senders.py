@@ -28,21 +28,49 @@ class DirectSender:
         return f"{self.what[0].upper()}{self.what[1:]}."
 
 
-def is_named(target: Target, exchange: object, key: object) -> bool:
+@dataclass
+class DirectSenders:
+    found: list[DirectSender] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """What could not be searched, and why."""
+
+
+async def find_direct_senders(
+    gateway: Gateway, target: Target, with_bindings: bool = False
+) -> DirectSenders:
+    """What names the target. `with_bindings` adds dead letters that its bindings alone catch."""
+    api, vhost, version = await gateway.api(), gateway.vhost, gateway.version
+    search, lists, topology = DirectSenders(), await api.policies(vhost), await api.topology(vhost)
+    queues = {
+        each.queue.name: Behaviour(with_policies(each.queue, version, lists, None), version)
+        for each in await api.queues(vhost, with_statistics=False)
+    }
+    own = [queues.pop(name) for name in target.queues if name in queues]
+    own_exchange = own[0].setting(DLX) if own else None
+    search.found += by_policies(target, lists[0])
+    for name, queue in queues.items():
+        routes = topology.routes_to(End(name, False))
+        search.found += _by_dead_letters(target, queue, routes, own_exchange)
+        if with_bindings and not name.startswith("sacctl."):
+            search.found += _by_dead_letter_exchange(target, queue, lists[0], topology)
+    search.found += by_alternates(target, topology.exchanges)
+    try:
+        search.found += by_shovels(target, vhost, await api.shovels())
+    except Forbidden:
+        search.unchecked.append("shovels, as listing them needs the policymaker tag")
+    return search
+
+
+def _is_named(target: Target, exchange: object, key: object) -> bool:
     """Whether this exchange and key reach the target without any binding of the user's."""
     return key in target.queues if exchange == "" else target.is_group and exchange == target.name
-
-
-def keeps_its_key(queue: Behaviour) -> bool:
-    """Whether the queue's dead letters go to whichever queue their routing key names."""
-    return queue.setting(DLX) == "" and queue.setting(DLK) is None
 
 
 def by_policies(target: Target, policies: Listed) -> Iterator[DirectSender]:
     """Policies that match no queue now count too, as some retry queues exist only when needed."""
     for policy in policies:
         definition, name = policy["definition"], policy["name"]
-        if is_named(target, definition.get(DLX), definition.get(DLK)):
+        if _is_named(target, definition.get(DLX), definition.get(DLK)):
             what = f"the policy '{name}' sends dead letters to it"
             yield DirectSender(what, f"Give that policy a {DLX} to which '{target.name}' is bound.")
         elif target.is_group and definition.get("alternate-exchange") == target.name:
@@ -50,23 +78,25 @@ def by_policies(target: Target, policies: Listed) -> Iterator[DirectSender]:
             yield DirectSender(what, f"Name a fanout there, and bind '{target.name}' to that.")
 
 
-def by_dead_letters(
+def _by_dead_letters(
     target: Target, queue: Behaviour, routes: list[Route], targets_own_exchange: str | None
 ) -> Iterator[DirectSender]:
     """`routes` are the bindings of `queue`."""
     name, exchange, key = queue.queue.name, queue.setting(DLX), queue.setting(DLK)
-    is_by_key = keeps_its_key(queue) and any(
+    # With the default exchange and no key, a dead letter goes to the queue that its own key names.
+    keeps_its_key = exchange == "" and key is None
+    is_by_key = keeps_its_key and any(
         route.key in target.queues or route.source == targets_own_exchange for route in routes
     )
     has_argument = bool({f"x-{DLX}", f"x-{DLK}"} & queue.queue.arguments.keys())
-    if is_by_key or (has_argument and is_named(target, exchange, key)):
+    if is_by_key or (has_argument and _is_named(target, exchange, key)):
         yield DirectSender(
             f"the queue '{name}' sends its dead letters to it",
             f"Replace '{name}' by a queue whose x-{DLX} is one to which '{target.name}' is bound.",
         )
 
 
-def by_dead_letter_exchange(
+def _by_dead_letter_exchange(
     target: Target, queue: Behaviour, policies: Listed, topology: Topology
 ) -> Iterator[DirectSender]:
     """Dead letters of `queue` that a binding takes to the target, and none surely anywhere else."""
@@ -94,7 +124,7 @@ def _keys_of(queue: str, dead_letter_exchange: str, topology: Topology) -> set[s
 
 
 def by_new_queue(target: Target, new: Behaviour) -> Iterator[DirectSender]:
-    if is_named(target, new.setting(DLX), new.setting(DLK)):
+    if _is_named(target, new.setting(DLX), new.setting(DLK)):
         option = shell_line(f"x-{DLK}={new.queue.name}")
         what = f"the new queue '{new.queue.name}' would send its dead letters to it"
         yield DirectSender(
@@ -126,7 +156,7 @@ def by_shovels(target: Target, vhost: str, shovels: Listed) -> Iterator[DirectSe
         settings = shovel["value"] if isinstance(shovel["value"], dict) else {}
         uris = settings.get("dest-uri")
         uris = uris if isinstance(uris, list) else [uris]
-        if is_named(target, *_destination(settings)) and any(
+        if _is_named(target, *_destination(settings)) and any(
             _may_be_in(str(uri), vhost, shovel["vhost"]) for uri in uris
         ):
             where = f" of the vhost '{shovel['vhost']}'" * (shovel["vhost"] != vhost)
@@ -163,37 +193,3 @@ def _may_be_in(uri: str, vhost: str, shovels_vhost: str) -> bool:
     if parts.path in ("", "/"):  # AMQP 1.0 names its vhost in the query.
         return vhost in ("/", shovels_vhost) or f"vhost:{vhost}" in unquote(parts.query)
     return unquote(parts.path[1:]) == vhost
-
-
-@dataclass
-class DirectSenders:
-    found: list[DirectSender] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    """What could not be searched, and why."""
-
-
-async def find_direct_senders(
-    gateway: Gateway, target: Target, with_bindings: bool = False
-) -> DirectSenders:
-    """What names the target. `with_bindings` adds dead letters that its bindings alone catch."""
-    api, vhost, version = await gateway.api(), gateway.vhost, gateway.version
-    search, lists, topology = DirectSenders(), await api.policies(vhost), await api.topology(vhost)
-    queues = {
-        each.queue.name: Behaviour(with_policies(each.queue, version, lists, None), version)
-        for each in await api.queues(vhost, with_statistics=False)
-    }
-    own = [queues.pop(name) for name in target.queues if name in queues]
-    own_exchange = own[0].setting(DLX) if own else None
-    search.found += by_policies(target, lists[0])
-    for name, queue in queues.items():
-        routes = topology.routes_to(End(name, False))
-        search.found += by_dead_letters(target, queue, routes, own_exchange)
-        if with_bindings and not name.startswith("sacctl."):
-            search.found += by_dead_letter_exchange(target, queue, lists[0], topology)
-    if target.is_group:
-        search.found += by_alternates(target, topology.exchanges)
-    try:
-        search.found += by_shovels(target, vhost, await api.shovels())
-    except Forbidden:
-        search.unchecked.append("shovels, as listing them needs the policymaker tag")
-    return search

@@ -1,6 +1,7 @@
 """Send parked messages and dead letters back to the tail of the queue that they came from."""
 
 from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from sacctl.messages.transfer import (
     Resend,
     Transfer,
     TransferCounts,
-    allowing_one_return,
     carry_out,
     find_backlog,
     require_may_take,
@@ -25,7 +25,7 @@ from sacctl.rabbit.fields import key_of
 from sacctl.rabbit.findings import Finding, command
 from sacctl.rabbit.messages import Delivery, short_text
 from sacctl.rabbit.origins import Origin, stale_headers
-from sacctl.rabbit.queues import PARKED_SUFFIX, Queue, Target, parked_name, target_of
+from sacctl.rabbit.queues import PARKED_SUFFIX, Target, parked_name, target_of
 from sacctl.rabbit.statistics import TAG_LAG
 from sacctl.status.held_keys import refuse_held_queue
 from sacctl.status.logic.evidence import Evidence
@@ -58,90 +58,6 @@ class ReplayRequest:
         return min(waiting, len(self.identities) or self.count or waiting)
 
 
-def require_in_use(evidence: Evidence, request: ReplayRequest) -> None:
-    if isinstance(evidence.migrations, Unknown):
-        if not request.force:
-            raise CannotTell(
-                f"cannot tell whether '{request.queue}' is in use: {evidence.migrations.cause}",
-                f"Nothing was replayed. Check --api. {_OR_FORCE}",
-            )
-    elif (successor := evidence.migrations.successor) is not None:
-        source = [f"--from={request.source}"] if request.source else []
-        raise AnswerIsNo(
-            f"'{request.queue}' has been migrated to '{successor}'",
-            "Nothing was replayed. To send its messages there:",
-            command("replay", evidence.queue, *source, name=successor),
-        )
-
-
-def blockage(seen: Observation) -> Finding | None:
-    return next((each for each in seen.status.findings if each.code in _HALTED), None)
-
-
-def require_ready(seen: Observation, request: ReplayRequest) -> None:
-    status, evidence = seen.status, seen.evidence
-    if finding := blockage(seen):
-        way = ["Mend that first: see `sacctl status`."]
-        if request.source is None:
-            in_place = command("consume", evidence.queue, name=parked_name(status.name))
-            way = ["If its head waits for a parked message, handle that one where it is:"]
-            way += [f"{in_place} -- YOUR-HANDLER"]
-        raise AnswerIsNo(
-            f"'{status.name}' is blocked, so they would wait behind its head: {finding.message}",
-            f"Nothing was replayed. {_OR_FORCE}",
-            *way,
-        )
-    for finding in status.findings:
-        if finding.code in ("message-ttl", "queue-expires") and not _is_consumed(seen):
-            raise AnswerIsNo(
-                f"nobody consumes '{status.name}', and {finding.message}",
-                f"Nothing was replayed. Start a consumer first. {_OR_FORCE}",
-            )
-
-
-def why_behind_held(seen: Observation, message: Delivery) -> str | None:
-    """Why this message would, or might, go behind held ones that wait for it."""
-    name, held = seen.status.name, seen.status.held
-    if held is None:
-        return None
-    reports = [each.report for each in seen.evidence.answers or [] if each.seat(name)]
-    fields = {each.key for each in reports if each.holds and each.key}
-    # A comma joins several fields, but may also be in the name of one.
-    readings = [names for each in fields for names in ([each], each.split(","))]
-    keys = {key for names in readings if (key := key_of(message, *names)) is not None}
-    listed = {each.key for each in held.keys}
-    if found := sorted(key for key in map(shorten, keys) if key in listed):
-        return f"the key '{found[0]}' is held on '{name}'"
-    if fields and held.is_whole:
-        return None
-    return f"its key may be held on '{name}', as no worker says which keys are, or not all of them"
-
-
-def behind_held_error(
-    queue: Queue, request: ReplayRequest, source: str, count: int, why: str
-) -> AnswerIsNo:
-    way = [
-        "If the held messages wait for a parked one, handle that where it is. They then follow:",
-        f"{command('consume', queue, name=source)} -- YOUR-HANDLER",
-    ]
-    if request.source is not None:
-        way = [
-            "If the held messages wait for it, park each of them with the command below. Then run "
-            "this again, and then replay the parked ones.",
-            command("park", queue, "--held", "KEY", name=request.queue),
-        ]
-    return AnswerIsNo(
-        f"{counted(count, 'message')} would go behind later ones of the same key: {why}",
-        f"{'It stays' if count == 1 else 'They stay'} in '{source}'. {_OR_FORCE}",
-        *way,
-    )
-
-
-def _is_consumed(seen: Observation) -> bool:
-    live = seen.evidence.live
-    return live is not None and live.consumers > 0
-
-
 class Fate(NamedTuple):
     """Where and why some messages died, and whether they are the target's."""
 
@@ -171,6 +87,14 @@ class ReplayPlan:
         return sum(backlog.waiting for backlog, _ in self.backlogs)
 
     @property
+    def evidence(self) -> Evidence:
+        return self.observations[self.target.queues[0]].evidence
+
+    @property
+    def has_held_keys(self) -> bool:
+        return any(each.status.held for each in self.observations.values())
+
+    @property
     def own_names(self) -> set[str]:
         """A message that died on one of these queues belongs to the target."""
         return {self.target.name, *self.target.queues, *self.former_queues, *self.request.died_on}
@@ -178,8 +102,7 @@ class ReplayPlan:
     @property
     def former_queues(self) -> list[str]:
         """The queues that the target was migrated from, and that still exist."""
-        evidence = self.observations[self.target.queues[0]].evidence
-        return [name for old in evidence.known_migrations.predecessors for name in old.queues]
+        return [name for old in self.evidence.known_migrations.predecessors for name in old.queues]
 
 
 async def make_plan(broker: Broker, request: ReplayRequest, say: Say) -> ReplayPlan:
@@ -199,7 +122,7 @@ async def make_plan(broker: Broker, request: ReplayRequest, say: Say) -> ReplayP
             observations = {each.status.name: each for each in await survey.look(thorough=False)}
         plan = ReplayPlan(request, target, observations)
         first = observations[target.queues[0]]
-        require_in_use(first.evidence, request)
+        _require_in_use(first.evidence, request)
         for name, goal in _sources(plan):
             try:
                 backlog = await find_backlog(gateway, name, say)
@@ -217,23 +140,124 @@ async def make_plan(broker: Broker, request: ReplayRequest, say: Say) -> ReplayP
     return plan
 
 
-async def check_again(broker: Broker, plan: ReplayPlan, say: Say) -> None:
-    """Repeat the plan's checks, since the user may have taken long to confirm."""
+async def confirm_plan(
+    broker: Broker,
+    plan: ReplayPlan,
+    describe_origins: Callable[[ReplayPlan], Iterable[str]],
+    confirm: Callable[[str], Awaitable[None]],
+    say: Say,
+) -> None:
+    """Ask the user, and then repeat the plan's checks, since the answer may have taken long."""
+    # Under a delivery limit, reading the dead letters first would use up one of their returns.
+    if plan.request.source and not plan.backlogs[0][0].counts_returns:
+        await replay(broker, plan, TransferCounts(), only_look=True)
+        for line in describe_origins(plan):
+            say(line)
+    await confirm("Go on?")
     plan.observations = (await make_plan(broker, plan.request, say)).observations
+
+
+async def replay(
+    broker: Broker, plan: ReplayPlan, tally: TransferCounts, only_look: bool = False
+) -> None:
+    """With `only_look` it moves nothing, and only fills in the plan's origins."""
+    request = plan.request
+    plan.origins.clear()
+    async with reaching(broker, "sacctl replay") as gateway:
+        for backlog, goal in plan.backlogs:
+            if not (most := request.most(plan.waiting) - tally.moved):
+                return
+            transfer = Transfer(
+                backlog,
+                plan.target,
+                _Choice(gateway, plan, goal, backlog.name, only_look),
+                most,
+                may_pass=plan.has_held_keys
+                or request.source is not None
+                or bool(request.identities),
+                one_by_one=request.source is None,
+                is_forced=request.force,
+            )
+            await carry_out(gateway, transfer, tally)
+
+
+def require_none_kept_back(plan: ReplayPlan) -> None:
+    if not plan.kept_back:
+        return
+    request, queue = plan.request, plan.evidence.queue
+    source, why = next(iter(plan.kept_back))
+    count = sum(n for (name, _), n in plan.kept_back.items() if name == source)
+    way = [
+        "If the held messages wait for a parked one, handle that where it is. They then follow:",
+        f"{command('consume', queue, name=source)} -- YOUR-HANDLER",
+    ]
+    if request.source is not None:
+        way = [
+            "If the held messages wait for it, park each of them with the command below. Then run "
+            "this again, and then replay the parked ones.",
+            command("park", queue, "--held", "KEY", name=request.queue),
+        ]
+    raise AnswerIsNo(
+        f"{counted(count, 'message')} would go behind later ones of the same key: {why}",
+        f"{'It stays' if count == 1 else 'They stay'} in '{source}'. {_OR_FORCE}",
+        *way,
+    )
+
+
+def _require_in_use(evidence: Evidence, request: ReplayRequest) -> None:
+    if isinstance(evidence.migrations, Unknown):
+        if not request.force:
+            raise CannotTell(
+                f"cannot tell whether '{request.queue}' is in use: {evidence.migrations.cause}",
+                f"Nothing was replayed. Check --api. {_OR_FORCE}",
+            )
+    elif (successor := evidence.migrations.successor) is not None:
+        source = [f"--from={request.source}"] if request.source else []
+        raise AnswerIsNo(
+            f"'{request.queue}' has been migrated to '{successor}'",
+            "Nothing was replayed. To send its messages there:",
+            command("replay", evidence.queue, *source, name=successor),
+        )
 
 
 async def _require_goals_ready(broker: Broker, plan: ReplayPlan, say: Say) -> None:
     """A finding can outlast its cause, as when the bad head has only just been parked."""
     goals = {queue for _, goal in plan.backlogs for queue in goal.queues}
-    if any(blockage(plan.observations[queue]) for queue in goals):
+    if any(_blockage(plan.observations[queue]) for queue in goals):
         say(f"waiting to see whether '{plan.target.name}' stays blocked")
         async with surveying(broker, plan.target.name) as survey:
             async for seen in survey.looks(TAG_LAG + 2, thorough=False, pause=0.5):
                 plan.observations = {each.status.name: each for each in seen}
-                if not any(blockage(plan.observations[queue]) for queue in goals):
+                if not any(_blockage(plan.observations[queue]) for queue in goals):
                     break
     for queue in goals:
-        require_ready(plan.observations[queue], plan.request)
+        _require_ready(plan.observations[queue], plan.request)
+
+
+def _blockage(seen: Observation) -> Finding | None:
+    return next((each for each in seen.status.findings if each.code in _HALTED), None)
+
+
+def _require_ready(seen: Observation, request: ReplayRequest) -> None:
+    status, evidence = seen.status, seen.evidence
+    if finding := _blockage(seen):
+        way = ["Mend that first: see `sacctl status`."]
+        if request.source is None:
+            in_place = command("consume", evidence.queue, name=parked_name(status.name))
+            way = ["If its head waits for a parked message, handle that one where it is:"]
+            way += [f"{in_place} -- YOUR-HANDLER"]
+        raise AnswerIsNo(
+            f"'{status.name}' is blocked, so they would wait behind its head: {finding.message}",
+            f"Nothing was replayed. {_OR_FORCE}",
+            *way,
+        )
+    is_consumed = evidence.live is not None and evidence.live.consumers > 0
+    for finding in status.findings:
+        if finding.code in ("message-ttl", "queue-expires") and not is_consumed:
+            raise AnswerIsNo(
+                f"nobody consumes '{status.name}', and {finding.message}",
+                f"Nothing was replayed. Start a consumer first. {_OR_FORCE}",
+            )
 
 
 def _sources(plan: ReplayPlan) -> list[tuple[str, Target]]:
@@ -253,37 +277,6 @@ def _require_no_dead_letters(seen: Observation) -> None:
             "If those are dead letters, name the queue that they are to go back to:",
             command("replay", seen.evidence.queue, f"--from={status.name}", name="QUEUE"),
         )
-
-
-async def replay(
-    broker: Broker, plan: ReplayPlan, tally: TransferCounts, only_look: bool = False
-) -> None:
-    """With `only_look` it moves nothing, and only fills in the plan's origins."""
-    request = plan.request
-    plan.origins.clear()
-    async with reaching(broker, "sacctl replay") as gateway:
-        for backlog, goal in plan.backlogs:
-            if not (most := request.most(plan.waiting) - tally.moved):
-                return
-            has_held = any(each.status.held for each in plan.observations.values())
-            transfer = Transfer(
-                backlog,
-                plan.target,
-                _Choice(gateway, plan, goal, backlog.name, only_look),
-                most,
-                may_pass=has_held or request.source is not None or bool(request.identities),
-                one_by_one=request.source is None,
-                is_forced=request.force,
-            )
-            async with allowing_one_return(gateway, backlog, tally):
-                await carry_out(broker, transfer, tally)
-
-
-def require_none_kept_back(plan: ReplayPlan) -> None:
-    for source, why in plan.kept_back:
-        count = sum(n for (name, _), n in plan.kept_back.items() if name == source)
-        queue = plan.observations[plan.target.queues[0]].evidence.queue
-        raise behind_held_error(queue, plan.request, source, count, why)
 
 
 class _Choice:
@@ -343,4 +336,22 @@ class _Choice:
             return None
         headers, others = properties.decode(copy.wire_properties)
         sent = replace(message, routing_key=copy.routing_key, headers=headers, properties=others)
-        return next(filter(None, (why_behind_held(each, sent) for each in with_held)), None)
+        return next(filter(None, (_why_behind_held(each, sent) for each in with_held)), None)
+
+
+def _why_behind_held(seen: Observation, message: Delivery) -> str | None:
+    """Why this message would, or might, go behind held ones that wait for it."""
+    name, held = seen.status.name, seen.status.held
+    if held is None:
+        return None
+    reports = [each.report for each in seen.evidence.answers or [] if each.seat(name)]
+    fields = {each.key for each in reports if each.holds and each.key}
+    # A comma joins several fields, but may also be in the name of one.
+    readings = [names for each in fields for names in ([each], each.split(","))]
+    keys = {key for names in readings if (key := key_of(message, *names)) is not None}
+    listed = {each.key for each in held.keys}
+    if found := sorted(key for key in map(shorten, keys) if key in listed):
+        return f"the key '{found[0]}' is held on '{name}'"
+    if fields and held.is_whole:
+        return None
+    return f"its key may be held on '{name}', as no worker says which keys are, or not all of them"

@@ -1,8 +1,8 @@
 """One pass over a backlog. Each copy is confirmed before its original is acked."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sacctl.base.errors import AnswerIsNo, CannotTell, SacctlError, Unknown, known
@@ -19,14 +19,17 @@ from sacctl.broker.properties import expires
 from sacctl.broker.taking import Backlog, Source, taken
 from sacctl.messages.safety import require_harmless
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.queues import Target, refuse_stream, replay_name, target_of
 from sacctl.rabbit.returns import returns_left
 from sacctl.rabbit.routing import NOT_FEDERATED
 
-MOST_UNCONFIRMED, MOST_UNCONFIRMED_BYTES = 500, 4 * 2**20
+MOST_UNCONFIRMED = 500
+MOST_UNCONFIRMED_BYTES = 4 * 2**20
+ACKS_AT_ONCE = 100
+SLOW_HEARTBEAT = 60
+"""Long, because the source's connection is not read while the goal is slow to confirm."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,85 @@ class Resend:
     """If this is a group, its exchange chooses the partition."""
     routing_key: str
     wire_properties: bytes
+
+
+@dataclass
+class TransferCounts:
+    moved: int = 0
+    passed: int = 0
+    is_cut_short: bool = False
+    """Whether skipped messages filled the prefetch while others were still unseen."""
+    on_change: Callable[["TransferCounts"], None] = field(default=lambda _: None, repr=False)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    backlog: Backlog
+    goal: Target
+    choose: Callable[[Delivery, str | None], Awaitable[Resend | None]]
+    """Given a message and the user who would publish it, returns its copy, or None to skip it."""
+    most: int
+    may_pass: bool = False
+    one_by_one: bool = False
+    """Confirm and ack each message singly, so that a kill leaves at most one in both queues."""
+    is_forced: bool = False
+
+
+async def find_backlog(gateway: Gateway, queue: str, say: Say) -> Backlog:
+    counts = await counts_after_kill(gateway, queue, say)
+    listed = await gateway.statistics((queue,), LONG_PATIENCE)
+    if isinstance(listed, Unknown):
+        settings, returned = known((await gateway.settings((queue,)))[0]), None
+    else:
+        settings, returned = listed[0].queue, listed[0].returned
+    refuse_stream(settings)
+    if counts.consumers:
+        raise taken(queue)
+    return Backlog(Behaviour(settings, gateway.version), counts.ready, returned)
+
+
+async def require_may_take(gateway: Gateway, backlog: Backlog, takes_all: bool) -> None:
+    """Refuse if giving messages back could harm them. See `carry_out` for the one exception."""
+    behaviour, queue = backlog.behaviour, backlog.behaviour.queue
+    if not (backlog.counts_returns and takes_all):
+        require_harmless(behaviour)
+        return
+    if behaviour.visible_delivery_limit == 0 or behaviour.delays_returns:
+        require_harmless(behaviour)
+    if known(await has_marker(gateway, Marker.RETURNED, queue.name)):
+        try:
+            require_harmless(behaviour)
+        except (AnswerIsNo, CannotTell) as refusal:
+            marker = Marker.RETURNED.name_for(queue.name)
+            raise AnswerIsNo(
+                f"an earlier replay has returned messages to '{queue.name}': {refusal.cause}",
+                f"Deleting the exchange '{marker}' allows one more run.",
+                *refusal.advice,
+            ) from None
+
+
+async def carry_out(gateway: Gateway, transfer: Transfer, tally: TransferCounts) -> None:
+    """Move the messages. `tally` is accurate even after a failure.
+
+    Under a delivery limit, only a run that is to send all messages is allowed. It requeues nothing,
+    unless it fails or meets another queue's dead letters, which no count shows beforehand. So it
+    sets a marker that stops further runs, and removes that only if it has requeued nothing.
+    """
+    broker, backlog = gateway.broker, transfer.backlog
+    if backlog.counts_returns:
+        await set_marker(gateway.link, Marker.RETURNED, backlog.name)
+    async with (
+        only_one(broker, backlog.name, RELEASE_PATIENCE),
+        Copier(broker, "sacctl transfer") as copier,
+        reaching(broker, "sacctl transfer", SLOW_HEARTBEAT) as reading,
+    ):
+        window = backlog.window(None if transfer.may_pass else transfer.most)
+        source = Source(await reading.link.channel(), backlog, window)
+        outbox = await copier.outbox(transfer.goal)
+        sender = Sender(copier, outbox, transfer.one_by_one, transfer.is_forced)
+        await _Pass(transfer, source, sender, copier.gateway.link, tally).run()
+    if backlog.behaviour.may_be_quorum and not (backlog.counts_returns and tally.passed):
+        await remove_marker(gateway.link, Marker.RETURNED, backlog.name)
 
 
 class Sender:
@@ -88,77 +170,17 @@ class Sender:
         A fanout keeps the routing key, ignores a CC header, and reaches no other queue. It lasts
         as long as the queue, since the messages name it when they die again.
         """
-        exchange = self._exchanges[goal.name] = (
-            goal.name if goal.is_group else replay_name(goal.name)
-        )
+        exchange = goal.name if goal.is_group else replay_name(goal.name)
+        self._exchanges[goal.name] = exchange
         if goal.is_group:
-            if (
-                isinstance(doubt := await check_bindings(self._gateway, goal), Unknown)
-                and not self._is_forced
-            ):
-                raise doubt.error
+            bindings = await check_bindings(self._gateway, goal)
+            if not self._is_forced:
+                known(bindings)
         else:
             async with self._gateway.channel() as channel:
                 await channel.declare_exchange(exchange, "fanout", durable=True, auto_delete=True)
                 await channel.bind(goal.name, exchange, "", NOT_FEDERATED)
         return exchange
-
-
-SLOW_HEARTBEAT = 60
-"""Long, because the source's connection is not read while the goal is slow to confirm."""
-ACKS_AT_ONCE = 100
-
-Choose = Callable[[Delivery, str | None], Awaitable[Resend | None]]
-"""Given a message and the user who would publish it, returns its copy, or None to skip it."""
-
-
-@dataclass
-class TransferCounts:
-    moved: int = 0
-    passed: int = 0
-    is_cut_short: bool = False
-    """Whether skipped messages filled the prefetch while others were still unseen."""
-    on_change: Callable[["TransferCounts"], None] = field(default=lambda _: None, repr=False)
-
-
-@dataclass(frozen=True)
-class Transfer:
-    backlog: Backlog
-    goal: Target
-    choose: Choose
-    most: int
-    may_pass: bool = False
-    one_by_one: bool = False
-    """Confirm and ack each message singly, so that a kill leaves at most one in both queues."""
-    is_forced: bool = False
-
-
-async def find_backlog(gateway: Gateway, queue: str, say: Say) -> Backlog:
-    counts = await counts_after_kill(gateway, queue, say)
-    listed = await gateway.statistics((queue,), LONG_PATIENCE)
-    if isinstance(listed, Unknown):
-        settings, returned = known((await gateway.settings((queue,)))[0]), None
-    else:
-        settings, returned = listed[0].queue, listed[0].returned
-    refuse_stream(settings)
-    if counts.consumers:
-        raise taken(queue)
-    return Backlog(Behaviour(settings, gateway.version), counts.ready, returned)
-
-
-async def carry_out(broker: Broker, transfer: Transfer, tally: TransferCounts) -> None:
-    """`tally` is accurate even after a failure."""
-    backlog = transfer.backlog
-    async with (
-        only_one(broker, backlog.name, RELEASE_PATIENCE),
-        Copier(broker, "sacctl transfer") as copier,
-        reaching(broker, "sacctl transfer", SLOW_HEARTBEAT) as gateway,
-    ):
-        window = backlog.window(None if transfer.may_pass else transfer.most)
-        source = Source(await gateway.link.channel(), backlog, window)
-        outbox = await copier.outbox(transfer.goal)
-        sender = Sender(copier, outbox, transfer.one_by_one, transfer.is_forced)
-        await _Pass(transfer, source, sender, copier.gateway.link, tally).run()
 
 
 class _Pass:
@@ -191,7 +213,10 @@ class _Pass:
             if (message := await source.next()) is None:
                 return
             copy = await transfer.choose(message, self._out.user)
-            chosen, self._tally.passed = chosen + bool(copy), self._tally.passed + (not copy)
+            if copy:
+                chosen += 1
+            else:
+                self._tally.passed += 1
             if sent := copy or self._rescue(message):
                 self._unacked.append((message.tag, copy is not None))
                 await self._sender.send(sent, message.body)
@@ -222,43 +247,3 @@ class _Pass:
         finally:
             self._ack_confirmed()
             await self._source.leave()
-
-
-async def require_may_take(gateway: Gateway, backlog: Backlog, takes_all: bool) -> None:
-    if backlog.counts_returns and takes_all:
-        await _require_one_return(gateway, backlog.behaviour)
-    else:
-        require_harmless(backlog.behaviour)
-
-
-async def _require_one_return(gateway: Gateway, behaviour: Behaviour) -> None:
-    queue = behaviour.queue
-    if behaviour.visible_delivery_limit == 0 or behaviour.delays_returns:
-        require_harmless(behaviour)
-    if known(await has_marker(gateway, Marker.RETURNED, queue.name)):
-        try:
-            require_harmless(behaviour)
-        except (AnswerIsNo, CannotTell) as refusal:
-            marker = Marker.RETURNED.name_for(queue.name)
-            raise AnswerIsNo(
-                f"an earlier replay has returned messages to '{queue.name}': {refusal.cause}",
-                f"Deleting the exchange '{marker}' allows one more run.",
-                *refusal.advice,
-            ) from None
-
-
-@asynccontextmanager
-async def allowing_one_return(
-    gateway: Gateway, backlog: Backlog, tally: TransferCounts
-) -> AsyncIterator[None]:
-    """Guards the delivery limit of a queue when a run is to send back all of its messages.
-
-    Such a run requeues nothing, unless it fails or meets another queue's dead letters, which no
-    count shows beforehand. So it sets a mark, and removes it only if it has requeued nothing. That
-    mark keeps further runs from using up the limit.
-    """
-    if backlog.counts_returns:
-        await set_marker(gateway.link, Marker.RETURNED, backlog.name)
-    yield
-    if backlog.behaviour.may_be_quorum and not (backlog.counts_returns and tally.passed):
-        await remove_marker(gateway.link, Marker.RETURNED, backlog.name)

@@ -7,23 +7,20 @@ unless more arrive in between. Nothing can hold a publisher back for that moment
 import asyncio
 from dataclasses import dataclass
 
-import msgspec
-
 from sacctl.base.errors import AnswerIsNo, Missing, SacctlError, known
 from sacctl.base.text import Say, counted
 from sacctl.broker import migrations, properties
-from sacctl.broker.gateway import LONG_PATIENCE, Gateway
+from sacctl.broker.gateway import LONG_PATIENCE, Gateway, reaching
 from sacctl.broker.locate import find_target
 from sacctl.broker.locks import counts_after_kill
 from sacctl.lifecycle.migrate.checks import require_all_nodes
-from sacctl.lifecycle.migrate.plan import MigrationPlan, read_routes
+from sacctl.lifecycle.migrate.plan import MigrationPlan, MigrationRequest, close_new, read_routes
 from sacctl.lifecycle.migrate.planning import find_unfinished
 from sacctl.lifecycle.migrate.switch import Switch
 from sacctl.messages.transfer import (
     Resend,
     Transfer,
     TransferCounts,
-    allowing_one_return,
     carry_out,
     find_backlog,
     require_may_take,
@@ -54,7 +51,23 @@ class Aborted:
     """The exchanges that once led to OLD, and now lead to neither."""
 
 
-async def find_abortable(gateway: Gateway, old: str, new: str) -> MigrationPlan | None:
+async def abort(request: MigrationRequest) -> Aborted | None:
+    """None if no migration is under way. A dry run returns an empty result."""
+    old, new = request.old, request.new.name
+    async with reaching(request.broker, "sacctl migrate") as gateway:
+        if plan := await _find_abortable(gateway, old, new):
+            request.show_plan(plan)
+            if request.dry_run:
+                return Aborted()
+            await request.confirm_and_lock(gateway)
+            if plan := await _find_abortable(gateway, old, new):
+                return await _Abort(gateway, plan, request.force, request.say).run()
+        if not request.dry_run:
+            await migrations.tidy(gateway, old, new)
+        return None
+
+
+async def _find_abortable(gateway: Gateway, old: str, new: str) -> MigrationPlan | None:
     """None if traffic goes to OLD, with no migration under way."""
     if plan := await find_unfinished(gateway, old, new):
         return plan
@@ -68,7 +81,7 @@ async def find_abortable(gateway: Gateway, old: str, new: str) -> MigrationPlan 
     return None
 
 
-class Abort:
+class _Abort:
     def __init__(self, gateway: Gateway, plan: MigrationPlan, force: bool, say: Say) -> None:
         self._gateway, self._plan = gateway, plan
         self._force, self._say = force, say
@@ -97,7 +110,7 @@ class Abort:
         await self._require_unconsumed()
         await self._require_none_held()
         if not self._force and await self._waiting():
-            await self._require_outlive()
+            await self._require_no_expiry()
         if not self._has_begun:
             await self._begin()
             self._has_begun = True
@@ -121,9 +134,7 @@ class Abort:
         gateway, plan, routes = self._gateway, self._plan, self._plan.routes
         if routes.have_switched or routes.new:
             await self._require_quiet()
-        await migrations.close(
-            gateway, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode()
-        )
+        await close_new(gateway, plan)
         if routes.lead_to_both:
             self._result.has_copies = True
             await migrations.flag(gateway, plan.old.name, plan.new, COPIES)
@@ -132,8 +143,7 @@ class Abort:
         await migrations.flag(gateway, plan.old.name, plan.new, ABORTING)
 
     async def _routes_back(self) -> Routes:
-        plan = self._plan
-        return await read_routes(self._gateway, plan.new, plan.old)
+        return await read_routes(self._gateway, self._plan.new, self._plan.old)
 
     async def _catch_up(self) -> None:
         """Move messages back until NEW is empty, or as near to that as its publishers allow."""
@@ -171,13 +181,11 @@ class Abort:
                 "again.",
             )
 
-    async def _require_outlive(self) -> None:
+    async def _require_no_expiry(self) -> None:
         gateway = self._gateway
         for each in known(await gateway.statistics(self._plan.old.queues, LONG_PATIENCE)):
-            name, ttl = (
-                each.queue.name,
-                Behaviour(each.queue, gateway.version).setting("message-ttl"),
-            )
+            name = each.queue.name
+            ttl = Behaviour(each.queue, gateway.version).setting("message-ttl")
             if ttl is not None and not (await gateway.sure_counts(name)).consumers:
                 raise AnswerIsNo(
                     f"nobody consumes '{name}', and its messages expire after {ttl:,} ms",
@@ -188,7 +196,7 @@ class Abort:
         return sum([(await self._gateway.sure_counts(queue)).ready for queue in self._queues])
 
     async def _move_all(self) -> int:
-        broker, old, tally = self._gateway.broker, self._plan.old, self._tally
+        old, tally = self._plan.old, self._tally
         before = tally.moved
 
         async def as_it_is(message: Delivery, user: str | None) -> Resend:
@@ -201,6 +209,5 @@ class Abort:
                 continue
             await require_may_take(self._gateway, backlog, takes_all=True)
             transfer = Transfer(backlog, old, as_it_is, backlog.waiting, is_forced=self._force)
-            async with allowing_one_return(self._gateway, backlog, tally):
-                await carry_out(broker, transfer, tally)
+            await carry_out(self._gateway, transfer, tally)
         return tally.moved - before

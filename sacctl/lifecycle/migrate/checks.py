@@ -47,19 +47,6 @@ class TrafficSample:
                 self.shortest_expiration = seconds if shortest is None else min(shortest, seconds)
 
 
-def losses(new: Behaviour, sample: TrafficSample) -> Iterator[str]:
-    ttl = new.setting("message-ttl")
-    if ttl is not None and 0 <= ttl / 1000 < LONGEST_PAUSE:
-        yield f"Its message-ttl is {format_duration(ttl / 1000)}."
-    if sample.shortest_expiration is not None and sample.shortest_expiration < LONGEST_PAUSE:
-        yield f"Messages come with an expiration of {format_duration(sample.shortest_expiration)}."
-    for setting, amount in ("max-length", sample.count), ("max-length-bytes", sample.size):
-        limit = new.setting(setting)
-        if limit is not None and amount * LONGEST_PAUSE > limit * sample.seconds:
-            lasts = format_duration(limit * sample.seconds / amount)
-            yield f"Its {setting} of {limit:,} is reached after {lasts}."
-
-
 def require_safe(plan: MigrationPlan) -> None:
     """The checks that `--force` overrides, as far as they need no look at the traffic."""
     if plan.direct_senders:
@@ -83,25 +70,36 @@ def way_to_release(vhost: str, queue: str) -> str:
 
 
 def require_survives_pause(plan: MigrationPlan, sample: TrafficSample) -> None:
-    if found := plan.new_behaviour and list(losses(plan.new_behaviour, sample)):
+    if (new := plan.new_behaviour) is None:
+        return
+    if found := list(_losses(new, sample)):
         raise AnswerIsNo(
             f"'{plan.new.name}' would lose messages while it is closed, which can take minutes",
             *found,
             "Raise that for the migration, or give --force to accept the loss.",
             f"{UNCHANGED} {OR_WITH_A_PAUSE}",
         )
-    if (
-        plan.new_behaviour
-        and len(set(map(plan.new_behaviour.priority_class, sample.priorities))) > 1
-    ):
-        seen = ", ".join(
-            sorted("none" if each is None else str(each) for each in sample.priorities)
-        )
+    if len(set(map(new.priority_class, sample.priorities))) > 1:
+        names = ("none" if each is None else str(each) for each in sample.priorities)
+        seen = ", ".join(sorted(names))
         raise AnswerIsNo(
             f"'{plan.new.name}' would reorder messages by their priorities, which differ: {seen}",
             "Have them set one priority, or give --type classic, which ignores it.",
             f"{UNCHANGED} --force accepts that order.",
         )
+
+
+def _losses(new: Behaviour, sample: TrafficSample) -> Iterator[str]:
+    ttl = new.setting("message-ttl")
+    if ttl is not None and 0 <= ttl / 1000 < LONGEST_PAUSE:
+        yield f"Its message-ttl is {format_duration(ttl / 1000)}."
+    if sample.shortest_expiration is not None and sample.shortest_expiration < LONGEST_PAUSE:
+        yield f"Messages come with an expiration of {format_duration(sample.shortest_expiration)}."
+    for setting, amount in ("max-length", sample.count), ("max-length-bytes", sample.size):
+        limit = new.setting(setting)
+        if limit is not None and amount * LONGEST_PAUSE > limit * sample.seconds:
+            lasts = format_duration(limit * sample.seconds / amount)
+            yield f"Its {setting} of {limit:,} is reached after {lasts}."
 
 
 async def require_unconsumed(gateway: Gateway, new: Target, must_be_empty: bool) -> None:
@@ -127,9 +125,8 @@ async def require_switchable(gateway: Gateway, plan: MigrationPlan, settings: Qu
         raise WrongKind(cause, _WITH_A_PAUSE)
     if routes.new:
         cause = f"'{new.name}' is bound already, to {routes.new[0]}"
-        raise WrongKind(
-            cause, f"{UNCHANGED} Declare it with no bindings, or leave that to migrate."
-        )
+        advice = f"{UNCHANGED} Declare it with no bindings, or leave that to migrate."
+        raise WrongKind(cause, advice)
     if inexact := [route for route in routes.old if not route.is_exact]:
         cause = f"the API does not show the exact arguments of the binding to {inexact[0]}"
         raise WrongKind(cause, _WITH_A_PAUSE)

@@ -21,8 +21,8 @@ from sacctl.status.survey import surveying
 POLL = 0.3
 LATE_REPORT = TAG_LAG + 2
 """Statistics lag, so only a counter change this long after a moment proves later traffic."""
-OnProgress = Callable[[int | None], None]
-"""Called with the number of messages that OLD still has."""
+OnProgress = Callable[[int, int], None]
+"""Called with how many of OLD's messages are done, and the most that it has been seen to have."""
 
 
 class Draining:
@@ -34,8 +34,8 @@ class Draining:
         self._gateway, self._plan, self._tap = gateway, plan, tap
         self._force, self._say = force, say
         self._emptiness = defaultdict[str, Emptiness](Emptiness)
-        self._has_counted_more = False
-        self._began = self._stirred = monotonic()
+        self._has_received = False
+        self._began = self._last_activity = monotonic()
         self._first_empty: float | None = None
         self._counters: tuple[object, object] | None = None
         self._still_receives = False
@@ -43,18 +43,22 @@ class Draining:
 
     async def run(self, deadline: float, on_progress: OnProgress) -> None:
         old, told = self._plan.old.name, set[str]()
+        most = 0
         async with surveying(self._gateway.broker, old, for_drain=True) as survey:
             async for seen in survey.looks(deadline - monotonic(), thorough=False, pause=POLL):
                 await require_unconsumed(self._gateway, self._plan.new, must_be_empty=False)
                 if not any(each.evidence.no_api for each in seen):  # No API: none counts as empty.
                     await self._require_routes()
-                on_progress(total([n for o in seen for n in (o.status.ready, o.status.unacked)]))
+                left = total([n for o in seen for n in (o.status.ready, o.status.unacked)])
+                if left is not None:
+                    most = max(most, left)
+                    on_progress(most - left, most)
                 verdicts = [self._emptiness[each.status.name].judge(each) for each in seen]
                 unmet = [each.cause for each in verdicts if not isinstance(each, Empty)]
                 self._note(seen, is_empty=not unmet)
                 if self._tap:
                     await self._tap.end_once_reported(self._plan, self._say)
-                if not unmet and monotonic() - self._stirred > TAG_LAG:
+                if not unmet and monotonic() - self._last_activity > TAG_LAG:
                     return self._warn_if_unwatched()
                 for problem in self._problems(seen):
                     unmet.insert(0, problem)
@@ -70,7 +74,7 @@ class Draining:
         )
 
     def _warn_if_unwatched(self) -> None:
-        if self._has_counted_more and not self._tap:
+        if self._has_received and not self._tap:
             what = f"messages sent to '{self._plan.old.name}' by name just after the switch"
             self._plan.unchecked.append(f"{what}, as its traffic was not watched")
             self._say(f"warning: could not check for {self._plan.unchecked[-1]}")
@@ -80,15 +84,15 @@ class Draining:
         counters = [s.published or 0 for s in statistics], [s.finished or 0 for s in statistics]
         if is_empty and self._first_empty is None:
             self._first_empty = now
-        if self._counters not in (None, counters):
-            assert self._counters is not None
-            quiet_since = self._began if counters[0] != self._counters[0] else self._first_empty
+        if self._counters and counters != self._counters:
+            has_received = counters[0] != self._counters[0]
+            quiet_since = self._began if has_received else self._first_empty
             self._still_receives |= quiet_since is not None and now - quiet_since > LATE_REPORT
-            self._has_counted_more |= counters[0] != self._counters[0]
-            self._stirred = now
+            self._has_received |= has_received
+            self._last_activity = now
         self._counters = counters
         if not self._force and any(each.has_consumer_without_counters for each in statistics):
-            self._stirred, self._unwatchable_since = now, self._unwatchable_since or now
+            self._last_activity, self._unwatchable_since = now, self._unwatchable_since or now
         else:
             self._unwatchable_since = None
 

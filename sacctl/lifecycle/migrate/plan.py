@@ -1,18 +1,44 @@
 """What a migration is to do, and how far it has come."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from sacctl.base.text import Say
+from sacctl.broker import migrations
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.locks import lock_for_migration
 from sacctl.lifecycle.declare import Declaration
 from sacctl.lifecycle.direct_senders import DirectSender
 from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.migration import Routes, helper_name, is_ours
 from sacctl.rabbit.queues import PARTITIONS, SAC, Queue, Target, full_arguments
 from sacctl.rabbit.routing import End
+
+
+@dataclass(frozen=True)
+class MigrationRequest:
+    """What the user asks of `migrate`, and how to talk to them."""
+
+    broker: Broker
+    old: str
+    new: Declaration
+    force: bool
+    dry_run: bool
+    say: Say
+    show_plan: Callable[["MigrationPlan"], None]
+    confirm: Callable[[str], Awaitable[None]] | None
+    """Asks a question, and raises unless the user agrees. None with --yes."""
+
+    async def confirm_and_lock(self, gateway: Gateway) -> None:
+        """Plan again after this, as another run may have come between the plan and the lock."""
+        if self.confirm:
+            await self.confirm("Go on?")
+        await lock_for_migration(gateway, [self.old, self.new.name])
 
 
 class Note(msgspec.Struct):
@@ -70,6 +96,11 @@ class MigrationPlan:
         return full_arguments(note.type, {SAC: True} | note.arguments | partitions)
 
 
+async def close_new(gateway: Gateway, plan: MigrationPlan) -> None:
+    note = msgspec.json.encode(plan.note).decode()
+    await migrations.close(gateway, plan.old.name, plan.new, note)
+
+
 def end_of(target: Target) -> End:
     return End(target.name, target.is_group)
 
@@ -77,10 +108,8 @@ def end_of(target: Target) -> End:
 async def read_routes(gateway: Gateway, old: Target, new: Target) -> Routes:
     api, vhost = await gateway.api(), gateway.vhost
     switch = helper_name(old.name, "switch")
-    to_old, to_new = (
-        await api.routes_to(vhost, end_of(old)),
-        await api.routes_to(vhost, end_of(new)),
-    )
+    to_old = await api.routes_to(vhost, end_of(old))
+    to_new = await api.routes_to(vhost, end_of(new))
     return Routes(
         old=[route for route in to_old if not is_ours(route)],
         switch=await api.routes_to(vhost, End(switch, True)),

@@ -28,66 +28,7 @@ from sacctl.rabbit.queues import Queue, Target, not_sac_error, parked_name, refu
 from sacctl.rabbit.routing import DLX, Route
 from sacctl.status.held_keys import refuse_held_queue, with_held_keys
 
-_INVALID = {"x-message-ttl": -1}
-
-
-async def missing_permissions(
-    gateway: Gateway,
-    old: Target,
-    new: Target,
-    routes: list[Route],
-    dead_letter_exchange: str | None,
-) -> list[str]:
-    helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
-    helpers += helper_name(new.name, "lock"), REGISTRY, REGISTRY_LOCK, MIGRATED
-    nothing = helper_name(old.name, "nothing")
-    ends = sorted({new.name, new.queues[0], new.queues[-1]})
-    written = [*ends, old.name, *helpers]
-    written += [] if dead_letter_exchange is None else [dead_letter_exchange or "amq.default"]
-    read = [Route(name, "") for name in (*helpers, *[new.name] * new.is_group)] + routes
-
-    async def refusal(request: Callable[[Channel], Awaitable[None]]) -> str | None:
-        try:
-            async with gateway.channel() as channel:
-                await request(channel)
-        except Forbidden as error:
-            return error.cause
-        except (Refused, Missing):
-            pass
-        return None
-
-    def unbinding(end: str, route: Route) -> Callable[[Channel], Awaitable[None]]:
-        return partial(Channel.unbind, queue=end, exchange=route.source, key=route.key)
-
-    missing = []
-    for name in *ends, *helpers:
-        declare = partial(Channel.declare_queue, queue=name, arguments=_INVALID, durable=True)
-        missing += [f"configure on '{name}'"] * bool(await refusal(declare))
-    # One end of each binding does not exist, so none is removed. The broker checks write first.
-    for name in written:
-        cause = await refusal(unbinding(name, Route(nothing, "")))
-        missing += [f"write on '{name}'"] * ("to queue '" in (cause or ""))
-    for route in read:
-        cause = await refusal(unbinding(nothing, route)) or ""
-        if "to topic '" in cause:
-            missing.append(f"read on the topic '{route.key}' of '{route.source}'")
-        elif "to exchange '" in cause:
-            missing.append(f"read on '{route.source}'")
-    return list(dict.fromkeys(missing))
-
-
-async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> MigrationPlan | None:
-    api, vhost = await gateway.api(), gateway.vhost
-    listed = await read_records(api, vhost)
-    await convert(gateway, api, listed.outdated)
-    if not (note := await _read_note(api, vhost, old_name, new_name)):
-        return None
-    old = await _find(gateway, old_name) or target_of(old_name, None)
-    new = target_of(new_name, note.partitions)
-    flags = next(
-        (each.flags for each in listed.unfinished if each.new == new_name), frozenset[str]()
-    )
-    return MigrationPlan(vhost, old, new, note, await read_routes(gateway, old, new), True, flags)
+_INVALID_ARGUMENTS = {"x-message-ttl": -1}
 
 
 async def make_plan(
@@ -135,16 +76,66 @@ async def make_plan(
     plan.unchecked += search.unchecked
     plan.with_held_keys = held
     plan.parked = await _count_parked(gateway, old)
-    plan.missing_permissions = await missing_permissions(
-        gateway,
-        old,
-        new,
-        plan.routes.old,
-        note.arguments.get(f"x-{DLX}") if note.declares else None,
-    )
+    plan.missing_permissions = await _missing_permissions(gateway, plan)
     if note.declares and not plan.missing_permissions:
         await declare(gateway.broker, replace(plan.declaration, dry_run=True))
     return plan
+
+
+async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> MigrationPlan | None:
+    api, vhost = await gateway.api(), gateway.vhost
+    listed = await read_records(api, vhost)
+    await convert(gateway, api, listed.outdated)
+    if not (note := await _read_note(api, vhost, old_name, new_name)):
+        return None
+    old = await _find(gateway, old_name) or target_of(old_name, None)
+    new = target_of(new_name, note.partitions)
+    entries = [each for each in listed.unfinished if each.new == new_name]
+    flags = entries[0].flags if entries else frozenset[str]()
+    return MigrationPlan(vhost, old, new, note, await read_routes(gateway, old, new), True, flags)
+
+
+async def _missing_permissions(gateway: Gateway, plan: MigrationPlan) -> list[str]:
+    old, new = plan.old, plan.new
+    helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
+    helpers += helper_name(new.name, "lock"), REGISTRY, REGISTRY_LOCK, MIGRATED
+    nothing = helper_name(old.name, "nothing")
+    ends = sorted({new.name, new.queues[0], new.queues[-1]})
+    written = [*ends, old.name, *helpers]
+    if plan.note.declares and (exchange := plan.note.arguments.get(f"x-{DLX}")) is not None:
+        written.append(exchange or "amq.default")
+    read = [Route(name, "") for name in (*helpers, *[new.name] * new.is_group)] + plan.routes.old
+
+    async def refusal(request: Callable[[Channel], Awaitable[None]]) -> str:
+        try:
+            async with gateway.channel() as channel:
+                await request(channel)
+        except Forbidden as error:
+            return error.cause
+        except (Refused, Missing):
+            pass
+        return ""
+
+    def unbinding(end: str, route: Route) -> Callable[[Channel], Awaitable[None]]:
+        return partial(Channel.unbind, queue=end, exchange=route.source, key=route.key)
+
+    missing = []
+    for name in *ends, *helpers:
+        declare = partial(
+            Channel.declare_queue, queue=name, arguments=_INVALID_ARGUMENTS, durable=True
+        )
+        missing += [f"configure on '{name}'"] * bool(await refusal(declare))
+    # One end of each binding does not exist, so none is removed. The broker checks write first.
+    for name in written:
+        cause = await refusal(unbinding(name, Route(nothing, "")))
+        missing += [f"write on '{name}'"] * ("to queue '" in cause)
+    for route in read:
+        cause = await refusal(unbinding(nothing, route))
+        if "to topic '" in cause:
+            missing.append(f"read on the topic '{route.key}' of '{route.source}'")
+        elif "to exchange '" in cause:
+            missing.append(f"read on '{route.source}'")
+    return list(dict.fromkeys(missing))
 
 
 async def _count_parked(gateway: Gateway, old: Target) -> int:

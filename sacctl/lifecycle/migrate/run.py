@@ -1,21 +1,27 @@
 """A migration from its plan to the opening of NEW."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack
 from math import inf
 
-import msgspec
-
-from sacctl.base.errors import AnswerIsNo, Missing, SacctlError, known
+from sacctl.base.errors import AnswerIsNo, Forbidden, Missing, SacctlError, known
 from sacctl.base.text import Say
 from sacctl.broker import migrations
-from sacctl.broker.gateway import Gateway
+from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.markers import allow_one_more_try
 from sacctl.host.clock import monotonic
 from sacctl.lifecycle.declare import declare
-from sacctl.lifecycle.migrate.checks import require_all_nodes, require_unconsumed
+from sacctl.lifecycle.migrate.checks import (
+    UNCHANGED,
+    require_all_nodes,
+    require_safe,
+    require_unconsumed,
+)
 from sacctl.lifecycle.migrate.drain import Draining, OnProgress, require_new_bound
-from sacctl.lifecycle.migrate.plan import MigrationPlan
+from sacctl.lifecycle.migrate.plan import MigrationPlan, MigrationRequest, close_new
+from sacctl.lifecycle.migrate.planning import make_plan
 from sacctl.lifecycle.migrate.switch import Switch
-from sacctl.lifecycle.migrate.tap import Tap
+from sacctl.lifecycle.migrate.tap import Tap, tapping
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.migration import ABORTING, Retirement
 from sacctl.rabbit.queues import Queue, Target, held_name
@@ -23,15 +29,56 @@ from sacctl.status.held_keys import with_held_keys
 
 
 async def migrate(
+    request: MigrationRequest,
+    keyed: bool,
+    watch_for: float,
+    timeout: float | None,
+    progress: Callable[[str], AbstractContextManager[OnProgress]],
+) -> MigrationPlan | None:
+    """Return the plan that was followed, or only shown in a dry run. None if NEW was open."""
+    async with reaching(request.broker, "sacctl migrate") as gateway, AsyncExitStack() as taps:
+        if (shown := await make_plan(gateway, request.old, request.new, keyed)) is None:
+            if not request.dry_run:
+                await migrations.tidy(gateway, request.old, request.new.name)
+            return None
+        request.show_plan(shown)
+        if shown.missing_permissions:
+            raise Forbidden(
+                "permissions are missing",
+                f"{UNCHANGED} Grant those that the plan lists. See: sacctl docs permissions",
+            )
+        tap = None
+        if not (request.force or shown.is_resumed):
+            require_safe(shown)
+            if watch_for:
+                tap = await taps.enter_async_context(tapping(request.broker, shown))
+                await tap.watch(shown, watch_for, request.say)
+        if request.dry_run:
+            return shown
+        await request.confirm_and_lock(gateway)
+        if (plan := await make_plan(gateway, request.old, request.new, keyed)) is None:
+            return None
+        if not request.force:
+            require_safe(plan)
+        plan.unchecked = list(dict.fromkeys([*shown.unchecked, *plan.unchecked]))
+        if tap and not tap.covers(plan):
+            tap = None
+            await taps.aclose()
+        with progress("drained") as on_progress:
+            await _carry_out(gateway, request, plan, tap, timeout, on_progress)
+        return plan
+
+
+async def _carry_out(
     gateway: Gateway,
+    request: MigrationRequest,
     plan: MigrationPlan,
     tap: Tap | None,
     timeout: float | None,
-    force: bool,
-    say: Say,
     on_progress: OnProgress,
 ) -> None:
     """`gateway` holds the locks. `tap` has watched the traffic, unless that was skipped."""
+    force, say = request.force, request.say
     deadline = inf if timeout is None else monotonic() + timeout
     switch = Switch(gateway, plan.old, plan.new)
     if plan.is_resumed:
@@ -77,9 +124,7 @@ async def _require_none_left_held(gateway: Gateway, plan: MigrationPlan) -> None
 async def _declare_closed(gateway: Gateway, plan: MigrationPlan) -> None:
     if not plan.is_resumed:
         await migrations.clear_entries(gateway, plan.new.name)  # Or old flags would count.
-    await migrations.close(
-        gateway, plan.old.name, plan.new, msgspec.json.encode(plan.note).decode()
-    )
+    await close_new(gateway, plan)
     if plan.note.declares or not await gateway.exists(plan.new.queues[0]):
         try:
             await declare(gateway.broker, plan.declaration)

@@ -25,7 +25,8 @@ class Switch:
 
     async def divert(self) -> None:
         """Rebind until all of the old end's traffic comes through the switch exchange."""
-        ahead, switch, routes = self._ahead.name, self._switch.name, await self.settled()
+        ahead, switch = self._ahead.name, self._switch.name
+        routes = await self.settled()
         await self._declare(ahead, {})
         await self._bind(self._new, [Route(ahead, "", NOT_FEDERATED)])
         await self._declare(switch, {"alternate-exchange": ahead})

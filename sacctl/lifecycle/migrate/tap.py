@@ -33,54 +33,6 @@ _TAP_ARGUMENTS = QUEUE_ARGUMENTS | {"x-max-length": 10**6, "x-message-ttl": 60_0
 """The TTL is for a tap that an import of definitions brings back, with no consumer."""
 
 
-@dataclass(frozen=True)
-class Reading:
-    """Whether more reaches a queue than its bindings bring.
-
-    A *tap* is a temporary queue with the same bindings. What the queue gets beyond the tap's share
-    was sent to it by name. AMQP 1.0 publishers and dead letters count in no publish rate, so the
-    queue's depth, and what its consumers finish, are compared with the tap too.
-    """
-
-    at: float
-    """Seconds since the tap was bound."""
-    tapped: int
-    """How many messages the tap has got, counted live and after the other figures."""
-    tap_revision: int | None
-    depth: int
-    """The larger of the live ready count and the statistics' ready plus unacked."""
-    finished: int
-    published_beyond_tap: int
-    """A channel reports its publishes to both queues at once, so this is exact."""
-
-
-class Inflow:
-    def __init__(self) -> None:
-        self.baseline: Reading | None = None
-        """The first reading whose statistics hold all that came before the tap."""
-        self._revisions: set[int | None] = set()
-        self._deepest = 0
-        self._surpluses: list[int] = []
-
-    @property
-    def by_name(self) -> int:
-        """How many messages have surely been sent to the queue by name since the baseline."""
-        latest = self._surpluses[-READINGS_THAT_AGREE:]
-        return max(0, min(latest)) if len(latest) == READINGS_THAT_AGREE else 0
-
-    def add(self, reading: Reading) -> None:
-        if (base := self.baseline) is None:
-            self._deepest = max(self._deepest, reading.depth)
-            self._revisions.add(reading.tap_revision)
-            # The tap's second report shows that an interval has passed, however long that is.
-            if reading.at > TAG_LAG and len(self._revisions - {None}) > 1:
-                self.baseline = reading
-            return
-        arrived = max(reading.depth, reading.finished - base.finished) - self._deepest
-        published = reading.published_beyond_tap - base.published_beyond_tap
-        self._surpluses.append(max(arrived - reading.tapped, published))
-
-
 @asynccontextmanager
 async def tapping(broker: Broker, plan: MigrationPlan) -> AsyncIterator["Tap"]:
     """On a connection of its own, so that a flood of copies holds up no step of the migration."""
@@ -178,7 +130,7 @@ class Tap:
                 )
         return self._routed
 
-    async def _read(self, plan: MigrationPlan) -> tuple[Reading, int]:
+    async def _read(self, plan: MigrationPlan) -> tuple["Reading", int]:
         """The reading, and OLD's count of publishes. A counter is absent until it has counted."""
         gateway, at = self._gateway, monotonic() - self._began
         listed = await (await gateway.api()).traffic(plan.vhost)
@@ -199,3 +151,51 @@ class Tap:
             to_old + to_new - to_tap,
         )
         return reading, to_old
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Whether more reaches a queue than its bindings bring.
+
+    A *tap* is a temporary queue with the same bindings. What the queue gets beyond the tap's share
+    was sent to it by name. AMQP 1.0 publishers and dead letters count in no publish rate, so the
+    queue's depth, and what its consumers finish, are compared with the tap too.
+    """
+
+    at: float
+    """Seconds since the tap was bound."""
+    tapped: int
+    """How many messages the tap has got, counted live and after the other figures."""
+    tap_revision: int | None
+    depth: int
+    """The larger of the live ready count and the statistics' ready plus unacked."""
+    finished: int
+    published_beyond_tap: int
+    """A channel reports its publishes to both queues at once, so this is exact."""
+
+
+class Inflow:
+    def __init__(self) -> None:
+        self.baseline: Reading | None = None
+        """The first reading whose statistics hold all that came before the tap."""
+        self._revisions: set[int | None] = set()
+        self._deepest = 0
+        self._surpluses: list[int] = []
+
+    @property
+    def by_name(self) -> int:
+        """How many messages have surely been sent to the queue by name since the baseline."""
+        latest = self._surpluses[-READINGS_THAT_AGREE:]
+        return max(0, min(latest)) if len(latest) == READINGS_THAT_AGREE else 0
+
+    def add(self, reading: Reading) -> None:
+        if (base := self.baseline) is None:
+            self._deepest = max(self._deepest, reading.depth)
+            self._revisions.add(reading.tap_revision)
+            # The tap's second report shows that an interval has passed, however long that is.
+            if reading.at > TAG_LAG and len(self._revisions - {None}) > 1:
+                self.baseline = reading
+            return
+        arrived = max(reading.depth, reading.finished - base.finished) - self._deepest
+        published = reading.published_beyond_tap - base.published_beyond_tap
+        self._surpluses.append(max(arrived - reading.tapped, published))
