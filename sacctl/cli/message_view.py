@@ -1,4 +1,4 @@
-"""What `peek` and `park` print: a message, which cannot act on the terminal, and the next steps."""
+"""What `peek` and `park` print: a message, and the commands that the user may want next."""
 
 import json
 import time
@@ -117,7 +117,7 @@ def _replaying(visit: Visit, messages: list[Delivery]) -> Iterator[str]:
 
 
 def _likely_queue(message: Delivery) -> str | None:
-    """It is only advice: `replay` finds out for itself."""
+    """Guess where the message came from, for a suggested command. `replay` checks for itself."""
     if (origin := origin_of(message)) is None or origin.is_wrapped:
         return None
     queue = origin.rejected_before.queue if origin.rejected_before else origin.queue
@@ -129,7 +129,7 @@ def _parking(visit: Visit, head: Delivery) -> Iterator[str]:
     if visit.force:
         words.append("--force")
     is_counted = knows_returns(visit.observation) or evidence.statistics.returned is not None
-    if visit.prefetch and not is_counted:  # `park` may find no consumer to learn it from.
+    if visit.prefetch and not is_counted:  # `park` may find no consumer to copy it from.
         words += "--prefetch", str(visit.prefetch)
     active = visit.observation.status.active
     if active and could_hold(evidence, active):

@@ -1,4 +1,4 @@
-"""Make a SAC queue or a partitioned group, or say how the existing one differs."""
+"""Declare and bind a SAC queue or a partitioned group, or say how the existing one differs."""
 
 import json
 import re
@@ -57,7 +57,7 @@ class Declaration:
     """In the form that `--bind` takes."""
     partitions: int | None = None
     temporary: bool = False
-    """Whether a group's exchange goes with its last queue."""
+    """Whether a group's exchange is deleted with its last queue."""
     dry_run: bool = False
 
     @property
@@ -104,7 +104,7 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
         existing = tuple([queue for queue in target.queues if await gateway.exists(queue)])
         # Existing queues go first, so that a difference is found before anything is made.
         read = await gateway.settings(existing) if existing else []
-        # Where the settings are unknown, the broker's own comparison has to do.
+        # If the settings cannot be read, only the broker's check of a redeclare compares them.
         settings = [None if isinstance(each, Unknown) else each for each in read]
         for queue, actual in zip(existing, settings, strict=True):
             arguments = await _compare(gateway, wanted, queue, actual, asked_type, extra)
@@ -128,7 +128,7 @@ async def declare(broker: Broker, wanted: Declaration) -> Declared:
 
 
 async def _binding(gateway: Gateway, text: str) -> Binding:
-    """The one reading of `text` whose exchange exists."""
+    """Parse a --bind value. Names may contain colons, so the existing exchanges decide."""
     possible = [each for each in _readings(text) if await gateway.has_exchange(each[0])]
     if not possible:
         names = " or ".join(f"'{exchange}'" for exchange, _ in _readings(text))
@@ -157,6 +157,7 @@ def _readings(text: str) -> list[Binding]:
 
 
 def _spelt(exchange: str, key: str) -> str:
+    """Write a binding for --bind so that it can be read in only one way."""
     escaped = exchange.replace(":", "\\:")
     if ":" in exchange:
         return f"{escaped}:{key}" if key else escaped
@@ -198,7 +199,7 @@ async def _compare(
         refuse_stream(actual)
         raise not_sac_error(queue, (await gateway.sure_counts(queue)).consumers)
     if actual:
-        # Where the user asked for nothing, the queue's own choice stands, and not our default.
+        # For an argument that the user did not give, use the queue's value and not our default.
         is_ours = actual.type != "quorum" or DISCONNECTED_TIMEOUT in actual.arguments
         is_ours = is_ours or actual.arguments.get(DELIVERY_LIMIT) == NEVER_REACHED
         own = {k: v for k, v in actual.arguments.items() if k in QUORUM_ARGUMENTS or not is_ours}

@@ -30,7 +30,7 @@ class _Plan:
     seen: list[Observation]
     held_queues: list[str]
     parked_queues: list[str]
-    """Each of these goes only if it is empty."""
+    """Each of these is deleted only if it is empty."""
     successor: str | None
     warnings: list[str]
 
@@ -38,7 +38,7 @@ class _Plan:
 async def delete(
     broker: Broker, name: str, force: bool, agree: Callable[[], Awaitable[None]], say: Say
 ) -> None:
-    """The proof comes after the question, since the user may take long to answer."""
+    """Check for messages after the user has agreed, since the answer may take long."""
     async with (
         surveying(broker, name, for_drain=True) as survey,
         reaching(broker, "sacctl delete") as gateway,
@@ -59,7 +59,10 @@ async def delete(
 async def _make_plan(
     gateway: Gateway, survey: Survey, name: str, force: bool, proved: _Plan | None = None
 ) -> _Plan:
-    """Refuse what one look shows. Each request that fails here ends the command."""
+    """Look once, and refuse if deleting is unsafe. Any failed request ends the command.
+
+    `proved` is the earlier plan, whose queues have been shown to be empty. No others may be added.
+    """
     survey.select(name)
     seen = await survey.look(thorough=False)
     for failure in filter(None, (each.evidence.no_amqp or each.evidence.no_api for each in seen)):
@@ -94,6 +97,7 @@ async def _make_plan(
 async def _check_senders(
     gateway: Gateway, target: Target, retired: list[Retirement], force: bool
 ) -> list[str]:
+    """Refuse if something may still send to the target. Return the warnings to show."""
     senders = await find_direct_senders(gateway, target, with_bindings=True)
     signs = [sender.sentence for sender in senders.found]
     api = await gateway.api()
@@ -126,8 +130,8 @@ def _describe(plan: _Plan) -> list[str]:
         what = f"the group '{target.name}' of {counted(len(statuses), 'queue')}"
     if count := sum((each.ready or 0) + (each.unacked or 0) for each in statuses):
         what += f", with at least {counted(count, 'message')}"
-    holding = {held_name(each.name) for each in statuses if each.held}
-    others = [f"'{q}'" + " with its held messages" * (q in holding) for q in plan.held_queues]
+    with_messages = {held_name(each.name) for each in statuses if each.held}
+    others = [f"'{q}'" + " with its held messages" * (q in with_messages) for q in plan.held_queues]
     others += [f"'{queue}' if it is empty" for queue in plan.parked_queues]
     return [f"Plan: delete {', '.join([what, *others])}"]
 
@@ -151,7 +155,7 @@ async def _prove_empty(survey: Survey, plan: _Plan, force: bool) -> dict[str, st
 
 
 def _require_not_stranded(plan: _Plan, parked: str, force: bool) -> None:
-    """`replay` finds a migrated queue's parked messages only through that queue."""
+    """Keep a migrated queue that has parked messages, as `replay` finds them only through it."""
     if plan.successor and not force:
         replay = command("replay", plan.seen[0].evidence.queue, name=plan.successor)
         cause = f"'{parked}' is not empty, and its messages belong to '{plan.successor}'"
@@ -168,7 +172,7 @@ async def _remove(
     for queue in () if force else target.queues:
         if not (await gateway.sure_counts(queue)).is_blank:
             raise AnswerIsNo(f"'{queue}' is in use again", _OR_FORCE)
-    # Only a classic queue can refuse at the last moment, and so save a message that has just come.
+    # Only classic queues support if-empty and if-unused, which save a message that has just come.
     is_careful = plan.seen[0].status.type == "classic" and not force
     async with gateway.channel() as channel:
         if target.is_group:
@@ -179,7 +183,7 @@ async def _remove(
             except Conflict:
                 cause = f"'{queue}' is in use again, and stays"
                 raise AnswerIsNo(cause, "See `sacctl status`.") from None
-    # After those, or their workers would declare these again.
+    # Delete these after the main queues, or the workers would declare them again.
     for queue in *plan.held_queues, *parked_queues:
         try:
             if queue in plan.held_queues or (await gateway.sure_counts(queue)).is_blank:

@@ -1,4 +1,4 @@
-"""What sends messages to a queue or group by its name, and so cannot be switched to another."""
+"""Find what sends to a queue or group by name, and so would miss a migration or a deletion."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class DirectSenders:
 async def find_direct_senders(
     gateway: Gateway, target: Target, with_bindings: bool = False
 ) -> DirectSenders:
-    """What names the target. `with_bindings` adds dead letters that its bindings alone catch."""
+    """With `with_bindings`, include dead letters that are routed only to the target."""
     api, vhost, version = await gateway.api(), gateway.vhost, gateway.version
     search, lists, topology = DirectSenders(), await api.policies(vhost), await api.topology(vhost)
     queues = {
@@ -99,7 +99,7 @@ def _by_dead_letters(
 def _by_dead_letter_exchange(
     target: Target, queue: Behaviour, policies: Listed, topology: Topology
 ) -> Iterator[DirectSender]:
-    """Dead letters of `queue` that a binding takes to the target, and none surely anywhere else."""
+    """Find dead letters of `queue` that may reach the target, with no other sure destination."""
     name, ways = queue.queue.name, {(queue.setting(DLX), queue.setting(DLK))}
     if not queue.queue.policy_is_known:
         ways |= {(each["definition"].get(DLX), each["definition"].get(DLK)) for each in policies}
@@ -124,6 +124,7 @@ def _keys_of(queue: str, dead_letter_exchange: str, topology: Topology) -> set[s
 
 
 def by_new_queue(target: Target, new: Behaviour) -> Iterator[DirectSender]:
+    """NEW inherits OLD's dead-letter arguments, which may name OLD."""
     if _is_named(target, new.setting(DLX), new.setting(DLK)):
         option = shell_line(f"x-{DLK}={new.queue.name}")
         what = f"the new queue '{new.queue.name}' would send its dead letters to it"
@@ -151,7 +152,7 @@ def by_federation(queue: Behaviour) -> Iterator[DirectSender]:
 
 
 def by_shovels(target: Target, vhost: str, shovels: Listed) -> Iterator[DirectSender]:
-    """No address is shown, as it may hold a password. Any host may be a name of this cluster."""
+    """Never show a URI, which may contain a password. Any host may be a name of this cluster."""
     for shovel in shovels:
         settings = shovel["value"] if isinstance(shovel["value"], dict) else {}
         uris = settings.get("dest-uri")

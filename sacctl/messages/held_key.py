@@ -1,7 +1,7 @@
 """`peek --held` and `park --held`: take the role on `QUEUE.held`, for one key's first message.
 
-Workers leave both of their queues when they step aside. So the visit stands in the main queue's
-line too, which keeps their order there, and that of the messages that they return.
+A worker that steps aside leaves both of its queues. So we subscribe to the main queue too, to keep
+the order of the workers there, and of the messages that they return.
 """
 
 from collections.abc import AsyncIterator, Iterable
@@ -39,9 +39,9 @@ from sacctl.status.survey import Survey, surveying
 
 _MOST_KEYS_LISTED = 8
 _FIRST_ATTEMPT_PATIENCE = 3.0
-"""How long a worker whose turn has just begun, as after a `peek`, gets to try its held keys."""
+"""How long a worker that has just become active, as after a `peek`, gets to try its held keys."""
 _LOCK_PATIENCE = 60.0
-"""How long to wait for another command's lock, as that command hides where the workers stand."""
+"""How long to wait for another command's lock. While it runs, the workers' order is not known."""
 _UNTIDY = "It is parked. But workers without --hold stay out until one with it has run."
 _UNREADABLE = "held messages cannot be read"
 
@@ -53,7 +53,7 @@ class HeldVisit:
     held_queue: Behaviour
     key: str
     main: Visit | None
-    """The visit to the main queue. None if no worker has to step aside: it is then untouched."""
+    """The visit to the main queue. None if no worker has to step aside, so that none is needed."""
 
     @property
     def queue(self) -> Queue:
@@ -127,10 +127,10 @@ async def _find(
 async def _at_first(
     survey: Survey, visit: HeldVisit, identity: str | None
 ) -> AsyncIterator[tuple[Reader, First]]:
-    """Hold the key's first message, if it is the one that the user or the worker has named."""
+    """Yield the key's first message, unacked, if it is the one that the user or worker named."""
     async with _reading_key(survey, visit, to_park=True) as reader:
         if (first := reader.contents.first()) is None:
-            await reader.tidy(visit.queue.name)  # A killed run may have left that undone.
+            await reader.tidy(visit.queue.name)  # A killed run may not have cleaned up.
             raise _not_held_error(visit.request.name, visit.key, reader.contents.by_key())
         message, told = first.message, _reported(visit.observation, visit.key)
         if identity is not None and not message.is_called(identity):
@@ -157,6 +157,7 @@ async def _places_of(survey: Survey, name: str, key: str) -> list[str]:
 
 
 def _reported(observation: Observation, key: str) -> HeldKey | None:
+    """What a worker reports about this held key, if anything."""
     held, name = observation.status.held, shorten(key)
     keys = held.keys if held else []
     return next((each for each in keys if name in (each.key, printable(each.key))), None)
@@ -206,6 +207,7 @@ async def _held_queue(gateway: Gateway, main: Behaviour) -> Behaviour:
 
 @asynccontextmanager
 async def _reading_key(survey: Survey, visit: HeldVisit, to_park: bool) -> AsyncIterator[Reader]:
+    """Become the active consumer of `QUEUE.held`, and yield once all of it has been read."""
     main = visit.main
     if main and main.force and main.in_the_way:
         await ask_to_close(survey, main, main.in_the_way)
@@ -241,6 +243,7 @@ def _doubt_about(visit: HeldVisit) -> str | None:
 
 
 async def _once_tried(survey: Survey, visit: HeldVisit) -> HeldVisit:
+    """Give a worker that has just become active time to try the key's first message."""
     if visit.main and _doubt_about(visit):
         async for (seen,) in survey.looks(_FIRST_ATTEMPT_PATIENCE, thorough=False):
             if (told := _reported(seen, visit.key)) and told.last_error is not None:

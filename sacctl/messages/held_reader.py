@@ -1,4 +1,4 @@
-"""An operator's subscription to `QUEUE.held`. What it does not ack goes back as it was."""
+"""Read `QUEUE.held` for `peek` and `park`. Messages that are not acked go back unchanged."""
 
 import asyncio
 import secrets
@@ -27,6 +27,7 @@ _BLANK = Delivery(0, False, "", "", {}, {}, b"", b"", 0.0)
 CONFIRM_PATIENCE = 10.0
 """Shorter than `COPY_TIMEOUT`, since the workers wait meanwhile."""
 SILENCE = 0.5
+"""After this long with no delivery, we stop waiting for a probe to come back."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class First:
         return self.copy.message
 
     def is_same(self, other: "First") -> bool:
-        """Unlike an identity, this tells equal messages apart."""
+        """Compare by position, which also tells apart two messages with the same content."""
         ours, theirs = self.copy, other.copy
         return (ours.series, ours.position) == (theirs.series, theirs.position)
 
@@ -51,17 +52,17 @@ class First:
 @asynccontextmanager
 async def reading(broker: Broker, held: Behaviour, key: str) -> AsyncIterator["Reader"]:
     name = held.queue.name
-    # Probes have their own connection, as an alarm that blocks it must not hold up our leaving.
+    # Probes have their own connection, so that an alarm, which blocks it, cannot delay our exit.
     async with reaching(broker, "sacctl probe") as out, reaching(broker, "sacctl look") as gateway:
         outbox = Outbox(target_of(name, None), "", CONFIRM_PATIENCE)
         await outbox.open(out.link)
         reader = Reader(channel := await gateway.link.channel(), outbox, held, key)
         await subscribe_as_visitor(channel, held, reader.take, LARGEST_PREFETCH)
-        await channel.counts(name)  # Answered once the subscription is committed.
+        await channel.counts(name)  # The reply comes once the subscription is committed.
         try:
             yield reader
         finally:
-            with suppress(SacctlError):  # The next reader clears away what this leaves.
+            with suppress(SacctlError):  # The next reader acks whatever is left.
                 await reader.confirm_acks()
             await channel.close()
 
@@ -90,11 +91,11 @@ class Reader:
                     self._returned_serial = max(self._returned_serial, probe.serial)
                 elif probe.author == self._author:
                     self._end_serial = probe.serial
-            elif not self._end_serial:  # What a replaced worker sends late does not count.
+            elif not self._end_serial:  # Ignore what a replaced worker sends after our probe.
                 self.contents.add(each)
 
     async def probe(self) -> bool:
-        """Whether we have the role and have read the whole queue.
+        """Publish a probe. If it comes back, we are active and have read the whole queue.
 
         The probe also makes an idle worker give up the role.
         """
@@ -123,17 +124,17 @@ class Reader:
         await self._settle()
 
     async def tidy(self, queue: str) -> None:
-        """Clear up if no key is held. Commits go last, as a mark without one shows a loss."""
+        """Clean up if no key is held. Unmark first, as a marker with no commit means a loss."""
         found = self.contents.sorted()
         if found.counted or found.uncounted or self._has_loss:
-            return  # A worker can tell what these are.
+            return  # Leave these for a worker to sort out.
         await remove_marker(self._channel.link, Marker.HELD, queue)
         self._ack([tag for tag, _ in found.anchors + found.commits])
 
     async def confirm_acks(self) -> None:
         if self._has_acked:
             self._has_acked = False
-            # The channel may be keeping acks back until its earlier ones are committed.
+            # Twice, as the broker's channel may delay acks until its earlier ones are committed.
             for _ in range(2):
                 await confirm_acks(self._channel, self._queue, LARGEST_PREFETCH)
 
@@ -155,8 +156,10 @@ class Reader:
 
 
 class Contents:
-    """Keeps few bodies, although which copies count is known only at the end. A series counts
-    from its start, so only each series' first copy of the wanted key has to be kept whole.
+    """What has been read from `QUEUE.held`, with only the bodies that may be needed.
+
+    Which copies are committed is known only at the end. But a commit covers a series from its
+    start, so only the wanted key's first copy in each series needs its body.
     """
 
     def __init__(self, wanted: str) -> None:
@@ -180,7 +183,7 @@ class Contents:
         return sort_out(self._arrivals, is_marked=True)
 
     def by_key(self) -> dict[str | None, list[tuple[int, Copy]]]:
-        """The tags and places of the copies that count. The key that was held first comes first."""
+        """Each key's committed copies with their tags. The key that was held first comes first."""
         keys: dict[str | None, list[tuple[int, Copy]]] = {}
         for tag, copy in self.sorted().counted:
             keys.setdefault(copy.message.key, []).append((tag, copy))

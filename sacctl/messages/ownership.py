@@ -16,7 +16,7 @@ UNKNOWN_ORIGIN = Origin(None, None, None)
 
 
 class Ownership:
-    """It asks the API only when a message's own record leaves the queue open."""
+    """Traces messages, and asks the API only if a message's headers do not name its queue."""
 
     def __init__(self, gateway: Gateway, source: str, target: Target) -> None:
         self._gateway, self._source, self._target = gateway, source, target
@@ -24,7 +24,7 @@ class Ownership:
         self._settings: dict[str, Behaviour | None] = {}
 
     async def trace(self, message: Delivery) -> tuple[Origin, Delivery]:
-        """The origin, and the message as it was if a worker had wrapped it to hold it."""
+        """Return the origin and the message. A copy from `QUEUE.held` is unwrapped."""
         if held_format.FORMAT in message.headers:
             return _of_held(message)
         if parked := self._of_parked(message):
@@ -39,7 +39,11 @@ class Ownership:
         return origin, message
 
     async def _in_doubt(self, message: Delivery, origin: Origin) -> Origin:
-        """A delay queue that leads to the framework's queue is no disagreement with it."""
+        """Decide between headers that name different queues, or else list the candidates.
+
+        A framework's header and x-death agree if the message expired in a delay queue that leads to
+        the queue that the framework names.
+        """
         claims, deaths = records_of(message)
         if len(claims) == 1 and (claim := claims[0]) and deaths and deaths[0].reason == "expired":
             queue = await self._only_end(claim)
@@ -49,7 +53,7 @@ class Ownership:
         return replace(origin, candidates=frozenset().union(*named))
 
     def _of_parked(self, message: Delivery) -> Origin | None:
-        """It may have been round a retry loop before, which is not why it is here."""
+        """The origin of a parked message. It outranks x-death entries from earlier retries."""
         if (queue := short_text(message.headers.get(f"{properties.NOTE}from"))) is None:
             return None
         deaths = all_deaths(message.headers)

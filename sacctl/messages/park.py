@@ -1,4 +1,4 @@
-"""`park`: move a queue's first message to `QUEUE.parked`."""
+"""`park`: move a queue's first message to `QUEUE.parked`, and have a worker log that."""
 
 import asyncio
 import secrets
@@ -24,9 +24,9 @@ from sacctl.status.survey import Survey
 
 NOTHING_PARKED = "Nothing was parked."
 _ANSWER_PATIENCE = 120.0
-"""Nobody else gets a message while the question is open."""
+"""How long the user gets to answer. No other consumer gets a message meanwhile."""
 _LOGGING_PATIENCE = 5.0
-"""For a worker to log the parking. If `--force` has closed its connection, it reconnects first."""
+"""How long a worker gets to log the parking. After `--force`, it has to reconnect first."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ParkRequest(VisitRequest):
     reason: str
     by: str
     describe: Callable[[Delivery, int | None], Iterable[str]]
-    """Draws a message. For a held one, it also gets the number of its key's held messages."""
+    """Formats a message. For a held one, it also gets the number of its key's held messages."""
 
     def show(self, message: Delivery, held: int | None = None) -> None:
         for line in self.describe(message, held):
@@ -167,7 +167,7 @@ async def park_copy(
 
 
 def _logging_worker(seen: Observation) -> Report | None:
-    """One worker, as two records would be a repeat. The active one has the message's body."""
+    """Choose one worker, so that it is logged once. Prefer the active one, which has the body."""
     active = seen.status.active.worker_id if seen.status.active else None
     reports = (answer.report for answer in seen.evidence.answers or [])
     able = [report for report in reports if report.logs_parked is not None]

@@ -57,7 +57,10 @@ async def _read_plain_queue(visit: Visit) -> list[Delivery]:
 
 
 async def _go_round(gateway: Gateway, behaviour: Behaviour, unacked: list[Delivery]) -> None:
-    """Each step closes before the next subscribes, or a plain queue would serve both at once."""
+    """Cycle through a quorum queue's returned messages, to put them back in their order.
+
+    Each step closes before the next subscribes, or a plain queue would serve both at once.
+    """
     lap, queue = Lap(unacked, is_alone=True), behaviour.queue.name
     with advising(_OUT_OF_ORDER):
         while lap.wanted:
@@ -70,7 +73,7 @@ async def _go_round(gateway: Gateway, behaviour: Behaviour, unacked: list[Delive
 
 
 class _Taken(Arrivals):
-    """The list of returned messages can be long, so a digest stands in for each body."""
+    """Keeps only the bodies to be shown, and digests of the rest, which can be very many."""
 
     def __init__(self, link: Link, shown: int) -> None:
         super().__init__(link)

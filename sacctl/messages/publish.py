@@ -1,4 +1,4 @@
-"""Publish in order, and know exactly how far it got."""
+"""`publish`: send test messages or a file's lines in order, and report which were confirmed."""
 
 import asyncio
 import threading
@@ -36,7 +36,7 @@ Batches = AsyncIterator[list[Outgoing]]
 
 @dataclass
 class PublishResult:
-    """Positions are numbers in the test sequence, or lines of the file."""
+    """The lists give positions: numbers in the test sequence, or line numbers of the file."""
 
     confirmed: int = 0
     confirmed_through: int = 0
@@ -61,6 +61,7 @@ class Publisher:
         self._patience = patience
         self._say = say
         self._before = PublishResult()
+        """The tally of the connections before the last failover."""
         self._last_sent: deque[Outgoing] = deque(maxlen=1)
 
     async def publish(
@@ -106,7 +107,7 @@ class Publisher:
             await self._link.close()
 
     async def _next(self, batches: Batches) -> list[Outgoing] | None:
-        """The input may be silent for long, and a failure must not wait for it."""
+        """Wait for input, but handle a connection failure meanwhile, as the wait can be long."""
         reading = asyncio.ensure_future(anext(batches, None))
         try:
             while not reading.done():
@@ -149,8 +150,8 @@ class Publisher:
     async def _fail_over(self, failure: Unreachable) -> None:
         """Reconnect, starting at the next node, but only if that cannot change the order.
 
-        One message in doubt can at worst arrive twice in a row. Of several, any number may be
-        queued already, and sending them again would step back.
+        Resending one unconfirmed message can at worst deliver it twice in a row. Of several, any
+        number may be queued already, so resending them would put earlier ones behind later ones.
         """
         pending = self._outbox.ledger.pending
         if pending > 1 or (pending and isinstance(failure, Silent)):

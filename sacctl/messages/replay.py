@@ -74,7 +74,7 @@ class ReplayPlan:
     observations: dict[str, Observation]
     """One for each of the target's queues, by name."""
     backlogs: list[tuple[Backlog, Target]] = field(default_factory=list)
-    """The non-empty sources, each with the goal for messages that did not die elsewhere."""
+    """The non-empty sources, each with its default destination."""
     origins: Counter[Fate] = field(default_factory=Counter)
     """Where and why the messages seen so far died."""
     found: set[str] = field(default_factory=set)
@@ -221,7 +221,7 @@ def _require_in_use(evidence: Evidence, request: ReplayRequest) -> None:
 
 
 async def _require_goals_ready(broker: Broker, plan: ReplayPlan, say: Say) -> None:
-    """A finding can outlast its cause, as when the bad head has only just been parked."""
+    """Give a blockage time to clear, as it still shows just after the bad head is parked."""
     goals = {queue for _, goal in plan.backlogs for queue in goal.queues}
     if any(_blockage(plan.observations[queue]) for queue in goals):
         say(f"waiting to see whether '{plan.target.name}' stays blocked")
@@ -280,6 +280,8 @@ def _require_no_dead_letters(seen: Observation) -> None:
 
 
 class _Choice:
+    """Decides whether each message is sent back, and records its origin in the plan."""
+
     def __init__(
         self, gateway: Gateway, plan: ReplayPlan, usual_goal: Target, source: str, only_look: bool
     ) -> None:
@@ -311,7 +313,7 @@ class _Choice:
         return copy
 
     async def _trace(self, delivery: Delivery) -> tuple[Origin, Delivery]:
-        if self._plan.request.source is None:  # All that a queue's parked queue has is its own.
+        if self._plan.request.source is None:  # Every parked message belongs to its queue.
             key = short_text(delivery.headers.get(f"{properties.NOTE}routing-key"))
             return Origin(self._source.removesuffix(PARKED_SUFFIX), PARKED, key), delivery
         if self._source in self._plan.former_queues:
@@ -340,7 +342,7 @@ class _Choice:
 
 
 def _why_behind_held(seen: Observation, message: Delivery) -> str | None:
-    """Why this message would, or might, go behind held ones that wait for it."""
+    """Why this message might end up behind later messages of its key that are held, or None."""
     name, held = seen.status.name, seen.status.held
     if held is None:
         return None

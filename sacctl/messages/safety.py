@@ -12,7 +12,10 @@ _UNTOUCHED = "The queue was not touched."
 
 
 def require_harmless(behaviour: Behaviour) -> None:
-    """Refuse if a visit could do harm. It adds a return, and only a delivery shows the count."""
+    """Refuse if taking a message and giving it back could lose or reorder it.
+
+    Any delivery limit is refused, as a message's count of returns shows only once it is taken.
+    """
     queue = behaviour.queue
     if queue.auto_delete:
         raise WrongKind(f"'{queue.name}' is auto-delete, so leaving could delete it", _UNTOUCHED)
@@ -56,7 +59,7 @@ def require_no_alarm(alarms: list[str], effect: str) -> None:
 
 
 def needs_fresh_size(observation: Observation) -> bool:
-    """Whether a limit in bytes could drop a message that a consumer holds, once it is returned."""
+    """Whether a limit in bytes could drop an unacked message once it is returned."""
     behaviour = observation.evidence.behaviour
     is_limited = behaviour.drops_head is True and behaviour.setting("max-length-bytes") is not None
     return is_limited and observation.status.state != "no-consumers"
@@ -88,7 +91,10 @@ def require_survives_return(observation: Observation) -> None:
 
 
 def knows_returns(observation: Observation) -> bool:
-    """Whether no count of returns is needed: a worker's prefetch covers them, or no list exists."""
+    """Whether a safe prefetch is known without the broker's count of returned messages.
+
+    Our workers' prefetch covers all that they return, and a classic queue keeps no such list.
+    """
     status = observation.status
     is_ours = status.active is not None and all(each.answers for each in status.consumers)
     return is_ours or not observation.evidence.behaviour.may_be_quorum
@@ -97,8 +103,8 @@ def knows_returns(observation: Observation) -> bool:
 def safe_prefetch(observation: Observation, count: int, given: int | None) -> int:
     """The prefetch for a visit.
 
-    On a quorum queue it covers all that is or will be returned, and is otherwise no more than the
-    queue's consumers take.
+    On a quorum queue it must cover all messages that are or will be returned, to keep their order.
+    Beyond that, it is no larger than the prefetch of the queue's consumers.
     """
     evidence, status = observation.evidence, observation.status
     if not evidence.behaviour.may_be_quorum:
@@ -108,8 +114,8 @@ def safe_prefetch(observation: Observation, count: int, given: int | None) -> in
     theirs = [each.prefetch for each in in_sight if each.prefetch is not None]
     returned = statistics.returned
     if returned is not None and not knows_returns(observation):
-        # The two counts can be of different moments, and so of the same messages. Going round the
-        # list makes up for too small a prefetch, but nothing shortens a list that has grown.
+        # Do not add the counts, which may be of the same messages at different moments. Too small
+        # a prefetch is corrected later, but too large a one lengthens the list of returns for good.
         returned = max(returned, statistics.unacked or 0)
     if not evidence.queue.is_sac:  # A plain queue has no consumers' prefetch to match.
         given = given or count

@@ -1,4 +1,4 @@
-"""One pass over a backlog. Each copy is confirmed before its original is acked."""
+"""Move a queue's messages to another. Each copy is confirmed before its original is acked."""
 
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -46,6 +46,7 @@ class Resend:
 class TransferCounts:
     moved: int = 0
     passed: int = 0
+    """How many messages were skipped."""
     is_cut_short: bool = False
     """Whether skipped messages filled the prefetch while others were still unseen."""
     on_change: Callable[["TransferCounts"], None] = field(default=lambda _: None, repr=False)
@@ -123,7 +124,7 @@ async def carry_out(gateway: Gateway, transfer: Transfer, tally: TransferCounts)
 
 class Sender:
     def __init__(self, copier: Copier, outbox: Outbox, one_by_one: bool, is_forced: bool) -> None:
-        """With `is_forced`, copies may expire, and a policy that cannot be read limits nothing."""
+        """With `is_forced`, send even if copies may expire or a length limit cannot be read."""
         self._copier, self._gateway, self._outbox = copier, copier.gateway, outbox
         self._one_by_one, self._is_forced = one_by_one, is_forced
         self._consumed: set[str] = set()
@@ -141,7 +142,8 @@ class Sender:
             room = self._copier.room(queue)
             if not (self._is_forced or queue in self._consumed) and expires(copy.wire_properties):
                 await self._require_consumed(queue)
-            # A full queue could refuse one copy and take the next, or be counted too early.
+            # Under a length limit, wait for each confirm. A full queue could otherwise refuse one
+            # copy and take the next, and its count would miss the copies in flight.
             if await room.is_limited():
                 await self.flush()
                 if not self._is_forced:
@@ -165,10 +167,10 @@ class Sender:
         self._consumed.add(queue)
 
     async def _open_way(self, goal: Target) -> str:
-        """The exchange to publish to: a group's own, or a fanout bound to the single queue.
+        """Return the exchange to publish to: a group's own, or a fanout bound to the single queue.
 
-        A fanout keeps the routing key, ignores a CC header, and reaches no other queue. It lasts
-        as long as the queue, since the messages name it when they die again.
+        A fanout keeps the routing key, ignores a CC header, and reaches no other queue. It lasts as
+        long as the queue, since a message that is dead-lettered again names it in x-death.
         """
         exchange = goal.name if goal.is_group else replay_name(goal.name)
         self._exchanges[goal.name] = exchange

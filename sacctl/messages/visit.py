@@ -1,4 +1,8 @@
-"""Take a queue's role for a moment, to hold its head, and give it back as it was."""
+"""A *visit* makes us a queue's active consumer for a moment, so that we can read its head.
+
+We subscribe as the last standby, and ask the workers to step aside. Afterwards, the workers and the
+unacked messages are put back in their order.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -143,7 +147,8 @@ async def planned(
             raise
         survey.select(queue)
         hint = await hint_at_held_keys(broker, queue, [queue])
-        # Lock before looking, as nothing else tells the head from an equal message behind it.
+        # Lock before looking. If another `park` took the head meanwhile, we could mistake an
+        # identical message behind it for the one that failed.
         async with only_one(broker, queue) if to_park else nullcontext():
             yield survey, await plan_visit(survey, request, count, to_park), hint
 
@@ -216,7 +221,7 @@ async def _plan_plain_visit(
         (observation,) = await survey.look(thorough=False)
         evidence = observation.evidence
     require_harmless(evidence.behaviour)
-    # Where the broker has no such count, going round the list finds its length.
+    # If the broker does not count returned messages, `peek` finds out by cycling through them.
     if evidence.statistics.returned is not None and observation.status.ready != 0:
         say(_FRESH_COUNT)
         observation = await survey.after_next_report(name)
@@ -282,7 +287,7 @@ async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arr
         priority = status.active.priority if status.active else 0
         behaviour = visit.observation.evidence.behaviour
         await subscribe_as_visitor(channel, behaviour, arrivals.add, visit.prefetch, priority)
-        await channel.counts(visit.queue)  # Answered once the subscription is committed.
+        await channel.counts(visit.queue)  # The reply comes once the subscription is committed.
         head = Head([], channel)
         try:
             yield head, arrivals
@@ -295,6 +300,7 @@ async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arr
 
 
 async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
+    """Whether a worker has finished a message since the visit was planned."""
     asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
     before = {each.report.worker.id: each.report.finished for each in visit.workers}
     if not (asker and before):
@@ -308,7 +314,10 @@ async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
 
 
 async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -> None:
-    """The list of returned messages may be longer than any count or prefetch has shown."""
+    """Cycle through the returned messages if there may be more of them than we have taken.
+
+    A quorum queue would otherwise put ours behind the rest. See `rabbit.returns`.
+    """
     behaviour, channel = visit.observation.evidence.behaviour, head.channel
     if not (arrivals.deliveries and visit.prefetch and behaviour.may_be_quorum):
         return
@@ -323,7 +332,7 @@ async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -
 
 
 async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
-    """Move all workers behind us. False if the active one stays, and --force may close it."""
+    """Move all workers behind us. False if, with --force, the active one has not moved in time."""
     standbys = [each for each in visit.workers if each.report.worker.id != visit.owner]
     await _to_back(survey, visit, standbys, ROLE_PATIENCE)
     if visit.force:
@@ -341,9 +350,9 @@ async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
 
 
 async def displace_workers(survey: Survey, visit: Visit) -> Consumer | None:
-    """Clear the way without waiting for a delivery, since the queue may be idle.
+    """Move all workers behind us, without waiting for a delivery, since the queue may be idle.
 
-    Returns a worker whose connection was closed and that has not said that it stopped, if any.
+    Return a worker whose connection was closed and that has not said that it stopped, if any.
     """
     consumers = visit.observation.status.consumers
     if not await _clear_the_way(survey, visit):
@@ -366,7 +375,7 @@ async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
 
 
 async def _take_role(survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals) -> bool:
-    """False if there turns out to be no message."""
+    """Wait until we are active and have a message. False if the queue turns out to be empty."""
     await _clear_the_way(survey, visit)
     deadline, chances = monotonic() + ROLE_PATIENCE, 2 * len(visit.workers)
     while not await arrivals.reaches(1, 0.5):
@@ -417,6 +426,7 @@ async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience
 
 
 async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
+    """Send the other workers to the back, so that `owner` gets the role when we leave."""
     asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
     ids = {each.report.worker.id for each in visit.workers}
     if not asker or ids <= {owner}:

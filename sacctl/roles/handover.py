@@ -1,4 +1,7 @@
-"""Move the active role of one queue to a standby, and confirm who took it."""
+"""Move the active role of one queue to a standby, and confirm who took it.
+
+Other commands that move a role share its checks for held messages and closed connections.
+"""
 
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -118,7 +121,7 @@ def _without_hold(plan: HandoverPlan, standbys: list[Consumer]) -> list[Consumer
 async def still_valid(
     survey: Survey, plan: HandoverPlan, to: str | None, force: bool
 ) -> HandoverPlan:
-    """Plan again, after a wait for the user. What they agreed to must not have changed."""
+    """Plan again after the user has answered, and refuse if what they agreed to has changed."""
     survey.start_over()
     (seen,) = await survey.settle()
     fresh = await plan_handover(survey, seen, to, force)
@@ -128,7 +131,7 @@ async def still_valid(
 
 
 def _is_same(one: Consumer, other: Consumer) -> bool:
-    """A worker has a new tag for each subscription, but other consumers may share a tag."""
+    """Compare identities as well as tags, since other libraries' consumers may share a tag."""
     return (one.tag, one.identity) == (other.tag, other.identity)
 
 
@@ -141,7 +144,8 @@ def _may_have_unlisted(seen: Observation, to: str | None, force: bool) -> bool:
         return True
     if status.type != "quorum":
         return False
-    # A quorum queue does not count its standbys. Any standby ahead of `to` joined before it.
+    # A quorum queue does not count its standbys, so we rely on the API's list. Once `to` has had
+    # time to be listed, so has every standby ahead of it.
     seats = [a.seat(status.name) for a in answers if a.report.worker.name == to]
     return not status.standbys or any(seat and seat.confirmed_ago < ROW_LAG for seat in seats)
 
@@ -179,7 +183,7 @@ def _successor(status: Status, standbys: list[Consumer], to: str) -> Consumer:
 
 
 async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> list[str]:
-    """What closing this consumer's connection would end."""
+    """Describe the channels and other consumers that closing this connection would end."""
     management, status, connection = survey.management, seen.status, consumer.connection
     if no_api := seen.evidence.no_api:
         cause = f"only the API can close a connection, and {no_api.cause}"
@@ -244,7 +248,7 @@ async def _confirm(survey: Survey, plan: HandoverPlan) -> Status:
         new = seen.status.active
         for halt in (each for each in seen.status.findings if each.code == "no-active"):
             raise AnswerIsNo(f"{old.label} has left, but {halt.message}", f"To mend it: {halt.fix}")
-        # An API row that has lost its connection may still be the old consumer's.
+        # A consumer with the old tag and no known connection may still be the old one.
         is_new = new and (new.tag != old.tag or new.identity not in (None, old.identity))
         if new and is_new and new.tag != VISITOR_TAG:
             came_back = new.worker_id is not None and new.worker_id == old.worker_id
@@ -256,7 +260,10 @@ async def _confirm(survey: Survey, plan: HandoverPlan) -> Status:
 
 
 def needs_hold_worker(observation: Observation) -> bool:
-    """Whether only a `--hold` worker may get the role. In doubt, yes if such a worker answers."""
+    """Whether only a `--hold` worker may get the role.
+
+    If it is uncertain that keys are held, this is true only if such a worker answers.
+    """
     held, answers = observation.status.held, observation.evidence.answers or []
     return held is not None and (not held.doubt or any(each.report.holds for each in answers))
 

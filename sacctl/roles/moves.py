@@ -1,4 +1,4 @@
-"""Which partitions should move to which workers, and moving them by graceful handover."""
+"""Plan which partitions move to which workers, and move them by asking workers to step aside."""
 
 import asyncio
 from collections import Counter
@@ -23,13 +23,13 @@ def members_of(target: Target, answers: Sequence[Answer]) -> list[Answer]:
 
 
 def is_steady(target: Target, members: Sequence[Answer]) -> bool:
-    """A worker that is between two subscriptions would make the plan wrong."""
+    """Whether all workers are subscribed to all partitions. Otherwise a plan would be wrong."""
     return all(len(member.report.seats) == len(target.queues) for member in members)
 
 
 def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
     by_id = {member.report.worker.id: member for member in members}
-    # A long message cannot be hurried, so the other partitions move first, and do not wait.
+    # Partitions that are busy with a slow message sort first, and so stay. The others move faster.
     queues = sorted(
         target.queues,
         key=lambda q: (not _is_changing_hands(q, members), -int(_time_in_hand(q, members))),
@@ -43,10 +43,10 @@ def plan(target: Target, members: Sequence[Answer]) -> list[Move]:
 
 
 def owner_of(queue: str, answers: Sequence[Answer]) -> str | None:
-    """The worker that holds a partition: the one it last delivered to, else the first in line.
+    """The worker that has a partition: the one it last delivered to, else the first in line.
 
-    On an idle partition this is an inference. It is fit for balancing, where a mistake costs
-    only speed, and is never shown as the active consumer.
+    On an idle partition this is a guess. That will do for balancing, where a mistake costs only
+    speed, but it is never shown as the active consumer.
     """
     seated = [(a, seat) for a in answers if (seat := a.seat(queue)) and not seat.leaving]
     served = [
@@ -71,7 +71,7 @@ def _time_in_hand(queue: str, answers: Sequence[Answer]) -> float:
 
 
 def takers(answers: Sequence[Answer]) -> list[str]:
-    """The workers that should hold partitions: standbys only when no other is left."""
+    """The workers that should have partitions: standbys only when no other is left."""
     best = min((answer.report.rank for answer in answers), default=0)
     return sorted(answer.report.worker.id for answer in answers if answer.report.rank == best)
 
@@ -85,7 +85,7 @@ def plan_moves(owners: Mapping[str, str | None], workers: Sequence[str]) -> dict
         return {}
     load = Counter(owner for owner in owners.values() if owner in workers)
     share, spare = divmod(len(owners), len(workers))
-    # The larger shares go to the workers that already hold the most partitions.
+    # The larger shares go to the workers that already have the most partitions.
     ranked = sorted(workers, key=lambda worker: (-load[worker], worker))
     room = {worker: share + (rank < spare) for rank, worker in enumerate(ranked)}
     homeless = []
@@ -99,7 +99,7 @@ def plan_moves(owners: Mapping[str, str | None], workers: Sequence[str]) -> dict
 
 
 def _standbys_ahead(queue: str, owner: str | None, answers: Sequence[Answer]) -> list[Answer]:
-    """The `--standby` workers that would succeed to a partition before a regular one."""
+    """The `--standby` workers that would take over a partition before a regular one."""
     waiting = [
         (answer.joined(seat), answer)
         for answer in answers
@@ -123,7 +123,7 @@ def _may_expire(queue: str, members: Sequence[Answer]) -> bool:
 async def carry_out(
     asker: Asker, target: Target, members: Sequence[Answer], moves: list[Move], timeout: float
 ) -> bool:
-    """Bystanders go to the back first, so that the successor is next when the owner leaves."""
+    """Send the other standbys to the back first, so that the successor follows the owner."""
     bystanders = {
         move.queue: [m for m in members if m is not move.source and m is not move.successor]
         for move in moves

@@ -1,8 +1,9 @@
-"""Let another library's consumer finish what it holds, by outranking it on a 4.x quorum queue.
+"""Let another library's consumer finish its unacked messages before its connection is closed.
 
-On 4.3, a consumer that goes with a message unacked after it was outranked stays in line as a ghost,
-and wedges the queue. Only its own acks undo that state. So on 4.3, only a consumer that is seen to
-ack each message is outranked, and it is not closed before it has finished.
+On a 4.x quorum queue, subscribing with a higher priority stops further deliveries to it. But on
+4.3, if it then leaves with a message unacked, it stays in line as a ghost, and the queue has no
+active consumer. So there we pre-empt only a consumer that is seen to ack each message, and never
+close it before it has finished.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ from sacctl.status.survey import POLL, Survey
 
 
 def can_pause(observation: Observation) -> bool:
-    """Outranking wedges a queue with a node down, and is no use if the consumer never acks."""
+    """Pre-empting stalls a queue with a node down, and is no use if the consumer never acks."""
     evidence, active = observation.evidence, observation.status.active
     is_hopeless = any(each.code in ("stuck", "retrying") for each in observation.status.findings)
     return (
@@ -41,7 +42,7 @@ def can_pause(observation: Observation) -> bool:
 async def paused(
     survey: Survey, before: Observation, timeout: float, say: Say
 ) -> AsyncIterator[None]:
-    """Close the active consumer in this block. If it finished in time, it holds nothing."""
+    """Close the active consumer in this block. If it finished in time, it has nothing unacked."""
     status, evidence = before.status, before.evidence
     assert status.active is not None
     active, deadline = status.active, monotonic() + timeout
@@ -73,17 +74,17 @@ async def paused(
 
 
 async def _will_finish(survey: Survey, active: Consumer, patience: float) -> bool:
-    """Whether the consumer is acking, and singly: one that acks batches would wait for more."""
+    """Whether the consumer acks each message. One that acks batches would wait for more."""
     emptiness, totals, falls = Emptiness(), set[int](), list[int]()
     survey.count_freshly()
     async for (now,) in survey.looks(min(patience, TWO_REPORTS), thorough=False):
         trends = now.evidence.statistics.trends
         totals.update(total for _, total in trends.acks.samples[-1:])
         falls += await _falls(survey, now.status.name)
-        holds_one = active.prefetch == 1 or all(n <= 1 for _, n in trends.unacked.samples[-6:])
+        takes_one = active.prefetch == 1 or all(n <= 1 for _, n in trends.unacked.samples[-6:])
         goes_singly = falls.count(1) >= max(3, len(falls) / 4)
         if (
-            (len(totals) > 2 and holds_one)
+            (len(totals) > 2 and takes_one)
             or goes_singly
             or isinstance(emptiness.judge(now), Empty)
         ):

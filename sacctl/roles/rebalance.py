@@ -116,7 +116,7 @@ async def _spread(survey: Survey, name: str, timeout: float) -> list[Move]:
 
 
 async def _require_safe(survey: Survey, seen: list[Observation], members: list[Answer]) -> None:
-    """On a worker without --hold, a partition with held keys would stop, or overtake them."""
+    """Refuse to risk held keys. A worker without --hold would stall on them, or overtake them."""
     held = [each.status.name for each in seen if needs_hold_worker(each)]
     others = [member.report.worker.name for member in members if not member.report.holds]
     if held and others:

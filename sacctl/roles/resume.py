@@ -14,7 +14,7 @@ _UNCHANGED = "Nothing was changed."
 
 
 async def resume(broker: Broker, queues: Selection, accept_loss: bool) -> list[Observation]:
-    """Returns the queues as they were before."""
+    """Return the observations from before any loss was accepted."""
     async with surveying(broker, queues) as survey:
         seen = await survey.settle(thorough=False)
         for missing in survey.missing:
@@ -65,7 +65,7 @@ async def _accept(survey: Survey, seen: Observation) -> None:
             request = AcceptLoss(worker, seat.tag)
             await amqp.asker.ask(seen.evidence.queue.topics, request, [worker], PATIENCE)
             return
-    # No worker has the queue, so the mark is all that is left of its held keys.
+    # No worker has the queue, so the marker is all that is left of its held keys.
     gateway, held = amqp.gateway, held_name(name)
     if await gateway.exists(held) and not (await gateway.sure_counts(held)).is_blank:
         raise AnswerIsNo(f"'{held}' is in use again", "See `sacctl status`, and run this again.")

@@ -1,1 +1,1 @@
-"""`migrate`: moving a queue's traffic to a new queue, in order."""
+"""`migrate`: move the traffic of a queue, OLD, to another, NEW, in order."""

@@ -1,7 +1,7 @@
-"""The way back: OLD gets its traffic again, and what NEW has received follows what OLD holds.
+"""`migrate --abort`: give OLD its traffic back, and append NEW's messages to it.
 
-It is the same switch with the ends swapped. NEW's messages are moved before it, so that order holds
-unless more arrive in between. Nothing can hold a publisher back for that moment.
+This is the same switch in reverse. NEW's messages are moved first, so order is kept unless more
+arrive just before the switch. Publishers cannot be paused for that moment.
 """
 
 import asyncio
@@ -41,14 +41,14 @@ MOST_PASSES = 4
 class Aborted:
     moved: int = 0
     late: int = 0
-    """How many were moved after OLD had its traffic again, so perhaps behind later messages."""
+    """How many were moved after the switch back, and so may be behind later messages."""
     has_copies: bool = False
     was_interrupted: bool = False
-    """If an earlier run was killed, messages that it left in both queues have now come twice."""
+    """Whether an earlier abort had begun. If it was killed, OLD may now have duplicates."""
     left: int = 0
     """How many messages have reached NEW since the move, from publishers that name it."""
     unbound_sources: tuple[str, ...] = ()
-    """The exchanges that once led to OLD, and now lead to neither."""
+    """The exchanges that OLD was bound to before the migration, and is no longer."""
 
 
 async def abort(request: MigrationRequest) -> Aborted | None:
@@ -130,7 +130,7 @@ class _Abort:
         return result
 
     async def _begin(self) -> None:
-        """Finish or undo the forward switch, so that the switch back has a clean start."""
+        """Finish or undo the forward switch, so that the reverse one starts from a known state."""
         gateway, plan, routes = self._gateway, self._plan, self._plan.routes
         if routes.have_switched or routes.new:
             await self._require_quiet()
@@ -172,7 +172,7 @@ class _Abort:
                 raise AnswerIsNo(cause, "Stop it, and run this again.")
 
     async def _require_none_held(self) -> None:
-        """A worker that started too early may have held messages, which the rest would overtake."""
+        """A worker started too early may have held messages, which the others would overtake."""
         for queue in known(await with_held_keys(self._gateway, self._queues)):
             park = command("park", Queue(queue, self._plan.vhost), "--held", "KEY")
             raise AnswerIsNo(

@@ -1,4 +1,4 @@
-"""What keeps a migration from going on, and what its plan warns of."""
+"""The checks that stop a migration, and the warnings in its plan."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from sacctl.rabbit.queues import Queue, Target
 from sacctl.rabbit.routing import DLK, DLX, End
 
 LONGEST_PAUSE = 300.0
-"""The time allowed for OLD to fall quiet, and then for somebody to start NEW's consumers."""
+"""How long NEW must keep messages: until OLD is drained, and NEW's consumers have started."""
 UNCHANGED = "Nothing was changed."
 _WITH_A_PAUSE = f"{UNCHANGED} Move it with a pause instead. See: sacctl docs migrate-a-queue"
 OR_WITH_A_PAUSE = (
@@ -48,7 +48,7 @@ class TrafficSample:
 
 
 def require_safe(plan: MigrationPlan) -> None:
-    """The checks that `--force` overrides, as far as they need no look at the traffic."""
+    """The checks that `--force` overrides, except those that need a sample of the traffic."""
     if plan.direct_senders:
         raise AnswerIsNo(
             f"messages reach '{plan.old.name}' by its name, and those would not move",
@@ -90,6 +90,7 @@ def require_survives_pause(plan: MigrationPlan, sample: TrafficSample) -> None:
 
 
 def _losses(new: Behaviour, sample: TrafficSample) -> Iterator[str]:
+    """The ways in which NEW would drop messages while it is closed."""
     ttl = new.setting("message-ttl")
     if ttl is not None and 0 <= ttl / 1000 < LONGEST_PAUSE:
         yield f"Its message-ttl is {format_duration(ttl / 1000)}."

@@ -26,7 +26,7 @@ OnProgress = Callable[[int, int], None]
 
 
 class Draining:
-    """A fast consumer keeps OLD empty, so its counters have to stand still as well."""
+    """A fast consumer keeps OLD empty under traffic, so its counters must stop rising too."""
 
     def __init__(
         self, gateway: Gateway, plan: MigrationPlan, tap: Tap | None, force: bool, say: Say
@@ -47,7 +47,8 @@ class Draining:
         async with surveying(self._gateway.broker, old, for_drain=True) as survey:
             async for seen in survey.looks(deadline - monotonic(), thorough=False, pause=POLL):
                 await require_unconsumed(self._gateway, self._plan.new, must_be_empty=False)
-                if not any(each.evidence.no_api for each in seen):  # No API: none counts as empty.
+                # Without the API no queue is judged empty, so this check can wait for it.
+                if not any(each.evidence.no_api for each in seen):
                     await self._require_routes()
                 left = total([n for o in seen for n in (o.status.ready, o.status.unacked)])
                 if left is not None:
@@ -131,7 +132,7 @@ class Draining:
 
 
 def require_new_bound(plan: MigrationPlan, routes: Routes, force: bool) -> None:
-    """An exchange that is not durable goes in a restart, and takes its bindings along."""
+    """Refuse if NEW has lost a binding, as when a restart removes a transient exchange."""
     lost = sorted(set(plan.note.sources) - {route.source for route in routes.new})
     if not routes.new or (lost and not force):
         source = f" to '{lost[0]}'" if lost else ""

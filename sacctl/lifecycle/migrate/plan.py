@@ -1,4 +1,4 @@
-"""What a migration is to do, and how far it has come."""
+"""A migration's request and plan, and the state that it keeps in the broker."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -42,13 +42,14 @@ class MigrationRequest:
 
 
 class Note(msgspec.Struct):
-    """What the marks store, so that the migration can be resumed from any machine."""
+    """Stored in the markers that close NEW, so that any machine can resume the migration."""
 
     old: str
     type: str
     arguments: dict[str, Any]
     partitions: int | None
     declares: bool
+    """Whether the migration declares NEW. False if NEW was there before."""
     sources: list[str] = []
     """The exchanges that OLD was bound to. Empty in a note written by sacctl 0.2.0."""
 

@@ -1,4 +1,4 @@
-"""Find out what a migration would do, or has done."""
+"""Plan a new migration, or read back the plan of an unfinished one."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -29,6 +29,7 @@ from sacctl.rabbit.routing import DLX, Route
 from sacctl.status.held_keys import refuse_held_queue, with_held_keys
 
 _INVALID_ARGUMENTS = {"x-message-ttl": -1}
+"""A declare with these always fails, but only after the broker has checked the permission."""
 
 
 async def make_plan(
@@ -96,6 +97,7 @@ async def find_unfinished(gateway: Gateway, old_name: str, new_name: str) -> Mig
 
 
 async def _missing_permissions(gateway: Gateway, plan: MigrationPlan) -> list[str]:
+    """Test each permission with a request that changes nothing, even if it is allowed."""
     old, new = plan.old, plan.new
     helpers = [helper_name(old.name, role) for role in ("switch", "ahead", "lock")]
     helpers += helper_name(new.name, "lock"), REGISTRY, REGISTRY_LOCK, MIGRATED
@@ -125,7 +127,8 @@ async def _missing_permissions(gateway: Gateway, plan: MigrationPlan) -> list[st
             Channel.declare_queue, queue=name, arguments=_INVALID_ARGUMENTS, durable=True
         )
         missing += [f"configure on '{name}'"] * bool(await refusal(declare))
-    # One end of each binding does not exist, so none is removed. The broker checks write first.
+    # One end of each binding does not exist, so nothing is unbound. The broker checks the write
+    # permission before the read permission.
     for name in written:
         cause = await refusal(unbinding(name, Route(nothing, "")))
         missing += [f"write on '{name}'"] * ("to queue '" in cause)

@@ -1,4 +1,4 @@
-"""A migration from its plan to the opening of NEW."""
+"""Run a migration: plan it, close NEW, switch the traffic, drain OLD, and open NEW."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack
@@ -77,7 +77,7 @@ async def _carry_out(
     timeout: float | None,
     on_progress: OnProgress,
 ) -> None:
-    """`gateway` holds the locks. `tap` has watched the traffic, unless that was skipped."""
+    """`gateway` must have the locks. `tap` is None if the traffic was not watched."""
     force, say = request.force, request.say
     deadline = inf if timeout is None else monotonic() + timeout
     switch = Switch(gateway, plan.old, plan.new)
@@ -95,7 +95,7 @@ async def _carry_out(
         await switch.flip()
         say(f"switched: new messages go to '{plan.new.name}'")
     await switch.tidy_up()
-    for queue in plan.old.queues:  # Workers kept off by its delivery limit have to drain it.
+    for queue in plan.old.queues:  # Workers that left near the delivery limit must drain it.
         await allow_one_more_try(gateway, queue, say)
     try:
         await Draining(gateway, plan, tap, force, say).run(deadline, on_progress)
@@ -123,7 +123,7 @@ async def _require_none_left_held(gateway: Gateway, plan: MigrationPlan) -> None
 
 async def _declare_closed(gateway: Gateway, plan: MigrationPlan) -> None:
     if not plan.is_resumed:
-        await migrations.clear_entries(gateway, plan.new.name)  # Or old flags would count.
+        await migrations.clear_entries(gateway, plan.new.name)  # Drop an earlier run's flags.
     await close_new(gateway, plan)
     if plan.note.declares or not await gateway.exists(plan.new.queues[0]):
         try:
@@ -138,7 +138,7 @@ async def _declare_closed(gateway: Gateway, plan: MigrationPlan) -> None:
 async def _require_resumable(
     gateway: Gateway, switch: Switch, plan: MigrationPlan, say: Say
 ) -> None:
-    """Somebody may have changed both ends since the last run."""
+    """Somebody may have changed OLD or NEW since the last run."""
     old, new, routes = plan.old, plan.new, plan.routes
     gone = [each.name for each in (old, new) if not await gateway.exists(each.queues[0])]
     if ABORTING in plan.flags and old.name not in gone:
@@ -176,7 +176,10 @@ async def _holds_any(gateway: Gateway, target: Target) -> bool:
 
 
 async def _retire(gateway: Gateway, plan: MigrationPlan, routed: int | None) -> None:
-    """`routed` is OLD's count of publishes, less those that are known to have named it."""
+    """Record OLD's counters, so that later traffic to it can be detected.
+
+    `routed` is OLD's count of publishes, less those that are known to have been sent by name.
+    """
     old, traffic = plan.old, await (await gateway.api()).traffic(gateway.vhost)
     queues = [traffic[name] for name in old.queues if name in traffic]
     # The API leaves out a counter until something has been counted.

@@ -1,6 +1,6 @@
-"""Move one end's bindings to the other, so that every message goes to exactly one of them.
+"""Move the bindings of one queue or group to another, so that each message reaches exactly one.
 
-Each step is idempotent, and traffic keeps flowing after each.
+Each step is idempotent, and traffic keeps flowing after each. `rabbit.migration` explains how.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from sacctl.rabbit.queues import Target
 from sacctl.rabbit.routing import NOT_FEDERATED, End, Route
 
 SETTLING = 0.5
-"""The pause between steps. Routing reads each exchange in turn, and must not span two steps."""
+"""The pause between steps, so that the routing of one message never spans two of them."""
 
 
 class Switch:
@@ -40,7 +40,7 @@ class Switch:
         )
 
     async def flip(self) -> None:
-        """The one step that moves all traffic."""
+        """Move all traffic at once: unbound, the switch routes to its alternate exchange."""
         # A switch that 0.3.0 began is bound with no arguments.
         await self._unbind(
             self._old, [Route(self._switch.name, "", each) for each in ({}, NOT_FEDERATED)]
@@ -60,11 +60,12 @@ class Switch:
                 await channel.delete_exchange(helper.name)
 
     async def settled(self) -> Routes:
+        """Wait for the last step to take effect, and read the bindings."""
         await asyncio.sleep(SETTLING)
         return await read_routes(self._gateway, *self._targets)
 
     async def _declare(self, helper: str, arguments: dict[str, str]) -> None:
-        """One that 0.3.0 left is internal, and serves as it is."""
+        """Keep an existing helper. Those of 0.3.0 are internal, so a redeclare would fail."""
         if not await self._gateway.has_exchange(helper):
             async with self._gateway.channel() as channel:
                 await channel.declare_exchange(helper, "fanout", arguments, durable=True)
@@ -90,8 +91,9 @@ class Switch:
         async with self._gateway.channel() as channel:
             unbind = channel.unbind_exchange if end.is_exchange else channel.unbind
             for route in routes:
-                if route.handle and route.arguments:  # AMQP wants their types, which the API hides.
-                    await channel.set_prefetch(1)  # Shows that we still have the lock.
+                # An AMQP unbind needs the arguments' exact types, which the API does not show.
+                if route.handle and route.arguments:
+                    await channel.set_prefetch(1)  # Fails if our connection and lock are gone.
                     await (await self._gateway.api()).unbind(self._gateway.vhost, end, route)
                 else:
                     await unbind(end.name, route.source, route.key, route.arguments)

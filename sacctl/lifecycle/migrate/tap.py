@@ -1,4 +1,8 @@
-"""Watch OLD's traffic, through a temporary queue that is bound as OLD is."""
+"""Detect publishers that send to OLD by name, and sample the traffic that NEW will get.
+
+A *tap* is a temporary queue with the same bindings as OLD. Whatever OLD gets beyond what the tap
+gets was sent to it by name.
+"""
 
 import secrets
 from collections.abc import AsyncIterator
@@ -35,7 +39,7 @@ _TAP_ARGUMENTS = QUEUE_ARGUMENTS | {"x-max-length": 10**6, "x-message-ttl": 60_0
 
 @asynccontextmanager
 async def tapping(broker: Broker, plan: MigrationPlan) -> AsyncIterator["Tap"]:
-    """On a connection of its own, so that a flood of copies holds up no step of the migration."""
+    """Open a tap on its own connection, so that its traffic cannot delay the migration."""
     async with reaching(broker, "sacctl tap") as gateway:
         tap = Tap(gateway, plan)
         await tap.open()
@@ -46,7 +50,7 @@ async def tapping(broker: Broker, plan: MigrationPlan) -> AsyncIterator["Tap"]:
 
 
 class Tap:
-    """It gets what OLD's bindings bring. Whatever OLD and NEW get beyond that came by name."""
+    """After the switch, the tap is compared with OLD and NEW together."""
 
     _channel: Channel
 
@@ -71,7 +75,7 @@ class Tap:
         if self._has_ended:
             return
         self._has_ended = True
-        with suppress(SacctlError):  # The queue goes with the channel in any case.
+        with suppress(SacctlError):  # Closing the channel auto-deletes it in any case.
             await self._channel.delete_queue(self._name)
         await self._channel.close()
 
@@ -105,18 +109,18 @@ class Tap:
         say(f"warning: could not check for {plan.unchecked[-1]}")
 
     def covers(self, plan: MigrationPlan) -> bool:
-        """Whether it can tell what this plan's OLD gets by name from now on."""
+        """Whether the tap has a baseline, and still has the same bindings as this plan's OLD."""
         return self._inflow.baseline is not None and plan.routes.old == self._routes
 
     async def end_once_reported(self, plan: MigrationPlan, say: Say) -> None:
-        """After the switch, the tap is needed until OLD's counter has all that was routed to it."""
+        """After the switch, end the tap once OLD's statistics include all routed messages."""
         if not self._has_ended:
             self._reports.note((await self._read(plan))[0].tap_revision)
             if self._reports.has_all_figures:
                 await self.end(plan, say)
 
     async def end(self, plan: MigrationPlan, say: Say) -> int | None:
-        """Report what has named OLD. Returns how many messages its bindings have brought it."""
+        """Warn of messages sent to OLD by name. Return how many came through its bindings."""
         if not self._has_ended and (base := self._inflow.baseline):
             readings = [await self._read(plan) for _ in range(READINGS_THAT_AGREE)]
             beyond = min(each.published_beyond_tap for each, _ in readings)
@@ -131,7 +135,7 @@ class Tap:
         return self._routed
 
     async def _read(self, plan: MigrationPlan) -> tuple["Reading", int]:
-        """The reading, and OLD's count of publishes. A counter is absent until it has counted."""
+        """Also return OLD's count of publishes. The API omits a counter that is still zero."""
         gateway, at = self._gateway, monotonic() - self._began
         listed = await (await gateway.api()).traffic(plan.vhost)
         old, new, tap = (
@@ -141,7 +145,7 @@ class Tap:
         to_old, to_new, to_tap = (sum(s.published or 0 for s in each) for each in (old, new, tap))
         ready = sum([(await gateway.sure_counts(queue)).ready for queue in plan.old.queues])
         still_in_tap = (await gateway.sure_counts(self._name)).ready
-        await self._channel.set_prefetch(0)  # Answered after the deliveries that were on their way.
+        await self._channel.set_prefetch(0)  # The reply comes after all deliveries in flight.
         reading = Reading(
             at,
             self._sample.count + still_in_tap,
@@ -155,11 +159,10 @@ class Tap:
 
 @dataclass(frozen=True)
 class Reading:
-    """Whether more reaches a queue than its bindings bring.
+    """The figures of OLD and the tap at one moment.
 
-    A *tap* is a temporary queue with the same bindings. What the queue gets beyond the tap's share
-    was sent to it by name. AMQP 1.0 publishers and dead letters count in no publish rate, so the
-    queue's depth, and what its consumers finish, are compared with the tap too.
+    AMQP 1.0 publishers and dead letters count in no publish rate, so OLD's depth, and what its
+    consumers finish, are compared with the tap too.
     """
 
     at: float
@@ -171,13 +174,15 @@ class Reading:
     """The larger of the live ready count and the statistics' ready plus unacked."""
     finished: int
     published_beyond_tap: int
-    """A channel reports its publishes to both queues at once, so this is exact."""
+    """Publishes to OLD and NEW, less those to the tap. Exact, as a channel reports all at once."""
 
 
 class Inflow:
+    """Works out from a series of readings how many messages were sent to OLD by name."""
+
     def __init__(self) -> None:
         self.baseline: Reading | None = None
-        """The first reading whose statistics hold all that came before the tap."""
+        """The first reading whose statistics include everything from before the tap."""
         self._revisions: set[int | None] = set()
         self._deepest = 0
         self._surpluses: list[int] = []
@@ -192,7 +197,7 @@ class Inflow:
         if (base := self.baseline) is None:
             self._deepest = max(self._deepest, reading.depth)
             self._revisions.add(reading.tap_revision)
-            # The tap's second report shows that an interval has passed, however long that is.
+            # The tap's second report proves that a whole statistics interval has passed.
             if reading.at > TAG_LAG and len(self._revisions - {None}) > 1:
                 self.baseline = reading
             return
