@@ -3,16 +3,8 @@ from pathlib import Path
 from sacctl.base.errors import BadUsage
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import (
-    ALL_VHOSTS,
-    IGNORE,
-    MATCH,
-    MAX_BACKLOG,
-    MIN_STANDBYS,
-    STUCK_AFTER,
-    QueueArguments,
-    selection_of,
-)
+from sacctl.cli.options import with_selection
+from sacctl.cli.parsing import with_group
 from sacctl.cli.terminal import run, show
 from sacctl.host.config import read_text
 from sacctl.rabbit.endpoints import Broker
@@ -22,15 +14,12 @@ from sacctl.status.logic.findings import Limits
 
 
 @with_broker
+@with_selection
+@with_group("limits", Limits)
 def check(
     broker: Broker,
-    queues: QueueArguments = None,
-    min_standbys: int = MIN_STANDBYS,
-    max_backlog: int | None = MAX_BACKLOG,
-    stuck_after: float = STUCK_AFTER,
-    match: tuple[str, ...] = MATCH,
-    all_vhosts: bool = ALL_VHOSTS,
-    ignore: tuple[str, ...] = IGNORE,
+    selection: Selection,
+    limits: Limits,
     definitions: str | None = option(
         None,
         "Check the queues in a definitions export, without connecting to a broker.",
@@ -47,8 +36,6 @@ def check(
       sacctl check orders --min-standbys 2 --max-backlog 10000
       sacctl check --definitions definitions.json
     """
-    selection = selection_of(queues, match, all_vhosts)
-    limits = Limits(min_standbys, max_backlog, stuck_after, ignore)
 
     if definitions is not None:
         return _check_file(definitions, selection, limits)

@@ -1,6 +1,5 @@
 """The options that say where the broker is, and who we are to it."""
 
-import inspect
 import os
 import re
 import threading
@@ -139,8 +138,5 @@ def _refuse_tls_options(given: Choices) -> None:
             raise BadUsage(cause, "Begin --url with amqps://, or leave the option out.")
 
 
-CONNECTION_OPTIONS = inspect.signature(broker_from).parameters
-
-
-with_broker = with_group("broker", CONNECTION_OPTIONS.values(), broker_from)
+with_broker = with_group("broker", broker_from)
 """Replaces a verb's `broker` parameter by the options that describe one."""

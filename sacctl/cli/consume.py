@@ -11,8 +11,8 @@ import typer
 from sacctl.base.errors import BadUsage
 from sacctl.base.text import counted, printable
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import QueueArgument, queue_name
-from sacctl.cli.parsing import warn_unused, with_options
+from sacctl.cli.options import QUEUE, queue_name
+from sacctl.cli.parsing import those_set, warn_unused, with_group
 from sacctl.cli.terminal import run
 from sacctl.host.programs import find_program, require_linux
 from sacctl.rabbit.endpoints import Broker
@@ -29,9 +29,9 @@ TAKEOVER_DELAY = 0.1
 
 
 @with_broker
-@with_options(Options)
+@with_group("chosen", Options, those_set)
 def consume(
-    broker: Broker, ctx: typer.Context, queue: QueueArgument = None, *, chosen: dict[str, Any]
+    broker: Broker, ctx: typer.Context, queue: str | None = QUEUE, *, chosen: dict[str, Any]
 ) -> None:
     """Handle messages in order, as active or standby.
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 from sacctl.base.errors import BadUsage
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import JSON, QueueArgument, queue_name
+from sacctl.cli.options import JSON, QUEUE, queue_name
 from sacctl.cli.terminal import run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import MOST_PARTITIONS
@@ -20,7 +20,7 @@ PARTITIONS: int | None = option(
 @with_broker
 def declare(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     type: Literal["classic", "quorum"] | None = option(
         None, "The queue's type.  [default: the vhost's]"
     ),

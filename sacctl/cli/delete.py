@@ -1,8 +1,4 @@
-from typing import Annotated
-
-import typer
-
-from sacctl.base.options import option
+from sacctl.base.options import REQUIRED, argument, option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import YES, complete_queues
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show
@@ -13,12 +9,9 @@ from sacctl.rabbit.queues import check_name
 @with_broker
 def delete(
     broker: Broker,
-    queue: Annotated[
-        str,
-        typer.Argument(
-            metavar="QUEUE", autocompletion=complete_queues, help="The queue or group to delete."
-        ),
-    ],
+    queue: str = argument(
+        REQUIRED, "QUEUE", "The queue or group to delete.", autocompletion=complete_queues
+    ),
     force: bool = option(
         False, "Delete it even if it has messages or consumers, or something sends to it by name."
     ),

@@ -1,31 +1,22 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import argument
 from sacctl.base.text import suggestion
 
 CONTENTS = "README"
 _PACKAGE = Path(__file__).parents[1]
 
 
-def _complete(incomplete: str) -> list[str]:
-    return sorted(files())
-
-
 def docs(
-    page: Annotated[
-        str,
-        typer.Argument(
-            metavar="PAGE",
-            autocompletion=_complete,
-            show_default=False,
-            help="A page, a command or an example's file name.  [default: the list of pages]",
-        ),
-    ] = CONTENTS,
+    page: str = argument(
+        CONTENTS,
+        "PAGE",
+        "A page, a command or an example's file name.  [default: the list of pages]",
+        autocompletion=lambda: sorted(files()),
+    ),
 ) -> None:
     """Print a page of the manual, or one of its examples.
 

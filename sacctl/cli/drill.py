@@ -11,7 +11,7 @@ from sacctl.base.options import option
 from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import JSON
-from sacctl.cli.parsing import with_options
+from sacctl.cli.parsing import those_set, with_group
 from sacctl.cli.terminal import console, run, say, show, show_json, text
 from sacctl.cli.verify import EXIT_CODES
 from sacctl.drill.plan import Mode, Setup
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @with_broker
-@with_options(Setup)
+@with_group("chosen", Setup, those_set)
 def drill(
     broker: Broker,
     chosen: dict[str, Any],

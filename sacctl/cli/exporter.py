@@ -1,21 +1,10 @@
-from typing import Annotated
-
-import typer
-
-from sacctl.base.options import option
+from sacctl.base.options import REQUIRED, option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import (
-    ALL_VHOSTS,
-    IGNORE,
-    MATCH,
-    MAX_BACKLOG,
-    MIN_STANDBYS,
-    STUCK_AFTER,
-    QueueArguments,
-    selection_of,
-)
+from sacctl.cli.options import with_selection
+from sacctl.cli.parsing import with_group
 from sacctl.cli.terminal import run
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.queues import Selection
 from sacctl.status.logic.findings import Limits
 
 MOST_WAITING_EVENTS = 50_000
@@ -23,26 +12,21 @@ MOST_WAITING_EVENTS = 50_000
 
 
 @with_broker
+@with_selection
+@with_group("limits", Limits)
 def exporter(
     broker: Broker,
-    listen: Annotated[
-        str,
-        typer.Option(
-            metavar="[HOST:]PORT", help="Serve /metrics, /live and /ready at this address."
-        ),
-    ],
-    queues: QueueArguments = None,
+    listen: str = option(
+        REQUIRED, "Serve /metrics, /live and /ready at this address.", metavar="[HOST:]PORT"
+    ),
+    *,
+    selection: Selection,
+    limits: Limits,
     events: str | None = option(
         None,
         "Append each change to this file, as JSON. - writes them to stderr, in place of the text.",
         metavar="FILE|-",
     ),
-    match: tuple[str, ...] = MATCH,
-    all_vhosts: bool = ALL_VHOSTS,
-    ignore: tuple[str, ...] = IGNORE,
-    min_standbys: int = MIN_STANDBYS,
-    max_backlog: int | None = MAX_BACKLOG,
-    stuck_after: float = STUCK_AFTER,
     interval: float | None = option(
         None,
         "The pause between two polls of the broker.  [default: 2s, or 5s for over 20 queues]",
@@ -65,8 +49,6 @@ def exporter(
     from sacctl.host.loop import on_stop_signal, unless
     from sacctl.status.exporter import Watcher
 
-    selection = selection_of(queues, match, all_vhosts)
-    limits = Limits(min_standbys, max_backlog, stuck_after, ignore)
     listening, journal = listen_on(listen), Journal(None, None, events, MOST_WAITING_EVENTS)
     watcher = Watcher(broker, selection, limits, interval, journal)
 

@@ -7,14 +7,7 @@ from sacctl.base.errors import BadUsage
 from sacctl.base.options import option
 from sacctl.base.text import shell_line
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import (
-    DRY_RUN,
-    YES,
-    QueueArgument,
-    at_most_one,
-    complete_workers,
-    queue_name,
-)
+from sacctl.cli.options import DRY_RUN, QUEUE, YES, at_most_one, complete_workers, queue_name
 from sacctl.cli.terminal import confirm, console, run, say, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.status.logic.status import Status
@@ -27,7 +20,7 @@ if TYPE_CHECKING:
 @with_broker
 def handover(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     to: str | None = option(
         None, "Give the role to this standby.", metavar="NAME", autocompletion=complete_workers
     ),

@@ -1,12 +1,10 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Literal
-
-import typer
+from typing import TYPE_CHECKING, Literal
 
 from sacctl.base.errors import AnswerIsNo, BadUsage
-from sacctl.base.options import option
+from sacctl.base.options import REQUIRED, argument, option
 from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import ARGUMENTS, PARTITIONS, parse_arguments
@@ -28,20 +26,15 @@ _ONLY_PLANNED = "This is a dry run, so nothing was changed."
 @with_broker
 def migrate(
     broker: Broker,
-    old: Annotated[
-        str,
-        typer.Argument(
-            metavar="OLD",
-            autocompletion=complete_queues,
-            help="The queue or group that gets the traffic now.",
-        ),
-    ],
-    new: Annotated[
-        str,
-        typer.Argument(
-            metavar="NEW", help="The name of the queue or group that is to take its place."
-        ),
-    ],
+    old: str = argument(
+        REQUIRED,
+        "OLD",
+        "The queue or group that gets the traffic now.",
+        autocompletion=complete_queues,
+    ),
+    new: str = argument(
+        REQUIRED, "NEW", "The name of the queue or group that is to take its place."
+    ),
     type: Literal["classic", "quorum"] | None = option(
         None, "The type of NEW.  [default: that of OLD]"
     ),

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from inspect import signature
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
 from sacctl.base.errors import BadUsage
-from sacctl.base.options import option
-from sacctl.cli.connection import CONNECTION_OPTIONS, PATIENCE, broker_from, offer
+from sacctl.base.options import argument, option
+from sacctl.cli.connection import PATIENCE, broker_from, offer
+from sacctl.cli.parsing import with_group
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection, check_name
 
@@ -48,40 +50,22 @@ def _ask(broker: Broker, question: "Callable[[Management], Coroutine[Any, Any, T
 
 
 def _broker(ctx: typer.Context) -> Broker:
-    return broker_from(**{name: ctx.params.get(name) for name in CONNECTION_OPTIONS})  # type: ignore[arg-type]
+    return broker_from(**{name: ctx.params.get(name) for name in signature(broker_from).parameters})  # type: ignore[arg-type]
 
 
-QueueArgument = Annotated[
-    str | None,
-    typer.Argument(
-        envvar="SACCTL_QUEUE",
-        metavar="QUEUE",
-        autocompletion=complete_queues,
-        help="A queue, or a partitioned group.",
-        show_default=False,
-    ),
-]
-QueueArguments = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="QUEUE",
-        autocompletion=complete_queues,
-        help="Queues, or partitioned groups.  [env var: SACCTL_QUEUE]",
-        show_default=False,
-    ),
-]
-MATCH: tuple[str, ...] = option(
-    (), "Select the SAC queues and groups whose names match. Repeat it for several.", metavar="GLOB"
+QUEUE: str | None = argument(
+    None,
+    "QUEUE",
+    "A queue, or a partitioned group.",
+    envvar="SACCTL_QUEUE",
+    autocompletion=complete_queues,
 )
-IGNORE: tuple[str, ...] = option(
-    (), "Leave out the finding with this code. Repeat it for several.", metavar="CODE"
+QUEUES: tuple[str, ...] = argument(
+    (),
+    "QUEUE",
+    "Queues, or partitioned groups.  [env var: SACCTL_QUEUE]",
+    autocompletion=complete_queues,
 )
-MIN_STANDBYS = option(1, "Warn if there are fewer standbys than this.", min=0)
-MAX_BACKLOG: int | None = option(None, "Warn if more messages than this are ready.", min=0)
-STUCK_AFTER: float = option(
-    60, "Call a consumer stuck when it has not acked for this long.", seconds=True, positive=True
-)
-ALL_VHOSTS = option(False, "With no QUEUE, look in every vhost.")
 DRY_RUN = option(False, "Show the plan, and change nothing.")
 YES = option(False, "Do not ask for confirmation.", flag="--yes -y")
 JSON = option(False, "Print the result as JSON.", flag="--json")
@@ -91,10 +75,21 @@ def queue_name(queue: str | None) -> str:
     return DEFAULT_QUEUE if queue is None else check_name(queue)
 
 
-def selection_of(queues: list[str] | None, match: tuple[str, ...], all_vhosts: bool) -> Selection:
+def selection_of(
+    queues: tuple[str, ...] = QUEUES,
+    match: tuple[str, ...] = option(
+        (),
+        "Select the SAC queues and groups whose names match. Repeat it for several.",
+        metavar="GLOB",
+    ),
+    all_vhosts: bool = option(False, "With no QUEUE, look in every vhost."),
+) -> Selection:
     # Not through typer, which would split the variable at a name's spaces.
-    names = queues or ([] if match else list(filter(None, [os.environ.get("SACCTL_QUEUE")])))
+    names = queues or (() if match else filter(None, [os.environ.get("SACCTL_QUEUE")]))
     return Selection(tuple(dict.fromkeys(map(check_name, names))), match, all_vhosts)
+
+
+with_selection = with_group("selection", selection_of)
 
 
 def at_most_one(**flags: object) -> None:

@@ -3,7 +3,7 @@ import socket
 
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import JSON, YES, QueueArgument, queue_name
+from sacctl.cli.options import JSON, QUEUE, YES, queue_name
 from sacctl.cli.peek import FORCE, HELD, PREFETCH
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
@@ -13,7 +13,7 @@ from sacctl.rabbit.queues import parked_name
 @with_broker
 def park(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     identity: str | None = option(
         None,
         "Park the message only if it has this id, as peek shows it.",

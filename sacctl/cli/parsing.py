@@ -1,8 +1,8 @@
 """Where sacctl's command lines differ from typer's own parsing."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import Field, fields
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import Field, fields, is_dataclass
 from functools import partial, update_wrapper
 from inspect import Parameter, Signature, signature
 from itertools import pairwise
@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from sacctl.base.durations import parse_duration
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import REQUIRED
 from sacctl.base.text import shell_line
 from sacctl.cli.terminal import say
 
@@ -65,7 +66,7 @@ def warn_unused(option: str, when: str) -> None:
 
 
 def for_typer(verb: VerbFunction) -> VerbFunction:
-    """Turn each parameter whose default is an `option` into what typer expects."""
+    """Turn each parameter whose default is an `option` or `argument` into what typer expects."""
     parameters = signature(verb).parameters.values()
     repeatable = {each.name for each in parameters if get_origin(each.annotation) is tuple}
 
@@ -76,14 +77,23 @@ def for_typer(verb: VerbFunction) -> VerbFunction:
 
 
 def with_group(
-    name: str, options: Iterable[Parameter], make: Callable[..., object]
+    name: str,
+    declared: Callable[..., object],
+    make: Callable[..., object] | None = None,
+    without: Container[str] = (),
 ) -> Callable[[VerbFunction], VerbFunction]:
-    """Replace a verb's parameter by several options, from whose values `make` makes it."""
-    group = list(options)
+    """Replace a verb's parameter by the options that a function or a dataclass declares.
+
+    The verb gets what `make`, or else `declared` itself, makes of their values.
+    """
+    parameters = signature(declared).parameters
+    defaults = {each.name: each for each in fields(declared)} if is_dataclass(declared) else {}
+    group = [each.replace(default=defaults.get(n, each.default)) for n, each in parameters.items()]
+    group = [each for each in group if _is_declared(each) and each.name not in without]
 
     def decorate(verb: VerbFunction) -> VerbFunction:
         def call(**values: Any) -> int | None:
-            made = make(**{each.name: values.pop(each.name) for each in group})
+            made = (make or declared)(**{each.name: values.pop(each.name) for each in group})
             return verb(**values, **{name: made})
 
         own = dict(signature(verb).parameters)
@@ -95,16 +105,13 @@ def with_group(
     return decorate
 
 
-def with_options(declared: type) -> Callable[[VerbFunction], VerbFunction]:
-    """Add a dataclass's options. The verb gets those that have a value, as `chosen`."""
-    options = (
-        Parameter(each.name, Parameter.KEYWORD_ONLY, default=each, annotation=each.type)
-        for each in fields(declared)
-        if each.metadata
-    )
-    return with_group(
-        "chosen", options, lambda **values: {k: v for k, v in values.items() if v not in (None, ())}
-    )
+def those_set(**values: Any) -> dict[str, Any]:
+    """The options that have a value, for a verb that has to add to them."""
+    return {name: value for name, value in values.items() if value not in (None, ())}
+
+
+def _is_declared(parameter: Parameter) -> bool:
+    return isinstance(parameter.default, Field) and bool(parameter.default.metadata)
 
 
 def _wrapping(
@@ -118,9 +125,11 @@ def _wrapping(
 
 
 def _typer_parameter(parameter: Parameter) -> Parameter:
-    if not isinstance(option := parameter.default, Field):
+    if not _is_declared(parameter):
         return parameter
-    settings, kind, default = dict(option.metadata), parameter.annotation, option.default
+    option, kind = parameter.default, parameter.annotation
+    settings = dict(option.metadata)
+    default = Parameter.empty if option.default is REQUIRED else option.default
     flags = settings.pop("flag", "--" + parameter.name.replace("_", "-")).split()
     if get_origin(kind) is tuple:
         kind, default = GenericAlias(list, get_args(kind)[0]) | None, None
@@ -131,7 +140,8 @@ def _typer_parameter(parameter: Parameter) -> Parameter:
             "metavar": "DURATION",
             "parser": partial(_seconds, settings.pop("positive", False)),
         }
-    about = typer.Option(*flags, **settings)
+    is_argument = settings.pop("is_argument", False)
+    about = typer.Argument(**settings) if is_argument else typer.Option(*flags, **settings)
     return parameter.replace(default=default, annotation=Annotated[kind, about])
 
 
@@ -187,7 +197,7 @@ class Verb(TyperCommand):
     def sections(self, ctx: Any) -> dict[str, list[tuple[str, str]]]:
         """The lines of its help, by heading. typer itself groups them only when rich draws them."""
         sections: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
+        for parameter in sorted(self.get_params(ctx), key=lambda each: each.param_type_name):
             if parameter.name != "help" and (record := parameter.get_help_record(ctx)):
                 usage = re.sub("<int( range)?>", "N", record[0]).replace("<str>", "TEXT")
                 heading = parameter.rich_help_panel or "Options"

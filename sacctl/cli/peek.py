@@ -1,6 +1,6 @@
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import JSON, YES, QueueArgument, at_most_one, queue_name
+from sacctl.cli.options import JSON, QUEUE, YES, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
@@ -21,7 +21,7 @@ HELD: str | None = option(
 @with_broker
 def peek(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     count: int = option(1, "Show up to this many messages.", min=1, max=1000),
     held: str | None = HELD,
     prefetch: int | None = PREFETCH,

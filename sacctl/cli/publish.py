@@ -11,7 +11,7 @@ from sacctl.base.errors import BadUsage, SacctlError
 from sacctl.base.options import option
 from sacctl.base.text import as_ranges, counted
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import JSON, YES, QueueArgument, at_most_one, queue_name
+from sacctl.cli.options import JSON, QUEUE, YES, at_most_one, queue_name
 from sacctl.cli.terminal import can_ask, confirm, progress, run, say, show, show_json
 from sacctl.host.textfiles import stdin_may_bring_input
 from sacctl.rabbit.endpoints import Broker
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @with_broker
 def publish(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     count: int | None = option(
         None, "Send this many test messages.  [default: 100]", min=1, max=2**31 - 1
     ),

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 from sacctl.base.options import option
 from sacctl.base.text import counted, shell_line
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import DRY_RUN, QueueArgument, complete_workers, queue_name
+from sacctl.cli.options import DRY_RUN, QUEUE, complete_workers, queue_name
 from sacctl.cli.terminal import run, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import ASIDE
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @with_broker
 def rebalance(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     include: str | None = option(
         None,
         "Bring back a worker that `handover --from` has emptied.",

@@ -6,7 +6,7 @@ from sacctl.base.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.base.options import option
 from sacctl.base.text import counted
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import DRY_RUN, JSON, YES, QueueArgument, at_most_one, queue_name
+from sacctl.cli.options import DRY_RUN, JSON, QUEUE, YES, at_most_one, queue_name
 from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.hazards import delivery_limit
@@ -24,7 +24,7 @@ _MOST_ORIGINS = 20
 @with_broker
 def replay(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     source: str | None = option(
         None,
         "Send back the dead letters in this queue, in place of parked messages.",

@@ -1,6 +1,6 @@
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import JSON, QueueArguments, selection_of
+from sacctl.cli.options import JSON, QUEUES, selection_of
 from sacctl.cli.terminal import run, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection
@@ -9,7 +9,7 @@ from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection
 @with_broker
 def resume(
     broker: Broker,
-    queues: QueueArguments = None,
+    queues: tuple[str, ...] = QUEUES,
     accept_loss: bool = option(False, "Go on although held messages are missing."),
     as_json: bool = JSON,
 ) -> None:

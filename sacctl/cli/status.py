@@ -10,19 +10,11 @@ from msgspec.structs import replace
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Missing, WrongKind
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import (
-    ALL_VHOSTS,
-    IGNORE,
-    JSON,
-    MATCH,
-    STUCK_AFTER,
-    QueueArguments,
-    at_most_one,
-    selection_of,
-)
+from sacctl.cli.options import JSON, at_most_one, with_selection
+from sacctl.cli.parsing import with_group
 from sacctl.cli.terminal import console, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.queues import not_sac_error
+from sacctl.rabbit.queues import Selection, not_sac_error
 from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.groups import document_of
 from sacctl.status.logic.observation import Observation
@@ -39,9 +31,10 @@ GLIMPSE_AFTER = 0.1
 
 
 @with_broker
+@with_selection
+@with_group("limits", Limits, without=("min_standbys", "max_backlog"))
 def status(
     broker: Broker,
-    queues: QueueArguments = None,
     as_json: bool = JSON,
     active: bool = option(False, "Print only the active consumer's name."),
     prometheus: bool = option(False, "Print Prometheus metrics."),
@@ -49,10 +42,9 @@ def status(
     no_wait: bool = option(
         False, "Answer at once, even if the active consumer is not confirmed yet."
     ),
-    match: tuple[str, ...] = MATCH,
-    all_vhosts: bool = ALL_VHOSTS,
-    ignore: tuple[str, ...] = IGNORE,
-    stuck_after: float = STUCK_AFTER,
+    *,
+    selection: Selection,
+    limits: Limits,
 ) -> int | None:
     """Show who is active, who waits, and what is wrong. With no QUEUE, list every SAC queue.
 
@@ -68,8 +60,7 @@ def status(
 
     at_most_one(json=as_json, active=active, prometheus=prometheus)
     at_most_one(watch=watch, active=active, prometheus=prometheus)
-    selection = selection_of(queues, match, all_vhosts)
-    name, limits = selection.only_name, Limits(stuck_after=stuck_after, ignored=ignore)
+    name = selection.only_name
     if name is None and active:
         raise BadUsage("--active needs one QUEUE", "Name one, or set SACCTL_QUEUE.")
     for_people = not (as_json or active or prometheus)

@@ -1,9 +1,5 @@
-from typing import Annotated
-
-import typer
-
 from sacctl.base.errors import BadUsage
-from sacctl.base.options import option
+from sacctl.base.options import REQUIRED, argument, option
 from sacctl.cli.options import JSON
 from sacctl.cli.terminal import console, show_json
 
@@ -11,12 +7,9 @@ EXIT_CODES = {"ok": 0, "broken": 1, "unknown": 5}
 
 
 def verify(
-    logs: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="LOG", help="The logs of every consumer, and any --events files. - is stdin."
-        ),
-    ],
+    logs: list[str] = argument(
+        REQUIRED, "LOG", "The logs of every consumer, and any --events files. - is stdin."
+    ),
     strict: bool = option(False, "Also fail if a message was handled twice."),
     seq: str | None = option(
         None, "The header or JSON field that numbers an application's messages.", metavar="FIELD"

@@ -1,6 +1,6 @@
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
-from sacctl.cli.options import QueueArgument, at_most_one, complete_workers, queue_name
+from sacctl.cli.options import QUEUE, at_most_one, complete_workers, queue_name
 from sacctl.cli.terminal import run
 from sacctl.rabbit.endpoints import Broker
 
@@ -8,7 +8,7 @@ from sacctl.rabbit.endpoints import Broker
 @with_broker
 def wait(
     broker: Broker,
-    queue: QueueArgument = None,
+    queue: str | None = QUEUE,
     active: str | None = option(
         None, "Wait until this consumer is active.", metavar="NAME", autocompletion=complete_workers
     ),

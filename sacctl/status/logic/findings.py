@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from sacctl.base.errors import BadUsage
+from sacctl.base.options import option
 from sacctl.base.text import counted, suggestion
 from sacctl.rabbit.findings import (
     CODES,
@@ -37,10 +38,20 @@ _AGAIN = "  # one at a time: run status again for the next"
 
 @dataclass(frozen=True)
 class Limits:
-    min_standbys: int = 1
-    max_backlog: int | None = None
-    stuck_after: float = 60.0
-    ignored: tuple[str, ...] = ()
+    min_standbys: int = option(1, "Warn if there are fewer standbys than this.", min=0)
+    max_backlog: int | None = option(None, "Warn if more messages than this are ready.", min=0)
+    stuck_after: float = option(
+        60,
+        "Call a consumer stuck when it has not acked for this long.",
+        seconds=True,
+        positive=True,
+    )
+    ignored: tuple[str, ...] = option(
+        (),
+        "Leave out the finding with this code. Repeat it for several.",
+        flag="--ignore",
+        metavar="CODE",
+    )
 
     def __post_init__(self) -> None:
         for code in self.ignored:
