@@ -2,12 +2,15 @@
 
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 
 import msgspec
 
 Say = Callable[[str], None]
 """Takes one line of progress, for stderr."""
+Confirm = Callable[[str], Awaitable[None]]
+"""Asks a question, and raises unless the user agrees."""
 
 # Characters that a terminal acts on, or that change the direction of what follows.
 _ACTIVE = "\u061c\u200e\u200f" + "".join(
@@ -17,6 +20,19 @@ _UNSAFE_IN_JSON = re.compile(f"[{_ACTIVE}]")
 _UNSAFE = re.compile(f"[\x00-\x1f{_ACTIVE}\ud800-\udfff]")
 _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 """The hook writes a subclass of `str`, such as a finding's fix, as plain text."""
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """How a command talks to the user."""
+
+    say: Say
+    confirm: Confirm | None
+    """None with --yes."""
+
+    async def ask_to_go_on(self) -> None:
+        if self.confirm:
+            await self.confirm("Go on?")
 
 
 class WarningText(str):

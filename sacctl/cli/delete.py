@@ -1,7 +1,8 @@
 from sacctl.base.options import REQUIRED, argument, option
+from sacctl.base.text import Dialogue
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import YES, complete_queues
-from sacctl.cli.terminal import confirm, require_terminal, run, say, show
+from sacctl.cli.terminal import asking_unless, run, say, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import check_name
 
@@ -25,11 +26,5 @@ def delete(
     """
     from sacctl.lifecycle import delete as operation
 
-    require_terminal(yes)
-
-    async def agree() -> None:
-        if not yes:
-            await confirm("Go on?")
-
-    run(operation.delete(broker, check_name(queue), force, agree, say))
+    run(operation.delete(broker, check_name(queue), force, Dialogue(say, asking_unless(yes))))
     show(f"Deleted '{queue}'.")

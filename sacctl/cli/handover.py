@@ -1,14 +1,13 @@
-import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 from sacctl.base.errors import BadUsage
 from sacctl.base.options import option
-from sacctl.base.text import shell_line
+from sacctl.base.text import Dialogue, shell_line
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DRY_RUN, QUEUE, YES, at_most_one, complete_workers, queue_name
-from sacctl.cli.terminal import confirm, console, run, say, show
+from sacctl.cli.terminal import asking_unless, console, run, say, show
 from sacctl.rabbit.endpoints import Broker
 from sacctl.status.logic.status import Status
 
@@ -57,10 +56,7 @@ def handover(
     from sacctl.status.survey import surveying
 
     name, patience = queue_name(queue), timeout or operation.MESSAGE_TIMEOUT
-    if not (yes or dry_run or sys.stdin.isatty()):
-        raise BadUsage(
-            "there is no terminal to ask on", "Give --yes, or --dry-run to see the plan."
-        )
+    user = Dialogue(say, asking_unless(yes or dry_run))
 
     async def go() -> None:
         async with surveying(broker, name) as survey:
@@ -68,12 +64,12 @@ def handover(
             _show([each.status for each in seen], name)
             if seen[0].status.name != name:
                 at_most_one(**{"from": True, "to": to, "force": force} if leaver else {})
-                return await _empty(survey, name, leaver, yes, dry_run, patience)
+                return await _empty(survey, name, leaver, user, dry_run, patience)
             plan = await operation.plan_handover(survey, seen[0], to, force, leaver)
             if plan is None:
                 return show(f"{to} is active already.")
             show(*_plan_lines(plan, to, patience))
-            if await _may_go_on(yes, dry_run):
+            if await _may_go_on(user, dry_run):
                 if not yes:
                     plan = await operation.still_valid(survey, plan, to, force)
                 _show_result([await operation.hand_over(survey, plan, timeout, say)], name)
@@ -94,7 +90,7 @@ def _plan_lines(plan: "HandoverPlan", to: str | None, patience: float) -> Iterat
 
 
 async def _empty(
-    survey: "Survey", name: str, leaver: str | None, yes: bool, dry_run: bool, timeout: float
+    survey: "Survey", name: str, leaver: str | None, user: Dialogue, dry_run: bool, timeout: float
 ) -> None:
     from sacctl.cli.rebalance import show_moves
     from sacctl.roles import rebalance
@@ -109,16 +105,15 @@ async def _empty(
     show(f"{leaver} will then take partitions only if no other worker can.")
     option = shell_line("--include", leaver)
     show(f"To bring it back, restart it, or run `sacctl rebalance` with {option}.")
-    if await _may_go_on(yes, dry_run):
+    if await _may_go_on(user, dry_run):
         await rebalance.empty(survey, name, member, timeout, partial(_show_result, name=name))
 
 
-async def _may_go_on(yes: bool, dry_run: bool) -> bool:
+async def _may_go_on(user: Dialogue, dry_run: bool) -> bool:
     if dry_run:
         show("This is a dry run, so nothing was changed.")
         return False
-    if not yes:
-        await confirm("Go on?")
+    await user.ask_to_go_on()
     return True
 
 

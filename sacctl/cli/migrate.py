@@ -10,7 +10,7 @@ from sacctl.cli.connection import with_broker
 from sacctl.cli.declare import ARGUMENTS, PARTITIONS, parse_arguments
 from sacctl.cli.options import DRY_RUN, JSON, YES, at_most_one, complete_queues
 from sacctl.cli.parsing import warn_unused
-from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
+from sacctl.cli.terminal import asking_unless, progress, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.queues import TYPE, Queue, check_name
@@ -78,7 +78,7 @@ def migrate(
     at_most_one(abort=abort, timeout=timeout)
     if force and watch_for not in (0, _DEFAULT_WATCH):
         warn_unused("--watch-for", "with --force")
-    require_terminal(yes or dry_run)
+    ask = asking_unless(yes or dry_run)
     arguments = parse_arguments(arg)
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
     ends = Queue(old, broker.vhost), Queue(new, broker.vhost)
@@ -94,8 +94,7 @@ def migrate(
         else:
             show(*lines)
 
-    ask = None if yes else confirm
-    request = MigrationRequest(broker, old, wanted, force, dry_run, say, show_plan, ask)
+    request = MigrationRequest(say, ask, broker, old, wanted, force, dry_run, show_plan)
     if abort:
         from sacctl.lifecycle.migrate.abort import abort as go_back
 

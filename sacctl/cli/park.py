@@ -5,7 +5,7 @@ from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import JSON, QUEUE, YES, queue_name
 from sacctl.cli.peek import FORCE, HELD, PREFETCH
-from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
+from sacctl.cli.terminal import asking_unless, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import parked_name
 
@@ -40,10 +40,9 @@ def park(
 
     name = queue_name(queue)
     parked_name(name)
-    require_terminal(yes)
-    ask, by = None if yes else confirm, _operator()
+    ask, by = asking_unless(yes), _operator()
     request = ParkRequest(
-        broker, name, prefetch, force, say, ask, identity, reason, by, message_lines
+        say, ask, broker, name, prefetch, force, identity, reason, by, message_lines
     )
     if held is None:
         seen, message = run(park_head(request))

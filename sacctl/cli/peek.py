@@ -1,7 +1,7 @@
 from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import JSON, QUEUE, YES, at_most_one, queue_name
-from sacctl.cli.terminal import confirm, require_terminal, run, say, show, show_json
+from sacctl.cli.terminal import asking_unless, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.returns import LARGEST_PREFETCH
@@ -43,9 +43,7 @@ def peek(
     from sacctl.messages.visit import VisitRequest
 
     at_most_one(held=held is not None, count=count > 1)
-    require_terminal(yes)
-    ask = None if yes else confirm
-    request = VisitRequest(broker, queue_name(queue), prefetch, force, say, ask)
+    request = VisitRequest(say, asking_unless(yes), broker, queue_name(queue), prefetch, force)
     # Print only after the visit, so that a slow reader of stdout cannot make us keep the role.
     if held is not None:
         from sacctl.messages.held_key import peek_at_key

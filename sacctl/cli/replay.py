@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, SacctlError
 from sacctl.base.options import option
-from sacctl.base.text import counted
+from sacctl.base.text import Dialogue, counted
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import DRY_RUN, JSON, QUEUE, YES, at_most_one, queue_name
-from sacctl.cli.terminal import confirm, progress, require_terminal, run, say, show, show_json
+from sacctl.cli.terminal import asking_unless, progress, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.hazards import delivery_limit
 from sacctl.rabbit.origins import FAILED
@@ -70,7 +70,7 @@ def replay(
     if (died_on or unknown_origin) and source is None:
         option = "--died-on" if died_on else "--unknown-origin"
         raise BadUsage(f"{option} is only for dead letters", "Name their queue with --from.")
-    require_terminal(yes or dry_run)
+    user = Dialogue(say, asking_unless(yes or dry_run))
     source = None if source is None else check_name(source)
     identities = tuple(dict.fromkeys(identities))
     request = operation.ReplayRequest(
@@ -83,8 +83,8 @@ def replay(
         say(*_plan_lines(plan))
         if not plan.waiting or (dry_run and source is None):
             return plan
-        if not (yes or dry_run):
-            await operation.confirm_plan(broker, plan, _origin_lines, confirm, say)
+        if user.confirm:
+            await operation.confirm_plan(broker, plan, _origin_lines, user)
         with progress("looked at" if dry_run else "replayed") as show_done:
             show_done(0, whole := plan.waiting if source else request.most(plan.waiting))
             tally.on_change = lambda now: show_done(now.moved + now.passed * bool(source), whole)

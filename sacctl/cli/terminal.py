@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import typer
 
 from sacctl.base.errors import AnswerIsNo, BadUsage
-from sacctl.base.text import json_line, printable
+from sacctl.base.text import Confirm, json_line, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -45,9 +45,11 @@ async def confirm(question: str) -> None:
         raise AnswerIsNo("nothing was changed")
 
 
-def require_terminal(has_answer: bool) -> None:
-    if not (has_answer or sys.stdin.isatty()):
+def asking_unless(is_agreed: bool) -> Confirm | None:
+    """How to ask the user, or None if there is no need to. Refuses if there is nobody to ask."""
+    if not (is_agreed or sys.stdin.isatty()):
         raise BadUsage("there is no terminal to ask on", "Give --yes.")
+    return None if is_agreed else confirm
 
 
 def can_ask() -> bool:

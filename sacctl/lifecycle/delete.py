@@ -1,11 +1,10 @@
 """Remove a queue or a whole group, with all that sacctl keeps for it."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, Conflict, Forbidden, Unknown, WrongKind, known
-from sacctl.base.text import Say, counted
+from sacctl.base.text import Dialogue, Say, counted
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.markers import markers_of, remove_marker
 from sacctl.broker.migrations import read_records
@@ -35,9 +34,7 @@ class _Plan:
     warnings: list[str]
 
 
-async def delete(
-    broker: Broker, name: str, force: bool, agree: Callable[[], Awaitable[None]], say: Say
-) -> None:
+async def delete(broker: Broker, name: str, force: bool, user: Dialogue) -> None:
     """Check for messages after the user has agreed, since the answer may take long."""
     async with (
         surveying(broker, name, for_drain=True) as survey,
@@ -45,15 +42,15 @@ async def delete(
     ):
         plan = await _make_plan(gateway, survey, name, force)
         for line in *plan.warnings, *_describe(plan):
-            say(line)
-        await agree()
+            user.say(line)
+        await user.ask_to_go_on()
         staying = await _prove_empty(survey, plan, force)
         plan = await _make_plan(gateway, survey, name, force, proved=plan)
         for parked, reason in staying.items():
             _require_not_stranded(plan, parked, force)
-            say(f"'{parked}' stays: {reason}")
+            user.say(f"'{parked}' stays: {reason}")
         empty_parked = [queue for queue in plan.parked_queues if queue not in staying]
-        await _remove(gateway, plan, empty_parked, force, say)
+        await _remove(gateway, plan, empty_parked, force, user.say)
 
 
 async def _make_plan(

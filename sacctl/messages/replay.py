@@ -1,12 +1,12 @@
 """Send parked messages and dead letters back to the tail of the queue that they came from."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Missing, Unknown
-from sacctl.base.text import Say, counted, shell_line, shorten
+from sacctl.base.text import Dialogue, Say, counted, shell_line, shorten
 from sacctl.broker import properties
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.locate import find_target
@@ -144,17 +144,16 @@ async def confirm_plan(
     broker: Broker,
     plan: ReplayPlan,
     describe_origins: Callable[[ReplayPlan], Iterable[str]],
-    confirm: Callable[[str], Awaitable[None]],
-    say: Say,
+    user: Dialogue,
 ) -> None:
     """Ask the user, and then repeat the plan's checks, since the answer may have taken long."""
     # Under a delivery limit, reading the dead letters first would use up one of their returns.
     if plan.request.source and not plan.backlogs[0][0].counts_returns:
         await replay(broker, plan, TransferCounts(), only_look=True)
         for line in describe_origins(plan):
-            say(line)
-    await confirm("Go on?")
-    plan.observations = (await make_plan(broker, plan.request, say)).observations
+            user.say(line)
+    await user.ask_to_go_on()
+    plan.observations = (await make_plan(broker, plan.request, user.say)).observations
 
 
 async def replay(

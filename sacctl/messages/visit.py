@@ -5,12 +5,12 @@ unacked messages are put back in their order.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Unknown, WrongKind
-from sacctl.base.text import Say
+from sacctl.base.text import Dialogue
 from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
 from sacctl.broker.locks import counts_after_kill, only_one
@@ -46,20 +46,13 @@ _NOBODY_MOVES = "no consumer can be asked to step aside"
 
 
 @dataclass(frozen=True)
-class VisitRequest:
-    """What the user asks of `peek` or `park`, and how to talk to them."""
+class VisitRequest(Dialogue):
+    """What the user asks of `peek` or `park`."""
 
     broker: Broker
     name: str
     prefetch: int | None
     force: bool
-    say: Say
-    confirm: Callable[[str], Awaitable[None]] | None
-    """Asks a question, and raises unless the user agrees. None with --yes."""
-
-    async def ask_to_go_on(self) -> None:
-        if self.confirm:
-            await self.confirm("Go on?")
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """A migration's request and plan, and the state that it keeps in the broker."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from sacctl.base.text import Say
+from sacctl.base.text import Dialogue
 from sacctl.broker import migrations
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.locks import lock_for_migration
@@ -21,23 +21,19 @@ from sacctl.rabbit.routing import End
 
 
 @dataclass(frozen=True)
-class MigrationRequest:
-    """What the user asks of `migrate`, and how to talk to them."""
+class MigrationRequest(Dialogue):
+    """What the user asks of `migrate`."""
 
     broker: Broker
     old: str
     new: Declaration
     force: bool
     dry_run: bool
-    say: Say
     show_plan: Callable[["MigrationPlan"], None]
-    confirm: Callable[[str], Awaitable[None]] | None
-    """Asks a question, and raises unless the user agrees. None with --yes."""
 
     async def confirm_and_lock(self, gateway: Gateway) -> None:
         """Plan again after this, as another run may have come between the plan and the lock."""
-        if self.confirm:
-            await self.confirm("Go on?")
+        await self.ask_to_go_on()
         await lock_for_migration(gateway, [self.old, self.new.name])
 
 
