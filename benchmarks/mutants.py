@@ -78,7 +78,7 @@ MUTANTS = [
     ),
     Mutant(
         "predecessor", "worker/logic/succession.py",
-        "self._holders[word.queue] = word", "pass",
+        "self._at_work[word.queue] = word", "pass",
         "--fault disconnect --latency 250ms --rounds 1", "overlaps",
     ),
     Mutant(
@@ -140,7 +140,7 @@ MUTANTS = [
     ),
     Mutant(
         "returned-messages", "worker/logic/subscription.py",
-        "if more_may_wait and self._may_hold_part_of_returns:", "if False:",
+        "if more_may_wait and self._may_have_only_some_returns:", "if False:",
         "--type quorum --fail-for 100ms --prefetch 5 --fault handover --rounds 3", "reordered",
         # One worker stands for another library's consumer, whose larger prefetch nobody follows.
         in_both=(
@@ -157,7 +157,7 @@ MUTANTS = [
         "may_open and (queue.is_read or queue.is_surely_empty)", "may_open",
         "--hold --fault kill --rounds 1", "reordered",
         # A few held messages are read before the wait for the predecessor is over. Many are not.
-        in_both=(("worker/logic/hold/queue.py", "= now, now + PATIENCE", "= now + 2, now + 3"),),
+        in_both=(("worker/logic/hold/queue.py", "= now, now + BLOCKED_WRITE_WAIT", "= now + 2, now + 3"),),
     ),
     Mutant(
         "copy-before-ack", "worker/logic/hold/keys.py",

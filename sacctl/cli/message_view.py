@@ -94,7 +94,7 @@ def _pretty(text: str) -> str:
 
 def next_steps(visit: Visit, messages: list[Delivery]) -> Iterator[str]:
     queue = visit.observation.evidence.queue
-    if queue.holds_parked and queue.is_sac:
+    if queue.is_for_parked and queue.is_sac:
         yield "To send the parked messages back:"
         yield f"  {command('replay', queue, name=queue.name.removesuffix(PARKED_SUFFIX))}"
         return

@@ -15,7 +15,7 @@ from sacctl.base.text import json_line
 from sacctl.broker.tls import tls_context
 from sacctl.drill.conduct import Sighting, TheirDeclaration
 from sacctl.drill.plan import PlannedFault, Setup
-from sacctl.drill.sandbox.relay import Relay, Tap
+from sacctl.drill.sandbox.relay import Filter, Relay
 from sacctl.host.loop import within
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import Broker, Node
@@ -194,8 +194,8 @@ class Member(ABC):
         tls = tls_context(broker) if broker.nodes[0].tls else None
         # A relay terminates TLS, so it cannot pass on a login by certificate.
         for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
-            taps = partial(self._taps, number)
-            self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, taps))
+            filters = partial(self._filters, number)
+            self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, filters))
             await self.relays[-1].open()
 
     def close_ports(self) -> None:
@@ -274,7 +274,7 @@ class Member(ABC):
             **fields,
         )
 
-    def _taps(self, number: int) -> tuple[Tap, Tap]:
+    def _filters(self, number: int) -> tuple[Filter, Filter]:
         return bytes, partial(self._note_traffic, number)
 
     def _note_traffic(self, number: int, data: bytes) -> bytes:

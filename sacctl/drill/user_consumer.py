@@ -22,7 +22,7 @@ from sacctl.drill.conduct import (
 from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
 from sacctl.drill.overhearing import Overhearing
 from sacctl.drill.plan import PlannedFault
-from sacctl.drill.sandbox.relay import Relay, Tap
+from sacctl.drill.sandbox.relay import Filter, Relay
 from sacctl.status.logic.observation import Observation
 
 _subscription_numbers = count(1)
@@ -75,7 +75,7 @@ class UserConsumer(Member):
     async def open_ports(self) -> None:
         await super().open_ports()
         for relay in self.relays:
-            self._wiretaps.append(Relay("127.0.0.1", relay.port, taps=self._overhear))
+            self._wiretaps.append(Relay("127.0.0.1", relay.port, filters=self._overhear))
             await self._wiretaps[-1].open()
 
     def close_ports(self) -> None:
@@ -148,7 +148,7 @@ class UserConsumer(Member):
     def _ports(self) -> list[int]:
         return [wiretap.port for wiretap in self._wiretaps]
 
-    def _overhear(self) -> tuple[Tap, Tap]:
+    def _overhear(self) -> tuple[Filter, Filter]:
         overhearing = Overhearing(self._queue, _Witness(self, self.process, self._testbed))
         return overhearing.from_client, overhearing.from_broker
 

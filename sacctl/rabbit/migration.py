@@ -74,7 +74,7 @@ class Predecessor:
 
     retirement: Retirement
     routes: list[Route]
-    holds: int | None
+    remaining: int | None
     received: int | None
     """How many messages OLD has received since then."""
     parked: int | None

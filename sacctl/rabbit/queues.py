@@ -74,7 +74,7 @@ class Queue:
         return group if marked and dot and index.isascii() and index.isdigit() else None
 
     @property
-    def holds_parked(self) -> bool:
+    def is_for_parked(self) -> bool:
         return self.name.endswith(PARKED_SUFFIX)
 
     @property

@@ -281,7 +281,7 @@ class ApiSource:
         except BrokerError:
             return None
         ours = (each for each in listed if each and each.queue.vhost == vhost)
-        return {s.queue.name: s for s in ours if s.queue.holds_parked or s.queue.holds_for}
+        return {s.queue.name: s for s in ours if s.queue.is_for_parked or s.queue.holds_for}
 
     async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
         """Note the names of the consumers' connections, and fill in fresher counts."""

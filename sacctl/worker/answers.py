@@ -111,7 +111,7 @@ class Answers:
             holds=options.hold,
             kept_out=worker.kept_out,
             priorities=worker.tally.priorities(clock()),
-            split_keys=worker.split_keys(clock()),
+            split_keys=worker.context.spread.split_keys(clock()),
             logs_parked=self._dispatcher.logs_parked,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -316,7 +316,7 @@ class Dispatcher:
     # Held keys
 
     def _queue_of(self, tag: str) -> Queue:
-        return self._worker.subscription(tag).behaviour.queue
+        return self._worker.by_tag[tag].behaviour.queue
 
     def _look_for_held_keys(self, action: actions.LookForHeldKeys) -> None:
         queue, asker = self._queue_of(action.tag), self.control.asker

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from sacctl.base.errors import Unreachable
-from sacctl.drill.sandbox.relay import Relay, Tap
+from sacctl.drill.sandbox.relay import Filter, Relay
 from sacctl.host.processes import Child, Processes, ProcessGroup
 from sacctl.rabbit.endpoints import API_PORT_OFFSET
 
@@ -39,7 +39,8 @@ class Network:
         self._epmd_port = epmd_port
         self._links = {pair: Relay("127.0.0.1", pair[1]) for pair in permutations(nodes, 2)}
         self._mappers = {
-            node: Relay("127.0.0.1", epmd_port, taps=partial(self._taps, node)) for node in nodes
+            node: Relay("127.0.0.1", epmd_port, filters=partial(self._filters, node))
+            for node in nodes
         }
         self._cut_off: set[int] = set()
 
@@ -65,7 +66,7 @@ class Network:
             else:
                 link.cut()
 
-    def _taps(self, node: int) -> tuple[Tap, Tap]:
+    def _filters(self, node: int) -> tuple[Filter, Filter]:
         return bytes, partial(self._redirect, node)
 
     def _redirect(self, asking: int, reply: bytes) -> bytes:

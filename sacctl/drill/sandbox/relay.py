@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-Tap = Callable[[bytes], bytes]
+Filter = Callable[[bytes], bytes]
 """Sees what one side sends, and returns what the other gets."""
 
 _CHUNKS_IN_FLIGHT = 256
@@ -21,14 +21,14 @@ class Relay:
         port: int,
         tls: ssl.SSLContext | None = None,
         server_name: str | None = None,
-        taps: Callable[[], tuple[Tap, Tap]] = lambda: (bytes, bytes),
+        filters: Callable[[], tuple[Filter, Filter]] = lambda: (bytes, bytes),
     ) -> None:
-        """`taps` is called for each connection, and returns the client's and the server's tap."""
+        """`filters` is called for each connection, and returns the client's and the server's tap."""
         self.latency = 0.0
         """The added delay in seconds, in each direction."""
         self._upstream = host, port
         self._tls, self._server_name = tls, server_name if tls else None
-        self._taps = taps
+        self._filters = filters
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._writers: set[asyncio.StreamWriter] = set()
@@ -51,7 +51,7 @@ class Relay:
             writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        ends, (from_client, from_server) = [writer], self._taps()
+        ends, (from_client, from_server) = [writer], self._filters()
         with suppress(OSError, asyncio.CancelledError):
             await self._flowing.wait()
             far_reader, far = await asyncio.open_connection(
@@ -67,7 +67,7 @@ class Relay:
             end.close()
 
     async def _pump(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tap: Tap
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tap: Filter
     ) -> None:
         in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_CHUNKS_IN_FLIGHT)
 

@@ -108,7 +108,7 @@ class Evidence:
             and not self.live.ready
         )
         return not (
-            self.is_known_closed or is_retired or self.queue.holds_parked or self.queue.holds_for
+            self.is_known_closed or is_retired or self.queue.is_for_parked or self.queue.holds_for
         )
 
     @property

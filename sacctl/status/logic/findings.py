@@ -129,15 +129,15 @@ def _old_queue(predecessor: Predecessor, queue: Queue) -> Finding:
         message = f"{subject} is bound again, to {routes[0]}, so messages go to both queues"
         fix = advice(f"stop its application from binding '{old}', and then remove that binding")
         return Finding("old-queue", "critical", message, fix)
-    if predecessor.holds or predecessor.received:
-        count = counted(max(predecessor.holds or 0, predecessor.received or 0), "message")
+    if predecessor.remaining or predecessor.received:
+        count = counted(max(predecessor.remaining or 0, predecessor.received or 0), "message")
         message = f"{subject} has received {count} since the switch to '{new}'"
         fix = f"have whatever names '{old}' send to '{new}'"
-        if predecessor.holds:
+        if predecessor.remaining:
             replay = command("replay", queue, f"--from={predecessor.queues[0]}", name=new)
             fix += f"; unless it was bound again, which made them copies, then run: {replay}"
         return Finding("old-queue", "warning", message, advice(fix))
-    if predecessor.holds is None:
+    if predecessor.remaining is None:
         message = f"{subject} is still there, and the API does not show whether it receives"
     else:
         message = f"{subject} is still there, and empty. Its statistics, which a restart clears,"

@@ -25,35 +25,40 @@ class TurnId:
     turn: str
 
 
-class Inspect(Struct):
+class Action(Struct):
+    pass
+
+
+class ForSubscription(Action):
+    tag: str
+
+
+class Inspect(ForSubscription):
     """Ends in `Inspected`. It replaces an earlier inspection that has not ended."""
 
-    tag: str
     behaviour: Behaviour
     after: float = 0.0
 
 
-class Subscribe(Struct):
+class Subscribe(ForSubscription):
     """Ends in `Subscribing` and then `Subscribed`, or in `Lost`."""
 
-    tag: str
     behaviour: Behaviour
     prefetch: int
     lifts_timeout: bool
 
 
-class Prove(Struct):
+class Prove(ForSubscription):
     """Check that our node can still reach the queue. Ends in `Proved` if it can."""
 
-    tag: str
     urgent: bool = False
 
 
-class Ping(Struct):
+class Ping(Action):
     """Ends in `Pinged`, which shows that the connection is alive but proves nothing of a queue."""
 
 
-class Attempt(Struct):
+class Attempt(Action):
     """Ends in `AttemptEnded` or `OutputFailed`."""
 
     origin: TurnId
@@ -62,18 +67,16 @@ class Attempt(Struct):
     number: int
 
 
-class Interrupt(Struct):
+class Interrupt(ForSubscription):
     """Ends in `AttemptEnded`, which is a failure unless the attempt had ended already."""
 
-    tag: str
     job: int
     reason: str
 
 
-class ParkMessage(Struct):
+class ParkMessage(ForSubscription):
     """Ends in `Parked` or `ParkingFailed`."""
 
-    tag: str
     job: int
     queue: Queue
     delivery: Delivery
@@ -81,20 +84,18 @@ class ParkMessage(Struct):
     attempts: int
 
 
-class WriteRecord(Struct):
+class WriteRecord(ForSubscription):
     """Put the job's last attempt into the log. Ends in `Recorded` or `OutputFailed`."""
 
-    tag: str
     job: int
     count: int
     """How many of the job's messages are finished."""
     parked_for: str | None
 
 
-class Ack(Struct):
+class Ack(ForSubscription):
     """Ack `count` messages: `delivery_tag`, perhaps with all before it, and the `others`."""
 
-    tag: str
     delivery_tag: int
     count: int
     and_earlier: bool
@@ -102,38 +103,33 @@ class Ack(Struct):
     others: Sequence[int] = ()
 
 
-class PauseTimeout(Struct):
+class PauseTimeout(ForSubscription):
     """Hide the unacked messages from the broker's consumer timeout, or stop doing so."""
 
-    tag: str
     is_paused: bool
 
 
-class Wake(Struct):
+class Wake(ForSubscription):
     """Ends in `Woken`."""
 
-    tag: str
     after: float
 
 
-class StopDestination(Struct):
+class StopDestination(ForSubscription):
     """Ends in `DestinationStopped`. Unless `at_once`, an idle handler gets time to exit."""
 
-    tag: str
     at_once: bool
 
 
-class Settle(Struct):
+class Settle(ForSubscription):
     """Ends in `Settled` or `Lost`. With `by_commit`, a majority must have applied our acks."""
 
-    tag: str
     by_commit: bool
 
 
-class Leave(Struct):
+class Leave(ForSubscription):
     """Close the channel without a cancel, so that unacked messages keep order. Ends in `Left`."""
 
-    tag: str
     last_ack: int | None = None
     """If set, cancel first and then ack this tag, so that no message has to be returned."""
     circuit: Circuit | None = None
@@ -142,20 +138,17 @@ class Leave(Struct):
     """Whether to let standbys leave first, as each could otherwise cost the messages a return."""
 
 
-class Count(Struct):
+class Count(ForSubscription):
     """Ends in `Counted`, which says whether the queue has more than it has delivered."""
 
-    tag: str
 
-
-class GoRound(Struct):
+class GoRound(ForSubscription):
     """Cycle through the returned messages to check that we have them all. Ends in `WentRound`."""
 
-    tag: str
     circuit: Circuit
 
 
-class MarkLimit(Struct):
+class MarkLimit(Action):
     """Tell later workers that this queue is close to its delivery limit. None removes the mark.
 
     Ends in `LimitMarked`, whether or not that worked.
@@ -165,72 +158,60 @@ class MarkLimit(Struct):
     mark: LimitMark | None
 
 
-class LookForHeldKeys(Struct):
+class LookForHeldKeys(ForSubscription):
     """Ends in `HeldKeysSeen`, which repeats `asked`."""
 
-    tag: str
     asked: float
     after: float = 0.0
 
 
-class InspectHeld(Struct):
+class InspectHeld(ForSubscription):
     """Ends in `HeldInspected`."""
 
-    tag: str
 
-
-class RejoinHeld(Struct):
+class RejoinHeld(ForSubscription):
     """Declare `QUEUE.held` again, and subscribe to it. Ends in `HeldRejoined` or `Lost`."""
 
-    tag: str
 
-
-class ReadHeldMark(Struct):
+class ReadHeldMark(ForSubscription):
     """Ends in `HeldMark`. Reads and sets of the mark are answered in the order of the requests."""
 
-    tag: str
 
-
-class SetHeldMark(Struct):
+class SetHeldMark(ForSubscription):
     """Ends in `HeldMark`."""
 
-    tag: str
     is_marked: bool
 
 
-class WriteHeld(Struct):
+class WriteHeld(ForSubscription):
     """Ends in `HeldWritten`, once `QUEUE.held` has confirmed all the contents."""
 
-    tag: str
     contents: Sequence[Copy | Commit | Probe]
     is_active: bool
     """Whether we are the active consumer of `QUEUE.held`. If so, and the contents are not delivered
     back to us, `HeldCancelled` follows. If not, the write waits for any alarm to end."""
 
 
-class AckHeld(Struct):
-    tag: str
+class AckHeld(ForSubscription):
     delivery_tags: list[int]
 
 
-class SettleHeld(Struct):
+class SettleHeld(ForSubscription):
     """Ends in `HeldSettled`, once `QUEUE.held` has applied all acks so far."""
 
-    tag: str
 
-
-class SetDeadline(Struct):
+class SetDeadline(Action):
     """When the guardian is to kill all handlers."""
 
     at: float
 
 
-class Send(Struct):
+class Send(Action):
     notice: Notice
     topics: list[str]
 
 
-class Tell(Struct):
+class Tell(Action):
     """A line for the user, or with no text only an event for `--events`."""
 
     text: str
@@ -238,19 +219,11 @@ class Tell(Struct):
     details: dict[str, object] = {}
 
 
-class Disconnect(Struct):
+class Disconnect(Action):
     """Drop the connection, because the lease has lapsed."""
 
     term: float
 
 
-class ShutDown(Struct):
+class ShutDown(Action):
     failure: SacctlError | None
-
-
-Action = (
-    Inspect | Subscribe | Prove | Ping | Attempt | Interrupt | ParkMessage | WriteRecord | Ack
-    | PauseTimeout | Wake | StopDestination | Settle | Leave | MarkLimit | SetDeadline | Send | Tell
-    | Disconnect | ShutDown | ReadHeldMark | SetHeldMark | WriteHeld | AckHeld | SettleHeld
-    | LookForHeldKeys | InspectHeld | RejoinHeld | Count | GoRound
-)  # fmt: skip

@@ -177,7 +177,7 @@ class Subscription:
         if not self.window.unacked:
             return None
         circuit = self._circuit
-        if self.state is not State.CLOSING and self._may_hold_part_of_returns:
+        if self.state is not State.CLOSING and self._may_have_only_some_returns:
             circuit = self._plan_circuit()
         cost = 2 if circuit and circuit.is_counted else 1
         return returns_left(self.window.oldest, self.behaviour, cost)
@@ -436,7 +436,7 @@ class Subscription:
     def settle(self, has_connection: bool) -> None:
         """Before closing, make sure that our acks are applied and that returns will keep order."""
         behaviour = self.behaviour
-        is_needed = self._has_acked or self._may_hold_part_of_returns
+        is_needed = self._has_acked or self._may_have_only_some_returns
         has_channel = has_connection and self.confirmed is not None and self.loss is None
         if not (has_channel and is_needed) or self._last_ack is not None:
             self._close()
@@ -449,7 +449,7 @@ class Subscription:
     def settled(self, more_may_wait: bool) -> None:
         if self.state is not State.SETTLING:
             return
-        if more_may_wait and self._may_hold_part_of_returns:
+        if more_may_wait and self._may_have_only_some_returns:
             self._move(State.REREADING)
             self._inspection_due = inf  # An inspection under way may have begun too long ago.
             self.inspect()
@@ -457,7 +457,7 @@ class Subscription:
             self._close()
 
     @property
-    def _may_hold_part_of_returns(self) -> bool:
+    def _may_have_only_some_returns(self) -> bool:
         is_full = 0 < self.prefetch <= len(self.window.unacked)
         return self.behaviour.may_be_quorum and self._among_returns and is_full
 

@@ -31,7 +31,7 @@ class Succession:
     def __init__(self, context: Context) -> None:
         self.can_speak = False
         self._context = context
-        self._holders: dict[str, Working] = {}
+        self._at_work: dict[str, Working] = {}
         """By queue, the other worker that last said it was working, and has not stopped."""
         self._vanished_at: dict[str, float] = {}
         self._stopped_at: dict[str, float] = {}
@@ -65,7 +65,7 @@ class Succession:
         if queue in self._gone_round:
             self._gone_round.remove(queue)
             return True
-        return queue in self._holders or last > self._context.now - TRUST_STOPPED
+        return queue in self._at_work or last > self._context.now - TRUST_STOPPED
 
     def note_gone_round(self, queue: str) -> None:
         """We have put the returned messages back in order, and will rejoin to take them all."""
@@ -77,16 +77,16 @@ class Succession:
         may_ask = self.can_speak and self._context.options.has_handler
         if worker and worker.id != me.id and may_ask and queue not in self._up_to_date:
             self._forget(queue)
-            self._holders[queue] = Working(queue, tag, worker.id, term, 0.0)
+            self._at_work[queue] = Working(queue, tag, worker.id, term, 0.0)
 
     def hear(self, word: RoleNotice, ours: Subscription | None, proofs: Proofs | None) -> bool:
         """`ours` is our subscription to the word's queue. True if `ours` has been replaced."""
         turn, me = ours.turn if ours else None, self._context.identity
         match word:
             case Working() if word.worker != me.id:
-                is_new = word.tag != getattr(self._holders.get(word.queue), "tag", None)
+                is_new = word.tag != getattr(self._at_work.get(word.queue), "tag", None)
                 self._forget(word.queue)
-                self._holders[word.queue] = word
+                self._at_work[word.queue] = word
                 self._up_to_date.add(word.queue)
                 # We have not started yet, so wait for that worker first.
                 _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
@@ -103,25 +103,25 @@ class Succession:
                 if ours and turn and turn.stage is Stage.WORKING:
                     self.announce(ours, proofs)  # Or the others would think that nobody works.
             case Vanished(question):
-                if (holder := self._holders.get(question.queue)) and holder.tag == question.tag:
+                if (holder := self._at_work.get(question.queue)) and holder.tag == question.tag:
                     self._vanished_at.setdefault(question.queue, self._context.now)
                 _reconsider(turn, Stage.WAITING)
             case Takeover() if ours and ours.tag == word.tag and not ours.has_stopped:
                 return True
             case Takeover():
                 topics = ours.topics if ours else sorted({word.queue, self._context.options.queue})
-                other = None if word.queue in self._vanished_at else self._holders.get(word.queue)
+                other = None if word.queue in self._vanished_at else self._at_work.get(word.queue)
                 self._context.do(Send(Stopped(word.queue, word.tag, other), topics))
             case Promoted() if turn and turn.origin.tag != word.successor:
                 return turn.claimed is not None
         return False
 
     def _note_stopped(self, notice: Stopped) -> None:
-        holder, other = self._holders.get(notice.queue), notice.other
+        holder, other = self._at_work.get(notice.queue), notice.other
         if (holder or notice).tag == notice.tag:
             self._forget(notice.queue)
             if holder and other and other.worker != self._context.identity.id:
-                self._holders[notice.queue] = other
+                self._at_work[notice.queue] = other
             else:
                 self._stopped_at[notice.queue] = self._context.now
 
@@ -153,7 +153,7 @@ class Succession:
             # Our successor has to know of us before we start. The echo shows that it can.
             turn.claim(patience if self._say_working(subscription, turn, proofs) else None)
             return
-        holder = self._holders.get(queue)
+        holder = self._at_work.get(queue)
         if silent_peers_wait > 0:
             self._context.do(Send(Promoted(queue, subscription.tag), subscription.topics))
         elif holder and queue not in self._vanished_at:
@@ -165,13 +165,13 @@ class Succession:
         turn.pause(min(wait, LAST_QUESTION, max(FIRST_QUESTION, min(now - turn.began, wait) / 2)))
 
     def _forget(self, queue: str) -> None:
-        for table in self._holders, self._vanished_at, self._stopped_at:
+        for table in self._at_work, self._vanished_at, self._stopped_at:
             table.pop(queue, None)
 
     def _free_at(self, queue: str, promoted: float) -> float:
         """When we may assume that the predecessor has stopped, if we hear nothing more."""
         delay = self._context.options.takeover_delay
-        if holder := self._holders.get(queue):
+        if holder := self._at_work.get(queue):
             if queue not in self._vanished_at:
                 return promoted + holder.term
             return max(promoted, self._vanished_at[queue]) + delay + holder.round_trip

@@ -7,7 +7,6 @@ from sacctl.worker.logic.actions import Action
 from sacctl.worker.logic.context import LASTING_TROUBLE
 from sacctl.worker.logic.events import Event
 from sacctl.worker.logic.state import WorkerState
-from sacctl.worker.logic.subscription import Subscription
 from sacctl.worker.logic.tally import Vitals
 
 MOST_KEYS_TOLD = 500
@@ -32,12 +31,6 @@ class Worker(WorkerState):
     def trouble(self) -> str | None:
         """Why the worker's own destination cannot take messages."""
         return self.context.outage.trouble or self.unanswered
-
-    def subscription(self, tag: str) -> Subscription:
-        return self.by_tag[tag]
-
-    def split_keys(self, now: float) -> dict[str, str]:
-        return self.context.spread.split_keys(now)
 
     def lasting_trouble(self, now: float) -> str | None:
         return self.trouble if now - self.context.outage.trouble_since >= LASTING_TROUBLE else None

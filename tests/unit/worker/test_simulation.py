@@ -441,4 +441,4 @@ def test_a_key_that_is_on_two_partitions_never_runs_twice_at_once(parallel):
     for key in "abc":
         attempts = [each for each in world.attempts if each.sequence[2] == key]
         assert all(one.finished <= other.started for one, other in pairwise(attempts))
-    assert world.most_at_once > 1 and worker.worker.split_keys(world.now)
+    assert world.most_at_once > 1 and worker.worker.context.spread.split_keys(world.now)

@@ -24,7 +24,7 @@ from sacctl.worker.logic.hold.watch import LONG_POLL, Mark, Settings
 
 FIRST_ID = 2**62
 """Held messages are numbered from here, so that none has the delivery tag of a live one."""
-PATIENCE = 1.0
+BLOCKED_WRITE_WAIT = 1.0
 """How long to wait for a write that an alarm may block, where the worker can go on without it."""
 PATIENCE_FOR_ROLE = 15.0
 """The extra wait if a probe went to another consumer, which is likely to be on its way out."""
@@ -157,7 +157,7 @@ class HeldQueue:
         if self.is_read or self._read_from is None:
             self.is_read = self._has_end = False
             self._read_from, self._probes, self._committed = self._serial + 1, 0, None
-        self._probe_at, self._trust_at = now, now + PATIENCE
+        self._probe_at, self._trust_at = now, now + BLOCKED_WRITE_WAIT
         self._mark.read(forget=True)
 
     def store(self, originals: list[Delivery]) -> None:
@@ -261,7 +261,7 @@ class HeldQueue:
                 if self._read_from is None:
                     self.read()
                 elif self._probes:  # Put off the next probe, as ours may be behind these.
-                    self._probe_at = now + PATIENCE * self._has_role
+                    self._probe_at = now + BLOCKED_WRITE_WAIT * self._has_role
                 self._has_role = True
                 for arrival in arrivals:
                     self._take(arrival, news)
@@ -279,7 +279,9 @@ class HeldQueue:
             case events.HeldSettled():
                 self._settles -= 1
                 # A classic queue writes acks to disk lazily. A confirmed publish forces that.
-                self._sync = None if self._is_quorum else (self._serial + 1, now + PATIENCE)
+                self._sync = (
+                    None if self._is_quorum else (self._serial + 1, now + BLOCKED_WRITE_WAIT)
+                )
             case events.HeldCancelled() if self.is_read or self.is_gone:
                 self._begin_again(news)
             case events.HeldCancelled():

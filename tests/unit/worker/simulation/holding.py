@@ -150,12 +150,12 @@ class Holding:
         queue, consumer = self._consumers.get(getattr(action, "tag", None), (None, None))
         match action:
             case actions.LookForHeldKeys(tag, _, after):
-                name = process.worker.subscription(tag).queue
+                name = process.worker.by_tag[tag].queue
                 process.local(after, process.ask, lambda: self._look(name, action))
             case actions.InspectHeld(tag):
                 process.local(0.01, process.ask, lambda: queue.inspection(tag))
             case actions.RejoinHeld(tag):
-                main = self._world.queues[process.worker.subscription(tag).queue]
+                main = self._world.queues[process.worker.by_tag[tag].queue]
                 self._dropped.add(consumer)
                 self.leave(tag)
                 self.subscribe(process.connection, tag, main, consumer.on_lost)
