@@ -39,8 +39,7 @@ class Copier(SideConnection):
             await self._outboxes.pop(goal.name).close()
         if goal.name not in self._outboxes:
             outbox = Outbox(goal, "", COPY_TIMEOUT, self._on_alarm)
-            await outbox.open(link)
-            self._outboxes[goal.name] = outbox
+            self._outboxes[goal.name] = await outbox.open(link)
         return self._outboxes[goal.name]
 
     def room(self, queue: str) -> Room:

@@ -66,10 +66,10 @@ async def find_target(gateway: Gateway, name: str) -> Target:
 
 async def check_bindings(gateway: Gateway, group: Target) -> Unknown | None:
     """The exchange hashes over whatever is bound to it. Only the API can say what that is."""
-    bound = await gateway.ask(lambda api: api.bindings_from(gateway.vhost, group.name))
+    bound = await gateway.ask(lambda api: api.bound_to(gateway.vhost, group.name))
     if isinstance(bound, Unknown):
         return bound
-    if sorted(name for name, _ in bound) != sorted(group.queues):
+    if sorted(bound) != sorted(group.queues):
         cause = f"'{group.name}' is not bound to exactly its partitions, so keys would move"
         raise WrongKind(cause, _RESTORING)
     return None

@@ -204,9 +204,8 @@ class Management:
         listed = await self._list("exchanges", vhost, source, "bindings", "source")
         return list(map(_parse_binding, listed))
 
-    async def bindings_from(self, vhost: str, exchange: str) -> list[tuple[str, str]]:
-        """Each binding's destination and key."""
-        return [(end.name, route.key) for route, end in await self.bindings(vhost, exchange)]
+    async def bound_to(self, vhost: str, exchange: str) -> list[str]:
+        return [end.name for _, end in await self.bindings(vhost, exchange)]
 
     async def topology(self, vhost: str) -> Topology:
         exchanges, listed = await together(self.exchanges(vhost), self._list("bindings", vhost))
@@ -258,7 +257,7 @@ class Management:
 
     async def partitions(self, vhost: str, group: str) -> int:
         """A group's declared size, read from any partition that still exists. 0 if no group."""
-        bound = [name for name, _ in await self.bindings_from(vhost, group)]
+        bound = await self.bound_to(vhost, group)
         ours = [name for name in bound if re.fullmatch(rf"{re.escape(group)}\.[0-9]+", name)]
         for name in dict.fromkeys([*ours[:3], f"{group}.0"]):
             if (found := await self.queue(vhost, name)) and found.queue.group == group:
@@ -285,9 +284,9 @@ class Management:
     async def askable_workers(self, vhost: str) -> dict[str, list[protocol.Addressee]]:
         """The workers that are bound to the control exchange, by their queue or group."""
         workers: dict[str, list[protocol.Addressee]] = {}
-        for queue, topic in await self.bindings_from(vhost, protocol.EXCHANGE):
-            if worker := protocol.addressee_of(queue):
-                workers.setdefault(topic, []).append(worker)
+        for route, end in await self.bindings(vhost, protocol.EXCHANGE):
+            if worker := protocol.addressee_of(end.name):
+                workers.setdefault(route.key, []).append(worker)
         return workers
 
     async def alarms(self) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import Self
 
 from sacctl.base.errors import Missing, Refused, SacctlError, Silent
 from sacctl.base.text import Say
@@ -87,10 +88,11 @@ class Outbox:
         self._watchdog: asyncio.TimerHandle | None = None
         self._waiting_since = 0.0
 
-    async def open(self, link: Link) -> None:
+    async def open(self, link: Link) -> Self:
         self._channel = await link.channel()
         self._channel.on_lost = self._fail
         await self._channel.confirm(self._on_answer, self._on_return)
+        return self
 
     def send(self, messages: Iterable[Outgoing]) -> None:
         if self.failure:

@@ -1,6 +1,5 @@
 """For `--hold`: makes keys fail, be throttled or be slow, and purges and restores `QUEUE.held`."""
 
-import asyncio
 import random
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
@@ -9,10 +8,10 @@ from dataclasses import dataclass, field
 
 from sacctl.base.errors import CannotTell
 from sacctl.broker import held_format
+from sacctl.broker.copier import Copier
 from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
-from sacctl.broker.outbox import COPY_TIMEOUT, Outbox
-from sacctl.broker.taking import confirm_acks
+from sacctl.broker.taking import Arrivals, confirm_acks
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 from sacctl.rabbit.messages import Delivery
@@ -125,9 +124,8 @@ class Purge:
 
     async def undo(self) -> None:
         name = self._held_queue.name
-        async with reaching(self._broker, "sacctl drill") as gateway:
-            outbox = Outbox(target_of(name, None), "", COPY_TIMEOUT)
-            await outbox.open(gateway.link)
+        async with Copier(self._broker, "sacctl drill") as copier:
+            outbox = await copier.outbox(target_of(name, None))
             for each in self._taken:
                 outbox.send_copy("", name, each.wire_properties, each.body)
             await outbox.wait_for_room(0)
@@ -136,15 +134,11 @@ class Purge:
 
     @asynccontextmanager
     async def _reading(self) -> AsyncIterator[tuple[Channel, list[Delivery]]]:
-        name, records = self._held_queue.name, list[Delivery]()
+        name = self._held_queue.name
         async with reaching(self._broker, "sacctl drill") as gateway, gateway.channel() as channel:
             counts = await gateway.sure_counts(name, lambda now: not now.consumers, _READ_PATIENCE)
-            await channel.consume(name, records.extend, LARGEST_PREFETCH)
-            try:
-                async with asyncio.timeout(_READ_PATIENCE):
-                    while len(records) < max(counts.ready, 1):
-                        await asyncio.sleep(0.01)
-            except TimeoutError:
-                cause = f"'{name}' could not be read within {_READ_PATIENCE:g} s"
-                raise CannotTell(cause) from None
-            yield channel, records
+            arrivals = Arrivals(gateway.link)
+            await channel.consume(name, arrivals.add, LARGEST_PREFETCH)
+            if not await arrivals.reaches(max(counts.ready, 1), _READ_PATIENCE):
+                raise CannotTell(f"'{name}' could not be read within {_READ_PATIENCE:g} s")
+            yield channel, arrivals.deliveries

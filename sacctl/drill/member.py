@@ -185,9 +185,7 @@ class Member(ABC):
     async def wait_for_move(self, at_commit: bool, patience: float) -> bool:
         """Wait until it is sent a copy from `QUEUE.held` or, if `at_commit`, the move's commit."""
         self._awaited = (_COMMIT if at_commit else _COPY), (seen := asyncio.Event())
-        await within(patience, seen.wait())
-        self._awaited = None
-        return seen.is_set()
+        return await within(patience, seen.wait())
 
     async def open_ports(self) -> None:
         broker = self._testbed.broker

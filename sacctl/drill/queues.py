@@ -15,6 +15,7 @@ from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.crew import Crew
 from sacctl.drill.member import Testbed
 from sacctl.drill.plan import Setup
+from sacctl.host.loop import within
 from sacctl.lifecycle.declare import Declaration, declare
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.endpoints import Broker
@@ -138,10 +139,7 @@ async def _times_out(gateway: Gateway, queue: str, patience: float) -> bool:
     await channel.declare_queue(queue, {TYPE: "classic", CONSUMER_TIMEOUT: 1}, exclusive=True)
     await channel.consume(queue, lambda _: None)
     channel.send(channel.frames("", queue, properties.encode(), b"", False))
-    try:
-        async with asyncio.timeout(patience + 2 * gateway.link.round_trip):
-            await lost.wait()
-    except TimeoutError:
+    if not await within(patience + 2 * gateway.link.round_trip, lost.wait()):
         return False
     if channel.failure and not isinstance(channel.failure, Conflict):
         raise channel.failure

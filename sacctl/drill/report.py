@@ -92,4 +92,3 @@ class Progress:
     round: int = 0
     rounds: int = 0
     handled: int = 0
-    published: int = 0

@@ -404,5 +404,4 @@ class Rounds:
     def _show(self, stage: str) -> None:
         self._progress.stage = stage
         self._progress.handled = self.crew.handled
-        self._progress.published = self.feeder.confirmed
         self._on_progress(self._progress)

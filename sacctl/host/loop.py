@@ -107,11 +107,13 @@ async def unless(event: asyncio.Event, work: Awaitable[T]) -> T | None:
     return None if task.cancelled() else task.result()
 
 
-async def within(seconds: float, work: Awaitable[object]) -> None:
-    """Wait for `work`, but cancel it and go on after that many seconds."""
+async def within(seconds: float, work: Awaitable[object]) -> bool:
+    """Wait for `work`, but cancel it after that many seconds. True if it has finished."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await work
+        return True
+    return False
 
 
 async def together(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:

@@ -15,7 +15,7 @@ from typing import Any
 from sacctl.base.durations import backoff, format_duration
 from sacctl.base.text import Say
 from sacctl.host import guardian
-from sacctl.host.loop import on_signal
+from sacctl.host.loop import on_signal, within
 
 _CLOSE_ON_EXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -156,10 +156,7 @@ class Processes:
     async def close(self) -> None:
         self.kill(set(self._guarded))
         self.dismiss_guardian()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(5):
-                for child in list(self._children.values()):
-                    await child.wait()
+        await within(5, asyncio.gather(*(child.wait() for child in self._children.values())))
 
     def _release(self, pids: set[int]) -> None:
         self._guarded -= pids

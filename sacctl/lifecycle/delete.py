@@ -67,7 +67,7 @@ async def _make_plan(
     api, vhost, first = await gateway.api(), gateway.vhost, seen[0].evidence.queue
     target = Target(name, tuple(each.status.name for each in seen))
     group = first.group or ""
-    bound = {queue for queue, _ in await api.bindings_from(vhost, group)} if group else set()
+    bound = set(await api.bound_to(vhost, group) if group else ())
     if group != name and bound:
         cause = f"'{name}' is a partition, and deleting it alone would move keys"
         raise WrongKind(cause, f"To delete the whole group, name it: {group}")

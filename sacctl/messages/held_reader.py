@@ -54,8 +54,7 @@ async def reading(broker: Broker, held: Behaviour, key: str) -> AsyncIterator["R
     name = held.queue.name
     # Probes have their own connection, so that an alarm, which blocks it, cannot delay our exit.
     async with reaching(broker, "sacctl probe") as out, reaching(broker, "sacctl look") as gateway:
-        outbox = Outbox(target_of(name, None), "", CONFIRM_PATIENCE)
-        await outbox.open(out.link)
+        outbox = await Outbox(target_of(name, None), "", CONFIRM_PATIENCE).open(out.link)
         reader = Reader(channel := await gateway.link.channel(), outbox, held, key)
         await subscribe_as_visitor(channel, held, reader.take, LARGEST_PREFETCH)
         await channel.counts(name)  # The reply comes once the subscription is committed.

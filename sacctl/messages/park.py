@@ -1,6 +1,5 @@
 """`park`: move a queue's first message to `QUEUE.parked`, and have a worker log that."""
 
-import asyncio
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from sacctl.broker.control_exchange import BETWEEN_CHECKS, Asker
 from sacctl.broker.copier import Copier
 from sacctl.broker.taking import confirm_acks
 from sacctl.host.clock import monotonic, unix_time
+from sacctl.host.loop import within
 from sacctl.messages.visit import Head, Visit, VisitRequest, planned, taking_head
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.messages import Delivery
@@ -46,11 +46,8 @@ class ParkRequest(VisitRequest):
             return
         if doubt:
             self.say(warning(doubt))
-        try:
-            async with asyncio.timeout(_ANSWER_PATIENCE):
-                await self.confirm(f"Move it to '{parked_name(queue)}'?")
-        except TimeoutError:
-            raise AnswerIsNo("there was no answer", NOTHING_PARKED) from None
+        if not await within(_ANSWER_PATIENCE, self.confirm(f"Move it to '{parked_name(queue)}'?")):
+            raise AnswerIsNo("there was no answer", NOTHING_PARKED)
 
 
 async def park_head(request: ParkRequest) -> tuple[Observation, Delivery]:

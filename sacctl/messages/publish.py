@@ -19,7 +19,7 @@ from sacctl.broker.link import Link
 from sacctl.broker.locate import check_bindings, find_target
 from sacctl.broker.outbox import Outbox
 from sacctl.host.clock import monotonic
-from sacctl.host.loop import in_thread, unless
+from sacctl.host.loop import in_thread, unless, within
 from sacctl.host.textfiles import read_lines
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.fields import field_of
@@ -119,9 +119,8 @@ class Publisher:
             reading.cancel()
 
     async def _await_last_confirms(self) -> None:
-        with suppress(SacctlError, TimeoutError):  # The tally shows the rest as in doubt.
-            async with asyncio.timeout(2):
-                await self._outbox.wait_for_room(0)
+        with suppress(SacctlError):  # The tally shows the rest as in doubt.
+            await within(2, self._outbox.wait_for_room(0))
 
     async def _connect(self, first: int) -> None:
         gateway = Gateway(self._broker)
@@ -132,8 +131,7 @@ class Publisher:
             self._target = await find_target(gateway, self._name)
             if self._target.is_group:
                 await check_bindings(gateway, self._target)  # A publisher needs no API.
-            outbox = Outbox(self._target, self._run, self._patience)
-            await outbox.open(link)
+            outbox = await Outbox(self._target, self._run, self._patience).open(link)
         except BaseException:
             await link.close()
             raise

@@ -4,7 +4,6 @@ We subscribe as the last standby, and ask the workers to step aside. Afterwards,
 unacked messages are put back in their order.
 """
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
 from sacctl.broker.locks import counts_after_kill, only_one
 from sacctl.broker.taking import Arrivals, go_round, subscribe_as_visitor
-from sacctl.host.clock import monotonic
+from sacctl.host.clock import monotonic, polling
 from sacctl.messages.safety import (
     knows_returns,
     needs_fresh_size,
@@ -425,13 +424,9 @@ async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
     if not asker or ids <= {owner}:
         return
     # After a forced close the owner has to reconnect. Otherwise, an absent owner has exited.
-    deadline = monotonic() + ROLE_PATIENCE * visit.force
-    while True:
+    async for _ in polling(ROLE_PATIENCE * visit.force, 0.1):
         answers = await asker.ask(topics, Ask(), ids, asker.patience(1))
         if any(each.report.worker.id == owner and each.seat(visit.queue) for each in answers):
             others = [each for each in answers if each.report.worker.id != owner]
             await _to_back(survey, visit, others, ROLE_PATIENCE)
             return
-        if monotonic() >= deadline:
-            return
-        await asyncio.sleep(0.1)

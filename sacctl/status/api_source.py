@@ -25,7 +25,7 @@ from sacctl.rabbit.queues import (
     target_of,
 )
 from sacctl.rabbit.routing import End
-from sacctl.rabbit.statistics import Connection, Series, Statistics
+from sacctl.rabbit.statistics import Connection, Statistics
 from sacctl.status.logic.evidence import BrokerFacts
 from sacctl.status.logic.groups import total
 
@@ -60,7 +60,7 @@ class VhostFacts:
     queues: list[Statistics]
     broker: BrokerFacts
     askable: dict[str, list[Addressee]] | None = None
-    bound: dict[str, list[str]] = field(default_factory=dict)
+    bound: dict[str, list[str] | None] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
     records: Records | Unknown = _UNREAD_RECORDS
     companions: dict[str, Statistics] | None = None
@@ -136,10 +136,10 @@ class ApiSource:
         alarms, policies, askable, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
             optional("policies", api.policies, vhost),
-            self.askable_workers(vhost),
+            self.attempt(api.askable_workers, vhost),
             optional("the metadata store", api.uses_khepri) if at_risk else asyncio.sleep(0),
             self._with_details(vhost, queues),
-            asyncio.gather(*(optional("bindings", api.bindings_from, vhost, g) for g in groups)),
+            asyncio.gather(*(optional("bindings", api.bound_to, vhost, g) for g in groups)),
         )
         companions = await beside
         if policies:
@@ -152,11 +152,7 @@ class ApiSource:
             queues = list(map(governed, queues))
             if companions:
                 companions |= {n: governed(s) for n, s in companions.items() if s.queue.holds_for}
-        bound = {
-            group: [name for name, _ in listed]
-            for group, listed in zip(groups, bindings, strict=True)
-            if listed is not None
-        }
+        bound = dict(zip(groups, bindings, strict=True))
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
         facts = VhostFacts(queues, broker, askable, bound, companions=companions)
         if records := await reading:
@@ -168,24 +164,15 @@ class ApiSource:
         facts.unread = sorted(set(unread))
         return facts
 
-    async def closings(self) -> Series | None:
-        return await self._try(self.management.closings)
-
     async def held_marks(self, vhost: str, queues: Collection[str]) -> dict[str, bool]:
         """Whether each queue has the mark of held keys. Queues in doubt are left out."""
         api, marks = self.management, {queue: Marker.HELD.name_for(queue) for queue in queues}
         if len(marks) > FEW_NAMES:
-            listed = await self._try(api.exchanges, vhost)
+            listed = await self.attempt(api.exchanges, vhost)
             return {} if listed is None else {q: mark in listed for q, mark in marks.items()}
-        asking = (self._try(api.has_exchange, vhost, mark) for mark in marks.values())
+        asking = (self.attempt(api.has_exchange, vhost, mark) for mark in marks.values())
         found = zip(marks, await asyncio.gather(*asking), strict=True)
         return {queue: is_marked for queue, is_marked in found if is_marked is not None}
-
-    async def askable_workers(self, vhost: str) -> dict[str, list[Addressee]] | None:
-        return await self._try(self.management.askable_workers, vhost)
-
-    async def bare_queues(self, vhost: str) -> list[Statistics] | None:
-        return await self._try(self.management.queues, vhost, False)
 
     async def _find_named(self, name: str) -> list[Statistics | Unread] | Missing:
         api, vhost = self.management, self._vhost
@@ -287,10 +274,10 @@ class ApiSource:
         """Note the names of the consumers' connections, and fill in fresher counts."""
         rows = (row for each in queues for row in each.rows or [] if not parse_identity(row.tag))
         if new := {row.connection for row in rows if row.connection} - self.connections.keys():
-            found = await self._try(self.management.connections, vhost, frozenset(new))
+            found = await self.attempt(self.management.connections, vhost, frozenset(new))
             self.connections |= found or {}
         if any(each.queue.is_stream and each.rows for each in queues):
-            positions = await self._try(self.management.stream_positions, vhost) or {}
+            positions = await self.attempt(self.management.stream_positions, vhost) or {}
             queues = [_with_positions(s, positions) if s.queue.is_stream else s for s in queues]
         own = {} if self.is_bulk else await self._own_counts(vhost, queues)
         own |= await self._last_reports(vhost, queues) if self.needs_live_counts else {}
@@ -316,9 +303,9 @@ class ApiSource:
             each.queue.name for each in up if each.queue.type == "classic" or each.rows is None
         }
         if self.overview.version >= (4,) and all(each.rows is not None for each in up):
-            found = await asyncio.gather(*(self._try(api.own_counts, vhost, n) for n in names))
+            found = await asyncio.gather(*(self.attempt(api.own_counts, vhost, n) for n in names))
         elif names and (self.needs_live_counts or any(each.rows is None for each in up)):
-            found = [*(await self._try(api.own_counts_of_all, vhost) or [])]
+            found = [*(await self.attempt(api.own_counts_of_all, vhost) or [])]
         else:
             found = []
         return {each.queue.name: each for each in found if each and each.queue.name in names}
@@ -326,10 +313,10 @@ class ApiSource:
     async def _last_reports(self, vhost: str, queues: list[Statistics]) -> dict[str, Statistics]:
         """Read quorum queues without their trends, as only then do counts come with a revision."""
         quorum = (each for each in queues if each.queue.type == "quorum" and each.rows is not None)
-        asking = (self._try(self.management.queue, vhost, each.queue.name) for each in quorum)
+        asking = (self.attempt(self.management.queue, vhost, each.queue.name) for each in quorum)
         return {each.queue.name: each for each in await asyncio.gather(*asking) if each}
 
-    async def _try(self, function: Callable[..., Awaitable[T]], *args: Any) -> T | None:
+    async def attempt(self, function: Callable[..., Awaitable[T]], *args: Any) -> T | None:
         try:
             return await self._ask(function, *args)
         except BrokerError:

@@ -54,7 +54,7 @@ class Gathering:
         with_history = (each for each in evidence if each.statistics.trends.lengths.samples)
         if not any(needs_closings(each, line_of(each)) for each in with_history):
             return evidence
-        closings = await self._api.closings()
+        closings = await self._api.attempt(self._api.management.closings)
         return [replace(each, closings=closings) for each in evidence]
 
     async def _read(self, found: list[Statistics | Unread]) -> None:
@@ -130,12 +130,10 @@ class Gathering:
             return None
         heard = {answer.report.worker.id: answer for answer in answers}
         # A worker that has left since it was listed does not count as silent.
-        is_anyone_silent = expected is not None and not expected <= heard.keys()
-        if (
-            askable
-            and is_anyone_silent
-            and (now := await self._api.askable_workers(self._vhost)) is not None
-        ):
+        if not (askable and expected) or expected <= heard.keys():
+            return heard
+        now = await self._api.attempt(self._api.management.askable_workers, self._vhost)
+        if now is not None:
             there = {worker.id for workers in now.values() for worker in workers} | heard.keys()
             facts.askable = {t: [w for w in ws if w.id in there] for t, ws in askable.items()}
         return heard
@@ -159,7 +157,7 @@ class Gathering:
     async def _left_behind(self, topics: dict[str, str]) -> set[str]:
         """Return the mailboxes that are surely abandoned. `topics` maps each one to its topic."""
         # Counting a queue on a dead node would block for a minute.
-        listed = await self._api.bare_queues(self._vhost)
+        listed = await self._api.attempt(self._api.management.queues, self._vhost, False)
         down = {each.queue.name for each in listed or [] if each.is_down}
         counts = await self._amqp.counts(topics.keys() - down)
         unused = {

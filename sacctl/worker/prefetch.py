@@ -4,14 +4,13 @@ A consumer that has received only some of the returned messages reorders them if
 worker's prefetch covers the returned messages that wait, and all that other consumers could return.
 """
 
-import asyncio
 from collections.abc import Iterable
 
 from sacctl.base.errors import Unknown
 from sacctl.base.text import Say, counted, warning
 from sacctl.broker.control_exchange import Asker
 from sacctl.broker.gateway import Gateway
-from sacctl.host.clock import monotonic
+from sacctl.host.clock import polling
 from sacctl.rabbit.protocol import Ask, Lower, Report, parse_identity
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.returns import LARGEST_PREFETCH, UNLIMITED, covers
@@ -101,17 +100,16 @@ async def _prefetch_of_others(
         answers = await asker.ask(topics, Ask(), None, asker.patience(0.15))
         if found := [a.report.prefetch for a in answers if a.seat(queue.name)]:
             return _largest(found)
-    deadline = monotonic() + ROW_LAG
-    while True:
+    async for _ in polling(ROW_LAG, 0.25):
         listed = await listed_or_none(gateway, (queue.name,))
         rows = listed[0].rows if listed else None
         if rows:
             return max(rows, key=lambda row: row.flagged).prefetch
-        if rows is None or monotonic() >= deadline:
+        if rows is None:
             return None
         if not isinstance(live := await gateway.counts(queue.name), Unknown) and not live.consumers:
             return alone
-        await asyncio.sleep(0.25)
+    return None
 
 
 async def is_alone(gateway: Gateway, queue: Queue, tag: str, asker: Asker | None) -> bool:
