@@ -157,7 +157,9 @@ MUTANTS = [
         "may_open and (queue.is_read or queue.is_surely_empty)", "may_open",
         "--hold --fault kill --rounds 1", "reordered",
         # A few held messages are read before the wait for the predecessor is over. Many are not.
-        in_both=(("worker/logic/hold/queue.py", "= now, now + BLOCKED_WRITE_WAIT", "= now + 2, now + 3"),),
+        in_both=(
+            ("worker/logic/hold/queue.py", "= now, now + BLOCKED_WRITE_WAIT", "= now + 2, now + 3"),
+        ),
     ),
     Mutant(
         "copy-before-ack", "worker/logic/hold/keys.py",

@@ -9,7 +9,7 @@ from sacctl.cli.terminal import run, show
 from sacctl.host.config import read_text
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection
-from sacctl.status.logic.check import definitions_result, plugin_result
+from sacctl.status.logic.check import check_definitions, definitions_result, plugin_result
 from sacctl.status.logic.findings import Limits
 
 
@@ -56,15 +56,13 @@ def check(
 
 
 def _check_file(path: str, selection: Selection, limits: Limits) -> int:
-    from sacctl.status.logic.check import check_definitions, import_faults
-
     text = read_text(Path(path), "definitions file")
     try:
-        checked, faults = check_definitions(text, selection, limits), import_faults(text, limits)
+        checked, faults = check_definitions(text, selection, limits)
     except (ValueError, RecursionError) as error:
         raise BadUsage(f"{path} cannot be read as a definitions export: {error}") from None
-    if unknown := set(selection.names) - {name for each in checked for name in each.queue.topics}:
+    if unknown := set(selection.names) - {name for queue, _ in checked for name in queue.topics}:
         raise BadUsage(f"{path} has no SAC queue '{min(unknown)}'")
-    code, lines = definitions_result([(each.queue, each.findings) for each in checked], faults)
+    code, lines = definitions_result(checked, faults)
     show(*lines)
     return code

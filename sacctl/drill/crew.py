@@ -156,7 +156,7 @@ class Crew:
         await within(3, asyncio.gather(*(each.child.wait() for each in self.members if each.child)))
         for member in self.members:
             member.group.kill()
-            member.close_ports()
+            member.servers.close()
         self.sweep()
         for member in self.members:
             member.log_unfinished()

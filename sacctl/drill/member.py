@@ -5,6 +5,7 @@ import os
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -126,6 +127,8 @@ class Member(ABC):
         """Whether it is expected that the process is not running, as after a kill."""
         self.declares: TheirDeclaration | None = None
         """The queue declaration that the drill has overheard from this member."""
+        self.servers = ExitStack()
+        """Closes all that `open_ports` has opened."""
         self._testbed = testbed
         self._home = (number - 1) % len(testbed.broker.nodes)
         self._stderr = testbed.folder / f"{name}.stderr"
@@ -193,12 +196,9 @@ class Member(ABC):
         # A relay terminates TLS, so it cannot pass on a login by certificate.
         for number, node in enumerate(broker.nodes if broker.nodes[0].login else (), 1):
             filters = partial(self._filters, number)
-            self.relays.append(Relay(node.host, node.port, tls, broker.tls_server_name, filters))
-            await self.relays[-1].open()
-
-    def close_ports(self) -> None:
-        for relay in self.relays:
-            relay.close()
+            relay = Relay(node.host, node.port, tls, broker.tls_server_name, filters)
+            await relay.open()
+            self.relays.append(self.servers.enter_context(closing(relay)))
 
     def set_latency(self, seconds: float) -> None:
         for relay in self.relays:

@@ -166,7 +166,7 @@ def _account_for(report: DrillReport, queued: int) -> None:
 
 def _judge(testbed: Testbed, rounds: Rounds, doubt: str | None) -> DrillResult:
     setup, crew, published = testbed.setup, rounds.crew, rounds.feeder.confirmed
-    history = read_history(sorted(map(str, testbed.folder.glob("*.jsonl"))), None, None)
+    history = read_history(sorted(map(str, testbed.folder.glob("*.jsonl"))), None, ())
     if doubt is None and history.sequences:
         _expect(history, published, rounds.feeder.keys)
     judgement = judge(history)

@@ -92,12 +92,8 @@ class SacctlWorker(Member):
     async def open_ports(self) -> None:
         if self._service:
             await self._service.open()
+            self.servers.callback(self._service.close)
         await super().open_ports()
-
-    def close_ports(self) -> None:
-        super().close_ports()
-        if self._service:
-            self._service.close()
 
     def signal(self, number: int) -> None:
         """Signal only the worker and not its group, as it has to stop its handlers itself."""

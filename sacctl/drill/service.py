@@ -82,7 +82,6 @@ class DrillService:
         """The queue, start and true end of each request that its frozen worker could not close."""
         self.frozen_at: float | None = None
         self.connections: set[_Connection] = set()
-        self._server: asyncio.Server | None = None
         self._script, self._is_batch, self._turns = script, is_batch, turns
 
     async def open(self) -> None:
@@ -92,8 +91,6 @@ class DrillService:
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}/"
 
     def close(self) -> None:
-        if self._server is None:
-            return
         self._server.close()
         for connection in list(self.connections):
             connection.close()

@@ -77,11 +77,7 @@ class UserConsumer(Member):
         for relay in self.relays:
             self._wiretaps.append(Relay("127.0.0.1", relay.port, filters=self._overhear))
             await self._wiretaps[-1].open()
-
-    def close_ports(self) -> None:
-        super().close_ports()
-        for wiretap in self._wiretaps:
-            wiretap.close()
+            self.servers.callback(self._wiretaps[-1].close)
 
     def start(self) -> None:
         setup = self._testbed.setup

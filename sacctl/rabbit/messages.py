@@ -28,32 +28,20 @@ class Death:
     reason: str
     routing_key: str | None
     """The routing key with which the message had come to that queue."""
+    exchange: str | None = None
+    """The exchange through which it had come."""
 
 
 def first_death(headers: dict[str, Any]) -> Death | None:
     """A repeated death moves to the front of `x-death`, so its order does not show the first."""
     listed = headers.get("x-death")
-    entries = [
-        each
-        for each in (listed if isinstance(listed, list) else [])
-        if isinstance(each, dict) and isinstance(each.get("queue"), str)
-    ]
-    if not entries:
-        return None
+    deaths = list(filter(None, map(_death, listed if isinstance(listed, list) else [])))
     first = headers.get("x-first-death-queue"), headers.get("x-first-death-reason")
-    entry = next((e for e in entries if (e["queue"], e.get("reason")) == first), entries[-1])
-    keys = entry.get("routing-keys")
-    key = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], str) else None
-    return Death(entry["queue"], str(entry.get("reason") or "unknown"), key)
+    named = (each for each in deaths if (each.queue, each.reason) == first)
+    return next(named, deaths[-1]) if deaths else None
 
 
-@dataclass(frozen=True)
-class RoutedDeath(Death):
-    exchange: str | None
-    """The exchange through which the message had come to that queue."""
-
-
-def all_deaths(headers: dict[str, Any]) -> list[RoutedDeath] | None:
+def all_deaths(headers: dict[str, Any]) -> list[Death] | None:
     """The last death, and then the others in no order. None if the record cannot be trusted.
 
     Every version puts the last death first. The rest cannot be ordered: 3.10 reverses them at each
@@ -64,7 +52,7 @@ def all_deaths(headers: dict[str, Any]) -> list[RoutedDeath] | None:
         return []  # A client has republished it as text, and a later death would have replaced it.
     if not isinstance(listed, list):
         return None
-    deaths = [death for death in map(_routed_death, listed) if death]
+    deaths = [death for death in map(_death, listed) if death]
     if len(deaths) < len(listed):
         return None
     # They can disagree: 3.13 sorts by the millisecond, and older brokers leave this header stale.
@@ -73,13 +61,13 @@ def all_deaths(headers: dict[str, Any]) -> list[RoutedDeath] | None:
     return deaths
 
 
-def _routed_death(entry: Any) -> RoutedDeath | None:
+def _death(entry: Any) -> Death | None:
     if not isinstance(entry, dict) or not (queue := short_text(entry.get("queue"))):
         return None
     keys = entry.get("routing-keys")
     key = short_text(keys[0]) if isinstance(keys, list) and keys else None
     reason = short_text(entry.get("reason")) or "unknown"
-    return RoutedDeath(queue, reason, key, short_text(entry.get("exchange")))
+    return Death(queue, reason, key, short_text(entry.get("exchange")))
 
 
 def short_text(value: Any) -> str | None:

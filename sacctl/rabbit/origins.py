@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from sacctl.rabbit.messages import Delivery, RoutedDeath, all_deaths, short_text
+from sacctl.rabbit.messages import Death, Delivery, all_deaths, short_text
 
 FAILED = "failed"
 """The reason where a framework gave up on a message. All others are RabbitMQ's."""
@@ -28,7 +28,7 @@ class Origin:
     """Set in place of `queue` where only the exchange and the key were recorded."""
     is_wrapped: bool = False
     """The body is a framework's report on the message, so it must not be sent as it is."""
-    rejected_before: RoutedDeath | None = None
+    rejected_before: Death | None = None
     """After an expiry, the one other queue that had rejected it, as in a retry loop."""
     candidates: frozenset[str] = frozenset()
     """If the queue is not known, every queue that one of the message's records names."""
@@ -61,18 +61,18 @@ def stale_headers(message: Delivery) -> frozenset[str]:
     return frozenset(name for each in patterns for name in filter(each.fullmatch, message.headers))
 
 
-def _place_of(death: RoutedDeath) -> Origin:
+def _place_of(death: Death) -> Origin:
     return Origin(death.queue, death.reason, death.routing_key)
 
 
-def _rejection(deaths: list[RoutedDeath]) -> RoutedDeath | None:
+def _rejection(deaths: list[Death]) -> Death | None:
     rejections = {death.queue: death for death in deaths if death.reason in _REJECTIONS}
     if deaths[0].reason != "expired" or len(rejections) != 1 or deaths[0].queue in rejections:
         return None
     return rejections.popitem()[1]
 
 
-def _reconciled(claim: Origin, deaths: list[RoutedDeath]) -> Origin | None:
+def _reconciled(claim: Origin, deaths: list[Death]) -> Origin | None:
     """The claim stands if it names the last death's queue, or the one that a retry loop serves."""
     last = deaths[0]
     if claim.queue == last.queue:

@@ -119,13 +119,6 @@ class Selection:
     def only_name(self) -> str | None:
         return self.names[0] if len(self.names) == 1 and not self.patterns else None
 
-    def matches(self, queue: Queue) -> bool:
-        return queue.is_sac and self.has_name_of(queue)
-
-    def may_match(self, queue: Queue) -> bool:
-        """Only a stream's consumers show whether it has a SAC group."""
-        return queue.is_stream and self.has_name_of(queue)
-
     def has_name_of(self, queue: Queue) -> bool:
         patterns = self.patterns or (() if self.names else ("*",))
         return any(

@@ -201,10 +201,11 @@ class ApiSource:
     async def _find_listed(self) -> list[Statistics | Unread]:
         api, vhost = self.management, None if self.selection.all_vhosts else self._vhost
         everything = self._everything = await self._ask(api.queues, vhost)
+        selected = [each for each in everything if self.selection.has_name_of(each.queue)]
         # Held messages show on the queue that they came from.
-        own = (each for each in everything if not each.queue.holds_for)
-        listed = [each for each in own if self.selection.matches(each.queue)]
-        streams = [each for each in everything if self.selection.may_match(each.queue)]
+        listed = [each for each in selected if each.queue.is_sac and not each.queue.holds_for]
+        # Only a stream's consumers show whether it has a SAC group.
+        streams = [each for each in selected if each.queue.is_stream]
         self.is_bulk = len(listed) > FEW_QUEUES
         found = await self._read_listed(vhost, listed, self.is_bulk)
         found += await self._read_listed(vhost, streams, in_bulk=True) if streams else []

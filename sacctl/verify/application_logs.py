@@ -29,7 +29,7 @@ _SAMPLE = 200
 class Fields:
     seq: str
     time: str
-    key: str | Sequence[str] | None = None
+    key: Sequence[str] = ()
     """One field, or several whose values together are the key."""
     consumer: str | None = None
     """If None, the consumer is the pod or service in a line's prefix, or else the file."""
@@ -51,12 +51,11 @@ class _Reader:
         self._has_zone: bool | None = None
         self._has_number = False
         self._names: dict[tuple[str, str], str] = {}
-        self._keys = [fields.key] if isinstance(fields.key, str) else fields.key or ()
         # Broken lines are searched only for the first key field. Where there are several, that
         # matches no record, so a broken line is never excused by a record of another key.
-        first_key = next(iter(self._keys), None)
+        first_key = next(iter(fields.key), None)
         self._undecoded = _UndecodedLines(self._history, fields.seq, first_key, fields.time)
-        named = {fields.seq, fields.time, fields.consumer or "", *self._keys, *fields.where}
+        named = {fields.seq, fields.time, fields.consumer or "", *fields.key, *fields.where}
         self._kinds = LineKinds(named, bool(fields.where))
 
     def read(self, path: str) -> None:
@@ -107,7 +106,7 @@ class _Reader:
 
     def _identity(self, record: dict[str, Any]) -> tuple[int | None, str | None]:
         seq = whole_number(field_of(record, self._fields.seq))
-        values = [field_of(record, name) for name in self._keys]
+        values = [field_of(record, name) for name in self._fields.key]
         if not values or None in values:
             return seq, None
         if len(values) == 1:

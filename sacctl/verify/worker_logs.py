@@ -70,11 +70,9 @@ class _Event(msgspec.Struct):
 _DECODER, _EVENTS = msgspec.json.Decoder(_Logged), msgspec.json.Decoder(_Event)
 
 
-def read_history(
-    paths: list[str], seq_field: str | None, key: str | Sequence[str] | None
-) -> History:
-    """`key` names one field, or several whose values together are the key."""
-    history, key_fields = History(), [key] if isinstance(key, str) else key or ()
+def read_history(paths: list[str], seq_field: str | None, key_fields: Sequence[str]) -> History:
+    """The values of the `key_fields` together are a message's key."""
+    history = History()
     has_fields = bool(seq_field or key_fields)
     for path in each_once(paths):
         lines = read_lines(path, after_hole=True)

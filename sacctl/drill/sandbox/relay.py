@@ -23,7 +23,7 @@ class Relay:
         server_name: str | None = None,
         filters: Callable[[], tuple[Filter, Filter]] = lambda: (bytes, bytes),
     ) -> None:
-        """`filters` is called for each connection, and returns the client's and the server's tap."""
+        """`filters` is called for each connection, and returns the client's and the server's."""
         self.latency = 0.0
         """The added delay in seconds, in each direction."""
         self._upstream = host, port
@@ -67,7 +67,7 @@ class Relay:
             end.close()
 
     async def _pump(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tap: Filter
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, rewrite: Filter
     ) -> None:
         in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_CHUNKS_IN_FLIGHT)
 
@@ -81,7 +81,7 @@ class Relay:
         try:
             with suppress(OSError):
                 while data := await self._arrival(*await in_flight.get()):
-                    writer.write(tap(data))
+                    writer.write(rewrite(data))
                     await writer.drain()
         finally:
             taking.cancel()

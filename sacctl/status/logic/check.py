@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -29,6 +28,7 @@ _FAILS = "so an import or a boot fails on a broker without it"
 _SKIPS = "so a broker without it skips the binding, or from 3.13.6 refuses the file"
 _NUMBERS = "message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"
 _Scope = Literal["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"]
+Checked = list[tuple[Queue, list[Finding]]]
 _Table = dict[str, Any] | tuple[()]
 """Erlang writes an empty table as []."""
 
@@ -83,9 +83,7 @@ def _doubt(status: Status, limits: Limits) -> str | None:
     return None
 
 
-def definitions_result(
-    checked: list[tuple[Queue, list[Finding]]], faults: list[Finding]
-) -> tuple[int, list[str]]:
+def definitions_result(checked: Checked, faults: list[Finding]) -> tuple[int, list[str]]:
     """The exit code, and the output: a line for the verdict, and one for each finding."""
     found = [(queue, finding) for queue, findings in checked for finding in findings]
     lines = [f"the file: {f.severity} {f.code}: {f.message}" for f in faults]
@@ -166,14 +164,13 @@ class _Export(msgspec.Struct):
         return not self.vhosts and not any(queue.vhost for queue in self.queues)
 
 
-@dataclass(frozen=True)
-class Checked:
-    queue: Queue
-    findings: list[Finding]
+def check_definitions(
+    text: str, selection: Selection, limits: Limits
+) -> tuple[Checked, list[Finding]]:
+    """Each SAC queue's findings, and the faults that can make the whole import fail.
 
-
-def check_definitions(text: str, selection: Selection, limits: Limits) -> list[Checked]:
-    """Raises ValueError for a malformed export, with a message that says where the fault is."""
+    Raises ValueError for a malformed export, with a message that says where the fault is.
+    """
     export = msgspec.json.decode(text, type=_Export)
     version = export.version
     operators = [
@@ -199,14 +196,8 @@ def check_definitions(text: str, selection: Selection, limits: Limits) -> list[C
         if selection.has_name_of(queue):
             lists = _in_vhost(export.policies, listed.vhost), _in_vhost(operators, listed.vhost)
             queue = with_policies(queue, version, lists, None)
-            checked.append(Checked(queue, ranked(_findings(queue, version), limits)))
-    return checked
-
-
-def import_faults(text: str, limits: Limits) -> list[Finding]:
-    """Find references to objects that the file lacks. One can make the whole import fail."""
-    export = msgspec.json.decode(text, type=_Export)
-    return ranked([*_missing_vhosts(export), *_dangling_bindings(export)], limits)
+            checked.append((queue, ranked(_findings(queue, version), limits)))
+    return checked, ranked([*_missing_vhosts(export), *_dangling_bindings(export)], limits)
 
 
 def _missing_vhosts(export: _Export) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ def test_a_slow_answer_does_not_move_a_worker_up_the_line(lab):
 
     async def visit_the_queue():
         async with surveying(broker, "q") as survey:
-            request = VisitRequest(broker, "q", None, False, print, None)
+            request = VisitRequest(print, None, broker, "q", None, False)
             visit = with_a_slow_answer(await plan_visit(survey, request, 1, False), "c")
             async with in_line(survey, visit):
                 await displace_workers(survey, visit)

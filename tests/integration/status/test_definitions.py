@@ -33,8 +33,8 @@ def test_a_file_gives_the_types_that_importing_it_does(lab):
             for vhost, name in product(vhosts, queues)
         ],
     }
-    checked = check_definitions(json.dumps(export), Selection(), Limits())
-    foreseen = {(each.queue.vhost, each.queue.name): each.queue.type for each in checked}
+    checked, _ = check_definitions(json.dumps(export), Selection(), Limits())
+    foreseen = {(queue.vhost, queue.name): queue.type for queue, _ in checked}
     lab.api("POST", "definitions", **export)
     try:
         made = {

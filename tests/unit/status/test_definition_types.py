@@ -14,8 +14,8 @@ def checked(version, argument):
         "metadata": {"default_queue_type": "quorum"},
         "queues": [{"name": "q", "type": "classic", "arguments": arguments}],
     }
-    (only,) = check_definitions(json.dumps(export), Selection(), Limits())
-    return only.queue.type, [finding.code for finding in only.findings]
+    [(queue, findings)], _ = check_definitions(json.dumps(export), Selection(), Limits())
+    return queue.type, [finding.code for finding in findings]
 
 
 @pytest.mark.parametrize("argument", [None, "undefined"])

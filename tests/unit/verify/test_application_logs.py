@@ -35,7 +35,7 @@ def verdict(folder, handled, time="seconds", saved="clean"):
     for who, text in lines.items():
         (folder / who).write_bytes(SAVED[saved](text))
     paths = [str(folder / who) for who in lines]
-    return judge(read_application_history(paths, Fields("order.v", "ts", "order.id")))
+    return judge(read_application_history(paths, Fields("order.v", "ts", ["order.id"])))
 
 
 @pytest.mark.parametrize("saved", SAVED)

@@ -99,7 +99,7 @@ def verdict_of(tmp_path):
     def verdict_of(text, record=theirs, time="ts", **fields):
         (log := tmp_path / "log").write_text(text)
         if record is ours:
-            return judge(read_history([str(log)], None, None))
+            return judge(read_history([str(log)], None, ()))
         return judge(read_application_history([str(log)], Fields("n", time, **fields)), False, True)
 
     return verdict_of

@@ -28,7 +28,7 @@ def records(story):
 
 
 def by_workers(folder, story, events=()):
-    return judge(read_history(write(folder, [*records(story), *events]), "version", None))
+    return judge(read_history(write(folder, [*records(story), *events]), "version", ()))
 
 
 def by_application(folder, story):
@@ -153,5 +153,5 @@ def test_the_time_for_which_a_key_kept_failing_is_no_gap(tmp_path, failures, gap
         for who, time in failures
     ]
     paths = write(tmp_path, [before, after | {"started": 100, "finished": 101}, *events])
-    (failover,) = judge(read_history(paths, "version", None)).failovers
+    (failover,) = judge(read_history(paths, "version", ())).failovers
     assert (failover.gap, failover.at) == (gap, at)

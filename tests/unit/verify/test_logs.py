@@ -20,7 +20,10 @@ LINES = [RECORD % ((seq,) * 4) for seq in (1, 2, 3)]
 def verdict_of(tmp_path):
     def verdict_of(content, seq=None, key=None, encoding="utf-8"):
         (tmp_path / "log").write_bytes(content.encode(encoding))
-        return judge(read_history([str(tmp_path / "log")] * 2, seq, key), all_numbered=bool(seq))
+        return judge(
+            read_history([str(tmp_path / "log")] * 2, seq, [key] if key else ()),
+            all_numbered=bool(seq),
+        )
 
     return verdict_of
 
@@ -92,11 +95,11 @@ def test_a_parked_queue_holds_only_some_of_the_numbers(verdict_of):
 def test_a_compressed_log_is_read_and_a_damaged_one_is_named(tmp_path):
     log, packed = tmp_path / "log.1.gz", gzip.compress("\n".join(LINES).encode())
     log.write_bytes(packed)
-    assert judge(read_history([str(log)], None, None)).messages == 3
+    assert judge(read_history([str(log)], None, ())).messages == 3
     for damaged in packed[:-20], packed[:30] + bytes(20) + packed[50:], LINES[0].encode():
         log.write_bytes(damaged)
         with pytest.raises(BadUsage, match=r"cannot unpack .*log\.1\.gz"):
-            read_history([str(log)], None, None)
+            read_history([str(log)], None, ())
 
 
 @pytest.mark.parametrize("time", [{"started": 1e308}, {"finished": -1e308}])
@@ -110,6 +113,6 @@ def test_a_record_that_rotation_made_us_write_again_counts_once(tmp_path, origin
     lines = [changed(line, turn="t") for line in LINES]
     (tmp_path / "old").write_text("\n".join(lines[:originals]))
     (tmp_path / "new").write_text("\n".join(changed(line, rewritten=True) for line in lines))
-    history = read_history([str(tmp_path / "old"), str(tmp_path / "new")], None, None)
+    history = read_history([str(tmp_path / "old"), str(tmp_path / "new")], None, ())
     result = judge(history, strict=True)
     assert (result.verdict, result.messages) == ("ok", 3)
