@@ -22,31 +22,21 @@ from sacctl.broker.link import Channel, Link
 from sacctl.broker.wire import RETURNED, Receiver
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import within
+from sacctl.rabbit import protocol
 from sacctl.rabbit.behaviour import breaks_on_late_bindings
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import (
-    EXCHANGE,
-    LARGEST_MESSAGE,
-    REPLY_PREFIX,
-    Answer,
-    Ask,
-    Report,
-    StepAside,
-    WorkerRequest,
-    address_of,
-)
 from sacctl.rabbit.queues import TYPE
 
 QUEUE_ARGUMENTS: Final[dict[str, Any]] = {
     TYPE: "classic",
     "x-max-length": 5000,
     "x-overflow": "drop-head",
-    "x-dead-letter-exchange": f"{EXCHANGE}.nowhere",
+    "x-dead-letter-exchange": f"{protocol.EXCHANGE}.nowhere",
     "x-internal-purpose": "sacctl",  # Federation skips a queue with this argument.
 }
 _LEFTOVER_EXPIRY = 3600
 """In seconds. It is long, as an import of definitions fails if a queue expires before binding."""
-_SINK = f"{EXCHANGE}.sink"
+_SINK = f"{protocol.EXCHANGE}.sink"
 _DEAD_END = "sacctl.keep"
 """The key of a binding that leads to no queue.
 
@@ -59,7 +49,7 @@ _SLOWEST_ANSWER = 4.0
 BETWEEN_CHECKS = 0.25
 _MOST_REPEATS = 5
 """Asking again cannot settle the order of workers that subscribed at the same moment."""
-_REPORTS = msgspec.json.Decoder(Report)
+_REPORTS = msgspec.json.Decoder(protocol.Report)
 
 
 async def open_temporary_queue(
@@ -93,7 +83,7 @@ async def unbind(link: Link, queue: str, keys: Iterable[str]) -> None:
     # Before 3.11, the broker refuses this for a queue on a dead node, and routes nothing to it.
     with suppress(Missing, Unreachable):
         for key in keys:
-            await channel.unbind(queue, EXCHANGE, key)
+            await channel.unbind(queue, protocol.EXCHANGE, key)
     await channel.close()
     if link.failure:
         raise link.failure
@@ -126,18 +116,18 @@ class Binder:
     async def _bind(self, bindings: list[tuple[str, str]]) -> None:
         channel = self._channel
         async with channel.pipelined():
-            await channel.declare_exchange(EXCHANGE, "direct", auto_delete=True)
+            await channel.declare_exchange(protocol.EXCHANGE, "direct", auto_delete=True)
             if breaks_on_late_bindings(channel.link.version):
                 # The binding to itself also keeps the exchange from being auto-deleted.
-                await channel.bind_exchange(EXCHANGE, EXCHANGE, _DEAD_END)
+                await channel.bind_exchange(protocol.EXCHANGE, protocol.EXCHANGE, _DEAD_END)
             else:
                 # Deleting the last queue auto-deletes the sink, and that the exchange.
                 own_alternate = {"alternate-exchange": _SINK}
                 await channel.declare_exchange(_SINK, "direct", own_alternate, auto_delete=True)
                 await channel.bind(bindings[0][0], _SINK, bindings[0][0])
-                await channel.bind_exchange(_SINK, EXCHANGE, _DEAD_END)
+                await channel.bind_exchange(_SINK, protocol.EXCHANGE, _DEAD_END)
             for queue, key in bindings:
-                await channel.bind(queue, EXCHANGE, key)
+                await channel.bind(queue, protocol.EXCHANGE, key)
 
 
 def publish(
@@ -147,12 +137,12 @@ def publish(
     wire = properties.encode(headers={"BCC": [_DEAD_END]}, **props)
     body = msgspec.json.encode(message)
     for topic in topics:
-        channel.send(channel.frames(EXCHANGE, topic, wire, body, mandatory))
+        channel.send(channel.frames(protocol.EXCHANGE, topic, wire, body, mandatory))
 
 
 def decode(decoder: "msgspec.json.Decoder[Any]", delivery: Delivery) -> Any:
     """None if a message is oversized, malformed, or federated from another broker's workers."""
-    if len(delivery.body) > LARGEST_MESSAGE or "x-received-from" in delivery.headers:
+    if len(delivery.body) > protocol.LARGEST_MESSAGE or "x-received-from" in delivery.headers:
         return None
     try:
         return decoder.decode(delivery.body)
@@ -166,8 +156,8 @@ class Asker:
     channel: Channel
 
     def __init__(self) -> None:
-        self._queue = REPLY_PREFIX + secrets.token_hex(8)
-        self._awaiting: dict[str, Callable[[Report], None]] = {}
+        self._queue = protocol.REPLY_PREFIX + secrets.token_hex(8)
+        self._awaiting: dict[str, Callable[[protocol.Report], None]] = {}
         self._was_returned: dict[str, bool] = {}
         self._recent: dict[str, list[float]] = {}
         """When each recent question was asked, and how long its slowest answer took."""
@@ -194,24 +184,24 @@ class Asker:
     async def ask(
         self,
         topics: Iterable[str],
-        request: WorkerRequest,
+        request: protocol.WorkerRequest,
         expected: Collection[str] | None,
         timeout: float,
-    ) -> list[Answer]:
+    ) -> list[protocol.Answer]:
         """Collect answers until the `expected` worker ids have all answered, or time is up."""
         question, asked = secrets.token_hex(8), monotonic()
-        answers: dict[str, Answer] = {}
+        answers: dict[str, protocol.Answer] = {}
         awaited = set(expected or ())
         complete = asyncio.Event()
 
-        def note(report: Report) -> None:
-            answers[report.worker.id] = Answer(report, asked, monotonic())
+        def note(report: protocol.Report) -> None:
+            answers[report.worker.id] = protocol.Answer(report, asked, monotonic())
             awaited.discard(report.worker.id)
             if expected is not None and not awaited:
                 complete.set()
 
         self._awaiting[question] = note
-        if isinstance(request, Ask):
+        if isinstance(request, protocol.Ask):
             self._recent = {q: times for q, times in self._recent.items() if times[0] > asked - 20}
             self._recent[question] = [asked, 0.0]
         publish(self.channel, topics, request, reply_to=self._queue, correlation_id=question)
@@ -222,8 +212,8 @@ class Asker:
         return list(answers.values())
 
     async def in_line(
-        self, topics: Collection[str], queue: str, answers: Iterable[Answer]
-    ) -> list[Answer]:
+        self, topics: Collection[str], queue: str, answers: Iterable[protocol.Answer]
+    ) -> list[protocol.Answer]:
         """The answers of the workers on this queue, in the order in which they subscribed.
 
         An answer dates a subscription only to within its round trip, so ask again on an overlap.
@@ -234,7 +224,7 @@ class Asker:
         for _ in range(_MOST_REPEATS):
             if all(one[1] < other[0] for one, other in pairwise(sorted(windows.values()))):
                 break
-            again = await self.ask(topics, Ask(), workers, self.patience(1))
+            again = await self.ask(topics, protocol.Ask(), workers, self.patience(1))
             for answer in again:
                 if (seat := answer.seat(queue)) and (known := windows.get(seat.tag)):
                     earliest, latest = answer.joined(seat)
@@ -243,10 +233,12 @@ class Asker:
                 break  # Each further question would wait for the silent worker as well.
         return [seated[tag][0] for tag in sorted(windows, key=windows.__getitem__)]
 
-    async def step_aside(self, topics: Iterable[str], request: StepAside, timeout: float) -> bool:
+    async def step_aside(
+        self, topics: Iterable[str], request: protocol.StepAside, timeout: float
+    ) -> bool:
         """True once the worker has left those subscriptions and rejoined, or has gone for good."""
         answered = asyncio.ensure_future(self.ask(topics, request, [request.worker], timeout))
-        address, check = address_of(request.worker), secrets.token_hex(8)
+        address, check = protocol.address_of(request.worker), secrets.token_hex(8)
         self._was_returned[check] = False
         try:
             while not (await asyncio.wait([answered], timeout=BETWEEN_CHECKS))[0]:

@@ -13,17 +13,7 @@ from math import inf
 import msgspec
 
 from sacctl.base.text import counted
-from sacctl.drill.conduct import (
-    Act,
-    MessageName,
-    Printed,
-    Process,
-    SawCancel,
-    SawDelivery,
-    SawSettle,
-    Sighting,
-    Struck,
-)
+from sacctl.drill import conduct
 from sacctl.verify.checker import Judgement
 
 _SUMMARIES_AND_REMEDIES = {
@@ -79,21 +69,21 @@ class Cause(msgspec.Struct):
 class _Subscription:
     """Here and below, a time is an index into the sightings, and `inf` means never."""
 
-    process: Process
+    process: conduct.Process
     began: int
     cancelled: float = inf
     last_print: float = -inf
-    strikes: list[tuple[int, Struck]] = field(default_factory=list)
+    strikes: list[tuple[int, conduct.Struck]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class _Delivery:
     subscription: _Subscription
-    message: MessageName
+    message: conduct.MessageName
     at: int
     printed: float = inf
     settled: float = inf
-    act: Act | None = None
+    act: conduct.Act | None = None
 
     @property
     def was_acked_early(self) -> bool:
@@ -121,19 +111,21 @@ class _Harm:
 class _Account:
     """Each message's deliveries and printed lines, rebuilt from the sightings."""
 
-    deliveries: dict[MessageName, list[_Delivery]] = field(
+    deliveries: dict[conduct.MessageName, list[_Delivery]] = field(
         default_factory=lambda: defaultdict(list)
     )
-    first_prints: dict[MessageName, tuple[int, _Delivery | None]] = field(default_factory=dict)
+    first_prints: dict[conduct.MessageName, tuple[int, _Delivery | None]] = field(
+        default_factory=dict
+    )
     printed: list[_Delivery] = field(default_factory=list)
 
-    def last_before(self, message: MessageName, other: _Delivery) -> _Delivery | None:
+    def last_before(self, message: conduct.MessageName, other: _Delivery) -> _Delivery | None:
         deliveries = reversed(self.deliveries.get(message, []))
         return next((each for each in deliveries if each.at < other.at), None)
 
 
 def causes_of(
-    judgement: Judgement, sightings: Iterable[Sighting], delivery_limit: int | None = None
+    judgement: Judgement, sightings: Iterable[conduct.Sighting], delivery_limit: int | None = None
 ) -> list[Cause]:
     """One cause of each kind that was seen, and `unknown` for what none of them explains."""
     if judgement.verdict != "broken":
@@ -171,27 +163,27 @@ def _cause(harm: _Harm) -> Cause:
     return cause
 
 
-def _account_of(sightings: Iterable[Sighting]) -> _Account:
+def _account_of(sightings: Iterable[conduct.Sighting]) -> _Account:
     account = _Account()
     subscriptions: dict[int, _Subscription] = {}
-    newest: dict[Process, _Subscription] = {}
+    newest: dict[conduct.Process, _Subscription] = {}
     for at, seen in enumerate(sightings):
         match seen:
-            case SawDelivery(process, number, message):
+            case conduct.SawDelivery(process, number, message):
                 if number not in subscriptions:
                     subscriptions[number] = newest[process] = _Subscription(process, at)
                 account.deliveries[message].append(_Delivery(subscriptions[number], message, at))
-            case SawSettle(number, message, act):
+            case conduct.SawSettle(number, message, act):
                 own = subscriptions[number]
                 for delivery in reversed(account.deliveries[message]):
                     if delivery.subscription is own and delivery.act is None:
                         delivery.settled, delivery.act = at, act
                         break
-            case SawCancel(number) if number in subscriptions:
+            case conduct.SawCancel(number) if number in subscriptions:
                 subscriptions[number].cancelled = at
-            case Struck(process) if process in newest:
+            case conduct.Struck(process) if process in newest:
                 newest[process].strikes.append((at, seen))
-            case Printed(process, message):
+            case conduct.Printed(process, message):
                 source = _source_of_line(account.deliveries.get(message, []), process)
                 account.first_prints.setdefault(message, (at, source))
                 if source:
@@ -200,7 +192,7 @@ def _account_of(sightings: Iterable[Sighting]) -> _Account:
     return account
 
 
-def _source_of_line(deliveries: list[_Delivery], process: Process) -> _Delivery | None:
+def _source_of_line(deliveries: list[_Delivery], process: conduct.Process) -> _Delivery | None:
     """The delivery behind a printed line. None if a reconnected process has it twice."""
     own = [each for each in deliveries if each.subscription.process == process]
     unprinted = [each for each in own if each.printed == inf]
@@ -242,7 +234,7 @@ def _overtakings(account: _Account) -> Iterator[_Harm]:
 
 
 def _cancel_on_the_way(
-    own: _Subscription, message: MessageName, passing: _Delivery
+    own: _Subscription, message: conduct.MessageName, passing: _Delivery
 ) -> Iterator[_Harm]:
     """A message that is in flight during a cancel never arrives, and is requeued late."""
     if own is not passing.subscription and own.cancelled < passing.at:
@@ -302,6 +294,6 @@ def _acked(delivery: _Delivery) -> str:
     return f"acked {name} before it had finished it"
 
 
-def _name(message: MessageName) -> str:
+def _name(message: conduct.MessageName) -> str:
     key, seq = message
     return f"message {seq}" + f" of key '{key}'" * bool(key)

@@ -8,17 +8,7 @@ from itertools import count
 
 import msgspec
 
-from sacctl.drill.conduct import (
-    Act,
-    MessageName,
-    Printed,
-    Process,
-    SawCancel,
-    SawDelivery,
-    SawSettle,
-    Struck,
-    TheirDeclaration,
-)
+from sacctl.drill import conduct
 from sacctl.drill.member import Member, SeenAttempt, Skipped, Testbed
 from sacctl.drill.overhearing import Overhearing
 from sacctl.drill.plan import PlannedFault
@@ -50,7 +40,7 @@ class UserConsumer(Member):
         self._wiretaps: list[Relay] = []
         """Relays that decode the traffic. They come first, so latency and cuts do not delay it."""
         self._unobserved: list[bytes] = []
-        self.process = Process(name, queue, 0)
+        self.process = conduct.Process(name, queue, 0)
         self.on_same_queue: list[UserConsumer] = []
 
     @classmethod
@@ -82,7 +72,7 @@ class UserConsumer(Member):
     def start(self) -> None:
         setup = self._testbed.setup
         self.note_lines()
-        self.process = Process(self.name, self._queue, self.process.start + 1)
+        self.process = conduct.Process(self.name, self._queue, self.process.start + 1)
         variables = {
             # Other libraries accept only one URL.
             "SACCTL_URL": f"{self._urls()[0]}?heartbeat={setup.heartbeat}",
@@ -99,7 +89,9 @@ class UserConsumer(Member):
         lines = super().read_lines()
         self._unobserved += lines
         for body in filter(None, map(self.parse, lines)):
-            self._testbed.sightings.append(Printed(self.process, (body.key or "", body.seq)))
+            self._testbed.sightings.append(
+                conduct.Printed(self.process, (body.key or "", body.seq))
+            )
 
     def read_lines(self) -> list[bytes]:
         self.note_lines()
@@ -135,7 +127,7 @@ class UserConsumer(Member):
         return active.connection if active and seen.status.name == self._queue else None
 
     def expect_fault(self, step: PlannedFault, round: int) -> None:
-        self._testbed.sightings.append(Struck(self.process, round, step.fault))
+        self._testbed.sightings.append(conduct.Struck(self.process, round, step.fault))
         self._was_hit = True
 
     def lose_connection(self) -> None:
@@ -166,17 +158,17 @@ class _Witness:
     """Records what one connection does, in order with the lines that the consumer prints."""
 
     consumer: UserConsumer
-    process: Process
+    process: conduct.Process
     testbed: Testbed
     _active: int | None = None
 
-    def declared(self, declared: TheirDeclaration) -> None:
+    def declared(self, declared: conduct.TheirDeclaration) -> None:
         self.consumer.declares = declared
 
     def subscribed(self) -> int:
         return next(_subscription_numbers)
 
-    def delivered(self, subscription: int, body: bytes) -> Callable[[Act], None] | None:
+    def delivered(self, subscription: int, body: bytes) -> Callable[[conduct.Act], None] | None:
         if (parsed := self.consumer.parse(body)) is None:
             return None
         if subscription != self._active:
@@ -185,13 +177,13 @@ class _Witness:
             for each in self.consumer.on_same_queue:
                 each.note_lines()
         message = parsed.key or "", parsed.seq
-        self.testbed.sightings.append(SawDelivery(self.process, subscription, message))
+        self.testbed.sightings.append(conduct.SawDelivery(self.process, subscription, message))
         return partial(self._settled, subscription, message)
 
     def cancelled(self, subscription: int) -> None:
         self.consumer.note_lines()
-        self.testbed.sightings.append(SawCancel(subscription))
+        self.testbed.sightings.append(conduct.SawCancel(subscription))
 
-    def _settled(self, subscription: int, message: MessageName, act: Act) -> None:
+    def _settled(self, subscription: int, message: conduct.MessageName, act: conduct.Act) -> None:
         self.consumer.note_lines()
-        self.testbed.sightings.append(SawSettle(subscription, message, act))
+        self.testbed.sightings.append(conduct.SawSettle(subscription, message, act))

@@ -15,15 +15,7 @@ from sacctl.broker.link import Channel
 from sacctl.broker.locks import counts_after_kill, only_one
 from sacctl.broker.taking import Arrivals, go_round, subscribe_as_visitor
 from sacctl.host.clock import monotonic, polling
-from sacctl.messages.safety import (
-    knows_returns,
-    needs_fresh_size,
-    require_alone,
-    require_harmless,
-    require_no_alarm,
-    require_survives_return,
-    safe_prefetch,
-)
+from sacctl.messages import safety
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import VISITOR_TAG, Answer, Ask
@@ -164,31 +156,33 @@ async def plan_visit(survey: Survey, request: VisitRequest, count: int, to_park:
     (observation,) = await survey.look(thorough=False)
     evidence, status = observation.evidence, observation.status
     if to_park:
-        require_no_alarm(alarms(survey, observation), "nothing can be parked")
+        safety.require_no_alarm(alarms(survey, observation), "nothing can be parked")
     elif evidence.queue.is_sac and _has_consumers(observation):
-        require_no_alarm(alarms(survey, observation), _NOBODY_MOVES)
+        safety.require_no_alarm(alarms(survey, observation), _NOBODY_MOVES)
     if evidence.statistics.is_down or not evidence.kind_is_known:
         raise CannotTell(f"cannot look at '{status.name}': waiting for {status.waiting_for}")
     if not evidence.queue.is_sac:
         return await _plan_plain_visit(survey, observation, request, count, to_park)
-    require_harmless(evidence.behaviour)
+    safety.require_harmless(evidence.behaviour)
     if evidence.is_known_closed:  # If that is unknown, a visit still puts no message at risk.
         raise AnswerIsNo(
             f"'{status.name}' is closed by a migration",
             "Finish that migration first, by running its `sacctl migrate` command again.",
         )
-    if needs_fresh_size(observation):
+    if safety.needs_fresh_size(observation):
         say("waiting for the queue's present size in bytes")
         observation = await survey.after_next_report(status.name, with_size=True)
-    elif not knows_returns(observation) and evidence.statistics.rows is not None:
+    elif not safety.knows_returns(observation) and evidence.statistics.rows is not None:
         say(_FRESH_COUNT)
         observation = await survey.after_next_report(status.name)
     elif status.unlisted or (force and not all(each.connection for each in status.consumers)):
         observation = await survey.once_listed()
-    require_survives_return(observation)
+    safety.require_survives_return(observation)
     if _has_consumers(observation):
         await require_held_survive(survey, observation, force)
-    visit = Visit(request, observation, safe_prefetch(observation, count, request.prefetch), count)
+    visit = Visit(
+        request, observation, safety.safe_prefetch(observation, count, request.prefetch), count
+    )
     active = observation.status.active
     if not force and active and active.worker_id and (others := visit.in_the_way):
         raise AnswerIsNo(
@@ -209,15 +203,17 @@ async def _plan_plain_visit(
         )
     if evidence.live and evidence.live.consumers:
         async with reaching(survey.broker, "sacctl look") as gateway:
-            require_alone(name, (await counts_after_kill(gateway, name, say)).consumers)
+            safety.require_alone(name, (await counts_after_kill(gateway, name, say)).consumers)
         (observation,) = await survey.look(thorough=False)
         evidence = observation.evidence
-    require_harmless(evidence.behaviour)
+    safety.require_harmless(evidence.behaviour)
     # If the broker does not count returned messages, `peek` finds out by cycling through them.
     if evidence.statistics.returned is not None and observation.status.ready != 0:
         say(_FRESH_COUNT)
         observation = await survey.after_next_report(name)
-    return Visit(request, observation, safe_prefetch(observation, count, request.prefetch), count)
+    return Visit(
+        request, observation, safety.safe_prefetch(observation, count, request.prefetch), count
+    )
 
 
 def _has_consumers(observation: Observation) -> bool:
@@ -332,7 +328,7 @@ async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
     if await _to_back(survey, visit, visit.active_workers, visit.patience):
         return True
     if not visit.force:
-        require_no_alarm(alarms(survey, visit.observation), _NOBODY_MOVES)
+        safety.require_no_alarm(alarms(survey, visit.observation), _NOBODY_MOVES)
         name = visit.active_workers[0].report.worker.name
         raise AnswerIsNo(
             f"{name} has not finished its attempt after {visit.patience:g} s",
@@ -382,7 +378,7 @@ async def _take_role(survey: Survey, visit: Visit, channel: Channel, arrivals: A
         if now.status.ready == 0 and now.status.unacked == 0 and not ahead:
             return False
         if ahead or monotonic() > deadline:
-            require_no_alarm(alarms(survey, now), _NOBODY_MOVES)
+            safety.require_no_alarm(alarms(survey, now), _NOBODY_MOVES)
         if monotonic() > deadline:
             who = ahead.label if ahead else "another consumer"
             way = "See `sacctl status`." if visit.force else "--force closes its connection."

@@ -13,24 +13,16 @@ from sacctl.host.journal import Journal
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection
 from sacctl.rabbit.statistics import SAMPLE_INTERVAL
+from sacctl.status.logic import metrics
 from sacctl.status.logic.chronicle import Chronicle, QueueKey, Story
 from sacctl.status.logic.findings import Limits
-from sacctl.status.logic.metrics import (
-    STAMP,
-    STATUS_HELP,
-    Sample,
-    labels_of,
-    queue_labels,
-    render,
-    status_samples,
-)
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.role import StreamGroups
 from sacctl.status.logic.status import Status
 from sacctl.status.survey import Survey, surveying
 
 _COUNTER_HELP = {"sacctl_failovers_total": "Times that another consumer was seen to take over."}
-_VIEW_HELP = STATUS_HELP | {
+_VIEW_HELP = metrics.STATUS_HELP | {
     "sacctl_active_since_timestamp_seconds": "When the active consumer was seen to take over.",
     "sacctl_active_seen_timestamp_seconds": "It has been active at least since then.",
     "sacctl_queue_missing": "1 for a name that was given, and that the broker does not have.",
@@ -39,7 +31,7 @@ _VIEW_HELP = STATUS_HELP | {
 }
 _OWN_HELP = {
     "sacctl_up": "1 while the exporter has a current view of the broker.",
-    STAMP: "When the last successful poll of the broker began.",
+    metrics.STAMP: "When the last successful poll of the broker began.",
     "sacctl_status_age_seconds": "The age of the last successful poll.",
     "sacctl_look_seconds": "How long the last successful poll took.",
     "sacctl_looks_total": "Polls of the broker that have succeeded.",
@@ -75,7 +67,7 @@ class Page:
         """Answer a request. Even a failed look renews the page, so a stale one fails /live."""
         view = self.view if now <= self.expires else None
         if path == "/metrics":
-            own = render(_OWN_HELP, self._own_samples(view is not None, now)).encode()
+            own = metrics.render(_OWN_HELP, self._own_samples(view is not None, now)).encode()
             return 200, b"".join([view or b"", self.counters, own])
         if path == "/ready" and view is None:
             return 503, b"no current view of the broker\n"
@@ -83,10 +75,10 @@ class Page:
             return 503, b"the exporter has stopped looking\n"
         return 200, b"ok\n"
 
-    def _own_samples(self, is_up: bool, now: float) -> Iterator[Sample]:
+    def _own_samples(self, is_up: bool, now: float) -> Iterator[metrics.Sample]:
         yield "sacctl_up", "", int(is_up)
         if look := self.last_look:
-            yield STAMP, "", round(look.timestamp)
+            yield metrics.STAMP, "", round(look.timestamp)
             yield "sacctl_status_age_seconds", "", round(now - look.began, 3)
             yield "sacctl_look_seconds", "", round(look.seconds, 3)
             yield "sacctl_looks_total", "", look.number
@@ -94,8 +86,10 @@ class Page:
 
 def counters_text(stories: dict[QueueKey, Story]) -> bytes:
     (name,) = _COUNTER_HELP
-    samples = ((name, queue_labels(*key), story.failovers) for key, story in stories.items())
-    return render(_COUNTER_HELP, samples).encode()
+    samples = (
+        (name, metrics.queue_labels(*key), story.failovers) for key, story in stories.items()
+    )
+    return metrics.render(_COUNTER_HELP, samples).encode()
 
 
 def view_text(
@@ -104,18 +98,20 @@ def view_text(
     missing: list[tuple[str, str]],
     sources: dict[str, bool],
 ) -> bytes:
-    def more() -> Iterator[Sample]:
+    def more() -> Iterator[metrics.Sample]:
         for key, story in stories.items():
             for kind, moment in ("since", story.since), ("seen", story.first_seen):
                 if moment is not None:
                     name = f"sacctl_active_{kind}_timestamp_seconds"
-                    yield name, queue_labels(*key), round(moment, 3)
-        yield from (("sacctl_queue_missing", queue_labels(*where), 1) for where in missing)
+                    yield name, metrics.queue_labels(*key), round(moment, 3)
+        yield from (("sacctl_queue_missing", metrics.queue_labels(*where), 1) for where in missing)
         for source, is_up in sources.items():
-            yield "sacctl_source_up", labels_of(source=source), int(is_up)
+            yield "sacctl_source_up", metrics.labels_of(source=source), int(is_up)
         yield "sacctl_queues", "", len(statuses)
 
-    return render(_VIEW_HELP, chain(*map(status_samples, statuses), more())).encode()
+    return metrics.render(
+        _VIEW_HELP, chain(*map(metrics.status_samples, statuses), more())
+    ).encode()
 
 
 class Watcher:

@@ -6,18 +6,7 @@ from collections import deque
 from sacctl.base.text import Say
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
-from sacctl.rabbit.protocol import (
-    ASIDE,
-    REGULAR,
-    STANDBY,
-    UNFIT,
-    AcceptLoss,
-    Ask,
-    NoteParked,
-    Report,
-    StepAside,
-    WorkerRequest,
-)
+from sacctl.rabbit import protocol
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.control_channel import Reply
 from sacctl.worker.dispatcher import Dispatcher
@@ -31,7 +20,9 @@ class Answers:
     def __init__(
         self, worker: Worker, dispatcher: Dispatcher, balancer: Balancer, say: Say
     ) -> None:
-        self.rank = self._usual_rank = STANDBY if worker.options.standby else REGULAR
+        self.rank = self._usual_rank = (
+            protocol.STANDBY if worker.options.standby else protocol.REGULAR
+        )
         self.group: str | None = None
         self._peer: str | None = None
         self._connected = 0.0
@@ -44,15 +35,15 @@ class Answers:
     def note_connection(self, peer: str | None) -> None:
         self._peer, self._connected = peer, clock()
 
-    def on_request(self, request: WorkerRequest, reply: Reply) -> None:
-        if isinstance(request, Ask):
+    def on_request(self, request: protocol.WorkerRequest, reply: Reply) -> None:
+        if isinstance(request, protocol.Ask):
             self._balancer.heard(request)
             task = start(self._describe(reply))
         elif request.worker != self._worker.options.identity.id:
             return
-        elif isinstance(request, StepAside):
+        elif isinstance(request, protocol.StepAside):
             task = start(self._step_aside(request, reply))
-        elif isinstance(request, AcceptLoss):
+        elif isinstance(request, protocol.AcceptLoss):
             self._dispatcher.report(LossAccepted(request.tag))
             task = start(self._describe(reply))
         else:
@@ -69,10 +60,10 @@ class Answers:
             await self._dispatcher.ping()
         reply(self.report())
 
-    async def _step_aside(self, request: StepAside, reply: Reply) -> None:
+    async def _step_aside(self, request: protocol.StepAside, reply: Reply) -> None:
         """Reply once the named subscriptions have left, and new ones are at the back in line."""
         if request.stay_aside:
-            self.rank = ASIDE
+            self.rank = protocol.ASIDE
             self._say("standing aside until restarted or included again")
         elif request.come_back:
             self.rank = self._usual_rank
@@ -83,7 +74,7 @@ class Answers:
         await self._dispatcher.until(lambda: worker.has_rejoined(queues, tags))
         reply(self.report())
 
-    async def _note_parked(self, note: NoteParked, reply: Reply) -> None:
+    async def _note_parked(self, note: protocol.NoteParked, reply: Reply) -> None:
         """Reply once the parked message's record is in the log."""
         queue = note.record.queue
         if queue not in self._worker.tally.queues:
@@ -93,11 +84,11 @@ class Answers:
         if await asyncio.shield(self._notes[queue][1]):
             reply(self.report())
 
-    def report(self) -> Report:
+    def report(self) -> protocol.Report:
         worker, options = self._worker, self._worker.options
-        return Report(
+        return protocol.Report(
             worker=options.identity,
-            rank=UNFIT if worker.lasting_trouble(clock()) else self.rank,
+            rank=protocol.UNFIT if worker.lasting_trouble(clock()) else self.rank,
             group=None if worker.stopping else self.group,
             prefetch=worker.prefetch.current,
             peer=self._peer,

@@ -26,26 +26,16 @@ from sacctl.broker.control_exchange import (
 from sacctl.broker.link import Channel, Link, connect
 from sacctl.broker.wire import RETURNED
 from sacctl.host.loop import start, together, within
+from sacctl.rabbit import protocol
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import (
-    REPLY_PREFIX,
-    WORKER_PREFIX,
-    Hello,
-    Notice,
-    Present,
-    Report,
-    Takeover,
-    WorkerRequest,
-    address_of,
-)
 from sacctl.worker.logic.events import ControlChanged, Event, Vanished
 from sacctl.worker.logic.options import Options
 from sacctl.worker.preflight import Queues
 
-Reply = Callable[[Report], None]
-_REQUESTS = msgspec.json.Decoder(WorkerRequest)
-_NOTICES = msgspec.json.Decoder(Notice)
+Reply = Callable[[protocol.Report], None]
+_REQUESTS = msgspec.json.Decoder(protocol.WorkerRequest)
+_NOTICES = msgspec.json.Decoder(protocol.Notice)
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
 FAILURES_BEFORE_NOTE = 4
 LONGEST_RETRY_PAUSE = 300.0
@@ -55,7 +45,7 @@ _connections = count(1)
 
 
 class ControlChannel:
-    on_request: Callable[[WorkerRequest, Reply], None]
+    on_request: Callable[[protocol.WorkerRequest, Reply], None]
     _channel: Channel
 
     def __init__(
@@ -64,7 +54,7 @@ class ControlChannel:
         self.asker: Asker | None = None
         """Set exactly while the control channel is open."""
         self._broker, self._options, self._report, self._say = broker, options, report, say
-        self._routing_keys = address_of(options.identity.id), options.queue
+        self._routing_keys = protocol.address_of(options.identity.id), options.queue
         self._link: Link | None = None
         self._bound_mailboxes: list[str] = []
         """Our mailboxes that may still be bound, oldest first."""
@@ -88,7 +78,7 @@ class ControlChannel:
         self._queues.set_result(queues)
         await within(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip, self._tried.wait())
 
-    def send(self, notice: Notice, topics: list[str]) -> None:
+    def send(self, notice: protocol.Notice, topics: list[str]) -> None:
         if self.asker:
             self._publish(notice, topics)
 
@@ -115,7 +105,7 @@ class ControlChannel:
         identity, options = self._options.identity, self._options
         name = f"{identity.label} control"
         self._link = link = await connect(self._broker, name, options.heartbeat, node)
-        mailbox = WORKER_PREFIX + identity.tag(next(_connections))
+        mailbox = protocol.WORKER_PREFIX + identity.tag(next(_connections))
         self._returned_hellos = 0
         self._channel, binder = await asyncio.gather(
             open_temporary_queue(link, mailbox, self._receive), Binder.open(link)
@@ -130,7 +120,7 @@ class ControlChannel:
         if self._has_complained:
             self._has_complained = False
             self._say("this worker answers status and handover again")
-        self._publish(Hello(), queues.topics)
+        self._publish(protocol.Hello(), queues.topics)
         self._report(ControlChanged(True, has_company))
         self._tried.set()
         # Nothing tells us when a binding is gone, so renew them until the link fails.
@@ -151,7 +141,7 @@ class ControlChannel:
         while self._bound_mailboxes[0] != mailbox:
             await unbind(self._channel.link, self._bound_mailboxes[0], self._routing_keys)
             del self._bound_mailboxes[0]
-        self._publish(Hello(self._options.identity.id), topics)
+        self._publish(protocol.Hello(self._options.identity.id), topics)
         await self._channel.set_prefetch(0)  # The broker answers this after any returns.
         has_company = self._returned_hellos < len(topics)
         await binder.bind(bindings)
@@ -172,10 +162,15 @@ class ControlChannel:
             return reconnect_pause(self._failures + 1)
         return backoff(self._failures, 1, LONGEST_RETRY_PAUSE)
 
-    def _publish(self, notice: Notice, topics: list[str]) -> None:
+    def _publish(self, notice: protocol.Notice, topics: list[str]) -> None:
         """The broker returns a `Takeover` or a `Hello` that no worker is there to receive."""
         if not self._channel.link.blocked:
-            publish(self._channel, topics, notice, isinstance(notice, Takeover | Hello))
+            publish(
+                self._channel,
+                topics,
+                notice,
+                isinstance(notice, protocol.Takeover | protocol.Hello),
+            )
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
@@ -183,21 +178,21 @@ class ControlChannel:
             question = delivery.properties.get("correlation_id", "")
             if max(len(reply_to), len(question)) >= 64:
                 continue
-            if reply_to.startswith(REPLY_PREFIX):
+            if reply_to.startswith(protocol.REPLY_PREFIX):
                 if request := decode(_REQUESTS, delivery):
                     self.on_request(request, partial(_reply, self._channel, reply_to, question))
             elif notice := decode(_NOTICES, delivery):
                 if delivery.tag != RETURNED:
-                    if isinstance(notice, Hello) and notice.newcomer:
-                        self._publish(Present(), [address_of(notice.newcomer)])
+                    if isinstance(notice, protocol.Hello) and notice.newcomer:
+                        self._publish(protocol.Present(), [protocol.address_of(notice.newcomer)])
                     self._report(notice)
-                elif isinstance(notice, Takeover):
+                elif isinstance(notice, protocol.Takeover):
                     self._report(Vanished(notice))
                 else:
                     self._returned_hellos += 1
 
 
-def _reply(channel: Channel, reply_to: str, question: str, report: Report) -> None:
+def _reply(channel: Channel, reply_to: str, question: str, report: protocol.Report) -> None:
     if not channel.link.blocked:
         publish(channel, [reply_to], report, correlation_id=question)
 

@@ -220,13 +220,7 @@ class SandboxNode:
             command = [str(self._cluster.programs / "rabbitmq-server")]
             self.server = self._group.spawn(command, environment, stdio)
 
-    def freeze(self) -> None:
-        self._signal_all(signal.SIGSTOP)
-
-    def thaw(self) -> None:
-        self._signal_all(signal.SIGCONT)
-
-    def _signal_all(self, number: int) -> None:
+    def signal(self, number: int) -> None:
         if self.server and self.running:
             server = psutil.Process(self.server.pid)
             for process in server, *server.children(recursive=True):
@@ -234,7 +228,7 @@ class SandboxNode:
                     process.send_signal(number)
 
     async def stop(self) -> None:
-        self.thaw()
+        self.signal(signal.SIGCONT)
         if self.server:
             self.server.signal(signal.SIGTERM)
             await self.server.wait()

@@ -145,7 +145,7 @@ async def _try_to_form(cluster: Cluster) -> str | None:
 
 async def _start(cluster: Cluster, nodes: list[SandboxNode]) -> str:
     for node in nodes:
-        node.thaw()
+        node.signal(signal.SIGCONT)
         if not node.running:
             node.start()
     deadline = monotonic() + BOOT_TIMEOUT
@@ -220,12 +220,9 @@ async def _act(cluster: Cluster, action: NodeAction, nodes: list[SandboxNode]) -
             cluster.network.cut(node.distribution_port for node in nodes)
         case "mend":
             cluster.network.mend(node.distribution_port for node in nodes)
-        case "freeze":
+        case "freeze" | "thaw":
             for node in nodes:
-                node.freeze()
-        case "thaw":
-            for node in nodes:
-                node.thaw()
+                node.signal(signal.SIGSTOP if action == "freeze" else signal.SIGCONT)
 
 
 async def order_nodes(action: NodeAction, *numbers: int) -> Description:

@@ -11,12 +11,7 @@ from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.markers import allow_one_more_try
 from sacctl.host.clock import monotonic
 from sacctl.lifecycle.declare import declare
-from sacctl.lifecycle.migrate.checks import (
-    UNCHANGED,
-    require_all_nodes,
-    require_safe,
-    require_unconsumed,
-)
+from sacctl.lifecycle.migrate import checks
 from sacctl.lifecycle.migrate.drain import Draining, OnProgress, require_new_bound
 from sacctl.lifecycle.migrate.plan import MigrationPlan, MigrationRequest, close_new
 from sacctl.lifecycle.migrate.planning import make_plan
@@ -45,11 +40,11 @@ async def migrate(
         if shown.missing_permissions:
             raise Forbidden(
                 "permissions are missing",
-                f"{UNCHANGED} Grant those that the plan lists. See: sacctl docs permissions",
+                f"{checks.UNCHANGED} Grant those that the plan lists. See: sacctl docs permissions",
             )
         tap = None
         if not (request.force or shown.is_resumed):
-            require_safe(shown)
+            checks.require_safe(shown)
             if watch_for:
                 tap = await taps.enter_async_context(tapping(request.broker, shown))
                 await tap.watch(shown, watch_for, request.say)
@@ -59,7 +54,7 @@ async def migrate(
         if (plan := await make_plan(gateway, request.old, request.new, keyed)) is None:
             return None
         if not request.force:
-            require_safe(plan)
+            checks.require_safe(plan)
         plan.unchecked = list(dict.fromkeys([*shown.unchecked, *plan.unchecked]))
         if tap and not tap.covers(plan):
             tap = None
@@ -84,14 +79,14 @@ async def _carry_out(
     if plan.is_resumed:
         await _require_resumable(gateway, switch, plan, say)
     elif not plan.note.declares:
-        await require_unconsumed(gateway, plan.new, must_be_empty=True)
+        await checks.require_unconsumed(gateway, plan.new, must_be_empty=True)
     await _declare_closed(gateway, plan)
     say(f"'{plan.new.name}' is there, and closed: sacctl workers may start on it, and will wait")
-    await require_unconsumed(gateway, plan.new, must_be_empty=False)
+    await checks.require_unconsumed(gateway, plan.new, must_be_empty=False)
     if not (await switch.settled()).have_switched:
         await switch.divert()
-        await require_unconsumed(gateway, plan.new, must_be_empty=False)
-        await require_all_nodes(gateway)
+        await checks.require_unconsumed(gateway, plan.new, must_be_empty=False)
+        await checks.require_all_nodes(gateway)
         await switch.flip()
         say(f"switched: new messages go to '{plan.new.name}'")
     await switch.tidy_up()

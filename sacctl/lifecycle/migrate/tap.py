@@ -17,12 +17,7 @@ from sacctl.broker.control_exchange import QUEUE_ARGUMENTS, open_temporary_queue
 from sacctl.broker.gateway import Gateway, reaching
 from sacctl.broker.link import Channel
 from sacctl.host.clock import monotonic, polling
-from sacctl.lifecycle.migrate.checks import (
-    OR_WITH_A_PAUSE,
-    UNCHANGED,
-    TrafficSample,
-    require_survives_pause,
-)
+from sacctl.lifecycle.migrate import checks
 from sacctl.lifecycle.migrate.plan import MigrationPlan
 from sacctl.messages.safety import require_no_alarm
 from sacctl.rabbit.endpoints import Broker
@@ -57,7 +52,7 @@ class Tap:
     def __init__(self, gateway: Gateway, plan: MigrationPlan) -> None:
         self._gateway, self._routes = gateway, plan.routes.old
         self._name = helper_name(plan.old.name, f"tap.{secrets.token_hex(4)}")
-        self._sample, self._inflow, self._reports = TrafficSample(), Inflow(), Reports()
+        self._sample, self._inflow, self._reports = checks.TrafficSample(), Inflow(), Reports()
         self._has_ended = False
         self._routed: int | None = None
 
@@ -92,11 +87,11 @@ class Tap:
                     f"a publisher names '{old}': {counted(count, 'message')} came by no binding",
                     "Have it publish to an exchange that the queue is bound to. For Celery, that "
                     "has to be a topic exchange, so give the queue one with a new name.",
-                    f"{UNCHANGED} {OR_WITH_A_PAUSE}",
+                    f"{checks.UNCHANGED} {checks.OR_WITH_A_PAUSE}",
                 )
             if self._sample.seconds > (base.at + seconds if base else STATISTICS_PATIENCE):
                 break
-        require_survives_pause(plan, self._sample)
+        checks.require_survives_pause(plan, self._sample)
         listed = await api.queue(plan.vhost, plan.old.queues[0])
         if inflow.baseline is None:
             plan.unchecked.append("publishers, as the broker's statistics are off or too slow")

@@ -307,6 +307,6 @@ class Handlers(Destination):
 
     def _kill_doomed(self) -> None:
         self._processes.kill(self._doomed)
-        events, self._doomed, self._after_kill = self._after_kill, set(), []
-        for event in filter(None, events):
+        waiting, self._doomed, self._after_kill = self._after_kill, set(), []
+        for event in filter(None, waiting):
             self._report(event)

@@ -8,23 +8,16 @@ from sacctl.base.errors import BadUsage, SacctlError, Unreachable
 from sacctl.host.output import Output
 from sacctl.rabbit.records import Record
 from sacctl.worker.destinations.destination import Destination, Work
-from sacctl.worker.logic.events import (
-    DestinationStopped,
-    Event,
-    Lost,
-    OfSubscription,
-    Outcome,
-    OutputFailed,
-)
+from sacctl.worker.logic import events
 
 
 class RecordWriter:
-    def __init__(self, output: Output, report: Callable[[Event], None]) -> None:
+    def __init__(self, output: Output, report: Callable[[events.Event], None]) -> None:
         self._output, self._report = output, report
 
     def write(
-        self, records: list[Record], done: OfSubscription, only_copy: bool, may_block: bool
-    ) -> Event | None:
+        self, records: list[Record], done: events.OfSubscription, only_copy: bool, may_block: bool
+    ) -> events.Event | None:
         """Write records, then report `done` or OutputFailed, or return it if known at once.
 
         `only_copy` means that the records must survive a crash. `may_block` means that a slow disk
@@ -36,7 +29,7 @@ class RecordWriter:
                 return done
             return done if output.write(records, only_copy, partial(self._written, done)) else None
         except OSError as error:
-            return OutputFailed(done.tag, write_failure(error))
+            return events.OutputFailed(done.tag, write_failure(error))
 
     async def note(self, record: Record) -> None:
         """Write a record on which no ack waits. Raises OSError."""
@@ -45,8 +38,8 @@ class RecordWriter:
         if not is_done and (error := await asyncio.shield(written)):
             raise error
 
-    def _written(self, done: OfSubscription, error: OSError | None) -> None:
-        self._report(OutputFailed(done.tag, write_failure(error)) if error else done)
+    def _written(self, done: events.OfSubscription, error: OSError | None) -> None:
+        self._report(events.OutputFailed(done.tag, write_failure(error)) if error else done)
 
 
 def write_failure(error: OSError) -> SacctlError | None:
@@ -61,14 +54,16 @@ class Log(Destination):
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
 
-    def take(self, work: Work) -> Event | None:
+    def take(self, work: Work) -> events.Event | None:
         records = work.records(work.started, "done")
         only_copy = any(record.run is None for record in records)
-        return self._writer.write(records, work.ended(Outcome.DONE), only_copy, not only_copy)
+        return self._writer.write(
+            records, work.ended(events.Outcome.DONE), only_copy, not only_copy
+        )
 
-    def interrupt(self, tag: str, job: int, reason: str) -> Event:
+    def interrupt(self, tag: str, job: int, reason: str) -> events.Event:
         """A write cannot be cancelled and retried, so the queue is left to a standby."""
-        return Lost(tag, Unreachable(f"a write {reason}"))
+        return events.Lost(tag, Unreachable(f"a write {reason}"))
 
-    def stop(self, tag: str, at_once: bool) -> Event:
-        return DestinationStopped(tag)
+    def stop(self, tag: str, at_once: bool) -> events.Event:
+        return events.DestinationStopped(tag)

@@ -10,24 +10,10 @@ from sacctl.base.durations import format_duration
 from sacctl.base.text import Say, warning
 from sacctl.host.clock import clock
 from sacctl.host.loop import start
+from sacctl.worker.destinations import http_client
 from sacctl.worker.destinations.destination import Destination, OnEvent, Work
-from sacctl.worker.destinations.http_client import (
-    HttpConnection,
-    NoResponse,
-    NotConnected,
-    Response,
-    connect,
-    system_trust,
-)
 from sacctl.worker.destinations.posting import Service, headers_for, meaning_of, receipts_of
-from sacctl.worker.logic.events import (
-    DeadlineMissed,
-    DestinationChecked,
-    DestinationStopped,
-    Event,
-    Outcome,
-    Unanswered,
-)
+from sacctl.worker.logic import events
 from sacctl.worker.logic.options import Options
 
 CHECK_ROUND = 2.0
@@ -39,7 +25,7 @@ LONGEST_SILENCE = 60.0
 class _Request:
     work: Work
     connecting: asyncio.Task[None] | None = None
-    connection: HttpConnection | None = None
+    connection: http_client.HttpConnection | None = None
     """Set once the service may have seen any part of the request."""
 
     @property
@@ -57,7 +43,7 @@ class Post(Destination):
     def __init__(self, service: Service, options: Options, report: OnEvent, say: Say) -> None:
         self._service, self._options, self._report, self._say = service, options, report, say
         self._loop = asyncio.get_running_loop()
-        self._tls = system_trust() if service.is_tls else None
+        self._tls = http_client.system_trust() if service.is_tls else None
         self._replaced = {name.lower() for name, _ in service.headers}
         self._requests: dict[tuple[str, int], _Request] = {}
         """The requests under way, by consumer tag and job."""
@@ -67,7 +53,7 @@ class Post(Destination):
         """The jobs whose requests got no answer. Any answer from the service clears this."""
         self._batches: dict[tuple[str, int], tuple[str, bytes]] = {}
         """Each unfinished batch's receipts and body. A retry has to send the same bytes."""
-        self._kept: list[HttpConnection] = []
+        self._kept: list[http_client.HttpConnection] = []
         self._deadline, self._last_answer = 0.0, -inf
         self._checking: asyncio.Task[None] | None = None
         self._waiting_since = inf
@@ -85,7 +71,7 @@ class Post(Destination):
         self._checking = start(self._keep_checking())
         return clock() - began > CHECK_ROUND
 
-    def take(self, work: Work) -> Event | None:
+    def take(self, work: Work) -> events.Event | None:
         request = _Request(work)
         name = request.name
         self._requests[name] = request
@@ -104,9 +90,9 @@ class Post(Destination):
     def interrupt(self, tag: str, job: int, reason: str) -> None:
         if request := self._requests.get((tag, job)):
             request.abort()
-            outcome, reason = Outcome.FAILED, f"the request to {self._service.name} {reason}"
+            outcome, reason = events.Outcome.FAILED, f"the request to {self._service.name} {reason}"
             if request.connection is None:
-                outcome, reason = Outcome.TROUBLE, self._cannot_connect("timed out")
+                outcome, reason = events.Outcome.TROUBLE, self._cannot_connect("timed out")
             self._loop.call_soon(self._end, request, outcome, reason)
 
     def stop(self, tag: str, at_once: bool) -> None:
@@ -115,7 +101,9 @@ class Post(Destination):
         for its_tag, job in {*self._unread, *self._unanswered, *self._batches}:
             if its_tag == tag:
                 self.forget(tag, job)
-        self._loop.call_soon(self._report, DestinationStopped(tag))  # After the sockets close.
+        self._loop.call_soon(
+            self._report, events.DestinationStopped(tag)
+        )  # After the sockets close.
 
     def forget(self, tag: str, job: int) -> None:
         self._unread.discard((tag, job))
@@ -139,7 +127,7 @@ class Post(Destination):
 
     # A request
 
-    def _kept_connection(self) -> HttpConnection | None:
+    def _kept_connection(self) -> http_client.HttpConnection | None:
         while self._kept:
             if (connection := self._kept.pop()).is_open:
                 return connection
@@ -147,15 +135,15 @@ class Post(Destination):
 
     async def _connect_and_send(self, request: _Request) -> None:
         try:
-            connection = await connect(self._service, self._tls)
-        except NotConnected as failure:
+            connection = await http_client.connect(self._service, self._tls)
+        except http_client.NotConnected as failure:
             if self._has_open_request:
                 await asyncio.sleep(CHECK_ROUND / 2)  # The next attempt will come with no pause.
-            self._end(request, Outcome.TROUBLE, self._cannot_connect(str(failure)))
+            self._end(request, events.Outcome.TROUBLE, self._cannot_connect(str(failure)))
         else:
             self._send(request, connection)
 
-    def _send(self, request: _Request, connection: HttpConnection) -> None:
+    def _send(self, request: _Request, connection: http_client.HttpConnection) -> None:
         attempt, service = request.work.attempt, self._service
         batch = self._batch_for(request) if self._options.batch else None
         headers = service.headers + [
@@ -180,15 +168,18 @@ class Post(Destination):
         """Whether the lease is still valid. A worker that was frozen may have been replaced."""
         if clock() < self._deadline:
             return True
-        self._loop.call_soon(self._report, DeadlineMissed())
+        self._loop.call_soon(self._report, events.DeadlineMissed())
         return False
 
     def _on_end(
-        self, request: _Request, connection: HttpConnection, end: Response | NoResponse
+        self,
+        request: _Request,
+        connection: http_client.HttpConnection,
+        end: http_client.Response | http_client.NoResponse,
     ) -> None:
         name = self._service.name
-        if isinstance(end, NoResponse):
-            outcome = Outcome.UNREAD if end.was_stale else Outcome.FAILED
+        if isinstance(end, http_client.NoResponse):
+            outcome = events.Outcome.UNREAD if end.was_stale else events.Outcome.FAILED
             # Deferred, as the next attempt must not start before this one's socket has closed.
             self._loop.call_soon(self._end, request, outcome, f"{name} {end.cause}")
             return
@@ -198,13 +189,13 @@ class Post(Destination):
             self._kept.append(connection)
         park_on = self._options.park_on_status
         outcome, pause = meaning_of(end.status, end.headers, park_on, time.time())
-        reason = "" if outcome is Outcome.DONE else f"{name} answered HTTP {end.status}"
+        reason = "" if outcome is events.Outcome.DONE else f"{name} answered HTTP {end.status}"
         self._end(request, outcome, reason, pause, is_answered=True)
 
     def _end(
         self,
         request: _Request,
-        outcome: Outcome,
+        outcome: events.Outcome,
         reason: str,
         pause: float = 0.0,
         is_answered: bool = False,
@@ -215,13 +206,13 @@ class Post(Destination):
         del self._requests[name]
         if request.connection and not is_answered:
             self._unanswered.add(name)
-        if outcome is Outcome.DONE:
+        if outcome is events.Outcome.DONE:
             self._batches.pop(name, None)
-        elif outcome is Outcome.UNREAD:
+        elif outcome is events.Outcome.UNREAD:
             self._unread.add(name)
-        elif outcome is Outcome.TROUBLE and self._has_open_request:
-            outcome = Outcome.UNREAD
-        self._has_reported_trouble |= outcome is Outcome.TROUBLE
+        elif outcome is events.Outcome.TROUBLE and self._has_open_request:
+            outcome = events.Outcome.UNREAD
+        self._has_reported_trouble |= outcome is events.Outcome.TROUBLE
         self._report(request.work.ended(outcome, reason, pause=pause))
 
     # Whether the service is up
@@ -245,8 +236,8 @@ class Post(Destination):
     async def _check(self) -> None:
         began, trouble = clock(), None
         try:
-            (await connect(self._service, self._tls)).close()
-        except NotConnected as failure:
+            (await http_client.connect(self._service, self._tls)).close()
+        except http_client.NotConnected as failure:
             trouble = self._cannot_connect(str(failure))
         if self._last_answer < began:
             self._say_if_changed(trouble)
@@ -254,7 +245,7 @@ class Post(Destination):
 
     def _report_trouble(self, trouble: str | None) -> None:
         self._has_reported_trouble = trouble is not None
-        self._report(DestinationChecked(trouble))
+        self._report(events.DestinationChecked(trouble))
 
     def _say_if_changed(self, trouble: str | None) -> None:
         if bool(self._down) != bool(trouble):
@@ -270,7 +261,7 @@ class Post(Destination):
             cause = f"{self._service.name} has answered no request for {silence}"
         if cause != self._silence:
             self._silence = cause
-            self._report(Unanswered(cause))
+            self._report(events.Unanswered(cause))
 
     def _close_kept(self, idle_since: float) -> None:
         for connection in self._kept:
