@@ -12,16 +12,18 @@ from sacctl.rabbit.queues import MOST_PARTITIONS, Target, missing_error, stream_
 _RESTORING = "`sacctl status` shows how to restore the group."
 
 
-async def count_partitions(gateway: Gateway, name: str) -> int:
+async def count_partitions(gateway: Gateway, name: str, may_use_api: bool = True) -> int:
     """How many partitions the group was made with, or 0 if there is no such group."""
-    if not await _may_be_group(gateway, name):
+    try:
+        if len(name.encode()) > 250 or not await gateway.has_exchange(name):
+            return 0
+    except Forbidden:
         return 0
-    declared = await gateway.ask(lambda api: api.partitions(gateway.vhost, name))
-    return await _count_by_name(gateway, name) if isinstance(declared, Unknown) else declared
-
-
-async def count_partitions_by_amqp(gateway: Gateway, name: str) -> int:
-    return await _count_by_name(gateway, name) if await _may_be_group(gateway, name) else 0
+    if may_use_api:
+        declared = await gateway.ask(lambda api: api.partitions(gateway.vhost, name))
+        if not isinstance(declared, Unknown):
+            return declared
+    return await _count_by_name(gateway, name)
 
 
 async def _count_by_name(gateway: Gateway, name: str) -> int:
@@ -34,13 +36,6 @@ async def _count_by_name(gateway: Gateway, name: str) -> int:
             if await gateway.exists(f"{name}.{later}"):
                 raise WrongKind(f"the partition '{name}.{found}' is missing", _RESTORING)
     return found
-
-
-async def _may_be_group(gateway: Gateway, name: str) -> bool:
-    try:
-        return len(name.encode()) <= 250 and await gateway.has_exchange(name)
-    except Forbidden:
-        return False
 
 
 async def find_target(gateway: Gateway, name: str) -> Target:

@@ -15,10 +15,9 @@ from sacctl.base.options import option
 from sacctl.base.text import printable
 from sacctl.cli.parsing import CONNECTING, with_group
 from sacctl.host.config import SecretFile, load_profile, read_profiles, usual_config
-from sacctl.rabbit.endpoints import Broker, Choices, Secret, resolve
+from sacctl.rabbit.endpoints import TLS_SETTINGS, Broker, Choices, Secret, resolve
 
 PATIENCE = 0.5
-_FOR_TLS = "ca_file", "cert_file", "key_file", "tls_server_name"
 
 
 def profiles(ctx: typer.Context, incomplete: str) -> list[str]:
@@ -132,7 +131,7 @@ def broker_from(
 
 def _refuse_tls_options(given: Choices) -> None:
     """Their variables may be set for other brokers, so those are left alone."""
-    for name in _FOR_TLS:
+    for name in TLS_SETTINGS:
         if getattr(given, name) not in (None, os.environ.get(f"SACCTL_{name.upper()}")):
             cause = f"--{name.replace('_', '-')} has no effect, as no address uses TLS"
             raise BadUsage(cause, "Begin --url with amqps://, or leave the option out.")

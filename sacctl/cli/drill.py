@@ -130,6 +130,7 @@ def _compare(broker: Broker, setup: Setup, as_json: bool) -> int:
         show_json({"verdict": sac.verdict, "modes": [competing, exclusive, sac]})
     else:
         console().print(comparison_view([competing, exclusive, sac]))
+    say(*(f"The logs of {each.mode} are kept in {each.logs}" for each in reports if each.logs))
     unknown = any(report.verdict == "unknown" for report in reports)
     return EXIT_CODES["unknown" if unknown and sac.verdict == "ok" else sac.verdict]
 

@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from sacctl.base.errors import BadUsage
@@ -72,7 +71,7 @@ def handover(
             if await _may_go_on(user, dry_run):
                 if not yes:
                     plan = await operation.still_valid(survey, plan, to, force)
-                _show_result([await operation.hand_over(survey, plan, timeout, say)], name)
+                _show([await operation.hand_over(survey, plan, timeout, say)], name, "")
         return None
 
     run(go())
@@ -106,7 +105,7 @@ async def _empty(
     option = shell_line("--include", leaver)
     show(f"To bring it back, restart it, or run `sacctl rebalance` with {option}.")
     if await _may_go_on(user, dry_run):
-        await rebalance.empty(survey, name, member, timeout, partial(_show_result, name=name))
+        await rebalance.empty(survey, name, member, timeout, lambda now: _show(now, name, ""))
 
 
 async def _may_go_on(user: Dialogue, dry_run: bool) -> bool:
@@ -117,12 +116,7 @@ async def _may_go_on(user: Dialogue, dry_run: bool) -> bool:
     return True
 
 
-def _show(statuses: list[Status], name: str) -> None:
+def _show(statuses: list[Status], name: str, *before: str) -> None:
     from sacctl.cli.status_view import StatusView
 
-    console().print(StatusView(statuses, name), "", crop=False, sep="\n")
-
-
-def _show_result(statuses: list[Status], name: str) -> None:
-    show("")
-    _show(statuses, name)
+    console().print(*before, StatusView(statuses, name), "", crop=False, sep="\n")

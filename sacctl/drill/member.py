@@ -19,7 +19,7 @@ from sacctl.drill.plan import PlannedFault, Setup
 from sacctl.drill.sandbox.relay import Filter, Relay
 from sacctl.host.loop import within
 from sacctl.host.processes import Child, Processes, ProcessGroup
-from sacctl.rabbit.endpoints import Broker, Node
+from sacctl.rabbit.endpoints import TLS_SETTINGS, Broker, Node
 from sacctl.rabbit.messages import SEQ
 from sacctl.rabbit.queues import Target
 from sacctl.rabbit.records import VERSION, Record
@@ -90,10 +90,7 @@ class Testbed:
         broker = self.broker
         ours = {
             "SACCTL_API": ",".join(map(Node.api_url_with_login, broker.apis)),
-            "SACCTL_CA_FILE": broker.ca_file,
-            "SACCTL_CERT_FILE": broker.cert_file,
-            "SACCTL_KEY_FILE": broker.key_file,
-            "SACCTL_TLS_SERVER_NAME": broker.tls_server_name,
+            **{f"SACCTL_{name.upper()}": getattr(broker, name) for name in TLS_SETTINGS},
             "SACCTL_API_TIMEOUT": broker.api_timeout and str(broker.api_timeout),
             "SACCTL_EXTERNAL": None if broker.nodes[0].login else "1",
         }

@@ -6,6 +6,7 @@ plain_consumer.py QUEUE MODE PREFETCH SCRIPT_AS_JSON
 import json
 import os
 import sys
+from typing import Any
 
 from sacctl.base.errors import SacctlError
 from sacctl.base.text import json_line
@@ -15,7 +16,7 @@ from sacctl.drill import handler
 from sacctl.drill.member import Testbed
 from sacctl.drill.sacctl_worker import SacctlWorker
 from sacctl.host.loop import Interrupted, in_thread, run
-from sacctl.rabbit.endpoints import Choices, resolve
+from sacctl.rabbit.endpoints import TLS_SETTINGS, Choices, resolve
 from sacctl.rabbit.messages import new_run
 from sacctl.rabbit.records import Recorder
 
@@ -36,14 +37,8 @@ class PlainConsumer(SacctlWorker):
 
 
 async def _consume(queue: str, mode: str, prefetch: str, script_as_json: str) -> None:
-    choices = Choices(
-        url=(os.environ["SACCTL_URL"],),
-        ca_file=os.environ.get("SACCTL_CA_FILE"),
-        cert_file=os.environ.get("SACCTL_CERT_FILE"),
-        key_file=os.environ.get("SACCTL_KEY_FILE"),
-        tls_server_name=os.environ.get("SACCTL_TLS_SERVER_NAME"),
-        external="SACCTL_EXTERNAL" in os.environ,
-    )
+    tls: dict[str, Any] = {name: os.environ.get(f"SACCTL_{name.upper()}") for name in TLS_SETTINGS}
+    choices = Choices((os.environ["SACCTL_URL"],), external="SACCTL_EXTERNAL" in os.environ, **tls)
     script = handler.Script(*json.loads(script_as_json))
     recorder = Recorder(queue, None, "", new_run())
     trace = os.open(script.trace_file, os.O_WRONLY | os.O_APPEND)

@@ -312,8 +312,9 @@ class Rounds:
                 return victim, leader_hit
 
     async def _is_with_leader(self, member: Member) -> bool | None:
-        testbed, names = self._testbed, (await order_nodes("describe")).nodes
+        # Pick the queue before any wait, as the member may lose its partitions meanwhile.
         queue = next(q for q, last in self.crew.latest.items() if last.consumer == member.name)
+        testbed, names = self._testbed, (await order_nodes("describe")).nodes
         leader = await testbed.survey.management.leader(testbed.broker.vhost, queue)
         return names.index(leader) + 1 == member.node if leader in names else None
 

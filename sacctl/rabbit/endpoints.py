@@ -22,6 +22,7 @@ _OTHER_CLIENTS_TUNING = {
     *("connection_timeout", "channel_max", "frame_max", "locale", "blocked_connection_timeout"),
     *("connection_attempts", "retry_delay", "socket_timeout", "stack_timeout"),
 }
+TLS_SETTINGS = tuple(_SETTINGS.values())
 DEFAULT_URL = "amqp://guest:guest@localhost:5672/%2F"
 API_PORT_OFFSET = 10000
 

@@ -10,7 +10,7 @@ from sacctl.base.errors import BrokerError, Forbidden, Missing, SacctlError, Unk
 from sacctl.broker.control_exchange import Asker
 from sacctl.broker.gateway import Gateway, settings_by_redeclaring, type_by_subscribing
 from sacctl.broker.link import Channel, Link
-from sacctl.broker.locate import count_partitions_by_amqp
+from sacctl.broker.locate import count_partitions
 from sacctl.broker.management import Management
 from sacctl.broker.migrations import convert
 from sacctl.host.clock import monotonic
@@ -217,7 +217,7 @@ class AmqpSource:
 
         with suppress(Missing):
             return [await one(name, {})]
-        if not (count := await count_partitions_by_amqp(self.gateway, name)):
+        if not (count := await count_partitions(self.gateway, name, may_use_api=False)):
             raise missing_error(name, link.vhost)
         names = target_of(name, count).queues
         return await asyncio.gather(*(one(queue, {PARTITIONS: count}) for queue in names))

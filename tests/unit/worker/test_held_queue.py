@@ -11,7 +11,7 @@ from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import Identity
 from sacctl.worker.logic import actions, events
 from sacctl.worker.logic.context import Context, Quota
-from sacctl.worker.logic.hold.queue import AFTER_FAILURE, PATIENCE, HeldQueue
+from sacctl.worker.logic.hold.queue import AFTER_FAILURE, BLOCKED_WRITE_WAIT, HeldQueue
 from tests.unit.worker.options import options_for
 
 
@@ -59,7 +59,7 @@ def test_a_probe_that_another_has_had_is_not_the_end():
     reader.deliver(reader.probe, again=True)
     reader.deliver(Copy("theirs", 1, message(), ()), Commit("them", 1, {"theirs": 1}), again=True)
     assert not reader.queue.is_read
-    reader.context.now += PATIENCE
+    reader.context.now += BLOCKED_WRITE_WAIT
     reader.deliver(*reader.write())
     assert len(reader.hear(events.HeldMark("tag", True)).found) == 1
 
