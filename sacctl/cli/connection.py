@@ -26,6 +26,7 @@ def profiles(ctx: typer.Context, incomplete: str) -> list[str]:
 
 
 def offer(find: Callable[[], Iterable[str]]) -> list[str]:
+    """The names that TAB offers. Nothing if finding them fails or is slow."""
     found: list[str] = []
 
     def look() -> None:
@@ -130,7 +131,7 @@ def broker_from(
 
 
 def _refuse_tls_options(given: Choices) -> None:
-    """Their variables may be set for other brokers, so those are left alone."""
+    """Refuse only flags. A TLS variable may be set for another broker, and is ignored."""
     for name in TLS_SETTINGS:
         if getattr(given, name) not in (None, os.environ.get(f"SACCTL_{name.upper()}")):
             cause = f"--{name.replace('_', '-')} has no effect, as no address uses TLS"

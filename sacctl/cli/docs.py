@@ -32,7 +32,7 @@ def docs(
 
 
 def _for_terminal(markdown: str) -> str:
-    """A link cannot be followed there, so each becomes the command that prints its page."""
+    """Replace each link by the command that prints its page, as a terminal cannot follow it."""
     known = files()
 
     def command(link: re.Match[str]) -> str:
@@ -44,7 +44,7 @@ def _for_terminal(markdown: str) -> str:
 
 
 def files() -> dict[str, Path]:
-    """By name: a page's has no `.md`, and an example's has its suffix."""
+    """The pages, by name without `.md`, and the examples, by file name."""
     # A wheel has them inside the package, and a checkout beside it.
     root = _PACKAGE / "manual" if (_PACKAGE / "manual").is_dir() else _PACKAGE.parent
     pages = {path.stem: path for path in (root / "docs").rglob("*.md")}
@@ -59,7 +59,7 @@ def name_in(link: str) -> str:
 
 
 def find(name: str) -> Path:
-    """It also takes the path in a link, so that one can be pasted."""
+    """Find a page or an example by its name, or by a path that was copied from a link."""
     known, wanted = files(), name_in(name)
     if wanted not in known:
         advice = suggestion(wanted, list(known)) or "For the list of pages, run: sacctl docs"

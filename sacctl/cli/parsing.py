@@ -35,7 +35,7 @@ _PLAIN_TEXT = str, str | None, list[str], list[str] | None
 
 
 def require_values(options: Sequence[Any], words: Sequence[str]) -> None:
-    """A variable that is not set and not quoted would make an option swallow the next one."""
+    """Refuse `--a --b`, where an empty shell variable has made `--b` the value of `--a`."""
     by_name = {name: each for each in options for name in (*each.opts, *each.secondary_opts)}
     for name, value in pairwise(words):
         if name in by_name and not by_name[name].is_flag and value.partition("=")[0] in by_name:
@@ -156,7 +156,7 @@ def _seconds(must_be_positive: bool, text: str | float) -> float:
 
 
 def _validating_only_where_needed(parameters: list[Any]) -> list[Any]:
-    """Importing typer's validator takes a quarter of a whole `status`."""
+    """Skip typer's validator where we can, as importing it takes a quarter of a whole `status`."""
     for parameter in parameters:
         if not parameter.required and "process_value" not in vars(parameter):
             parameter.process_value = partial(_process, parameter, parameter.process_value)

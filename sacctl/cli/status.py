@@ -139,7 +139,7 @@ def telling() -> "OnLook":
 
 @contextmanager
 def previewing(survey: "Survey", name: str | None) -> Iterator["OnLook"]:
-    """Draws the likely answer in place, and takes it away again."""
+    """On a terminal, show the likely answer while we wait, and erase it at the end."""
     if not sys.stdout.isatty():
         yield telling()
         return

@@ -70,8 +70,8 @@ class StatusView:
         pending: frozenset[tuple[str, str, str | None]] = frozenset(),
     ) -> None:
         # Parked messages show on the queue that they came from.
-        lots = {(each.vhost, each.name + PARKED_SUFFIX) for each in statuses}
-        own = [each for each in statuses if each.gravity or (each.vhost, each.name) not in lots]
+        parked = {(each.vhost, each.name + PARKED_SUFFIX) for each in statuses}
+        own = [each for each in statuses if each.gravity or (each.vhost, each.name) not in parked]
         self._statuses, self._name = worst_first(own), name
         self._height, self._pending = height, pending
 
@@ -88,7 +88,7 @@ class StatusView:
             head, findings, notes = (_wrapped(console, width, p) for p in (head, findings, notes))
             room, brief = self._height - len(head), list(_findings_in_brief(statuses, not is_one))
             gaps = _wrapped(console, width, _gaps(statuses))
-            # Fixes give way if that lets every row be seen, or if they would leave too few.
+            # Drop the fixes if that lets all rows fit, or if too few rows would be left.
             wanted = len(rows) if len(rows) + len(brief) + len(gaps) <= room else _FEWEST_ROWS
             if wanted + len(findings) + len(notes) > room:
                 findings, notes = brief, gaps
@@ -257,10 +257,10 @@ def summary(status: Status) -> str:
 
 
 def _doing(consumer: Consumer, is_active: bool) -> Text:
-    if held := consumer.in_hand:
-        doing = f"{held.label} for {format_duration(held.age)}"
-        doing = f"{held.count:,} in hand, oldest {doing}" if held.count > 1 else doing
-        return text((f"{doing}, attempt {held.attempt}", "yellow") if held.last_error else doing)
+    if work := consumer.in_hand:
+        doing = f"{work.label} for {format_duration(work.age)}"
+        doing = f"{work.count:,} in hand, oldest {doing}" if work.count > 1 else doing
+        return text((f"{doing}, attempt {work.attempt}", "yellow") if work.last_error else doing)
     if consumer.answers is None:
         return text("")
     if consumer.answers:

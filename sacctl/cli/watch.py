@@ -66,7 +66,7 @@ async def _print_changes(survey: Survey, as_json: bool) -> None:
 
 
 def _gist(status: Status) -> object:
-    """Everything that counts as a change: not ages and rates, which never stand still."""
+    """The fields whose change is worth printing. Ages and rates change at every look."""
     consumers = [(each.tag, each.identity, each.answers) for each in status.consumers]
     codes = [finding.code for finding in status.findings]
     verdict = status.state, status.is_undecided, codes, status.unknown
