@@ -170,7 +170,7 @@ class Gateway:
         until: Callable[[Counts], bool] = lambda _: True,
         patience: float = _LEADER_PATIENCE,
     ) -> Counts:
-        """Poll for real counts that satisfy `until`. On a timeout, the last ones are returned."""
+        """Poll for real counts that satisfy `until`. On a timeout, the last answer decides."""
         async for _ in polling(patience, 0.02):
             counts = await self.counts(queue)
             if not isinstance(counts, Unknown) and until(counts):

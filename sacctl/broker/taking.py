@@ -255,7 +255,7 @@ async def subscribe_as_visitor(
 
 
 async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:
-    """Wait until the queue has our acks. On close, a channel drops those it has not passed on."""
+    """Wait until the queue has our acks. A quorum queue's channel may drop them on close."""
     await channel.counts(queue.name)
     if queue.type != "classic":
         async with channel.link.borrowed() as behind:

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sacctl.base.errors import BadUsage
@@ -55,7 +56,7 @@ def handover(
     from sacctl.status.survey import surveying
 
     name, patience = queue_name(queue), timeout or operation.MESSAGE_TIMEOUT
-    user = Dialogue(say, asking_unless(yes or dry_run))
+    user = Dialogue(say, asking_unless(yes, dry_run))
 
     async def go() -> None:
         async with surveying(broker, name) as survey:
@@ -71,7 +72,8 @@ def handover(
             if await _may_go_on(user, dry_run):
                 if not yes:
                     plan = await operation.still_valid(survey, plan, to, force)
-                _show([await operation.hand_over(survey, plan, timeout, say)], name, "")
+                after = await operation.hand_over(survey, plan, timeout, say)
+                _show_result([after], name)
         return None
 
     run(go())
@@ -105,7 +107,7 @@ async def _empty(
     option = shell_line("--include", leaver)
     show(f"To bring it back, restart it, or run `sacctl rebalance` with {option}.")
     if await _may_go_on(user, dry_run):
-        await rebalance.empty(survey, name, member, timeout, lambda now: _show(now, name, ""))
+        await rebalance.empty(survey, name, member, timeout, partial(_show_result, name=name))
 
 
 async def _may_go_on(user: Dialogue, dry_run: bool) -> bool:
@@ -116,7 +118,12 @@ async def _may_go_on(user: Dialogue, dry_run: bool) -> bool:
     return True
 
 
-def _show(statuses: list[Status], name: str, *before: str) -> None:
+def _show(statuses: list[Status], name: str) -> None:
     from sacctl.cli.status_view import StatusView
 
-    console().print(*before, StatusView(statuses, name), "", crop=False, sep="\n")
+    console().print(StatusView(statuses, name), "", crop=False, sep="\n")
+
+
+def _show_result(statuses: list[Status], name: str) -> None:
+    show("")
+    _show(statuses, name)

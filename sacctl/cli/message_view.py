@@ -35,8 +35,9 @@ def record_of(seen: Observation, message: Delivery, verb: str) -> dict[str, Any]
     """A worker's record, with the message's identity, and its first death if it has had one."""
     recorder = Recorder(seen.status.name, seen.status.group, f"sacctl {verb}", None)
     record = msgspec.to_builtins(recorder.record(message, time.time(), None, None))
-    death = first_death(message.headers)
-    return {**record, "identity": message.identity, **({"death": death} if death else {})}
+    if death := first_death(message.headers):
+        record["death"] = {key: getattr(death, key) for key in ("queue", "reason", "routing_key")}
+    return {**record, "identity": message.identity}
 
 
 def message_lines(message: Delivery, held: int | None = None) -> Iterator[str]:

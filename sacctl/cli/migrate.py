@@ -78,7 +78,7 @@ def migrate(
     at_most_one(abort=abort, timeout=timeout)
     if force and watch_for not in (0, _DEFAULT_WATCH):
         warn_unused("--watch-for", "with --force")
-    ask = asking_unless(yes or dry_run)
+    ask = asking_unless(yes, dry_run)
     arguments = parse_arguments(arg)
     wanted = Declaration(new, type or arguments.pop(TYPE, None), arguments, [], partitions)
     ends = Queue(old, broker.vhost), Queue(new, broker.vhost)
@@ -94,7 +94,7 @@ def migrate(
         else:
             show(*lines)
 
-    request = MigrationRequest(say, ask, broker, old, wanted, force, dry_run, show_plan)
+    request = MigrationRequest(say, ask, broker, old, wanted, show_plan, force, dry_run=dry_run)
     if abort:
         from sacctl.lifecycle.migrate.abort import abort as go_back
 

@@ -86,10 +86,11 @@ def with_group(
 
     The verb gets what `make`, or else `declared` itself, makes of their values.
     """
-    parameters = signature(declared).parameters
-    defaults = {each.name: each for each in fields(declared)} if is_dataclass(declared) else {}
-    group = [each.replace(default=defaults.get(n, each.default)) for n, each in parameters.items()]
-    group = [each for each in group if _is_declared(each) and each.name not in without]
+    parameters = list(signature(declared).parameters.values())
+    if is_dataclass(declared):  # Its signature has the plain defaults, and not the `option`s.
+        options = {each.name: each for each in fields(declared)}
+        parameters = [each.replace(default=options[each.name]) for each in parameters]
+    group = [each for each in parameters if _is_declared(each) and each.name not in without]
 
     def decorate(verb: VerbFunction) -> VerbFunction:
         def call(**values: Any) -> int | None:

@@ -70,7 +70,7 @@ def replay(
     if (died_on or unknown_origin) and source is None:
         option = "--died-on" if died_on else "--unknown-origin"
         raise BadUsage(f"{option} is only for dead letters", "Name their queue with --from.")
-    user = Dialogue(say, asking_unless(yes or dry_run))
+    user = Dialogue(say, asking_unless(yes, dry_run))
     source = None if source is None else check_name(source)
     identities = tuple(dict.fromkeys(identities))
     request = operation.ReplayRequest(

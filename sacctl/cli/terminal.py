@@ -45,11 +45,12 @@ async def confirm(question: str) -> None:
         raise AnswerIsNo("nothing was changed")
 
 
-def asking_unless(is_agreed: bool) -> Confirm | None:
-    """How to ask the user, or None if there is no need to. Refuses if there is nobody to ask."""
-    if not (is_agreed or sys.stdin.isatty()):
-        raise BadUsage("there is no terminal to ask on", "Give --yes.")
-    return None if is_agreed else confirm
+def asking_unless(yes: bool, dry_run: bool | None = None) -> Confirm | None:
+    """How to ask the user, if that is needed. `dry_run` is None if the verb has no such flag."""
+    if not (yes or dry_run or sys.stdin.isatty()):
+        or_plan = "" if dry_run is None else ", or --dry-run to see the plan"
+        raise BadUsage("there is no terminal to ask on", f"Give --yes{or_plan}.")
+    return None if yes or dry_run else confirm
 
 
 def can_ask() -> bool:

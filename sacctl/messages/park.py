@@ -98,7 +98,7 @@ def doubt_about(visit: Visit) -> str | None:
 
 
 def _current_message(visit: Visit) -> InHand | None:
-    """What the active worker says it is on. Of a batch, this is the failing message, if any."""
+    """What the active worker says it is on. Of several, this is the first that has failed."""
     active = visit.observation.status.active
     return (active.in_hand.failing or active.in_hand) if active and active.in_hand else None
 

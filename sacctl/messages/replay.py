@@ -171,9 +171,7 @@ async def replay(
                 plan.target,
                 _Choice(gateway, plan, goal, backlog.name, only_look),
                 most,
-                may_pass=plan.has_held_keys
-                or request.source is not None
-                or bool(request.identities),
+                may_pass=bool(plan.has_held_keys or request.source or request.identities),
                 one_by_one=request.source is None,
                 is_forced=request.force,
             )

@@ -63,6 +63,7 @@ class Transfer:
     one_by_one: bool = False
     """Confirm and ack each message singly, so that a kill leaves at most one in both queues."""
     is_forced: bool = False
+    """Send even if copies may expire, or a length limit cannot be read."""
 
 
 async def find_backlog(gateway: Gateway, queue: str, say: Say) -> Backlog:
@@ -115,18 +116,16 @@ async def carry_out(gateway: Gateway, transfer: Transfer, tally: TransferCounts)
     ):
         window = backlog.window(None if transfer.may_pass else transfer.most)
         source = Source(await reading.link.channel(), backlog, window)
-        outbox = await copier.outbox(transfer.goal)
-        sender = Sender(copier, outbox, transfer.one_by_one, transfer.is_forced)
+        sender = Sender(transfer, copier, await copier.outbox(transfer.goal))
         await _Pass(transfer, source, sender, copier.gateway.link, tally).run()
     if backlog.behaviour.may_be_quorum and not (backlog.counts_returns and tally.passed):
         await remove_marker(gateway.link, Marker.RETURNED, backlog.name)
 
 
 class Sender:
-    def __init__(self, copier: Copier, outbox: Outbox, one_by_one: bool, is_forced: bool) -> None:
-        """With `is_forced`, send even if copies may expire or a length limit cannot be read."""
+    def __init__(self, transfer: Transfer, copier: Copier, outbox: Outbox) -> None:
         self._copier, self._gateway, self._outbox = copier, copier.gateway, outbox
-        self._one_by_one, self._is_forced = one_by_one, is_forced
+        self._one_by_one, self._is_forced = transfer.one_by_one, transfer.is_forced
         self._consumed: set[str] = set()
         self._exchanges: dict[str, str] = {}
         self._unconfirmed_bytes = 0

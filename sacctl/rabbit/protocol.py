@@ -140,7 +140,7 @@ class Takeover(msgspec.Struct, tag="takeover"):
 
 
 class Promoted(msgspec.Struct, tag="promoted"):
-    """A `Takeover` from a worker that does not know its predecessor. All others stop."""
+    """A `Takeover` from a worker that does not know its predecessor. Any at work stops."""
 
     queue: str
     successor: str

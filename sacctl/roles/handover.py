@@ -131,7 +131,7 @@ async def still_valid(
 
 
 def _is_same(one: Consumer, other: Consumer) -> bool:
-    """Compare identities as well as tags, since other libraries' consumers may share a tag."""
+    """A worker has a new tag for each subscription, but other consumers may share a tag."""
     return (one.tag, one.identity) == (other.tag, other.identity)
 
 

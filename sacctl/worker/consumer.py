@@ -86,8 +86,8 @@ class QueueConsumer:
         """Prove that our node can reach the queue. A partitioned node would answer a ping too.
 
         A classic queue answers a passive declare itself. On a quorum queue we subscribe a second
-        time, which a majority has to commit. That consumer has our prefetch and closes without a
-        cancel, so if it became active it would act like any standby that leaves at once.
+        time, behind ourselves, which a majority has to commit. That consumer has our prefetch and
+        closes without a cancel, so if it became active it would act like a standby that leaves.
         """
         queue, began = self._queue, clock()
         with suppress(SacctlError):  # Without a proof, the lease is just not renewed.

@@ -27,9 +27,9 @@ class MigrationRequest(Dialogue):
     broker: Broker
     old: str
     new: Declaration
+    show_plan: Callable[["MigrationPlan"], None]
     force: bool
     dry_run: bool
-    show_plan: Callable[["MigrationPlan"], None]
 
     async def confirm_and_lock(self, gateway: Gateway) -> None:
         """Plan again after this, as another run may have come between the plan and the lock."""

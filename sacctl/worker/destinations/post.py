@@ -101,9 +101,8 @@ class Post(Destination):
         for its_tag, job in {*self._unread, *self._unanswered, *self._batches}:
             if its_tag == tag:
                 self.forget(tag, job)
-        self._loop.call_soon(
-            self._report, events.DestinationStopped(tag)
-        )  # After the sockets close.
+        # Deferred, so that the sockets have closed by then.
+        self._loop.call_soon(self._report, events.DestinationStopped(tag))
 
     def forget(self, tag: str, job: int) -> None:
         self._unread.discard((tag, job))

@@ -143,7 +143,7 @@ class Count(ForSubscription):
 
 
 class GoRound(ForSubscription):
-    """Cycle through the returned messages to check that we have them all. Ends in `WentRound`."""
+    """Before any returned message starts, check that we have them all. Ends in `WentRound`."""
 
     circuit: Circuit
 

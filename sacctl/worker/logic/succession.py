@@ -88,10 +88,10 @@ class Succession:
                 self._forget(word.queue)
                 self._at_work[word.queue] = word
                 self._up_to_date.add(word.queue)
-                # We have not started yet, so wait for that worker first.
+                # If we have not started yet, wait for that worker first.
                 _reconsider(turn, Stage.ANNOUNCED, Stage.CLEARED)
-                # We have not sent Working, so we will get no Takeover. Treat another worker's
-                # Working as losing the role.
+                # While we wait for QUEUE.held we have not sent Working, so we will get no
+                # Takeover. In that case, treat a new worker's Working as losing the role.
                 return is_new and ours is not None and ours.waits_for_held_queue
             case Working() if turn and word.tag == turn.origin.tag:
                 self._echoed[word.queue] = turn.origin, word.term

@@ -267,7 +267,7 @@ class Turn:
         self._context.do(Interrupt(self.origin.tag, job.id, reason))
 
     def excuse(self, seconds: float) -> None:
-        """The process was frozen for this long, which must not count towards any timeout."""
+        """The process was frozen for this long, which does not count as an attempt's time."""
         for job in self.running.values():
             job.attempted = min(job.attempted + seconds, self._context.now)
 

@@ -147,3 +147,15 @@ def test_each_command_loads_by_itself_and_says_that_the_broker_is_away(offline, 
     asks = verb in ("handover", "peek", "park", "replay", "migrate", "delete")
     done = offline(verb, *words, *["--yes"] * asks, code=3)
     assert "127.0.0.1:" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("verb", "advice"),
+    [
+        ("handover", "Give --yes, or --dry-run to see the plan."),
+        ("replay", "Give --yes, or --dry-run to see the plan."),
+        ("delete", "Give --yes."),
+    ],
+)
+def test_with_no_terminal_the_advice_names_the_flags_that_the_verb_has(offline, verb, advice):
+    assert advice in offline(verb, "q", code=2).stderr
