@@ -20,7 +20,7 @@ def commands():
 
 def cell(text):
     text = re.sub(r"\s+", " ", text).replace("|", r"\|")
-    return re.sub(r"(?<![`\w])--[a-z][a-z-]*|\b\d*<?=?x[<>]=[\d.]+", r"`\g<0>`", text)
+    return re.sub(r"`([^`]*)`|((?<!\w)--[a-z][a-z-]*|\b\d*<?=?x[<>]=[\d.]+)", r"`\1\2`", text)
 
 
 def generated_part(verb, command):

@@ -79,7 +79,7 @@ def main() -> None:
     except SacctlError as error:
         _fail(verb, error)
     except typer.TyperException as error:
-        cause = getattr(error, "format_message", error.__str__)()
+        cause = getattr(error, "format_message", error.__str__)().replace("\n\t", " ")
         _fail(verb, BadUsage(cause, f"See: sacctl {verb + ' ' if verb in VERBS else ''}--help"))
     except typer.Abort:
         code = 1

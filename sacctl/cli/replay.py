@@ -76,7 +76,7 @@ def replay(
     request = operation.ReplayRequest(
         name, source, died_on, count, identities, dry_run, force, unknown_origin
     )
-    tally = TransferCounts()
+    tally, sees_all = TransferCounts(), dry_run or not (count or identities)
 
     async def go() -> "ReplayPlan":
         plan = await operation.make_plan(broker, request, say)
@@ -86,8 +86,8 @@ def replay(
         if user.confirm:
             await operation.confirm_plan(broker, plan, _origin_lines, user)
         with progress("looked at" if dry_run else "replayed") as show_done:
-            show_done(0, whole := plan.waiting if source else request.most(plan.waiting))
-            tally.on_change = lambda now: show_done(now.moved + now.passed * bool(source), whole)
+            show_done(0, whole := plan.waiting if sees_all else request.most(plan.waiting))
+            tally.on_change = lambda now: show_done(now.moved + now.passed * sees_all, whole)
             await operation.replay(broker, plan, tally, only_look=dry_run)
         return plan
 

@@ -146,7 +146,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[PlannedFault
     if setup.mode != "sac":
         if setup.faults or setup.rounds or setup.worker or setup.partitions:
             raise BadUsage(
-                f"--mode {setup.mode} runs sacctl's worker under load, with no faults",
+                "--compare, and any --mode but sac, run a plain consumer with no faults",
                 "Leave out --fault, --rounds, --worker and --partitions.",
             )
         if setup.mode == "exclusive" and setup.type == "quorum":

@@ -159,3 +159,7 @@ def test_each_command_loads_by_itself_and_says_that_the_broker_is_away(offline, 
 )
 def test_with_no_terminal_the_advice_names_the_flags_that_the_verb_has(offline, verb, advice):
     assert advice in offline(verb, "q", code=2).stderr
+
+
+def test_a_missing_choice_lists_the_choices_on_one_line(offline):
+    assert "Choose from: stop, kill, start" in offline("node", code=2).stderr
