@@ -18,7 +18,6 @@ from sacctl.host.programs import find_program, require_linux
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import LONGEST_HOST, LONGEST_NAME, Identity
 from sacctl.rabbit.records import Record
-from sacctl.worker.destinations.posting import service_at
 from sacctl.worker.logic.options import LONGEST_RETRY, Options
 
 if TYPE_CHECKING:
@@ -136,6 +135,8 @@ def _check_post(options: Options, has_dashes: bool) -> None:
         if options.park_on_status:
             raise BadUsage("--park-on-status needs --post", "A command has --park-on-exit CODE.")
         return
+    from sacctl.worker.destinations.posting import service_at
+
     require_linux("posting messages")
     service_at(options.post, options.post_header)
     if has_dashes or options.stream or options.warm:
