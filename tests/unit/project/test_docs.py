@@ -77,7 +77,7 @@ def test_messages_and_pages_name_pages_that_exist():
     # A long message is split over several strings.
     texts = [re.sub(r'"\s+f?"', "", path.read_text()) for path in paths]
     named = {name for text in texts for name in re.findall(r"sacctl docs ([a-z][\w@.-]*\w)", text)}
-    assert named - docs.files().keys() == set() and "permissions" in named
+    assert named - {*docs.files(), *CODES} == set() and "permissions" in named
 
 
 def test_docs_prints_links_as_commands_and_examples_as_they_are():
@@ -85,3 +85,15 @@ def test_docs_prints_links_as_commands_and_examples_as_they_are():
     assert "(sacctl docs findings)" in shown and "](" not in shown
     assert run("docs", "alerts.yml").stdout == (ROOT / "examples/alerts.yml").read_text()
     assert "'runbook'" in run("docs", "runbok", code=2).stderr
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_docs_explains_a_finding_by_its_code(code):
+    first, _, meaning = docs.explanation(code).partition("\n\n")
+    assert re.fullmatch(rf"{code} \((critical|warning|note)\)", first)
+    assert len(meaning) > 20 and "](" not in meaning and code not in docs.files()
+
+
+def test_docs_takes_a_code_and_suggests_one():
+    assert "Nobody is subscribed." in run("docs", "no-consumer").stdout
+    assert "'crash-loop'" in run("docs", "crashloop", code=2).stderr
