@@ -24,8 +24,8 @@ from sacctl.base.errors import (
 )
 from sacctl.broker.link import HEARTBEAT, Channel, Link, connect, silent_leader
 from sacctl.host.clock import polling
-from sacctl.rabbit.behaviour import with_policies
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import (
     QUORUM_ARGUMENTS,
     SAC,

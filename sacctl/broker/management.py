@@ -24,8 +24,8 @@ from sacctl.broker.statistics import (
 from sacctl.host.clock import monotonic
 from sacctl.host.loop import together
 from sacctl.rabbit import protocol
-from sacctl.rabbit.behaviour import Listed
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.policies import Listed
 from sacctl.rabbit.queues import PARTITIONS, Policy, Version, parse_version
 from sacctl.rabbit.routing import End, Exchange, Route, Topology
 from sacctl.rabbit.statistics import (
@@ -123,9 +123,13 @@ class Management:
 
     async def sees_everyone(self) -> bool:
         """Without these tags, the API's lists show only a user's own connections and consumers."""
+        return await self.has_tag("monitoring")
+
+    async def has_tag(self, tag: str) -> bool:
+        """An administrator may do all that the other tags allow."""
         tags = (await self._http.user())["tags"]
         tags = tags.split(",") if isinstance(tags, str) else tags
-        return "monitoring" in tags or "administrator" in tags
+        return tag in tags or "administrator" in tags
 
     async def queue(self, vhost: str, name: str, with_trends: bool = False) -> Statistics | None:
         body = await self._table("queues", vhost, name, **(_WITH_TRENDS if with_trends else {}))
@@ -185,8 +189,8 @@ class Management:
                 return own, found
         return own, None
 
-    async def set_policy(self, vhost: str, pattern: str, policy: Policy) -> None:
-        body = {"pattern": pattern, "apply-to": "queues", **asdict(policy)}
+    async def set_policy(self, vhost: str, policy: Policy) -> None:
+        body = {"apply-to": "queues", **asdict(policy)}
         try:
             status, _ = await self._http.request(
                 "PUT", "policies", vhost, policy.name, tolerate=201, body=body

@@ -10,7 +10,7 @@ from sacctl.host.config import read_text
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection
 from sacctl.status.logic.check import check_definitions, definitions_result, plugin_result
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 
 
 @with_broker
@@ -36,7 +36,7 @@ def check(
       sacctl check orders --min-standbys 2 --max-backlog 10000
       sacctl check --definitions definitions.json
     """
-
+    limits = limits.with_profile(broker)
     if definitions is not None:
         return _check_file(definitions, selection, limits)
     from sacctl.status.survey import surveying

@@ -5,7 +5,7 @@ from sacctl.cli.parsing import with_group
 from sacctl.cli.terminal import run
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 
 MOST_WAITING_EVENTS = 50_000
 """The first look logs several events for every queue at once."""
@@ -49,6 +49,7 @@ def exporter(
     from sacctl.host.loop import on_stop_signal, unless
     from sacctl.status.exporter import Watcher
 
+    limits = limits.with_profile(broker)
     listening, journal = listen_on(listen), Journal(None, None, events, MOST_WAITING_EVENTS)
     watcher = Watcher(broker, selection, limits, interval, journal)
 

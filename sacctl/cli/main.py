@@ -17,8 +17,8 @@ from sacctl.host.command_line import blank_secrets
 
 VERBS = (
     *("declare", "publish", "consume", "status", "verify", "check", "exporter", "wait"),
-    *("handover", "rebalance", "resume", "peek", "park", "replay", "migrate", "delete"),
-    *("drill", "sandbox", "node", "docs"),
+    *("handover", "rebalance", "resume", "fix", "peek", "park", "replay"),
+    *("migrate", "delete", "drill", "sandbox", "node", "docs"),
 )
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
 

@@ -15,8 +15,8 @@ from sacctl.cli.parsing import with_group
 from sacctl.cli.terminal import console, run, say, show, show_json
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection, not_sac_error
-from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.groups import document_of
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Status, worst_first
 
@@ -66,7 +66,7 @@ def status(
     for_people = not (as_json or active or prometheus)
 
     async def look() -> tuple[list[Status], list[Missing]]:
-        async with surveying(broker, selection, limits) as survey:
+        async with surveying(broker, selection, limits.with_profile(broker)) as survey:
             if watch:
                 from sacctl.cli.watch import keep_watching
 

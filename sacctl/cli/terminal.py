@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import typer
 
 from sacctl.base.errors import AnswerIsNo, BadUsage
-from sacctl.base.text import Confirm, json_line, printable
+from sacctl.base.text import Confirm, Dialogue, Say, json_line, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -51,6 +51,14 @@ def asking_unless(yes: bool, dry_run: bool | None = None) -> Confirm | None:
         or_plan = "" if dry_run is None else ", or --dry-run to see the plan"
         raise BadUsage("there is no terminal to ask on", f"Give --yes{or_plan}.")
     return None if yes or dry_run else confirm
+
+
+async def may_go_on(user: Dialogue, dry_run: bool, tell: Say) -> bool:
+    if dry_run:
+        tell("This is a dry run, so nothing was changed.")
+        return False
+    await user.ask_to_go_on()
+    return True
 
 
 def can_ask() -> bool:

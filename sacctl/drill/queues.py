@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,14 +18,12 @@ from sacctl.host.loop import within
 from sacctl.lifecycle.declare import Declaration, declare
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.endpoints import Broker
-from sacctl.rabbit.findings import LEAST_PRIORITY
+from sacctl.rabbit.policies import copies
 from sacctl.rabbit.queues import (
     HASH_EXCHANGE,
-    NEVER_REACHED,
     PARTITIONS,
     SAC,
     TYPE,
-    Policy,
     Queue,
     target_of,
 )
@@ -195,14 +192,11 @@ class LimitLifter:
         return False
 
     async def _lift(self) -> None:
-        """Only one policy applies to a queue, so ours copies and outranks the present one."""
-        queue, present = self._queue, self._queue.policy or Policy("", 0, {})
-        definition = present.definition | {"delivery-limit": NEVER_REACHED}
-        policy = Policy(queue.name, max(LEAST_PRIORITY, present.priority + 1), definition)
-        put = self._testbed.survey.management.set_policy
+        ((policy, _),) = copies([(Behaviour(self._queue, ()), ["delivery-limit"], False)])
         self._may_have_policy = True
         try:
-            await put(queue.vhost, f"^{re.escape(queue.name)}$", policy)
+            put = self._testbed.survey.management.set_policy
+            await put(self._queue.vhost, replace(policy, name=self._queue.name))
         except BrokerError as error:
             cause = "the workers stopped short of the delivery limit, and no policy could lift it"
             self.failure = CannotTell(f"{cause} ({error.cause})")

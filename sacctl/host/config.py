@@ -120,6 +120,7 @@ class Profile(msgspec.Struct, forbid_unknown_fields=True):
     tls_server_name: str | None = None
     external: bool | None = None
     api_timeout: str | float | None = None
+    ignore: tuple[str, ...] | None = None
 
     def choices(self) -> Choices:
         values = msgspec.structs.asdict(self)

@@ -8,8 +8,9 @@ from urllib.parse import unquote, urlsplit
 from sacctl.base.errors import Forbidden
 from sacctl.base.text import shell_line
 from sacctl.broker.gateway import Gateway
-from sacctl.rabbit.behaviour import Behaviour, Listed, with_policies
+from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.migration import is_ours
+from sacctl.rabbit.policies import Listed, with_policies
 from sacctl.rabbit.queues import Target
 from sacctl.rabbit.routing import DLK, DLX, End, Exchange, Route, Topology
 

@@ -111,6 +111,7 @@ class Choices:
     external: bool | None = None
     api_timeout: float | None = None
     heartbeat: int | None = None
+    ignore: tuple[str, ...] | None = None
 
     def over(self, other: "Choices") -> "Choices":
         stated = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
@@ -180,6 +181,8 @@ class Broker:
     tls_server_name: str | None = None
     heartbeat: int | None = None
     api_timeout: float | None = None
+    ignore: tuple[str, ...] = ()
+    """The findings that the profile accepts on this broker."""
 
 
 def join_address(host: str, port: object) -> str:
@@ -220,7 +223,9 @@ def resolve(given: Choices, profile: Choices) -> Broker:
     if len(vhost.encode(errors="replace")) > 255 or vhost in (".", ".."):
         raise BadUsage("that vhost name cannot be used", "Check --vhost and the URL's path.")
     tls = chosen.ca_file, chosen.cert_file, chosen.key_file, _server_name(chosen)
-    return Broker(nodes, apis, vhost, *tls, chosen.heartbeat, chosen.api_timeout)
+    return Broker(
+        nodes, apis, vhost, *tls, chosen.heartbeat, chosen.api_timeout, chosen.ignore or ()
+    )
 
 
 def _check_credentials(chosen: Choices, secure: bool) -> None:

@@ -1,14 +1,11 @@
 """The catalogue of findings, and their fixes: a command to paste into a shell, or advice."""
 
-import json
-import re
 from collections.abc import Collection
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import msgspec
 
 from sacctl.base.text import printable, shell_line
-from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.queues import PARTITIONS, QUORUM_ARGUMENTS, SAC, TYPE, Queue, as_option
 
 Code = Literal[
@@ -20,6 +17,7 @@ Code = Literal[
     "not-sac", "message-priority", "delayed-retry", "mirrored", "misspelt-argument",  # Order
     "delivery-limit", "at-delivery-limit", "message-ttl", "length-limit",  # Dropped messages
     "not-durable", "auto-delete", "queue-expires",  # Deleted queues
+    "stale-policy",  # Policies
     "partitions-changed", "unstable-hash", "unbalanced", "worker-aside",  # Groups
     "split-key", "passes-held", "mixed-hold", "log-pinned",  # Keys
     "held", "held-queue", "held-obstacle", "held-unsafe", "held-lost",  # Held keys
@@ -30,7 +28,6 @@ Code = Literal[
 CODES: tuple[Code, ...] = get_args(Code)
 Severity = Literal["note", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-LEAST_PRIORITY = 1000
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -46,7 +43,10 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class PolicyFix(str):
-    """A fix that sets the queue's policy. A queue has one policy, so two such fixes conflict."""
+    """A fix that `sacctl fix` applies."""
+
+    setting: str | None
+    """The setting to make safe. None if the user's policy has to be copied anew."""
 
 
 class NewQueueFix(str):
@@ -99,23 +99,9 @@ def restart_queue(queue: Queue) -> str:
     return shell_line("rabbitmqctl", "eval", erlang)
 
 
-def set_policy(behaviour: Behaviour, setting: str, value: Any) -> str:
-    """Only one policy applies to a queue, so the new one copies the present one and outranks it."""
-    queue, present = behaviour.queue, behaviour.queue.policy
+def set_policy(queue: Queue, code: Code, setting: str | None) -> str:
     if not queue.policy_is_known:
         return advice(f"change {setting} in the queue's policy, which could not be read")
-    definition = (present.definition if present else {}) | {setting: value}
-    definition = {
-        key: each
-        for key, each in definition.items()
-        if each is not None and not behaviour.refuses_in_policy(key)
-    }
-    # A policy cannot be empty, so fall back on the current `overflow`, which every queue accepts.
-    definition = definition or {"overflow": behaviour.setting("overflow") or "drop-head"}
-    name, priority = f"sacctl-{queue.name}", LEAST_PRIORITY
-    if present:
-        priority = max(priority, present.priority + (present.name != name))
-    pattern = "^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", queue.name) + "$"
-    options = ["-p", queue.vhost, "--apply-to", "queues", "--priority", str(priority)]
-    words = *options, name, pattern, json.dumps(definition)
-    return PolicyFix(shell_line("rabbitmqctl", "set_policy", *words))
+    fix = PolicyFix(command("fix", queue, *["--only", code] * (code != "delivery-limit")))
+    fix.setting = setting
+    return fix

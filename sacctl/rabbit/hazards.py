@@ -17,6 +17,7 @@ from sacctl.rabbit.findings import (
     replacement,
     set_policy,
 )
+from sacctl.rabbit.policies import hidden_settings
 from sacctl.rabbit.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, Policy, Queue
 
 PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
@@ -58,14 +59,14 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
         as_quorum = replace(behaviour, queue=replace(queue, type="quorum"))
         yield warning("mirrored", message, _new_queue(as_quorum))
     if behaviour.delays_returns:
-        fix = set_policy(behaviour, "delayed-retry-type", "disabled")
+        fix = set_policy(queue, "delayed-retry", "delayed-retry-type")
         yield warning("delayed-retry", "later messages overtake one that is returned", fix)
     if (ttl := behaviour.setting("message-ttl")) is not None:
         message = f"a message that waits for {ttl:,} ms {_fate(behaviour)}"
-        yield warning("message-ttl", message, _lift(behaviour, "message-ttl"))
+        yield warning("message-ttl", message, _lift(queue, "message-ttl", "message-ttl"))
     if (expiry := behaviour.setting("expires")) is not None:
         message = f"the queue is deleted, messages and all, after {expiry:,} ms with no consumer"
-        yield warning("queue-expires", message, _lift(behaviour, "expires"))
+        yield warning("queue-expires", message, _lift(queue, "queue-expires", "expires"))
     if behaviour.drops_head is True:
         message = f"when the queue is full, its oldest message {_fate(behaviour)}"
         yield warning("length-limit", message, _refuse_when_full(behaviour))
@@ -75,6 +76,13 @@ def hazards(behaviour: Behaviour) -> Iterator[Finding]:
     if queue.auto_delete:
         message = "the queue and its messages are deleted when its last consumer disconnects"
         yield warning("auto-delete", message)
+    if queue.policy and (hidden := hidden_settings(behaviour)):
+        theirs = queue.original if isinstance(queue.original, Policy) else None
+        of = f"the policy '{theirs.name}'" if theirs else "a policy that no longer applies"
+        message = (
+            f"'{queue.policy.name}' is a copy of {of}, and hides a change to {', '.join(hidden)}"
+        )
+        yield warning("stale-policy", message, set_policy(queue, "stale-policy", None))
 
 
 def delivery_limit(behaviour: Behaviour) -> Finding | None:
@@ -109,7 +117,7 @@ def lift_delivery_limit(behaviour: Behaviour) -> str:
         if replace(behaviour, queue=alone).delivery_limit is not None:
             is_own = source == "arguments"
             return _safe_replacement(behaviour.queue) if is_own else _ask_operator(behaviour.queue)
-    return set_policy(behaviour, "delivery-limit", NEVER_REACHED)
+    return set_policy(behaviour.queue, "delivery-limit", "delivery-limit")
 
 
 def _new_queue(behaviour: Behaviour) -> str:
@@ -145,12 +153,11 @@ def _fate(behaviour: Behaviour) -> str:
     return f"goes to {where}{f' with the key {key!r}' if key else ''}, out of order"
 
 
-def _lift(behaviour: Behaviour, setting: str) -> str | None:
+def _lift(queue: Queue, code: Code, setting: str) -> str | None:
     """The fix that removes this setting, or None if that takes a new queue."""
-    queue = behaviour.queue
     if _by_operator(queue, setting) is not None:
         return _ask_operator(queue)
-    return None if f"x-{setting}" in queue.arguments else set_policy(behaviour, setting, None)
+    return None if f"x-{setting}" in queue.arguments else set_policy(queue, code, setting)
 
 
 def _refuse_when_full(behaviour: Behaviour) -> str | None:
@@ -159,7 +166,7 @@ def _refuse_when_full(behaviour: Behaviour) -> str | None:
         return None
     if _by_operator(queue, "overflow") is not None:
         return _ask_operator(queue)
-    return set_policy(behaviour, "overflow", "reject-publish")
+    return set_policy(queue, "length-limit", "overflow")
 
 
 def _by_operator(queue: Queue, setting: str) -> Any:

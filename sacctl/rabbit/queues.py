@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sacctl.base.errors import BadUsage, NoSuchQueue, WrongKind
+from sacctl.base.errors import BadUsage, NoSuchQueue, Unknown, WrongKind
 from sacctl.base.text import counted, shell_line, suggestion
 
 DEFAULT_QUEUE = "ordered-tasks"
@@ -40,6 +40,7 @@ class Policy:
     name: str
     priority: int
     definition: dict[str, Any]
+    pattern: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Queue:
     policy_is_known: bool = True
     is_read_over_amqp: bool = False
     """If set, `arguments` may be incomplete: AMQP shows only those that the broker understands."""
+    original: Policy | Unknown | None = None
+    """Where `policy` is a copy that `fix` made, the user's policy that it outranks."""
 
     @property
     def is_stream(self) -> bool:

@@ -12,9 +12,10 @@ from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Ove
 from sacctl.broker.migrations import Records, read_records
 from sacctl.broker.statistics import Positions
 from sacctl.host.clock import monotonic
-from sacctl.rabbit.behaviour import Behaviour, with_policies
+from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import Predecessor, Retirement, is_ours
+from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.protocol import Addressee, parse_identity
 from sacctl.rabbit.queues import (
     PARKED_SUFFIX,

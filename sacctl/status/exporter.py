@@ -15,7 +15,7 @@ from sacctl.rabbit.queues import Selection
 from sacctl.rabbit.statistics import SAMPLE_INTERVAL
 from sacctl.status.logic import metrics
 from sacctl.status.logic.chronicle import Chronicle, QueueKey, Story
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.role import StreamGroups
 from sacctl.status.logic.status import Status

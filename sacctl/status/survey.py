@@ -16,7 +16,7 @@ from sacctl.status.amqp_source import AmqpSource
 from sacctl.status.api_source import ApiSource, Unread, where
 from sacctl.status.gathering import Gathering
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.observation import Observation, Observer
 from sacctl.status.logic.role import StreamGroups
 

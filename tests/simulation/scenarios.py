@@ -123,6 +123,39 @@ def delete_a_dead_letter_queue(lab, kind):
     return Job("delete dead", afterwards=reject_one)
 
 
+@swept("quorum")
+def fix_limits_under_a_policy_that_changes_at_the_question(lab, kind):
+    lab.queue("q", kind)
+    lab.policy("^q", delivery_limit=5)
+    lab.wait(SETTLED)
+
+    def afterwards():
+        assert list(lab.node.policies) == ["theirs"]
+
+    def change():
+        lab.policy("^q", delivery_limit=5, max_length=9)
+
+    return Job("fix", at_question=change, afterwards=afterwards)
+
+
+@swept("quorum")
+def fix_limits(lab, kind):
+    ours = [lab.queue(name, kind) for name in ("a", "b")]
+    other = lab.queue("ab", kind, sac=False)
+    lab.policy("^a", "first", delivery_limit=5, dead_letter_exchange="dlx")
+    lab.policy("^b", "second", delivery_limit=5)
+    lab.wait(SETTLED)
+
+    def claim(_):
+        assert [each.setting("delivery-limit") for each in ours] == [NO_LIMIT] * 2
+
+    def afterwards():
+        assert other.policy["name"] == "first"
+        assert ours[0].policy["definition"]["dead-letter-exchange"] == "dlx"
+
+    return Job("fix", claim, afterwards=afterwards)
+
+
 def b_takes_over_under_traffic(lab, command, settling):
     stop = lab.keep_sending(0.5, "q")
     lab.wait(settling)

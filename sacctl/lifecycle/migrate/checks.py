@@ -10,11 +10,12 @@ from sacctl.base.errors import AnswerIsNo, BrokerError, WrongKind
 from sacctl.broker.gateway import Gateway
 from sacctl.lifecycle.direct_senders import by_new_queue
 from sacctl.lifecycle.migrate.plan import MigrationPlan
-from sacctl.rabbit.behaviour import Behaviour, with_policies
+from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.findings import command
 from sacctl.rabbit.hazards import hazards
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.migration import SWITCHABLE, is_ours
+from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Queue, Target
 from sacctl.rabbit.routing import DLK, DLX, End
 

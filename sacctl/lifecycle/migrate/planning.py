@@ -22,8 +22,9 @@ from sacctl.lifecycle.migrate.checks import (
     way_to_release,
 )
 from sacctl.lifecycle.migrate.plan import MigrationPlan, Note, read_routes
-from sacctl.rabbit.behaviour import Behaviour, with_policies
+from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.migration import MIGRATED, REGISTRY, REGISTRY_LOCK, carried_over, helper_name
+from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Queue, Target, not_sac_error, parked_name, refuse_stream, target_of
 from sacctl.rabbit.routing import DLX, Route
 from sacctl.status.held_keys import refuse_held_queue, with_held_keys

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import msgspec
 
 from sacctl.base.text import counted
-from sacctl.rabbit.behaviour import NEWEST, Behaviour, Listed, with_policies
+from sacctl.rabbit.behaviour import NEWEST, Behaviour
 from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.hazards import hazards, meant_by
+from sacctl.rabbit.policies import Listed, with_policies
 from sacctl.rabbit.queues import SAC, TYPE, Queue, Selection, Version, parse_version
-from sacctl.status.logic.findings import Limits, ranked
 from sacctl.status.logic.groups import total
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.status import Status, worst_first
 
 _WORDS = "OK", "WARNING", "CRITICAL", "UNKNOWN"
@@ -76,7 +77,7 @@ def _doubt(status: Status, limits: Limits) -> str | None:
     if status.doubt:
         return status.doubt
     may_lack_standby = status.unlisted is None and status.live_standbys < limits.min_standbys
-    if status.active and may_lack_standby and "no-standby" not in limits.ignored:
+    if status.active and may_lack_standby and limits.minds("no-standby", status):
         return "its standbys cannot be counted"
     if limits.max_backlog is not None and status.backlog is None:
         return "its backlog cannot be counted"
@@ -196,8 +197,8 @@ def check_definitions(
         if selection.has_name_of(queue):
             lists = _in_vhost(export.policies, listed.vhost), _in_vhost(operators, listed.vhost)
             queue = with_policies(queue, version, lists, None)
-            checked.append((queue, ranked(_findings(queue, version), limits)))
-    return checked, ranked([*_missing_vhosts(export), *_dangling_bindings(export)], limits)
+            checked.append((queue, limits.ranked(_findings(queue, version), queue)))
+    return checked, limits.ranked([*_missing_vhosts(export), *_dangling_bindings(export)], None)
 
 
 def _missing_vhosts(export: _Export) -> Iterator[Finding]:

@@ -1,17 +1,12 @@
 """Finds what is wrong with a queue or its migration. Each finding has a stable code and a fix."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from sacctl.base.errors import BadUsage
-from sacctl.base.options import option
-from sacctl.base.text import counted, suggestion
+from sacctl.base.text import counted
 from sacctl.rabbit.findings import (
-    CODES,
     Finding,
-    PolicyFix,
     Severity,
     advice,
     command,
@@ -23,6 +18,7 @@ from sacctl.rabbit.migration import ABORTING, COPIES, Predecessor, Unfinished
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.held import held_findings, holding_options
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.progress import (
     cut_off,
     drain_forecast,
@@ -32,36 +28,6 @@ from sacctl.status.logic.progress import (
 )
 from sacctl.status.logic.role import Role
 from sacctl.status.logic.status import BLOCKED, Consumer, Status
-
-_AGAIN = "  # one at a time: run status again for the next"
-
-
-@dataclass(frozen=True)
-class Limits:
-    min_standbys: int = option(1, "Warn if there are fewer standbys than this.", min=0)
-    max_backlog: int | None = option(None, "Warn if more messages than this are ready.", min=0)
-    stuck_after: float = option(
-        60,
-        "Call a consumer stuck when it has not acked for this long.",
-        seconds=True,
-        positive=True,
-    )
-    ignored: tuple[str, ...] = option(
-        (),
-        "Leave out the finding with this code. Repeat it for several.",
-        flag="--ignore",
-        metavar="CODE",
-    )
-
-    def __post_init__(self) -> None:
-        for code in self.ignored:
-            if code not in CODES:
-                known = suggestion(code, CODES) or "For the codes, see: sacctl docs findings"
-                raise BadUsage(f"--ignore: no finding has the code '{code}'", known)
-
-    @property
-    def minds_stalls(self) -> bool:
-        return "stuck" not in self.ignored
 
 
 def diagnose(
@@ -86,16 +52,7 @@ def diagnose(
             findings += _mixed_priorities(evidence)
         findings += stall_findings(evidence, status, limits.stuck_after)
         findings += _backlog(evidence, replace(status, findings=findings), limits)
-    return ranked(findings, limits)
-
-
-def ranked(findings: Iterable[Finding], limits: Limits) -> list[Finding]:
-    """The findings, worst first, without those that the user ignores."""
-    wanted = [finding for finding in findings if finding.code not in limits.ignored]
-    by_policy = [each for each in wanted if isinstance(each.fix, PolicyFix)]
-    if len({each.fix for each in by_policy}) > 1:  # Each policy would replace the last.
-        wanted = [replace(f, fix=f.fix + _AGAIN) if f in by_policy else f for f in wanted]
-    return sorted(wanted, key=lambda finding: -finding.gravity)
+    return limits.ranked(findings, evidence.queue)
 
 
 def _migration_findings(evidence: Evidence) -> Iterator[Finding]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from sacctl.base.durations import format_duration
+from sacctl.base.errors import Unknown
 from sacctl.rabbit.statistics import ROW_LAG, TAG_LAG
 from sacctl.status.logic.evidence import Evidence
-from sacctl.status.logic.findings import Limits, diagnose, ranked
+from sacctl.status.logic.findings import diagnose
 from sacctl.status.logic.groups import by_group, group_findings
 from sacctl.status.logic.held import held_of, may_be_told_soon
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.line import Candidate, line_of, may_have_gone, surely_first, survivor
 from sacctl.status.logic.progress import oldest_age, standstill
 from sacctl.status.logic.role import (
@@ -73,7 +75,9 @@ class Observer:
             place = places[partitions[0].key]
             first = observations[place]
             found = [*group_findings(first.evidence, partitions), *first.status.findings]
-            status = structs.replace(first.status, findings=ranked(found, self._limits))
+            status = structs.replace(
+                first.status, findings=self._limits.ranked(found, first.evidence.queue)
+            )
             observations[place] = replace(first, status=status)
         return observations
 
@@ -101,7 +105,11 @@ class Observer:
         if role.active and (position := role.active.position):
             standing = role.active.consumer.identity, position.offset, bool(position.lag)
             seconds = now - memory.since("position", standing, now)
-            if position.lag and seconds >= self._limits.stuck_after and self._limits.minds_stalls:
+            if (
+                position.lag
+                and seconds >= self._limits.stuck_after
+                and self._limits.minds("stuck", evidence.queue)
+            ):
                 doubt = f"its lagging consumer has been sent nothing for {format_duration(seconds)}"
                 status = structs.replace(status, doubt=doubt)
         waiting_for = None if role.is_final else status.waiting_for
@@ -116,7 +124,7 @@ class Observer:
         if waiting_for is None and may_be_told_soon(evidence, status.held):
             waiting_for = "a worker to report which keys are held"
         may_flap = not flapping and memory.turnover.is_worth_watching(evidence)
-        may_flap = may_flap and "flapping" not in self._limits.ignored
+        may_flap = may_flap and self._limits.minds("flapping", evidence.queue)
         return Observation(evidence, role, status, likely, waiting_for, trusted_at, may_flap)
 
     def _status(
@@ -200,7 +208,11 @@ def _has_no_counters(evidence: Evidence, role: Role) -> bool:
 def _doubt(
     evidence: Evidence, role: Role, ready: int | None, unacked: int | None, limits: Limits
 ) -> str | None:
-    if not _has_no_counters(evidence, role) or ready == unacked == 0 or not limits.minds_stalls:
+    if (
+        not _has_no_counters(evidence, role)
+        or ready == unacked == 0
+        or not limits.minds("stuck", evidence.queue)
+    ):
         return None
     if (seconds := standstill(evidence)) < limits.stuck_after:
         return None
@@ -239,6 +251,8 @@ def _unknown(evidence: Evidence, role: Role, line: list[Candidate]) -> Iterator[
         yield "whether its consumers keep restarting: seeing their ages needs the monitoring tag"
     if not evidence.queue.policy_is_known and not evidence.unread:
         yield "its policy: sacctl cannot tell which one matches"
+    if isinstance(evidence.queue.original, Unknown):
+        yield "whether sacctl's copy of its policy is up to date: it cannot tell the original"
     if evidence.statistics.rows is None and not evidence.statistics.is_down:
         yield "other libraries' consumers: the broker's statistics are off"
     elif role.active and evidence.queue.is_stream:

@@ -148,6 +148,10 @@ class Status(msgspec.Struct, frozen=True):
         return self.vhost, self.name, self.consumer_group
 
     @property
+    def topics(self) -> list[str]:
+        return [self.name, self.group] if self.group else [self.name]
+
+    @property
     def title(self) -> str:
         return self.name if self.consumer_group is None else f"{self.name} ({self.consumer_group})"
 

@@ -208,8 +208,8 @@ async def test_by_default_only_4_x_drops_a_message_at_its_21st_return(client):
 
 @contract
 async def test_a_nack_counts_against_a_policys_limit_only_before_4_3(client):
-    policy = Policy("p", 0, {"delivery-limit": 1})
-    await (await client.gateway.api()).set_policy(client.gateway.vhost, "^q$", policy)
+    policy = Policy("p", 0, {"delivery-limit": 1}, "^q$")
+    await (await client.gateway.api()).set_policy(client.gateway.vhost, policy)
     await client.queue("q", "quorum")
     await client.send("q", "1 2")
     taken = await client.subscribe("q", 1)

@@ -82,7 +82,7 @@ class Lab:
 
     def fix(self, finding, *more):
         program, *words = shlex.split(finding["fix"], comments=True)
-        self.run(*words, *more, program=program)
+        self.run(*words, *more, *["--yes"] * (words[0] == "fix"), program=program)
 
     def policy(self, definition, name="theirs", kind="policies", priority=5):
         self.api(

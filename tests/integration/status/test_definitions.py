@@ -5,7 +5,7 @@ import pytest
 
 from sacctl.rabbit.queues import SAC, TYPE, Selection
 from sacctl.status.logic.check import check_definitions
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 
 pytestmark = pytest.mark.each_version
 

@@ -94,7 +94,7 @@ def test_a_failing_message_is_kept_within_the_limit_and_passed_by_none(lab, pref
         assert not is_ready(port)
     finding = lab.findings()["at-delivery-limit"]
     assert all(finding["fix"] in worker.err.read_text() for worker in workers)
-    assert "First: rabbitmqctl" in lab.run("handover", "q", "--yes", code=1).stderr
+    assert "First: sacctl fix q" in lab.run("handover", "q", "--yes", code=1).stderr
     (lab.folder / "mended").touch()
     assert seen(lab, 8) == list(range(1, 9))
     eventually(lambda: all(map(is_ready, ports)))

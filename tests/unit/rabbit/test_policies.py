@@ -1,6 +1,7 @@
 import pytest
 
-from sacctl.rabbit.behaviour import UNKNOWN, Behaviour, with_policies
+from sacctl.rabbit.behaviour import UNKNOWN, Behaviour
+from sacctl.rabbit.policies import hidden_settings, with_policies
 from sacctl.rabbit.queues import Queue
 
 
@@ -31,3 +32,19 @@ def policy(limit, pattern="^q", kind="queues", priority=0, **more):
 def test_the_limit_by_the_lists_of_policies(policies, operator_policies, names, limit):
     queue = with_policies(Queue("q", "/", "quorum"), (4, 0), (policies, operator_policies), names)
     assert Behaviour(queue, (4, 0)).delivery_limit == limit
+
+
+@pytest.mark.parametrize(
+    ("own", "hidden"),
+    [
+        ({"max-length": 9}, []),
+        ({"max-length": 9, "delivery-limit": 3, "message-ttl": 5}, []),
+        ({"max-length": 7}, ["max-length"]),
+        (None, ["max-length"]),
+    ],
+)
+def test_a_copy_that_was_made_with_rabbitmqctl_is_checked_too(own, hidden):
+    copy = policy(2**31 - 1, "^q$", priority=1000, **{"max-length": 9}) | {"name": "sacctl-q"}
+    listed = [copy, *([policy(0) | {"definition": own}] if own else [])]
+    queue = with_policies(Queue("q", "/", "quorum"), (4, 0), (listed, []), None)
+    assert hidden_settings(Behaviour(queue, (4, 0))) == hidden

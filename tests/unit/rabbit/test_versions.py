@@ -6,8 +6,9 @@ import shlex
 import pytest
 
 from sacctl.broker.failures import channel_failure
-from sacctl.rabbit.behaviour import Behaviour, breaks_on_late_bindings, with_policies
+from sacctl.rabbit.behaviour import Behaviour, breaks_on_late_bindings
 from sacctl.rabbit.hazards import hazards
+from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.queues import Policy, Queue, parse_version
 
 RELEASES = "3.10.8", "3.11.0", "3.12.0", "3.13.7", "4.0.5", "4.1.3", "4.2.5", "4.3.6"

@@ -20,7 +20,7 @@ from sacctl.status.api_source import ApiSource
 from sacctl.status.exporter import Page, counters_text, view_text
 from sacctl.status.logic.chronicle import GONE_KEPT, LONGEST_DOUBT, Chronicle
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.metrics import exposition
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.role import Role

@@ -1,6 +1,5 @@
 """Users' text stays text in every fix, printed command and metric."""
 
-import json
 import re
 import subprocess
 
@@ -14,6 +13,7 @@ from sacctl.base.text import printable
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.findings import advice, command
 from sacctl.rabbit.hazards import delivery_limit, hazards
+from sacctl.rabbit.policies import copies
 from sacctl.rabbit.protocol import InHand
 from sacctl.rabbit.queues import SAC, Policy, Queue, migration_advice
 from sacctl.status.logic import metrics
@@ -65,9 +65,11 @@ def test_a_printed_command_gives_a_shell_exactly_the_users_text(text):
     parking = command("park", queue, f"--id={text}")
     assert words_of(parking) == ["park", name, f"--id={text}", "--vhost", queue.vhost]
     assert words_of(migration_advice(name).partition(": ")[2]) == ["migrate", name, f"{name}-v2"]
-    *_, pattern, definition = words_of(delivery_limit(Behaviour(queue, (4, 0))).fix)
-    assert re.fullmatch(pattern, name) and not re.fullmatch(pattern, name + "x")
-    assert json.loads(definition)
+    behaviour = Behaviour(queue, (4, 0))
+    assert words_of(delivery_limit(behaviour).fix) == ["fix", name, "--vhost", queue.vhost]
+    ((policy, _),) = copies([(behaviour, ["delivery-limit"], False)])
+    assert re.search(policy.pattern, name)
+    assert not any(re.search(policy.pattern, other) for other in (name + "x", "x" + name))
 
 
 def test_the_options_in_advice_can_be_pasted():

@@ -143,7 +143,7 @@ def test_a_policy_that_would_drop_is_one_finding_and_only_while_the_queue_is_in_
     told = keys(obstacle="a message that waits for 5 ms is dropped. To lift that: ...")
     told.obstacle_is_setting = True
     found = findings(worker(A, told), held_queue=held_queue)
-    assert r"^q\.held$" in found["held-unsafe"].fix and "held-obstacle" not in found
+    assert "fix q.held " in found["held-unsafe"].fix and "held-obstacle" not in found
 
 
 def test_under_an_alarm_no_worker_can_be_asked_and_the_mark_has_to_do():

@@ -22,8 +22,8 @@ from sacctl.rabbit.statistics import (
 )
 from sacctl.status.logic.emptiness import Emptiness, Empty
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
-from sacctl.status.logic.findings import Limits
 from sacctl.status.logic.groups import group_status
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.observation import Observer
 from sacctl.status.logic.progress import drain_forecast, stalled_for
 from sacctl.status.logic.role import StreamGroups
@@ -269,12 +269,6 @@ def test_a_queue_that_nobody_consumes_has_no_time_to_drain():
 def fixes(queue):
     seen = Evidence(Statistics(queue), BrokerFacts((4, 0)))
     return fixes_in(observe(seen).status)
-
-
-def test_fixes_that_would_undo_each_other_say_so():
-    policy = Policy("p", 0, {"message-ttl": 5, "expires": 5})
-    both = fixes(Queue("q", "/", "classic", {SAC: True}, policy))
-    assert len(both) == 2 and all("one at a time" in fix for fix in both.values())
 
 
 def test_a_new_queue_keeps_an_overflow_that_is_safe():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sacctl.rabbit.queues import SAC, Queue
 from sacctl.rabbit.statistics import Connection, Counts, Row, Series, Statistics, Trends
 from sacctl.status.logic.evidence import BrokerFacts, Evidence
-from sacctl.status.logic.findings import Limits
+from sacctl.status.logic.limits import Limits
 from sacctl.status.logic.observation import Observer
 
 NOW, LONG_AGO = 10_000, 1000

@@ -273,7 +273,7 @@ def test_a_bad_message_outlasts_two_days_of_timeouts_and_deploys(version):
     queue = world.queues["g"]
     assert not queue.line and queue.acked == 1 and not queue.dropped
     for worker in world.alive:
-        assert not worker.is_ready and "rabbitmqctl set_policy" in worker.said[-1]
+        assert not worker.is_ready and "sacctl fix" in worker.said[-1]
     queue.limit_by_policy = NEVER_REACHED
     world.finish(60)
     world.judge(strict=True)
