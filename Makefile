@@ -66,9 +66,10 @@ docs: $(VENV)/installed
 completions: $(VENV)/installed
 	scripts/completions completions
 
+# ONLY chooses rows, and NODES=3 uses a cluster: make bench ONLY=on-call NODES=3
 bench: setup
 	scripts/install-packages amqp-tools
-	sacctl sandbox -- python benchmarks/bench.py $(ONLY)
+	sacctl sandbox --nodes $(or $(NODES),1) -- python benchmarks/bench.py $(ONLY)
 
 # BROKERS lists folders that each hold a rabbitmq-server. The default is the one on PATH.
 # FAULTS is how many there are in all, 3,000 by default.

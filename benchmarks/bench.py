@@ -15,6 +15,7 @@ from pathlib import Path
 from distance import round_trips
 from holding import holding, others_rate, posted_rate
 from idle import CONSUMERS_OF_A_QUEUE, QUEUES, idle_cost
+from on_call import on_call
 from rig import (
     PEER,
     api,
@@ -392,6 +393,8 @@ def main(words):
         holding(REPEATS)
     if not words or "terminal" in words:
         first_drawing()
+    if not words or "on-call" in words:
+        on_call(REPEATS)
     if not words or "exporter" in words:
         watching()
     if not words or "2,000" in words:

@@ -91,16 +91,23 @@ MUTANTS = [
     ),
     Mutant(
         "ack-after-handler", "worker/dispatcher.py",
-        "        return self._destination.take(work)\n",
+        "        return self.destination.take(work)\n",
         "        acks = self._consumers[action.origin.tag].acks\n"
         "        type(acks).add(acks, actions.Ack(action.origin.tag, action.job, 1, True, False))\n"
         "        acks.add = lambda *_: None\n"
-        "        return self._destination.take(work)\n",
+        "        return self.destination.take(work)\n",
         "--fault kill --rounds 1", "lost",
         # It would see more deliveries than its prefetch, and leave before it had handled one.
         in_both=(
             ("worker/logic/subscription.py", " and not 0 < self.prefetch < len(unacked)", ""),
         ),
+    ),
+    Mutant(
+        "pause", "worker/logic/state.py",
+        "if not subscription.pause.allows_work:", "if False:",
+        "--fault pause --rounds 1", "pauses_broken",
+        # An honest answer would keep `pause` waiting, and the drill would have no verdict.
+        also=(("worker/logic/subscription.py", '"finishing" if is_at_work else ', ""),),
     ),
     Mutant(
         "one-of-a-key", "worker/key_reader.py",

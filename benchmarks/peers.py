@@ -225,6 +225,22 @@ def hold_queues(prefix, count):
     connect(on_channel)
 
 
+def application(queues, acks):
+    """Not a peer but a setting: a consumer of each of these queues, which acks or hangs."""
+
+    def take(channel, method, properties, body):
+        if acks:
+            channel.basic_ack(method.delivery_tag)
+
+    def on_channel(channel):
+        channel.basic_qos(prefetch_count=10)
+        for name in queues.split(","):
+            channel.basic_consume(name, take)
+        channel.basic_qos(prefetch_count=10, callback=lambda _: os.write(2, b"waiting on\n"))
+
+    connect(on_channel)
+
+
 if __name__ == "__main__":
     name, queue, *numbers = sys.argv[1:]
     globals()[name](queue, *map(int, numbers))

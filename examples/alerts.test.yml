@@ -162,3 +162,25 @@ tests:
         eval_time: 6m
         exp_samples:
           - {labels: '{alertname="SacMetricsMissing"}', value: 1}
+
+  - name: a crash loop fires at once where a delivery limit can drop the message
+    interval: 1m
+    input_series:
+      - {series: 'sacctl_queue_state{queue="a", state="active"}', values: 1x10}
+      - {series: 'sacctl_delivery_limit{queue="a"}', values: 20x10}
+      - {series: 'sacctl_finding{queue="a", code="crash-loop", severity="critical"}', values: _ 1 stale}
+      - {series: 'sacctl_finding{queue="b", code="crash-loop", severity="critical"}', values: _ 1 stale}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="SacMessageMayBeDropped", queue="a"}', value: 1}
+      - {expr: *firing, eval_time: 8m}
+
+  - name: a dead-letter queue needs no consumer
+    interval: 1m
+    input_series:
+      - {series: 'sacctl_queue_state{queue="a_error", state="active"}', values: 0x10}
+      - {series: 'sacctl_finding{queue="a_error", code="dead-letter-queue", severity="note"}', values: 1x10}
+    promql_expr_test:
+      - {expr: *ever, eval_time: 10m}

@@ -8,7 +8,7 @@ groups:
       - alert: SacQueueHasNoActiveConsumer
         expr: |
           sacctl_queue_state{state="active", queue!~".*[.]parked"} == 0
-          unless on (vhost, queue) sacctl_finding{code="held-queue"}
+          unless on (vhost, queue) sacctl_finding{code=~"held-queue|dead-letter-queue"}
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -30,6 +30,16 @@ groups:
             $labels.vhost $labels.queue) }} {{ .Labels.code }}.
             {{- else }} its consumers are changing.{{ end }}
             Run sacctl status for the fix.
+      # A crash loop can use up the default limit in half a minute, so this one does not wait.
+      - alert: SacMessageMayBeDropped
+        expr: |
+          max_over_time(sacctl_finding{code="crash-loop"}[5m])
+          and on (vhost, queue) sacctl_delivery_limit
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.queue }}: a message crashes the consumers, and the delivery limit will drop
+            it, or has. Run sacctl fix, and see the consumers' logs.
       - alert: SacQueueWarning
         expr: sacctl_finding{severity="warning", code!~"flapping|held"} == 1
         for: 10m

@@ -87,6 +87,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listed_briefly(names: list[str], most: int = 3) -> str:
+    """Five names read "a, b and 3 more"."""
+    *first, last = (
+        names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    )
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def as_ranges(positions: list[int]) -> str:
     """[1, 2, 3, 7] reads "1-3, 7"."""
     spans: list[list[int]] = []

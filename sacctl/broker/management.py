@@ -15,6 +15,7 @@ from sacctl.broker.statistics import (
     LIST_COLUMNS,
     TRAFFIC_COLUMNS,
     Positions,
+    parse_channel,
     parse_closings,
     parse_connection,
     parse_positions,
@@ -32,6 +33,7 @@ from sacctl.rabbit.statistics import (
     LONGEST_HISTORY,
     ROW_LAG,
     SAMPLE_INTERVAL,
+    ChannelLoad,
     Connection,
     Row,
     Series,
@@ -47,7 +49,7 @@ _WITH_TRENDS = {
     for part, value in (("age", LONGEST_HISTORY), ("incr", SAMPLE_INTERVAL))
 }
 _FROM_THE_QUEUE = {"disable_stats": "true", "enable_queue_totals": "true"}
-_FEW_CONNECTIONS = 12
+_FEW_CONNECTIONS = 6
 _LISTING_PATIENCE, _LISTING_REST = ROW_LAG + 1, 30.0
 _one_cluster: set[tuple[str, str]] = set()
 """Pairs of cluster names, from AMQP and from the API, that are known to mean one cluster."""
@@ -251,6 +253,10 @@ class Management:
             "DELETE", "bindings", vhost, "e", route.source, kind, end.name, route.handle
         )
 
+    async def vhosts(self) -> list[str]:
+        """All vhosts if the user `sees_everyone`, and else those to which the user has access."""
+        return [each["name"] for each in await self._list("vhosts", columns="name")]
+
     async def node_states(self, vhost: str) -> dict[str, str]:
         listed = await self._list("vhosts", columns="name,cluster_state")
         return next((dict(each["cluster_state"]) for each in listed if each["name"] == vhost), {})
@@ -316,13 +322,27 @@ class Management:
 
     async def connections(self, vhost: str, names: Collection[str]) -> dict[str, Connection]:
         """A connection that this user may not see comes back with empty fields."""
-        columns = "name,user_provided_name,connected_at"
+        found = await self._named(
+            "connections", vhost, names, "user_provided_name,connected_at,user"
+        )
+        return {name: parse_connection(found.get(name, {})) for name in names}
+
+    async def channels(self, vhost: str, names: Collection[str]) -> dict[str, ChannelLoad]:
+        """A channel that this user may not see, or that has not reported yet, is left out."""
+        columns = "consumer_count,messages_unacknowledged,message_stats.deliver_details"
+        history = {"msg_rates_age": 3 * SAMPLE_INTERVAL, "msg_rates_incr": SAMPLE_INTERVAL}
+        found = await self._named("channels", vhost, names, columns, **history)
+        return {name: load for name in names if (load := parse_channel(found.get(name, {})))}
+
+    async def _named(
+        self, kind: str, vhost: str, names: Collection[str], columns: str, **query: Any
+    ) -> dict[object, dict[str, Any]]:
+        query["columns"] = f"name,{columns}"
         if len(names) > _FEW_CONNECTIONS or not await self.sees_everyone():
-            found = await self._list("vhosts", vhost, "connections", columns=columns)
+            found = await self._list("vhosts", vhost, kind, **query)
         else:
-            found = [await self._table("connections", each, columns=columns) for each in names]
-        by_name = {each.get("name"): each for each in found}
-        return {name: parse_connection(by_name.get(name, {})) for name in names}
+            found = await asyncio.gather(*(self._table(kind, name, **query) for name in names))
+        return {each.get("name"): each for each in found}
 
     async def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
         """The queue and tag of each consumer on a connection."""
@@ -331,11 +351,13 @@ class Management:
         return [(row["queue"]["name"], row["consumer_tag"]) for row in on_it]
 
     async def channels_on(self, connection: str) -> int:
-        try:
-            _, listed = await self._http.request("GET", "connections", connection, "channels")
-            return len(listed) if isinstance(listed, list) else 0  # Else it has just closed.
-        except Forbidden:
-            raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.") from None
+        _, listed = await self._http.request("GET", "connections", connection, "channels")
+        return len(listed) if isinstance(listed, list) else 0  # Else it has just closed.
+
+    async def require_may_close(self, owner: str | None) -> None:
+        """`owner` is the connection's user, which only that user and a monitor can see."""
+        if owner != (await self._http.user())["name"] and not await self.has_tag("administrator"):
+            raise Forbidden(_NEEDS_ADMINISTRATOR, "Nothing was changed.")
 
     async def close_connection(self, connection: str) -> bool:
         """False if there is no such connection."""

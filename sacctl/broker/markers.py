@@ -3,13 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
-from sacctl.base.errors import CannotTell, Conflict, Forbidden, Missing, Unknown
+from sacctl.base.errors import CannotTell, Conflict, Forbidden, Missing, SacctlError, Unknown
 from sacctl.base.text import Say
 from sacctl.broker.gateway import LONG_PATIENCE, SHORT_PATIENCE, Gateway
 from sacctl.broker.link import Link
+from sacctl.host.clock import unix_time
 from sacctl.rabbit.behaviour import passive_declare_needs_configure
-from sacctl.rabbit.markers import LimitMark, Marker
+from sacctl.rabbit.markers import LimitMark, Marker, Pause, note_prefix
 from sacctl.rabbit.migration import MARK
+from sacctl.rabbit.queues import TYPE
+from sacctl.rabbit.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL
 
 _LIMIT, _LEFT = "x-sacctl-delivery-limit", "x-sacctl-returns-left"
 
@@ -50,6 +53,19 @@ async def remove_marker(link: Link, marker: Marker, queue: str) -> None:
             await channel.delete_exchange(marker.name_for(queue))
 
 
+async def note_own_act(link: Link, queue: str) -> None:
+    """Keep `status` from taking what we do now for a crash. It is no reason to fail a command."""
+    name = f"{note_prefix(queue)}{unix_time() // SAMPLE_INTERVAL * SAMPLE_INTERVAL:.0f}"
+    arguments = {
+        TYPE: "classic",
+        "x-expires": LONGEST_HISTORY * 1000,
+        "x-internal-purpose": "sacctl",
+    }
+    with suppress(SacctlError):
+        async with link.borrowed() as channel:
+            await channel.declare_queue(name, arguments, durable=True)
+
+
 async def markers_of(gateway: Gateway, queue: str) -> list[Marker] | Unknown:
     """A queue's markers, except CLOSED: an exchange with that name may be an application's."""
     found: list[Marker] = []
@@ -58,6 +74,11 @@ async def markers_of(gateway: Gateway, queue: str) -> list[Marker] | Unknown:
             return is_there
         found += [marker] * is_there
     return found
+
+
+async def read_pause(gateway: Gateway, queue: str) -> Pause | Unknown | None:
+    notes = await _arguments_of(gateway, Marker.PAUSED, queue)
+    return notes if isinstance(notes, Unknown) else Pause.of_marker(notes) if notes else None
 
 
 async def read_mark(gateway: Gateway, queue: str) -> LimitMark | None:

@@ -9,6 +9,7 @@ from sacctl.rabbit.protocol import is_proof_tag
 from sacctl.rabbit.queues import Queue
 from sacctl.rabbit.statistics import (
     Channelless,
+    ChannelLoad,
     Connection,
     Position,
     Row,
@@ -134,7 +135,18 @@ def _parse_row(body: dict[str, Any]) -> Row:
 
 def parse_connection(body: dict[str, Any]) -> Connection:
     name, since = body.get("user_provided_name"), _number(body, "connected_at")
-    return Connection(name if isinstance(name, str) else None, since and since / 1000)
+    return Connection(
+        name if isinstance(name, str) else None, since and since / 1000, body.get("user")
+    )
+
+
+def parse_channel(body: dict[str, Any]) -> ChannelLoad | None:
+    consumers, unacked = _number(body, "consumer_count"), _number(body, "messages_unacknowledged")
+    deliveries = _series(_table(body, "message_stats"), "deliver")
+    is_quiet = len(deliveries.samples) > 2 and bool(deliveries.last) and not deliveries.changes
+    return (
+        None if consumers is None or unacked is None else ChannelLoad(consumers, unacked, is_quiet)
+    )
 
 
 def parse_closings(overview: dict[str, Any]) -> Series:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, CannotTell, Unknown
 from sacctl.broker.link import Channel, Link
+from sacctl.broker.markers import note_own_act
 from sacctl.broker.wire import Receiver
 from sacctl.host.clock import clock
 from sacctl.host.loop import within
@@ -18,7 +19,7 @@ from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import VISITOR_TAG
 from sacctl.rabbit.queues import Queue
-from sacctl.rabbit.returns import LARGEST_PREFETCH, Circuit, Lap
+from sacctl.rabbit.returns import LARGEST_PREFETCH, Circuit, Lap, plan_circuit, times_returned
 
 _MOST_BUFFERED_BYTES = 4 * 2**20
 _MESSAGE_OVERHEAD = 2000
@@ -146,6 +147,25 @@ async def go_round(
     return list(unacked) if stays else None
 
 
+async def keep_returns_in_order(
+    channel: Channel, behaviour: Behaviour, arrivals: Arrivals, prefetch: int, acked: int = 0
+) -> None:
+    """Cycle through the returned messages if there may be more of them than we have taken.
+
+    A quorum queue would otherwise put ours behind the rest. See `rabbit.returns`.
+    """
+    if channel.failure or not (arrivals.deliveries and prefetch and behaviour.may_be_quorum):
+        return
+    unacked, queue = arrivals.deliveries, behaviour.queue.name
+    if unacked[acked:] and times_returned(unacked[-1]) is None:
+        return
+    is_full = await arrivals.reaches(prefetch + acked, 0.3 + 2 * channel.link.round_trip)
+    may_be_more = is_full and times_returned(unacked[-1]) is not None
+    circuit = plan_circuit(unacked[acked:], behaviour) if may_be_more else None
+    if circuit and (isinstance(live := await channel.counts(queue), Unknown) or live.ready):
+        await go_round(channel, queue, VISITOR_TAG, circuit)
+
+
 async def let_standbys_move(link: Link) -> None:
     """Stay active for a moment, so that standbys can unsubscribe or resubscribe after a notice."""
     await asyncio.sleep(_STANDBY_PAUSE + 8 * link.round_trip)
@@ -246,12 +266,19 @@ class Source:
 
 
 async def subscribe_as_visitor(
-    channel: Channel, behaviour: Behaviour, receiver: Receiver, prefetch: int, priority: int = 0
+    channel: Channel,
+    behaviour: Behaviour,
+    receiver: Receiver,
+    prefetch: int,
+    priority: int = 0,
+    tag: str = VISITOR_TAG,
 ) -> None:
     """Subscribe for a command. Its tag tells `status` that this is no consumer of the user's."""
     arguments = behaviour.without_timeout | ({"x-priority": priority} if priority else {})
     queue = behaviour.queue.name
-    await channel.consume(queue, receiver, prefetch, consumer_tag=VISITOR_TAG, arguments=arguments)
+    if behaviour.queue.is_sac:
+        await note_own_act(channel.link, queue)
+    await channel.consume(queue, receiver, prefetch, consumer_tag=tag, arguments=arguments)
 
 
 async def confirm_acks(channel: Channel, queue: Queue, prefetch: int) -> None:

@@ -3,10 +3,11 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
@@ -17,12 +18,32 @@ from sacctl.cli.parsing import CONNECTING, with_group
 from sacctl.host.config import SecretFile, load_profile, read_profiles, usual_config
 from sacctl.rabbit.endpoints import TLS_SETTINGS, Broker, Choices, Secret, resolve
 
+if TYPE_CHECKING:
+    from sacctl.broker.management import Management
+
+T = TypeVar("T")
 PATIENCE = 0.5
 
 
 def profiles(ctx: typer.Context, incomplete: str) -> list[str]:
     config = ctx.params.get("config")
     return offer(lambda: read_profiles(Path(config).expanduser() if config else usual_config()))
+
+
+def vhosts(ctx: typer.Context, incomplete: str) -> list[str]:
+    return offer(lambda: ask_api(broker_of(ctx), lambda api: api.vhosts()))
+
+
+def ask_api(broker: Broker, question: "Callable[[Management], Coroutine[Any, Any, T]]") -> T:
+    import asyncio
+
+    from sacctl.broker.gateway import Gateway
+
+    return asyncio.run(question(Gateway(broker).management(PATIENCE)))
+
+
+def broker_of(ctx: typer.Context) -> Broker:
+    return broker_from(**{name: ctx.params.get(name) for name in signature(broker_from).parameters})  # type: ignore[arg-type]
 
 
 def offer(find: Callable[[], Iterable[str]]) -> list[str]:
@@ -65,7 +86,9 @@ def broker_from(
         CONNECTING,
         metavar="URL",
     ),
-    vhost: str | None = _setting("vhost", "NAME", "Use this vhost, in place of the URL's."),
+    vhost: str | None = _setting(
+        "vhost", "NAME", "Use this vhost, in place of the URL's.", autocompletion=vhosts
+    ),
     profile: str | None = _setting(
         "profile",
         "NAME",

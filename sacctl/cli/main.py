@@ -17,7 +17,7 @@ from sacctl.host.command_line import blank_secrets
 
 VERBS = (
     *("declare", "publish", "consume", "status", "verify", "check", "exporter", "wait"),
-    *("handover", "rebalance", "resume", "fix", "peek", "park", "replay"),
+    *("handover", "rebalance", "pause", "resume", "fix", "peek", "park", "replay"),
     *("migrate", "delete", "drill", "sandbox", "node", "docs"),
 )
 _PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*@")
@@ -59,7 +59,7 @@ def build_app(verbs: tuple[str, ...]) -> typer.Typer:
     app.callback()(_root)
     for verb in verbs:
         function = getattr(import_module(f"sacctl.cli.{verb}"), verb)
-        app.command(cls=VerbWithCommand if verb in ("consume", "sandbox") else Verb)(
+        app.command(cls=VerbWithCommand if verb in ("consume", "pause", "sandbox") else Verb)(
             for_typer(function)
         )
     return app

@@ -1,56 +1,38 @@
 """Arguments and options that several verbs share, and what TAB offers for them."""
 
 import os
-from collections.abc import Callable, Coroutine, Iterable
-from inspect import signature
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable
 
 import typer
 
 from sacctl.base.errors import BadUsage
 from sacctl.base.options import argument, option
-from sacctl.cli.connection import PATIENCE, broker_from, offer
+from sacctl.cli.connection import ask_api, broker_of, offer
 from sacctl.cli.parsing import with_group
-from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import DEFAULT_QUEUE, Selection, check_name
-
-if TYPE_CHECKING:
-    from sacctl.broker.management import Management
-
-T = TypeVar("T")
 
 
 def complete_queues(ctx: typer.Context, incomplete: str) -> list[str]:
     def names() -> Iterable[str]:
-        broker = _broker(ctx)
-        listed = _ask(broker, lambda api: api.queues(broker.vhost, with_statistics=False))
-        return {topic for each in listed if each.queue.is_sac for topic in each.queue.topics}
+        broker = broker_of(ctx)
+        listed = ask_api(broker, lambda api: api.queues(broker.vhost, with_statistics=False))
+        queues = (each.queue for each in listed if not each.queue.holds_for)
+        return {topic for q in queues if not q.name.startswith("sacctl.") for topic in q.topics}
 
     return offer(names)
 
 
 def complete_workers(ctx: typer.Context, incomplete: str) -> list[str]:
     def names() -> Iterable[str]:
-        broker = _broker(ctx)
+        broker = broker_of(ctx)
         # While an option lacks its value, the parser leaves the queue among the loose arguments.
-        queue = next(iter(ctx.args), None) or ctx.params.get("queue") or DEFAULT_QUEUE
-        askable = _ask(broker, lambda api: api.askable_workers(broker.vhost))
+        queue = next(iter([*ctx.args, *(ctx.params.get("queues") or ())]), None)
+        queue = queue or ctx.params.get("queue") or DEFAULT_QUEUE
+        askable = ask_api(broker, lambda api: api.askable_workers(broker.vhost))
         workers = askable.get(queue) or askable.get(queue.rpartition(".")[0], [])
         return {worker.name for worker in workers}
 
     return offer(names)
-
-
-def _ask(broker: Broker, question: "Callable[[Management], Coroutine[Any, Any, T]]") -> T:
-    import asyncio
-
-    from sacctl.broker.gateway import Gateway
-
-    return asyncio.run(question(Gateway(broker).management(PATIENCE)))
-
-
-def _broker(ctx: typer.Context) -> Broker:
-    return broker_from(**{name: ctx.params.get(name) for name in signature(broker_from).parameters})  # type: ignore[arg-type]
 
 
 QUEUE: str | None = argument(

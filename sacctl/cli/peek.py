@@ -57,7 +57,7 @@ def peek(
             show(*message_lines(first.message, first.count), *way)
         return
     visit, messages, hint = run(peek_at_head(request, count))
-    if 0 < len(messages) == visit.prefetch < count:
+    if visit.is_plain and 0 < len(messages) == visit.prefetch < count:
         say(f"only {visit.prefetch} can be taken without a risk to this quorum queue's order")
     if as_json:
         show_json({"messages": [record_of(visit.observation, each, "peek") for each in messages]})

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sacctl.base.options import option
@@ -39,15 +40,15 @@ def rebalance(
     aside = [each.report.worker.name for each in members if each.report.rank == ASIDE]
     unfit = [each.report for each in members if each.report.trouble]
     among = f" among {len(takers(members))} of {len(members)} workers" if aside or unfit else ""
-    show_moves("Plan" if dry_run else f"Balanced{among}", moves)
+    show(*move_lines("Plan" if dry_run else f"Balanced{among}", moves))
     for worker in aside:
         show(f"{worker} stands aside. To bring it back, add: --include {shell_line(worker)}")
     for report in unfit:
         show(f"{report.worker.name} cannot take messages: {report.trouble}")
 
 
-def show_moves(heading: str, moves: "list[Move]") -> None:
-    show(f"{heading}: {counted(len(moves), 'move')}.")
+def move_lines(heading: str, moves: "list[Move]") -> Iterator[str]:
+    yield f"{heading}: {counted(len(moves), 'move')}."
     for move in moves:
         source = move.source.report.worker.name if move.source else "?"
-        show(f"  {move.queue}: {source} -> {move.successor.report.worker.name}")
+        yield f"  {move.queue}: {source} -> {move.successor.report.worker.name}"

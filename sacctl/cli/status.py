@@ -12,7 +12,7 @@ from sacctl.base.options import option
 from sacctl.cli.connection import with_broker
 from sacctl.cli.options import JSON, at_most_one, with_selection
 from sacctl.cli.parsing import with_group
-from sacctl.cli.terminal import console, run, say, show, show_json
+from sacctl.cli.terminal import console, run, say, show, show_json, telling
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.queues import Selection, not_sac_error
 from sacctl.status.logic.groups import document_of
@@ -38,7 +38,7 @@ def status(
     as_json: bool = JSON,
     active: bool = option(False, "Print only the active consumer's name."),
     prometheus: bool = option(False, "Print Prometheus metrics."),
-    watch: bool = option(False, "Keep the view up to date, until Ctrl-C."),
+    watch: bool = option(False, "Keep the view up to date, until you press q."),
     no_wait: bool = option(
         False, "Answer at once, even if the active consumer is not confirmed yet."
     ),
@@ -73,7 +73,7 @@ def status(
                 await keep_watching(survey, name, as_json)
             with previewing(survey, name) if for_people else nullcontext(telling()) as on_wait:
                 patience = 0 if no_wait else PATIENCE
-                observations = await survey.settle(patience, True, on_wait, for_health=not active)
+                observations = await survey.settle(patience, True, on_wait)
         for failure in {f.cause: f for o in observations if (f := o.evidence.no_api)}.values():
             say(f"going on without the API: {failure.cause}")
             for line in failure.advice:
@@ -93,7 +93,9 @@ def status(
     else:
         from sacctl.cli.status_view import StatusView
 
-        console().print(StatusView(statuses, name), crop=False)
+        screen = console()
+        view = StatusView(statuses, name, selection=selection)
+        screen.print(view.on_one_screen(screen) if screen.is_terminal else view, crop=False)
     if missing:
         sys.stdout.flush()
         raise missing[0]
@@ -123,20 +125,6 @@ def _active_name(statuses: list[Status], name: str | None) -> str:
     return (has_many_tags and actives[0].connection_name) or actives[0].name
 
 
-def telling() -> "OnLook":
-    """Return a callback that prints each reason for waiting once, on stderr."""
-    told: set[str] = set()
-
-    def tell(observations: list[Observation]) -> None:
-        pending = next(each for each in observations if not each.settled or each.may_flap)
-        why = pending.waiting_for or "its consumers to stay connected, as all of them are new"
-        if why not in told:
-            told.add(why)
-            say(f"'{pending.status.title}': waiting for {why}")
-
-    return tell
-
-
 @contextmanager
 def previewing(survey: "Survey", name: str | None) -> Iterator["OnLook"]:
     """On a terminal, show the likely answer while we wait, and erase it at the end."""
@@ -157,11 +145,7 @@ def previewing(survey: "Survey", name: str | None) -> Iterator["OnLook"]:
         live.start()
         if not observations:
             return live.update(text(PENDING, "  waiting for the broker"), refresh=True)
-        pending = [
-            each.status
-            for each in observations
-            if not (trusted and each.settled and not each.may_flap)
-        ]
+        pending = [each.status for each in observations if not (trusted and each.settled)]
         likely = [replace(o.likely, findings=o.status.findings * trusted) for o in observations]
         marked = frozenset(each.key for each in pending)
         return live.update(StatusView(likely, name, live.console.height - 1, marked), refresh=True)

@@ -1,16 +1,18 @@
 """Statuses, drawn for people."""
 
+import time
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
 from sacctl.base.durations import format_duration
-from sacctl.base.text import as_ranges, counted, shorten
+from sacctl.base.text import as_ranges, counted, listed_briefly, shorten
+from sacctl.cli.findings_view import in_brief, in_full
 from sacctl.cli.terminal import number, text
-from sacctl.rabbit.findings import Finding
 from sacctl.rabbit.held_records import most_telling
-from sacctl.rabbit.queues import PARKED_SUFFIX
+from sacctl.rabbit.protocol import PAUSE_TAG
+from sacctl.rabbit.queues import PARKED_SUFFIX, Selection
 from sacctl.status.logic.groups import Share, by_group, group_status, total
 from sacctl.status.logic.held import state_of
 from sacctl.status.logic.progress import drain_forecast
@@ -22,20 +24,28 @@ _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold
 UNKNOWN = "UNKNOWN", "bold magenta"
 PENDING = "NOT YET CONFIRMED", "bold cyan"
 _MARKS = {"WARNING": "WARN", "CRITICAL": "CRIT", "UNKNOWN": "?", PENDING[0]: "..."}
-_SEVERITY_STYLES = {"note": "cyan", "warning": "yellow", "critical": "red"}
 _SOURCES = {
     "workers": "the workers' own answers",
-    "statistics": "the management API, which lags",
+    "statistics": "the management API",
     "live count": "the broker's live count",
     "arguments": "the queue's arguments",
 }
-_FEWEST_ROWS = 6
+_FEWEST_FINDINGS = 3
+"""When not all fits, the findings keep this many lines, and the rows get the rest."""
+_NARROWEST = 14
 
 
 def columns(
-    headings: Sequence[str], rows: Sequence[Sequence[Cell]], width: int, droppable: Sequence[str]
+    headings: Sequence[str],
+    rows: Sequence[Sequence[Cell]],
+    width: int,
+    droppable: Sequence[str],
+    shrinkable: Sequence[str] = (),
 ) -> list[Text]:
-    """Lay out the headings and rows as lines. `droppable` columns go, in order, until they fit."""
+    """Lay out the headings and rows as lines.
+
+    Until they fit, `droppable` columns go in order, and then the widest `shrinkable` one is cut.
+    """
     cells = [[text((heading, "dim")) for heading in headings]]
     cells += [[text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = {
@@ -43,17 +53,36 @@ def columns(
         for index in range(len(headings))
         if any(row[index] for row in cells[1:])
     }
+
+    def excess() -> int:
+        return sum(widths.values()) + _GAP * (len(widths) - 1) - width
+
     for index in (headings.index(heading) for heading in droppable):
-        if sum(widths.values()) + _GAP * (len(widths) - 1) > width:
+        if excess() > 0:
             widths.pop(index, None)
+    flexible = [index for index in map(headings.index, shrinkable) if index in widths]
+    while flexible and excess() > 0 and max(map(widths.__getitem__, flexible)) > _NARROWEST:
+        widths[max(flexible, key=widths.__getitem__)] -= 1
     lines = []
     for row in cells:
         line = Text(no_wrap=True, overflow="ignore")
         for index, cell_width in widths.items():
-            line.append_text(row[index]).append(" " * (cell_width - row[index].cell_len + _GAP))
+            cell = (
+                row[index]
+                if row[index].cell_len <= cell_width
+                else _cut_in_middle(row[index], cell_width)
+            )
+            line.append_text(cell).append(" " * (cell_width - cell.cell_len + _GAP))
         line.rstrip()
         lines.append(line)
     return lines
+
+
+def _cut_in_middle(cell: Text, width: int) -> Text:
+    """Names that share their beginning usually differ at the end."""
+    start, end = cell.copy(), cell[-(width // 3) :]
+    start.truncate(width - end.cell_len, overflow="ellipsis")
+    return start + end
 
 
 class StatusView:
@@ -68,33 +97,49 @@ class StatusView:
         name: str | None,
         height: int | None = None,
         pending: frozenset[tuple[str, str, str | None]] = frozenset(),
+        selection: Selection | None = None,
     ) -> None:
         # Parked messages show on the queue that they came from.
         parked = {(each.vhost, each.name + PARKED_SUFFIX) for each in statuses}
         own = [each for each in statuses if each.gravity or (each.vhost, each.name) not in parked]
         self._statuses, self._name = worst_first(own), name
-        self._height, self._pending = height, pending
+        self._height, self._pending, self._selection = height, pending, selection
+
+    def on_one_screen(self, console: Console) -> RenderableType:
+        """For a terminal. If even a list's rows do not fit, the verdict is repeated at the end."""
+        lines = list(self._lines(console, console.width))
+        room = console.height - 2  # For the prompts before and after.
+        if len(_wrapped(console, console.width, lines)) <= room:
+            return self
+        rows = len(self._many_queues(console.width)[1])
+        if self._is_one or 1 + rows + _FEWEST_FINDINGS > room:
+            return Group(*lines, "", lines[0])
+        self._height = room
+        return self
+
+    @property
+    def _is_one(self) -> bool:
+        return len(self._statuses) == 1 and self._name in (None, self._statuses[0].name)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        statuses, width = self._statuses, options.max_width
+        yield from self._lines(console, options.max_width)
+
+    def _lines(self, console: Console, width: int) -> list[Text]:
+        statuses, is_one = self._statuses, self._is_one
         if not statuses:
-            yield text("There is no such single-active-consumer queue. `sacctl declare` makes one.")
-            return
-        is_one = len(statuses) == 1 and self._name in (None, statuses[0].name)
+            return [
+                text("There is no such single-active-consumer queue. `sacctl declare` makes one.")
+            ]
         head, rows = self._one_queue(width) if is_one else self._many_queues(width)
-        findings, notes = list(_findings(statuses, not is_one)), _notes(statuses)
-        lines = [*head, *rows, *findings, *notes]
-        if self._height is not None:
-            head, findings, notes = (_wrapped(console, width, p) for p in (head, findings, notes))
-            room, brief = self._height - len(head), list(_findings_in_brief(statuses, not is_one))
-            gaps = _wrapped(console, width, _gaps(statuses))
-            # Drop the fixes if that lets all rows fit, or if too few rows would be left.
-            wanted = len(rows) if len(rows) + len(brief) + len(gaps) <= room else _FEWEST_ROWS
-            if wanted + len(findings) + len(notes) > room:
-                findings, notes = brief, gaps
-            rows = _cut(rows, max(room - len(findings) - len(notes), _FEWEST_ROWS))
-            lines = _cut([*head, *rows, *findings, *notes], self._height)
-        yield from lines
+        rest = [*in_full(statuses, not is_one, self._selection), *_notes(statuses)]
+        if self._height is None:
+            return [*head, *rows, *rest]
+        head, rest = _wrapped(console, width, head), _wrapped(console, width, rest)
+        room = self._height - len(head)
+        if len(rows) + len(rest) > room:
+            rest = [*in_brief(statuses, not is_one), *_wrapped(console, width, _gaps(statuses))]
+        rows = _cut(rows, max(1, room - min(len(rest), _FEWEST_FINDINGS)))
+        return _cut([*head, *rows, *rest], self._height)
 
     def _verdict(self, statuses: list[Status]) -> tuple[str, str]:
         gravity = max(status.gravity for status in statuses)
@@ -109,6 +154,9 @@ class StatusView:
         flow = f" ({forecast})" if (forecast := drain_forecast(status)) else ""
         backlog = f"{number(status.ready)} ready, {number(status.unacked)} unacked{flow}"
         backlog += f", {status.parked:,} parked" if status.parked else ""
+        if status.dead_letter_queues and status.dead_letters != 0:
+            places = listed_briefly(status.dead_letter_queues)
+            backlog += f", {number(status.dead_letters)} dead-lettered in {places}"
         if status.is_holding and not status.holds_for:
             backlog += f", {_held_count([status])} held"
         kind = f"{status.type or 'a'} queue"
@@ -166,9 +214,22 @@ class StatusView:
         has_vhosts = len({status.vhost for status in statuses}) > 1
         cells = [self._queue_row(entry, has_vhosts) for entry in entries]
         backlog = "lag" if are_streams else "ready"
-        titles = "", "vhost", "queue", "active", "standbys", backlog, "unacked", "held", "findings"
-        droppable = "unacked", "standbys", "held", backlog, "findings"
-        rows += Text(), *columns(titles, cells, width, droppable)
+        titles = (
+            "",
+            "vhost",
+            "queue",
+            "active",
+            "standbys",
+            backlog,
+            "unacked",
+            "held",
+            "dead",
+            "findings",
+        )
+        rows += (
+            Text(),
+            *columns(titles, cells, width, ("unacked", "dead"), ("active", "queue", "vhost")),
+        )
         rows += _held_keys(statuses, width)
         return [
             text(self._verdict(statuses), "  ", (f"{name}: " * bool(name), "bold"), about)
@@ -178,7 +239,9 @@ class StatusView:
         first, (verdict, style) = members[0], self._verdict(members)
         name = first.title if len(members) == 1 else f"{first.group} [{len(members)}]"
         active: Cell
-        if idle := [each for each in members if not each.active]:
+        if _is_for_dead_letters(first):
+            active = text(("dead letters", "dim"))
+        elif idle := [each for each in members if not each.active]:
             some = f"{len(idle)} " * (len(idle) < len(members))
             active = text((some + idle[0].state, "dim"))
         else:
@@ -186,7 +249,9 @@ class StatusView:
             active = counted(len(holders), "consumer") if holders[1:] else holders[0].label
         # While none is confirmed as active, one of those that seem to wait may be the active one.
         is_known = all(s.unlisted is not None and s.state != "unconfirmed" for s in members)
-        codes = dict.fromkeys(f.code for s in members for f in s.findings if f.severity != "note")
+        codes = dict.fromkeys(
+            f.code for s in members for f in s.findings if f.gravity or f.code == "paused"
+        )
         return [
             text((_MARKS.get(verdict, verdict), style)),
             first.vhost * with_vhost,
@@ -196,6 +261,9 @@ class StatusView:
             number(total([each.backlog for each in members])),
             "" if first.type == "stream" else number(total([each.unacked for each in members])),
             _held_count(members) if any(each.held for each in members) else "",
+            number(first.dead_letters)
+            if first.dead_letter_queues and first.dead_letters != 0
+            else "",
             next(iter(codes), "") + f" +{len(codes) - 1}" * (len(codes) > 1),
         ]
 
@@ -235,19 +303,32 @@ def _held_keys(statuses: list[Status], width: int) -> list[Text]:
     return [Text(), *lines]
 
 
+def _keeps_pause(status: Status) -> bool:
+    return any(each.code == "paused" and each.severity == "note" for each in status.findings)
+
+
+def _is_for_dead_letters(status: Status) -> bool:
+    return any(finding.code == "dead-letter-queue" for finding in status.findings)
+
+
 def summary(status: Status) -> str:
     if status.holds_for:
         return f"the held keys of '{status.holds_for}' wait here"
+    if _is_for_dead_letters(status):
+        return "dead letters wait here"
     if any(finding.code == "crash-loop" for finding in status.findings):
         return "its consumers keep disconnecting at the same message"
     if status.state == "no-consumers" and any(f.code == "migrating" for f in status.findings):
         return "part of a migration, and nobody is consuming"
     if status.name.endswith(PARKED_SUFFIX) and status.state == "no-consumers":
         return "parked messages wait here"
+    if status.paused and status.active and status.active.tag == PAUSE_TAG:
+        return f"paused, with {counted(status.live_standbys, 'consumer')} waiting"
     if status.active:
         least = "at least " * (status.unlisted is None)
         standbys = counted(status.live_standbys, "standby")
-        return f"{status.active.label} is active, with {least}{standbys}"
+        state = "active and paused" if _keeps_pause(status) else "active"
+        return f"{status.active.label} is {state}, with {least}{standbys}"
     is_stream = status.type == "stream"
     return {
         "no-consumers": "nobody is consuming",
@@ -261,6 +342,8 @@ def _doing(consumer: Consumer, is_active: bool) -> Text:
         doing = f"{work.label} for {format_duration(work.age)}"
         doing = f"{work.count:,} in hand, oldest {doing}" if work.count > 1 else doing
         return text((f"{doing}, attempt {work.attempt}", "yellow") if work.last_error else doing)
+    if consumer.timed_out:
+        return text(("has timed out", "red"))
     if consumer.answers is None:
         return text("")
     if consumer.answers:
@@ -274,50 +357,26 @@ def _share_row(share: Share) -> list[Cell]:
     return [share.label, standing, share.host or "?", number(share.ready), indexes or "none"]
 
 
-def _findings(statuses: list[Status], with_names: bool) -> Iterator[Text]:
-    if described := _described(statuses, with_names):
-        yield Text()
-    for line, finding in described:
-        yield line
-        fix = text(("  fix: ", "dim"), finding.fix)
-        fix.no_wrap, fix.overflow = True, "ignore"  # Keep it whole, for copying.
-        yield fix
-
-
-def _findings_in_brief(statuses: list[Status], with_names: bool) -> Iterator[Text]:
-    """Yield one line per finding and no fixes, as a fix that is cut off is worse than none."""
-    if described := _described(statuses, with_names):
-        yield text(("Findings in brief. `sacctl status` has them in full, with fixes.", "dim"))
-    for line, _ in described:
-        line.no_wrap, line.overflow = True, "ellipsis"
-        yield line
-
-
-def _described(statuses: list[Status], with_names: bool) -> list[tuple[Text, Finding]]:
-    """Many queues often share a finding, so each code is shown once, by its first queue."""
-    queues_by_code: dict[str, set[object]] = {}
-    shown: list[tuple[Status, Finding]] = []
-    for status in statuses:
-        for finding in status.findings:
-            if finding.code not in queues_by_code or not with_names:
-                shown.append((status, finding))
-            queues_by_code.setdefault(finding.code, set()).add(status.key)
-    lines = []
-    for status, finding in sorted(shown, key=lambda pair: -pair[1].gravity):
-        others = len(queues_by_code[finding.code]) - 1
-        where = f"{status.title}{f' and {others:,} more' if others else ''}: " * with_names
-        label = f"{finding.severity} {finding.code}", _SEVERITY_STYLES[finding.severity]
-        lines.append((text(label, f"  {where}{finding.message}"), finding))
-    return lines
-
-
 def _notes(statuses: list[Status]) -> list[Text]:
     sources = sorted({_SOURCES[source] for status in statuses for source in status.evidence})
     obstacles = sorted({status.not_asked for status in statuses if status.not_asked})
     notes = [text((f"Evidence: {'; '.join(sources)}.", "dim"))] if sources else []
+    notes += [text((each, "dim")) for each in _ages(statuses)]
     notes += [text((f"The workers were not asked: {each}.", "dim")) for each in obstacles]
     notes += _gaps(statuses)
     return [Text(), *notes] if notes else []
+
+
+def _ages(statuses: list[Status]) -> Iterator[str]:
+    """Say for which time of day the oldest of these answers is known to have held."""
+
+    def since(times: list[float | None]) -> str:
+        return time.strftime("%H:%M:%S", time.localtime(min(filter(None, times))))
+
+    if any(roles := [each.as_of for each in statuses]):
+        counts = [each.counts_as_of for each in statuses]
+        of_counts = "as of the broker's last report" if None in counts else f"as of {since(counts)}"
+        yield f"The roles are as of {since(roles)}, and the counts {of_counts}."
 
 
 def _gaps(statuses: list[Status]) -> list[Text]:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
+    from sacctl.status.logic.observation import Observation
+    from sacctl.status.survey import OnLook
+
 
 T = TypeVar("T")
 _UNLIMITED_WIDTH = 100_000
@@ -33,6 +36,19 @@ def run(operation: Coroutine[Any, Any, T]) -> T:
 def say(*lines: str) -> None:
     for line in lines:
         print(printable(line), file=sys.stderr, flush=True)
+
+
+def telling() -> "OnLook":
+    """Return a callback that prints each reason for waiting once, on stderr."""
+    told: set[str] = set()
+
+    def tell(observations: "list[Observation]") -> None:
+        pending = next(each for each in observations if not each.settled)
+        if (why := pending.waiting_for or "") not in told:
+            told.add(why)
+            say(f"'{pending.status.title}': waiting for {why}")
+
+    return tell
 
 
 async def confirm(question: str) -> None:

@@ -1,10 +1,14 @@
 """`status --watch`."""
 
 import asyncio
+import os
 import sys
+import termios
 import time
+import tty
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NoReturn
 
 import typer
@@ -13,7 +17,7 @@ from rich.live import Live
 
 from sacctl.base.errors import SacctlError
 from sacctl.cli.status_view import UNKNOWN, StatusView, summary
-from sacctl.cli.terminal import console, say, show, show_json, text
+from sacctl.cli.terminal import can_ask, console, say, show, show_json, text
 from sacctl.host.loop import on_stop_signal, unless
 from sacctl.status.logic.groups import document_of, total
 from sacctl.status.logic.status import Status
@@ -27,8 +31,26 @@ async def keep_watching(survey: Survey, name: str | None, as_json: bool) -> NoRe
     stop = asyncio.Event()
     on_stop_signal(lambda _: stop.set())
     is_live = sys.stdout.isatty() and not as_json
-    await unless(stop, _draw(survey, name) if is_live else _print_changes(survey, as_json))
+    with _quitting_on_q(stop) if is_live and can_ask() else nullcontext():
+        await unless(stop, _draw(survey, name) if is_live else _print_changes(survey, as_json))
     raise typer.Exit
+
+
+@contextmanager
+def _quitting_on_q(stop: asyncio.Event) -> Iterator[None]:
+    def read() -> None:
+        if not (keys := os.read(0, 64)) or b"q" in keys.lower():
+            stop.set()
+
+    loop, before = asyncio.get_running_loop(), termios.tcgetattr(0)
+    tty.setcbreak(0)
+    loop.add_reader(0, read)
+    try:
+        yield
+    finally:
+        loop.remove_reader(0)
+        with suppress(termios.error):  # The terminal may have hung up.
+            termios.tcsetattr(0, termios.TCSAFLUSH, before)
 
 
 async def _looks(survey: Survey) -> AsyncIterator[list[Status] | str]:
@@ -77,7 +99,7 @@ def _gist(status: Status) -> object:
 async def _draw(survey: Survey, name: str | None) -> None:
     roles = _Roles()
     log: deque[str] = deque(maxlen=3)
-    backlog: deque[int | None] = deque(maxlen=50)
+    backlog: deque[int | None] = deque(maxlen=40)
     with Live(console=console(), auto_refresh=False) as live:
         async for statuses in _looks(survey):
             view: RenderableType
@@ -88,11 +110,11 @@ async def _draw(survey: Survey, name: str | None) -> None:
                 changes = roles.changes(statuses)
                 log.extend(changes if backlog else [])
                 backlog.append(total([status.backlog for status in statuses]))
-                view = StatusView(statuses, name, max(8, live.console.height - 3 - len(log)))
+                view = StatusView(statuses, name, max(8, live.console.height - 2 - len(log)))
             top = max(filter(None, backlog), default=0)
             bars = "".join("?" if n is None else _BARS[n * 7 // (top or 1)] for n in backlog)
-            lines = [text(("backlog ", "dim"), (bars, "cyan"), (f" peak {top:,}", "dim"))]
+            lines = [text(("backlog ", "dim"), (bars, "cyan"), (f" peak {top:,}; q quits", "dim"))]
             lines += map(text, log)
             for line in lines:
                 line.no_wrap, line.overflow = True, "ellipsis"
-            live.update(Group(view, "", *lines), refresh=True)
+            live.update(Group(view, *lines), refresh=True)

@@ -1,4 +1,4 @@
-"""The faults that a drill injects, and the `sacctl peek` that it can run alongside one.
+"""The faults that a drill injects, and the commands that it runs as a part of some.
 
 Each fault is a context manager: it is in force inside the block, and undone on the way out.
 """
@@ -6,10 +6,12 @@ Each fault is a context manager: it is in force inside the block, and undone on 
 import asyncio
 import signal
 import sys
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import msgspec
 
@@ -17,6 +19,7 @@ from sacctl.base.errors import Bug, CannotTell
 from sacctl.drill.crew import Crew
 from sacctl.drill.feeder import Feeder
 from sacctl.drill.member import Member, Testbed, last_words
+from sacctl.drill.report import Round
 from sacctl.drill.sandbox.run import NodeAction, order_nodes
 from sacctl.host.clock import polling
 from sacctl.host.processes import ProcessGroup, describe_exit
@@ -26,7 +29,9 @@ LONG_MESSAGE = 0.5
 """How long a long message keeps running after its worker is asked to stop or step aside."""
 LATE_DELIVERIES = 2.0
 """How long deliveries that were stuck in transit get to arrive, after a node is restored."""
-PEEK_PATIENCE = 60.0
+PAUSE_LENGTH = 2.5
+COMMAND_PATIENCE = 60.0
+_numbers = count(1)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Strike:
     crew: Crew
     feeder: Feeder
     victim: Member
+    round: Round
 
     @property
     def node(self) -> int:
@@ -147,6 +153,24 @@ async def _isolate(harm: NodeAction, heal: NodeAction, strike: Strike) -> AsyncI
     strike.crew.start_missing()
 
 
+@asynccontextmanager
+async def _pause(strike: Strike) -> AsyncIterator[None]:
+    """The real commands run. Neither the victim's successor nor its replacement may start work."""
+    testbed, crew, victim = strike.testbed, strike.crew, strike.victim
+    asyncio.get_running_loop().call_later(2 * LONG_MESSAGE, victim.finish_long_message)
+    await Command(testbed, "pause", testbed.target.name, "--yes", "--force").succeed()
+    paused = time.time()
+    try:
+        await victim.end(signal.SIGKILL)
+        crew.start_missing()
+        await asyncio.sleep(PAUSE_LENGTH + 12 * testbed.setup.latency)
+        crew.sweep()
+        strike.round.worked_while_paused = any(a.finished > paused for a in crew.latest.values())
+    finally:
+        await Command(testbed, "resume", testbed.target.name).succeed()
+    yield
+
+
 INJECTORS: dict[str, Callable[[Strike], AbstractAsyncContextManager[None]]] = {
     "kill": _kill,
     "term": _term,
@@ -154,6 +178,7 @@ INJECTORS: dict[str, Callable[[Strike], AbstractAsyncContextManager[None]]] = {
     "handover": _handover,
     "disconnect": _disconnect,
     "cut": _cut,
+    "pause": _pause,
     "broker-restart": _broker_restart,
     "node-kill": _node_kill,
     "split": partial(_isolate, "cut", "mend"),
@@ -165,18 +190,43 @@ class _Shown(msgspec.Struct):
     messages: list[msgspec.Raw]
 
 
-class Peek:
-    def __init__(self, testbed: Testbed, queue: str, round_number: int) -> None:
-        broker, self._group = testbed.broker, ProcessGroup(testbed.processes)
-        self._stdout = testbed.folder / f"peek-{round_number}.stdout"
+class Command:
+    """One of sacctl's own commands, run as an operator would."""
+
+    def __init__(self, testbed: Testbed, *words: str) -> None:
+        broker, self._group, self._verb = testbed.broker, ProcessGroup(testbed.processes), words[0]
+        self._stdout = testbed.folder / f"{self._verb}-{next(_numbers)}.stdout"
         self._stderr = self._stdout.with_suffix(".stderr")
         urls = ",".join(node.amqp_url(broker.vhost) for node in broker.nodes)
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self._child = self._group.spawn(
-                [sys.executable, "-P", "-m", "sacctl", "peek", queue, "--yes", "--json"],
+                [sys.executable, "-P", "-m", "sacctl", *words],
                 testbed.environment | {"SACCTL_URL": urls},
                 {0: testbed.processes.null, 1: stdout.fileno(), 2: stderr.fileno()},
             )
+
+    async def failure(self) -> str | None:
+        """Wait for its end. Return why it has refused, if it has."""
+        try:
+            async with asyncio.timeout(COMMAND_PATIENCE):
+                status = await self._child.wait()
+        except TimeoutError:
+            raise CannotTell(f"a {self._verb} had not ended after {COMMAND_PATIENCE:g} s") from None
+        finally:
+            self._group.kill()
+        if status < 0 or status == Bug.exit_code:
+            how = describe_exit(status)
+            raise CannotTell(f"a {self._verb} crashed ({how}): {last_words(self._stderr)}")
+        return last_words(self._stderr).removeprefix("sacctl: ") if status else None
+
+    async def succeed(self) -> None:
+        if failure := await self.failure():
+            raise CannotTell(f"a {self._verb} failed: {failure}")
+
+
+class Peek(Command):
+    def __init__(self, testbed: Testbed, queue: str) -> None:
+        super().__init__(testbed, "peek", queue, "--yes", "--json")
 
     async def get_ahead_by(self, seconds: float) -> None:
         """Return when the fault is due. Negative `seconds` suspend the peek for that long.
@@ -184,7 +234,7 @@ class Peek:
         A peek's start-up time varies too much, so we count from when it prints its plan. It does
         that just before it acts, where it would otherwise ask the operator for confirmation.
         """
-        async for _ in polling(PEEK_PATIENCE, 0.002):
+        async for _ in polling(COMMAND_PATIENCE, 0.002):
             if self._child.status is not None or self._stderr.stat().st_size:
                 break
         if seconds < 0:
@@ -195,17 +245,7 @@ class Peek:
 
     async def refusal(self) -> str | None:
         """Wait for the peek to end. Return why it showed no message, or None if it showed one."""
-        try:
-            async with asyncio.timeout(PEEK_PATIENCE):
-                status = await self._child.wait()
-        except TimeoutError:
-            raise CannotTell(f"a peek had not ended {PEEK_PATIENCE:g} s after the fault") from None
-        finally:
-            self._group.kill()
-        if status < 0 or status == Bug.exit_code:
-            how = describe_exit(status)
-            raise CannotTell(f"a peek crashed ({how}): {last_words(self._stderr)}")
-        if status:
-            return last_words(self._stderr).removeprefix("sacctl: ")
+        if failure := await self.failure():
+            return failure
         shown = msgspec.json.decode(self._stdout.read_bytes(), type=_Shown)
         return None if shown.messages else "it found no message"

@@ -18,7 +18,9 @@ ISOLATING_FAULTS = "split", "node-freeze"
 """These run only on request, as RabbitMQ takes a minute to declare a silent node down."""
 PEEK = "peek"
 """This runs only on request. A peek has no round of its own, but overlaps another fault."""
-FAULTS = *PROCESS_FAULTS, *NODE_FAULTS, *ISOLATING_FAULTS, PEEK
+PAUSE = "pause"
+"""This runs only on request, as its gap is no measure of a failover."""
+FAULTS = *PROCESS_FAULTS, *NODE_FAULTS, *ISOLATING_FAULTS, PEEK, PAUSE
 Mode = Literal["sac", "competing", "exclusive"]
 _FOR_ANY_WORKER = "kill", "term", "disconnect"
 _POLITE_FAULTS = "handover", "term"
@@ -35,7 +37,7 @@ class Setup:
     faults: tuple[str, ...] = option(
         (),
         f"Inject this fault. Repeat it for several of: {', '.join(FAULTS)}.  [default: "
-        "all that apply, but the last three]",
+        "all that apply, but the last four]",
         flag="--fault",
         metavar="NAME",
         autocompletion=lambda: list(FAULTS),
@@ -163,6 +165,7 @@ def plan(setup: Setup, sandbox_nodes: int, can_relay: bool) -> list[PlannedFault
         **dict.fromkeys(
             ("handover", PEEK), setup.worker and "only a sacctl worker can be asked to step aside"
         ),
+        PAUSE: setup.worker and "the drill pauses only sacctl's own workers",
         "cut": not can_relay and "the relay cannot pass on an EXTERNAL login",
         "broker-restart": not sandbox_nodes and "it needs `sacctl sandbox -- sacctl drill`",
         "node-kill": no_cluster,

@@ -26,6 +26,8 @@ class Round(msgspec.Struct):
     peeked: bool | None = None
     """Where a peek overlapped the fault: whether it took the role and showed a message."""
     peek_refusal: str | None = None
+    worked_while_paused: bool | None = None
+    """For a pause: whether any worker handled a message during it."""
     keys_held: int | None = None
     """With --hold: how many of the victim's keys were failing in `QUEUE.held` at the fault."""
     keys_resuming: int | None = None
@@ -57,6 +59,7 @@ class DrillReport(Judgement, kw_only=True):
     peeks_started: int
     peeks_run: int
     """The peeks that took the role and showed a message."""
+    pauses_broken: int
     failed_attempts: int
     failed_batches: int
     """The failed attempts in which a whole batch failed, with no message to blame."""

@@ -146,7 +146,7 @@ class Rounds:
         victim.set_latency(setup.latency)
         peek = await self._start_peek(step, queues)
         this.peeked = False if peek else None
-        async with INJECTORS[step.fault](Strike(self._testbed, crew, self.feeder, victim)):
+        async with INJECTORS[step.fault](Strike(self._testbed, crew, self.feeder, victim, this)):
             if step.fault in ISOLATING_FAULTS:
                 # Nothing is published meanwhile, so some partitions may have no next message.
                 await self._until(stage, moves, patience + NODE_LOSS_TIMEOUT)
@@ -280,7 +280,7 @@ class Rounds:
         if step.peeks_lead is None:
             return None
         queue = min(queues or self._testbed.target.queues)
-        peek = Peek(self._testbed, queue, self._progress.round)
+        peek = Peek(self._testbed, queue)
         await peek.get_ahead_by(step.peeks_lead)
         return peek
 

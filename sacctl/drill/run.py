@@ -16,7 +16,7 @@ from sacctl.broker.gateway import Gateway, reaching
 from sacctl.drill.causes import causes_of
 from sacctl.drill.conduct import TheirDeclaration
 from sacctl.drill.member import Testbed
-from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PlannedFault, Setup, plan
+from sacctl.drill.plan import ISOLATING_FAULTS, NODE_FAULTS, PAUSE, PlannedFault, Setup, plan
 from sacctl.drill.queues import declare_for_drill, setup_for
 from sacctl.drill.report import DrillReport, DrillResult, Progress
 from sacctl.drill.rounds import DeclaresItsQueue, Rounds
@@ -74,6 +74,8 @@ async def _drill(
             async with reaching(broker, "sacctl drill") as gateway, gateway.channel() as channel:
                 for queue in target.queues:
                     await channel.delete_queue(queue)
+                    if any(step.fault == PAUSE for step in steps):
+                        await channel.delete_exchange(Marker.PAUSED.name_for(queue))
                     if setup.hold:
                         await channel.delete_queue(held_name(queue))
                         await channel.delete_exchange(Marker.HELD.name_for(queue))
@@ -189,6 +191,7 @@ def _judge(testbed: Testbed, rounds: Rounds, doubt: str | None) -> DrillResult:
         refused=rounds.refused,
         peeks_started=len(peeked),
         peeks_run=sum(peeked),
+        pauses_broken=sum(bool(each.worked_while_paused) for each in rounds.played),
         failed_attempts=failed_attempts,
         failed_batches=crew.failed_batches,
         partial_batches=len(crew.partial_batches),
@@ -200,9 +203,13 @@ def _judge(testbed: Testbed, rounds: Rounds, doubt: str | None) -> DrillResult:
         limit_lifted=rounds.limit.is_lifted,
         declared=testbed.declared,
     )
-    slowest = max(rounds.played, key=lambda each: each.gap or 0, default=None)
+    failovers = (each for each in rounds.played if each.fault != PAUSE)
+    slowest = max(failovers, key=lambda each: each.gap or 0, default=None)
     too_slow = slowest and setup.max_gap is not None and (slowest.gap or 0) > setup.max_gap
-    if slowest and too_slow and report.verdict != "broken":
+    if report.pauses_broken and report.verdict != "broken":
+        report.verdict = "broken"
+        report.first_violation = Violation("paused", "a worker handled a message during a pause")
+    elif slowest and too_slow and report.verdict != "broken":
         gap = format_duration(slowest.gap or 0)
         report.verdict = "broken"
         report.first_violation = Violation("slow", f"{slowest.fault} left a gap of {gap}")

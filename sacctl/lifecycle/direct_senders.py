@@ -9,7 +9,7 @@ from sacctl.base.errors import Forbidden
 from sacctl.base.text import shell_line
 from sacctl.broker.gateway import Gateway
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.migration import is_ours
+from sacctl.rabbit.dead_letters import keys_of
 from sacctl.rabbit.policies import Listed, with_policies
 from sacctl.rabbit.queues import Target
 from sacctl.rabbit.routing import DLK, DLX, End, Exchange, Route, Topology
@@ -105,7 +105,7 @@ def _by_dead_letter_exchange(
     if not queue.queue.policy_is_known:
         ways |= {(each["definition"].get(DLX), each["definition"].get(DLK)) for each in policies}
     for exchange, key in sorted((way for way in ways if way[0]), key=str):
-        keys = {key} if key is not None else _keys_of(name, exchange, topology)
+        keys = {key} if key is not None else keys_of(name, exchange, topology)
         reaches = (topology.reach(exchange, each) for each in keys)
         own = set(target.queues)
         if any(each.possible & own and not each.certain - own for each in reaches):
@@ -113,15 +113,6 @@ def _by_dead_letter_exchange(
                 f"the queue '{name}' sends its dead letters to it, through '{exchange}'",
                 f"Bind another queue to '{exchange}' first.",
             )
-
-
-def _keys_of(queue: str, dead_letter_exchange: str, topology: Topology) -> set[str]:
-    """The keys that the queue's messages may have. Only a direct exchange narrows them down."""
-    routes = [route for route in topology.routes_to(End(queue, False)) if not is_ours(route)]
-    kinds = (topology.exchanges.get(route.source) for route in routes)
-    is_any = any(kind is None or kind.type != "direct" for kind in kinds)
-    others = topology.keys_into(dead_letter_exchange) if is_any else set()
-    return {queue, *(route.key for route in routes), *others}
 
 
 def by_new_queue(target: Target, new: Behaviour) -> Iterator[DirectSender]:

@@ -8,24 +8,24 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
-from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, Unknown, WrongKind
+from sacctl.base.errors import AnswerIsNo, BadUsage, CannotTell, WrongKind
 from sacctl.base.text import Dialogue
 from sacctl.broker.gateway import reaching
 from sacctl.broker.link import Channel
 from sacctl.broker.locks import counts_after_kill, only_one
-from sacctl.broker.taking import Arrivals, go_round, subscribe_as_visitor
+from sacctl.broker.taking import Arrivals, keep_returns_in_order, subscribe_as_visitor
 from sacctl.host.clock import monotonic, polling
 from sacctl.messages import safety
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import VISITOR_TAG, Answer, Ask
 from sacctl.rabbit.queues import HELD_SUFFIX
-from sacctl.rabbit.returns import plan_circuit, times_returned
-from sacctl.roles.handover import casualties, require_held_survive
+from sacctl.roles.checks import casualties, refuse_held_role, require_held_survive
 from sacctl.roles.moves import owner_of, send_to_back
 from sacctl.status.held_keys import hint_at_held_keys, refuse_held_queue
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import BLOCKED, Consumer
+from sacctl.status.logic.turnover import may_soon_go
 from sacctl.status.survey import Survey, surveying
 
 ROLE_PATIENCE = 10.0
@@ -169,6 +169,9 @@ async def plan_visit(survey: Survey, request: VisitRequest, count: int, to_park:
             f"'{status.name}' is closed by a migration",
             "Finish that migration first, by running its `sacctl migrate` command again.",
         )
+    refuse_held_role(observation)
+    if not force:
+        _require_all_can_move(observation)
     if safety.needs_fresh_size(observation):
         say("waiting for the queue's present size in bytes")
         observation = await survey.after_next_report(status.name, with_size=True)
@@ -180,16 +183,25 @@ async def plan_visit(survey: Survey, request: VisitRequest, count: int, to_park:
     safety.require_survives_return(observation)
     if _has_consumers(observation):
         await require_held_survive(survey, observation, force)
-    visit = Visit(
+    if not force:
+        _require_all_can_move(observation)
+    return Visit(
         request, observation, safety.safe_prefetch(observation, count, request.prefetch), count
     )
-    active = observation.status.active
-    if not force and active and active.worker_id and (others := visit.in_the_way):
+
+
+def _require_all_can_move(observation: Observation) -> None:
+    """Refuse behind a consumer that cannot be asked, unless it may be about to crash anyway."""
+    status, active = observation.status, observation.likely.active
+    others = [each for each in observation.likely.consumers if not each.answers]
+    if not (active and others) or status.ready == status.unacked == 0:
+        return
+    if active.worker_id or not may_soon_go(observation.evidence, active):
+        what = "is the active consumer" if others[0] is active else "would become active first"
         raise AnswerIsNo(
-            f"{others[-1].label} would become active first, and cannot be asked to step aside",
+            f"{others[0].label} {what}, and cannot be asked to step aside",
             f"{_UNTOUCHED} --force closes its connection.",
         )
-    return visit
 
 
 async def _plan_plain_visit(
@@ -226,7 +238,7 @@ def _has_consumers(observation: Observation) -> bool:
 
 def alarms(survey: Survey, observation: Observation) -> list[str]:
     """Without the API, an alarm shows only on the connection that has asked the workers."""
-    link = survey.amqp().link
+    link = survey.amqp(observation.status.vhost).link
     blocked = [f"an alarm: {link.blocked}"] if link and link.blocked else []
     return observation.evidence.broker.alarms or blocked
 
@@ -243,6 +255,10 @@ async def taking_head(survey: Survey, visit: Visit, ask: bool) -> AsyncIterator[
     prefetch = f"a prefetch of {visit.prefetch}" if visit.prefetch else "an unlimited prefetch"
     plan = f"Plan: become the active consumer of '{visit.queue}' for a moment, with {prefetch}."
     visit.request.say(plan)
+    if 0 < visit.prefetch < visit.count:
+        visit.request.say(
+            f"Only {visit.prefetch} can be taken without a risk to this queue's order."
+        )
     visit.say_who_steps_aside()
     if visit.force and visit.in_the_way:
         await ask_to_close(survey, visit, visit.in_the_way)
@@ -282,14 +298,16 @@ async def in_line(survey: Survey, visit: Visit) -> AsyncIterator[tuple[Head, Arr
         finally:
             if visit.owner and not gateway.link.failure:
                 await _put_first(survey, visit, visit.owner)
-            if not channel.failure:
-                await _keep_returns_in_order(visit, head, arrivals)
+            await keep_returns_in_order(channel, behaviour, arrivals, visit.prefetch, head.is_acked)
             await channel.close()
 
 
 async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
     """Whether a worker has finished a message since the visit was planned."""
-    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    asker, topics = (
+        survey.amqp(visit.observation.status.vhost).asker,
+        visit.observation.evidence.queue.topics,
+    )
     before = {each.report.worker.id: each.report.finished for each in visit.workers}
     if not (asker and before):
         return False
@@ -301,25 +319,7 @@ async def _has_finished_more(survey: Survey, visit: Visit) -> bool:
     )
 
 
-async def _keep_returns_in_order(visit: Visit, head: Head, arrivals: Arrivals) -> None:
-    """Cycle through the returned messages if there may be more of them than we have taken.
-
-    A quorum queue would otherwise put ours behind the rest. See `rabbit.returns`.
-    """
-    behaviour, channel = visit.observation.evidence.behaviour, head.channel
-    if not (arrivals.deliveries and visit.prefetch and behaviour.may_be_quorum):
-        return
-    is_full = await arrivals.reaches(
-        visit.prefetch + head.is_acked, 0.3 + 2 * channel.link.round_trip
-    )
-    unacked = arrivals.deliveries[head.is_acked :]
-    may_be_more = is_full and times_returned(unacked[-1]) is not None
-    circuit = plan_circuit(unacked, behaviour) if may_be_more else None
-    if circuit and (isinstance(live := await channel.counts(visit.queue), Unknown) or live.ready):
-        await go_round(channel, visit.queue, VISITOR_TAG, circuit)
-
-
-async def _clear_the_way(survey: Survey, visit: Visit) -> bool:
+async def clear_the_way(survey: Survey, visit: Visit) -> bool:
     """Move all workers behind us. False if, with --force, the active one has not moved in time."""
     standbys = [each for each in visit.workers if each.report.worker.id != visit.owner]
     await _to_back(survey, visit, standbys, ROLE_PATIENCE)
@@ -343,7 +343,7 @@ async def displace_workers(survey: Survey, visit: Visit) -> Consumer | None:
     Return a worker whose connection was closed and that has not said that it stopped, if any.
     """
     consumers = visit.observation.status.consumers
-    if not await _clear_the_way(survey, visit):
+    if not await clear_the_way(survey, visit):
         active = [each for each in consumers if each.worker_id == visit.owner]
         await ask_to_close(survey, visit, active)
         await _close(survey, active)
@@ -354,7 +354,7 @@ async def displace_workers(survey: Survey, visit: Visit) -> Consumer | None:
 
 async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
     """Send back any worker that another command moved ahead of us before we `joined`."""
-    if asker := survey.amqp().asker:
+    if asker := survey.amqp(visit.observation.status.vhost).asker:
         topics = visit.observation.evidence.queue.topics
         ids = {each.report.worker.id for each in visit.workers}
         answers = await asker.ask(topics, Ask(), ids or None, asker.patience(1))
@@ -364,7 +364,7 @@ async def move_those_ahead(survey: Survey, visit: Visit, joined: float) -> None:
 
 async def _take_role(survey: Survey, visit: Visit, channel: Channel, arrivals: Arrivals) -> bool:
     """Wait until we are active and have a message. False if the queue turns out to be empty."""
-    await _clear_the_way(survey, visit)
+    await clear_the_way(survey, visit)
     deadline, chances = monotonic() + ROLE_PATIENCE, 2 * len(visit.workers)
     while not await arrivals.reaches(1, 0.5):
         if channel.failure:
@@ -404,7 +404,10 @@ async def _close(survey: Survey, consumers: list[Consumer]) -> None:
 
 async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience: float) -> bool:
     """Send the workers to the back one by one, so that they keep their order."""
-    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    asker, topics = (
+        survey.amqp(visit.observation.status.vhost).asker,
+        visit.observation.evidence.queue.topics,
+    )
     if asker is None:
         return not any(each.seat(visit.queue) for each in workers)
     for worker in await asker.in_line(topics, visit.queue, workers):
@@ -415,7 +418,10 @@ async def _to_back(survey: Survey, visit: Visit, workers: list[Answer], patience
 
 async def _put_first(survey: Survey, visit: Visit, owner: str) -> None:
     """Send the other workers to the back, so that `owner` gets the role when we leave."""
-    asker, topics = survey.amqp().asker, visit.observation.evidence.queue.topics
+    asker, topics = (
+        survey.amqp(visit.observation.status.vhost).asker,
+        visit.observation.evidence.queue.topics,
+    )
     ids = {each.report.worker.id for each in visit.workers}
     if not asker or ids <= {owner}:
         return

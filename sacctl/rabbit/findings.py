@@ -13,11 +13,11 @@ Code = Literal[
     "no-consumer", "no-active", "no-standby", "one-host", "preemption-pending",  # The active role
     "auto-ack", "mixed-prefetch", "crash-loop", "flapping", "long-unacked",  # Consumers
     "worker-silent", "worker-unfit", "no-control-channel", "mixed-key",  # Workers
-    "stuck", "retrying", "backlog-growing", "backlog-limit", "parked",  # Progress
+    "stuck", "retrying", "backlog-growing", "backlog-limit", "parked", "paused",  # Progress
     "not-sac", "message-priority", "delayed-retry", "mirrored", "misspelt-argument",  # Order
     "delivery-limit", "at-delivery-limit", "message-ttl", "length-limit",  # Dropped messages
     "not-durable", "auto-delete", "queue-expires",  # Deleted queues
-    "stale-policy",  # Policies
+    "stale-policy", "dead-letter-queue",  # Policies, and where they send messages
     "partitions-changed", "unstable-hash", "unbalanced", "worker-aside",  # Groups
     "split-key", "passes-held", "mixed-hold", "log-pinned",  # Keys
     "held", "held-queue", "held-obstacle", "held-unsafe", "held-lost",  # Held keys

@@ -18,7 +18,7 @@ from sacctl.rabbit.findings import (
     set_policy,
 )
 from sacctl.rabbit.policies import hidden_settings
-from sacctl.rabbit.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, Policy, Queue
+from sacctl.rabbit.queues import HOLDS_KEYS, NEVER_REACHED, PARTITIONS, SAC, Policy, Queue
 
 PARKING_OPTIONS = "--max-attempts 3 --on-failure park"
 _KNOWN_ARGUMENTS = [
@@ -93,6 +93,8 @@ def delivery_limit(behaviour: Behaviour) -> Finding | None:
     if limit is None:
         return None
     message = f"{at_limit(behaviour, limit)}; every failover or restart of a consumer can return it"
+    if not behaviour.counts_nacks:
+        message += ", but a nack does not count"
     return Finding("delivery-limit", "warning", message, lift_delivery_limit(behaviour))
 
 
@@ -134,6 +136,10 @@ def _safe_replacement(queue: Queue) -> str:
     if Behaviour(Queue("", "", queue.type, arguments), ()).drops_head:
         arguments = arguments | {"x-overflow": "reject-publish"}
     return replacement(replace(queue, arguments=arguments), [*risky, *filter(meant_by, arguments)])
+
+
+def is_meant_as_sac(arguments: dict[str, Any]) -> bool:
+    return any(value and SAC in (key, meant_by(key)) for key, value in arguments.items())
 
 
 @cache

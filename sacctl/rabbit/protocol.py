@@ -15,16 +15,21 @@ from sacctl.rabbit.records import Record
 _LABEL = re.compile(r"sacctl:(.+)@([^@:]*):([0-9]{1,10}):([0-9a-f]{8})(?:\.[0-9]+)?", re.DOTALL)
 VISITOR_TAG = "sacctl-look"
 """The consumer tag of the brief subscriptions of `peek`, `park`, `replay` and `handover`."""
+PAUSE_TAG = "sacctl-pause"
+"""The consumer tag with which `pause` holds the active role."""
+OUR_TAGS = VISITOR_TAG, PAUSE_TAG
 LONGEST_NAME = 120
 LONGEST_HOST = 64
 EXCHANGE = "sacctl.control"
 WORKER_PREFIX = "sacctl.worker."
 REPLY_PREFIX = "sacctl.reply."
 LARGEST_MESSAGE = 1024 * 1024
+MOST_DEPARTURES = 100
 
 REGULAR, STANDBY, ASIDE, UNFIT = range(4)
 """A worker's rank. Partitions go to the workers of the lowest rank that is present."""
 HoldCause = Literal["failing", "throttled", "slow", "resuming", "untried", "missing"]
+PauseStage = Literal["none", "finishing", "paused"]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=SPLIT_HORIZON)]
 _WorkerId = Annotated[str, msgspec.Meta(max_length=8)]
 _Prefetch = Annotated[int, msgspec.Meta(ge=0, le=65535)]
@@ -63,6 +68,10 @@ def parse_identity(label_or_tag: str) -> Identity | None:
 class Ask(msgspec.Struct, tag="ask"):
     balancer: str | None = None
     """The id of the worker that asks in order to balance its group."""
+    tries_service: bool = False
+    """Whether a standby should first see that its service answers, and not only accepts."""
+    rereads_pause: bool = False
+    """Whether the worker should first look for the marker of a pause again."""
 
 
 class StepAside(msgspec.Struct, tag="step-aside"):
@@ -166,6 +175,12 @@ class AtLimit(msgspec.Struct, tag="at-limit"):
     queue: str
     worker: str
     limit: int
+
+
+class Departures(msgspec.Struct, tag="departures"):
+    """By worker id, how long ago workers stopped as they were told to, which is no crash."""
+
+    ages: Annotated[dict[_WorkerId, float], msgspec.Meta(max_length=MOST_DEPARTURES)]
 
 
 WorkerRequest = Ask | StepAside | NoteParked | AcceptLoss
@@ -292,6 +307,8 @@ class Seat(msgspec.Struct):
     """The `timestamp` property of the subscription's oldest unacked message."""
     held_keys: HeldKeys | None = None
     """None without `--hold`. No other field counts held messages."""
+    pause: PauseStage | None = None
+    """None for a worker of 0.3.0, which does not obey a pause."""
 
 
 class Report(msgspec.Struct):
@@ -325,6 +342,10 @@ class Report(msgspec.Struct):
     """By queue, the `priority` properties of recent messages. None stands for one that has none."""
     split_keys: dict[str, str] = {}
     """By partition, a key that the worker has lately met on another partition too."""
+    departures: list[float] = []
+    """The ages that the worker has heard of in `Departures`."""
+    service: str | None = None
+    """The host and port that the worker posts to."""
 
 
 @dataclass(frozen=True)

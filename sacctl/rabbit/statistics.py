@@ -27,6 +27,17 @@ class Connection:
     """The name that the application has given the connection."""
     since: float | None = None
     """When the connection was opened, by the broker's clock."""
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class ChannelLoad:
+    """What a channel last reported of itself, for all its queues together."""
+
+    consumers: int
+    unacked: int
+    is_quiet: bool = False
+    """Whether it has had deliveries, and none in the last few reports."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Spread a group's partitions on demand, or take them all off one worker."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
@@ -11,7 +10,7 @@ from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.protocol import ASIDE, REGULAR, Answer, StepAside
 from sacctl.rabbit.queues import Target
-from sacctl.roles.handover import needs_hold_worker, require_held_survive
+from sacctl.roles.checks import needs_hold_worker, require_held_survive
 from sacctl.roles.moves import Move, carry_out, is_steady, members_of, plan
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Status
@@ -35,33 +34,43 @@ async def rebalance(
         return members, moves
 
 
-async def plan_emptying(survey: Survey, name: str, worker: str) -> tuple[Answer, list[Move]]:
-    target, members, _ = await _group_of(survey, name)
-    leaver = _find_member(members, worker)
-    if all(member.report.rank >= ASIDE for member in members if member is not leaver):
-        cause = f"no other worker would take the partitions of {leaver.report.worker.name}"
+async def plan_emptying(
+    survey: Survey, name: str, worker: str | None, host: str | None
+) -> tuple[list[Answer], list[Move]]:
+    """The worker of that name, or the workers on that host, and the moves that empty them."""
+    seen = await survey.look(thorough=False)
+    target, members, _ = _group_in(seen, survey, name)
+    await _require_safe(survey, seen, members)
+    on_host = {
+        c.worker_id for each in seen for c in each.status.consumers if host and c.is_on(host)
+    }
+    leavers = [each for each in members if each.report.worker.id in on_host]
+    leavers = leavers if worker is None else [_find_member(members, worker)]
+    if all(member.report.rank >= ASIDE for member in members if member not in leavers):
+        cause = f"no other worker would take the partitions of {worker or host}"
         raise AnswerIsNo(cause, "Nothing was changed. Start another worker first.")
-    return leaver, plan(target, _with_rank(members, leaver, ASIDE))
+    for leaver in leavers:
+        members = _with_rank(members, leaver, ASIDE)
+    return leavers, plan(target, members)
 
 
-async def empty(
-    survey: Survey, name: str, leaver: Answer, timeout: float, show: Callable[[list[Status]], None]
-) -> None:
-    """Move all partitions off a worker. It stays as a last resort until restarted or included."""
+async def empty(survey: Survey, name: str, leavers: list[Answer], timeout: float) -> list[Status]:
+    """Move all partitions off them. They stay as a last resort until restarted or included."""
     seen = await survey.look(thorough=False)
     _, members, asker = _group_in(seen, survey, name)
     await _require_safe(survey, seen, members)
-    worker, advice = leaver.report.worker, "See `sacctl status`."
-    if not await asker.step_aside([name], StepAside(worker.id, [], stay_aside=True), timeout):
-        raise AnswerIsNo(f"{worker.name} did not answer", advice)
+    workers, advice = [each.report.worker for each in leavers], "See `sacctl status`."
+    for worker in workers:
+        if not await asker.step_aside([name], StepAside(worker.id, [], stay_aside=True), timeout):
+            raise AnswerIsNo(f"{worker.name} did not answer", advice)
     await _spread(survey, name, timeout)
     statuses = [each.status for each in await survey.settle()]
-    show(statuses)
     for status in statuses:
         if status.active is None:
             raise CannotTell(f"no successor is confirmed on '{status.name}'", advice)
-        if status.active.worker_id == worker.id:
-            raise AnswerIsNo(f"{worker.name} still holds '{status.name}'", advice)
+        if any(status.active.worker_id == worker.id for worker in workers):
+            raise AnswerIsNo(f"{status.active.name} still holds '{status.name}'", advice)
+    return statuses
 
 
 async def _include(survey: Survey, name: str, worker: str, timeout: float) -> None:

@@ -1,11 +1,15 @@
 """Evidence from the management API. If one request fails, the other answers are still used."""
 
 import asyncio
+import re
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, TypeVar
 
-from sacctl.base.errors import BrokerError, CannotTell, Missing, Refused, Unknown
+from sacctl.base.errors import BrokerError, CannotTell, Forbidden, Missing, Refused, Unknown
+from sacctl.base.text import listed_briefly
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.link import Link
 from sacctl.broker.management import PATIENCE, Management, MaybeOtherBroker, Overview
@@ -13,20 +17,25 @@ from sacctl.broker.migrations import Records, read_records
 from sacctl.broker.statistics import Positions
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.behaviour import Behaviour
-from sacctl.rabbit.markers import Marker
+from sacctl.rabbit.dead_letters import ERROR_SUFFIXES, DeadLetters
+from sacctl.rabbit.hazards import is_meant_as_sac
+from sacctl.rabbit.markers import Marker, Pause
 from sacctl.rabbit.migration import Predecessor, Retirement, is_ours
 from sacctl.rabbit.policies import with_policies
 from sacctl.rabbit.protocol import Addressee, parse_identity
 from sacctl.rabbit.queues import (
+    HELD_SUFFIX,
     PARKED_SUFFIX,
     Queue,
     Selection,
+    Version,
     held_name,
     missing_error,
     target_of,
 )
-from sacctl.rabbit.routing import End
-from sacctl.rabbit.statistics import Connection, Statistics
+from sacctl.rabbit.routing import End, Exchange
+from sacctl.rabbit.statistics import ChannelLoad, Connection, Statistics
+from sacctl.status.dead_letter_source import DeadLetterSource, may_be_store
 from sacctl.status.logic.evidence import BrokerFacts
 from sacctl.status.logic.groups import total
 
@@ -65,8 +74,11 @@ class VhostFacts:
     unread: list[str] = field(default_factory=list)
     records: Records | Unknown = _UNREAD_RECORDS
     companions: dict[str, Statistics] | None = None
-    """The `.parked` and `.held` queues that exist, by name."""
+    """By name, the other queues that were read. It has each `.parked` and `.held` that exists."""
     predecessors: list[Predecessor] = field(default_factory=list)
+    pauses: dict[str, Pause] | None = None
+    channels: dict[str, ChannelLoad] = field(default_factory=dict)
+    dead_letters: dict[str, DeadLetters] = field(default_factory=dict)
 
 
 class ApiSource:
@@ -87,6 +99,9 @@ class ApiSource:
         self._failures: dict[object, tuple[BrokerError, float]] = {}
         """Each failed request's error, and when the request may be made again."""
         self._slots = asyncio.Semaphore(6)
+        self._dead_letters = DeadLetterSource(self.management)
+        self.wants_dead_letters = True
+        self._closed_vhosts: list[str] = []
 
     async def find(self) -> tuple[list[Statistics | Unread], list[Missing]]:
         selection, vhost = self.selection, self._vhost
@@ -134,6 +149,11 @@ class ApiSource:
         at_risk = groups and Behaviour(queues[0].queue, version).khepri_moves_keys
         reading = asyncio.ensure_future(optional("migrations", read_records, api, vhost))
         beside = asyncio.ensure_future(self._companions(vhost, queues))
+        sac = tuple(each.queue.name for each in queues if each.queue.is_sac)
+        pausing = asyncio.ensure_future(
+            optional("pauses", self._markers, vhost, Marker.PAUSED, sac)
+        )
+        loads = asyncio.ensure_future(self._channels(vhost, queues, version))
         alarms, policies, askable, khepri, queues, bindings = await asyncio.gather(
             optional("alarms", api.alarms),
             optional("policies", api.policies, vhost),
@@ -143,6 +163,7 @@ class ApiSource:
             asyncio.gather(*(optional("bindings", api.bound_to, vhost, g) for g in groups)),
         )
         companions = await beside
+        dead_letters = None
         if policies:
             unread += ["operator policies: the API does not list them"] * (policies[1] is None)
 
@@ -151,11 +172,31 @@ class ApiSource:
                 return replace(each, queue=queue)
 
             queues = list(map(governed, queues))
-            if companions:
-                companions |= {n: governed(s) for n, s in companions.items() if s.queue.holds_for}
+            if companions is not None:
+                may_feed = self.wants_dead_letters and any(map(may_be_store, queues))
+                companions |= {
+                    n: governed(s) for n, s in companions.items() if may_feed or s.queue.holds_for
+                }
+                if self.wants_dead_letters:
+                    others = (
+                        s for n, s in companions.items() if may_feed or n.endswith(ERROR_SUFFIXES)
+                    )
+                    known = {
+                        s.queue.name: (s, Behaviour(s.queue, version)) for s in (*others, *queues)
+                    }
+                    dead_letters = await self._find_dead_letters(vhost, queues, known, unread)
+        if self._closed_vhosts:
+            unread.append(
+                f"the queues in {listed_briefly(self._closed_vhosts)}: this user has no access"
+            )
         bound = dict(zip(groups, bindings, strict=True))
         broker = BrokerFacts(version, alarms, self.overview.keeps_rates, khepri)
         facts = VhostFacts(queues, broker, askable, bound, companions=companions)
+        facts.channels, facts.dead_letters = await loads, dead_letters or {}
+        if (markers := await pausing) is not None:
+            facts.pauses = {
+                queue: Pause.of_marker(each.arguments) for queue, each in markers.items()
+            }
         if records := await reading:
             topics = {topic for each in queues for topic in each.queue.topics}
             ours = tuple(each for each in records.retirements if each.new in topics)
@@ -165,15 +206,58 @@ class ApiSource:
         facts.unread = sorted(set(unread))
         return facts
 
+    async def _find_dead_letters(
+        self,
+        vhost: str,
+        queues: list[Statistics],
+        known: dict[str, tuple[Statistics, Behaviour]],
+        unread: list[str],
+    ) -> dict[str, DeadLetters]:
+        try:
+            return await self._dead_letters.find(vhost, queues, known)
+        except BrokerError as error:
+            unread.append(f"dead letters: {error.cause}")
+            return {}
+
+    async def _channels(
+        self, vhost: str, queues: list[Statistics], version: Version
+    ) -> dict[str, ChannelLoad]:
+        """Read those that show whether an active consumer is stuck, or a standby has timed out."""
+        names = frozenset(
+            row.channel
+            for each in queues
+            for row in each.rows or []
+            if row.channel and not parse_identity(row.tag)
+            if (
+                each.unacked and not each.ack_rate
+                if row.flagged
+                else Behaviour(each.queue, version).queue_keeps_timeout
+            )
+        )
+        return (await self.attempt(self.management.channels, vhost, names) or {}) if names else {}
+
+    async def notes(self, vhost: str) -> dict[str, list[int]]:
+        """The Unix times at which commands have left a note, by the note's prefix."""
+        times = defaultdict[str, list[int]](list)
+        for each in await self.attempt(self.management.queues, vhost, False) or []:
+            if note := re.fullmatch(r"(.*\.)([0-9]{1,12})", each.queue.name):
+                times[note[1]].append(int(note[2]))
+        return times
+
     async def held_marks(self, vhost: str, queues: Collection[str]) -> dict[str, bool]:
-        """Whether each queue has the mark of held keys. Queues in doubt are left out."""
-        api, marks = self.management, {queue: Marker.HELD.name_for(queue) for queue in queues}
-        if len(marks) > FEW_NAMES:
-            listed = await self.attempt(api.exchanges, vhost)
-            return {} if listed is None else {q: mark in listed for q, mark in marks.items()}
-        asking = (self.attempt(api.has_exchange, vhost, mark) for mark in marks.values())
-        found = zip(marks, await asyncio.gather(*asking), strict=True)
-        return {queue: is_marked for queue, is_marked in found if is_marked is not None}
+        """Whether each queue has the mark of held keys. Empty if the API does not say."""
+        found = await self.attempt(self._markers, vhost, Marker.HELD, tuple(sorted(queues)))
+        return {} if found is None else {queue: queue in found for queue in queues}
+
+    async def _markers(
+        self, vhost: str, marker: Marker, queues: tuple[str, ...]
+    ) -> dict[str, Exchange]:
+        api, names = self.management, [marker.name_for(queue) for queue in queues]
+        if len(names) > FEW_NAMES:
+            found = list(map((await api.exchanges(vhost)).get, names))
+        else:
+            found = await asyncio.gather(*(api.exchange(vhost, name) for name in names))
+        return {queue: each for queue, each in zip(queues, found, strict=True) if each}
 
     async def _find_named(self, name: str) -> list[Statistics | Unread] | Missing:
         api, vhost = self.management, self._vhost
@@ -202,15 +286,40 @@ class ApiSource:
     async def _find_listed(self) -> list[Statistics | Unread]:
         api, vhost = self.management, None if self.selection.all_vhosts else self._vhost
         everything = self._everything = await self._ask(api.queues, vhost)
+        if vhost is None:
+            self._closed_vhosts = await self._without_access({s.queue.vhost for s in everything})
         selected = [each for each in everything if self.selection.has_name_of(each.queue)]
         # Held messages show on the queue that they came from.
-        listed = [each for each in selected if each.queue.is_sac and not each.queue.holds_for]
+        listed = [
+            s for s in selected if is_meant_as_sac(s.queue.arguments) and not s.queue.holds_for
+        ]
+        listed = [each for each in listed if not each.queue.is_stream]
         # Only a stream's consumers show whether it has a SAC group.
         streams = [each for each in selected if each.queue.is_stream]
         self.is_bulk = len(listed) > FEW_QUEUES
         found = await self._read_listed(vhost, listed, self.is_bulk)
         found += await self._read_listed(vhost, streams, in_bulk=True) if streams else []
         return found
+
+    async def _without_access(self, seen: set[str]) -> list[str]:
+        """The list of all queues leaves out such vhosts in silence. Raises if there is no other."""
+        api = self.management
+        if await api.has_tag("administrator"):
+            return []
+
+        async def is_closed(vhost: str) -> bool:
+            try:
+                await self._ask(api.queues, vhost, False)
+            except Forbidden:
+                return True
+            return False
+
+        others = sorted({*await self._ask(api.vhosts)} - seen)
+        answers = await asyncio.gather(*map(is_closed, others))
+        if not seen and all(answers):
+            cause = "this user has no access to any vhost, so it cannot see any queue"
+            raise Forbidden(cause, "Grant it a permission there. See: sacctl docs permissions")
+        return list(compress(others, answers))
 
     async def _read_listed(
         self, vhost: str | None, listed: list[Statistics], in_bulk: bool
@@ -261,16 +370,23 @@ class ApiSource:
     ) -> dict[str, Statistics] | None:
         api, names = self.management, [each.queue.name + PARKED_SUFFIX for each in queues]
         names += [held_name(each.queue.name) for each in queues if each.queue.is_sac]
+        needs_all = len(queues) > FEW_NAMES
+        if self.wants_dead_letters:
+            names += [each.queue.name + suffix for each in queues for suffix in ERROR_SUFFIXES]
+            needs_all |= any(map(may_be_store, queues))
         listed: Iterable[Statistics | None] | None = self._everything
         try:
-            if listed is None and len(queues) <= FEW_NAMES:
+            if listed is None and not needs_all:
                 listed = await asyncio.gather(*(self._ask(api.queue, vhost, n) for n in names))
             elif listed is None:
                 listed = await self._ask(api.queues, vhost)
         except BrokerError:
             return None
-        ours = (each for each in listed if each and each.queue.vhost == vhost)
-        return {s.queue.name: s for s in ours if s.queue.is_for_parked or s.queue.holds_for}
+        # A `.held` name alone does not make a queue ours.
+        ours = (
+            s for s in listed if s and (s.queue.holds_for or not s.queue.name.endswith(HELD_SUFFIX))
+        )
+        return {each.queue.name: each for each in ours if each.queue.vhost == vhost}
 
     async def _with_details(self, vhost: str, queues: list[Statistics]) -> list[Statistics]:
         """Note the names of the consumers' connections, and fill in fresher counts."""

@@ -4,10 +4,11 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from sacctl.base.errors import BrokerError, Missing, OtherBroker, SacctlError, Unknown
+from sacctl.base.errors import BrokerError, CannotTell, Missing, OtherBroker, SacctlError, Unknown
 from sacctl.broker.control_exchange import unbind
 from sacctl.broker.management import NAME_THE_CLUSTER, MaybeOtherBroker
 from sacctl.host.clock import monotonic, unix_time
+from sacctl.rabbit.dead_letters import DeadLetters
 from sacctl.rabbit.migration import Migrations
 from sacctl.rabbit.protocol import Addressee, Answer, parse_identity
 from sacctl.rabbit.queues import HELD_SUFFIX, HOLDS_KEYS, PARKED_SUFFIX, SAC, Queue, held_name
@@ -25,6 +26,7 @@ from sacctl.status.logic.line import line_of
 from sacctl.status.logic.turnover import needs_closings
 
 _Askable = dict[str, list[Addressee]]
+_UNREAD_PAUSE = Unknown(CannotTell("the management API does not show whether it is paused"))
 
 
 class Gathering:
@@ -181,6 +183,7 @@ class Gathering:
             companions = self._facts.companions or {}
             for suffix in PARKED_SUFFIX, HELD_SUFFIX:
                 wanted += filter(None, (companions.get(name + suffix) for name in self._queues))
+            wanted += (s for each in self._facts.dead_letters.values() for s in each.queues or ())
         return await self._amqp.counts({each.queue.name for each in wanted if not each.is_down})
 
     def _evidence(self, statistics: Statistics, looked: float, watched: float) -> Evidence:
@@ -215,12 +218,23 @@ class Gathering:
             parked=self._parked(queue.name + PARKED_SUFFIX),
             held_queue=self._held_queue(queue),
             connections=self._api.connections,
+            pause=_UNREAD_PAUSE if facts.pauses is None or no_api else facts.pauses.get(queue.name),
+            channels=facts.channels,
+            dead_letters=self._dead_letters(queue),
             is_named=queue.name in self._api.named,
             looked=looked,
             watched=watched,
             time=unix_time(),
             unread=tuple(facts.unread),
         )
+
+    def _dead_letters(self, queue: Queue) -> DeadLetters:
+        def counted(each: Statistics) -> Statistics:
+            live = self._counts.get(each.queue.name)
+            return replace(each, ready=live.ready) if isinstance(live, Counts) else each
+
+        found = self._facts.dead_letters.get(queue.name, DeadLetters(queues=None))
+        return replace(found, queues=found.queues and tuple(map(counted, found.queues)))
 
     def _migrations(self, queue: Queue) -> Migrations | Unknown:
         records, topics = self._facts.records, set(queue.topics)

@@ -10,6 +10,7 @@ from sacctl.base.errors import Missing, SacctlError, known
 from sacctl.broker.gateway import Gateway
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.markers import note_prefix
 from sacctl.rabbit.queues import Selection, missing_error, stream_error
 from sacctl.rabbit.statistics import ROW_LAG, Statistics
 from sacctl.status.amqp_source import AmqpSource
@@ -61,6 +62,9 @@ class Survey:
         self._sources = {gateway.vhost: AmqpSource(gateway)}
         self._streams = streams
         """None if streams are refused. `start_over` keeps it, to report groups a restart lost."""
+        self.needs_proof = streams is None
+        """Whether to allow for a newcomer of which there is no sign, as one that acts must."""
+        api.wants_dead_letters = streams is not None
         self.start_over()
 
     def amqp(self, vhost: str | None = None) -> AmqpSource:
@@ -194,7 +198,15 @@ class Survey:
         if stream and self._streams is None:
             name = self._api.selection.names[0]
             raise stream_error(name, "stream" if name == stream.name else "super stream")
-        return self._observer.observe(evidence, thorough and not self._api.is_bulk)
+        if self.needs_proof:
+            evidence = [replace(each, needs_proof=True) for each in evidence]
+        thorough = thorough and not self._api.is_bulk
+        observations = self._observer.observe(evidence, thorough)
+        if vhosts := {each.status.vhost for each in observations if each.may_be_our_doing}:
+            notes = {vhost: await self._api.notes(vhost) for vhost in vhosts}
+            explained = [_with_notes(each, notes.get(each.queue.vhost, {})) for each in evidence]
+            observations = self._observer.observe(explained, thorough)
+        return observations
 
     async def _keep_only(self, by_vhost: dict[str, list[Statistics | Unread]]) -> None:
         """Forget the queues, connections and vhosts that have gone, as a survey can last days."""
@@ -207,3 +219,8 @@ class Survey:
 
     async def close(self) -> None:
         await asyncio.gather(*(source.close() for source in self._sources.values()))
+
+
+def _with_notes(evidence: Evidence, notes: dict[str, list[int]]) -> Evidence:
+    times = notes.get(note_prefix(evidence.queue.name), [])
+    return replace(evidence, own_acts=tuple((evidence.time or 0) - each for each in times))

@@ -37,7 +37,7 @@ from sacctl.verify.history import (
 )
 
 Verdict = Literal["ok", "broken", "unknown"]
-Kind = Literal["lost", "reordered", "repeated", "overlap", "slow"]
+Kind = Literal["lost", "reordered", "repeated", "overlap", "slow", "paused"]
 
 _PERHAPS_QUEUED = "missing from these logs, and perhaps still queued"
 _BEFORE_THE_LOGS = "It is a repeat if it was handled before these logs begin, so add older ones"

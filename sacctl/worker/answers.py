@@ -10,7 +10,7 @@ from sacctl.rabbit import protocol
 from sacctl.worker.balancer import Balancer
 from sacctl.worker.control_channel import Reply
 from sacctl.worker.dispatcher import Dispatcher
-from sacctl.worker.logic.events import AskedAside, LossAccepted
+from sacctl.worker.logic.events import AskedAside, LossAccepted, PauseChanged
 from sacctl.worker.logic.worker import Worker
 
 MOST_OPEN_REQUESTS = 200
@@ -38,7 +38,9 @@ class Answers:
     def on_request(self, request: protocol.WorkerRequest, reply: Reply) -> None:
         if isinstance(request, protocol.Ask):
             self._balancer.heard(request)
-            task = start(self._describe(reply))
+            if request.rereads_pause:
+                self._dispatcher.report(PauseChanged())
+            task = start(self._describe(reply, request.tries_service))
         elif request.worker != self._worker.options.identity.id:
             return
         elif isinstance(request, protocol.StepAside):
@@ -54,11 +56,14 @@ class Answers:
         if len(self._open) > MOST_OPEN_REQUESTS:
             self._open[-MOST_OPEN_REQUESTS - 1].cancel()
 
-    async def _describe(self, reply: Reply) -> None:
+    async def _describe(self, reply: Reply, tries_service: bool = False) -> None:
+        trouble = await self._dispatcher.destination.try_out() if tries_service else None
         if self._worker.subscriptions:
             # Check the connection first, so that the role we report is newer than the question.
             await self._dispatcher.ping()
-        reply(self.report())
+        report = self.report()
+        report.trouble = report.trouble or trouble
+        reply(report)
 
     async def _step_aside(self, request: protocol.StepAside, reply: Reply) -> None:
         """Reply once the named subscriptions have left, and new ones are at the back in line."""
@@ -103,6 +108,8 @@ class Answers:
             kept_out=worker.kept_out,
             priorities=worker.tally.priorities(clock()),
             split_keys=worker.context.spread.split_keys(clock()),
+            departures=list(self._dispatcher.control.departures.values()),
+            service=self._dispatcher.destination.service,
             logs_parked=self._dispatcher.logs_parked,
             connected_ago=clock() - self._connected if self._peer else None,
         )

@@ -81,7 +81,12 @@ async def give_way_while_unfit(worker: Worker, dispatcher: Dispatcher, say: Say)
             has_tried_blindly = False
             continue
         for each in list(worker.subscriptions.values()):
-            if each.is_leaving or each.is_near_limit or not each.has_messages:
+            if (
+                each.is_leaving
+                or each.is_near_limit
+                or each.pause.is_paused
+                or not each.has_messages
+            ):
                 continue
             is_one_fit = await _is_a_standby_fit(dispatcher, each)
             # With no control channel nobody can be asked, so a standby gets one chance.

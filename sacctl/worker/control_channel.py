@@ -25,17 +25,19 @@ from sacctl.broker.control_exchange import (
 )
 from sacctl.broker.link import Channel, Link, connect
 from sacctl.broker.wire import RETURNED
+from sacctl.host.clock import clock
 from sacctl.host.loop import start, together, within
 from sacctl.rabbit import protocol
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.statistics import LONGEST_HISTORY
 from sacctl.worker.logic.events import ControlChanged, Event, Vanished
 from sacctl.worker.logic.options import Options
 from sacctl.worker.preflight import Queues
 
 Reply = Callable[[protocol.Report], None]
 _REQUESTS = msgspec.json.Decoder(protocol.WorkerRequest)
-_NOTICES = msgspec.json.Decoder(protocol.Notice)
+_NOTICES = msgspec.json.Decoder(protocol.Notice | protocol.Departures)
 OPENING_PATIENCE, OPENING_ROUND_TRIPS = 1.0, 40
 FAILURES_BEFORE_NOTE = 4
 LONGEST_RETRY_PAUSE = 300.0
@@ -63,6 +65,16 @@ class ControlChannel:
         self._task: asyncio.Task[None] | None = None
         self._failures = self._returned_hellos = 0
         self._has_complained = False
+        self._departed: dict[str, float] = {}
+
+    @property
+    def departures(self) -> dict[str, float]:
+        """The newest of the planned stops that the broker's statistics can still show, as ages."""
+        ages = sorted((clock() - at, worker) for worker, at in self._departed.items())
+        return {w: age for age, w in ages[: protocol.MOST_DEPARTURES] if age < LONGEST_HISTORY}
+
+    def say_goodbye(self) -> None:
+        self.send(protocol.Departures({self._options.identity.id: 0.0}), [self._options.queue])
 
     async def connect(self, node: int) -> None:
         """Reconnect at `node`. Whatever ended the worker's connection may have hit this one too."""
@@ -78,7 +90,7 @@ class ControlChannel:
         self._queues.set_result(queues)
         await within(OPENING_PATIENCE + OPENING_ROUND_TRIPS * round_trip, self._tried.wait())
 
-    def send(self, notice: protocol.Notice, topics: list[str]) -> None:
+    def send(self, notice: protocol.Notice | protocol.Departures, topics: list[str]) -> None:
         if self.asker:
             self._publish(notice, topics)
 
@@ -162,7 +174,7 @@ class ControlChannel:
             return reconnect_pause(self._failures + 1)
         return backoff(self._failures, 1, LONGEST_RETRY_PAUSE)
 
-    def _publish(self, notice: protocol.Notice, topics: list[str]) -> None:
+    def _publish(self, notice: protocol.Notice | protocol.Departures, topics: list[str]) -> None:
         """The broker returns a `Takeover` or a `Hello` that no worker is there to receive."""
         if not self._channel.link.blocked:
             publish(
@@ -171,6 +183,11 @@ class ControlChannel:
                 notice,
                 isinstance(notice, protocol.Takeover | protocol.Hello),
             )
+
+    def _welcome(self, newcomer: list[str]) -> None:
+        self._publish(protocol.Present(), newcomer)
+        if departures := self.departures:
+            self._publish(protocol.Departures(departures), newcomer)
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
@@ -182,9 +199,12 @@ class ControlChannel:
                 if request := decode(_REQUESTS, delivery):
                     self.on_request(request, partial(_reply, self._channel, reply_to, question))
             elif notice := decode(_NOTICES, delivery):
-                if delivery.tag != RETURNED:
+                if isinstance(notice, protocol.Departures):
+                    ages = notice.ages | self.departures
+                    self._departed = {worker: clock() - age for worker, age in ages.items()}
+                elif delivery.tag != RETURNED:
                     if isinstance(notice, protocol.Hello) and notice.newcomer:
-                        self._publish(protocol.Present(), [protocol.address_of(notice.newcomer)])
+                        self._welcome([protocol.address_of(notice.newcomer)])
                     self._report(notice)
                 elif isinstance(notice, protocol.Takeover):
                     self._report(Vanished(notice))

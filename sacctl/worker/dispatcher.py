@@ -43,6 +43,7 @@ from sacctl.worker.logic.events import Event
 from sacctl.worker.logic.lease import PROOFS_PER_TERM
 from sacctl.worker.logic.options import Options
 from sacctl.worker.logic.worker import Worker
+from sacctl.worker.pause_reader import PauseReader
 
 TICK = 0.1
 JOINS_AT_ONCE = 32
@@ -63,13 +64,14 @@ class Dispatcher:
         self._output, self._journal = output, journal
         self._loop = asyncio.get_running_loop()
         self._writer = RecordWriter(output, self.report)
-        self._destination = open_destination(options, self._writer, self.report, say)
+        self.destination = open_destination(options, self._writer, self.report, say)
         self._parking = Copier(
             broker,
             f"sacctl parking for {name}",
             lambda why: say(warning(f"cannot park yet: {why}")),
         )
         self._held_queues = HeldQueues(broker, options, self.report, say)
+        self._pauses = PauseReader(options)
         spare = SideConnection(broker, f"sacctl checking for {name}", options.heartbeat)
         self._shared = Shared(options, KeyReader(options.key), spare, self.report)
         self._consumers: dict[str, QueueConsumer] = {}
@@ -115,9 +117,6 @@ class Dispatcher:
             others = self._parking, self._held_queues, self._shared.spare
             await asyncio.gather(*(each.close() for each in others))
 
-    async def warm_up(self, queues: tuple[str, ...]) -> bool:
-        return await self._destination.warm_up(queues)
-
     async def until(self, reached: Callable[[], bool]) -> None:
         """Wait until `reached()` is true, checking whenever a subscription joins or leaves."""
         while not reached():
@@ -160,7 +159,9 @@ class Dispatcher:
         return True
 
     async def close(self) -> None:
-        await self._destination.close()
+        if self.stopping.is_set() and not self.failure:
+            self.control.say_goodbye()
+        await self.destination.close()
         await self.control.close()
         await self._output.close()
 
@@ -263,22 +264,31 @@ class Dispatcher:
         silence = Silent(f"no answer from {self._link.node} for {action.term:g} s")
         self._loop.call_soon(self._link.abort, silence)
 
+    def _look_for_pause(self, action: actions.LookForPause) -> None:
+        async def look() -> None:
+            await asyncio.sleep(action.after)
+            seen = await self._pauses.look(self._link, self._queue_of(action.tag), action)
+            if not self._link.failure:
+                self.report(seen)
+
+        self._start_chore(action.tag, object(), look())
+
     # Messages
 
     def _attempt(self, action: actions.Attempt) -> Event | None:
         work = Work(action, self._options.identity.name, self._wall_time)
         if self._options.logs_attempts:
             self._unrecorded.setdefault(action.origin.tag, {})[action.job] = work
-        return self._destination.take(work)
+        return self.destination.take(work)
 
     def _interrupt(self, action: actions.Interrupt) -> Event | None:
-        return self._destination.interrupt(action.tag, action.job, action.reason)
+        return self.destination.interrupt(action.tag, action.job, action.reason)
 
     def _stop_destination(self, action: actions.StopDestination) -> Event | None:
-        return self._destination.stop(action.tag, action.at_once)
+        return self.destination.stop(action.tag, action.at_once)
 
     def _set_deadline(self, action: actions.SetDeadline) -> Event | None:
-        return self._destination.set_deadline(action.at)
+        return self.destination.set_deadline(action.at)
 
     def _record(self, action: actions.WriteRecord) -> Event | None:
         work, now = self._unrecorded[action.tag].pop(action.job), self._wall_time
@@ -289,7 +299,7 @@ class Dispatcher:
             if self._options.no_body:
                 record.body = record.body_base64 = None
         # At this pace the writer thread would halve the rate, and blocking delays no handler.
-        may_block = now - self._last_record < RAPID_RECORD_GAP and not self._destination.is_at_work
+        may_block = now - self._last_record < RAPID_RECORD_GAP and not self.destination.is_at_work
         self._last_record = now
         done = events.Recorded(action.tag, action.job)
         return self._writer.write(records, done, False, may_block)
@@ -310,7 +320,7 @@ class Dispatcher:
             else:
                 self.report(events.Parked(action.tag, action.job))
 
-        self._destination.forget(action.tag, action.job)
+        self.destination.forget(action.tag, action.job)
         self._start_chore(action.tag, action.job, park())
 
     # Held keys
@@ -362,7 +372,7 @@ class Dispatcher:
 
     def _shut_down(self, action: actions.ShutDown) -> None:
         self.failure = self.failure or action.failure
-        self._destination.wind_down()
+        self.destination.wind_down()
         self.stopping.set()
 
 

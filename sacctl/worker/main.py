@@ -113,7 +113,7 @@ class _Life:
             if options.hold:
                 await preflight.check_held_queues(gateway, queues.target)
         self._queues = queues
-        if await self._dispatcher.warm_up(queues.target.queues):
+        if await self._dispatcher.destination.warm_up(queues.target.queues):
             queues = self._queues = await preflight.inspect(gateway, options, queues)
         if queues.may_be_closed:
             is_trusted = options.assume_sac or prefetch is not None

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from sacctl.worker.logic.pause import PAUSE_POLL
 from tests.simulation.lab import NO_LIMIT
 from tests.simulation.sweep import Job
 
@@ -182,6 +183,83 @@ def handover_by_force(lab, kind):
     lab.application("q", "a")
     lab.application("q", "b")
     return b_takes_over_under_traffic(lab, "handover q --force --yes", 2 * SETTLED)
+
+
+@swept("classic", "quorum")
+def handover_of_a_host(lab, kind):
+    for name in "q", "other":
+        safe_queue(lab, name, kind)
+    leaver = lab.application("q", "a")
+    lab.application("q", "b")
+    lab.application("other", "c")
+    job = b_takes_over_under_traffic(
+        lab, f"handover --from-host 127.0.0.1:{leaver.port} --force", 2 * SETTLED
+    )
+
+    def afterwards():
+        job.afterwards()
+        assert lab.active("other") == "c"
+
+    return Job(job.command, job.claim, afterwards=afterwards)
+
+
+def is_at_rest(lab):
+    handled = len(lab.handled["q"])
+    lab.wait(SETTLED)
+    return len(lab.handled["q"]) == handled
+
+
+@swept("classic", "quorum")
+def pause_workers(lab, kind):
+    two_workers(lab, kind)
+    stop = lab.keep_sending(0.5, "q")
+    lab.wait(SETTLED)
+
+    def claim(_):
+        assert is_at_rest(lab)
+
+    def afterwards():
+        stop()
+        lab.run("resume q")
+        is_served_in_order(lab)
+
+    return Job("pause q", claim, afterwards=afterwards)
+
+
+@swept("classic", "quorum")
+def pause_applications(lab, kind):
+    safe_queue(lab, "q", kind)
+    lab.application("q", "a", prefetch=3)
+    stop, times = lab.keep_sending(0.5, "q"), []
+    lab.wait(2 * SETTLED)
+    lab.node.every(1, lambda: times.append(len(lab.handled["q"])))
+
+    def claim(_):
+        assert max(map(times.count, times)) >= 4
+
+    def afterwards():
+        stop()
+        lab.application("q", "back", prefetch=3)
+        is_served_in_order(lab)
+
+    return Job("pause q --for 5s --force --yes", claim, afterwards=afterwards)
+
+
+@swept("classic")
+def resume_paused_workers(lab, kind):
+    two_workers(lab, kind)
+    lab.run("pause q --yes")
+    lab.send("q", 3)
+
+    def claim(_):
+        lab.wait(PAUSE_POLL + 1)
+        assert lab.handled["q"] == lab.sent
+
+    def afterwards():
+        lab.run("resume q")
+        is_served_in_order(lab)
+
+    return Job("resume q", claim, afterwards=afterwards)
 
 
 @swept("classic")

@@ -9,7 +9,7 @@ import msgspec
 from sacctl.base.text import counted
 from sacctl.rabbit.behaviour import NEWEST, Behaviour
 from sacctl.rabbit.findings import Finding
-from sacctl.rabbit.hazards import hazards, meant_by
+from sacctl.rabbit.hazards import hazards, is_meant_as_sac
 from sacctl.rabbit.policies import Listed, with_policies
 from sacctl.rabbit.queues import SAC, TYPE, Queue, Selection, Version, parse_version
 from sacctl.status.logic.groups import total
@@ -184,7 +184,7 @@ def check_definitions(
     checked = []
     for listed in export.queues:
         arguments = _with_numbers(dict(listed.arguments), "x-", f"the queue '{listed.name}'")
-        if not any(SAC in (key, meant_by(key)) and value for key, value in arguments.items()):
+        if not is_meant_as_sac(arguments):
             continue
         queue = Queue(
             listed.name,

@@ -5,11 +5,22 @@ from dataclasses import dataclass, field
 
 from sacctl.base.errors import BrokerError, CannotTell, SilentLeader, Unknown
 from sacctl.rabbit.behaviour import Behaviour
+from sacctl.rabbit.dead_letters import DeadLetters
+from sacctl.rabbit.markers import Pause
 from sacctl.rabbit.migration import Migrations
 from sacctl.rabbit.protocol import Answer, Identity, Report
 from sacctl.rabbit.queues import Queue, Version
-from sacctl.rabbit.statistics import Connection, Counts, Series, Statistics
+from sacctl.rabbit.statistics import (
+    SAMPLE_INTERVAL,
+    ChannelLoad,
+    Connection,
+    Counts,
+    Series,
+    Statistics,
+)
 
+_EXPLAINED_FOR = 20.0
+"""How long after a planned change its last trace can reach the statistics."""
 NOT_COUNTED = Unknown(CannotTell("the queue could not be counted"))
 
 
@@ -34,7 +45,7 @@ class HeldQueueFacts:
 
 
 NO_HELD_QUEUE = HeldQueueFacts(exists=False)
-_NO_MIGRATIONS = Migrations()
+_NO_MIGRATIONS, _NO_DEAD_LETTERS = Migrations(), DeadLetters()
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,15 @@ class Evidence:
     connections: Mapping[str, Connection] = field(default_factory=dict)
     closings: Series | None = None
     """The broker's count of closed connections, read only where consumers may keep dying."""
+    channels: Mapping[str, ChannelLoad] = field(default_factory=dict)
+    """By name, the channels of those consumers whose rows leave a question open."""
+    own_acts: tuple[float, ...] = ()
+    """How long ago commands took messages or moved the role. Read only to explain a finding."""
+    dead_letters: DeadLetters = _NO_DEAD_LETTERS
+    pause: Pause | Unknown | None = None
+    """What the marker of a pause says, even if its time is up."""
+    needs_proof: bool = False
+    """Whether a step that takes or destroys messages depends on the answer."""
     consumer_group: str | None = None
     """Set where the evidence is of one group of a stream."""
     is_named: bool = True
@@ -107,9 +127,31 @@ class Evidence:
             and self.live is not None
             and not self.live.ready
         )
-        return not (
-            self.is_known_closed or is_retired or self.queue.is_for_parked or self.queue.holds_for
-        )
+        is_store = self.queue.is_for_parked or self.queue.holds_for or self.is_for_dead_letters
+        return not (self.is_known_closed or is_retired or is_store)
+
+    @property
+    def is_for_dead_letters(self) -> bool:
+        """A SAC queue that has consumers is judged like any other, whatever feeds it."""
+        is_served = self.statistics.rows or (self.live and self.live.consumers)
+        return bool(self.dead_letters.sources) and not (self.queue.is_sac and is_served)
+
+    @property
+    def broker_time(self) -> float:
+        """The time of the broker's last sample, so that our own clock need not agree with it."""
+        samples = self.statistics.trends.lengths.samples
+        return samples[-1][0] if samples else 0.0
+
+    def was_planned(self, age: float) -> bool:
+        """Whether a command, or a worker that was told to stop, explains a sign of this age."""
+        planned = [*self.own_acts, *(age for each in self.reports for age in each.departures)]
+        return any(-_EXPLAINED_FOR <= age - each <= 2 * SAMPLE_INTERVAL for each in planned)
+
+    @property
+    def unplanned_redeliveries(self) -> list[tuple[float, int]]:
+        """The time and the number of each report's redeliveries."""
+        changes, now = self.statistics.trends.redeliveries.changes, self.broker_time
+        return [(at, n) for at, n in changes if n > 0 and not self.was_planned(now - at)]
 
     @property
     def leader_is_silent(self) -> bool:

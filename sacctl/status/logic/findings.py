@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from sacctl.base.text import counted
+from sacctl.base.text import counted, listed_briefly
 from sacctl.rabbit.findings import (
     Finding,
     Severity,
@@ -12,47 +12,63 @@ from sacctl.rabbit.findings import (
     command,
     restart_queue,
 )
-from sacctl.rabbit.hazards import hazards, way_past_limit
+from sacctl.rabbit.hazards import at_limit, hazards, way_past_limit
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import ABORTING, COPIES, Predecessor, Unfinished
+from sacctl.rabbit.protocol import OUR_TAGS, PAUSE_TAG
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.held import held_findings, holding_options
 from sacctl.status.logic.limits import Limits
+from sacctl.status.logic.pauses import SILENCED, is_in_force, pause_findings
 from sacctl.status.logic.progress import (
     cut_off,
     drain_forecast,
     is_crash_loop,
     is_growing,
+    requeue_finding,
     stall_findings,
 )
 from sacctl.status.logic.role import Role
 from sacctl.status.logic.status import BLOCKED, Consumer, Status
+from sacctl.status.logic.turnover import Churn
 
 
 def diagnose(
-    evidence: Evidence, role: Role, status: Status, flapping: str | None, limits: Limits
+    evidence: Evidence, role: Role, status: Status, churn: Churn, limits: Limits
 ) -> list[Finding]:
     findings = list(_broker(evidence))
     if not evidence.queue.is_stream:
         findings += [*_migration_findings(evidence), *hazards(evidence.behaviour)]
         findings += held_findings(evidence, status, limits.stuck_after)
-    if status.state == "not-sac":
+    if evidence.is_for_dead_letters:
+        sources = listed_briefly([f"'{each}'" for each in evidence.dead_letters.sources])
+        message = f"this queue keeps the dead letters of {sources}, so it needs no consumer"
+        findings.append(
+            Finding("dead-letter-queue", "note", message, command("peek", evidence.queue))
+        )
+    elif status.state == "not-sac":
         findings.append(_not_sac(evidence))
     elif not (evidence.statistics.is_down or evidence.queue.holds_for):
         if kept_out := _kept_out(evidence):  # Do not advise more workers: they could not join.
             findings.append(kept_out)
         elif evidence.needs_consumer:
             findings += _role(evidence, role, status)
-            findings += _flapping(flapping)
+            findings += _flapping(churn.flapping)
             findings += _standbys(evidence, status, limits)
         findings += _consumers(evidence, status)
         findings += _workers(evidence, status)
         if not any(each.code == "message-priority" for each in findings):
             findings += _mixed_priorities(evidence)
         findings += stall_findings(evidence, status, limits.stuck_after)
+        is_foreign = status.active is not None and not status.active.worker_id
+        is_told = churn.flapping or any(each.code in BLOCKED for each in findings)
+        if churn.requeues and is_foreign and not is_told:
+            findings.append(requeue_finding(evidence, churn.requeues))
         findings += _backlog(evidence, replace(status, findings=findings), limits)
-    return limits.ranked(findings, evidence.queue)
+    if is_in_force(evidence, status):
+        findings = [each for each in findings if each.code not in SILENCED]
+    return limits.ranked([*findings, *pause_findings(evidence, status)], evidence.queue)
 
 
 def _migration_findings(evidence: Evidence) -> Iterator[Finding]:
@@ -111,7 +127,7 @@ def _not_sac(evidence: Evidence) -> Finding:
         return Finding("not-sac", "critical", message, fix)
     message = "this is not a single-active-consumer queue, so its consumers compete"
     if evidence.live and not evidence.live.consumers:
-        message += "; it has none now, and a dead-letter or retry queue is fine as it is"
+        message += "; it has none now"
     migrations = evidence.known_migrations
     new = migrations.unfinished.new if migrations.unfinished else f"{evidence.queue.name}-v2"
     fix = command("migrate", evidence.queue, new)
@@ -187,10 +203,9 @@ def _kept_out(evidence: Evidence) -> Finding | None:
 def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
     force = command("handover", evidence.queue, "--force")
     if not status.active and status.ready != 0 and is_crash_loop(evidence):
-        message = (
-            "consumers keep taking the first message, and then disconnecting without an ack. "
-            "Repeated peeks look the same"
-        )
+        message = "consumers keep taking the first message, and then disconnecting without an ack"
+        if isinstance(limit := evidence.behaviour.delivery_limit, int):
+            message += f", and {at_limit(evidence.behaviour, limit)}"
         fix = advice(
             f"see the message with `{command('peek', evidence.queue)}`. If a consumer's log shows "
             "that it fails on that one, mend the consumer, or `park` the message"
@@ -206,6 +221,8 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
         yield Finding("no-active", "critical", message, fix)
     elif rival := role.preempted_by:
         message = f"{rival.consumer.label} has the highest priority, and waits for the active one"
+        if rival.consumer.tag in OUR_TAGS:  # Closing the active one now could wedge the queue.
+            force = advice("a `sacctl handover` or `sacctl pause` is at work, so let it finish")
         yield Finding("preemption-pending", "warning", f"{message} to ack", force)
 
 
@@ -229,13 +246,16 @@ def _why_nobody_is_active(evidence: Evidence, role: Role) -> tuple[str, str]:
 
 
 def _standbys(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:
-    if status.state != "active" or status.unlisted is None:
+    if status.active is None or status.active.tag == PAUSE_TAG or status.unlisted is None:
         return
     standbys, fix = status.live_standbys, _start_another(evidence, status)
     if standbys < limits.min_standbys:
         message = "no standby would take over"
         if standbys:
             message = f"only {counted(standbys, 'standby')}, of {limits.min_standbys} wanted"
+        for hung in (each for each in status.standbys if each.timed_out):
+            message += f"; {hung.label} has passed the consumer timeout, and still hangs"
+            fix = advice(f"restart {hung.label}")
         yield Finding("no-standby", "warning", message, fix)
     elif status.standbys and not status.unlisted and (host := _only_host(status.consumers)):
         fix = _start_another(evidence, status, "on another host")
@@ -271,7 +291,7 @@ def _consumers(evidence: Evidence, status: Status) -> Iterator[Finding]:
             )
             way = "turn automatic acks off, and have it ack after it has handled each message"
             yield Finding("auto-ack", "warning", message, advice(way))
-    acking = [consumer for consumer in status.consumers if not consumer.auto_ack]
+    acking = [consumer for consumer in status.regulars if not consumer.auto_ack]
     prefetches = sorted({consumer.prefetch for consumer in acking if consumer.prefetch is not None})
     if status.type == "quorum" and len(prefetches) > 1:
         listed = ", ".join(str(prefetch or "unlimited") for prefetch in prefetches)

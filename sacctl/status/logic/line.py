@@ -5,6 +5,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.protocol import (
     ASIDE,
     REGULAR,
@@ -18,6 +19,8 @@ from sacctl.rabbit.statistics import ROW_LAG, Position, Row
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.status import Consumer
 
+_UNLIMITED_CREDIT = 2000
+"""The credit that a quorum queue gives a consumer with no prefetch limit."""
 _STANDINGS: Final = {REGULAR: "regular", STANDBY: "standby", ASIDE: "aside"}
 
 
@@ -108,6 +111,18 @@ def surely_first(line: list[Candidate]) -> Candidate | None:
     return next((each for each in line if first and each.answer is first), None)
 
 
+def rank_of(consumer: Consumer, behaviour: Behaviour) -> tuple[int, int]:
+    """The standby with the highest rank takes over. Among equals, the first to subscribe does."""
+    if behaviour.has_priorities:
+        return consumer.priority, consumer.prefetch or _UNLIMITED_CREDIT
+    return 0 if behaviour.may_be_quorum else consumer.priority, 0
+
+
+def surely_next(waiting: list[Candidate], behaviour: Behaviour) -> Candidate | None:
+    best = max((rank_of(each.consumer, behaviour) for each in waiting), default=None)
+    return surely_first([each for each in waiting if rank_of(each.consumer, behaviour) == best])
+
+
 def _consumer(row: Row, evidence: Evidence) -> Consumer:
     worker, connection = parse_identity(row.tag), evidence.connections.get(row.connection or "")
     return Consumer(
@@ -124,4 +139,15 @@ def _consumer(row: Row, evidence: Evidence) -> Consumer:
         worker_id=worker.id if worker else None,
         channel=row.channel,
         kind=row.kind,
+        timed_out=False if worker else _has_timed_out(row, evidence),
     )
+
+
+def _has_timed_out(row: Row, evidence: Evidence) -> bool | None:
+    """On 4.3 such a consumer is listed like any standby. Only its channel shows what it holds."""
+    may_be_preempted = any(each.priority > row.priority for each in evidence.statistics.rows or [])
+    is_in_line = evidence.queue.is_sac and row.channel and not (row.flagged or row.auto_ack)
+    if not (evidence.behaviour.queue_keeps_timeout and is_in_line) or may_be_preempted:
+        return False
+    load = evidence.channels.get(row.channel or "")
+    return None if load is None or (load.unacked and load.consumers > 1) else load.unacked > 0

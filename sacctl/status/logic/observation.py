@@ -10,10 +10,17 @@ from sacctl.base.errors import Unknown
 from sacctl.rabbit.statistics import ROW_LAG, TAG_LAG
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.findings import diagnose
-from sacctl.status.logic.groups import by_group, group_findings
+from sacctl.status.logic.groups import by_group, group_findings, total
 from sacctl.status.logic.held import held_of, may_be_told_soon
 from sacctl.status.logic.limits import Limits
-from sacctl.status.logic.line import Candidate, line_of, may_have_gone, surely_first, survivor
+from sacctl.status.logic.line import (
+    Candidate,
+    line_of,
+    may_have_gone,
+    surely_next,
+    survivor,
+)
+from sacctl.status.logic.pauses import pause_of
 from sacctl.status.logic.progress import oldest_age, standstill
 from sacctl.status.logic.role import (
     Role,
@@ -23,8 +30,8 @@ from sacctl.status.logic.role import (
     stream_role,
     unlisted,
 )
-from sacctl.status.logic.status import Status
-from sacctl.status.logic.turnover import Turnover, is_hidden
+from sacctl.status.logic.status import Consumer, Status
+from sacctl.status.logic.turnover import Churn, Turnover, is_hidden, requeues
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,14 @@ class Observation:
     @property
     def settled(self) -> bool:
         return self.waiting_for is None
+
+    @property
+    def may_be_our_doing(self) -> bool:
+        """Whether it has a finding that sacctl's own commands can cause."""
+        by_redeliveries = {"crash-loop", "flapping"}
+        if not (self.likely.active and self.likely.active.worker_id):
+            by_redeliveries |= {"retrying", "stuck", "long-unacked"}
+        return any(each.code in by_redeliveries for each in self.likely.findings)
 
 
 class _Memory:
@@ -85,7 +100,7 @@ class Observer:
         listed, now = line_of(evidence), evidence.looked
         line, role, trusted_at = _line_and_role(evidence, listed, memory)
         memory.turnover.note(evidence, listed)
-        flapping = memory.turnover.sign(evidence, listed)
+        churn = Churn(memory.turnover.sign(evidence, listed), requeues(evidence, listed))
         answer = (
             role.state,
             role.active and (role.active.consumer.tag, role.active.consumer.identity),
@@ -93,29 +108,24 @@ class Observer:
             [(each.consumer.tag, each.consumer.priority) for each in line],
         )
         since = memory.since("answer", answer, now)
-        likely = status = self._status(evidence, line, role, flapping)
+        likely = status = self._status(evidence, line, role, churn)
         if trusted_at is not None and role.active is None:
-            likely = self._status(evidence, listed, role_of(evidence, listed), flapping)
+            likely = self._status(evidence, listed, role_of(evidence, listed), churn)
         watch_for = role.watch_for if thorough or role.active is None else 0.0
         if now < (due := max(since + role.stable_for, watch_for)):
             role, trusted_at = Role(waiting_for=role.waiting_for), due
-            status = self._status(evidence, line, role, flapping)
+            status = self._status(evidence, line, role, churn)
         if status.state == "unconfirmed":
             status = structs.replace(status, likely=likely.active)
-        if role.active and (position := role.active.position):
-            standing = role.active.consumer.identity, position.offset, bool(position.lag)
-            seconds = now - memory.since("position", standing, now)
-            if (
-                position.lag
-                and seconds >= self._limits.stuck_after
-                and self._limits.minds("stuck", evidence.queue)
-            ):
-                doubt = f"its lagging consumer has been sent nothing for {format_duration(seconds)}"
-                status = structs.replace(status, doubt=doubt)
         waiting_for = None if role.is_final else status.waiting_for
+        if role.active and evidence.queue.is_stream and self._limits.minds("stuck", evidence.queue):
+            doubt, is_early = self._doubt_of_stream(role.active, memory, now)
+            status = structs.replace(status, doubt=doubt)
+            if is_early:
+                waiting_for = "the next report, to see whether its lagging consumer moves"
         # By the statistics alone, a consumer that has just taken over looks as stuck as the last.
         others = [each for each in status.findings if each.code not in ("stuck", "long-unacked")]
-        by_statistics = status.active is not None and not status.active.answers
+        by_statistics = status.active is not None and not _reports_messages(status.active, evidence)
         if thorough and by_statistics and others != status.findings and now < since + TAG_LAG:
             waiting_for = "the statistics to show whether the active consumer is stuck"
             unknown = [*status.unknown, "whether the active consumer is stuck: it is too early"]
@@ -123,18 +133,39 @@ class Observer:
             trusted_at = since + TAG_LAG
         if waiting_for is None and may_be_told_soon(evidence, status.held):
             waiting_for = "a worker to report which keys are held"
-        may_flap = not flapping and memory.turnover.is_worth_watching(evidence)
+        may_flap = not churn.flapping and memory.turnover.is_worth_watching(evidence)
         may_flap = may_flap and self._limits.minds("flapping", evidence.queue)
+        if may_flap:
+            unknown = [
+                *status.unknown,
+                "whether its consumers keep restarting: all of them are new",
+            ]
+            status = structs.replace(status, unknown=unknown)
         return Observation(evidence, role, status, likely, waiting_for, trusted_at, may_flap)
 
+    def _doubt_of_stream(
+        self, active: Candidate, memory: _Memory, now: float
+    ) -> tuple[str | None, bool]:
+        """Why the group cannot be called healthy, and whether its next report could change that."""
+        if (position := active.position) is None:
+            return "its lag cannot be seen, so its consumer may hang", False
+        standing = active.consumer.identity, position.offset, bool(position.lag)
+        since = memory.since("position", standing, now)
+        has_moved = since > memory.since("reader", active.consumer.identity, now)
+        if not position.lag or (has_moved and now - since < self._limits.stuck_after):
+            return None, False
+        doubt = f"its consumer lags by {position.lag:,}, and has not been seen to get a message"
+        doubt += f" for {format_duration(now - since)}" * (now - since >= 1)
+        return doubt, not has_moved and now - since < TAG_LAG
+
     def _status(
-        self, evidence: Evidence, line: list[Candidate], role: Role, flapping: str | None
+        self, evidence: Evidence, line: list[Candidate], role: Role, churn: Churn
     ) -> Status:
         queue, statistics = evidence.queue, evidence.statistics
         is_plain = role.state == "not-sac"
         waiting = [] if is_plain else [each for each in line if each is not role.active]
         others = 0 if is_plain else unlisted(evidence, line)
-        successor = surely_first(waiting) if role.active and not others else None
+        successor = surely_next(waiting, evidence.behaviour) if role.active and not others else None
         ready, unacked = _backlog(evidence, role)
         active = role.active.consumer if role.active else None
         seat = role.active.seat if role.active else None
@@ -142,6 +173,7 @@ class Observer:
         held_doubts = [f"whether messages are held: {held.doubt}"] if held and held.doubt else []
         if held and not held.doubt and successor and successor.consumer.holds is False:
             successor = None  # Without --hold it would give up the role at once.
+        dead, limit = evidence.dead_letters.queues, evidence.behaviour.delivery_limit
         status = Status(
             name=queue.name,
             vhost=queue.vhost,
@@ -167,8 +199,14 @@ class Observer:
             lag=role.active.position.lag if role.active and role.active.position else None,
             held=held,
             holds_for=queue.holds_for,
+            paused=pause_of(evidence),
+            as_of=_as_of(evidence, role),
+            counts_as_of=_counts_as_of(evidence, role),
+            dead_letters=total([each.ready for each in dead]) if dead else None,
+            dead_letter_queues=None if dead is None else [each.queue.name for each in dead],
+            delivery_limit=limit if isinstance(limit, int) else None,
         )
-        findings = diagnose(evidence, role, status, flapping, self._limits)
+        findings = diagnose(evidence, role, status, churn, self._limits)
         return structs.replace(status, findings=findings)
 
 
@@ -195,6 +233,28 @@ def _line_and_role(
             why = f"the API to show whether {doubted[0].consumer.label} is still connected"
             return line, Role(waiting_for=why), trusted_at
     return line, role_if_down(evidence) or role_of(evidence, line), trusted_at
+
+
+def _as_of(evidence: Evidence, role: Role) -> float | None:
+    if evidence.time is None or role.state == "unconfirmed":
+        return None
+    return round(evidence.time - ROW_LAG * (role.source == "statistics"), 1)
+
+
+def _counts_as_of(evidence: Evidence, role: Role) -> float | None:
+    """A quorum queue reports on a timer of its own. A classic queue's interval cannot be read."""
+    has_own_count = role.active is not None and role.active.seat is not None
+    is_live = evidence.statistics.counts_are_live or (evidence.live is not None and has_own_count)
+    if evidence.time is None or not (is_live or evidence.queue.type == "quorum"):
+        return None
+    return round(evidence.time - TAG_LAG * (not is_live), 1)
+
+
+def _reports_messages(active: Consumer, evidence: Evidence) -> bool:
+    """Whether the consumer itself, or its channel's history, shows that the stall is its own."""
+    load = evidence.channels.get(active.channel or "")
+    by_channel = load and load.unacked and load.consumers == 1 and load.is_quiet
+    return bool(active.answers or (by_channel and not evidence.was_planned(0)))
 
 
 def _has_no_counters(evidence: Evidence, role: Role) -> bool:
@@ -249,6 +309,8 @@ def _unknown(evidence: Evidence, role: Role, line: list[Candidate]) -> Iterator[
     yield from evidence.unread
     if is_hidden(evidence, line):
         yield "whether its consumers keep restarting: seeing their ages needs the monitoring tag"
+    if active and any(each.consumer.timed_out is None for each in line):
+        yield "whether a standby has passed the consumer timeout: only its own channel shows that"
     if not evidence.queue.policy_is_known and not evidence.unread:
         yield "its policy: sacctl cannot tell which one matches"
     if isinstance(evidence.queue.original, Unknown):
@@ -258,8 +320,6 @@ def _unknown(evidence: Evidence, role: Role, line: list[Candidate]) -> Iterator[
     elif role.active and evidence.queue.is_stream:
         if role.active.position is None:
             yield "the lag: it needs rabbitmq_stream_management, and the monitoring tag"
-        elif role.active.position.lag:
-            yield "whether the active consumer is stuck: only a long watch of its lag shows that"
     elif active and _has_no_counters(evidence, role):
         yield "whether the active consumer is stuck: RabbitMQ does not count its acks"
         if active.has_no_channel:

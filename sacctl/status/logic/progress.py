@@ -123,7 +123,7 @@ def _redeliveries_in_vain(evidence: Evidence) -> list[int]:
     """Each report's redeliveries since the last ack, if there are several and they are recent."""
     trends = evidence.statistics.trends
     since = max((at for at, _ in trends.acks.changes), default=0.0)
-    later = [(at, step) for at, step in trends.redeliveries.changes if at > since]
+    later = [(at, step) for at, step in evidence.unplanned_redeliveries if at > since]
     is_loop = len(later) >= 2 and trends.redeliveries.samples[-1][0] - later[-1][0] < LONGEST_PAUSE
     return [step for _, step in later] if is_loop else []
 
@@ -182,6 +182,18 @@ def stall_findings(evidence: Evidence, status: Status, stuck_after: float) -> It
             yield Finding("stuck", "critical", message, cut_off(evidence, status))
     elif active.channel and not (active.answers or active.auto_ack):
         yield from _by_statistics(evidence, status, active, stuck_after)
+
+
+def requeue_finding(evidence: Evidence, times: list[float]) -> Finding:
+    """For a consumer that hands messages back while it acks others."""
+    changes = evidence.unplanned_redeliveries
+    count, span = sum(n for at, n in changes if at in times), evidence.broker_time - times[0]
+    message = (
+        f"messages keep coming back, so later ones can pass them: {count:,} were delivered again "
+        f"in the last {format_duration(span + SAMPLE_INTERVAL)}"
+    )
+    fix = advice("see in the consumer's log which message it hands back, and why")
+    return Finding("retrying", "warning", message, fix)
 
 
 def _way_past_failure(evidence: Evidence, active: Consumer, oldest: InHand, failing: InHand) -> str:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from sacctl.rabbit.markers import Pause
+from sacctl.rabbit.protocol import PAUSE_TAG
 from sacctl.rabbit.statistics import ROW_LAG, TAG_LAG
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.line import Candidate, surely_first
@@ -80,6 +82,10 @@ def _listing(evidence: Evidence) -> str:
 
 
 def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
+    holders = [each for each in line if each.consumer.tag == PAUSE_TAG and each.has_connection]
+    is_marked = isinstance(evidence.pause, Pause) and evidence.pause.holds_role
+    if is_marked and len(holders) == 1:  # `pause` sets the marker only once it has the role.
+        return Role("active", "statistics", holders[0])
     proven = _by_workers(evidence, line)
     role = Role("active", "workers", proven) if proven else _by_statistics(evidence, line)
     if (active := role.active) is None:
@@ -93,10 +99,14 @@ def _of_occupied(evidence: Evidence, line: list[Candidate]) -> Role:
         )
     listed = {candidate.consumer.worker_id for candidate in line}
     unheard = evidence.answers is None and any(w.id not in listed for w in evidence.askable)
+    # A newcomer may have pre-empted it. Only priorities in line make that likely enough to wait.
+    unheard |= is_marked
+    has_ranks = evidence.needs_proof or any(each.consumer.priority for each in line)
+    is_bare = not (active.has_connection or active.consumer.has_no_channel)
     if (
         evidence.statistics.rows is not None
         and not active.flows_within(evidence.watched)
-        and (can_preempt or unlisted(evidence, line) or unheard)
+        and ((can_preempt and (has_ranks or is_bare)) or unlisted(evidence, line) or unheard)
     ):
         return replace(role, watch_for=ROW_LAG, waiting_for=role.waiting_for or _NEW_CONSUMER)
     return role

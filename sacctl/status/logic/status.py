@@ -7,7 +7,8 @@ import msgspec
 
 from sacctl.base.text import counted
 from sacctl.rabbit.findings import Finding
-from sacctl.rabbit.protocol import HeldKey, InHand, Loss
+from sacctl.rabbit.markers import Pause
+from sacctl.rabbit.protocol import OUR_TAGS, PAUSE_TAG, HeldKey, InHand, Loss
 from sacctl.rabbit.statistics import Channelless
 
 QueueState = Literal["active", "no-consumers", "no-active", "unconfirmed", "not-sac"]
@@ -16,6 +17,8 @@ UNSERVED = "no-consumers", "no-active"
 """The states in which it is known that no consumer is active."""
 BLOCKED = "retrying", "stuck", "crash-loop"
 """The codes of the findings which mean that a queue's first message blocks the rest."""
+_MADE_UP_TAG = re.compile(r"amq\.ctag-.+|ctag[0-9]+\.[0-9a-f]{32}")
+"""The random tags of RabbitMQ itself, and of pika and aio-pika, which tell a person nothing."""
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -42,11 +45,18 @@ class Consumer(msgspec.Struct, frozen=True):
     """Why a worker's own handler or service cannot take messages."""
     holds: bool | None = None
     """Whether a worker has `--hold`. None unless it is a worker that answers."""
+    timed_out: bool | None = False
+    """Whether a standby has passed the consumer timeout, and still hangs. None if not known."""
 
     @property
     def has_no_channel(self) -> bool:
         """Whether the consumer never has a channel, unlike one too new to have it listed."""
         return self.kind is not None
+
+    @property
+    def is_fit(self) -> bool:
+        """Whether nothing is known that would keep this standby from taking over."""
+        return self.answers is not False and not (self.trouble or self.timed_out)
 
     @property
     def identity(self) -> str | None:
@@ -62,8 +72,12 @@ class Consumer(msgspec.Struct, frozen=True):
         """The process's name for people. The address tells apart those that share a name."""
         if self.worker_id:
             return self.name
+        if self.tag == PAUSE_TAG:
+            return self.tag
         if self.kind == "amqp-1.0":
             return f"AMQP 1.0 link {self.tag}"
+        if self.peer and not self.connection_name and _MADE_UP_TAG.fullmatch(self.tag):
+            return self.peer
         return (self.connection_name or self.name) + (f"@{self.peer}" if self.peer else "")
 
     @property
@@ -72,9 +86,14 @@ class Consumer(msgspec.Struct, frozen=True):
         number = None if self.worker_id else re.search(r" \((?!1\))([0-9]+)\)$", self.channel or "")
         return self.process_label + (f"/{number[1]}" if number else "")
 
+    def is_on(self, host: str) -> bool:
+        """`host` is a worker's host name, or an address with or without its port."""
+        address = (self.peer or "").rpartition(":")[0]
+        return host in (self.host, self.peer, address, address.strip("[]"))
+
     def is_called(self, name: str) -> bool:
         others = () if self.worker_id else (self.connection_name, self.process_label, self.label)
-        return name == self.name or name in others
+        return name == self.name or name in others or name == f"{self.tag}@{self.peer}"
 
 
 class Held(msgspec.Struct, frozen=True):
@@ -142,6 +161,15 @@ class Status(msgspec.Struct, frozen=True):
     """None if surely nothing is held. No other field counts held messages."""
     holds_for: str | None = None
     """For a `QUEUE.held`, the queue whose keys it holds."""
+    as_of: float | None = None
+    """The Unix time at which, or after which, `state` and `active` are known to have held."""
+    counts_as_of: float | None = None
+    """The same for `ready` and `unacked`. None if their age is not known."""
+    dead_letters: int | None = None
+    """How many messages wait in the `dead_letter_queues`, which other queues may share."""
+    dead_letter_queues: list[str] | None = None
+    delivery_limit: int | None = None
+    paused: Pause | None = None
 
     @property
     def key(self) -> tuple[str, str, str | None]:
@@ -168,6 +196,11 @@ class Status(msgspec.Struct, frozen=True):
         return [self.active, *self.standbys] if self.active else self.standbys
 
     @property
+    def regulars(self) -> list[Consumer]:
+        """The user's own consumers, without the subscriptions of sacctl's commands."""
+        return [each for each in self.consumers if each.tag not in OUR_TAGS]
+
+    @property
     def is_holding(self) -> bool:
         """Whether messages are known to be held."""
         return self.held is not None and self.held.doubt is None
@@ -176,7 +209,7 @@ class Status(msgspec.Struct, frozen=True):
     def live_standbys(self) -> int:
         """A lower bound on the number of standbys that could take over."""
         willing = (each for each in self.standbys if not (self.is_holding and each.holds is False))
-        fit = sum(each.answers is not False and not each.trouble for each in willing)
+        fit = sum(each.is_fit for each in willing)
         return fit + (self.unlisted or 0)
 
     @property

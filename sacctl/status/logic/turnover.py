@@ -4,14 +4,16 @@ RabbitMQ keeps no history of a queue's consumers. But it does count, for ten min
 redelivered and when any connection closed, and it knows since when each consumer is connected.
 """
 
+from dataclasses import dataclass
 from itertools import pairwise
 
 from sacctl.base.durations import format_duration
-from sacctl.rabbit.protocol import VISITOR_TAG
+from sacctl.rabbit.protocol import OUR_TAGS
 from sacctl.rabbit.statistics import LONGEST_HISTORY, SAMPLE_INTERVAL
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.line import Candidate
 from sacctl.status.logic.progress import LONGEST_PAUSE
+from sacctl.status.logic.status import Consumer
 
 _FEWEST_DEATHS = 5
 _FEWEST_INFERRED = 8
@@ -20,6 +22,14 @@ _JUST_CONNECTED = 45.0
 _WATCH_FOR = 12.0
 """How long a single look goes on when only watching can tell a crash from a deploy."""
 _LEAST_CALM = 30.0
+
+
+@dataclass(frozen=True)
+class Churn:
+    """Why messages keep coming back, if they do."""
+
+    flapping: str | None
+    requeues: list[float]
 
 
 class Turnover:
@@ -59,8 +69,11 @@ class Turnover:
 
     def sign(self, evidence: Evidence, line: list[Candidate]) -> str | None:
         """Describe the evidence that consumers keep dying, or return None if there is none."""
-        went, enough = [at for at, _ in self._went], _beyond_deploys(max(self._sizes, default=0))
-        is_often = len(went) >= enough or sum(x for _, x in self._went) >= 2
+        deaths = [
+            each for each in self._went if not evidence.was_planned(evidence.looked - each[0])
+        ]
+        went, enough = [at for at, _ in deaths], _beyond_deploys(max(self._sizes, default=0))
+        is_often = len(went) >= enough or sum(x for _, x in deaths) >= 2
         if is_often and _goes_on(went, evidence.looked):
             span = format_duration(max(1, evidence.looked - went[0]))
             return f"{len(went)} have gone in the last {span}, each soon after it had connected"
@@ -71,7 +84,7 @@ class Turnover:
         both = [at for at in takeovers if any(abs(at - c) <= SAMPLE_INTERVAL for c in closings)]
         if len(both) < max(enough, _FEWEST_INFERRED):
             return None
-        span = format_duration(_broker_time(evidence) - both[0])
+        span = format_duration(evidence.broker_time - both[0])
         return (
             f"{len(both)} times in the last {span}, a connection closed and messages were "
             "redelivered, and none of the present consumers is that old"
@@ -87,6 +100,13 @@ def needs_closings(evidence: Evidence, line: list[Candidate]) -> bool:
     return _were_just_replaced(evidence, line) or bool(_takeovers(evidence, line))
 
 
+def may_soon_go(evidence: Evidence, consumer: Consumer) -> bool:
+    """Whether it may be in a crash loop: the queue has redelivered, and it is not known to last."""
+    age = _age(Candidate(consumer), evidence)
+    has_redelivered = bool(_redeliveries(evidence))
+    return consumer.connection is None or (has_redelivered and (age or 0) < _JUST_CONNECTED)
+
+
 def is_hidden(evidence: Evidence, line: list[Candidate]) -> bool:
     """Whether the queue keeps redelivering, and its consumers' ages cannot be read."""
     ages = (_age(each, evidence) for each in _regulars(line) if each.has_connection)
@@ -98,27 +118,32 @@ def _were_just_replaced(evidence: Evidence, line: list[Candidate]) -> bool:
     oldest, reports = _oldest(evidence, line), evidence.statistics.trends.revisions.changes
     if oldest is None or oldest > _JUST_CONNECTED or not reports:
         return False
-    return _broker_time(evidence) - reports[0][0] > oldest + _LEAST_CALM
+    return evidence.broker_time - reports[0][0] > oldest + _LEAST_CALM
 
 
 def _takeovers(evidence: Evidence, line: list[Candidate]) -> list[float]:
-    """When the queue redelivered, if a failover can have been the cause each time.
+    """When the queue redelivered, if a failover can have been the cause each time."""
+    times = _redeliveries(evidence)
+    is_possible = len(times) >= _FEWEST_INFERRED and _oldest(evidence, line) is not None
+    return times if is_possible and not requeues(evidence, line) else []
 
-    A consumer that is still here can only have seen those ahead of it go. More redeliveries than
-    that in its lifetime are requeues.
+
+def requeues(evidence: Evidence, line: list[Candidate]) -> list[float]:
+    """When the queue redelivered, if it still does so more often than failovers can explain.
+
+    A consumer that is still here can only have seen those ahead of it go.
     """
     times = _redeliveries(evidence)
-    if len(times) < _FEWEST_INFERRED or (oldest := _oldest(evidence, line)) is None:
-        return []
-    connected = _broker_time(evidence) - oldest
-    in_its_lifetime = sum(at > connected + SAMPLE_INTERVAL for at in times)
-    return times if in_its_lifetime <= len(line) + 1 else []
+    if (oldest := _oldest(evidence, line)) is None:
+        return times if len(times) >= _FEWEST_INFERRED else []
+    since = [at for at in times if at > evidence.broker_time - oldest + SAMPLE_INTERVAL]
+    return since if len(since) > len(line) + 1 else []
 
 
 def _redeliveries(evidence: Evidence) -> list[float]:
     """When the queue redelivered, unless that has stopped."""
-    times = [at for at, step in evidence.statistics.trends.redeliveries.changes if step > 0]
-    return times if times and _goes_on(times, _broker_time(evidence)) else []
+    times = [at for at, _ in evidence.unplanned_redeliveries]
+    return times if times and _goes_on(times, evidence.broker_time) else []
 
 
 def _beyond_deploys(consumers: int) -> int:
@@ -133,7 +158,7 @@ def _goes_on(times: list[float], now: float) -> bool:
 
 
 def _regulars(line: list[Candidate]) -> list[Candidate]:
-    return [each for each in line if each.consumer.tag != VISITOR_TAG]
+    return [each for each in line if each.consumer.tag not in OUR_TAGS]
 
 
 def _oldest(evidence: Evidence, line: list[Candidate]) -> float | None:
@@ -148,12 +173,6 @@ def _age(candidate: Candidate, evidence: Evidence) -> float | None:
     if candidate.answer:
         return candidate.answer.report.connected_ago
     connection = evidence.connections.get(candidate.consumer.connection or "")
-    if connection is None or connection.since is None or not _broker_time(evidence):
+    if connection is None or connection.since is None or not evidence.broker_time:
         return None
-    return max(0.0, _broker_time(evidence) - connection.since)
-
-
-def _broker_time(evidence: Evidence) -> float:
-    """The time of the broker's last sample, so that our own clock need not agree with it."""
-    samples = evidence.statistics.trends.lengths.samples
-    return samples[-1][0] if samples else 0.0
+    return max(0.0, evidence.broker_time - connection.since)

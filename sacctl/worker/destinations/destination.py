@@ -92,6 +92,13 @@ class Destination(ABC):
         """Get ready before the worker joins these queues. Return True if that took time."""
         return False
 
+    service: str | None = None
+    """The name of the HTTP service, if that is where messages go."""
+
+    async def try_out(self) -> str | None:
+        """Why it could not take a message, where finding that out costs too much to keep doing."""
+        return None
+
     @abstractmethod
     def take(self, work: Work) -> Event | None:
         """Start an attempt, which ends in AttemptEnded or OutputFailed unless it is stopped."""

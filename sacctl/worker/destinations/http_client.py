@@ -62,10 +62,11 @@ class HttpConnection(asyncio.Protocol):
         body: bytes,
         may_send: Callable[[], bool],
         on_end: Callable[[Response | NoResponse], None],
+        method: bytes = b"POST",
     ) -> None:
         """Send a request if `may_send()`. A large one is completed only if that is still true."""
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
-        head = self._http.send(h11.Request(method=b"POST", target=target, headers=headers))
+        head = self._http.send(h11.Request(method=method, target=target, headers=headers))
         self._http.send_with_data_passthrough(h11.Data(body))
         self._http.send(h11.EndOfMessage())
         self._on_end, self._answer, self._has_heard = on_end, None, False

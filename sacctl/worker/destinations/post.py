@@ -9,7 +9,7 @@ from math import inf
 from sacctl.base.durations import format_duration
 from sacctl.base.text import Say, warning
 from sacctl.host.clock import clock
-from sacctl.host.loop import start
+from sacctl.host.loop import start, within
 from sacctl.worker.destinations import http_client
 from sacctl.worker.destinations.destination import Destination, OnEvent, Work
 from sacctl.worker.destinations.posting import Service, headers_for, meaning_of, receipts_of
@@ -18,6 +18,7 @@ from sacctl.worker.logic.options import Options
 
 CHECK_ROUND = 2.0
 """The pause between checks. A connection idle for so long is closed, before a firewall drops it."""
+TRY_OUT_PATIENCE = 2.0
 LONGEST_SILENCE = 60.0
 
 
@@ -42,7 +43,7 @@ class _Request:
 class Post(Destination):
     def __init__(self, service: Service, options: Options, report: OnEvent, say: Say) -> None:
         self._service, self._options, self._report, self._say = service, options, report, say
-        self._loop = asyncio.get_running_loop()
+        self.service, self._loop = service.name, asyncio.get_running_loop()
         self._tls = http_client.system_trust() if service.is_tls else None
         self._replaced = {name.lower() for name, _ in service.headers}
         self._requests: dict[tuple[str, int], _Request] = {}
@@ -70,6 +71,21 @@ class Post(Destination):
         await self._check()
         self._checking = start(self._keep_checking())
         return clock() - began > CHECK_ROUND
+
+    async def try_out(self) -> str | None:
+        """A frozen service still accepts connections. Any answer to OPTIONS shows that it runs."""
+        try:
+            connection = await http_client.connect(self._service, self._tls)
+        except http_client.NotConnected as failure:
+            return self._cannot_connect(str(failure))
+        ended, service = asyncio.Event(), self._service
+        try:
+            request = service.target, service.headers, b"", lambda: True
+            connection.post(*request, lambda _: ended.set(), b"OPTIONS")
+            is_running = await within(TRY_OUT_PATIENCE, ended.wait())
+        finally:
+            connection.close()
+        return None if is_running else f"{service.name} accepts connections, but does not answer"
 
     def take(self, work: Work) -> events.Event | None:
         request = _Request(work)

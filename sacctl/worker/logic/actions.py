@@ -158,6 +158,13 @@ class MarkLimit(Action):
     mark: LimitMark | None
 
 
+class LookForPause(ForSubscription):
+    """Ends in `PauseSeen`, which repeats `number`."""
+
+    number: int
+    after: float = 0.0
+
+
 class LookForHeldKeys(ForSubscription):
     """Ends in `HeldKeysSeen`, which repeats `asked`."""
 

@@ -109,6 +109,10 @@ class AskedAside(Struct):
     tags: frozenset[str]
 
 
+class PauseChanged(Struct):
+    """A pause may have begun or ended."""
+
+
 class StopRequested(Struct):
     at_once: bool = False
 
@@ -229,6 +233,14 @@ class LossAccepted(OfSubscription):
     pass
 
 
+class PauseSeen(OfSubscription):
+    number: int
+    is_paused: bool | None
+    """None if the marker could not be read."""
+    about: str = ""
+    """Who has paused the queue and why, or else what has failed."""
+
+
 class OfHeldQueue(OfSubscription):
     pass
 
@@ -272,7 +284,7 @@ class HeldMark(OfHeldQueue):
 Event = (
     Connected | Disconnected | Tick | Resumed | DeadlineMissed | Pinged
     | ControlChanged | Notice | Vanished | AskedAside | StopRequested | OfSubscription
-    | DestinationChecked | Unanswered | LimitMarked
+    | DestinationChecked | Unanswered | LimitMarked | PauseChanged
 )  # fmt: skip
 
 

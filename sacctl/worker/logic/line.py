@@ -149,6 +149,20 @@ def on_asked_aside(worker: WorkerState, event: events.AskedAside) -> None:
             subscription.stop("it was asked to step aside")
 
 
+def on_pause_changed(worker: WorkerState, event: events.PauseChanged) -> None:
+    for subscription in worker.subscriptions.values():
+        if subscription.is_open:
+            subscription.pause.look()
+
+
+def on_pause_seen(worker: WorkerState, subscription: Subscription, event: events.PauseSeen) -> None:
+    if subscription.is_open:
+        subscription.pause.hear(event, has_turn=subscription.turn is not None)
+        if subscription.is_leaving:
+            subscription.go_on_leaving()
+        worker.go_on(subscription)
+
+
 def on_stop_requested(worker: WorkerState, event: events.StopRequested) -> None:
     worker.stop(None, "it was told to stop")
     if event.at_once:
@@ -170,6 +184,9 @@ def on_control_changed(worker: WorkerState, event: events.ControlChanged) -> Non
     worker.succession.control_changed(event)
     if event.is_open:
         on_hello(worker, protocol.Hello())
+        for subscription in worker.subscriptions.values():
+            if subscription.turn and subscription.is_open:  # It may have missed a request.
+                subscription.pause.look()
 
 
 def on_role_notice(worker: WorkerState, event: RoleNotice) -> None:

@@ -87,6 +87,8 @@ class WorkerState:
         is_working = turn.stage is Stage.WORKING
         if not (is_working or self.succession.take_over(subscription, turn, proofs)):
             return False
+        if not subscription.pause.allows_work:  # Only now, as a predecessor has to stop too.
+            return False
         if not is_working and turn.close_if_outdated():
             subscription.look_for_held_keys()
             return False

@@ -15,7 +15,7 @@ from math import inf
 from sacctl.base.errors import SacctlError
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.messages import Delivery
-from sacctl.rabbit.protocol import Seat
+from sacctl.rabbit.protocol import PauseStage, Seat
 from sacctl.rabbit.returns import (
     FEW_RETURNS,
     Circuit,
@@ -33,6 +33,7 @@ from sacctl.worker.logic.hold.keys import Hold
 from sacctl.worker.logic.hold.queue import HeldQueue
 from sacctl.worker.logic.hold.report import HeldReport
 from sacctl.worker.logic.job import Job
+from sacctl.worker.logic.pause import PauseWatch
 from sacctl.worker.logic.turn import Stage, Turn
 from sacctl.worker.logic.window import Window
 
@@ -93,6 +94,7 @@ class Subscription:
         self.prefetch = 0
         self.window = Window()
         self.turn: Turn | None = None
+        self.pause = PauseWatch(context, self.tag, self.queue)
         self.requested: float | None = None
         self.confirmed: float | None = None
         self.loss: SacctlError | None = None
@@ -202,7 +204,17 @@ class Subscription:
             in_hand=self.turn.in_hand(now) if self.turn else None,
             oldest_timestamp=self.window.oldest_timestamp,
             held_keys=held.for_status(self.turn, now, most_keys) if held else None,
+            pause=self._pause_stage,
         )
+
+    @property
+    def _pause_stage(self) -> PauseStage:
+        if not self.pause.is_paused:
+            return "none"
+        turn = self.turn
+        # Until the turn has been claimed, its predecessor may still be at work.
+        is_at_work = turn is not None and (turn.is_busy or (turn.claimed is None and self.has_work))
+        return "finishing" if is_at_work else "paused"
 
     def tell(self, event: str, text: str = "", **details: object) -> None:
         turn = self.turn.origin.turn if self.turn else self._name
@@ -310,6 +322,7 @@ class Subscription:
         queue, held = self.behaviour.queue, self.hold.window if self.hold else None
         self.turn = Turn(self._context, origin, queue, self.window, stage, self.prefetch, held)
         self.tell("active", f"active on '{self.queue}'")
+        self.pause.look()
         self.look_for_held_keys()
 
     def look_for_held_keys(self) -> None:
@@ -332,7 +345,7 @@ class Subscription:
 
     def go_on_holding(self, hold: Hold) -> None:
         if self.is_open:
-            hold.go_on(self.turn, may_move=self._may_start)
+            hold.go_on(self.turn, may_move=self._may_start and self.pause.allows_work)
             self.go_on_leaving()
 
     def finish(self, turn: Turn, job: Job) -> None:
@@ -405,7 +418,7 @@ class Subscription:
     @property
     def _must_clear(self) -> bool:
         turn = self.turn
-        if not (turn and self.state in _STARTING and self.is_near_limit):
+        if self.pause.is_paused or not (turn and self.state in _STARTING and self.is_near_limit):
             return False
         is_healthy = not (turn.failure or turn.is_failing)
         has_room = self._context.quota.limit is None

@@ -66,6 +66,7 @@ class Timeouts:
         # While our destination is down, we leave only for a standby whose destination works.
         is_unfit = self._context.outage.trouble is not None
         is_free_to_go = not (subscription.is_leaving or subscription.is_near_limit or is_unfit)
+        is_free_to_go &= not subscription.pause.is_paused
         if is_free_to_go and any(self._is_stuck(job, period) for job in turn.live_jobs):
             cause = (
                 f"a message is unfinished after the consumer timeout of {format_duration(period)}"

@@ -51,12 +51,17 @@ def test_offers_queues_profiles_and_workers(lab, shell):
     for queue in "orders", "zürich [eu]", "evil $(touch owned) \\$(touch owned)":
         lab.declare(queue=queue)
     lab.worker("worker-one", queue="orders")
+    lab.api("PUT", "queues", lab.vhost, "plain", durable=True)
     (lab.folder / "sacctl").mkdir()
     (lab.folder / "sacctl/config.toml").write_text("[staging]\n")
+    lab.api("PUT", "vhosts", f"{lab.vhost}-other")
     for typed, word in [
         ("sacctl hando", "handover"),
         ("sacctl status ord", "orders"),
         ("sacctl status z", "zürich [eu]"),
+        ("sacctl fix pla", "plain"),
+        ("sacctl check --ignore crash", "crash-loop"),
+        (f"sacctl status --vhost {lab.vhost}-", f"{lab.vhost}-other"),
         ("sacctl status --profile st", "staging"),
         ("sacctl handover orders --to w", "worker-one"),
     ]:
@@ -64,3 +69,4 @@ def test_offers_queues_profiles_and_workers(lab, shell):
         eventually(lambda typed=typed, word=word: complete(lab, shell, typed)[-1] == word)
     complete(lab, shell, "sacctl status ev")
     assert not (lab.folder / "owned").exists()
+    lab.api("DELETE", "vhosts", f"{lab.vhost}-other")

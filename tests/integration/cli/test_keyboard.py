@@ -49,7 +49,7 @@ class Terminal:
 
 def test_a_likely_answer_is_drawn_first_and_then_replaced(lab):
     lab.declare("quorum")
-    peer = lab.plain("ctag1.e3c98f", name="billing-1").peer
+    peer = lab.plain("ctag1.e3c98f", name="billing-1", priority=1).peer
     terminal = Terminal(lab, "status", "q")
     terminal.shows("NOT YET CONFIRMED")
     final = terminal.ends()
@@ -73,9 +73,12 @@ def test_seventy_queues_and_a_group_are_watched_with_their_findings_in_sight(lab
     lab.policy({"message-ttl": 5000, "dead-letter-exchange": "a-rather-long-name-for-an-exchange"})
     lab.declare()
     lab.declare("classic", "--partitions", 12, queue="g")
-    shown = Terminal(lab, "status", "--watch").shows("peak")
+    watch = Terminal(lab, "status", "--watch")
+    shown = watch.shows("peak")
     assert shown.startswith("CRITICAL  72 queues") and "g [12]" in shown and "more lines" in shown
-    assert lab.findings()["message-ttl"]["fix"].replace(" ", "") in "".join(shown.split())
+    assert "warning message-ttl" in shown
+    watch.type("q")  # S13.
+    watch.ends()
     names = [line.split()[1] for line in lab.run("status", "g").stdout.splitlines()[3:15]]
     assert names == [f"g.{index}" for index in range(12)]
 

@@ -193,3 +193,9 @@ def test_an_interrupted_drill_leaves_nothing_that_lasts(lab, number):
 def test_overlapping_peeks_keep_returned_messages_in_order(lab):
     peeks = "--fault", "peek", "--fail-for", "100ms", "--workers", 2, "--rounds", 3, "--seed", 1
     assert lab.json("drill", "--type", "quorum", *peeks)["peeks_run"] > 0
+
+
+@pytest.mark.parametrize("options", [(), ("--partitions", 3), ("--hold", "--parallel", 2)])
+def test_a_pause_holds_through_a_kill(lab, options):
+    report = lab.json("drill", "--fault", "pause", "--type", "quorum", "--rounds", 2, *options)
+    assert [each["worked_while_paused"] for each in report["rounds"]] == [False, False]

@@ -31,7 +31,11 @@ class Plain(threading.Thread):
             rank = priority.get(each) if isinstance(priority, dict) else priority
             arguments = {} if rank is None else {"x-priority": rank}
             self._channel.basic_consume(
-                each, self._take, auto_ack=auto_ack, consumer_tag=tag, arguments=arguments
+                each,
+                self._take,
+                auto_ack=auto_ack,
+                consumer_tag=tag if isinstance(queue, str) or not tag else f"{tag}-{each}",
+                arguments=arguments,
             )
         self._auto_ack = auto_ack
         self.start()

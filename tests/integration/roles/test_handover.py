@@ -1,5 +1,7 @@
 import json
 import os
+import signal
+import socket
 import subprocess
 from contextlib import suppress
 from itertools import cycle
@@ -156,3 +158,102 @@ def test_one_that_acks_in_batches_is_closed_and_wedges_nothing(lab):
     standby = lab.plain("standby", prefetch=25)
     lab.run("handover", "q", "--force", "--yes", "--timeout", 3)
     eventually(lambda: standby.bodies)
+
+
+def slow_pair(lab):
+    """The first consumer needs 15 s for what it has prefetched."""
+    lab.declare("quorum")
+    lab.send(*(str(number).encode() for number in range(200)))
+    pair = [lab.plain(tag, prefetch=30, work=0.5) for tag in ("old", "new")]
+    lab.run("wait", "q", "--standbys", 1)
+    return pair
+
+
+@pytest.mark.rabbitmq(since="4.0")
+def test_it_waits_for_a_slow_consumer_and_does_not_give_up_halfway(lab):
+    """S2."""
+    old, new = slow_pair(lab)
+    done = lab.run("handover", "q", "--force", "--yes", "--json")
+    old.kill()
+    assert done.stderr.count("Plan:") == 1
+    (moved,) = json.loads(done.stdout)["queues"]
+    assert (moved["from"], moved["to"]) == ("old", "new")
+    assert int(eventually(lambda: new.bodies)[0]) == int(old.bodies[-1]) + 1
+
+
+@pytest.mark.rabbitmq(since="4.3")
+def test_an_interrupt_names_the_risk_and_a_repair_that_works(lab):
+    old, new = slow_pair(lab)
+    handover = lab.start("handover", "q", "--force", "--yes").said("letting old")
+    handover.signal(signal.SIGTERM)
+    handover.ends(143)
+    old.kill()
+    lab.fix({"fix": handover.err.read_text().rpartition("then: ")[2]})
+    eventually(lambda: new.bodies)
+
+
+def test_a_missing_tag_is_known_before_anything_changes(lab):
+    """S3."""
+    lab.declare("quorum")
+    for tag in "ab":
+        lab.plain(tag)
+    monitor = lab.user("monitoring", ".*", ".*", ".*")
+    refusal = lab.run("handover", "q", "--force", "--dry-run", env=monitor, code=3).stderr
+    assert "administrator tag" in refusal
+
+
+@pytest.mark.rabbitmq(since="4.0")
+def test_with_only_the_http_port_the_plan_says_that_it_just_closes(lab):
+    """S3."""
+    _, new = slow_pair(lab)
+    only_http = {"SACCTL_URL": "amqp://127.0.0.1:1"}
+    plan = lab.run("handover", "q", "--force", "--yes", env=only_http).stdout
+    assert "cannot finish first, because that needs AMQP" in plan
+    eventually(lambda: new.bodies)
+
+
+@pytest.mark.rabbitmq(since="4.0")
+def test_the_plan_names_the_standby_with_the_larger_prefetch(lab):
+    """S4."""
+    lab.declare("quorum")
+    for name, prefetch in ("a", 1), ("b", 1), ("c", 5):
+        lab.worker(name, "--prefetch", prefetch)
+    assert "prefetch is larger" in lab.run("handover", "q", "--to", "b", "--yes", code=1).stderr
+    shown = lab.run("handover", "q", "--yes").stdout
+    assert "and c will take over" in shown and "c is active" in shown
+
+
+@pytest.mark.parametrize("trouble", ["down", "frozen"])
+def test_a_standby_whose_service_cannot_work_is_passed_over(lab, trouble):
+    """S4."""
+    lab.declare()
+    with socket.socket() as service:
+        service.bind(("127.0.0.1", 0))
+        if trouble == "frozen":
+            service.listen()
+        lab.worker("a")
+        lab.worker("b", "--post", "http://{}:{}/".format(*service.getsockname()))
+        assert "b cannot take messages" in lab.run("handover", "q", "--yes", code=1).stderr
+        lab.worker("c")
+        shown = lab.run("handover", "q", "--yes").stdout
+    assert "and c will take over" in shown and "c is active" in shown
+
+
+def test_one_command_drains_a_host_and_closes_each_connection_once(lab, kind):
+    queues = ["q0", "q1", "q2"]
+    for queue in *queues, "stays":
+        lab.declare(kind, queue=queue)
+        lab.send(*(str(number).encode() for number in range(400)), queue=queue)
+    leaver = lab.plain("leaver", queues, prefetch=5, work=0.02)
+    stayer = lab.plain("stayer", [*queues, "stays"], prefetch=5, work=0.02)
+    assert "--force" in lab.run("handover", "--from-host", leaver.peer, "--yes", code=1).stderr
+    everyone = lab.run("handover", "--from-host", "127.0.0.1", "--force", "--yes", code=1)
+    assert "no live standby on another host" in everyone.stderr
+    done = lab.run("handover", "--from-host", leaver.peer, "--force", "--yes", "--json")
+    moved = json.loads(done.stdout)
+    assert [(each["name"], each["to"]) for each in moved["queues"]] == [
+        (q, f"stayer-{q}") for q in queues
+    ]
+    assert len(moved["closed"]) == done.stderr.count("closing the connection") == 1
+    assert stayer.is_alive()
+    assert "has no role" in lab.run("handover", "--from-host", leaver.peer, "--yes").stdout

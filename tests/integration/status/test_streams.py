@@ -53,7 +53,9 @@ def test_each_group_has_its_active_consumer_and_its_lag(lab):
     becomes(("audit", "active", "lone", 0, 0), ("billing", "active", "slow", 1, 9))
     line = lab.run("check", "q", "--min-standbys", 0, "--max-backlog", 5, code=1).stdout
     assert line.startswith("SAC WARNING - q (billing): backlog-limit")
-    assert lab.run("check", "q", "--min-standbys", 0).stdout.startswith("SAC OK")
+    hanging = lab.run("check", "q", "--min-standbys", 0, code=3).stdout  # S10.
+    assert hanging.startswith("SAC UNKNOWN - q (billing): its consumer lags by 9")
+    lab.run("check", "q", "--min-standbys", 0, "--ignore", "stuck")
     metrics = lab.run("status", "q", "--prometheus").stdout
     assert f'{{vhost="{lab.vhost}",queue="q",consumer_group="billing"}} 9\n' in metrics
     slow.kill()

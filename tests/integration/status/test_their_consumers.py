@@ -72,8 +72,8 @@ def test_equal_tags_get_names_that_tell_them_apart(lab, kind):
 @pytest.mark.rabbitmq(since="4.0")
 def test_a_script_gets_the_likely_consumer_without_waiting(lab):
     lab.declare("quorum")
-    lab.plain("first")
-    lab.plain("second")
+    lab.plain("first", priority=5)
+    lab.plain("second", priority=5)
     assert lab.status()["likely"] is None
     status = lab.status("q", "--no-wait", code=5)
     assert (status["active"], status["likely"]["name"]) == (None, "first")

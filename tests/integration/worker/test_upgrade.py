@@ -100,3 +100,11 @@ def test_what_the_release_left_of_its_migrations_is_converted(lab, released):
     assert {"old-queue", "migrating"} <= lab.findings().keys()
     assert lab.dangling_sources() == set()
     assert {"old-queue", "migrating"} <= lab.findings().keys()
+
+
+def test_a_worker_that_is_too_old_to_obey_makes_a_pause_refuse(lab, released):
+    lab.declare()
+    lab.worker("new")
+    lab.worker("old", env=released)
+    assert "old is too old" in lab.run("pause", "q", "--yes", "--force", code=1).stderr
+    assert lab.status()["paused"] is None

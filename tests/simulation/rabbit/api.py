@@ -74,6 +74,10 @@ class Api:
                 return [row for queue in node.queues.values() for row in self._rows(queue)]
             case ["vhosts", "/", "connections"]:
                 return list(map(self._connection, node.connections))
+            case ["vhosts", "/", "channels"]:
+                return self._channels(user)
+            case ["channels", name]:
+                return next((each for each in self._channels(user) if each["name"] == name), None)
             case ["connections", name]:
                 return next((self._connection(c) for c in node.connections if c.name == name), None)
             case ["connections", name, "channels"]:
@@ -118,8 +122,30 @@ class Api:
             for each in filter(is_meant, self._node.bindings)
         ]
 
+    def _channels(self, user):
+        """A channel reports what it holds together with its counters."""
+        sees_all = {"monitoring", "administrator"} & {*user.tags}
+        return [
+            {
+                "name": f"{each.connection.name} (1)",
+                "consumer_count": 1,
+                "messages_unacknowledged": loads[-1],
+                "message_stats": {
+                    "deliver_details": {
+                        "samples": [
+                            {"timestamp": 5000 * at, "sample": n} for at, n in enumerate(loads)
+                        ]
+                    }
+                },
+            }
+            for queue in self._node.queues.values()
+            for each, loads in queue.reports.loads.items()
+            if each in queue.line and (sees_all or each.connection.user is user)
+        ]
+
     def _connection(self, connection):
         return {
+            "user": connection.user and connection.user.name,
             "name": connection.name,
             "user_provided_name": connection.properties.get("connection_name"),
             "client_properties": connection.properties,

@@ -17,6 +17,9 @@ class Reports:
         self.rows = {}
         """For each consumer that is listed, whether it is flagged as active."""
         self.counters = Counter()
+        self.loads = {}
+        """For each consumer, the last few numbers of unacked messages that its channel reported."""
+        self._loads = {}
         self.history = []
         """The time of each collection, with its counts and counters."""
         self._report()
@@ -32,9 +35,11 @@ class Reports:
     def collect_counters(self):
         """Channels report these, for all queues at once."""
         self._counters = self._queue.counters.copy()
+        self._loads = {each: len(each.unacked) for each in self._queue.line}
 
     def collect_counts(self):
         self.counts, self.counters = self._reported, self._counters
+        self.loads = {c: [*self.loads.get(c, [])[-3:], n] for c, n in self._loads.items()}
         self.history.append((self._node.now, self.counts, self.counters))
 
     def collect_details(self):

@@ -144,7 +144,7 @@ def test_each_command_loads_by_itself_and_says_that_the_broker_is_away(offline, 
     # Most tests fork from a process that has imported everything, which hides an import circle.
     monkeypatch.setenv("COLD_START", "1")
     words = {"drill": [], "migrate": ["old", "new"]}.get(verb, ["q"])
-    asks = verb in ("handover", "peek", "fix", "park", "replay", "migrate", "delete")
+    asks = verb in ("handover", "peek", "fix", "pause", "park", "replay", "migrate", "delete")
     done = offline(verb, *words, *["--yes"] * asks, code=3)
     assert "127.0.0.1:" in done.stdout + done.stderr
 

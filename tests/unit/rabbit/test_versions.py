@@ -1,14 +1,11 @@
 """What sacctl expects of each version of RabbitMQ, as read in the source of that version."""
 
-import json
-import shlex
-
 import pytest
 
 from sacctl.broker.failures import channel_failure
 from sacctl.rabbit.behaviour import Behaviour, breaks_on_late_bindings
 from sacctl.rabbit.hazards import hazards
-from sacctl.rabbit.policies import with_policies
+from sacctl.rabbit.policies import copies, with_policies
 from sacctl.rabbit.queues import Policy, Queue, parse_version
 
 RELEASES = "3.10.8", "3.11.0", "3.12.0", "3.13.7", "4.0.5", "4.1.3", "4.2.5", "4.3.6"
@@ -175,7 +172,9 @@ def test_a_fix_repeats_only_what_the_broker_still_accepts(release, kept):
     old = MIRRORS | {"queue-master-locator": "random", "max-age": "1D", "message-ttl": 5}
     arguments = {"queue-master-locator": "random", "max-priority": 3}
     found = findings("classic", release, arguments, old)
-    assert json.loads(shlex.split(found["message-ttl"].fix)[-1]).keys() == kept
+    queue = Queue("q", "/", "classic", policy=Policy("theirs", 0, old))
+    ((copy, _),) = copies([(Behaviour(queue, parse_version(release)), ["message-ttl"], False)])
+    assert copy.definition.keys() == kept
     assert ("locator" in found["message-priority"].fix) == ("queue-master-locator" in kept)
 
 

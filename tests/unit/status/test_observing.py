@@ -139,7 +139,10 @@ def test_an_old_delivery_proves_nothing_where_a_consumer_can_be_pre_empted():
     just_before = [answer(A, 60, delivered_ago=2.1)]
     assert likely([], None, "quorum", answers=just_before, watched=2.09).active is None
     agreed = evidence([Row(A.tag(1), flagged=True)], A.tag(1), "quorum", answers=answers)
-    assert confirmed_after(agreed) == ROW_LAG
+    assert confirmed_after(agreed) == 0
+    assert confirmed_after(replace(agreed, needs_proof=True)) == ROW_LAG
+    ranked = [Row("a", flagged=True, priority=5, connection="c")]
+    assert confirmed_after(evidence(ranked, "a", "quorum")) == ROW_LAG
 
 
 def test_order_of_joining_counts_only_if_it_is_certain_and_everyone_answers():

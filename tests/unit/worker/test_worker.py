@@ -57,6 +57,10 @@ class Steps:
             if isinstance(each, actions.LookForHeldKeys):
                 seen = events.HeldKeysSeen(each.tag, each.asked, False)
                 given += self.worker.handle(seen, self.now)
+            elif isinstance(each, actions.LookForPause):
+                given += self.worker.handle(
+                    events.PauseSeen(each.tag, each.number, False), self.now
+                )
             elif isinstance(each, actions.MarkLimit):
                 given += self.worker.handle(events.LimitMarked(each.queue), self.now)
             elif isinstance(each, actions.Count):
@@ -308,6 +312,7 @@ def test_with_no_control_channel_a_listed_predecessor_is_not_waited_for():
     worker.handle(events.Proved(join.tag, 0, 0), 0)
     again = Delivery(1, True, "", "q", {}, {}, b"", b"", 0)
     worker.handle(events.Delivered(join.tag, [again]), 0)
+    worker.handle(events.PauseSeen(join.tag, 1, False), 0)
     assert isinstance(
         worker.handle(events.HeldKeysSeen(join.tag, 0, False), 0)[-1], actions.Attempt
     )

@@ -145,6 +145,8 @@ class Process:
             case actions.Prove(tag) if now >= self.proofs_fail_until:
                 proved = events.Proved(tag, now, 2 * self.latency)
                 self.local(self.proof_delay, self.ask, lambda: proved)
+            case actions.LookForPause(tag, number, after):
+                self.local(after, self.ask, lambda: events.PauseSeen(tag, number, False))
             case actions.Ping():
                 self.ask(lambda: events.Pinged(now, 2 * self.latency))
             case actions.Attempt():
