@@ -18,7 +18,8 @@ POD = "orders-worker-7d9f8c6b5d-xk2p"
 
 
 class Terminal:
-    def __init__(self, lab, *args, typed=b""):
+    def __init__(self, lab, *args, typed=b"", controls=False):
+        """If it `controls` the process, Ctrl-C is a signal, and only the foreground may read."""
         self._ours, theirs = os.openpty()
         termios.tcsetwinsize(theirs, (24, 80))
         os.write(self._ours, typed)
@@ -26,7 +27,8 @@ class Terminal:
         self._stream = pyte.ByteStream(self._screen)
         env = {k: v for k, v in lab.env.items() if k not in ("COLUMNS", "LINES")}
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
-        self.popen = subprocess.Popen([SACCTL, *args], env=env | {"TERM": "xterm"}, **streams)
+        command = [*["setsid", "--ctty"] * controls, SACCTL, *args]
+        self.popen = subprocess.Popen(command, env=env | {"TERM": "xterm"}, **streams)
         lab.keep(self.popen)
 
     @property
@@ -77,7 +79,7 @@ def test_seventy_queues_and_a_group_are_watched_with_their_findings_in_sight(lab
     shown = watch.shows("peak")
     assert shown.startswith("CRITICAL  72 queues") and "g [12]" in shown and "more lines" in shown
     assert "warning message-ttl" in shown
-    watch.type("q")  # S13.
+    watch.type(b"q")  # S13.
     watch.ends()
     names = [line.split()[1] for line in lab.run("status", "g").stdout.splitlines()[3:15]]
     assert names == [f"g.{index}" for index in range(12)]

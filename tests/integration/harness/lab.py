@@ -208,6 +208,12 @@ class Lab:
         with self.channel() as channel:
             return channel.queue_declare(queue, passive=True).method.message_count
 
+    def reports_of_redeliveries(self):
+        history = {"msg_rates_age": 600, "msg_rates_incr": 5}
+        rates = self.api("GET", "queues", self.vhost, "q", query=history).get("message_stats", {})
+        samples = rates.get("redeliver_details", {}).get("samples", [])
+        return len({each["sample"] for each in samples})
+
     def disconnect(self, name, queue="q"):
         def connection():
             status = self.status(queue, "--no-wait", code=None)

@@ -27,6 +27,13 @@ def send_thirty(lab, queue="q"):
             channel.basic_publish("", queue, number, properties)
 
 
+def crashing(lab, after=0, rest=0.3):
+    """An application that dies so long `after` it gets message 5, and restarts after a `rest`."""
+    once = '"$@" 2>/dev/null & p=$!; trap "kill $p; exit" TERM; wait $p'
+    loop = f"while :; do {once}; sleep {rest}; done"
+    return lab.start("-c", loop, "sh", *CRASHES, lab.url, "seen", after, program="sh")
+
+
 def seen(lab):
     return lines_of(lab.folder / "seen")
 
@@ -60,10 +67,7 @@ def test_a_retrying_worker(lab, kind, prefetch):
 def test_a_crash_loop(lab, kind):
     lab.declare(kind)
     send_thirty(lab)
-    loop = (
-        'while :; do "$@" 2>/dev/null & p=$!; trap "kill $p; exit" TERM; wait $p; sleep 0.3; done'
-    )
-    looping = lab.start("-c", loop, "sh", *CRASHES, lab.url, "seen", program="sh")
+    looping = crashing(lab)
     try:
         found = eventually(lambda: lab.findings("q", "--no-wait").get("crash-loop"))
         assert "sacctl peek q" in found["fix"]

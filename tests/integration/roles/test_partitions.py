@@ -210,3 +210,16 @@ def test_a_long_message_holds_up_no_other_partitions_move(lab):
     lab.run("handover", "q", "--from", "a", "--yes", "--timeout", 3, code=1)
     lab.worker("d", *handler)
     eventually(lambda: (now := shares(lab))["a"] == 1 and now["d"] >= 1)
+
+
+def test_a_host_is_drained_of_its_partitions_and_they_do_not_come_back(lab, kind):
+    lab.declare(kind, "--partitions", 6)
+    for name, host in ("a", "one"), ("b", "one"), ("c", "two"):
+        last = lab.worker(name, env={"SACCTL_HOST_NAME": host})
+    lab.load("q", "--rate", 200, "--keys", 40)
+    settle(lab, 2, 2, 2)
+    lab.run("handover", "--from-host", "one", "--yes")
+    last.handles(600)
+    assert shares(lab) == {"a": 0, "b": 0, "c": 6}
+    assert "has no role" in lab.run("handover", "--from-host", "one", "--yes").stdout
+    lab.verify_load("--strict")

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.integration.cli.test_keyboard import Terminal
 from tests.integration.harness import eventually, is_gone, lines_of, sh
 
 ON_4_X = pytest.mark.rabbitmq(since="4.0")
@@ -231,3 +232,15 @@ def test_a_pattern_pauses_a_group_and_a_queue_with_one_command(lab):
     assert paused() == ["a.group.0", "a.group.1", "a.group.2", "a.queue"]
     lab.run("resume", "--match", "a.*")
     assert paused() == []
+
+
+def test_the_command_can_use_the_terminal(lab):
+    lab.declare()
+    script = sh('echo ready; read answer; echo "got $answer"; exec sleep 600')
+    terminal = Terminal(lab, "pause", "q", "--yes", *script, controls=True)
+    terminal.shows("ready")
+    terminal.type(b"this\n")
+    terminal.shows("got this")
+    terminal.type(b"\x03")
+    terminal.ends(130)
+    assert lab.status()["paused"] is None

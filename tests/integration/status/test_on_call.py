@@ -1,10 +1,13 @@
 """Answers that an engineer on call relies on. Each test names the case that it was written for."""
 
 import json
+import signal
 
 import pytest
 
 from tests.integration.harness import eventually
+from tests.integration.messages.test_blocked import crashing, send_thirty
+from tests.integration.status.test_exporter import Exporter
 
 DEAD_LETTERS = {"dead_letter_exchange": "dlx"}
 
@@ -44,6 +47,36 @@ def test_the_limits_finding_says_where_a_nack_does_not_count(lab):
     lab.theirs("quorum")
     message = lab.findings()["delivery-limit"]["message"]
     assert ("a nack does not count" in message) == (lab.version >= (4, 3))
+
+
+@pytest.mark.rabbitmq(since="4.0")
+@pytest.mark.parametrize(("instances", "after", "rest"), [(1, 0, 1.5), (2, 2, 0)])
+def test_the_alerts_metrics_show_a_crash_loop_before_the_drop(lab, instances, after, rest):
+    """S8."""
+    lab.theirs("quorum")
+    exporter = Exporter(lab, "q")
+    for _ in range(instances):
+        crashing(lab, after, rest)
+    lab.run("wait", "q")
+    send_thirty(lab)
+    exporter.shows({"sacctl_finding q crash-loop": 1, "sacctl_delivery_limit q": 20})
+    assert (lab.folder / "seen").read_text().split()[-1] == "4"
+
+
+@pytest.mark.long
+def test_a_handover_after_a_crash_loop_that_was_fixed_is_no_flapping(lab):
+    """S9."""
+    lab.declare()
+    send_thirty(lab)
+    loop = crashing(lab, 0, 1)
+
+    eventually(lambda: lab.reports_of_redeliveries() > 9, 150)
+    loop.signal(signal.SIGTERM)
+    for tag in "abc":
+        lab.plain(tag, prefetch=5, work=0.1)
+    lab.load("q", "--rate", 20)
+    lab.run("handover", "q", "--force", "--yes")
+    assert not {"flapping", "crash-loop"} & lab.findings().keys()
 
 
 def test_peeks_are_no_crash_loop(lab):

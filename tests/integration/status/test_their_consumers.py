@@ -43,16 +43,10 @@ def test_a_deploy_of_consumers_that_requeue_is_no_flapping(lab):
     def start():
         return lab.plain("None1", reply=lambda _: "nack" if time.time() % 4 < 0.3 else "ack")
 
-    def reports_of_redeliveries():
-        history = {"msg_rates_age": 600, "msg_rates_incr": 5}
-        rates = lab.api("GET", "queues", lab.vhost, "q", query=history).get("message_stats", {})
-        samples = rates.get("redeliver_details", {}).get("samples", [])
-        return len({each["sample"] for each in samples})
-
     lab.declare()
     consumers = [start() for _ in range(3)]
     lab.load("q", "--rate", 10)
-    eventually(lambda: reports_of_redeliveries() > 9, 150)
+    eventually(lambda: lab.reports_of_redeliveries() > 9, 150)
     for old in consumers:
         start()
         old.kill()
@@ -64,8 +58,8 @@ def test_equal_tags_get_names_that_tell_them_apart(lab, kind):
     first, second = lab.plain("None4"), lab.plain("None4")
     lab.run("wait", "q", "--active", f"None4@{first.peer}", "--standbys", 1)
     said = lab.run("handover", "q", "--force", "--yes").stdout
-    before, _, after = said.partition("Plan:")
-    assert f"None4@{first.peer} is active" in before and f"None4@{second.peer} is active" in after
+    plan, *_, result = said.splitlines()
+    assert f"None4@{first.peer}" in plan and f"None4@{second.peer} is active" in result
     assert lab.run("status", "q", "--active").stdout == "None4\n"
 
 
