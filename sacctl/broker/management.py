@@ -4,9 +4,11 @@ import asyncio
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from math import inf
 from typing import Any
+
+from msgspec import Struct
 
 from sacctl.base.errors import Forbidden, OtherBroker, Refused, Silent, Unreachable
 from sacctl.base.text import shorten
@@ -78,8 +80,7 @@ class MaybeOtherBroker(OtherBroker):
         super().__init__(f"--url and --api may lead to different brokers: {why}", NAME_THE_CLUSTER)
 
 
-@dataclass(frozen=True)
-class Overview:
+class Overview(Struct, frozen=True):
     version: Version
     cluster: str
     keeps_rates: bool | None

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
+
+from msgspec import Struct
 
 from sacctl.base.errors import AnswerIsNo, SacctlError
 from sacctl.broker.gateway import Gateway
@@ -27,8 +29,7 @@ from sacctl.rabbit.queues import Target
 from sacctl.rabbit.routing import NOT_FEDERATED, End, Route
 
 
-@dataclass(frozen=True)
-class Records:
+class Records(Struct, frozen=True):
     unfinished: list[Unfinished]
     retirements: list[Retirement]
     """Finished migrations, unless NEW has been deleted: OLD may then be in use again."""

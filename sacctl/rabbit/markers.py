@@ -4,7 +4,6 @@ A marker is an internal exchange with no bindings. It outlasts workers and nodes
 it, and an export of definitions leaves it out. Checking for one needs no publish.
 """
 
-from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
 from typing import Any
@@ -34,8 +33,7 @@ class Marker(Enum):
         return str(self.value).format(short_digest(queue))
 
 
-@dataclass(frozen=True, slots=True)
-class LimitMark:
+class LimitMark(msgspec.Struct, frozen=True):
     """Left on the broker by a worker whose messages had come close to the delivery limit."""
 
     limit: int | None

@@ -7,6 +7,8 @@ NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindi
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import Struct
+
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.hazards import meant_by
 from sacctl.rabbit.queues import (
@@ -48,8 +50,7 @@ _ONLY_QUORUM = (
 )
 
 
-@dataclass(frozen=True)
-class Unfinished:
+class Unfinished(Struct, frozen=True):
     old: str
     new: str
     is_running: bool
@@ -68,8 +69,7 @@ class Retirement:
     """OLD's counters, up to its last message that came by a binding."""
 
 
-@dataclass(frozen=True)
-class Predecessor:
+class Predecessor(Struct, frozen=True):
     """The present state of an OLD whose migration is done. None is "not known"."""
 
     retirement: Retirement
@@ -84,8 +84,7 @@ class Predecessor:
         return target_of(self.retirement.old, self.retirement.partitions).queues
 
 
-@dataclass(frozen=True)
-class Migrations:
+class Migrations(Struct, frozen=True):
     """One queue's part in migrations."""
 
     unfinished: Unfinished | None = None
@@ -94,8 +93,7 @@ class Migrations:
     """What a finished migration has put in this queue's place."""
 
 
-@dataclass(frozen=True)
-class Routes:
+class Routes(Struct, frozen=True):
     """The bindings that lead to OLD, the switch and NEW, leaving out sacctl's own."""
 
     old: list[Route]

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from msgspec import Struct
+
 from sacctl.base.errors import BadUsage, NoSuchQueue, Unknown, WrongKind
 from sacctl.base.text import counted, shell_line, suggestion
 
@@ -129,8 +131,7 @@ class Selection:
         )
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Struct, frozen=True):
     """What a name on the command line stands for: one queue, or a group's partitions."""
 
     name: str

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Final
 
+from msgspec import Struct
+
 DLX, DLK = "dead-letter-exchange", "dead-letter-routing-key"
 NOT_FEDERATED: Final[dict[str, Any]] = {"x-bound-from": [{"hops": 1}]}
 """The arguments of each binding from an exchange of ours.
@@ -40,23 +42,20 @@ class Route:
         return f"'{self.source}', key '{self.key}'" + f", {self.arguments}" * bool(self.arguments)
 
 
-@dataclass(frozen=True)
-class End:
+class End(Struct, frozen=True):
     """A binding's destination. For a group, that is the group's exchange."""
 
     name: str
     is_exchange: bool
 
 
-@dataclass
-class Reach:
-    possible: set[str] = field(default_factory=set)
-    certain: set[str] = field(default_factory=set)
+class Reach(Struct):
+    possible: set[str] = set()
+    certain: set[str] = set()
     """This leaves out the queues behind an exchange that routes by headers or by a hash."""
 
 
-@dataclass(frozen=True)
-class Topology:
+class Topology(Struct, frozen=True, dict=True):
     exchanges: dict[str, Exchange]
     bindings: list[tuple[Route, End]]
 

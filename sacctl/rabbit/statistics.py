@@ -5,6 +5,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
+from msgspec import Struct
+
 from sacctl.rabbit.queues import Queue
 
 TAG_LAG = 10.5
@@ -21,8 +23,7 @@ Channelless = Literal["amqp-1.0", "local-shovel"]
 """The kinds of consumer whose rows never name a connection."""
 
 
-@dataclass(frozen=True)
-class Connection:
+class Connection(Struct, frozen=True):
     name: str | None = None
     """The name that the application has given the connection."""
     since: float | None = None
@@ -30,8 +31,7 @@ class Connection:
     user: str | None = None
 
 
-@dataclass(frozen=True)
-class ChannelLoad:
+class ChannelLoad(Struct, frozen=True):
     """What a channel last reported of itself, for all its queues together."""
 
     consumers: int
@@ -40,8 +40,7 @@ class ChannelLoad:
     """Whether it has had deliveries, and none in the last few reports."""
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(Struct, frozen=True):
     """How far a stream has been sent to a consumer."""
 
     offset: int
@@ -68,15 +67,14 @@ class Row:
     position: Position | None = None
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(Struct, frozen=True, dict=True):
     """Samples of one figure, oldest first.
 
     Samples repeat the queue's last report until the next one. That can take minutes, depending on
     `collect_statistics_interval`, which the API does not show. So only a change proves a report.
     """
 
-    samples: list[tuple[float, int]] = field(default_factory=list)
+    samples: list[tuple[float, int]] = []
 
     @cached_property
     def changes(self) -> list[tuple[float, int]]:
@@ -104,8 +102,7 @@ class Series:
         return round(step / (at - before), 2) if step > 0 else None
 
 
-@dataclass(frozen=True)
-class Trends:
+class Trends(Struct, frozen=True):
     lengths: Series = Series()
     ready: Series = Series()
     unacked: Series = Series()
@@ -148,7 +145,7 @@ class Statistics:
     publish_rate: float | None = None
     ack_rate: float | None = None
     growth_rate: float | None = None
-    trends: Trends = Trends()
+    trends: Trends = field(default_factory=Trends)
     has_majority: bool = True
     leader_is_down: bool = False
     down_nodes: tuple[str, ...] = ()
@@ -181,8 +178,7 @@ class Statistics:
         return not self.has_majority or (self.queue.type != "quorum" and bool(self.down_nodes))
 
 
-@dataclass(frozen=True)
-class Counts:
+class Counts(Struct, frozen=True):
     """A passive declare's live answer. On a quorum queue it counts only the active consumer."""
 
     ready: int

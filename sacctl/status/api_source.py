@@ -4,9 +4,11 @@ import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from sacctl.base.errors import BrokerError, CannotTell, Forbidden, Missing, Refused, Unknown
 from sacctl.base.text import listed_briefly
@@ -52,8 +54,7 @@ _UNREAD_RECORDS = Unknown(
 )
 
 
-@dataclass(frozen=True)
-class Unread:
+class Unread(Struct, frozen=True):
     """A name about which the API said nothing."""
 
     vhost: str
@@ -65,20 +66,19 @@ class Unread:
         return Statistics(Queue(self.name, self.vhost, policy_is_known=False))
 
 
-@dataclass
-class VhostFacts:
+class VhostFacts(Struct):
     queues: list[Statistics]
     broker: BrokerFacts
     askable: dict[str, list[Addressee]] | None = None
-    bound: dict[str, list[str] | None] = field(default_factory=dict)
-    unread: list[str] = field(default_factory=list)
+    bound: dict[str, list[str] | None] = {}
+    unread: list[str] = []
     records: Records | Unknown = _UNREAD_RECORDS
     companions: dict[str, Statistics] | None = None
     """By name, the other queues that were read. It has each `.parked` and `.held` that exists."""
-    predecessors: list[Predecessor] = field(default_factory=list)
+    predecessors: list[Predecessor] = []
     pauses: dict[str, Pause] | None = None
-    channels: dict[str, ChannelLoad] = field(default_factory=dict)
-    dead_letters: dict[str, DeadLetters] = field(default_factory=dict)
+    channels: dict[str, ChannelLoad] = {}
+    dead_letters: dict[str, DeadLetters] = {}
 
 
 class ApiSource:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from sacctl.base.errors import BrokerError, CannotTell, SilentLeader, Unknown
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.dead_letters import DeadLetters
@@ -24,8 +26,7 @@ _EXPLAINED_FOR = 20.0
 NOT_COUNTED = Unknown(CannotTell("the queue could not be counted"))
 
 
-@dataclass(frozen=True)
-class BrokerFacts:
+class BrokerFacts(Struct, frozen=True):
     """What is known of the broker as a whole. None is "not known"."""
 
     version: Version

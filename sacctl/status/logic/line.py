@@ -1,8 +1,8 @@
 """Who is in line on a queue: the API's rows, corrected by what workers say of themselves."""
 
-from dataclasses import dataclass
 from typing import Final
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sacctl.rabbit.behaviour import Behaviour
@@ -24,8 +24,7 @@ _UNLIMITED_CREDIT = 2000
 _STANDINGS: Final = {REGULAR: "regular", STANDBY: "standby", ASIDE: "aside"}
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
+class Candidate(Struct, frozen=True, eq=False):
     consumer: Consumer
     flagged: bool = False
     """Whether the API's row says that this consumer is active."""

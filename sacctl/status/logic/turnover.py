@@ -4,8 +4,9 @@ RabbitMQ keeps no history of a queue's consumers. But it does count, for ten min
 redelivered and when any connection closed, and it knows since when each consumer is connected.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
+
+from msgspec import Struct
 
 from sacctl.base.durations import format_duration
 from sacctl.rabbit.protocol import OUR_TAGS
@@ -24,8 +25,7 @@ _WATCH_FOR = 12.0
 _LEAST_CALM = 30.0
 
 
-@dataclass(frozen=True)
-class Churn:
+class Churn(Struct, frozen=True):
     """Why messages keep coming back, if they do."""
 
     flapping: str | None
