@@ -182,3 +182,20 @@ def test_a_key_stays_held_through_consumer_timeouts(lab, kind):
     accounts.fix()
     accounts.wait_for()
     assert not worker.events("lost") + worker.events("left")
+
+
+def test_a_long_pause_returns_a_message_at_most_once_for_each_worker(lab):
+    lab.theirs("quorum", delivery_limit=5)
+    workers = [lab.worker(name) for name in "ab"]
+    lab.run("pause", "q", "--yes", "--for", "20s")
+    until = lab.status()["paused"]["until"]
+    lab.send(b"first", b"second")
+
+    def records():
+        return [record for worker in workers for record in worker.records]
+
+    eventually(lambda: len(records()) == 2)
+    assert [each["body"] for each in records()] == ["first", "second"]
+    assert records()[0]["started"] >= until
+    returns = sum(len(worker.events("lost")) for worker in workers)
+    assert returns == (2 if lab.version >= (4, 3) else 0)
