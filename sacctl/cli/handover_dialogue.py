@@ -11,6 +11,7 @@ from sacctl.cli.options import at_most_one
 from sacctl.cli.rebalance import move_lines
 from sacctl.cli.terminal import may_go_on, telling
 from sacctl.rabbit.endpoints import Broker
+from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.protocol import Answer
 from sacctl.rabbit.queues import Selection
 from sacctl.roles import rebalance
@@ -136,6 +137,8 @@ class Handover:
                 yield from (f"  {line}" for line in (first, *others[:5]))
                 yield from [f"  and {len(others) - 5:,} more of its consumers"] * (len(others) > 5)
             yield "Its process is not stopped, and may still finish a message that it holds."
+            if not self.wish.host and any(others for _, *others in casualties.values()):
+                yield "Its other consumers do not finish first, so their messages can be repeated."
         yield from risk_of_outranking([each.seen for each in plans if each.is_gentle])
 
 
@@ -148,6 +151,9 @@ def _steps(plan: HandoverPlan) -> Iterator[str]:
         yield time_to_finish(plan.seen)
     elif plan.why_abrupt:
         yield f"It cannot finish first, because {plan.why_abrupt}."
+    if plan.seen.role.holder and plan.seen.evidence.behaviour.leaves_ghosts:
+        yield "As it was outranked, that can leave the queue with no active consumer."
+        yield f"To free the queue then: {restart_queue(plan.seen.evidence.queue)}"
 
 
 def _emptying_lines(emptying: _Emptying) -> Iterator[str]:

@@ -11,7 +11,6 @@ from sacctl.base.text import as_ranges, counted, listed_briefly, shorten
 from sacctl.cli.findings_view import in_brief, in_full
 from sacctl.cli.terminal import number, text
 from sacctl.rabbit.held_records import most_telling
-from sacctl.rabbit.protocol import PAUSE_TAG
 from sacctl.rabbit.queues import PARKED_SUFFIX, Selection
 from sacctl.status.logic.groups import Share, by_group, group_status, total
 from sacctl.status.logic.held import state_of
@@ -322,8 +321,8 @@ def summary(status: Status) -> str:
         return "part of a migration, and nobody is consuming"
     if status.name.endswith(PARKED_SUFFIX) and status.state == "no-consumers":
         return "parked messages wait here"
-    if status.paused and status.active and status.active.tag == PAUSE_TAG:
-        return f"paused, with {counted(status.live_standbys, 'consumer')} waiting"
+    if status.paused and status.is_role_paused:
+        return f"paused, with {counted(len(status.regulars), 'consumer')} waiting"
     if status.active:
         least = "at least " * (status.unlisted is None)
         standbys = counted(status.live_standbys, "standby")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from sacctl.base.errors import AnswerIsNo, CannotTell
+from sacctl.roles.checks import refuse_held_role
 from sacctl.roles.handover_plan import UNCHANGED
 from sacctl.status.logic.observation import Observation
 
@@ -19,6 +20,8 @@ def roles_on(host: str, seen: list[Observation]) -> HostRoles:
     roles, hosts = HostRoles(), set[str]()
     for each in seen:
         status, active = each.status, each.status.active
+        if any(consumer.is_on(host) for consumer in status.regulars):
+            refuse_held_role(each)  # The host may get the role back when the pause ends.
         if status.state == "unconfirmed" or (active and not (active.host or active.peer)):
             why = status.waiting_for or "the API to show the active consumer's address"
             cause = (

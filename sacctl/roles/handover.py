@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from sacctl.base.errors import AnswerIsNo, CannotTell, Refused
 from sacctl.base.text import Say, listed_briefly
 from sacctl.broker.markers import note_own_act
-from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.protocol import VISITOR_TAG
 from sacctl.roles.handover_plan import HandoverPlan, Wish
 from sacctl.roles.moves import send_to_back
@@ -47,12 +46,6 @@ async def hand_over(
     for plan in plans:
         if link := survey.amqp(plan.seen.status.vhost).link:
             await note_own_act(link, plan.seen.status.name)
-        if plan.seen.role.holder and plan.seen.evidence.behaviour.leaves_ghosts:
-            say(
-                "this broker keeps a pre-empted consumer in line, "
-                "where it would leave the queue with no active consumer"
-            )
-            say(f"to remove it: {restart_queue(plan.seen.evidence.queue)}")
     return await _confirm(survey, plans, wish, say)
 
 
@@ -84,7 +77,7 @@ async def _to_back(
 
 async def _let_finish(survey: Survey, claims: list[Claim], timeout: float | None, say: Say) -> None:
     say(f"letting {_names([each.seen.status.active for each in claims])} finish what it holds")
-    if not (late := [each.seen for each in await until_roles(survey, claims, timeout)]):
+    if not (late := [each.seen for each in await until_roles(survey, claims, timeout, say)]):
         return
     who = _names([each.status.active for each in late])
     if risk := risk_of_outranking(late):

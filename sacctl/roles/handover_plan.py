@@ -127,7 +127,7 @@ def _lacks_force(seen: Observation, wish: Wish) -> bool:
 
 async def _choose_successor(survey: Survey, plan: HandoverPlan, wish: Wish) -> None:
     status, behaviour = plan.seen.status, plan.seen.evidence.behaviour
-    standbys = [each for each in status.standbys if each is not plan.active and not each.timed_out]
+    standbys = [each for each in status.regulars if each is not plan.active and not each.timed_out]
     elsewhere = [each for each in standbys if not (wish.host and each.is_on(wish.host))]
     if all(each.answers is False for each in elsewhere):
         where = " on another host" * bool(wish.host)

@@ -48,7 +48,7 @@ async def obstacle_to_outranking(survey: Survey, seen: Observation) -> str | Non
     if active and active.auto_ack:
         return "it uses automatic acks"
     if active is None or any(each.code in BLOCKED for each in seen.status.findings):
-        return "it is not seen to ack each message"
+        return "it gets no further with the messages that it holds"
     if amqp.link is None:
         return f"that needs AMQP, and {amqp.obstacle}"
     try:
@@ -70,10 +70,17 @@ async def acks_each_message(survey: Survey, seen: Observation, say: Say) -> bool
     if is_redelivering(evidence) or (stalled_for(evidence) or 0) >= TWO_REPORTS:
         return False
     by_history = _acks_lately(evidence) and _history_shows_single_acks(evidence, active)
-    if not status.ready:
+    if not status.ready and not (by_history and _may_have_just_hung(evidence)):
         return by_history
     say(f"watching whether {active.label} acks each message of '{status.name}'")
-    gateway, falls, began = survey.amqp(status.vhost).gateway, list[int](), monotonic()
+    gateway, falls = survey.amqp(status.vhost).gateway, list[int]()
+    if not status.ready:
+        report = await gateway.next_report(status.name)
+        if isinstance(report, Unknown) or report.unacked is None:
+            return False
+        if not report.ready:
+            return (report.finished or 0) - (evidence.statistics.finished or 0) >= report.unacked
+    began = monotonic()
     pace = 1 / status.ack_rate if status.ack_rate else SAMPLE_INTERVAL
     while True:
         falls += await _falls(gateway, status.name)
@@ -88,6 +95,13 @@ async def acks_each_message(survey: Survey, seen: Observation, say: Say) -> bool
 def _acks_lately(evidence: Evidence) -> bool:
     changes = evidence.statistics.trends.acks.changes
     return bool(changes) and evidence.broker_time - changes[-1][0] <= TAG_LAG
+
+
+def _may_have_just_hung(evidence: Evidence) -> bool:
+    """Whether it holds more than it has acked in the latest interval."""
+    at, acked = evidence.statistics.trends.acks.changes[-1]
+    is_latest = evidence.broker_time - at <= SAMPLE_INTERVAL
+    return (evidence.statistics.unacked or 0) > acked * is_latest
 
 
 def _history_shows_single_acks(evidence: Evidence, active: Consumer) -> bool:
@@ -114,7 +128,7 @@ def time_to_finish(seen: Observation) -> str:
     status, active = seen.status, seen.status.active
     held = (active.prefetch if active and status.ready else None) or status.unacked
     if held == 0:
-        return "It is seen to hold nothing."
+        return "It held nothing at the broker's last report."
     if held is None or not status.ack_rate:
         return "How long that takes is not known, as the broker has no ack rate for it yet."
     return f"That takes about {format_duration(max(1, held / status.ack_rate))}."
@@ -210,13 +224,22 @@ async def claiming(
             raise
 
 
-async def until_roles(survey: Survey, claims: list[Claim], patience: float | None) -> list[Claim]:
+async def until_roles(
+    survey: Survey, claims: list[Claim], patience: float | None, say: Say
+) -> list[Claim]:
     """Wait for each claim's role. Return those that do not have it in time, or never will."""
-    waiting = claims
+    waiting, told = claims, set[Claim]()
     async for looks in survey.looks(inf if patience is None else patience, thorough=False):
         by_key = {each.status.key: each for each in looks}
         for claim in waiting:
-            claim.note(by_key.get(claim.seen.status.key, claim.seen))
+            claim.note(now := by_key.get(claim.seen.status.key, claim.seen))
+            seconds = stalled_for(now.evidence) or 0
+            if seconds >= TWO_REPORTS and not claim.has_role and claim not in told:
+                told.add(claim)
+                say(
+                    f"the active consumer of '{now.status.name}' has acked nothing for "
+                    f"{format_duration(seconds)}, and may hang: see `sacctl status`"
+                )
         # On 4.0, a consumer that nacks its last message leaves the role with nobody.
         stalled = {key for key, each in by_key.items() if each.status.state == "no-active"}
         waiting = [c for c in waiting if not (c.has_role or c.seen.status.key in stalled)]

@@ -84,6 +84,8 @@ def _unmet(observation: Observation, conditions: Conditions, emptiness: Emptines
         standbys = status.live_standbys
         if status.active is None:
             unmet.append(f"'{status.title}' has no confirmed active consumer ({status.state})")
+        elif status.has_only_a_pause:
+            unmet.append(f"'{status.title}' is paused, and has no consumer")
         elif conditions.active is not None and not status.active.is_called(conditions.active):
             unmet.append(f"'{status.title}' has {status.active.label} active")
         elif standbys < (conditions.standbys or 0):

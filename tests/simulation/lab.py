@@ -141,6 +141,9 @@ class Application(Peer):
         super().close()
         self._queue.close(self._consumer)
 
+    def hang(self):
+        self._work = None
+
     def _take(self, delivery=None):
         if self._work is not None and not self._is_busy and self._consumer.unacked:
             self._is_busy = True

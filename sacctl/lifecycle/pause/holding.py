@@ -106,7 +106,7 @@ class Pauser:
         if self._claims:
             self._say("waiting for the active role")
             patience = None if any(each.outranks for each in self._claims) else 2 * TWO_REPORTS
-            for late in await until_roles(survey, self._claims, patience):
+            for late in await until_roles(survey, self._claims, patience, self._say):
                 cause = f"another consumer has kept the role of '{late.seen.status.name}'"
                 raise AnswerIsNo(cause, "Nothing was paused. See `sacctl status`.")
         now, duration = round(unix_time(), 1), self._request.duration

@@ -47,6 +47,9 @@ def plugin_result(statuses: list[Status], limits: Limits, missing: list[str]) ->
         text += f"; {missing[0]}" if missing else ""
     elif missing or doubts:
         code, text = UNKNOWN, (missing or doubts)[0]
+    elif paused := [(each.title, each.paused) for each in ordered if each.paused]:
+        text = f"{paused[0][0]}: paused {paused[0][1].description}"
+        text += f" (and {counted(len(paused) - 1, 'more queue')})" * (len(paused) > 1)
     elif not all(status.active for status in statuses):
         text = f"{counted(len(statuses), 'queue')}, with nothing to report"
     elif len(statuses) == 1:

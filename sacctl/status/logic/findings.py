@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from sacctl.base.durations import format_duration
 from sacctl.base.text import counted, listed_briefly
 from sacctl.rabbit.findings import (
     Finding,
@@ -15,8 +16,9 @@ from sacctl.rabbit.findings import (
 from sacctl.rabbit.hazards import at_limit, hazards, way_past_limit
 from sacctl.rabbit.markers import Marker
 from sacctl.rabbit.migration import ABORTING, COPIES, Predecessor, Unfinished
-from sacctl.rabbit.protocol import OUR_TAGS, PAUSE_TAG
+from sacctl.rabbit.protocol import OUR_TAGS
 from sacctl.rabbit.queues import PARKED_SUFFIX, Queue
+from sacctl.rabbit.statistics import TWO_REPORTS
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.held import held_findings, holding_options
 from sacctl.status.logic.limits import Limits
@@ -28,6 +30,7 @@ from sacctl.status.logic.progress import (
     is_growing,
     requeue_finding,
     stall_findings,
+    stalled_for,
 )
 from sacctl.status.logic.role import Role
 from sacctl.status.logic.status import BLOCKED, Consumer, Status
@@ -60,7 +63,8 @@ def diagnose(
         findings += _workers(evidence, status)
         if not any(each.code == "message-priority" for each in findings):
             findings += _mixed_priorities(evidence)
-        findings += stall_findings(evidence, status, limits.stuck_after)
+        at_work = role.holder.consumer if role.holder and role.preempted_by else status.active
+        findings += stall_findings(evidence, replace(status, active=at_work), limits.stuck_after)
         is_foreign = status.active is not None and not status.active.worker_id
         is_told = churn.flapping or any(each.code in BLOCKED for each in findings)
         if churn.requeues and is_foreign and not is_told:
@@ -145,7 +149,7 @@ def _has_workers(evidence: Evidence, status: Status) -> bool:
 
 def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
     if not _has_workers(evidence, status):
-        what = "another instance of the application" if status.consumers else "its consumers"
+        what = "another instance of the application" if status.regulars else "its consumers"
         # A process that hangs can miss its heartbeats, and then stays alive with no connection.
         or_restart = ", or restart any that still run but have lost their connection"
         if status.ready and not status.consumers and not evidence.queue.is_stream:
@@ -155,7 +159,7 @@ def _start_another(evidence: Evidence, status: Status, where: str = "") -> str:
                 f"see it with `{peek}` before you restart them"
             )
         return advice(f"start {what} {where}" if where else f"start {what}{or_restart}")
-    flags = [*holding_options(evidence, status), *["--standby"] * bool(status.consumers)]
+    flags = [*holding_options(evidence, status), *["--standby"] * bool(status.regulars)]
     consume = command("consume", evidence.queue, *flags, name=evidence.queue.group)
     return f"{consume} -- YOUR-HANDLER" + (f"  # {where}" if where else "")
 
@@ -211,7 +215,7 @@ def _role(evidence: Evidence, role: Role, status: Status) -> Iterator[Finding]:
             "that it fails on that one, mend the consumer, or `park` the message"
         )
         yield Finding("crash-loop", "critical", message, fix)
-    if status.state == "no-consumers":
+    if status.state == "no-consumers" or status.has_only_a_pause:
         message = f"nobody consumes this {'stream' if evidence.queue.is_stream else 'queue'}"
         message += " in this group any more" * (status.consumer_group is not None)
         yield Finding("no-consumer", "critical", message, _start_another(evidence, status))
@@ -246,7 +250,7 @@ def _why_nobody_is_active(evidence: Evidence, role: Role) -> tuple[str, str]:
 
 
 def _standbys(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Finding]:
-    if status.active is None or status.active.tag == PAUSE_TAG or status.unlisted is None:
+    if status.active is None or status.has_only_a_pause or status.unlisted is None:
         return
     standbys, fix = status.live_standbys, _start_another(evidence, status)
     if standbys < limits.min_standbys:
@@ -257,7 +261,7 @@ def _standbys(evidence: Evidence, status: Status, limits: Limits) -> Iterator[Fi
             message += f"; {hung.label} has passed the consumer timeout, and still hangs"
             fix = advice(f"restart {hung.label}")
         yield Finding("no-standby", "warning", message, fix)
-    elif status.standbys and not status.unlisted and (host := _only_host(status.consumers)):
+    elif status.regulars[1:] and not status.unlisted and (host := _only_host(status.regulars)):
         fix = _start_another(evidence, status, "on another host")
         yield Finding("one-host", "note", f"every consumer {host}", fix)
 
@@ -378,6 +382,9 @@ def _way_to_catch_up(evidence: Evidence, status: Status) -> str:
         return advice(f"deal with the finding {cause} first")
     if evidence.queue.is_stream:
         return advice("make the consumer faster, or spread the load over a super stream")
+    if (stalled := stalled_for(evidence) or 0) >= TWO_REPORTS:
+        seen = f"nothing was acked for {format_duration(stalled)}"
+        return advice(f"{seen}, so see in the consumer's log whether it hangs")
     keys = [report.key for report in evidence.reports]
     if status.group:
         more = "add consumers, unless a hot key is the cause"

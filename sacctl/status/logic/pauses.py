@@ -45,7 +45,7 @@ def pause_findings(evidence: Evidence, status: Status) -> Iterator[Finding]:
         return
     now, deaf = evidence.time or 0, deaf_consumers(evidence, status)
     resume, problem = command("resume", evidence.queue), ""
-    if deaf and status.active and status.active.tag != PAUSE_TAG:
+    if deaf and status.active and not status.is_role_paused:
         culprit = status.active if status.active in deaf else deaf[0]
         does = "goes on" if culprit is status.active else "would go on if it took over"
         problem = f"{culprit.label} {does}, as no `sacctl pause` holds the role"

@@ -209,8 +209,18 @@ class Status(msgspec.Struct, frozen=True):
     def live_standbys(self) -> int:
         """A lower bound on the number of standbys that could take over."""
         willing = (each for each in self.standbys if not (self.is_holding and each.holds is False))
-        fit = sum(each.is_fit for each in willing)
-        return fit + (self.unlisted or 0)
+        fit = sum(each.is_fit and each.tag not in OUR_TAGS for each in willing)
+        # The first of those behind a pause is no standby, as it gets the role afterwards.
+        return max(0, fit + (self.unlisted or 0) - self.is_role_paused)
+
+    @property
+    def is_role_paused(self) -> bool:
+        """Whether `sacctl pause` has the active role."""
+        return self.active is not None and self.active.tag == PAUSE_TAG
+
+    @property
+    def has_only_a_pause(self) -> bool:
+        return self.is_role_paused and not self.regulars and self.unlisted == 0
 
     @property
     def gravity(self) -> int:

@@ -192,6 +192,17 @@ def test_an_interrupt_names_the_risk_and_a_repair_that_works(lab):
     eventually(lambda: new.bodies)
 
 
+@pytest.mark.rabbitmq(since="4.3")
+def test_one_that_hangs_while_it_is_outranked_is_called_stuck(lab):
+    old, _ = slow_pair(lab)
+    handover = lab.start("handover", "q", "--force", "--yes").said("letting old")
+    old.reply = None
+    handover.said("has acked nothing")
+    stuck = eventually(lambda: lab.findings("q", "--stuck-after", 10).get("stuck"))
+    assert stuck["fix"].startswith("sacctl handover q")
+    assert "rabbitmqctl eval" in lab.run("handover", "q", "--force", "--dry-run").stdout
+
+
 def test_a_missing_tag_is_known_before_anything_changes(lab):
     """S3."""
     lab.declare("quorum")
@@ -247,6 +258,8 @@ def test_one_command_drains_a_host_and_closes_each_connection_once(lab, kind):
     leaver = lab.plain("leaver", queues, prefetch=5, work=0.02)
     stayer = lab.plain("stayer", [*queues, "stays"], prefetch=5, work=0.02)
     assert "--force" in lab.run("handover", "--from-host", leaver.peer, "--yes", code=1).stderr
+    of_one = lab.run("handover", "q0", "--force", "--dry-run").stdout
+    assert "other consumers do not finish first" in of_one
     everyone = lab.run("handover", "--from-host", "127.0.0.1", "--force", "--yes", code=1)
     assert "no live standby on another host" in everyone.stderr
     done = lab.run("handover", "--from-host", leaver.peer, "--force", "--yes", "--json")

@@ -117,7 +117,7 @@ def test_an_application_is_paused_without_being_disconnected(lab):
     active, standby = (lab.plain(tag, prefetch=10, work=0.02) for tag in "ab")
     pause = pausing(lab, "--reason", "vacuum")
     handled = len(active.bodies)
-    status = lab.status("q", "--ignore", "delivery-limit")
+    status = lab.status("q", "--ignore", "delivery-limit", "--ignore", "one-host")
     assert [(each["code"], each["severity"]) for each in status["findings"]] == [("paused", "note")]
     for verb in "handover", "peek":
         lab.run(verb, "q", "--force", "--yes", code=1)
@@ -244,3 +244,21 @@ def test_the_command_can_use_the_terminal(lab):
     terminal.type(b"\x03")
     terminal.ends(130)
     assert lab.status()["paused"] is None
+
+
+@ON_4_X
+def test_a_pause_neither_counts_as_a_consumer_nor_hides_one(lab):
+    lab.declare("quorum")
+    lab.send(*numbered(3000))
+    first, second = (lab.plain(tag, work=0.02) for tag in "ab")
+    lab.run("wait", "q", "--standbys", 1)
+    pausing(lab)
+    drain = lab.run("handover", "--from-host", first.peer, "--force", "--yes", code=1)
+    assert "is paused" in drain.stderr
+    line = lab.run("check", "q").stdout
+    assert "paused" in line and "standbys=1;" in line
+    second.kill()
+    eventually(lambda: "no-standby" in lab.findings())
+    first.kill()
+    eventually(lambda: "no-consumer" in lab.findings())
+    lab.run("wait", "q", "--timeout", 1, code=1)
