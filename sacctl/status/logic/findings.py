@@ -131,7 +131,7 @@ def _not_sac(evidence: Evidence) -> Finding:
         return Finding("not-sac", "critical", message, fix)
     message = "this is not a single-active-consumer queue, so its consumers compete"
     if evidence.live and not evidence.live.consumers:
-        message += "; it has none now"
+        message += "; it has none now, and a dead-letter or retry queue is fine as it is"
     migrations = evidence.known_migrations
     new = migrations.unfinished.new if migrations.unfinished else f"{evidence.queue.name}-v2"
     fix = command("migrate", evidence.queue, new)

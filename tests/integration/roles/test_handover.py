@@ -84,6 +84,7 @@ def test_force_closes_one_connection_and_says_what_goes_with_it(lab, kind):
         for queue in "q", "other":
             channel.basic_consume(queue, lambda *_: None, consumer_tag=f"theirs on {queue}")
         lab.worker("ours")
+        lab.run("wait", "other")
         assert "--force" in lab.run("handover", "q", "--yes", code=1).stderr
         shown = lab.run("handover", "q", "--yes", "--force").stdout
     assert "'theirs on other' on the queue 'other'" in shown and "may still finish" in shown
