@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -345,11 +346,13 @@ class Management:
             found = await asyncio.gather(*(self._table(kind, name, **query) for name in names))
         return {each.get("name"): each for each in found}
 
-    async def consumers_on(self, vhost: str, connection: str) -> list[tuple[str, str]]:
-        """The queue and tag of each consumer on a connection."""
-        rows = await self._list("consumers", vhost)
-        on_it = [row for row in rows if any(r.connection == connection for r in parse_rows([row]))]
-        return [(row["queue"]["name"], row["consumer_tag"]) for row in on_it]
+    async def consumers_by_connection(self, vhost: str) -> dict[str, tuple[tuple[str, str], ...]]:
+        """The queue and tag of each consumer."""
+        found = defaultdict[str, list[tuple[str, str]]](list)
+        for listed in await self._list("consumers", vhost):
+            for row in parse_rows([listed]):
+                found[row.connection or ""].append((listed["queue"]["name"], row.tag))
+        return {connection: tuple(sorted(each)) for connection, each in found.items()}
 
     async def channels_on(self, connection: str) -> int:
         _, listed = await self._http.request("GET", "connections", connection, "channels")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 
 from sacctl.base.errors import AnswerIsNo, BadUsage
 from sacctl.base.text import Dialogue, counted, listed_briefly, shell_line
@@ -15,11 +16,12 @@ from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.protocol import Answer
 from sacctl.rabbit.queues import Selection
 from sacctl.roles import rebalance
+from sacctl.roles.checks import closing_lines
 from sacctl.roles.drain import roles_on
 from sacctl.roles.handover import MESSAGE_TIMEOUT, hand_over
 from sacctl.roles.handover_plan import UNCHANGED, HandoverPlan, Wish, once_all_listed, plan_handover
 from sacctl.roles.moves import Move
-from sacctl.roles.preemption import risk_of_outranking, time_to_finish
+from sacctl.roles.preemption import require_few_claims, risk_of_outranking, time_to_finish
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.status import Status
 from sacctl.status.survey import Survey, surveying
@@ -100,9 +102,11 @@ class Handover:
         return [], [(self.broker.vhost, name)]
 
     async def _plan(self, survey: Survey, queues: list[Observation]) -> list[HandoverPlan]:
-        planning = (plan_handover(survey, each, self.wish, self.user.say) for each in queues)
+        say_once = cache(self.user.say)
+        planning = (plan_handover(survey, each, self.wish, say_once) for each in queues)
         if None in (plans := await asyncio.gather(*planning)):
             self.tell(f"{self.wish.to} is active already.")
+        require_few_claims(sum(each.is_gentle for each in plans if each))
         return list(filter(None, plans))
 
     async def _plan_emptying(self, stack: AsyncExitStack, vhost: str, group: str) -> _Emptying:
@@ -129,16 +133,12 @@ class Handover:
         for plan in plans:
             start = f"  {plan.seen.status.name}:" if self.wish.host else "Plan:"
             yield " ".join([start, *_steps(plan)])
-        if casualties := {c: lines for each in plans for c, lines in each.casualties.items()}:
+        if closings := [(each.seen, c) for each in plans for c in each.casualties.values()]:
             patience = self.timeout or MESSAGE_TIMEOUT
             is_certain = any(each.by_force for each in plans)
             yield "That closes:" if is_certain else f"After {patience:g} s, --force closes:"
-            for first, *others in casualties.values():
-                yield from (f"  {line}" for line in (first, *others[:5]))
-                yield from [f"  and {len(others) - 5:,} more of its consumers"] * (len(others) > 5)
+            yield from closing_lines(closings)
             yield "Its process is not stopped, and may still finish a message that it holds."
-            if not self.wish.host and any(others for _, *others in casualties.values()):
-                yield "Its other consumers do not finish first, so their messages can be repeated."
         yield from risk_of_outranking([each.seen for each in plans if each.is_gentle])
 
 

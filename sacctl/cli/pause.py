@@ -1,5 +1,6 @@
 import asyncio
 from collections.abc import Iterator
+from functools import cache
 from typing import TYPE_CHECKING
 
 import typer
@@ -111,7 +112,8 @@ def _check(request: "Request", selection: Selection, has_dashes: bool) -> None:
 
 
 async def _plan(survey: "Survey", request: "Request") -> "list[QueuePlan]":
-    from sacctl.lifecycle.pause.planning import plan_pause
+    from sacctl.lifecycle.pause.planning import needs_role, plan_pause
+    from sacctl.roles.preemption import require_few_claims
 
     seen = await survey.settle(on_wait=telling())
     if any(each.status.unlisted for each in seen):
@@ -129,11 +131,14 @@ async def _plan(survey: "Survey", request: "Request") -> "list[QueuePlan]":
     ]
     if not seen:
         raise Missing("no SAC queue matches", "See the list in `sacctl status`.")
-    return await asyncio.gather(*(plan_pause(survey, each, request, say) for each in seen))
+    require_few_claims(sum(bool(request.command) or needs_role(each) for each in seen))
+    say_once = cache(say)
+    return await asyncio.gather(*(plan_pause(survey, each, request, say_once) for each in seen))
 
 
 def _plan_lines(plans: "list[QueuePlan]", request: "Request") -> Iterator[str]:
     from sacctl.lifecycle.pause.planning import Way
+    from sacctl.roles.checks import closing_lines
     from sacctl.roles.preemption import risk_of_outranking, time_to_finish
 
     length = (
@@ -149,12 +154,13 @@ def _plan_lines(plans: "list[QueuePlan]", request: "Request") -> Iterator[str]:
             Way.JOIN: "It has no consumer, so sacctl takes the active role before one comes.",
             Way.OUTRANK: f"{active and active.label} acks what it holds, and then sacctl has the "
             f"active role. {time_to_finish(plan.seen)}",
-            Way.DISCONNECT: "sacctl takes the active role. That closes:",
+            Way.DISCONNECT: "Its consumers are disconnected, and sacctl takes the active role.",
         }[plan.way]
         yield f"  {plan.name}: {how}" if len(plans) > 1 else how
-        yield from (f"  {line}" for line in plan.casualties)
         yield from (f"  --force accepts that {each}." for each in plan.risks)
-    if any(each.way is Way.DISCONNECT for each in plans):
+    if closings := [(plan.seen, each) for plan in plans for each in plan.casualties]:
+        yield "That closes:"
+        yield from closing_lines(closings)
         yield "Their processes are not stopped, and may still finish the messages that they hold."
     yield from risk_of_outranking([each.seen for each in plans if each.way is Way.OUTRANK])
 

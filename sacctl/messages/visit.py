@@ -20,7 +20,7 @@ from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.messages import Delivery
 from sacctl.rabbit.protocol import VISITOR_TAG, Answer, Ask
 from sacctl.rabbit.queues import HELD_SUFFIX
-from sacctl.roles.checks import casualties, refuse_held_role, require_held_survive
+from sacctl.roles.checks import casualties, closing_lines, refuse_held_role, require_held_survive
 from sacctl.roles.moves import owner_of, send_to_back
 from sacctl.status.held_keys import hint_at_held_keys, refuse_held_queue
 from sacctl.status.logic.observation import Observation
@@ -275,9 +275,9 @@ async def taking_head(survey: Survey, visit: Visit, ask: bool) -> AsyncIterator[
 
 async def ask_to_close(survey: Survey, visit: Visit, consumers: list[Consumer]) -> None:
     visit.request.say("This closes:")
-    for consumer in consumers:
-        for line in await casualties(survey, visit.observation, consumer):
-            visit.request.say(f"  {line}")
+    seen = visit.observation
+    for line in closing_lines([(seen, await casualties(survey, seen, c)) for c in consumers]):
+        visit.request.say(line)
     await visit.request.ask_to_go_on()
 
 

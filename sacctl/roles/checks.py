@@ -1,6 +1,8 @@
 """What every command checks before it moves a role: held messages, pauses and connections."""
 
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from sacctl.base.errors import AnswerIsNo, CannotTell, Unknown
 from sacctl.base.text import counted
@@ -15,6 +17,7 @@ from sacctl.status.logic.status import Consumer
 from sacctl.status.survey import Survey
 
 _UNCHANGED = "Nothing was changed."
+_MOST_SHOWN = 10
 
 
 def refuse_held_role(seen: Observation) -> None:
@@ -24,9 +27,18 @@ def refuse_held_role(seen: Observation) -> None:
         raise AnswerIsNo(cause, f"{_UNCHANGED} `sacctl status` shows who paused it, and why.")
 
 
-async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> list[str]:
-    """Describe the channels and other consumers that closing this connection would end."""
-    management, status, connection = survey.management, seen.status, consumer.connection
+@dataclass(frozen=True)
+class Closing:
+    """A connection that is to be closed, and what goes with it."""
+
+    title: str
+    consumers: tuple[tuple[str, str], ...]
+    """The queue and tag of each."""
+
+
+async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> Closing:
+    """Check that this consumer's connection can be closed, and find what that would end."""
+    management, vhost, connection = survey.management, seen.status.vhost, consumer.connection
     if no_api := seen.evidence.no_api:
         cause = f"only the API can close a connection, and {no_api.cause}"
         raise type(no_api)(cause, _UNCHANGED, *no_api.advice)
@@ -35,13 +47,28 @@ async def casualties(survey: Survey, seen: Observation, consumer: Consumer) -> l
         cause += ", as it never does for such a consumer" * consumer.has_no_channel
         raise CannotTell(cause, f"{_UNCHANGED} Stop that process on its host.")
     await management.require_may_close(seen.evidence.connections.get(connection, Connection()).user)
-    name = consumer.connection_name
-    channels = counted(await management.channels_on(connection), "channel")
-    lines = [f"the connection {connection}{f' ({name})' if name else ''}, with {channels}"]
-    others = await management.consumers_on(status.vhost, connection)
-    with suppress(ValueError):  # Once only: another of its channels may use the same tag.
-        others.remove((status.name, consumer.tag))
-    return lines + [f"its consumer '{tag}' on the queue '{queue}'" for queue, tag in sorted(others)]
+    name = f" ({consumer.connection_name})" * bool(consumer.connection_name)
+    channels = counted(await survey.once_per_look(management.channels_on, connection), "channel")
+    consumers = await survey.once_per_look(management.consumers_by_connection, vhost)
+    title = f"the connection {connection}{name}, with {channels}"
+    return Closing(title, consumers.get(connection, ()))
+
+
+def closing_lines(closings: Iterable[tuple[Observation, Closing]]) -> Iterator[str]:
+    """Describe each connection once, with its consumers on queues other than these."""
+    by_title, planned = dict[str, Closing](), defaultdict[str, set[str]](set)
+    for seen, closing in closings:
+        by_title[closing.title] = closing
+        planned[closing.title].add(seen.status.name)
+    for title, closing in by_title.items():
+        yield f"  {title}"
+        others = [each for each in closing.consumers if each[0] not in planned[title]]
+        for queue, tag in others[:_MOST_SHOWN]:
+            yield f"  its consumer '{tag}' on the queue '{queue}'"
+        if len(others) > _MOST_SHOWN:
+            yield f"  and {len(others) - _MOST_SHOWN:,} more of its consumers"
+        if others:
+            yield "  Those do not finish first, so their messages can be repeated."
 
 
 def needs_hold_worker(observation: Observation) -> bool:

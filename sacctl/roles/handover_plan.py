@@ -8,6 +8,7 @@ from sacctl.rabbit.protocol import Answer, Ask, address_of, first_in_line
 from sacctl.rabbit.queues import not_sac_error
 from sacctl.rabbit.statistics import ROW_LAG
 from sacctl.roles.checks import (
+    Closing,
     casualties,
     needs_hold_worker,
     refuse_held_role,
@@ -44,7 +45,7 @@ class HandoverPlan:
     """None if no source shows which of several standbys is next."""
     passed_over: list[Consumer] = field(default_factory=list)
     """The standbys that must not get the role. They go to the back first, or are closed."""
-    casualties: dict[str, list[str]] = field(default_factory=dict)
+    casualties: dict[str, Closing] = field(default_factory=dict)
     """For each connection that may be closed, what that would end."""
     is_gentle: bool = False
     """Whether the active consumer finishes its messages before it is closed."""

@@ -14,7 +14,7 @@ from itertools import pairwise
 from math import gcd, inf
 
 from sacctl.base.durations import format_duration
-from sacctl.base.errors import AnswerIsNo, Forbidden, Unknown
+from sacctl.base.errors import AnswerIsNo, BadUsage, Forbidden, Unknown
 from sacctl.base.text import Say
 from sacctl.broker.gateway import Gateway, reaching, type_by_subscribing
 from sacctl.broker.link import Channel, Link
@@ -23,6 +23,7 @@ from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.findings import restart_queue
 from sacctl.rabbit.messages import Delivery
+from sacctl.rabbit.queues import MOST_PARTITIONS
 from sacctl.rabbit.statistics import SAMPLE_INTERVAL, TAG_LAG, TWO_REPORTS
 from sacctl.status.logic.evidence import Evidence
 from sacctl.status.logic.observation import Observation
@@ -72,7 +73,7 @@ async def acks_each_message(survey: Survey, seen: Observation, say: Say) -> bool
     by_history = _acks_lately(evidence) and _history_shows_single_acks(evidence, active)
     if not status.ready and not (by_history and _may_have_just_hung(evidence)):
         return by_history
-    say(f"watching whether {active.label} acks each message of '{status.name}'")
+    say(f"watching whether {active.process_label} acks each message")
     gateway, falls = survey.amqp(status.vhost).gateway, list[int]()
     if not status.ready:
         report = await gateway.next_report(status.name)
@@ -142,6 +143,15 @@ def risk_of_outranking(seen: list[Observation]) -> list[str]:
     if len(at_risk) > 1:
         return [*lines, "`sacctl status` then prints the command that frees that queue."]
     return [*lines, f"To free the queue then: {restart_queue(at_risk[0].evidence.queue)}"]
+
+
+def require_few_claims(count: int) -> None:
+    """Each takes a channel of its own, and has to be watched."""
+    if count > MOST_PARTITIONS:
+        raise BadUsage(
+            f"one command can hold {MOST_PARTITIONS} queues, and this one would hold {count:,}",
+            "Nothing was changed. Select fewer at a time, with --match.",
+        )
 
 
 class Claim:

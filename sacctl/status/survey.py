@@ -1,10 +1,11 @@
 """Look at queues, and look again until the evidence can be trusted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from math import inf
+from typing import Any, TypeVar, cast
 
 from sacctl.base.errors import Missing, SacctlError, known
 from sacctl.broker.gateway import Gateway
@@ -26,6 +27,7 @@ PATIENCE = 15.0
 POLL = 0.15
 _LONGEST_REST = 2.0
 
+T = TypeVar("T")
 OnLook = Callable[[list[Observation]], None]
 
 
@@ -65,6 +67,7 @@ class Survey:
         self.needs_proof = streams is None
         """Whether to allow for a newcomer of which there is no sign, as one that acts must."""
         api.wants_dead_letters = streams is not None
+        self._answers: dict[object, asyncio.Future[Any]] = {}
         self.start_over()
 
     def amqp(self, vhost: str | None = None) -> AmqpSource:
@@ -158,6 +161,12 @@ class Survey:
                 break
         return observation
 
+    async def once_per_look(self, request: Callable[[str], Awaitable[T]], argument: str) -> T:
+        """Share one request among the plans of many queues."""
+        if (key := (request, argument)) not in self._answers:
+            self._answers[key] = asyncio.ensure_future(request(argument))
+        return cast(T, await self._answers[key])
+
     def count_freshly(self) -> None:
         """Fetch fresh counts from now on. It costs requests, but can prove a queue empty."""
         self._api.needs_live_counts = True
@@ -171,7 +180,7 @@ class Survey:
 
     async def look(self, thorough: bool = True) -> list[Observation]:
         """Look once. Only a `thorough` look allows for consumers that the API has yet to list."""
-        looked = monotonic() - self._began
+        looked, self._answers = monotonic() - self._began, {}
         connecting = asyncio.ensure_future(self.amqp().connect())
         try:
             found, self.missing = await self._api.find()

@@ -100,15 +100,14 @@ class Pauser:
 
     async def _begin(self) -> None:
         survey = self._survey
+        if self._claims:
+            self._say("waiting for the active role")
+        # These come first, as a connection that we close can also have an outranked consumer.
+        await self._until_roles([each for each in self._claims if each.outranks], None)
         for plan in (each.plan for each in self._holds if each.plan.way is Way.DISCONNECT):
             request = VisitRequest(self._say, None, survey.broker, plan.name, None, force=True)
             await clear_the_way(survey, Visit(request, plan.seen, plan.prefetch, 1))
-        if self._claims:
-            self._say("waiting for the active role")
-            patience = None if any(each.outranks for each in self._claims) else 2 * TWO_REPORTS
-            for late in await until_roles(survey, self._claims, patience, self._say):
-                cause = f"another consumer has kept the role of '{late.seen.status.name}'"
-                raise AnswerIsNo(cause, "Nothing was paused. See `sacctl status`.")
+        await self._until_roles([c for c in self._claims if not c.has_role], 2 * TWO_REPORTS)
         now, duration = round(unix_time(), 1), self._request.duration
         self._until = None if duration is None else now + duration
         for hold in (each for each in self._holds if not each.plan.standing):
@@ -125,6 +124,11 @@ class Pauser:
                 ):
                     self._chores.append(start(self._watch_for_rivals(hold.plan)))
         await self._until_workers_rest()
+
+    async def _until_roles(self, claims: list[Claim], patience: float | None) -> None:
+        for late in await until_roles(self._survey, claims, patience, self._say) if claims else []:
+            cause = f"another consumer has kept the role of '{late.seen.status.name}'"
+            raise AnswerIsNo(cause, "Nothing was paused. See `sacctl status`.")
 
     async def _until_workers_rest(self) -> None:
         """Look afresh, since a worker that has just started may have read the marker too early."""

@@ -12,7 +12,7 @@ from sacctl.rabbit.hazards import at_limit, hazards, lift_delivery_limit
 from sacctl.rabbit.markers import Pause, keeper_name
 from sacctl.rabbit.queues import not_sac_error, refuse_stream
 from sacctl.rabbit.statistics import Counts
-from sacctl.roles.checks import casualties, require_held_survive
+from sacctl.roles.checks import Closing, casualties, require_held_survive
 from sacctl.roles.preemption import acks_each_message, is_idle, obstacle_to_outranking
 from sacctl.status.logic.observation import Observation
 from sacctl.status.logic.pauses import deaf_consumers
@@ -43,7 +43,7 @@ class QueuePlan:
     seen: Observation
     way: Way
     prefetch: int = 1
-    casualties: list[str] = field(default_factory=list)
+    casualties: list[Closing] = field(default_factory=list)
     risks: list[str] = field(default_factory=list)
     """What only --force lets pass."""
     standing: Pause | None = None
@@ -62,14 +62,19 @@ class QueuePlan:
         return self.vhost, self.name, self.way, self.casualties, self.risks
 
 
+def needs_role(seen: Observation) -> bool:
+    """Whether the marker alone would not keep every consumer from working."""
+    consumers = seen.status.consumers
+    return not consumers or not all(each.worker_id for each in consumers)
+
+
 async def plan_pause(survey: Survey, seen: Observation, request: Request, say: Say) -> QueuePlan:
     _require_known(seen)
     require_all_obey(seen)
     status, plan = seen.status, QueuePlan(seen, Way.MARKER)
-    needs_role = not status.consumers or not all(each.worker_id for each in status.consumers)
-    plan.standing = await _standing_pause(survey, seen, request, needs_role)
+    plan.standing = await _standing_pause(survey, seen, request)
     _accept(plan, request, _dangers_of_waiting(seen))
-    if not needs_role:
+    if not needs_role(seen):
         return plan
     plan.way, why_not = Way.JOIN, None
     if status.consumers:
@@ -92,7 +97,7 @@ async def plan_pause(survey: Survey, seen: Observation, request: Request, say: S
     if plan.way is Way.DISCONNECT:
         await require_held_survive(survey, seen, request.force)
         for consumer in (each for each in status.consumers if not each.answers):
-            plan.casualties += await casualties(survey, seen, consumer)
+            plan.casualties.append(await casualties(survey, seen, consumer))
     return plan
 
 
@@ -124,9 +129,7 @@ def require_all_obey(seen: Observation) -> None:
         raise AnswerIsNo(cause, "Nothing was paused. See `sacctl status`.")
 
 
-async def _standing_pause(
-    survey: Survey, seen: Observation, request: Request, needs_role: bool
-) -> Pause | None:
+async def _standing_pause(survey: Survey, seen: Observation, request: Request) -> Pause | None:
     """Refuse to change another's pause. One whose process has died is ours to replace."""
     if isinstance(marker := seen.evidence.pause, Unknown):
         raise marker.error
@@ -135,7 +138,7 @@ async def _standing_pause(
     gateway, keeper = survey.amqp(seen.status.vhost).gateway, keeper_name(seen.status.name)
     counts = await gateway.counts(keeper) if await gateway.exists(keeper) else Counts(0, 0)
     is_abandoned = isinstance(counts, Counts) and not counts.consumers
-    if is_abandoned and (pause.holds_role or needs_role):
+    if is_abandoned and (pause.holds_role or needs_role(seen)):
         return None
     is_same = pause.until is None and request.duration is None and not request.command
     if is_abandoned and is_same:
@@ -160,7 +163,7 @@ async def _watch_active(
     if (seen.status.ready or not is_idle(seen)) and await acks_each_message(survey, seen, say):
         return seen, None
     if not seen.status.ready:
-        say(f"waiting for a new report, to see whether {active.label} holds a message of '{name}'")
+        say(f"waiting for a new report, to see whether {active.process_label} holds a message")
         report = known(await survey.amqp(seen.status.vhost).gateway.next_report(name))
         has_acked = (report.finished or 0) > (seen.evidence.statistics.finished or 0)
         if report.unacked == 0 or (has_acked and active.prefetch == 1):

@@ -9,7 +9,7 @@ from itertools import cycle
 import pika
 import pytest
 
-from tests.integration.harness import SACCTL, eventually
+from tests.integration.harness import SACCTL, Relay, eventually
 
 
 def test_twenty_handovers_under_load(lab, kind):
@@ -260,7 +260,7 @@ def test_one_command_drains_a_host_and_closes_each_connection_once(lab, kind):
     stayer = lab.plain("stayer", [*queues, "stays"], prefetch=5, work=0.02)
     assert "--force" in lab.run("handover", "--from-host", leaver.peer, "--yes", code=1).stderr
     of_one = lab.run("handover", "q0", "--force", "--dry-run").stdout
-    assert "other consumers do not finish first" in of_one
+    assert "Those do not finish first" in of_one
     everyone = lab.run("handover", "--from-host", "127.0.0.1", "--force", "--yes", code=1)
     assert "no live standby on another host" in everyone.stderr
     done = lab.run("handover", "--from-host", leaver.peer, "--force", "--yes", "--json")
@@ -271,3 +271,23 @@ def test_one_command_drains_a_host_and_closes_each_connection_once(lab, kind):
     assert len(moved["closed"]) == done.stderr.count("closing the connection") == 1
     assert stayer.is_alive()
     assert "has no role" in lab.run("handover", "--from-host", leaver.peer, "--yes").stdout
+
+
+@pytest.mark.any_version
+def test_a_drain_of_many_queues_lists_the_consumers_once(lab):
+    queues = [f"q{number}" for number in range(30)]
+    for queue in queues:
+        lab.theirs("classic", queue)
+    leaver, _ = (lab.plain(tag, queues) for tag in ("leaver", "stayer"))
+    requests = []
+
+    class Recorder(Relay):
+        def on_request(self, data):
+            requests.append(data)
+
+    api = lab.keep(Recorder(int(lab.sandbox.apis[0].rpartition(":")[2])))
+    drain = "handover", "--from-host", leaver.peer, "--force", "--dry-run"
+    plan = lab.run(*drain, env={"SACCTL_API": f"http://127.0.0.1:{api.port}"}).stdout
+    assert "move 30 roles" in plan and "its consumer" not in plan
+    assert b"".join(requests).count(b"GET /api/connections/") < 30
+    assert b"".join(requests).count(b"GET /api/consumers/") < 30

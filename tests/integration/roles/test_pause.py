@@ -262,3 +262,15 @@ def test_a_pause_neither_counts_as_a_consumer_nor_hides_one(lab):
     first.kill()
     eventually(lambda: "no-consumer" in lab.findings())
     lab.run("wait", "q", "--timeout", 1, code=1)
+
+
+@ON_4_X
+def test_a_shared_connection_is_closed_only_once_its_outranked_consumer_has_finished(lab):
+    lab.declare("quorum")
+    lab.declare("classic", queue="q-classic")
+    lab.send(*numbered(500))
+    old = lab.plain("old", ["q", "q-classic"], prefetch=30, work=0.1)
+    lab.run("wait", "q-classic")
+    lab.run("pause", "--match", "q*", "--force", "--yes", "--", "true")
+    new = lab.plain("new", prefetch=30)
+    assert int(eventually(lambda: new.bodies)[0]) == int(old.bodies[-1]) + 1

@@ -90,3 +90,10 @@ def test_a_pause_with_no_end_becomes_a_warning_after_an_hour(lab):
     pause = Pause.of_marker(marker.arguments)
     marker.arguments |= structs.replace(pause, since=pause.since - 3600).as_arguments
     assert "paused" in lab.run("check q", code=1).stdout and not lab.handled["q"]
+
+
+def test_a_pause_refuses_more_queues_than_it_can_hold(lab):
+    for number in range(513):
+        lab.queue(f"q{number}")
+    lab.wait(20)
+    assert "would hold 513" in lab.run("pause --match q* --dry-run", code=2).stderr
