@@ -1,7 +1,6 @@
 """The config file with its profiles, and files that hold a password or a token."""
 
 import os
-import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +57,8 @@ def load_profile(config: str | None, profile: str | None, has_url: bool) -> Choi
 
 
 def read_profiles(path: Path) -> dict[str, dict[str, Any]]:
+    import tomllib
+
     try:
         document = tomllib.loads(read_text(path, "config file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from sacctl.base.errors import Missing, SacctlError, known
 from sacctl.broker.gateway import Gateway
+from sacctl.broker.management import Management
 from sacctl.host.clock import monotonic
 from sacctl.rabbit.endpoints import Broker
 from sacctl.rabbit.markers import note_prefix
@@ -55,7 +56,8 @@ class Survey:
     def __init__(
         self, gateway: Gateway, api: ApiSource, limits: Limits, streams: StreamGroups | None
     ) -> None:
-        self.broker, self.management = gateway.broker, api.management
+        self.broker = gateway.broker
+        self.management: Management = api.management
         self.on_statistics: OnLook | None = None
         """Called with what the API alone suggests, before the workers are asked."""
         self.missing: list[Missing] = []
