@@ -83,7 +83,16 @@ def threads_rate(kind):
 
 def amqp_consume_rate(kind, prefetch):
     with queue(kind, 1500) as name:
-        options = "-u", os.environ["SACCTL_URL"], "-q", name, "-c", 1500, "-p", prefetch
+        options = (
+            "-u",
+            os.environ["SACCTL_URL"].split(",")[0],
+            "-q",
+            name,
+            "-c",
+            1500,
+            "-p",
+            prefetch,
+        )
         return output_rate(1500, "amqp-consume", *options, "cat")
 
 

@@ -13,7 +13,7 @@ import time
 
 import pika
 
-URL = os.environ["SACCTL_URL"]
+URL = os.environ["SACCTL_URL"].split(",")[0]
 
 
 def messages(count):

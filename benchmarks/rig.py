@@ -22,7 +22,7 @@ _session.auth = "guest", "guest"
 
 
 def api(method, path, **body):
-    url = f"{os.environ['SACCTL_API']}/api/{path}"
+    url = f"{os.environ['SACCTL_API'].split(',')[0]}/api/{path}"
     reply = _session.request(method, url, json=body or None, timeout=30)
     reply.raise_for_status()
     return reply.json() if reply.content else None

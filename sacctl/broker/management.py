@@ -5,11 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from math import inf
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sacctl.base.errors import Forbidden, OtherBroker, Refused, Silent, Unreachable
 from sacctl.base.text import shorten

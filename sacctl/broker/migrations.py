@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sacctl.base.errors import AnswerIsNo, SacctlError
 from sacctl.broker.gateway import Gateway

@@ -1,7 +1,8 @@
 """Whether a queue can take a message without pushing its oldest one out."""
 
-from dataclasses import replace
 from math import inf
+
+from msgspec.structs import replace
 
 from sacctl.base.errors import CannotTell, Unknown, known
 from sacctl.broker.gateway import Gateway

@@ -1,7 +1,8 @@
 """How a queue behaves on each version of RabbitMQ."""
 
-from dataclasses import dataclass
 from typing import Any, Final
+
+from msgspec import Struct
 
 from sacctl.base.errors import CannotTell, Unknown
 from sacctl.rabbit.queues import (
@@ -47,8 +48,7 @@ def crashes_on_missing(version: Version, name: str) -> bool:
     return (3, 12) <= version < (4, 0, 5) and max(name, default="") > "\xff"
 
 
-@dataclass(frozen=True)
-class Behaviour:
+class Behaviour(Struct, frozen=True):
     """A queue of unknown type counts as a quorum queue wherever that is the more careful guess."""
 
     queue: Queue

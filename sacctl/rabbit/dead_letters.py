@@ -1,7 +1,8 @@
 """Which queues get a queue's dead letters, from the broker or from a framework."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.migration import is_ours
@@ -12,8 +13,7 @@ ERROR_SUFFIXES = "_error", "_skipped"
 """MassTransit moves messages to these queues itself, and gives them the queue's own arguments."""
 
 
-@dataclass(frozen=True)
-class DeadLetters:
+class DeadLetters(Struct, frozen=True):
     sources: tuple[str, ...] = ()
     """The queues whose dead letters come to this one."""
     queues: tuple[Statistics, ...] | None = ()

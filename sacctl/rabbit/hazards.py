@@ -1,10 +1,11 @@
 """Queue settings that can lose or reorder messages: their findings, fixes and refusals."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from sacctl.base.errors import AnswerIsNo, Unknown
 from sacctl.rabbit.behaviour import Behaviour

@@ -12,7 +12,7 @@ published after it was set, which includes the commit.
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
@@ -97,15 +97,14 @@ class Arrival:
     """Whether it is a copy that was surely made for this queue, and not for another broker's."""
 
 
-@dataclass(slots=True)
-class Sorted:
+class Sorted(msgspec.Struct):
     """All of `QUEUE.held`, with the delivery tags."""
 
-    anchors: list[tuple[int, Commit]] = field(default_factory=list)
-    commits: list[tuple[int, Commit]] = field(default_factory=list)
-    counted: list[tuple[int, Copy]] = field(default_factory=list)
+    anchors: list[tuple[int, Commit]] = []
+    commits: list[tuple[int, Commit]] = []
+    counted: list[tuple[int, Copy]] = []
     """The copies that count, ordered by position."""
-    uncounted: list[Arrival] = field(default_factory=list)
+    uncounted: list[Arrival] = []
     loss: Loss | None = None
 
 

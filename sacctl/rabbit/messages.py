@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from sacctl.base.text import printable
 
@@ -22,8 +23,7 @@ _CHANGING_PREFIXES = "x-first-death-", "x-last-death-", "sacctl-parked-"
 """A return, a dead-lettering or parking adds or removes all of these."""
 
 
-@dataclass(frozen=True)
-class Death:
+class Death(Struct, frozen=True):
     queue: str
     reason: str
     routing_key: str | None

@@ -4,10 +4,10 @@ OLD's bindings first move to a fanout `switch` that leads to OLD. Its alternate 
 NEW, so the one unbind of OLD from it moves all traffic. Then NEW gets the bindings itself.
 """
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sacctl.rabbit.behaviour import Behaviour
 from sacctl.rabbit.hazards import meant_by
@@ -57,8 +57,7 @@ class Unfinished(Struct, frozen=True):
     flags: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Retirement:
+class Retirement(Struct, frozen=True):
     """A migration that is done, and whose OLD is still there."""
 
     old: str

@@ -7,8 +7,9 @@ exactly the queues that it names. A comment in its pattern lists the settings th
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from sacctl.base.errors import Unknown
 from sacctl.rabbit.behaviour import UNKNOWN, Behaviour

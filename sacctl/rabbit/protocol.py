@@ -1,7 +1,6 @@
 """How workers are named, what they are asked, and what they answer and tell each other."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from typing import Annotated, Literal
@@ -348,8 +347,7 @@ class Report(msgspec.Struct):
     """The host and port that the worker posts to."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(msgspec.Struct, frozen=True, dict=True):
     report: Report
     asked: float
     received: float

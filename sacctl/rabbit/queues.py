@@ -45,12 +45,11 @@ class Policy:
     pattern: str = field(default="", compare=False)
 
 
-@dataclass(frozen=True)
-class Queue:
+class Queue(Struct, frozen=True):
     name: str
     vhost: str
     type: str | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = {}
     policy: Policy | None = None
     operator_policy: Policy | None = None
     durable: bool = True

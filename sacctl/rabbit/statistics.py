@@ -1,6 +1,5 @@
 """A queue's counts, consumers and trends, as the broker reports them. None means "not known"."""
 
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal
@@ -47,8 +46,7 @@ class Position(Struct, frozen=True):
     lag: int
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(Struct, frozen=True):
     """A consumer as the management API lists it."""
 
     tag: str
@@ -113,8 +111,7 @@ class Trends(Struct, frozen=True):
     revisions: Series = Series()
 
 
-@dataclass(frozen=True)
-class Statistics:
+class Statistics(Struct, frozen=True):
     """The management API's view, of unknown age."""
 
     queue: Queue
@@ -145,7 +142,7 @@ class Statistics:
     publish_rate: float | None = None
     ack_rate: float | None = None
     growth_rate: float | None = None
-    trends: Trends = field(default_factory=Trends)
+    trends: Trends = Trends()
     has_majority: bool = True
     leader_is_down: bool = False
     down_nodes: tuple[str, ...] = ()

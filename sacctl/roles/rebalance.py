@@ -1,8 +1,6 @@
 """Spread a group's partitions on demand, or take them all off one worker."""
 
-from dataclasses import replace
-
-import msgspec
+from msgspec.structs import replace
 
 from sacctl.base.errors import AnswerIsNo, CannotTell, Refused, WrongKind
 from sacctl.broker.control_exchange import Asker
@@ -147,5 +145,5 @@ def _find_member(members: list[Answer], name: str) -> Answer:
 
 
 def _with_rank(members: list[Answer], one: Answer, rank: int) -> list[Answer]:
-    ranked = replace(one, report=msgspec.structs.replace(one.report, rank=rank))
+    ranked = replace(one, report=replace(one.report, rank=rank))
     return [ranked if member is one else member for member in members]

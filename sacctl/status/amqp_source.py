@@ -4,7 +4,8 @@ import asyncio
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from sacctl.base.errors import BrokerError, Forbidden, Missing, SacctlError, Unknown, Unreachable
 from sacctl.broker.control_exchange import Asker

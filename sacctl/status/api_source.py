@@ -4,11 +4,11 @@ import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sacctl.base.errors import BrokerError, CannotTell, Forbidden, Missing, Refused, Unknown
 from sacctl.base.text import listed_briefly

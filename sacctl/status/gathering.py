@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from sacctl.base.errors import BrokerError, CannotTell, Missing, OtherBroker, SacctlError, Unknown
 from sacctl.broker.control_exchange import unbind

@@ -7,6 +7,8 @@ from dataclasses import replace
 from math import inf
 from typing import Any, TypeVar, cast
 
+from msgspec import structs
+
 from sacctl.base.errors import Missing, SacctlError, known
 from sacctl.broker.gateway import Gateway
 from sacctl.broker.management import Management
@@ -210,7 +212,7 @@ class Survey:
             name = self._api.selection.names[0]
             raise stream_error(name, "stream" if name == stream.name else "super stream")
         if self.needs_proof:
-            evidence = [replace(each, needs_proof=True) for each in evidence]
+            evidence = [structs.replace(each, needs_proof=True) for each in evidence]
         thorough = thorough and not self._api.is_bulk
         observations = self._observer.observe(evidence, thorough)
         if vhosts := {each.status.vhost for each in observations if each.may_be_our_doing}:
@@ -234,4 +236,4 @@ class Survey:
 
 def _with_notes(evidence: Evidence, notes: dict[str, list[int]]) -> Evidence:
     times = notes.get(note_prefix(evidence.queue.name), [])
-    return replace(evidence, own_acts=tuple((evidence.time or 0) - each for each in times))
+    return structs.replace(evidence, own_acts=tuple((evidence.time or 0) - each for each in times))

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from sacctl.base.durations import format_duration
 from sacctl.base.errors import AnswerIsNo, BrokerError, WrongKind

@@ -1,7 +1,6 @@
 """All that was learnt about one queue in one look."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from msgspec import Struct
 
@@ -35,8 +34,7 @@ class BrokerFacts(Struct, frozen=True):
     uses_khepri: bool | None = None
 
 
-@dataclass(frozen=True)
-class HeldQueueFacts:
+class HeldQueueFacts(Struct, frozen=True):
     """What the broker shows of a queue's `QUEUE.held`. None is "not known"."""
 
     exists: bool | None = None
@@ -49,12 +47,11 @@ NO_HELD_QUEUE = HeldQueueFacts(exists=False)
 _NO_MIGRATIONS, _NO_DEAD_LETTERS = Migrations(), DeadLetters()
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     statistics: Statistics
     broker: BrokerFacts
     counts: Counts | Unknown = NOT_COUNTED
-    askable: list[Identity] = field(default_factory=list)
+    askable: list[Identity] = []
     """The workers that the API shows can be asked about this queue."""
     answers: list[Answer] | None = None
     """The workers' answers, or None if the workers could not be asked."""
@@ -69,10 +66,10 @@ class Evidence:
     migrations: Migrations | Unknown = _NO_MIGRATIONS
     parked: int | None = None
     held_queue: HeldQueueFacts = NO_HELD_QUEUE
-    connections: Mapping[str, Connection] = field(default_factory=dict)
+    connections: Mapping[str, Connection] = {}
     closings: Series | None = None
     """The broker's count of closed connections, read only where consumers may keep dying."""
-    channels: Mapping[str, ChannelLoad] = field(default_factory=dict)
+    channels: Mapping[str, ChannelLoad] = {}
     """By name, the channels of those consumers whose rows leave a question open."""
     own_acts: tuple[float, ...] = ()
     """How long ago commands took messages or moved the role. Read only to explain a finding."""

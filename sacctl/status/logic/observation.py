@@ -1,9 +1,9 @@
 """Turns evidence into a status, and decides when it has been stable for long enough to trust."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sacctl.base.durations import format_duration
 from sacctl.base.errors import Unknown
@@ -34,8 +34,7 @@ from sacctl.status.logic.status import Consumer, Status
 from sacctl.status.logic.turnover import Churn, Turnover, is_hidden, requeues
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(Struct, frozen=True):
     evidence: Evidence
     role: Role
     status: Status
@@ -90,7 +89,7 @@ class Observer:
             place = places[partitions[0].key]
             first = observations[place]
             found = [*group_findings(first.evidence, partitions), *first.status.findings]
-            status = structs.replace(
+            status = replace(
                 first.status, findings=self._limits.ranked(found, first.evidence.queue)
             )
             observations[place] = replace(first, status=status)
@@ -116,11 +115,11 @@ class Observer:
             role, trusted_at = Role(waiting_for=role.waiting_for), due
             status = self._status(evidence, line, role, churn)
         if status.state == "unconfirmed":
-            status = structs.replace(status, likely=likely.active)
+            status = replace(status, likely=likely.active)
         waiting_for = None if role.is_final else status.waiting_for
         if role.active and evidence.queue.is_stream and self._limits.minds("stuck", evidence.queue):
             doubt, is_early = self._doubt_of_stream(role.active, memory, now)
-            status = structs.replace(status, doubt=doubt)
+            status = replace(status, doubt=doubt)
             if is_early:
                 waiting_for = "the next report, to see whether its lagging consumer moves"
         # By the statistics alone, a consumer that has just taken over looks as stuck as the last.
@@ -129,7 +128,7 @@ class Observer:
         if thorough and by_statistics and others != status.findings and now < since + TAG_LAG:
             waiting_for = "the statistics to show whether the active consumer is stuck"
             unknown = [*status.unknown, "whether the active consumer is stuck: it is too early"]
-            likely = status = structs.replace(status, findings=others, unknown=unknown)
+            likely = status = replace(status, findings=others, unknown=unknown)
             trusted_at = since + TAG_LAG
         if waiting_for is None and may_be_told_soon(evidence, status.held):
             waiting_for = "a worker to report which keys are held"
@@ -140,7 +139,7 @@ class Observer:
                 *status.unknown,
                 "whether its consumers keep restarting: all of them are new",
             ]
-            status = structs.replace(status, unknown=unknown)
+            status = replace(status, unknown=unknown)
         return Observation(evidence, role, status, likely, waiting_for, trusted_at, may_flap)
 
     def _doubt_of_stream(
@@ -207,7 +206,7 @@ class Observer:
             delivery_limit=limit if isinstance(limit, int) else None,
         )
         findings = diagnose(evidence, role, status, churn, self._limits)
-        return structs.replace(status, findings=findings)
+        return replace(status, findings=findings)
 
 
 def _line_and_role(

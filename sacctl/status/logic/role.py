@@ -1,6 +1,7 @@
 """Decides who is active on a queue or in a stream's group, from late and conflicting evidence."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sacctl.rabbit.markers import Pause
 from sacctl.rabbit.protocol import PAUSE_TAG
@@ -17,8 +18,7 @@ _GROUP_KEPT = 3600.0
 """RabbitMQ forgets a group with its last consumer. A long watch reports it for this long."""
 
 
-@dataclass(frozen=True)
-class Role:
+class Role(Struct, frozen=True):
     """Who is active, and how long to keep looking before that answer can be trusted."""
 
     state: QueueState = "unconfirmed"

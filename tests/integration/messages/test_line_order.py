@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from sacctl.messages.visit import VisitRequest, displace_workers, in_line, plan_visit
 from sacctl.rabbit.endpoints import Choices, resolve
@@ -23,10 +24,14 @@ def test_a_slow_answer_does_not_move_a_worker_up_the_line(lab):
         """As if the question had taken a minute to reach that worker."""
         evidence = visit.observation.evidence
         answers = [
-            replace(each, asked=each.asked - 60) if each.report.worker.name == name else each
+            structs.replace(each, asked=each.asked - 60)
+            if each.report.worker.name == name
+            else each
             for each in evidence.answers
         ]
-        observation = replace(visit.observation, evidence=replace(evidence, answers=answers))
+        observation = structs.replace(
+            visit.observation, evidence=structs.replace(evidence, answers=answers)
+        )
         return replace(visit, observation=observation)
 
     async def visit_the_queue():

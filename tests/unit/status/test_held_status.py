@@ -1,12 +1,11 @@
 """What status makes of held keys, from given evidence."""
 
 import shlex
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec import structs
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
@@ -132,7 +131,7 @@ def test_a_move_or_a_slow_resumption_is_not_stuck(delivered_ago, window):
     ("told", "code"), [({"keyless": "id"}, "held-obstacle"), ({"running_for": 70}, "stuck")]
 )
 def test_it_is_critical_too_while_the_few_live_messages_cannot_start(told, code):
-    found = findings(worker(A, structs.replace(keys("a"), **told), 1, window=2))
+    found = findings(worker(A, replace(keys("a"), **told), 1, window=2))
     assert found[code].severity == "critical"
 
 

@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec import structs
+from msgspec.structs import replace
 from rich.console import Console
 
 from sacctl.broker.link import silent_leader
@@ -266,7 +264,7 @@ def test_a_parked_message_does_not_show_that_workers_serve_the_queue():
 def test_a_queue_that_nobody_consumes_has_no_time_to_drain():
     status = abandoned()
     assert "drain" not in drain_forecast(status)
-    assert "drain" in drain_forecast(structs.replace(status, state="active"))
+    assert "drain" in drain_forecast(replace(status, state="active"))
 
 
 def fixes(queue):

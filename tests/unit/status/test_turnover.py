@@ -1,10 +1,10 @@
 """Consumers that keep dying, told from deploys and requeues by what the broker would report."""
 
 from bisect import bisect
-from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sacctl.rabbit.queues import SAC, Queue
 from sacctl.rabbit.statistics import Connection, Counts, Row, Series, Statistics, Trends
