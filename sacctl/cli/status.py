@@ -93,9 +93,12 @@ def status(
     else:
         from sacctl.cli.status_view import StatusView
 
-        screen = console()
         view = StatusView(statuses, name, selection=selection)
-        screen.print(view.on_one_screen(screen) if screen.is_terminal else view, crop=False)
+        if sys.stdout.isatty():
+            screen = console()
+            screen.print(view.on_one_screen(screen), crop=False)
+        else:
+            print(view.for_a_file(), flush=True)
     if missing:
         sys.stdout.flush()
         raise missing[0]

@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
 from sacctl.base.durations import format_duration
 from sacctl.base.text import as_ranges, counted, listed_briefly, shorten
 from sacctl.cli.findings_view import in_brief, in_full
-from sacctl.cli.terminal import number, text
+from sacctl.cli.terminal import UNLIMITED_WIDTH, number, text
 from sacctl.rabbit.held_records import most_telling
 from sacctl.rabbit.queues import PARKED_SUFFIX, Selection
 from sacctl.status.logic.groups import Share, by_group, group_status, total
 from sacctl.status.logic.held import state_of
 from sacctl.status.logic.progress import drain_forecast
 from sacctl.status.logic.status import Consumer, Held, Status, worst_first
+
+if TYPE_CHECKING:
+    from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
 Cell = str | Text
 _GAP = 2
@@ -104,9 +107,15 @@ class StatusView:
         self._statuses, self._name = worst_first(own), name
         self._height, self._pending, self._selection = height, pending, selection
 
-    def on_one_screen(self, console: Console) -> RenderableType:
+    def for_a_file(self) -> str:
+        """All of it as plain text. That needs no console, which is slow to load and to draw."""
+        return "\n".join(line.plain for part in self._parts(UNLIMITED_WIDTH) for line in part)
+
+    def on_one_screen(self, console: "Console") -> "RenderableType":
         """For a terminal. If even a list's rows do not fit, the verdict is repeated at the end."""
-        lines = list(self._lines(console, console.width))
+        from rich.console import Group
+
+        lines = self._lines(console, console.width)
         room = console.height - 2  # For the prompts before and after.
         if len(_wrapped(console, console.width, lines)) <= room:
             return self
@@ -120,18 +129,22 @@ class StatusView:
     def _is_one(self) -> bool:
         return len(self._statuses) == 1 and self._name in (None, self._statuses[0].name)
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+    def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
         yield from self._lines(console, options.max_width)
 
-    def _lines(self, console: Console, width: int) -> list[Text]:
+    def _parts(self, width: int) -> tuple[list[Text], list[Text], list[Text]]:
+        """The verdict, the tables, and the findings with the notes."""
         statuses, is_one = self._statuses, self._is_one
         if not statuses:
-            return [
-                text("There is no such single-active-consumer queue. `sacctl declare` makes one.")
-            ]
+            none = "There is no such single-active-consumer queue. `sacctl declare` makes one."
+            return [text(none)], [], []
         head, rows = self._one_queue(width) if is_one else self._many_queues(width)
-        rest = [*in_full(statuses, not is_one, self._selection), *_notes(statuses)]
-        if self._height is None:
+        return head, rows, [*in_full(statuses, not is_one, self._selection), *_notes(statuses)]
+
+    def _lines(self, console: "Console", width: int) -> list[Text]:
+        statuses, is_one = self._statuses, self._is_one
+        head, rows, rest = self._parts(width)
+        if self._height is None or not statuses:
             return [*head, *rows, *rest]
         head, rest = _wrapped(console, width, head), _wrapped(console, width, rest)
         room = self._height - len(head)
@@ -384,7 +397,7 @@ def _gaps(statuses: list[Status]) -> list[Text]:
     return [text((line, "magenta")) for line in (*doubts, *(f"Not known: {w}." for w in unknown))]
 
 
-def _wrapped(console: Console, width: int, lines: list[Text]) -> list[Text]:
+def _wrapped(console: "Console", width: int, lines: list[Text]) -> list[Text]:
     return [
         part for line in lines for part in line.wrap(console, width, overflow="fold", no_wrap=False)
     ]

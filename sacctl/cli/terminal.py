@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
-_UNLIMITED_WIDTH = 100_000
+UNLIMITED_WIDTH = 100_000
 
 
 def run(operation: Coroutine[Any, Any, T]) -> T:
@@ -102,7 +102,7 @@ def console(stderr: bool = False) -> "Console":
     return Console(
         stderr=stderr,
         force_terminal=is_terminal,
-        width=None if is_terminal else _UNLIMITED_WIDTH,
+        width=None if is_terminal else UNLIMITED_WIDTH,
         markup=False,
         emoji=False,
         highlight=False,

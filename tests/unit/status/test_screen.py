@@ -71,3 +71,11 @@ def test_a_watch_gives_its_lines_to_the_queues_first():
     """S13."""
     lines = drawn(lambda _: StatusView(many(13), None, 19))
     assert len(lines) <= 19 and sum(line.startswith("WARN ") for line in lines) == 12
+
+
+def test_a_file_gets_all_that_a_wide_terminal_shows():
+    view = StatusView([*many(60), status_of("red\x1b[31m")], None)
+    screen = Console(file=io.StringIO(), width=10_000)
+    screen.print(view)
+    assert view.for_a_file().splitlines() == screen.file.getvalue().splitlines()
+    assert r"red\x1b[31m" in view.for_a_file()
