@@ -20,7 +20,6 @@ from rig import (
     PEER,
     api,
     background,
-    drawn_after,
     new_file,
     output_rate,
     peak_megabytes,
@@ -353,18 +352,6 @@ def handover_gap(about, *handler, warming=0):
     print(f"\n{about} leaves a gap of {gaps[0]} (classic) and {gaps[1]} (quorum).")
 
 
-def first_drawing():
-    """Of a quorum queue with another library's consumer, whose answer takes longest to confirm."""
-    with queue("quorum") as name, background(*PEER, "consume_pika", name, 1, 1):
-        until(lambda: named_by_api(name))
-        ours = statistics.median(
-            drawn_after(b"is active", "sacctl", "status", name) for _ in range(REPEATS)
-        )
-        theirs = statistics.median(list_consumers(name, None) for _ in range(REPEATS))
-    print(f"\nOn a terminal, `status` draws a likely answer after {ours:.2f} s.", end=" ")
-    print(f"`rabbitmqctl list_consumers` takes {theirs:.2f} s.")
-
-
 def long_list():
     """Half of the queues have a consumer, and the user is tagged only `monitoring`."""
     api("PUT", "users/watcher", password="watcher", tags="monitoring")
@@ -400,8 +387,6 @@ def main(words):
         posting_memory()
     if not words or "hold" in words:
         holding(REPEATS)
-    if not words or "terminal" in words:
-        first_drawing()
     if not words or "on-call" in words:
         on_call(REPEATS)
     if not words or "exporter" in words:

@@ -5,7 +5,7 @@ import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 
-from rig import PEER, api, background, queue, run, timed
+from rig import PEER, api, background, drawn_after, queue, run, timed
 
 LISTED = 11
 """After this long, the statistics show a new consumer."""
@@ -38,6 +38,15 @@ def against_peer(title, target, repeats, *words, code=0):
         assert done.returncode == code, done
         return time.monotonic() - began
 
+    compare(title, target, repeats, ours)
+
+
+def on_a_terminal(title, repeats, name):
+    """Until the last line is drawn."""
+    compare(title, 2, repeats, lambda: drawn_after(b"The roles are", "sacctl", "status", name))
+
+
+def compare(title, target, repeats, ours):
     pairs = [(ours(), timed("rabbitmqctl", "list_consumers")) for _ in range(repeats)]
     own, peer = (statistics.median(each) for each in zip(*pairs, strict=True))
     print(
@@ -65,6 +74,7 @@ def on_call(repeats):
         with queue("quorum") as name, served([name], by) as start:
             for verb, *flags in ["status"], ["status", "--json"], ["status", "--active"], ["wait"]:
                 against_peer(f"`{' '.join([verb, *flags])}`, {by}", 2, repeats, verb, name, *flags)
+            on_a_terminal(f"`status` on a terminal, {by}", repeats, name)
             refusal = "handover", name, "--yes", "--from", "nobody"
             against_peer(f"A refused `handover`, {by}", 1, repeats, *refusal, code=1)
             dry_run = "handover", name, "--dry-run", *force
