@@ -356,6 +356,7 @@ class Rounds:
             else:
                 obstacle = f"{in_line} of {wanted} are seen"
             if in_line + self.refused >= wanted:
+                self._heed_declaration()  # It may have come while we were counting.
                 self.admitted = setup.workers - self.refused
                 return
             await asyncio.sleep(POLL)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -87,9 +88,15 @@ def test_peeks_are_no_crash_loop(lab):
     def redeliveries():
         return lab.api("GET", "queues", lab.vhost, "q").get("message_stats", {}).get("redeliver", 0)
 
-    for number in range(5):
+    def peek_in_a_report_of_its_own():
+        counted, dropped_by = redeliveries(), time.monotonic() + 15
         lab.run("peek", "q", "--yes")
-        eventually(lambda number=number: redeliveries() >= number)
+        # Every two minutes the broker drops the counts of closed channels, reported or not.
+        eventually(lambda: redeliveries() > counted or time.monotonic() > dropped_by)
+
+    lab.run("peek", "q", "--yes")
+    while redeliveries() < 4:
+        peek_in_a_report_of_its_own()
     assert lab.findings().keys() == {"no-consumer"}
 
 
