@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from rich.text import Text
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
 Cell = str | Text
+_Parts = tuple[list[Text], list[Text], list[Text]]
 _GAP = 2
 _VERDICTS = ("OK", "bold green"), ("WARNING", "bold yellow"), ("CRITICAL", "bold red")
 UNKNOWN = "UNKNOWN", "bold magenta"
@@ -109,30 +111,32 @@ class StatusView:
 
     def for_a_file(self) -> str:
         """All of it as plain text. That needs no console, which is slow to load and to draw."""
-        return "\n".join(line.plain for part in self._parts(UNLIMITED_WIDTH) for line in part)
+        return "\n".join(line.plain for line in chain(*self._parts(UNLIMITED_WIDTH)))
 
     def on_one_screen(self, console: "Console") -> "RenderableType":
         """For a terminal. If even a list's rows do not fit, the verdict is repeated at the end."""
         from rich.console import Group
 
-        lines = self._lines(console, console.width)
+        head, rows, rest = self._parts(console.width)
+        lines = [*head, *rows, *rest]
         room = console.height - 2  # For the prompts before and after.
         if len(_wrapped(console, console.width, lines)) <= room:
-            return self
-        rows = len(self._many_queues(console.width)[1])
-        if self._is_one or 1 + rows + _FEWEST_FINDINGS > room:
+            return Group(*lines)
+        if self._is_one or 1 + len(rows) + _FEWEST_FINDINGS > room:
             return Group(*lines, "", lines[0])
-        self._height = room
-        return self
+        return Group(*self._fitted(console, console.width, room, (head, rows, rest)))
 
     @property
     def _is_one(self) -> bool:
         return len(self._statuses) == 1 and self._name in (None, self._statuses[0].name)
 
     def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
-        yield from self._lines(console, options.max_width)
+        parts = self._parts(options.max_width)
+        if self._height is None:
+            return chain(*parts)
+        return self._fitted(console, options.max_width, self._height, parts)
 
-    def _parts(self, width: int) -> tuple[list[Text], list[Text], list[Text]]:
+    def _parts(self, width: int) -> _Parts:
         """The verdict, the tables, and the findings with the notes."""
         statuses, is_one = self._statuses, self._is_one
         if not statuses:
@@ -141,17 +145,15 @@ class StatusView:
         head, rows = self._one_queue(width) if is_one else self._many_queues(width)
         return head, rows, [*in_full(statuses, not is_one, self._selection), *_notes(statuses)]
 
-    def _lines(self, console: "Console", width: int) -> list[Text]:
+    def _fitted(self, console: "Console", width: int, height: int, parts: _Parts) -> list[Text]:
         statuses, is_one = self._statuses, self._is_one
-        head, rows, rest = self._parts(width)
-        if self._height is None or not statuses:
-            return [*head, *rows, *rest]
+        head, rows, rest = parts
         head, rest = _wrapped(console, width, head), _wrapped(console, width, rest)
-        room = self._height - len(head)
+        room = height - len(head)
         if len(rows) + len(rest) > room:
             rest = [*in_brief(statuses, not is_one), *_wrapped(console, width, _gaps(statuses))]
         rows = _cut(rows, max(1, room - min(len(rest), _FEWEST_FINDINGS)))
-        return _cut([*head, *rows, *rest], self._height)
+        return _cut([*head, *rows, *rest], height)
 
     def _verdict(self, statuses: list[Status]) -> tuple[str, str]:
         gravity = max(status.gravity for status in statuses)
